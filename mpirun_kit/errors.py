@@ -1,0 +1,167 @@
+"""Every exception of the kit. A message says what was asked, why it failed and what to try."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable
+
+
+class MpirunKitError(Exception):
+    """The root of the kit's exceptions."""
+
+
+class MpirunKitWarning(UserWarning):
+    """Something works, but not as well as it could."""
+
+
+class InvalidValue(MpirunKitError, ValueError):
+    """A count, duration or other setting is out of range."""
+
+
+class ProgSyntaxError(MpirunKitError):
+    """An expression cannot be built as written."""
+
+
+class InvalidRunArgument(ProgSyntaxError, TypeError):
+    """Something that is not a command, or cannot be part of one, was given."""
+
+
+class InvalidPipeline(ProgSyntaxError):
+    """One side of ``|`` is not a command."""
+
+
+class OverspecifiedStream(ProgSyntaxError):
+    """A stream was redirected twice."""
+
+
+class MultipleStdin(OverspecifiedStream):
+    """Standard input was given twice."""
+
+
+class MultipleStdout(OverspecifiedStream):
+    """Standard output was redirected twice."""
+
+
+class MultipleStderr(OverspecifiedStream):
+    """Standard error was redirected twice."""
+
+
+class NotValidPosixSh(ProgSyntaxError):
+    """A command holds something that shell text cannot express."""
+
+
+class MPIProgSyntaxError(ProgSyntaxError):
+    """A set of ranks cannot be built as written."""
+
+
+class ComplexProgInput(MPIProgSyntaxError):
+    """A command with redirects or pipes was made an MPI rank."""
+
+
+class NotSerialProg(MPIProgSyntaxError):
+    """``mpiserial()`` was given an MPI program."""
+
+
+class MPIConfigError(MpirunKitError):
+    """A launch cannot be made as asked."""
+
+
+class MPIMixed(MPIConfigError):
+    """Serial and MPI ranks were added together."""
+
+
+class MPIAllRanksError(MPIConfigError):
+    """``allranks=True`` was given more than one rank."""
+
+
+class MPIDisabled(MPIConfigError):
+    """There is no launcher to use."""
+
+
+class MPITooManyRanks(MPIConfigError):
+    """The job does not fit in the allocation."""
+
+
+class MPIEnvironmentInvalid(MPIConfigError):
+    """A scheduler's variable or file cannot be read."""
+
+
+class Unsupported(MPIConfigError):
+    """The chosen launcher cannot express a request."""
+
+
+class NestedLaunch(MPIConfigError):
+    """A launch was asked for inside a rank of another."""
+
+
+class PluginError(MpirunKitError):
+    """A plugin is unknown, ambiguous or broken."""
+
+
+class SiteError(MpirunKitError):
+    """A site is unknown or ambiguous, or its file is wrong."""
+
+
+class WrongSymlink(MpirunKitError):
+    """A symbolic link does not read back as it was written."""
+
+
+class ExitStatusException(MpirunKitError):
+    """A command ended with a status that was not accepted: its exit code, or minus a signal's number."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message, status)
+        self.message = message
+        self.status = self.returncode = status
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class CommandTimeout(ExitStatusException, TimeoutError):
+    """A command or task was stopped at its time limit."""
+
+
+class JobHung(ExitStatusException):
+    """A watch stopped a command or task. The message shows what its processes were doing."""
+
+
+class FarmError(MpirunKitError):
+    """A farm cannot start or go on."""
+
+
+class FarmStopped(FarmError):
+    """A farm was stopped with work left."""
+
+
+class StateError(FarmError):
+    """A state folder is in use, damaged or cannot be written."""
+
+
+class TaskFailed(FarmError):
+    """A task failed without an exception of its own, or nobody retrieved its failure."""
+
+
+class TaskSkipped(FarmError):
+    """A task did not run because one before it did not succeed."""
+
+
+class ActorError(FarmError):
+    """An actor is unknown, stopped or dead."""
+
+
+def warn(message: str) -> None:
+    """Issue a warning. Python shows each distinct one once."""
+    warnings.warn_explicit(message, MpirunKitWarning, "mpirun_kit", 0, registry=_shown)
+
+
+_shown: dict[str | tuple[str, type[Warning], int], int] = {}
+
+
+def choices(wrong: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest known one, and all of them."""
+    import difflib
+
+    names = sorted(known)
+    near = difflib.get_close_matches(wrong.lower(), names, n=1)
+    return (f"Did you mean {near[0]!r}? " if near else "") + f"Known: {', '.join(names) or 'none'}."

@@ -1,0 +1,196 @@
+"""The functions that start an expression."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
+
+from mpirun_kit.errors import ComplexProgInput, InvalidRunArgument, MPIAllRanksError, NotSerialProg
+from mpirun_kit.expr import words
+from mpirun_kit.expr.ranks import MPIRank, MPIRanks
+from mpirun_kit.expr.runner import Job, Runner, Stage, Target
+from mpirun_kit.units import brief, whole
+
+if TYPE_CHECKING:
+    from logging import Logger
+
+Program = str | os.PathLike[str]
+Expression = TypeVar("Expression", Runner, MPIRanks)
+
+
+def _program(
+    kind: Literal["exe", "bigexe", "batchexe"],
+    name: Program,
+    *,
+    env: Mapping[str, Any] | None = None,
+    cd: Program | None = None,
+    clearenv: bool = False,
+    mpiimpl: Target | None = None,
+    **unknown: Any,
+) -> Runner:
+    if unknown:
+        raise InvalidRunArgument(
+            f"{kind}() has no keyword {next(iter(unknown))}=. It takes env, cd, clearenv, mpiimpl."
+        )
+    stage = Stage(
+        kind,
+        (words.name(name, "A program's name"),),
+        target=mpiimpl or Target(),
+        environ=words.variables((), env) if env else (),
+        clear=bool(clearenv),
+        cwd=None if cd is None else words.name(cd, "A directory"),
+    )
+    return Runner((stage,))
+
+
+def exe(name: Program, **settings: Any) -> Runner:
+    """A serial program. It goes to a compute node where the site runs scripts on a separate batch node.
+
+    The keywords ``env=``, ``cd=`` and ``clearenv=`` act like the methods of those names.
+    """
+    return _program("exe", name, **settings)
+
+
+def bigexe(name: Program, **settings: Any) -> Runner:
+    """produtil's older name for ``exe``."""
+    return _program("bigexe", name, **settings)
+
+
+def batchexe(name: Program, **settings: Any) -> Runner:
+    """A serial program that always runs where the script does."""
+    return _program("batchexe", name, **settings)
+
+
+def alias(arg: Expression) -> Expression:
+    """Return ``arg``: every expression is already immutable."""
+    require_expression(arg, "alias")
+    return arg
+
+
+def mpi(arg: Program | Sequence[Any] | Runner | MPIRanks) -> MPIRanks:
+    """One rank of an MPI program, from its name, a list of words, or a command without redirects."""
+    if isinstance(arg, MPIRanks):
+        if arg.check_serial()[0]:
+            raise ComplexProgInput(f"mpi() cannot make MPI ranks of {brief(repr(arg))}. Give it the program's name.")
+        return arg
+    if not isinstance(arg, Runner):
+        argv = words.arguments(arg) if isinstance(arg, (list, tuple)) else (arg,)
+        return MPIRank((words.name(argv[0] if argv else "", "A program's name"), *cast("tuple[str]", argv[1:])))
+    stage = arg.stages[0]
+    if len(arg.stages) > 1 or arg.stdin is not None or arg.stdout or stage.stderr or stage.job or stage.clear:
+        raise ComplexProgInput(
+            f"{brief(repr(arg))} cannot be an MPI rank: ranks have no redirects, pipes or clearenv of their own. "
+            "Put those on the launch: mpirun(mpi('prog')*4) > 'file'."
+        )
+    arg._usage.run()
+    return MPIRank(stage.argv, environ=stage.environ, cwd=stage.cwd, openmp=stage.threads)
+
+
+def mpiserial(arg: Program | Runner | MPIRanks) -> MPIRanks:
+    """One serial command of a batch. Add several together and give the sum to ``mpirun``."""
+    if isinstance(arg, MPIRanks) and not arg.check_serial()[1]:
+        return arg
+    if isinstance(arg, MPIRanks) or (isinstance(arg, Runner) and any(stage.job for stage in arg.stages)):
+        raise NotSerialProg(f"mpiserial() takes serial commands, not {brief(repr(arg))}. Add MPI jobs to a Farm.")
+    runner = arg if isinstance(arg, Runner) else exe(arg)
+    runner._usage.run()
+    return MPIRank(runner=runner, openmp=runner.stages[-1].threads)
+
+
+def mpirun(
+    arg: MPIRanks | Runner,
+    *,
+    allranks: bool = False,
+    launcher: str | None = None,
+    site: Program | None = None,
+    label_io: bool = False,
+    scheduler_distribution: str | None = None,
+    mpiimpl: Target | None = None,
+    logger: Logger | None = None,
+) -> Runner:
+    """A command that launches ranks. The machine is looked at only when it is planned or run.
+
+    ``allranks`` repeats a single rank as the job card says. ``label_io`` marks each line of output with its rank.
+    """
+    require_expression(arg, "mpirun")
+    ranks = mpi(arg) if isinstance(arg, Runner) else arg
+    ranks._usage.run()
+    if allranks and ranks.nranks() != 1:
+        raise MPIAllRanksError(
+            f"allranks=True repeats one rank, but {brief(repr(ranks))} has {ranks.nranks()}. "
+            "Leave out either allranks or the counts."
+        )
+    target = mpiimpl or Target()
+    target = replace(target, launcher=launcher or target.launcher, site=os.fspath(site) if site else target.site)
+    job = Job(ranks, bool(allranks), bool(label_io), scheduler_distribution)
+    result = Runner((Stage("mpirun", job=job, target=target),))
+    if logger is not None:
+        logger.debug("Will launch %r", result)
+    return result
+
+
+def openmp(arg: Expression, threads: int | None = None, *, mpiimpl: Target | None = None) -> Expression:
+    """Give a program, or each rank, ``threads`` threads and as many CPUs.
+
+    With no count, ``OMP_NUM_THREADS`` decides at run time; failing that, the size of the node.
+    """
+    require_expression(arg, "openmp")
+    count = 0 if threads is None else whole(threads, "The number of threads")
+
+    def keep(environ: words.Variables) -> words.Variables:
+        return words.without(environ, words.THREADS) if count else environ
+
+    if isinstance(arg, MPIRanks):
+
+        def change(rank: MPIRank) -> dict[str, Any]:
+            inner = {"runner": openmp(rank.runner, threads)} if rank.runner else {}
+            return {"openmp": count or rank.openmp or 0, "environ": keep(rank.environ), **inner}
+
+        return arg._each(" with openmp()", change)
+    last = arg.stages[-1]
+    changes: dict[str, Any] = {"environ": keep(last.environ), "target": mpiimpl or last.target}
+    if last.job is None:
+        return arg._with(" with openmp()", threads=count or last.threads or 0, **changes)
+    ranks = openmp(last.job.ranks, threads)
+    ranks._usage.use()
+    return arg._with(" with openmp()", job=replace(last.job, ranks=ranks), **changes)
+
+
+def require_expression(arg: object, caller: str) -> None:
+    """Refuse anything but a command or ranks, explaining the usual slips."""
+    if isinstance(arg, bool):
+        raise InvalidRunArgument(
+            f"{caller}() was given {arg}. Python reads cmd < 'in' > 'out' as a chain of comparisons. "
+            "Use parentheses: (cmd < 'in') > 'out', or cmd.inp('in').out('out')."
+        )
+    if not isinstance(arg, (Runner, MPIRanks)):
+        raise InvalidRunArgument(
+            f"{caller}() takes a command or ranks, not {brief(repr(arg))}. Build one with exe('prog') or mpi('prog')."
+        )
+
+
+def as_runner(arg: Runner | MPIRanks, caller: str, **launch: Any) -> Runner:
+    """``arg`` as a command about to be run, with ``mpirun``'s keywords applied to its launches."""
+    require_expression(arg, caller)
+    given = {key: value for key, value in launch.items() if value}
+    if isinstance(arg, MPIRanks):
+        return mpirun(arg, **given)
+    arg._usage.run()
+    if not given:
+        return arg
+    if (only := given.keys() - {"launcher", "site", "mpiimpl"}) and not any(stage.job for stage in arg.stages):
+        raise InvalidRunArgument(f"{caller}(): {min(only)}= applies to MPI launches, and {brief(repr(arg))} has none.")
+    return Runner(tuple(_retarget(stage, given) for stage in arg.stages), arg.stdin, arg.stdout)
+
+
+def _retarget(stage: Stage, given: dict[str, Any]) -> Stage:
+    job = stage.job or Job(MPIRank(stage.argv))
+    old = {"allranks": job.allranks, "label_io": job.label_io, "scheduler_distribution": job.scheduler_distribution}
+    new = mpirun(job.ranks, **{**old, "mpiimpl": stage.target, **(given if stage.job else _where(given))}).stages[0]
+    return replace(stage, job=stage.job and new.job, target=new.target)
+
+
+def _where(given: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in given.items() if key in ("launcher", "site", "mpiimpl")}

@@ -1,0 +1,303 @@
+"""Sets of MPI ranks. Adding and multiplying take constant time, whatever the counts."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from mpirun_kit.errors import InvalidRunArgument, InvalidValue, MPIMixed
+from mpirun_kit.expr import words
+from mpirun_kit.expr.runner import Runner
+from mpirun_kit.expr.usage import Usage
+from mpirun_kit.units import whole
+
+MAX_RANKS = 2**31 - 1  # MPI counts ranks in a C int
+
+
+class MPIRanks:
+    """Ranks in order. Every method and operator returns a changed copy, and a setting applies to every rank."""
+
+    __slots__ = ()
+    __iter__ = None  # or Python would iterate for ever through __getitem__
+    _usage: Usage
+
+    def nranks(self) -> int:
+        """How many ranks there are."""
+        raise NotImplementedError
+
+    def check_serial(self) -> tuple[bool, bool]:
+        """Whether there are ``mpiserial`` ranks, and whether there are ``mpi`` ranks."""
+        raise NotImplementedError
+
+    def _runs(self) -> list[tuple[MPIRanks, int]]:
+        """Pairs of a rank, or a cycle of several, and its count. Equal neighbours are merged."""
+        raise NotImplementedError
+
+    def _each(self, call: str, change: Callable[[MPIRank], dict[str, Any]]) -> MPIRanks:
+        raise NotImplementedError
+
+    def _distinct(self) -> Iterator[MPIRank]:
+        for part, _ in self._runs():
+            yield from (part,) if isinstance(part, MPIRank) else part._distinct()
+
+    def groups(self) -> Iterator[tuple[MPIRank, int]]:
+        """Each run of equal ranks, as the rank and its count."""
+        current, total = None, 0
+        for part, count in self._runs():
+            cycle = [(part, count)] if isinstance(part, MPIRank) else list(part.groups())
+            for _ in range(1 if isinstance(part, MPIRank) else count):
+                for rank, ranks in cycle:
+                    if current is not None and rank != current:
+                        yield current, total
+                        total = 0
+                    current, total = rank, total + ranks
+        if current is not None:
+            yield current, total
+
+    def expand_iter(self, expand: bool) -> Iterator[tuple[MPIRank, int]]:
+        """``groups()`` or, with ``expand``, every rank with a count of 1."""
+        return ((rank, 1) for rank, count in self.groups() for _ in range(count)) if expand else self.groups()
+
+    def __mul__(self, factor: int) -> MPIRanks:
+        if not hasattr(factor, "__index__"):
+            raise TypeError(f"Ranks can be multiplied only by an int, not {factor!r}. For a quotient use //.")
+        count = operator.index(factor)
+        if count < 0:
+            raise InvalidValue(f"Ranks cannot be multiplied by {count}. Use 0 to switch a group off.")
+        return _join(((self, count),))
+
+    __rmul__ = __mul__
+
+    def __add__(self, other: MPIRanks) -> MPIRanks:
+        if not isinstance(other, MPIRanks):
+            raise InvalidRunArgument(f"Cannot add {other!r} to ranks. Wrap a program in mpi() or mpiserial().")
+        return _join(((self, 1), (other, 1)))
+
+    def __radd__(self, other: Any) -> MPIRanks:
+        return self if isinstance(other, int) and other == 0 else self + other  # sum() starts from 0
+
+    def _no_redirect(self, other: Any) -> Any:
+        raise TypeError("Ranks have no streams of their own. Redirect the launch: mpirun(ranks) > 'file'.")
+
+    __lt__ = __gt__ = __ge__ = __lshift__ = __rshift__ = __or__ = _no_redirect
+
+    def __getitem__(self, args: Any) -> MPIRanks:
+        more = words.arguments(args)
+        return self._each("[...]", lambda r: {"runner": r.runner[more]} if r.runner else {"argv": r.argv + more})
+
+    def env(self, /, **values: Any) -> MPIRanks:
+        """Set variables for these ranks alone."""
+
+        def change(rank: MPIRank) -> dict[str, Any]:
+            if rank.runner:
+                return {"runner": rank.runner.env(**values)}
+            return {"environ": words.variables(rank.environ, values)}
+
+        return self._each(".env(...)", change)
+
+    def cd(self, directory: str | os.PathLike[str]) -> MPIRanks:
+        """Run these ranks in ``directory``."""
+        cwd = words.name(directory, "A directory")
+        return self._each(".cd(...)", lambda r: {"runner": r.runner.cd(cwd)} if r.runner else {"cwd": cwd})
+
+    def _set(self, call: str, **changes: Any) -> MPIRanks:
+        return self._each(call, lambda _: changes)
+
+    def rpn(self, ranks_per_node: int) -> MPIRanks:
+        """Put this many ranks on a node, and give each group its nodes to itself. 0 removes the setting."""
+        return self._set(".rpn(...)", per_node=whole(ranks_per_node, "Ranks per node", 0))
+
+    def cpus(self, count: int) -> MPIRanks:
+        """Give each rank this many CPUs. The default is its number of threads."""
+        return self._set(".cpus(...)", cpus_each=whole(count, "CPUs per rank"))
+
+    def gpus(self, count: int) -> MPIRanks:
+        """Give each rank this many GPUs of its own."""
+        return self._set(".gpus(...)", gpus_each=whole(count, "GPUs per rank", 0))
+
+    def turbo(self, flag: bool = True) -> MPIRanks:
+        """Ask for the highest CPU frequency."""
+        return self._set(".turbo()", fastest=bool(flag))
+
+    def addlocalopts(self, options: Any) -> MPIRanks:
+        """Add words to the launcher's options for these ranks."""
+        more = words.arguments(options)
+        return self._each(".addlocalopts(...)", lambda rank: {"options": rank.options + more})
+
+    addlocalopt = addlocalopts
+
+    def setlocalopts(self, options: Any) -> MPIRanks:
+        """Replace the launcher's options for these ranks."""
+        return self._set(".setlocalopts(...)", options=words.arguments(options))
+
+    def _common(self, attribute: str) -> Any:
+        values = {getattr(rank, attribute) for rank in self._distinct()}
+        return values.pop() if len(values) == 1 else None
+
+    def localoptiter(self) -> Iterator[str]:
+        """The local options, if all ranks have the same."""
+        return iter(self._common("options") or ())
+
+    def haslocalopts(self) -> bool:
+        """Whether any rank has local options."""
+        return any(rank.options for rank in self._distinct())
+
+    @property
+    def threads(self) -> int | None:
+        """The count given to ``openmp``, if all ranks have the same."""
+        return self._common("openmp") or None
+
+    @property
+    def ranks_per_node(self) -> int:
+        """The count given to ``rpn``, if all ranks have the same, else 0."""
+        return self._common("per_node") or 0
+
+    @property
+    def turbomode(self) -> bool:
+        """Whether all ranks ask for ``turbo``."""
+        return bool(self._common("fastest"))
+
+    @turbomode.setter
+    def turbomode(self, value: bool) -> None:
+        raise AttributeError("Ranks are immutable: write ranks = ranks.turbo().")
+
+    def to_shell(self) -> str:
+        """Shell text that launches these ranks on this machine."""
+        from mpirun_kit.expr.build import mpirun
+
+        return mpirun(self).to_shell()
+
+    def _key(self) -> tuple[Any, ...]:
+        return next(self._distinct())._key()
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, MPIRanks) or self.nranks() != other.nranks():
+            return False
+        if self.nranks() == 1:
+            return self._key() == other._key()
+        mine, theirs = self._runs(), other._runs()
+        if len(mine) == len(theirs) and all(
+            a[1] == b[1] > 1 and a[0] == b[0] for a, b in zip(mine, theirs, strict=True)
+        ):
+            return True  # spares expanding a long cycle
+        return all(a == b for a, b in zip(self.groups(), other.groups(), strict=False))
+
+    def __hash__(self) -> int:
+        return hash((self.nranks(), self.nranks() and self._key()))
+
+
+@dataclass(frozen=True, eq=False)
+class MPIRank(MPIRanks):
+    """One rank: an MPI program, or with ``runner`` a serial command. ``openmp`` is 0 for no stated count."""
+
+    argv: tuple[str, ...] = ()
+    runner: Runner | None = None
+    environ: words.Variables = ()
+    cwd: str | None = None
+    openmp: int | None = None
+    per_node: int = 0
+    cpus_each: int = 0
+    gpus_each: int = 0
+    fastest: bool = False
+    options: tuple[str, ...] = ()
+    _usage: Usage = field(default_factory=Usage)
+
+    def args(self) -> Iterator[str]:
+        """The program and its arguments."""
+        return self.runner.args() if self.runner else iter(self.argv)
+
+    def getenv(self, name: str) -> str:
+        """A value set by ``env``. Raises KeyError if there is none."""
+        return self.runner.getenv(name) if self.runner else dict(self.environ)[name]
+
+    def nranks(self) -> int:
+        return 1
+
+    def check_serial(self) -> tuple[bool, bool]:
+        return self.runner is not None, self.runner is None
+
+    def _runs(self) -> list[tuple[MPIRanks, int]]:
+        return [(self, 1)]
+
+    def _each(self, call: str, change: Callable[[MPIRank], dict[str, Any]]) -> MPIRanks:
+        changes = change(self)
+        if "runner" in changes:
+            changes["runner"]._usage.use()
+        return replace(self, _usage=self._usage.derive(call), **changes)
+
+    def _key(self) -> tuple[Any, ...]:
+        resources = (self.openmp, self.per_node, self.cpus_each, self.gpus_each, self.fastest, self.options)
+        return (self.argv, self.runner, self.environ, self.cwd, *resources)
+
+    def __repr__(self) -> str:
+        result = f"mpiserial({self.runner!r})" if self.runner else f"mpi({self.argv[0]!r})"
+        if self.openmp is not None:
+            result = f"openmp({result}, {self.openmp})" if self.openmp else f"openmp({result})"
+        result += words.settings_repr(self.argv[1:], self.environ, self.cwd)
+        for method, value in (("rpn", self.per_node), ("cpus", self.cpus_each), ("gpus", self.gpus_each)):
+            result += f".{method}({value})" if value else ""
+        return result + ".turbo()" * self.fastest + (f".addlocalopts({list(self.options)})" if self.options else "")
+
+
+@dataclass(frozen=True, eq=False)
+class _Joined(MPIRanks):
+    """Parts with a count each. A long sum is a deep tree, so only cycles are walked by recursion."""
+
+    parts: tuple[tuple[MPIRanks, int], ...]
+    size: int
+    serial: bool
+    _usage: Usage = field(default_factory=Usage)
+
+    def nranks(self) -> int:
+        return self.size
+
+    def check_serial(self) -> tuple[bool, bool]:
+        return self.serial, bool(self.size) and not self.serial
+
+    def _runs(self) -> list[tuple[MPIRanks, int]]:
+        runs: list[tuple[MPIRanks, int]] = []
+        todo = list(reversed(self.parts))
+        while todo:
+            part, count = todo.pop()
+            if isinstance(part, _Joined):
+                inner = part.parts if count == 1 else part._runs()
+                if count == 1 or len(inner) == 1:
+                    todo.extend((item, times * count) for item, times in reversed(inner))
+                    continue
+            elif runs and runs[-1][0] == part:
+                count += runs.pop()[1]
+            runs.append((part, count))
+        return runs
+
+    def _each(self, call: str, change: Callable[[MPIRank], dict[str, Any]]) -> MPIRanks:
+        changed = _join(tuple((part._each(call, change), count) for part, count in self._runs()))
+        return replace(changed, _usage=self._usage.derive(call))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _join, (tuple(self._runs()),)
+
+    def __repr__(self) -> str:
+        terms = (
+            repr(part) if count == 1 else f"{part!r}*{count}" if isinstance(part, MPIRank) else f"({part!r})*{count}"
+            for part, count in self._runs()
+        )
+        return " + ".join(terms) or "mpi('none')*0"
+
+
+def _join(parts: tuple[tuple[MPIRanks, int], ...]) -> _Joined:
+    for part, _ in parts:
+        part._usage.run()
+    parts = tuple((part, count) for part, count in parts if count and part.nranks())
+    size = sum(part.nranks() * count for part, count in parts)
+    if size > MAX_RANKS:
+        raise InvalidValue(f"{size:,} ranks are more than MPI can number ({MAX_RANKS:,}). Check the factors.")
+    kinds = {part.check_serial()[0] for part, _ in parts}
+    if len(kinds) > 1:
+        raise MPIMixed(
+            "Serial (mpiserial) and MPI (mpi) ranks cannot be mixed in one launch: the MPI ranks would wait for ever "
+            "for the serial ones to join them. Launch them separately, or add both to a Farm."
+        )
+    return _Joined(parts, size, True in kinds)

@@ -1,0 +1,247 @@
+"""Serial commands, pipelines and lazy MPI launches."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import IO, TYPE_CHECKING, Any, Literal
+
+from mpirun_kit.errors import (
+    InvalidPipeline,
+    InvalidRunArgument,
+    MPIProgSyntaxError,
+    MultipleStderr,
+    MultipleStdin,
+    MultipleStdout,
+)
+from mpirun_kit.expr import resolve, words
+from mpirun_kit.expr.usage import Usage
+
+if TYPE_CHECKING:
+    from mpirun_kit.expr.ranks import MPIRanks
+
+KEPT_BY_CLEARENV = ("PATH", "HOME", "USER", "LOGNAME")
+
+
+@dataclass(frozen=True, slots=True)
+class Redirect:
+    """A file, by name or already open, that takes the place of a stream."""
+
+    target: str | IO[Any]
+    append: bool = False
+
+    @classmethod
+    def to(cls, target: Any, append: bool = False) -> Redirect:
+        if not hasattr(target, "fileno"):
+            return cls(words.name(target, "A redirect's file"), bool(append))
+        try:
+            target.fileno()
+        except (OSError, ValueError):
+            raise InvalidRunArgument(
+                f"{target!r} is not an open file that a program can use. For text, use << or runstr()."
+            ) from None
+        return cls(target)
+
+    def __repr__(self) -> str:
+        return repr(self.target) + (", append=True" if self.append else "")
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """Where to launch, and counts that stand in for produtil's variables. None leaves a choice open."""
+
+    launcher: str | None = None
+    site: str | None = None
+    total_tasks: int | None = None
+    nodesize: int | None = None
+    hyperthreads: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """What ``mpirun()`` was asked for."""
+
+    ranks: MPIRanks
+    allranks: bool = False
+    label_io: bool = False
+    scheduler_distribution: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Stage:
+    """One program of a pipeline. ``threads`` is 0 when ``openmp()`` was given no count."""
+
+    kind: Literal["exe", "bigexe", "batchexe", "mpirun"]
+    argv: tuple[str, ...] = ()
+    job: Job | None = None
+    target: Target = Target()
+    environ: words.Variables = ()
+    clear: bool = False
+    cwd: str | None = None
+    threads: int | None = None
+    stderr: Redirect | Literal["stdout"] | None = None
+
+    def __repr__(self) -> str:
+        if self.job is None:
+            inner = [repr(self.argv[0])]
+        else:
+            options = ("allranks", "label_io", "scheduler_distribution")
+            inner = [repr(self.job.ranks)]
+            inner += [f"{key}={value!r}" for key in options if (value := getattr(self.job, key))]
+            inner += [f"{key}={value!r}" for key in ("launcher", "site") if (value := getattr(self.target, key))]
+        result = f"{self.kind}({', '.join(inner)})"
+        if self.threads is not None:
+            result = f"openmp({result}, {self.threads})" if self.threads else f"openmp({result})"
+        result += ".clearenv()" * self.clear + words.settings_repr(self.argv[1:], self.environ, self.cwd)
+        if self.stderr is not None:
+            result += ".err2out()" if self.stderr == "stdout" else f".err({self.stderr!r})"
+        return result
+
+
+@dataclass(frozen=True, slots=True)
+class Runner:
+    """A command or pipeline. Every method and operator returns a changed copy.
+
+    Input goes to the first stage; arguments, environment, directory and output go to the last.
+    """
+
+    stages: tuple[Stage, ...]
+    stdin: Redirect | bytes | None = None
+    stdout: Redirect | None = None
+    _usage: Usage = field(default_factory=Usage, compare=False)
+
+    __iter__ = None  # or Python would iterate for ever through __getitem__
+
+    def _copy(self, call: str, **changes: Any) -> Runner:
+        return replace(self, _usage=self._usage.derive(call), **changes)
+
+    def _with(self, call: str, **changes: Any) -> Runner:
+        return self._copy(call, stages=(*self.stages[:-1], replace(self.stages[-1], **changes)))
+
+    def __getitem__(self, args: Any) -> Runner:
+        last = self.stages[-1]
+        if last.job is None:
+            return self._with("[...]", argv=last.argv + words.arguments(args))
+        if len({rank.argv for rank, _ in last.job.ranks.groups()}) > 1:
+            raise MPIProgSyntaxError(
+                "Arguments after mpirun() of several programs could belong to any of them. "
+                "Put them on the rank: mpi('prog')['arg']."
+            )
+        return self._with("[...]", job=replace(last.job, ranks=last.job.ranks[args]))
+
+    def argins(self, index: int, arg: Any) -> Runner:
+        """Insert an argument before word ``index``; the program is word 0."""
+        last = self.stages[-1]
+        if last.job is not None:
+            raise MPIProgSyntaxError("argins() cannot edit a launcher's line. Use .addlocalopts() or a site file.")
+        return self._with(".argins(...)", argv=last.argv[:index] + words.arguments(arg) + last.argv[index:])
+
+    def args(self) -> Iterator[str]:
+        """The last stage's words. For ``mpirun()``, the launch line on this machine."""
+        last = self.stages[-1]
+        return iter(last.argv if last.job is None else resolve.planner(Runner((last,))).argv)
+
+    def env(self, /, **values: Any) -> Runner:
+        """Set variables, over the environment as it is at run time."""
+        return self._with(".env(...)", environ=words.variables(self.stages[-1].environ, values))
+
+    def getenv(self, name: str) -> str:
+        """A value set by ``env``. Raises KeyError if there is none."""
+        return dict(self.stages[-1].environ)[name]
+
+    def clearenv(self) -> Runner:
+        """Start from an empty environment, but for PATH, HOME, USER and LOGNAME."""
+        return self._with(".clearenv()", environ=(), clear=True)
+
+    def copyenv(self) -> Runner:
+        """Undo ``clearenv``."""
+        return self._with(".copyenv()", clear=False)
+
+    def cd(self, directory: str | os.PathLike[str]) -> Runner:
+        """Run in ``directory``. Redirects still name files in the caller's."""
+        return self._with(".cd(...)", cwd=words.name(directory, "A directory"))
+
+    def inp(self, source: Any, string: bool = False) -> Runner:
+        """Read standard input from a file or, with ``string``, from the value itself."""
+        if self.stdin is not None:
+            raise MultipleStdin(f"{self!r} already has its input. Give it only once.")
+        if not string:
+            return self._copy(".inp(...)", stdin=Redirect.to(source))
+        if source is None:
+            raise InvalidRunArgument("The text for standard input is None. Give '' for no input.")
+        data = source if isinstance(source, (bytes, bytearray)) else str(source).encode("utf-8", "surrogateescape")
+        return self._copy(".inp(...)", stdin=bytes(data))
+
+    def out(self, target: Any, append: bool = False) -> Runner:
+        """Send standard output to a file."""
+        if self.stdout is not None:
+            raise MultipleStdout(f"{self!r} already has its output redirected. Redirect it only once.")
+        return self._copy(".out(...)", stdout=Redirect.to(target, append))
+
+    def err(self, target: Any, append: bool = False) -> Runner:
+        """Send standard error to a file."""
+        return self._stderr(".err(...)", Redirect.to(target, append))
+
+    def err2out(self) -> Runner:
+        """Send standard error wherever standard output goes."""
+        return self._stderr(".err2out()", "stdout")
+
+    def _stderr(self, call: str, stderr: Redirect | Literal["stdout"]) -> Runner:
+        if self.stages[-1].stderr is not None:
+            raise MultipleStderr(f"{self!r} already has its errors redirected. Redirect them only once.")
+        return self._with(call, stderr=stderr)
+
+    def __lt__(self, source: Any) -> Runner:
+        return self.inp(source)
+
+    def __lshift__(self, text: Any) -> Runner:
+        return self.inp(text, string=True)
+
+    def __gt__(self, target: Any) -> Runner:
+        return self.out(target)
+
+    def __rshift__(self, target: Any) -> Runner:
+        return self.out(target, append=True)
+
+    def __ge__(self, target: Any) -> Runner:
+        return self.out(target).err2out()
+
+    def __pos__(self) -> Runner:
+        return self.err2out()
+
+    def pipeto(self, other: Runner) -> Runner:
+        """Pipe standard output into ``other``."""
+        if not isinstance(other, Runner):
+            raise InvalidPipeline(f"Cannot pipe into {other!r}. Make it a command with exe() or mpirun().")
+        if self.stdout is not None:
+            raise MultipleStdout(f"{self!r} cannot feed a pipe: its output is already redirected.")
+        if other.stdin is not None:
+            raise MultipleStdin(f"{other!r} cannot read from a pipe: it already has its input.")
+        other._usage.use()
+        return self._copy(".pipeto(...)", stages=self.stages + other.stages, stdout=other.stdout)
+
+    __or__ = pipeto
+
+    @property
+    def threads(self) -> int | None:
+        """The count given to ``openmp``, if any."""
+        last = self.stages[-1]
+        return last.job.ranks.threads if last.job else last.threads or None
+
+    def to_shell(self) -> str:
+        """POSIX shell text with the same effect. ``mpirun()`` is planned for this machine."""
+        from mpirun_kit.expr.shell import shell_text
+
+        self._usage.use()
+        return shell_text(self)
+
+    def __repr__(self) -> str:
+        result = " | ".join(map(repr, self.stages))
+        if len(self.stages) > 1 and (self.stdin is not None or self.stdout):
+            result = f"({result})"
+        if isinstance(self.stdin, bytes):
+            result += f".inp({self.stdin.decode('utf-8', 'surrogateescape')!r}, string=True)"
+        elif self.stdin:
+            result += f".inp({self.stdin!r})"
+        return f"{result}.out({self.stdout!r})" if self.stdout else result

@@ -1,0 +1,83 @@
+"""Python values as arguments and environment variables."""
+
+from __future__ import annotations
+
+import numbers
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from mpirun_kit.errors import InvalidRunArgument
+from mpirun_kit.units import brief
+
+Variables = tuple[tuple[str, str], ...]
+THREADS = "OMP_NUM_THREADS"
+MAX_NESTING = 32
+
+
+def text(value: Any, what: str) -> str:
+    """A string, bytes or path as a string that the system can carry."""
+    if not isinstance(value, (str, bytes, os.PathLike)):
+        raise InvalidRunArgument(f"{what} must be a string or a path, not {brief(repr(value))}.")
+    result = os.fsdecode(value)
+    try:
+        intact = b"\0" not in os.fsencode(result)
+    except UnicodeEncodeError:
+        intact = False
+    if not intact:
+        raise InvalidRunArgument(f"{what} {brief(repr(result))} holds a NUL or a character that cannot be encoded.")
+    return result
+
+
+def name(value: Any, what: str) -> str:
+    """Like ``text``, for the name of a program, file or directory."""
+    result = text(value, what)
+    if not result:
+        raise InvalidRunArgument(f"{what} is empty. Is it from a variable that was not set?")
+    return result
+
+
+def arguments(value: Any, depth: int = 0) -> tuple[str, ...]:
+    """One value, or nested iterables of them, as words. No digit of a number is lost."""
+    if isinstance(value, (str, bytes, os.PathLike)):
+        return (text(value, "An argument"),)
+    if isinstance(value, bytearray):
+        return arguments(bytes(value))
+    if isinstance(value, numbers.Integral):
+        return (str(int(value)),)
+    if isinstance(value, float):
+        return (float.__repr__(value).removesuffix(".0"),)
+    if value is None or isinstance(value, slice) or hasattr(value, "to_shell") or depth > MAX_NESTING:
+        shown = f"A list nested more than {MAX_NESTING} deep" if depth > MAX_NESTING else brief(repr(value))
+        raise InvalidRunArgument(f"{shown} cannot be an argument. Give strings, numbers, paths or lists of them.")
+    if isinstance(value, Iterable):
+        return tuple(word for item in value for word in arguments(item, depth + 1))
+    if not any("__str__" in vars(base) for base in type(value).__mro__[:-1]) and not isinstance(value, numbers.Number):
+        raise InvalidRunArgument(f"{brief(repr(value))} has no text form to use as an argument. Convert it first.")
+    return (text(str(value), "An argument"),)
+
+
+def variables(old: Variables, new: Mapping[str, Any]) -> Variables:
+    """``old`` overlaid with ``new``, sorted so that the order of calls does not affect equality."""
+    merged = dict(old)
+    for key, value in new.items():
+        if "=" in name(key, "A variable's name"):
+            raise InvalidRunArgument(f"The variable name {key!r} cannot hold '='.")
+        if value is None:
+            raise InvalidRunArgument(f"The variable {key} is None. Give '' for an empty value, or leave it out.")
+        merged[key] = text(value if isinstance(value, (bytes, os.PathLike)) else str(value), f"The value of {key}")
+    return tuple(sorted(merged.items()))
+
+
+def without(environ: Variables, key: str) -> Variables:
+    return tuple(pair for pair in environ if pair[0] != key)
+
+
+def settings_repr(args: tuple[str, ...], environ: Variables, cwd: str | None) -> str:
+    """The ``[...]``, ``.env()`` and ``.cd()`` calls that give these settings."""
+    result = f"[{', '.join(map(repr, args))}]" if args else ""
+    if environ and all(key.isidentifier() for key, _ in environ):
+        result += f".env({', '.join(f'{key}={value!r}' for key, value in environ)})"
+    elif environ:
+        result += f".env(**{dict(environ)!r})"
+    return result if cwd is None else f"{result}.cd({cwd!r})"

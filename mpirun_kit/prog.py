@@ -1,0 +1,40 @@
+"""The names that scripts take from ``produtil.prog``."""
+
+from __future__ import annotations
+
+import re
+
+from mpirun_kit.errors import (
+    InvalidPipeline,
+    MultipleStderr,
+    MultipleStdin,
+    MultipleStdout,
+    NotValidPosixSh,
+    OverspecifiedStream,
+    ProgSyntaxError,
+)
+from mpirun_kit.expr.runner import Runner
+
+__all__ = [
+    "ImmutableRunner",
+    "InvalidPipeline",
+    "MultipleStderr",
+    "MultipleStdin",
+    "MultipleStdout",
+    "NotValidPosixSh",
+    "NotValidPosixShString",
+    "OverspecifiedStream",
+    "ProgSyntaxError",
+    "Runner",
+    "shbackslash",
+]
+
+ImmutableRunner = Runner
+NotValidPosixShString = NotValidPosixSh
+
+
+def shbackslash(text: str) -> str:
+    """``text`` as one word of shell, in double quotes where it needs any."""
+    if re.fullmatch(r"[\w@%+=:,./-]+", text, re.ASCII):
+        return text
+    return '"' + re.sub(r'["$`\\]', r"\\\g<0>", text).replace("!", '"\\!"') + '"'

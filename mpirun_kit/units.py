@@ -1,0 +1,73 @@
+"""Counts, durations and exit statuses, as people type and read them."""
+
+from __future__ import annotations
+
+import operator
+import re
+import signal
+from typing import Any
+
+from mpirun_kit.errors import InvalidValue
+
+_UNITS = {"": 1.0, "ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
+_LONGEST = 365 * 86400
+
+
+def seconds(value: float | str, what: str) -> float:
+    """A positive duration in seconds, from a number, ``10m``, ``2h`` or ``HH:MM:SS``."""
+    result = -1.0
+    if isinstance(value, str):
+        text = value.strip().lower()
+        if clock := re.fullmatch(r"(\d+):([0-5]?\d):([0-5]?\d)", text):
+            result = float(clock[1]) * 3600 + float(clock[2]) * 60 + float(clock[3])
+        elif scaled := re.fullmatch(r"(\d+\.?\d*|\.\d+) ?(ms|[smhd]?)", text):
+            result = float(scaled[1]) * _UNITS[scaled[2]]
+    elif isinstance(value, (int, float)) and not isinstance(value, bool):
+        result = value
+    if not 0 < result <= _LONGEST:
+        raise InvalidValue(
+            f"{what}: {value!r} is not a duration above zero and within a year. Give seconds, 10m, 2h or HH:MM:SS."
+        )
+    return float(result)
+
+
+def whole(value: Any, what: str, least: int = 1) -> int:
+    """``value`` as an int of at least ``least``."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise InvalidValue(f"{what} must be a whole number of at least {least}, not {value!r}.")
+    return operator.index(value)
+
+
+def counted(number: int, noun: str) -> str:
+    """``1 node``, ``2 nodes``."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def span(duration: float) -> str:
+    """A duration for people to read."""
+    if duration < 1:
+        return f"{duration * 1000:.0f} ms"
+    if duration < 120:
+        return f"{duration:.1f} s".replace(".0 ", " ")
+    minutes, rest = divmod(round(duration), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def shell_status(status: int) -> int:
+    """A status as a shell reports it: 128 plus the number for a signal."""
+    return 128 - status if status < 0 else status
+
+
+def ending(status: int) -> str:
+    """How a process ended, in words."""
+    if status >= 0:
+        return f"exited with status {status}"
+    try:
+        return f"was killed by {signal.Signals(-status).name}"
+    except ValueError:
+        return f"was killed by signal {-status}"
+
+
+def brief(text: str, limit: int = 300) -> str:
+    """``text`` cut to a length that suits a message."""
+    return text if len(text) <= limit else text[: limit - 3] + "..."
