@@ -1,0 +1,1 @@
+"""Starting, waiting for, watching and stopping trees of processes."""

@@ -1,0 +1,44 @@
+"""Stops a tree of processes when its owner dies without the chance to, as under SIGKILL."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable
+
+from mpirun_kit.process import tree
+
+# A shell costs a millisecond and little memory. Python starts only if the pipe closes without a line.
+_SCRIPT = "trap '' HUP INT TERM; read -r _ || exec \"$@\""
+
+
+class Guardian:
+    """A small process that waits for its owner's pipe to close."""
+
+    def __init__(self, token: str) -> None:
+        self._roots = tempfile.TemporaryFile()
+        self._process = subprocess.Popen(
+            ["/bin/sh", "-c", _SCRIPT, "guardian", *tree.python_call("process.guardian", token)],
+            stdin=subprocess.PIPE,
+            stdout=self._roots,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+            env={key: value for key, value in os.environ.items() if key != tree.MARK},
+        )
+
+    def track(self, pids: Iterable[int]) -> None:
+        """Name the living children, which may have cleared the token from their environment."""
+        with contextlib.suppress(OSError):  # with a full disk the token still serves
+            os.pwrite(self._roots.fileno(), " ".join(map(str, pids)).encode() + b"\n", 0)
+
+    def dismiss(self) -> None:
+        self._process.communicate(b"\n")
+        self._roots.close()
+
+
+def main() -> None:
+    roots = os.pread(1, 1 << 20, 0).partition(b"\n")[0]
+    tree.stop(sys.argv[1], map(int, roots.split()), grace=1.0)

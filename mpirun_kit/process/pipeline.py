@@ -1,0 +1,178 @@
+"""Starts the stages of a pipeline and collects their statuses. No Python code runs in a forked child."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import resource
+import signal
+import subprocess
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from mpirun_kit.errors import SiteError
+from mpirun_kit.expr.runner import KEPT_BY_CLEARENV, Redirect
+from mpirun_kit.process import tree
+from mpirun_kit.process.streams import Streams, require_directory
+from mpirun_kit.units import shell_status
+
+_BROKEN_PIPE = (-signal.SIGPIPE, 128 + signal.SIGPIPE)
+_stack_lock = threading.Lock()
+
+
+@dataclass(slots=True)
+class Command:
+    """A stage with nothing left to decide. In ``env``, None removes a variable.
+
+    ``refusal`` is a status and message to give in place of starting it.
+    """
+
+    argv: Sequence[str]
+    env: Mapping[str, str | None]
+    clear: bool = False
+    cwd: str | None = None
+    stderr: Redirect | Literal["stdout"] | None = None
+    stack: int | None = None
+    refusal: tuple[int, str] | None = None
+
+
+class Pipeline:
+    """The processes of one command. ``tap`` may put a descriptor of its own in front of each output."""
+
+    def __init__(self, token: str, tap: Callable[[int], int] | None = None) -> None:
+        self.token = token
+        self.output = b""
+        self.complaints: list[str] = []
+        self._tap = tap
+        self._stages: list[subprocess.Popen[bytes] | int] = []
+        self._captured: int | None = None
+
+    def start(
+        self, commands: Sequence[Command], stdin: Redirect | bytes | None, stdout: Redirect | None, capture: bool
+    ) -> None:
+        for command in commands:
+            if command.cwd is not None:
+                require_directory(command.cwd)
+        with Streams() as streams:
+            source = streams.input(stdin)
+            final = streams.output(stdout) if stdout else None
+            errors = [streams.output(c.stderr) if isinstance(c.stderr, Redirect) else None for c in commands]
+            if capture and final is None:
+                self._captured, final = os.pipe()
+                streams.own(final)
+            if self._tap:
+                final = streams.own(self._tap(1 if final is None else final))
+                errors = [streams.own(self._tap(2 if error is None else error)) for error in errors]
+            for index, (command, error) in enumerate(zip(commands, errors, strict=True), 1):
+                following, sink = (None, final) if index == len(commands) else map(streams.own, os.pipe())
+                if command.stderr == "stdout":
+                    error = 1 if sink is None else sink
+                self._stages.append(self._spawn(command, source, sink, error))
+                source = following
+
+    def _spawn(
+        self, command: Command, stdin: int | None, stdout: int | None, stderr: int | None
+    ) -> subprocess.Popen[bytes] | int:
+        refusal = command.refusal
+        if refusal is None:
+            try:
+                with stack_limit(command.stack):
+                    env = self._environment(command)
+                    return subprocess.Popen(
+                        command.argv, stdin=stdin, stdout=stdout, stderr=stderr, cwd=command.cwd, env=env
+                    )
+            except OSError as error:
+                if error.filename is None:  # out of processes or descriptors: no fault of the program
+                    raise
+                refusal = cannot_run(command.argv[0], error.errno)
+        self.complain(refusal[1], stderr)
+        return refusal[0]
+
+    def complain(self, message: str, stderr: int | None) -> None:
+        """Say, once, why a program could not be run."""
+        if message not in self.complaints:
+            self.complaints.append(message)
+            with contextlib.suppress(OSError):
+                os.write(2 if stderr is None else stderr, os.fsencode(f"mpirun_kit: {message}\n"))
+
+    def _environment(self, command: Command) -> dict[bytes, bytes]:
+        if command.clear:
+            env = {key: os.environb[key] for key in map(os.fsencode, KEPT_BY_CLEARENV) if key in os.environb}
+        else:
+            env = dict(os.environb)
+        for key, value in command.env.items():
+            if value is None:
+                env.pop(os.fsencode(key), None)
+            else:
+                env[os.fsencode(key)] = os.fsencode(value)
+        if not command.clear:
+            env[tree.MARK.encode()] = tree.marked(os.environ, self.token).encode()
+        return env
+
+    @property
+    def pids(self) -> list[int]:
+        """The stages that have not been waited for."""
+        return [stage.pid for stage in self._stages if not isinstance(stage, int) and stage.returncode is None]
+
+    @property
+    def captures(self) -> bool:
+        return self._captured is not None
+
+    def read(self) -> None:
+        """Block until all captured output has come."""
+        if self._captured is not None:
+            descriptor, self._captured = self._captured, None
+            with open(descriptor, "rb", buffering=0) as pipe:
+                self.output = pipe.readall()
+
+    def wait(self) -> int:
+        """Block until every stage has ended. Return the highest status; an upstream SIGPIPE is no failure."""
+        *upstream, last = [stage if isinstance(stage, int) else stage.wait() for stage in self._stages] or [0]
+        return max([last, *(status for status in upstream if status not in _BROKEN_PIPE)], key=shell_status)
+
+    def stop(self) -> None:
+        """End every process that the command started."""
+        if self._stages:
+            tree.stop(self.token, self.pids)
+
+    def abandon(self) -> None:
+        """Stop, and release what ``read`` and ``wait`` would have."""
+        self.stop()
+        self.wait()
+        if self._captured is not None:
+            os.close(self._captured)
+            self._captured = None
+
+
+def cannot_run(program: str, code: int | None) -> tuple[int, str]:
+    """A shell's status, and a plain message, for a program that could not be started."""
+    if code in (errno.ENOENT, errno.ENOTDIR):
+        if os.path.isfile(program) and os.sep in program:
+            return 126, f"{program}: its interpreter was not found. Check its #! line, and for CRLF line ends."
+        hint = "Check the path." if os.sep in program else "Check the name and PATH; a local file needs ./ in front."
+        return 127, f"{program}: not found. {'Arguments go in [...], not in the name.' if ' ' in program else hint}"
+    hints = {errno.EACCES: " Try chmod +x.", errno.ENOEXEC: " A script needs a #! line."}
+    return 126, f"{program}: cannot be executed: {os.strerror(code or 0)}.{hints.get(code or 0, '')}"
+
+
+@contextlib.contextmanager
+def stack_limit(size: int | None) -> Iterator[None]:
+    """Set the stack limit while a child is started, which inherits it. -1 is unlimited."""
+    if size is None:
+        yield
+        return
+    with _stack_lock:
+        soft, hard = resource.getrlimit(resource.RLIMIT_STACK)
+        if hard != resource.RLIM_INFINITY and not 0 <= size <= hard:
+            raise SiteError(
+                f"The site's stack limit ({'unlimited' if size < 0 else f'{size // 1024} KiB'}) is above this job's "
+                f"hard limit ({hard // 1024} KiB). Lower 'stack' in the site file, or have the hard limit raised."
+            )
+        resource.setrlimit(resource.RLIMIT_STACK, (resource.RLIM_INFINITY if size < 0 else size, hard))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_STACK, (soft, hard))

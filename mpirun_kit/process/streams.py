@@ -1,0 +1,71 @@
+"""Opens a command's redirects, in the caller, so that a mistake raises there and spoils no file."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import stat
+import tempfile
+
+from mpirun_kit.errors import InvalidRunArgument
+from mpirun_kit.expr.runner import Redirect
+
+
+def require_directory(path: str) -> None:
+    """Raise unless a program could be started in ``path``."""
+    if not (os.path.isdir(path) and os.access(path, os.X_OK)):
+        code = errno.EACCES if os.path.isdir(path) else errno.ENOTDIR if os.path.exists(path) else errno.ENOENT
+        raise OSError(code, f"Cannot run in the directory given to .cd(): {os.strerror(code)}", path)
+
+
+class Streams(contextlib.ExitStack):
+    """Descriptors that the caller holds only until the children have them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._input: tuple[int, int] | None = None
+        self._outputs: dict[tuple[int, int], int] = {}
+
+    def own(self, descriptor: int) -> int:
+        self.callback(os.close, descriptor)
+        return descriptor
+
+    def input(self, source: Redirect | bytes | None) -> int | None:
+        if source is None:
+            return None
+        if isinstance(source, bytes):  # a file, so that no thread must feed it and a child may leave it unread
+            file = self.enter_context(tempfile.TemporaryFile())
+            file.write(source)
+            file.seek(0)
+            return file.fileno()
+        if not isinstance(source.target, str):
+            with contextlib.suppress(OSError):  # Python may have read ahead of where its user stands
+                os.lseek(source.target.fileno(), source.target.tell(), os.SEEK_SET)
+            return source.target.fileno()
+        descriptor = self.enter_context(open(source.target, "rb", buffering=0)).fileno()
+        self._input = _identity(descriptor)
+        return descriptor
+
+    def output(self, redirect: Redirect) -> int:
+        """Open a file for writing. Two names for one file share a descriptor, so neither overwrites the other."""
+        if not isinstance(redirect.target, str):
+            redirect.target.flush()
+            return redirect.target.fileno()
+        flags = os.O_WRONLY | os.O_CREAT | (os.O_APPEND if redirect.append else 0)
+        descriptor = self.own(os.open(redirect.target, flags, 0o666))
+        if (identity := _identity(descriptor)) is None:
+            return descriptor
+        if identity == self._input and not redirect.append:
+            raise InvalidRunArgument(
+                f"{redirect.target} is both input and output, and would be emptied before it is read. "
+                "Write to another name and rename it afterwards."
+            )
+        if identity not in self._outputs and not redirect.append:
+            os.ftruncate(descriptor, 0)
+        return self._outputs.setdefault(identity, descriptor)
+
+
+def _identity(descriptor: int) -> tuple[int, int] | None:
+    status = os.fstat(descriptor)
+    return (status.st_dev, status.st_ino) if stat.S_ISREG(status.st_mode) else None

@@ -1,0 +1,104 @@
+"""Finds and stops everything that a command started.
+
+Children stay in the caller's process group and session, where the terminal and the scheduler expect them. They are
+found again by descent and, once orphaned, by a token in their environment.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import psutil
+
+MARK = "MPIRUN_KIT_RUN"
+GRACE = 5.0  # seconds between SIGTERM and SIGKILL
+
+
+def new_token() -> str:
+    return os.urandom(8).hex()
+
+
+def marked(environ: Mapping[str, str], token: str) -> str:
+    """The value of the mark variable for a child. Outer runs keep their claim on it."""
+    return f"{environ.get(MARK, '')} {token}".lstrip()
+
+
+def members(token: str, roots: Iterable[int] = ()) -> list[psutil.Process]:
+    """The living processes that carry ``token``, are in ``roots``, or descend from one that is."""
+    import psutil
+
+    children: dict[int, list[psutil.Process]] = {}
+    wanted, found = set(roots), []
+    for pid in psutil.pids():
+        with contextlib.suppress(psutil.Error, OSError):
+            process = psutil.Process(pid)
+            if pid == os.getpid() or process.status() == psutil.STATUS_ZOMBIE:
+                continue
+            children.setdefault(process.ppid(), []).append(process)
+            if pid in wanted or token in process.environ().get(MARK, ""):
+                found.append(process)
+    for process in found:  # grows as it is walked
+        found.extend(children.pop(process.pid, ()))
+    return list(dict.fromkeys(found))
+
+
+def stop(token: str, roots: Iterable[int] = (), grace: float = GRACE) -> None:
+    """Send SIGTERM to a tree, and SIGKILL to what is left of it after ``grace`` seconds."""
+    import psutil
+
+    def alive(process: psutil.Process) -> bool:
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.Error:
+            return False
+
+    def wait(patience: float) -> list[psutil.Process]:
+        deadline = time.monotonic() + patience
+        while (left := [process for process in tree if alive(process)]) and time.monotonic() < deadline:
+            time.sleep(0.005)
+        return left
+
+    tree = members(token, roots)
+    try:
+        for process in tree:
+            with contextlib.suppress(psutil.Error):
+                process.terminate()
+                process.resume()
+        tree = wait(grace)
+    finally:  # a second Ctrl-C cuts the grace short
+        for _ in range(10):  # the tree may fork while it is killed
+            if not (tree := members(token, [process.pid for process in tree if alive(process)])):
+                break
+            for process in tree:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+            wait(0.5)
+
+
+def describe(processes: Iterable[psutil.Process]) -> str:
+    """What each process is doing: its state, the kernel function it waits in, its CPU time and its command."""
+    import psutil
+
+    lines = []
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            waits = ""
+            with contextlib.suppress(OSError), open(f"/proc/{process.pid}/wchan") as file:
+                waits = f" in {where}" if (where := file.read()) not in ("", "0") else ""
+            command = " ".join(process.cmdline())[:200]
+            used = sum(process.cpu_times()[:2])
+            lines.append(f"pid {process.pid}: {process.status()}{waits}, {used:.1f} s of CPU: {command}")
+    return "\n".join(lines)
+
+
+def python_call(module: str, *args: str) -> list[str]:
+    """Words that run ``main()`` of one of the kit's modules, whatever files lie in the working directory."""
+    root = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    path = "del sys.path[0]" if os.path.basename(root).endswith("-packages") else f"sys.path[0] = {root!r}"
+    return [sys.executable, "-c", f"import sys; {path}; from mpirun_kit.{module} import main; main()", *args]

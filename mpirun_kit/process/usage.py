@@ -1,0 +1,127 @@
+"""Measures how much of the CPUs and other devices a tree of processes uses."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+_TICKS = os.sysconf("SC_CLK_TCK")
+
+
+class Sampler(Protocol):
+    """Reads one kind of device. It must be picklable, since every node gets a copy."""
+
+    name: str
+
+    def sample(self, pids: Collection[int]) -> float | None:
+        """The highest use, from 0 to 1, of a device that these processes hold; None if they hold none.
+
+        Raise if a device cannot be read: the verdict is then *unknown*.
+        """
+
+
+@dataclass(slots=True)
+class Reading:
+    """One sample. ``blind`` says what could not be read."""
+
+    utilisation: float = 0.0
+    busiest: str = "CPU"
+    blind: str = ""
+
+
+@dataclass(slots=True)
+class _Table:
+    """Every process of the machine. /proc is read directly, which costs a fifth of what psutil does."""
+
+    time: float = 0.0
+    cost: float = 0.0
+    ticks: dict[int, int] = field(default_factory=dict)
+    children: dict[int, list[int]] = field(default_factory=dict)
+    marks: dict[tuple[int, bytes], list[bytes]] = field(default_factory=dict)
+    marked: dict[bytes, list[int]] = field(default_factory=dict)
+
+
+_table, _lock = _Table(), threading.Lock()
+
+
+def _read(path: str) -> bytes:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(descriptor, 1 << 20 if path.endswith("environ") else 1024)
+    finally:
+        os.close(descriptor)
+
+
+def _processes(max_age: float) -> _Table:
+    """The table, shared by all the watches of this process."""
+    global _table
+    with _lock:
+        if time.monotonic() - _table.time < max_age:
+            return _table
+        table, began = _Table(time.monotonic()), time.thread_time()
+        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+            try:
+                name, _, rest = _read(f"/proc/{pid}/stat").rpartition(b") ")
+                fields = rest.split(None, 20)
+                identity = pid, fields[19] + name  # the name changes on exec, and the environment with it
+                table.ticks[pid] = sum(map(int, fields[11:15]))  # its own time and its reaped children's
+                table.children.setdefault(int(fields[1]), []).append(pid)
+                table.marks[identity] = _table.marks.get(identity, [])
+                if identity not in _table.marks:
+                    value = (b"\0" + _read(f"/proc/{pid}/environ")).partition(b"\0MPIRUN_KIT_RUN=")[2]
+                    table.marks[identity] = value.partition(b"\0")[0].split()
+                for token in table.marks[identity]:
+                    table.marked.setdefault(token, []).append(pid)
+            except (OSError, IndexError):  # it has just ended, or is another user's
+                continue
+        table.cost = time.thread_time() - began
+        _table = table
+        return table
+
+
+class Meter:
+    """Samples the processes that carry ``token``, are among ``roots()``, or descend from one that is."""
+
+    def __init__(self, token: str, roots: Callable[[], Iterable[int]], samplers: Sequence[Sampler]) -> None:
+        self._token, self._roots, self._samplers = token, roots, samplers
+        self._last: tuple[float, int] | None = None
+        self.pids: set[int] = set()
+
+    def pace(self, patience: float) -> float:
+        """Seconds between samples: several to a window, but few enough to cost well under 1% of a CPU."""
+        return min(max(min(patience / 8, 5.0), _table.cost * 200), patience / 3)
+
+    def read(self, max_age: float) -> Reading:
+        """The use since the last call, or since the processes started."""
+        try:
+            table = _processes(max_age)
+        except FileNotFoundError:
+            return Reading(blind="this system has no /proc to read the use of CPU from")
+        pids = [*self._roots(), *table.marked.get(self._token.encode(), ())]
+        self.pids = set(pids)
+        for pid in pids:  # grows as it is walked
+            fresh = [child for child in table.children.get(pid, ()) if child not in self.pids]
+            self.pids.update(fresh)
+            pids.extend(fresh)
+        ticks = sum(table.ticks.get(pid, 0) for pid in self.pids)
+        then, before = self._last or (table.time, ticks)
+        self._last = table.time, ticks
+        # One tick may stand for any small amount, so it proves nothing.
+        reading = Reading(max(0, ticks - before - 1) / _TICKS / (table.time - then) if table.time > then else 0.0)
+        for sampler in self._samplers:
+            try:
+                if (use := sampler.sample(self.pids)) is not None and use > reading.utilisation:
+                    reading.utilisation, reading.busiest = use, sampler.name
+            except Exception as error:
+                reading.blind = f"the {sampler.name} sampler failed: {error}"
+        return reading
+
+    def evidence(self) -> str:
+        """What each process is doing."""
+        from mpirun_kit.process import tree
+
+        return tree.describe(tree.members(self._token, self._roots()))

@@ -1,0 +1,86 @@
+"""The settings of a watch, and what it last concluded."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from mpirun_kit.errors import InvalidValue
+from mpirun_kit.expr import words
+from mpirun_kit.expr.runner import Runner
+from mpirun_kit.process.verdict import Verdict
+from mpirun_kit.units import seconds, whole
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    """A watch's last verdict. Progressing and busy rounds are good; hung and stalled ones are bad."""
+
+    verdict: Verdict
+    reason: str
+    time: float
+    good: int = 0
+    bad: int = 0
+
+
+class Watch:
+    """Tells a busy job from a hung one.
+
+    After ``patience`` without output, growth of ``files`` (names or patterns) or a passed ``probe``, the job is busy
+    if its use of CPU or GPU is over ``threshold``, and hung if not. Busy for ``stall`` is stalled. While it is busy
+    the probe is skipped, at most ``max_skips`` rounds in a row.
+    """
+
+    def __init__(
+        self,
+        patience: float | str,
+        *,
+        on_hang: Literal["warn", "kill"] = "warn",
+        files: Iterable[str | os.PathLike[str]] | str | os.PathLike[str] = (),
+        probe: Runner | str | Callable[[], object] | None = None,
+        probe_timeout: float | str = 10,
+        threshold: float = 0.05,
+        stall: float | str | None = None,
+        max_skips: int = 3,
+    ) -> None:
+        self.patience = seconds(patience, "Watch's patience")
+        self.probe_timeout = seconds(probe_timeout, "probe_timeout")
+        self.stall = None if stall is None else seconds(stall, "stall")
+        self.max_skips = whole(max_skips, "max_skips", 0)
+        self.files = words.arguments(files)
+        if on_hang not in ("warn", "kill"):
+            raise InvalidValue(f"on_hang must be 'warn' or 'kill', not {on_hang!r}.")
+        if not isinstance(threshold, (int, float)) or not 0 < threshold < 1:
+            raise InvalidValue(f"threshold is a share of one CPU or GPU, between 0 and 1, not {threshold!r}.")
+        if self.stall is not None and self.stall <= self.patience:
+            raise InvalidValue(f"stall ({stall}) must be longer than the patience ({patience}).")
+        if not (probe is None or isinstance(probe, (Runner, str)) or callable(probe)):
+            raise InvalidValue(f"probe must be a command, shell text or a callable, not {probe!r}.")
+        self.on_hang, self.threshold = on_hang, threshold
+        self.probe = probe.to_shell() if isinstance(probe, Runner) else probe
+        self.paused = False
+        self._snapshot = Snapshot("unknown", "nothing has been watched yet", time.time())
+
+    def pause(self) -> None:
+        """Give no verdicts, as during a phase that is known to be quiet."""
+        self.paused = True
+
+    def resume(self) -> None:
+        """Watch again, with the full patience."""
+        self.paused = False
+
+    def snapshot(self) -> Snapshot:
+        """The last verdict, on whichever job this watch looked at last."""
+        return self._snapshot
+
+    def _record(self, verdict: Verdict, reason: str) -> None:
+        old = self._snapshot
+        good, bad = verdict in ("progressing", "busy"), verdict in ("hung", "stalled")
+        self._snapshot = Snapshot(verdict, reason, time.time(), old.good + good, old.bad + bad)
+
+    def _settings(self) -> dict[str, Any]:
+        names = ("patience", "on_hang", "files", "probe", "probe_timeout", "threshold", "stall", "max_skips")
+        return {name: getattr(self, name) for name in names}
