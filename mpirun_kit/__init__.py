@@ -1,0 +1,83 @@
+"""Write a parallel job once, and launch it on any machine.
+
+Names are loaded on first use, since every rank on a parallel file system pays for each import.
+"""
+
+from __future__ import annotations
+
+from mpirun_kit.expr import resolve as _resolve
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from mpirun_kit import mpiprog as mpiprog
+    from mpirun_kit import prog as prog
+    from mpirun_kit.compat import stand_in_for_produtil as stand_in_for_produtil
+    from mpirun_kit.errors import *  # noqa: F403
+    from mpirun_kit.expr.build import alias as alias
+    from mpirun_kit.expr.build import batchexe as batchexe
+    from mpirun_kit.expr.build import bigexe as bigexe
+    from mpirun_kit.expr.build import exe as exe
+    from mpirun_kit.expr.build import mpi as mpi
+    from mpirun_kit.expr.build import mpirun as mpirun
+    from mpirun_kit.expr.build import mpiserial as mpiserial
+    from mpirun_kit.expr.build import openmp as openmp
+    from mpirun_kit.expr.ranks import MPIRanks as MPIRanks
+    from mpirun_kit.expr.runner import Runner as Runner
+    from mpirun_kit.launch.checking import check as check
+    from mpirun_kit.launch.filesystem import runsync as runsync
+    from mpirun_kit.launch.filesystem import symlink as symlink
+    from mpirun_kit.launch.implementation import make_mpi as make_mpi
+    from mpirun_kit.launch.planner import plan as plan
+    from mpirun_kit.launch.running import checkrun as checkrun
+    from mpirun_kit.launch.running import run as run
+    from mpirun_kit.launch.running import runbg as runbg
+    from mpirun_kit.launch.running import runstr as runstr
+    from mpirun_kit.launch.running import waitprocs as waitprocs
+    from mpirun_kit.process.watch import Watch as Watch
+
+__version__ = "0.1.0"
+
+_MODULES = {
+    "expr.build": "alias batchexe bigexe exe mpi mpirun mpiserial openmp",
+    "expr.ranks": "MPIRanks",
+    "expr.runner": "Runner",
+    "launch.running": "checkrun run runbg runstr waitprocs",
+    "launch.planner": "plan",
+    "launch.checking": "check",
+    "launch.filesystem": "runsync symlink",
+    "launch.implementation": "make_mpi",
+    "process.watch": "Watch",
+    "compat": "stand_in_for_produtil",
+    "errors": """MpirunKitError MpirunKitWarning InvalidValue ProgSyntaxError InvalidRunArgument InvalidPipeline
+        OverspecifiedStream MultipleStdin MultipleStdout MultipleStderr NotValidPosixSh MPIProgSyntaxError
+        ComplexProgInput NotSerialProg MPIConfigError MPIMixed MPIAllRanksError MPIDisabled MPITooManyRanks
+        MPIEnvironmentInvalid Unsupported NestedLaunch PluginError SiteError WrongSymlink ExitStatusException
+        CommandTimeout JobHung FarmError FarmStopped StateError TaskFailed TaskSkipped ActorError""",
+}
+_HOME = {name: module for module, names in _MODULES.items() for name in names.split()}
+
+if not TYPE_CHECKING:
+    __all__ = [*_HOME, "prog", "mpiprog"]
+
+
+def _load(name: str) -> Any:
+    from importlib import import_module
+
+    if name in ("prog", "mpiprog"):
+        return import_module(f"{__name__}.{name}")
+    if name not in _HOME:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"{__name__}.{_HOME[name]}"), name)
+    return value
+
+
+if not TYPE_CHECKING:
+    __getattr__ = _load
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
+
+
+_resolve.planner = lambda runner: _load("plan")(runner)

@@ -1,0 +1,81 @@
+"""Reduces a batch of ``mpiserial`` commands to one program, run on as many ranks as fit."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from mpirun_kit.errors import MPIConfigError, Unsupported
+from mpirun_kit.expr.ranks import MPIRank
+from mpirun_kit.expr.runner import Runner, Stage
+from mpirun_kit.expr.words import THREADS
+from mpirun_kit.launch.allocation import Allocation, count_from
+from mpirun_kit.launch.groups import serial_threads, thread_count
+from mpirun_kit.launch.launcher import Batch, BatchRunner
+
+if TYPE_CHECKING:
+    from mpirun_kit.launch.machine import Machine
+
+MAX_COMMANDS = 10_000_000
+
+
+def needs_launcher(stage: Stage) -> bool:
+    """Whether the batch asks for something that only a launcher gives."""
+    assert stage.job is not None
+    special = any(rank.gpus_each or rank.fastest or rank.options for rank in stage.job.ranks._distinct())
+    return special or stage.job.label_io or bool(stage.job.scheduler_distribution)
+
+
+def render(
+    stage: Stage, runner: BatchRunner, machine: Machine, allocation: Allocation, folder: str, alone: bool
+) -> tuple[MPIRank, int, dict[str, str]]:
+    """The rank that works through the list, how many of it to start, and the generated files."""
+    assert stage.job is not None
+    ranks, environ = stage.job.ranks, machine.environ
+    if ranks.nranks() > MAX_COMMANDS:
+        raise MPIConfigError(f"The batch has more than {MAX_COMMANDS:,} commands. Split it.")
+    settings = {(rank.per_node, rank.fastest, rank.options) for rank in ranks._distinct()}
+    if len(settings) > 1:
+        raise Unsupported(
+            "Any rank may take any command of an mpiserial batch, so .rpn(), .turbo() and local options must be the "
+            "same for all. Apply them to the whole sum, or run two batches."
+        )
+    per_node, turbo, options = settings.pop()
+    size = min(host.cpus for host in allocation.hosts)
+    share = max(1, size // (per_node or -(-ranks.nranks() // len(allocation.hosts))))
+    commands: list[str] = []
+    cpus, gpus = 1, 0
+    for rank, count in ranks.groups():
+        assert rank.runner is not None
+        text, threads = _command(rank.runner, {**environ, **dict(stage.environ)}, dict(stage.environ), share)
+        commands += [text] * count
+        cpus, gpus = max(cpus, rank.cpus_each or threads), max(gpus, rank.gpus_each)
+    room = 0
+    for host in allocation.hosts:
+        room += per_node or min(host.cpus // cpus, host.gpus // gpus if gpus and host.gpus is not None else host.cpus)
+    if stage.job.allranks:
+        commands *= stage.target.total_tasks or count_from(environ, "TOTAL_TASKS") or allocation.tasks or room
+    count = len(commands) if allocation.elastic else max(1, min(len(commands), room))
+    files: dict[str, str] = {}
+
+    def file(name: str, text: str) -> str:
+        files[path := os.path.join(folder, name)] = text
+        return path
+
+    argv, env = runner.render(Batch(commands, machine.site.serial_runner, file, count if alone else None))
+    if alone and THREADS not in dict(stage.environ):
+        env = {**env, THREADS: "1"}
+    rank = MPIRank(tuple(argv), None, tuple(env.items()), None, None, per_node, cpus, gpus, turbo, options)
+    return rank, count, files
+
+
+def _command(runner: Runner, environ: dict[str, str], outer: dict[str, str], share: int) -> tuple[str, int]:
+    """A command's shell text, with its threads decided here, and the most threads that a stage of it has."""
+    stages, most = [], 1
+    for stage in runner.stages:
+        threads = serial_threads(stage, environ, share + 1)
+        stated = dict(stage.environ).get(THREADS) or outer.get(THREADS, "1")
+        most = max(most, threads or thread_count(stated))
+        stages.append(replace(stage, threads=threads))
+    return Runner(tuple(stages), runner.stdin, runner.stdout).to_shell(), most

@@ -1,0 +1,147 @@
+"""What is installed on this machine. Each fact is probed when it is first needed, and once."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import glob
+import mmap
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+# Three different launchers are called mpiexec. The file tells them apart in a millisecond; --version takes a hundred.
+_IN_FILE = {b"I_MPI_": "intel", b"HYDRA_": "hydra", b"libopen-rte": "openmpi", b"OPAL_PREFIX": "openmpi"}
+_IN_BANNER = {"Intel(R) MPI": "intel", "HYDRA": "hydra", "Open MPI": "openmpi", "OpenRTE": "openmpi"}
+_IN_BANNER |= {"mpiexec version": "pals"}
+_LIBRARIES = {b"libmpi.so.40": "openmpi", b"libmpi.so.12": "mpich", b"libmpich.so": "mpich"}
+_FREQUENCIES = "/sys/devices/system/cpu/cpu0/cpufreq/scaling_available_frequencies"
+
+
+def output_of(*argv: str, timeout: float = 10) -> str:
+    """What a program prints, or nothing if it cannot be asked."""
+    try:
+        done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout, check=False)
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+    return done.stdout.decode(errors="replace")
+
+
+def _search(path: str, markers: Mapping[bytes, str], limit: int) -> str:
+    """The meaning of the first marker in a compiled program."""
+    with (
+        contextlib.suppress(OSError, ValueError),
+        open(path, "rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
+    ):
+        if data[:4] == b"\x7fELF":
+            return next((meaning for marker, meaning in markers.items() if data.find(marker, 0, limit) >= 0), "")
+    return ""
+
+
+@functools.lru_cache(maxsize=64)
+def _flavour(path: str, changed: int) -> str:
+    if "/pals/" in os.path.realpath(path):
+        return "pals"
+    if flavour := _search(path, _IN_FILE, 1 << 24):
+        return flavour
+    banner = output_of(path, "--version")
+    return next((flavour for text, flavour in _IN_BANNER.items() if text in banner), "")
+
+
+@functools.cache
+def mpi4py_library() -> str:
+    """``openmpi``, ``mpich`` (its relatives too), or nothing if mpi4py finds no MPI. MPI is not initialised."""
+    if not os.environ.get("MPI4PY_MPIABI") and not os.environ.get("MPI4PY_LIBMPI"):
+        for name, family in _LIBRARIES.items():
+            if os.path.exists(os.path.join(sys.prefix, "lib", name.decode())):
+                return family
+    code = "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI; print(MPI.get_vendor()[0])"
+    vendor = output_of(sys.executable, "-c", code, timeout=60)
+    return "openmpi" if "Open MPI" in vendor else "mpich" if vendor else ""
+
+
+@dataclass(frozen=True, slots=True)
+class Program:
+    """An installed program. ``score`` is 60 beside the interpreter, and under 50 on PATH, falling along it."""
+
+    path: str
+    score: float = 0
+    place: str = ""
+
+    @property
+    def flavour(self) -> str:
+        """Which ``mpiexec`` this is: pals, openmpi, hydra, intel, or nothing. Never ask it of srun."""
+        try:
+            return _flavour(self.path, os.stat(self.path).st_mtime_ns)
+        except OSError:
+            return ""
+
+
+@dataclass(frozen=True)
+class Facts:
+    """The machine, as a launcher's ``detect`` and ``render`` see it. ``scheduler`` is local outside a job."""
+
+    environ: Mapping[str, str]
+    scheduler: str
+
+    @property
+    def root(self) -> bool:
+        return os.geteuid() == 0
+
+    def find(self, *names: str) -> Iterator[Program]:
+        """Programs of these names, the best first. One beside the interpreter is the MPI that mpi4py loads."""
+        beside = os.path.dirname(sys.executable)
+        folders = [(beside, 60.0, "beside the interpreter")] if beside not in ("/usr/bin", "/bin") else []
+        path = self.environ.get("PATH", os.defpath).split(os.pathsep)
+        folders += [(folder, 49 - index / len(path), "on PATH") for index, folder in enumerate(path) if folder]
+        for folder, score, place in folders:
+            for index, name in enumerate(names):
+                if os.access(file := os.path.join(folder, name), os.X_OK) and os.path.isfile(file):
+                    yield Program(os.path.abspath(file), score - index / 1e4, place)
+
+    def mpiexec(self, *flavours: str) -> Program | None:
+        """The best ``mpiexec`` of one of these flavours."""
+        found = self.find("mpiexec", "mpirun", "mpiexec.hydra", "mpiexec.openmpi")
+        return next((program for program in found if program.flavour in flavours), None)
+
+    def mpi_library(self, program: str, cwd: str | None) -> str:
+        """``openmpi`` or ``mpich``, as a program links it. A script is taken to use mpi4py's."""
+        path = os.path.join(cwd or "", program) if os.sep in program else shutil.which(program) or ""
+        if family := _search(path, _LIBRARIES, 1 << 26):
+            return family
+        compiled = _search(path, {b"": "yes"}, 1)
+        runs_others = re.fullmatch(r"python[\d.]*|env|sh|bash", os.path.basename(program))
+        return mpi4py_library() if runs_others or (os.path.isfile(path) and not compiled) else ""
+
+    @functools.cached_property
+    def slurm_config(self) -> dict[str, str]:
+        """The cluster-wide settings of slurm.conf, in lower case. Empty unless all of it can be read."""
+        paths = [self.environ.get("SLURM_CONF", ""), "/etc/slurm/slurm.conf", "/run/slurm/conf/slurm.conf"]
+        todo = [path for path in paths if os.path.isfile(path)][:1]
+        settings: dict[str, str] = {}
+        try:
+            for path in todo:
+                with open(path, errors="replace") as file:
+                    text = file.read()
+                included = re.findall(r"(?im)^\s*include\s+(\S+)", text) if len(todo) < 64 else []
+                todo += [os.path.join(os.path.dirname(path), name) for name in included]
+                settings.update(re.findall(r"(?m)^\s*(mpidefault|taskplugin|slurmctldhost)=(\S*)", text.lower()))
+        except OSError:
+            return {}
+        return settings
+
+    def slurm_has_pmix(self) -> bool:
+        srun = next(self.find("srun"), None)
+        prefix = glob.escape(os.path.dirname(os.path.dirname(os.path.realpath(srun.path)))) if srun else ""
+        return any(glob.glob(f"{prefix}/lib*/{folder}/mpi_pmix*.so") for folder in ("slurm*", "*/slurm*"))
+
+    @property
+    def highest_khz(self) -> int | None:
+        with contextlib.suppress(OSError, ValueError), open(_FREQUENCIES) as file:
+            return max(map(int, file.read().split()))
+        return None

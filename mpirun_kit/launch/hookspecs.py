@@ -1,0 +1,71 @@
+"""The hooks. Each hands over objects, and their methods do the work."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import pluggy
+
+if TYPE_CHECKING:
+    from mpirun_kit.launch.allocation import Allocation
+    from mpirun_kit.launch.launcher import BatchRunner, Launcher
+    from mpirun_kit.launch.layout import Group
+    from mpirun_kit.process.usage import Sampler
+
+hookspec = pluggy.HookspecMarker("mpirun_kit")
+hookimpl = pluggy.HookimplMarker("mpirun_kit")
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """Something that happened to ``subject``, a command or task.
+
+    ``kind`` is start, exit, verdict, retry, failed, skipped, rerun, relaunch, node_lost or stopped.
+    """
+
+    kind: str
+    subject: str
+    message: str
+
+
+@hookspec
+def mpirun_kit_launchers() -> Iterable[Launcher] | None:
+    """Offer launchers. Called once."""
+
+
+@hookspec(firstresult=True)
+def mpirun_kit_batch_runner() -> BatchRunner | None:
+    """Offer what runs a batch of ``mpiserial`` ranks. The plugin registered last wins."""
+
+
+@hookspec(firstresult=True)
+def mpirun_kit_allocation(environ: Mapping[str, str]) -> Allocation | None:
+    """Read another scheduler's job, or return None. Called for each plan, before Slurm and PBS are tried."""
+
+
+@hookspec
+def mpirun_kit_site_folders() -> Iterable[str | os.PathLike[str]] | None:
+    """Name folders of site files. They rank below the user's folder and above the bundled sites. Called once."""
+
+
+@hookspec
+def mpirun_kit_rank_prefix(group: Group, site: str | None) -> Sequence[str] | None:
+    """Give words to put in front of each rank of ``group``, such as a profiler or a container."""
+
+
+@hookspec
+def mpirun_kit_event(event: Event) -> None:
+    """Hear of an event. It may be called from any thread, and should return quickly."""
+
+
+@hookspec
+def mpirun_kit_actor_types() -> Mapping[str, type] | None:
+    """Offer actor classes that ``farm.spawn`` can start by name."""
+
+
+@hookspec
+def mpirun_kit_samplers() -> Iterable[Sampler] | None:
+    """Offer readers of other devices' utilisation, for watches."""

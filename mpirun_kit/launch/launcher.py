@@ -1,0 +1,105 @@
+"""What a launcher plugin is, and what it is handed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from mpirun_kit.launch.facts import Facts, Program
+from mpirun_kit.launch.layout import Layout
+from mpirun_kit.launch.site import NO_SITE, Site
+from mpirun_kit.process.tree import python_call
+
+if TYPE_CHECKING:
+    from mpirun_kit.launch.line import Line
+
+
+@dataclass(frozen=True, slots=True)
+class Detection:
+    """How well a launcher suits this machine. The highest score above 0 wins; a scheduler's own scores 100."""
+
+    score: float
+    reason: str
+    program: Program | None = None
+
+    @classmethod
+    def of(cls, program: Program | None, name: str) -> Detection:
+        """The score that a program has by where it was found."""
+        if program is None:
+            return cls(0, f"{name} is neither beside the interpreter nor on PATH")
+        return cls(program.score, f"{name} is {program.place}: {program.path}", program)
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """All that ``render`` needs.
+
+    ``binding`` is depth, core or none. ``plain_nodes`` says that a launcher's own numbering of cores can be trusted.
+    ``environ`` is what the launch adds to the caller's variables. ``overlap`` says that other work shares the nodes.
+    """
+
+    layout: Layout
+    facts: Facts
+    launcher: Launcher
+    program: Program | None = None
+    site: Site = NO_SITE
+    folder: str = ""
+    environ: Mapping[str, str] = field(default_factory=dict)
+    binding: str = "depth"
+    plain_nodes: bool = True
+    overlap: bool = False
+    label: bool = False
+    distribution: str | None = None
+    library: Callable[[], str] = str  # the programs' MPI: openmpi, mpich or unknown
+    prefixes: Mapping[int, Sequence[str]] = field(default_factory=dict)  # by a group's first rank
+    watch_token: str = ""
+
+
+class Launcher:
+    """Renders a layout for one launcher. It expresses each request or raises ``Unsupported``."""
+
+    name: str
+    command = "mpiexec"  # shown in a plan made where the launcher is not installed
+    rank_variable = ""  # holds each rank's number; needed to pin ranks or give them GPUs
+    scheduler = ""  # set if it works only in this scheduler's jobs
+    offers: tuple[str, ...] = ()  # which of "turbo", "label_io" and "scheduler_distribution" it renders
+    isolation = ""  # a reason why one group with .rpn() gives every group nodes of its own
+    forwards_limits = False  # whether ranks on other nodes inherit its stack limit
+
+    def detect(self, facts: Facts) -> Detection:
+        raise NotImplementedError
+
+    def render(self, request: Request) -> Line:
+        """Build the line. It must not touch the system."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """Serial commands as shell text, the site's ``serial_runner``, and a way to generate a file.
+
+    ``slots`` is set when there is no launcher, and the runner must itself run that many at once.
+    """
+
+    commands: Sequence[str]
+    runner: str
+    file: Callable[[str, str], str]
+    slots: int | None = None
+
+    def on_farm(self, path: str) -> list[str]:
+        """Words that run a JSON list of commands on the kit's farm."""
+        return python_call("cli.batch", path, *([str(self.slots)] if self.slots else []))
+
+
+class BatchRunner:
+    """Turns a batch into the one program that every rank runs."""
+
+    name: str
+
+    def detect(self, facts: Facts) -> Detection:
+        raise NotImplementedError
+
+    def render(self, batch: Batch) -> tuple[Sequence[str], Mapping[str, str]]:
+        """The program's words and variables."""
+        raise NotImplementedError

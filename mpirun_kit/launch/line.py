@@ -1,0 +1,135 @@
+"""The command line that a launcher builds: words with their reasons, variables and generated files."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from mpirun_kit.errors import SiteError, Unsupported
+from mpirun_kit.expr.words import THREADS
+from mpirun_kit.launch import flags, rank_words
+from mpirun_kit.launch.launcher import Request
+from mpirun_kit.launch.layout import Group
+from mpirun_kit.launch.site import LauncherSettings
+from mpirun_kit.launch.site_file import option_words
+
+Kind = Literal["default", "required", "fixed", "other"]
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """Some words and why they are there."""
+
+    words: tuple[str, ...]
+    why: str
+    kind: Kind = "other"
+
+    @property
+    def name(self) -> str:
+        return "" if self.kind == "other" else flags.option_name(self.words[0])
+
+
+class Line:
+    """Collects what follows the launcher's own name."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.parts: list[Part] = []
+        self.env: dict[str, tuple[str | None, str]] = {}
+        self.files: dict[str, str] = {}
+        self.notes: list[str] = []
+        self.warnings: list[str] = []
+        self.names_hosts = False
+        self._settings = request.site.launchers.get(request.launcher.name, LauncherSettings())
+        gpus = any(group.gpus for group in request.layout.groups)
+        self._added = option_words(self._settings.add + (self._settings.add_with_gpus if gpus else ()))
+        self._segments = [0]
+        self._done: set[int] = set()
+
+    def option(self, *words: object, why: str, kind: Kind = "default") -> None:
+        """Add an option. A site may remove a default one, and replace any but a fixed one."""
+        self.parts.append(Part(tuple(map(str, words)), why, kind))
+
+    def setenv(self, name: str, value: object, why: str) -> None:
+        """Set a variable for the launcher, or with None remove it."""
+        self.env[name] = None if value is None else str(value), why
+
+    def file(self, name: str, text: str) -> str:
+        """Generate a file where all nodes see it, and return its path."""
+        self.files[path := os.path.join(self.request.folder, name)] = text
+        return path
+
+    def host_names(self) -> list[tuple[str, int]]:
+        """Each host's name and number of ranks, for a line that must name them."""
+        self.names_hosts = True
+        return [(host.name, ranks) for host, ranks in self.request.layout.hosts]
+
+    def site_has(self, option: str) -> bool:
+        """Whether the site adds this option."""
+        return flags.option_name(option) in map(flags.option_name, self._added)
+
+    def separator(self, repeat_site_options: bool = False) -> None:
+        """Start the next program's part of the line."""
+        self.parts.append(Part((":",), "the next program"))
+        if repeat_site_options:
+            self._segments.append(len(self.parts))
+
+    def local_options(self, group: Group) -> None:
+        """Add a group's own options, in place of default ones of the same name in this part of the line."""
+        start = max((index + 1 for index, part in enumerate(self.parts) if part.words == (":",)), default=0)
+        for option in flags.split_options(group.options):
+            name = flags.option_name(option[0])
+            if flags.count_option(option) or any(p.name == name and p.kind == "fixed" for p in self.parts[start:]):
+                raise Unsupported(
+                    f"The local option {' '.join(option)} of {group.argv[0]} contradicts the layout, which comes "
+                    "from the expression. Remove it, and use *, .rpn(), .cpus() or .gpus()."
+                )
+            self.parts[start:] = [part for part in self.parts[start:] if part.name != name]
+        self.parts += [Part(option, "a local option", "fixed") for option in flags.split_options(group.options)]
+
+    def words(self, group: Group, *, pin: bool = False, gpus: bool = True) -> list[str]:
+        """Words that start one rank of ``group`` and that any launcher passes on intact.
+
+        With ``pin`` the rank binds itself. Give ``gpus=False`` if the launcher hands out the GPUs.
+        """
+        self._done.add(group.first)
+        return rank_words.words(self.request, group, self.file, pin, gpus)
+
+    def program(self, group: Group, *, pin: bool = False, gpus: bool = True) -> None:
+        """Add a group's local options and its ``words``."""
+        self.local_options(group)
+        why = f"ranks {group.first}-{group.first + group.ranks - 1}" if group.ranks > 1 else f"rank {group.first}"
+        if self.request.layout.common("threads") is None:
+            why += f"; {THREADS}: {group.why_threads}"
+        self.parts.append(Part(tuple(self.words(group, pin=pin, gpus=gpus)), why + "; pins itself" * pin))
+
+    def finish(self) -> None:
+        """Apply the site's options, and make sure that no group was left out."""
+        name, site = self.request.launcher.name, self.request.site
+        for group in self.request.layout.groups:
+            if group.first not in self._done:
+                raise Unsupported(f"The launcher {name} left out {group}. Its render() must call line.program().")
+        removed = {flags.option_name(word) for word in option_words(self._settings.remove) if word.startswith("-")}
+        for part in self.parts:
+            if part.name in removed and part.kind != "default" and part.why != "a local option":
+                raise SiteError(
+                    f"{site.file}: launchers.{name}.remove: {part.words[0]} cannot be removed: it gives {part.why}."
+                )
+        fresh: list[Part] = []
+        for option in flags.split_options(self._added):
+            fresh += self._replace(option, f"added by the site {site.name}")
+        for start in reversed(self._segments):
+            self.parts[start:start] = fresh
+        self.parts = [p for p in self.parts if p.kind != "default" or p.name not in removed]
+
+    def _replace(self, option: tuple[str, ...], why: str) -> Sequence[Part]:
+        """Put a site's option in place of ours of that name. Return it if there was none."""
+        same = [index for index, part in enumerate(self.parts) if part.name == flags.option_name(option[0])]
+        for index in same:
+            if (part := self.parts[index]).kind != "fixed":
+                self.parts[index] = Part(option, why)
+            else:
+                self.notes.append(f"The site's {' '.join(option)} gives way to {' '.join(part.words)}: {part.why}.")
+        return () if same else (Part(option, why),)

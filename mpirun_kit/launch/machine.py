@@ -1,0 +1,145 @@
+"""Chooses the site, the allocation and the launcher. Precedence: argument, environment, site file, detection."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from mpirun_kit.errors import InvalidValue, MPIDisabled, PluginError, SiteError
+from mpirun_kit.expr.runner import Target
+from mpirun_kit.launch.allocation import Allocation, Host, count_from, read_allocation
+from mpirun_kit.launch.facts import Facts, Program
+from mpirun_kit.launch.hostlist import MAX_NODES
+from mpirun_kit.launch.launcher import Detection, Launcher
+from mpirun_kit.launch.layout import imagine
+from mpirun_kit.launch.registry import registry
+from mpirun_kit.launch.site import Site
+from mpirun_kit.launch.sites import choose_site
+from mpirun_kit.units import whole
+
+ASSUMED_CPUS = 128
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    """A launcher and why it was chosen. Without a ``program`` it can plan but not run."""
+
+    launcher: Launcher
+    why: str
+    program: Program | None
+    absent: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Machine:
+    """Where a job is planned. ``job`` is the real allocation, as its scheduler describes it."""
+
+    target: Target
+    environ: Mapping[str, str]
+    site: Site
+    why_site: str
+    job: Allocation
+    facts: Facts
+
+    @classmethod
+    def find(cls, target: Target, environ: Mapping[str, str]) -> Machine:
+        site, why = choose_site(target.site, environ)
+        job = registry().call("allocation", environ=environ) or read_allocation(environ)
+        return cls(target, environ, site, why, job, Facts(environ, job.scheduler))
+
+    @property
+    def named_launcher(self) -> tuple[str, str] | None:
+        """The launcher that somebody asked for, and who."""
+        for name, source in (
+            (self.target.launcher, "it was asked for"),
+            (self.environ.get("MPIRUN_KIT_LAUNCHER"), "MPIRUN_KIT_LAUNCHER names it"),
+            (self.site.launcher, f"'launcher' in {self.site.file} names it"),
+        ):
+            if name:
+                return name, source
+        return None
+
+    def detections(self) -> list[tuple[Launcher, Detection]]:
+        """Every launcher with its score, the best first."""
+        found = [(launcher, self._detect(launcher)) for launcher in registry().launchers()]
+        return sorted(found, key=lambda pair: -pair[1].score)
+
+    def _detect(self, launcher: Launcher) -> Detection:
+        try:
+            return launcher.detect(self.facts)
+        except Exception as error:
+            return Detection(0, f"its detect() raised {error!r}")
+
+    def choose(self) -> Choice:
+        for name in self.site.launchers:
+            try:
+                known = registry().launcher(name).name
+            except PluginError as error:
+                raise SiteError(f"{self.site.file}: launchers.{name}: {error}") from None
+            if known != name:
+                raise SiteError(f"{self.site.file}: launchers.{name}: use the launcher's full name, {known}.")
+        if named := self.named_launcher:
+            launcher, why = registry().launcher(*named), named[1]
+            detection = self._detect(launcher)
+        else:
+            launcher, detection = self._best()
+            why = detection.reason
+        if (settings := self.site.launchers.get(launcher.name)) and (path := settings.path):
+            program = Program(path) if os.sep in path else next(self.facts.find(path), Program(path))
+            missing = f"{path}, named in {self.site.file}, is not an executable file"
+            return Choice(launcher, why, program, "" if os.access(program.path, os.X_OK) else missing)
+        return Choice(
+            launcher, why, detection.program, "" if detection.program or detection.score else detection.reason
+        )
+
+    def _best(self) -> tuple[Launcher, Detection]:
+        ranked = self.detections()
+        if not ranked or ranked[0][1].score <= 0:
+            reasons = "".join(f"\n  {launcher.name}: {found.reason}" for launcher, found in ranked)
+            raise MPIDisabled(
+                f"No MPI launcher was found.{reasons}{registry().failures()}\nLoad your MPI's module, or install one "
+                "with: pip install mpich. To see a plan without one, name a site or a launcher."
+            )
+        if len(ranked) > 1 and ranked[0][1].score == ranked[1][1].score:
+            both = " and ".join(f"{launcher.name} ({found.reason})" for launcher, found in ranked[:2])
+            raise PluginError(f"{both} suit equally. Choose with launcher=, --launcher or MPIRUN_KIT_LAUNCHER.")
+        return registry().launcher(ranked[0][0].name), ranked[0][1]
+
+    def allocation(self, scheduler: str = "", nodes: int | None = None, gpus: bool = False) -> Allocation:
+        """The hosts to plan for: the job's, or imagined ones where the site or launcher needs another scheduler."""
+        site, job = self.site, self.job
+        if nodes is not None and whole(nodes, "nodes") > MAX_NODES:
+            raise InvalidValue(f"nodes={nodes:,} is more than the limit of {MAX_NODES:,}.")
+        shape = site.gpu_nodes if gpus and site.gpu_nodes else site
+        devices = shape.gpus if shape.gpus is not None or not site.gpu_nodes else 0
+        stated = self.target.nodesize or count_from(self.environ, "PRODUTIL_RUN_NODESIZE")
+        threads = self.target.hyperthreads or count_from(self.environ, "PRODUTIL_RUN_HYPERTHREADS")
+        use = threads or (site.hyperthreads if site.count_hyperthreads else 1)
+        size = (stated or shape.cores or 0) * use
+        origin = "PRODUTIL_RUN_NODESIZE" if stated else f"the site {site.name}"
+        scheduler = scheduler or site.scheduler or job.scheduler
+        in_job = job.scheduler != "local"
+        if not in_job and (nodes is not None or scheduler != "local"):
+            source = f"nodes as {origin} describes them" if size else f"nodes assumed to have {ASSUMED_CPUS} CPUs"
+            hosts = imagine(Host("", size or ASSUMED_CPUS * use, devices), nodes or 1)
+            return Allocation(scheduler, hosts, source, None, bool(size), imagined=True, elastic=nodes is None)
+
+        def sized(host: Host) -> Host:
+            if job.scheduler == "slurm" and job.counted:
+                cpus = host.cpus
+                if site.cores and cpus > site.cores * use and cpus % site.hyperthreads == 0:
+                    cpus = cpus // site.hyperthreads * min(use, site.hyperthreads)  # Slurm counts hardware threads
+                cpus = min(cpus, size) if stated else cpus
+            elif job.scheduler == "local":
+                cpus = size or host.cpus
+            else:
+                cpus = size if stated or (size and not job.counted) else host.cpus * (threads or 1)
+            known = devices if host.gpus is None or (not in_job and devices is not None) else host.gpus
+            return host if (cpus, known) == (host.cpus, host.gpus) else replace(host, cpus=cpus, gpus=known)
+
+        hosts = tuple(map(sized, job.hosts))
+        if nodes is not None and (nodes > len(hosts) or scheduler != job.scheduler):
+            like = Host("", size, devices) if size else hosts[0]
+            return Allocation(scheduler, imagine(like, nodes), "the nodes asked for", imagined=True)
+        return replace(job, hosts=hosts[:nodes], counted=job.counted or bool(size))

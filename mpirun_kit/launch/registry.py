@@ -1,0 +1,126 @@
+"""Loads plugins one at a time, so that a broken one harms only those who ask for it."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+from mpirun_kit.errors import MpirunKitError, PluginError, choices, warn
+from mpirun_kit.launch import hookspecs
+from mpirun_kit.launch.hookspecs import Event
+
+if TYPE_CHECKING:
+    from mpirun_kit.launch.launcher import Launcher
+    from mpirun_kit.process.usage import Sampler
+
+_BUILT_IN = ("slurm_srun", "pbs_cray_intel", "openmpi", "hydra", "mpiserial")
+_ALIASES = {"srun": "slurm_srun", "pals": "pbs_cray_intel", "mpich": "hydra", "impi": "hydra"}
+
+
+class Registry:
+    """The plugins of this process. ``broken`` holds why each one that failed did so."""
+
+    def __init__(self) -> None:
+        from importlib.metadata import entry_points
+
+        self._manager = pluggy.PluginManager("mpirun_kit")
+        self._manager.add_hookspecs(hookspecs)
+        self.broken: dict[str, str] = {}
+        self.site_folders: list[str] = []
+        self._launchers: dict[str, list[tuple[str, Launcher]]] = {}
+        disabled = os.environ.get("MPIRUN_KIT_DISABLE_PLUGINS", "").replace(",", " ").split()
+        loaders: list[tuple[str, Callable[[], object]]] = [
+            (name, functools.partial(importlib.import_module, f"mpirun_kit.plugins.{name}")) for name in _BUILT_IN
+        ]
+        for name, load in loaders + [(entry.name, entry.load) for entry in entry_points(group="mpirun_kit")]:
+            if name not in disabled:
+                try:
+                    self.add(load(), name)
+                except (Exception, SystemExit) as error:
+                    self.broken[name] = f"{type(error).__name__}: {error}"
+
+    def add(self, plugin: object, name: str) -> None:
+        name = f"{name} ({getattr(plugin, '__name__', id(plugin))})" if self._manager.has_plugin(name) else name
+        try:
+            self._manager.register(plugin, name)
+            self._manager.check_pending()
+            launchers = list(getattr(plugin, "mpirun_kit_launchers", tuple)() or ())
+            folders = list(map(os.fspath, getattr(plugin, "mpirun_kit_site_folders", tuple)() or ()))
+            named = [(launcher.name.lower(), launcher) for launcher in launchers]
+        except BaseException:
+            if self._manager.has_plugin(name):
+                self._manager.unregister(name=name)
+            raise
+        self.site_folders += folders
+        for key, launcher in named:
+            self._launchers.setdefault(key, []).append((name, launcher))
+
+    def launchers(self) -> list[Launcher]:
+        return [offers[0][1] for offers in self._launchers.values()]
+
+    def launcher(self, name: str, source: str = "") -> Launcher:
+        """The launcher called ``name``. ``source`` says who asked."""
+        key = name.strip().lower()
+        offers = self._launchers.get(key) or self._launchers.get(_ALIASES.get(key, ""), [])
+        if len(offers) > 1:
+            raise PluginError(
+                f"The launcher {name!r} is offered by several plugins: {', '.join(plugin for plugin, _ in offers)}. "
+                "Uninstall one, or name it in MPIRUN_KIT_DISABLE_PLUGINS."
+            )
+        if not offers:
+            source = f" ({source})" if source else ""
+            raise PluginError(
+                f"There is no launcher {name!r}{source}. {choices(name, self._launchers)}{self.failures()}"
+            )
+        return offers[0][1]
+
+    def failures(self) -> str:
+        return "".join(f"\nThe plugin {name} failed to load: {why}" for name, why in self.broken.items())
+
+    def call(self, hook: str, **arguments: Any) -> Any:
+        try:
+            return getattr(self._manager.hook, f"mpirun_kit_{hook}")(**arguments)
+        except MpirunKitError:
+            raise
+        except Exception as error:
+            plugins = ", ".join(impl.plugin_name for impl in self._implementations(hook))
+            raise PluginError(
+                f"The hook mpirun_kit_{hook} (of {plugins}) raised {error!r}. "
+                "Mend the plugin, or name it in MPIRUN_KIT_DISABLE_PLUGINS."
+            ) from error
+
+    def _implementations(self, hook: str) -> list[pluggy.HookImpl]:
+        caller: pluggy.HookCaller = getattr(self._manager.hook, f"mpirun_kit_{hook}")
+        return caller.get_hookimpls()
+
+    def has(self, hook: str) -> bool:
+        return bool(self._implementations(hook))
+
+    def emit(self, kind: str, subject: object, message: str) -> None:
+        """Tell the listeners. One that fails does not stop the work, nor the others."""
+        for listener in self._implementations("event"):
+            try:
+                listener.function(*[Event(kind, str(subject), message)][: len(listener.argnames)])
+            except Exception as error:
+                warn(f"The event hook of the plugin {listener.plugin_name} raised {error!r}.")
+
+    def samplers(self) -> list[Sampler]:
+        from mpirun_kit.process.gpu import NvidiaSampler
+
+        offered: Iterable[Iterable[Sampler]] = self.call("samplers")
+        return [NvidiaSampler(), *(sampler for samplers in offered for sampler in samplers)]
+
+
+@functools.cache
+def registry() -> Registry:
+    return Registry()
+
+
+def register(plugin: object) -> None:
+    """Add a module or object with hook implementations, for this process only."""
+    registry().add(plugin, getattr(plugin, "__name__", type(plugin).__name__))

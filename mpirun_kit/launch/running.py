@@ -1,0 +1,138 @@
+"""The functions that run a command."""
+
+from __future__ import annotations
+
+import atexit
+import locale
+import os
+import time
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from mpirun_kit.errors import InvalidRunArgument
+from mpirun_kit.expr.build import as_runner
+from mpirun_kit.expr.ranks import MPIRanks
+from mpirun_kit.expr.runner import Runner
+from mpirun_kit.launch.execution import Execution
+from mpirun_kit.launch.planner import Options
+from mpirun_kit.process.signals import cleanup_first
+from mpirun_kit.units import seconds
+
+if TYPE_CHECKING:
+    from logging import Logger
+
+    from mpirun_kit.process.watch import Watch
+
+_LAUNCH_KEYWORDS = ("allranks", "launcher", "site", "label_io", "scheduler_distribution", "mpiimpl")
+_PLAIN = Options()
+_background: dict[Execution, int] = {}
+
+
+def prepare(
+    caller: str,
+    command: Runner | MPIRanks,
+    logger: Logger | None = None,
+    sleeptime: float | None = None,
+    *,
+    timeout: float | str | None = None,
+    watch: Watch | None = None,
+    **launch: Any,
+) -> Execution:
+    if unknown := launch.keys() - _LAUNCH_KEYWORDS:
+        known = ", ".join(("logger", "timeout", "watch", "ret (checkrun and runstr)", *_LAUNCH_KEYWORDS))
+        raise InvalidRunArgument(f"{caller}() has no keyword {min(unknown)}=. It takes {known}.")
+    limit = None if timeout is None else seconds(timeout, "timeout")
+    return Execution(as_runner(command, caller, **launch), logger, limit, watch, _PLAIN)
+
+
+def complete(execution: Execution, accepted: frozenset[int] | None, capture: bool = False) -> int:
+    with cleanup_first():
+        try:
+            execution._start(capture, background=False)
+            status = execution._finish()
+        except BaseException:
+            execution._abandon()
+            raise
+    if failure := execution._failure(accepted):
+        raise failure
+    return status
+
+
+def _accepted(ret: int | Iterable[int] | None) -> frozenset[int]:
+    statuses = [0] if ret is None else list(ret) if isinstance(ret, Iterable) else [ret]
+    if not statuses or not all(isinstance(status, int) for status in statuses):
+        raise InvalidRunArgument(f"ret= takes a status or a list of them, such as [0, 1], not {ret!r}.")
+    return frozenset(statuses)
+
+
+def run(
+    command: Runner | MPIRanks, logger: Logger | None = None, sleeptime: float | None = None, **options: Any
+) -> int:
+    """Run a command and return its status: the exit code, or minus the number of the signal that killed it.
+
+    ``timeout=`` and ``watch=`` stop it and raise. With ``ret=`` it acts like ``checkrun``. The keywords of ``mpirun``
+    apply to its launches. ``sleeptime`` has no effect, since nothing polls.
+    """
+    accepted = None if (ret := options.pop("ret", None)) is None else _accepted(ret)
+    return complete(prepare("run", command, logger, **options), accepted)
+
+
+def checkrun(
+    command: Runner | MPIRanks, logger: Logger | None = None, *, ret: int | Iterable[int] | None = None, **options: Any
+) -> int:
+    """Like ``run``, but raise ``ExitStatusException`` unless the status is 0, or is in ``ret`` if that is given."""
+    accepted = _accepted(ret)
+    return complete(prepare("checkrun", command, logger, **options), accepted)
+
+
+def runstr(
+    command: Runner | MPIRanks, logger: Logger | None = None, *, ret: int | Iterable[int] | None = None, **options: Any
+) -> str:
+    """Like ``checkrun``, but return standard output. Bytes that are not valid text come back as U+FFFD."""
+    accepted = _accepted(ret)
+    execution = prepare("runstr", command, logger, **options)
+    complete(execution, accepted, capture=True)
+    return execution._pipeline.output.decode(locale.getpreferredencoding(False), "replace")
+
+
+def runbg(command: Runner | MPIRanks, logger: Logger | None = None, **options: Any) -> Execution:
+    """Start a command and return a handle with ``poll``, ``wait`` and ``terminate``. It ends when the script does."""
+    execution = prepare("runbg", command, logger, **options)
+    try:
+        execution._start(capture=False, background=True)
+    except BaseException:
+        execution._abandon()
+        raise
+    for finished in [other for other in list(_background) if other.returncode is not None]:
+        _background.pop(finished, None)
+    _background[execution] = os.getpid()
+    return execution
+
+
+def waitprocs(
+    procs: Iterable[Execution] | Execution,
+    logger: Logger | None = None,
+    timeout: float | str | None = None,
+    usleep: int | None = None,
+) -> bool:
+    """Wait for background commands. Return False, and leave them running, if ``timeout`` passes first."""
+    executions = list(procs) if isinstance(procs, Iterable) else [procs]
+    if not all(isinstance(execution, Execution) for execution in executions):
+        raise InvalidRunArgument(f"waitprocs() takes what runbg() returned, not {procs!r}.")
+    deadline = None if timeout is None else time.monotonic() + (seconds(timeout, "timeout") if timeout else 0)
+    if logger is not None:
+        logger.info("Waiting for %s", executions)
+    with cleanup_first():
+        try:
+            return all(each._done.wait(deadline and max(0, deadline - time.monotonic())) for each in executions)
+        except BaseException:
+            for execution in executions:
+                execution.terminate()
+            raise
+
+
+@atexit.register
+def _stop_background() -> None:
+    for execution, owner in list(_background.items()):
+        if owner == os.getpid():
+            execution.terminate()

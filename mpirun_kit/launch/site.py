@@ -1,0 +1,75 @@
+"""What a site file may say. docs/sites.md describes each key."""
+
+from __future__ import annotations
+
+import re
+from typing import Annotated, Literal
+
+import msgspec
+
+FORMAT_VERSION = 1
+
+Count = Annotated[int, msgspec.Meta(ge=1, le=1_000_000)]
+Gpus = Annotated[int, msgspec.Meta(ge=0, le=1024)]
+
+
+class Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class Recognise(Section, frozen=True):
+    variables: dict[str, str] = {}
+    hosts: tuple[str, ...] = ()
+    paths: tuple[str, ...] = ()
+
+
+class GpuNodes(Section, frozen=True):
+    cores: Count
+    gpus: Gpus
+
+
+class LauncherSettings(Section, frozen=True):
+    path: str | None = None
+    add: tuple[str, ...] = ()
+    add_with_gpus: tuple[str, ...] = ()
+    remove: tuple[str, ...] = ()
+
+
+class Site(Section, frozen=True):
+    """A site's settings, with those that it extends folded in. ``name`` and ``file`` come from the file's path."""
+
+    version: int = FORMAT_VERSION
+    extends: str | None = None
+    recognise: Recognise = Recognise()
+    scheduler: Literal["slurm", "pbs", "local"] | None = None
+    launcher: str | None = None
+    cores: Count | None = None
+    hyperthreads: Count = 1
+    count_hyperthreads: bool = False
+    gpus: Gpus | None = None
+    gpu_nodes: GpuNodes | None = None
+    gpu_variable: str = "CUDA_VISIBLE_DEVICES"
+    binding: Literal["depth", "core", "none"] = "depth"
+    launchers: dict[str, LauncherSettings] = {}
+    env: dict[str, str] = {}
+    stack: str | None = None
+    batch_node: bool = False
+    sync: bool = True
+    turbo_khz: Annotated[int, msgspec.Meta(ge=100_000)] | None = None
+    serial_runner: Literal["farm", "cfp", "mpiserial"] = "farm"
+    name: str = ""
+    file: str = ""
+
+    @property
+    def stack_bytes(self) -> int | None:
+        """The stack limit: -1 for unlimited, None to leave it alone."""
+        if self.stack is None:
+            return None
+        if self.stack.lower() == "unlimited":
+            return -1
+        if not (size := re.fullmatch(r"([1-9]\d{0,8}) ?([KMG])(i?B)?", self.stack, re.IGNORECASE)):
+            raise ValueError(f"{self.stack!r} is not a size. Write unlimited, or a number with K, M or G")
+        return int(size[1]) << 10 * (1 + "KMG".index(size[2].upper()))
+
+
+NO_SITE = Site()

@@ -1,0 +1,184 @@
+"""Finds site files, follows ``extends``, and recognises the machine."""
+
+from __future__ import annotations
+
+import fnmatch
+import functools
+import os
+import shlex
+import socket
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from mpirun_kit import site_configs
+from mpirun_kit.errors import SiteError, choices
+from mpirun_kit.launch import flags, site_file
+from mpirun_kit.launch.registry import registry
+from mpirun_kit.launch.site import NO_SITE, Recognise, Site
+
+MAX_EXTENDS = 32
+_SUFFIXES = (".yaml", ".yml")
+_ALIASES = {"cactus": "wcoss2", "dogwood": "wcoss2"}
+
+Folders = tuple[tuple[str, int], ...]
+
+
+def choose_site(named: str | None, environ: Mapping[str, str]) -> tuple[Site, str]:
+    """The site that applies, and why. ``NO_SITE`` stands for none."""
+    why = "it was asked for"
+    if not named:
+        named, why = environ.get("MPIRUN_KIT_SITE"), "MPIRUN_KIT_SITE names it"
+    if named:
+        return (NO_SITE, why) if named.lower() == "none" else (load_site(named, environ), why)
+    folders = _folders(environ)
+    values = tuple(map(environ.get, _rules(folders)[1]))
+    submitter = environ.get("SLURM_SUBMIT_HOST") or environ.get("PBS_O_HOST")
+    return _recognise(folders, values, os.uname().nodename, submitter)
+
+
+def known_sites(environ: Mapping[str, str]) -> list[str]:
+    return sorted({name for name, _ in _files(_folders(environ))})
+
+
+def load_site(name: str, environ: Mapping[str, str]) -> Site:
+    files = _files(_folders(environ))
+    return _load(_locate(name, ".", files, ""), files)
+
+
+def _folders(environ: Mapping[str, str]) -> Folders:
+    """Folders in order of precedence, each with its time of change, so that a new file is noticed."""
+    config = environ.get("XDG_CONFIG_HOME") or environ.get("HOME", "/nonexistent") + "/.config"
+    result = []
+    for folder in (config + "/mpirun_kit/sites", *registry().site_folders):
+        if os.access(folder, os.R_OK):
+            result.append((folder, os.stat(folder).st_mtime_ns))
+    return (*result, (site_configs.__path__[0], 0))
+
+
+@functools.lru_cache(maxsize=8)
+def _files(folders: Folders) -> tuple[tuple[str, str], ...]:
+    found = [(folder, entry) for folder, _ in folders for entry in sorted(os.listdir(folder))]
+    return tuple(
+        (_name(entry), os.path.join(folder, entry))
+        for folder, entry in found
+        if entry.lower().endswith(_SUFFIXES) and entry != "template.yaml" and not entry.startswith(".")
+    )
+
+
+def _name(path: str) -> str:
+    return os.path.splitext(os.path.basename(path))[0].lower()
+
+
+def _locate(name: str, base: str, files: tuple[tuple[str, str], ...], extended_by: str) -> str:
+    context = f"{extended_by}: extends: " if extended_by else ""
+    if os.sep in name or name.lower().endswith(_SUFFIXES):
+        path = os.path.abspath(os.path.join(base, os.path.expanduser(name)))
+        if not os.path.exists(path):
+            raise SiteError(f"{context}The site file {path} does not exist. Check the path.")
+        return path
+    wanted = _ALIASES.get(name.lower(), name.lower())
+    paths = [path for known, path in files if known == wanted]
+    if extended_by in paths:  # a user's hera.yaml that extends hera means the next one down
+        paths = paths[paths.index(extended_by) + 1 :] or [extended_by]
+    if not paths:
+        raise SiteError(f"{context}There is no site {name!r}. {choices(name, dict(files))} Or give a file's path.")
+    return paths[0]
+
+
+def _load(path: str, files: tuple[tuple[str, str], ...]) -> Site:
+    chain, layers = [path], []
+    while True:
+        layers.append(site_file.read(chain[-1]))
+        parent = layers[-1].get("extends")
+        # A section may be partial until it is merged, but every value must have its type.
+        site_file.validate({key: value for key, value in layers[-1].items() if key != "gpu_nodes"}, chain[-1])
+        if not parent:
+            break
+        chain.append(_locate(parent, os.path.dirname(chain[-1]), files, chain[-1]))
+        if os.path.realpath(chain[-1]) in map(os.path.realpath, chain[:-1]) or len(chain) > MAX_EXTENDS:
+            kind = f"a chain of more than {MAX_EXTENDS}" if len(chain) > MAX_EXTENDS else "a cycle"
+            raise SiteError(f"{chain[-2]}: extends: makes {kind}: {' -> '.join(chain)}. Remove one 'extends'.")
+    merged = functools.reduce(_merge, reversed(layers))
+    return msgspec.structs.replace(site_file.validate(merged, path), name=_name(path), file=path)
+
+
+def _merge(parent: dict[str, Any], child: dict[str, Any]) -> dict[str, Any]:
+    result = dict(parent)
+    for key, value in child.items():
+        old = parent.get(key)
+        if key == "launchers" and value and old:
+            result[key] = {
+                **old,
+                **{name: _merge_launcher(old.get(name) or {}, own or {}) for name, own in value.items()},
+            }
+        else:
+            result[key] = {**old, **value} if isinstance(old, dict) and isinstance(value, dict) else value
+    return result
+
+
+def _merge_launcher(parent: dict[str, Any], child: dict[str, Any]) -> dict[str, Any]:
+    """Options add up. A child's ``remove``, or its own ``--name=value``, takes out the parent's of that name."""
+    remove = child.get("remove") or []
+    result = {**parent, **child, "remove": (parent.get("remove") or []) + remove}
+    for key in ("add", "add_with_gpus"):
+        own = child.get(key) or []
+        replaced = [word for word in site_file.option_words(own) if word.startswith("--") and "=" in word]
+        gone = {flags.option_name(word) for word in (*replaced, *site_file.option_words(remove)) if word[:1] == "-"}
+        inherited = flags.split_options(site_file.option_words(parent.get(key) or []))
+        result[key] = [shlex.join(option) for option in inherited if flags.option_name(option[0]) not in gone] + own
+    return result
+
+
+@functools.lru_cache(maxsize=8)
+def _rules(folders: Folders) -> tuple[dict[str, Recognise], tuple[str, ...]]:
+    """How each site is recognised, and every variable that has a say."""
+    rules: dict[str, Recognise] = {}
+    for name, path in _files(folders):
+        if name not in rules and (values := site_file.read(path).get("recognise")):
+            rules[name] = site_file.validate({"recognise": values}, path).recognise
+    return rules, tuple(sorted({variable for rule in rules.values() for variable in rule.variables}))
+
+
+@functools.lru_cache(maxsize=8)
+def _recognise(folders: Folders, values: tuple[str | None, ...], host: str, submitter: str | None) -> tuple[Site, str]:
+    """A site's own variable beats this host's name, then the name of the job's submit host, then a path."""
+    rules, names = _rules(folders)
+    environ = {name: (value or "").lower() for name, value in zip(names, values, strict=True)}
+
+    def by_variable(rule: Recognise) -> str | None:
+        return next((f"{k} is {environ[k]}" for k, v in rule.variables.items() if v and environ[k] == v.lower()), None)
+
+    def by_host(name: str, rule: Recognise) -> str | None:
+        forms = name.lower(), name.lower().partition(".")[0]
+        hits = (p for p in rule.hosts if any(_glob(form, p.lower()) for form in forms))
+        return next((f"the host {name} matches {pattern}" for pattern in hits), None)
+
+    def by_full_name(rule: Recognise) -> str | None:
+        # The name service can be slow, so it is asked only in a job, where compute nodes have short names.
+        if "." not in host and submitter and any("." in pattern for pattern in rule.hosts):
+            return by_host(_full_name(host), rule)
+        return None
+
+    def by_path(rule: Recognise) -> str | None:
+        return " and ".join(rule.paths) + " exists" if rule.paths and all(map(os.path.exists, rule.paths)) else None
+
+    by_names = functools.partial(by_host, host), by_full_name, functools.partial(by_host, submitter or host)
+    for test in (by_variable, *by_names, by_path):
+        matches = {name: reason for name, rule in rules.items() if (reason := test(rule))}
+        if len(matches) > 1:
+            reasons = "; ".join(f"{name}, as {reason}" for name, reason in matches.items())
+            raise SiteError(f"This machine looks like several sites: {reasons}. Choose with MPIRUN_KIT_SITE.")
+        for name, reason in matches.items():
+            files = _files(folders)
+            return _load(_locate(name, ".", files, ""), files), reason
+    return NO_SITE, f"no site file recognises {host}"
+
+
+def _glob(name: str, pattern: str) -> bool:
+    # Compiling a pattern costs more than all the rest of recognition, and the first letter rules out most.
+    return (pattern[:1] in "*?[" or pattern[:1] == name[:1]) and fnmatch.fnmatchcase(name, pattern)
+
+
+_full_name = functools.cache(socket.getfqdn)

@@ -1,0 +1,1 @@
+"""The built-in plugins. They use only what ``mpirun_kit.plugin`` offers to any other."""

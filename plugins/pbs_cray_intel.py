@@ -1,0 +1,59 @@
+"""HPE Cray PALS ``mpiexec``, under PBS."""
+
+from __future__ import annotations
+
+from mpirun_kit.plugin import Detection, Facts, Launcher, Line, Request, hookimpl
+
+
+class Pals(Launcher):
+    name = "pbs_cray_intel"
+    rank_variable = "PALS_RANKID"
+    scheduler = "pbs"
+    offers = ("label_io",)
+    isolation = "PALS takes --ppn for all programs or none, and those that have it are not known to share nodes"
+
+    def detect(self, facts: Facts) -> Detection:
+        program = facts.mpiexec("pals")
+        if program is None:  # perhaps a site's wrapper, which is good enough if this launcher is named
+            unknown = (found for found in facts.find("mpiexec") if not found.flavour)
+            return Detection(0, Detection.of(None, "PALS's mpiexec").reason, next(unknown, None))
+        if facts.scheduler != "pbs":
+            return Detection(0, "this is not a PBS job", program)
+        return Detection(100, f"this is a PBS job, and {program.path} is PALS", program)
+
+    def render(self, request: Request) -> Line:
+        line, layout = Line(request), request.layout
+        count = request.facts.environ.get("INSIDE_APRUN", "0")
+        line.setenv("INSIDE_APRUN", int(count) + 1 if count.isdigit() else 1, "how many launches deep the ranks are")
+        if request.label:
+            line.option("--label", why="label_io")
+        apart = sum(len(group.spans) for group in layout.groups) == len(layout.hosts)
+        by_count = apart and all(group.block for group in layout.groups)
+        if not layout.from_start or not (by_count or len(layout.hosts) == 1):
+            names = "".join(f"{name}\n" * (1 if by_count else ranks) for name, ranks in line.host_names())
+            line.option("--hostfile", line.file("hosts", names), why="where each rank goes", kind="fixed")
+        if not by_count and "PALS_PPN" in request.facts.environ:
+            line.setenv("PALS_PPN", None, "it would override the placement")
+        pin = request.binding != "none" and layout.reserved
+        for index, group in enumerate(layout.groups):
+            if index:
+                line.separator()
+            line.option("-n", group.ranks, why="the number of ranks", kind="fixed")
+            if by_count:
+                why = ".rpn()" if group.per_node else "the ranks that go on each node"
+                line.option("--ppn", group.per_node or group.block, why=why, kind="fixed")
+            why = ".cpus()" if group.cpus != group.threads else f"a CPU for each thread; {group.why_threads}"
+            line.option("--depth", group.cpus, why=why, kind="fixed")
+            # Depth without a binding leaves threads on too few CPUs, so a site may change this but never drop it.
+            binding = "core" if group.threads > group.cpus and request.binding == "depth" else request.binding
+            why = (
+                "the ranks pin themselves" if pin else f"the binding of {request.site.name or 'every site by default'}"
+            )
+            line.option("--cpu-bind", "none" if pin else binding, why=why, kind="fixed" if pin else "required")
+            line.program(group, pin=pin)
+        return line
+
+
+@hookimpl
+def mpirun_kit_launchers() -> list[Launcher]:
+    return [Pals()]

@@ -1,0 +1,12 @@
+# Hera, NOAA research
+# Facts from: NOAA's RDHPCS user guides, NOAA-EMC/global-workflow (env/, ush/detect_machine.sh) and HAFS.
+# This file has not been run on that machine. Prove it there with: mpirun-kit check
+version: 1
+recognise:
+  variables: {MACHINE_ID: hera, MACHINE: hera, SLURM_CLUSTER_NAME: hera}
+  # Compute nodes are known by the job's submit host. The value of SLURM_CLUSTER_NAME is a guess.
+  hosts: ["hfe[0-9][0-9]", "hecflow01"]
+scheduler: slurm
+launcher: slurm_srun
+cores: 40
+gpus: 0

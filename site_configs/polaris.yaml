@@ -1,0 +1,12 @@
+# Polaris, ALCF
+# Facts from: argonne-lcf/user-guides.
+# This file has not been run on that machine. Prove it there with: mpirun-kit check
+version: 1
+recognise:
+  hosts: ["polaris-login-[0-9]*", "*.polaris.alcf.anl.gov"]
+scheduler: pbs
+launcher: pbs_cray_intel
+cores: 32
+hyperthreads: 2
+gpus: 4  # ALCF advises giving local rank i the GPU 3 - i, which needs a rank prefix
+binding: depth

@@ -1,0 +1,37 @@
+# A site file. Save it as ~/.config/mpirun_kit/sites/NAME.yaml, or name its path in MPIRUN_KIT_SITE.
+# Every key is optional. The values here are examples; docs/sites.md gives the defaults.
+version: 1
+
+# extends: hera               # start from another site, by name or path, and change only what follows
+
+recognise:                    # any one of these is enough; letter case does not matter
+  variables: {MY_CLUSTER: example}
+  hosts: ["example-login*", "*.example.invalid"]  # this host, or the one that the job was submitted from
+  paths: [/example/scratch]   # all must exist
+
+scheduler: slurm              # slurm, pbs or local
+launcher: slurm_srun          # slurm_srun, pbs_cray_intel, openmpi, hydra, or a plugin's
+
+cores: 64                     # usable cores a node
+hyperthreads: 2               # hardware threads a core
+count_hyperthreads: false     # true makes each hardware thread a CPU that ranks may have
+gpus: 0                       # GPUs a node
+gpu_nodes: {cores: 32, gpus: 4}  # other nodes, used when a job asks for GPUs
+gpu_variable: CUDA_VISIBLE_DEVICES
+binding: depth                # depth, core or none
+
+launchers:                    # each launcher gets only its own options
+  slurm_srun:
+    # path: /opt/slurm/bin/srun
+    add: [--mem=0]
+    add_with_gpus: [--gpu-bind=closest]
+    remove: [--hint]          # options of the kit's own, or of the extended site
+
+env:                          # for every program; .env() wins over it
+  OMP_STACKSIZE: 512M
+stack: unlimited              # or a size such as 512M
+
+batch_node: false             # true sends exe() and bigexe() to a compute node through the launcher
+sync: true                    # whether runsync() syncs
+turbo_khz: 2601000            # the frequency that .turbo() asks for
+serial_runner: farm           # what runs mpiserial() batches: farm, cfp or mpiserial

@@ -1,0 +1,15 @@
+# Ursa, NOAA research
+# Facts from: NOAA's RDHPCS user guides and NOAA-EMC/global-workflow (env/, ush/detect_machine.sh).
+# This file has not been run on that machine. Prove it there with: mpirun-kit check
+version: 1
+recognise:
+  variables: {MACHINE_ID: ursa, MACHINE: ursa, SLURM_CLUSTER_NAME: ursa}
+  # Compute nodes are known by the job's submit host. The value of SLURM_CLUSTER_NAME is a guess.
+  hosts: ["ufe[0-9][0-9]", "uecflow01"]
+scheduler: slurm
+launcher: slurm_srun
+cores: 192
+gpu_nodes: {cores: 192, gpus: 2}  # partition u1-h100
+launchers:
+  slurm_srun:
+    add: [--hint=nomultithread, "--distribution=block:block"]
