@@ -1,0 +1,101 @@
+"""``run``, ``plan`` and ``check``."""
+
+from __future__ import annotations
+
+import argparse
+
+from mpirun_kit.cli import options
+from mpirun_kit.errors import InvalidValue
+from mpirun_kit.expr.build import mpi, mpirun, openmp
+from mpirun_kit.expr.ranks import MPIRanks
+from mpirun_kit.expr.runner import Runner
+from mpirun_kit.launch import planner, running
+from mpirun_kit.units import shell_status
+
+_USAGE = "%(prog)s [OPTION...] -n RANKS [-t THREADS] PROG [ARG...] [: -n RANKS ... PROG [ARG...]]..."
+
+
+def _add_group(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("for each program", "A lone : starts the next program; write \\: for a colon.")
+    group.add_argument("-n", "-np", "--ranks", type=int, metavar="RANKS", help="the number of ranks (default: 1)")
+    group.add_argument("-t", "--threads", type=int, help="threads for each rank")
+    group.add_argument("--ppn", type=int, metavar="P", help="ranks on each node")
+    group.add_argument("--cpus", type=int, metavar="C", help="CPUs for each rank (default: its threads)")
+    group.add_argument("--gpus", type=int, metavar="G", help="GPUs for each rank")
+    group.add_argument("--env", action="append", default=[], metavar="K=V", help="a variable for these ranks")
+    group.add_argument("--cd", metavar="DIR", help="the directory of these ranks")
+    group.add_argument("--turbo", action="store_true", help="ask for the highest CPU frequency")
+    group.add_argument("program", nargs=argparse.REMAINDER, metavar="PROG ARG")
+
+
+def _parser(command: str, description: str) -> argparse.ArgumentParser:
+    parser = options.parser_for(command, description, _USAGE)
+    options.add_machine(parser)
+    parser.add_argument("--allranks", action="store_true", help="as many ranks as the job card says")
+    parser.add_argument("--label", action="store_true", help="mark each line of output with its rank")
+    return parser
+
+
+def _ranks(group: argparse.Namespace, default: str | None) -> MPIRanks:
+    words = group.program[1:] if group.program[:1] == ["--"] else group.program
+    if not words and default is None:
+        raise InvalidValue("A program is missing. For example: mpirun-kit run -n 4 ./atm : -n 2 ./ocn")
+    ranks = mpi([":" if word == "\\:" else word for word in words] or [default])
+    for assignment in group.env:
+        if "=" not in assignment:
+            raise InvalidValue(f"--env {assignment} has no value. Write --env {assignment}=VALUE.")
+        ranks = ranks.env(**dict([assignment.split("=", 1)]))
+    ranks = ranks if group.threads is None else openmp(ranks, group.threads)
+    for method, value in (("rpn", group.ppn), ("cpus", group.cpus), ("gpus", group.gpus), ("cd", group.cd)):
+        ranks = ranks if value is None else getattr(ranks, method)(value)
+    return (ranks.turbo() if group.turbo else ranks) * (1 if group.ranks is None else group.ranks)
+
+
+def _parse(
+    parser: argparse.ArgumentParser, words: list[str], default: str | None = None
+) -> tuple[Runner, argparse.Namespace]:
+    segments: list[list[str]] = [[]]
+    for word in words:
+        segments.append([]) if word == ":" else segments[-1].append(word)
+    _add_group(parser)
+    groups = [first := parser.parse_args(segments[0])]
+    if len(segments) > 1:
+        later = argparse.ArgumentParser(parser.prog, _USAGE, allow_abbrev=False, add_help=False)
+        _add_group(later)
+        groups += map(later.parse_args, segments[1:])
+    ranks = sum((_ranks(group, default) for group in groups[1:]), _ranks(first, default))
+    allranks = first.allranks or (default is not None and len(groups) == 1 and first.ranks is None)
+    return mpirun(ranks, allranks=allranks, launcher=first.launcher, site=first.site, label_io=first.label), first
+
+
+def run(words: list[str]) -> int:
+    parser = _parser("run", "Launch programs as one MPI world. The exit status is the launch's.")
+    parser.add_argument("--timeout", metavar="T", help="stop it after T, and exit 124")
+    options.add_watch(parser)
+    job, given = _parse(parser, words)
+    return shell_status(running.run(job, timeout=given.timeout, watch=options.watch_from(given)))
+
+
+def plan(words: list[str]) -> int:
+    parser = _parser("plan", "Show how programs would be launched, and why. It works on any machine, for any site.")
+    parser.add_argument("--nodes", type=int, metavar="N", help="plan for N nodes (default: the job's, or as needed)")
+    parser.add_argument("--json", action="store_true", help="print the plan as JSON")
+    job, given = _parse(parser, words)
+    planned = planner.plan(job, nodes=given.nodes)
+    if given.json:
+        import json
+
+        print(json.dumps(planned._as_json(), indent=2))
+    else:
+        print(planned.explain().encode(errors="backslashreplace").decode())
+    return 0
+
+
+def check(words: list[str]) -> int:
+    from mpirun_kit.launch import checking
+
+    parser = _parser("check", "Launch a probe in place of each program, which may be left out. Exit 1 on a problem.")
+    parser.add_argument("--timeout", metavar="T", default="120", help="give up after T (default: 120)")
+    job, given = _parse(parser, words, default="probe")
+    print(result := checking.check(job, timeout=given.timeout))
+    return 0 if result.ok else 1

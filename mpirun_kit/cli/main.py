@@ -1,0 +1,38 @@
+"""``mpirun-kit``. Each command imports only what it needs."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+
+import mpirun_kit
+from mpirun_kit.cli.common import BAD_INPUT, guarded
+from mpirun_kit.errors import choices
+
+_COMMANDS = {
+    "run": ("launching", "launch a program, or several as one MPI world"),
+    "plan": ("launching", "show and explain a launch without starting it"),
+    "check": ("launching", "prove that ranks land where they were asked to"),
+    "info": ("info", "show the site, allocation and launchers that were detected"),
+    "farm": ("farming", "run the lines of command files across the allocation"),
+    "status": ("farming", "show what a state folder's farm has done"),
+    "report": ("farming", "draw a farm's run as one HTML file"),
+}
+_USAGE = "usage: mpirun-kit COMMAND [OPTION...]   (mpirun-kit COMMAND --help shows the options)\n\n" + "\n".join(
+    f"  {name:8}{text}" for name, (_, text) in _COMMANDS.items()
+)
+
+
+def main(argv: list[str] | None = None) -> int:
+    name, *words = (sys.argv[1:] if argv is None else argv) or [""]
+    if name in ("-h", "--help", "help", "--version"):
+        print(f"mpirun-kit {mpirun_kit.__version__}" if name == "--version" else _USAGE)
+        return 0
+    if name not in _COMMANDS:
+        print(
+            f"mpirun-kit: there is no command {name!r}. {choices(name, _COMMANDS)}" if name else _USAGE, file=sys.stderr
+        )
+        return BAD_INPUT
+    return guarded(
+        "mpirun-kit", lambda: getattr(importlib.import_module(f"mpirun_kit.cli.{_COMMANDS[name][0]}"), name)(words)
+    )

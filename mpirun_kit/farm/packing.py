@@ -1,0 +1,123 @@
+"""Pickles calls, results and exceptions. A task's handle among the arguments becomes a place for its result."""
+
+from __future__ import annotations
+
+import functools
+import io
+import pickle
+import sys
+import threading
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+import cloudpickle
+
+from mpirun_kit.errors import CommandTimeout, ExitStatusException, JobHung, TaskFailed, TaskSkipped
+from mpirun_kit.farm.identity import ATOMS
+from mpirun_kit.farm.protocol import Fault
+from mpirun_kit.units import brief
+
+_local = threading.local()
+
+
+class Handle:
+    """Stands for a task in the arguments of another."""
+
+    def _identity(self) -> str:
+        raise NotImplementedError
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        found: dict[int, tuple[int, Handle]] | None = getattr(_local, "found", None)
+        if found is None:
+            raise pickle.PicklingError("a task's handle can only be an argument of another task, or returned by itself")
+        return _input, (found.setdefault(id(self), (len(found), self))[0],)
+
+
+def _input(index: int) -> Any:
+    return _local.inputs[index]
+
+
+def plain(values: Sequence[Any]) -> bool:
+    return ATOMS.issuperset(map(type, values))
+
+
+def pack_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bytes, bytes, list[Handle]]:
+    """The function, its arguments, and the handles in either."""
+    found = _local.found = {}
+    try:
+        dump = pickle.dumps if not kwargs and plain(args) else cloudpickle.dumps
+        return cloudpickle.dumps(function, 5), dump((args, kwargs), 5), [handle for _, handle in found.values()]
+    finally:
+        _local.found = None
+
+
+def set_inputs(inputs: Sequence[tuple[str, bytes | Fault]]) -> None:
+    """Give the handles of the next call their values. A task that did not succeed gives its exception."""
+    _local.inputs = [pickle.loads(v) if isinstance(v, bytes) else exception_for(name, v) for name, v in inputs]
+
+
+def main_class(name: str, definition: bytes) -> Any:
+    """The script's class of this name. Stored results call this function, so it must never move or change."""
+    found = getattr(sys.modules["__main__"], name, None)
+    return found if isinstance(found, type) else pickle.loads(definition)
+
+
+class _ResultPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Makes a result's class the script's own, also in a later run of the script."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type) and value.__module__ == "__main__" and "." not in value.__qualname__:
+            return main_class, (value.__qualname__, _definition(value))
+        return super().reducer_override(value)
+
+
+_definition = functools.lru_cache(maxsize=256)(cloudpickle.dumps)
+
+
+def pack_result(value: Any) -> bytes:
+    if type(value) in ATOMS or (type(value) in (tuple, list) and plain(value)):
+        return pickle.dumps(value, 5)
+    with io.BytesIO() as file:
+        _ResultPickler(file, 5).dump(value)
+        return file.getvalue()
+
+
+def pack_argument(value: Any) -> bytes:
+    """A value on its way to a worker, which has no script to take classes from."""
+    return pickle.dumps(value, 5) if type(value) in ATOMS else cloudpickle.dumps(value, 5)
+
+
+def fault_of(error: BaseException, doing: str = "") -> Fault:
+    """An exception as a fault. ``doing`` says what failed, if not the task's own code."""
+    detail = "".join(
+        traceback.format_exception(type(error), error, error.__traceback__ and error.__traceback__.tb_next)
+    )
+    message = brief(traceback.format_exception_only(type(error), error)[-1].strip(), 1000)
+    try:
+        exception = b"" if doing or not isinstance(error, Exception) else pack_result(error)
+    except Exception:
+        exception = b""
+    return Fault("error", f"{doing}: {message}" if doing else f"raised {message}", None, "", exception, detail)
+
+
+class RemoteTraceback(Exception):
+    """The traceback of an exception in another process."""
+
+
+def exception_for(name: str, fault: Fault, host: str = "") -> BaseException:
+    """What to raise for a task that did not succeed."""
+    message = f"{brief(name)} {fault.message}" + (f" (on {host})" if host else "")
+    if fault.kind == "skipped":
+        return TaskSkipped(message)
+    if fault.kind == "error":
+        try:
+            error: BaseException = pickle.loads(fault.exception)
+        except Exception:
+            error = TaskFailed(message)
+        error.__cause__ = RemoteTraceback(f"in {brief(name)}{f' on {host}' if host else ''}\n{fault.detail.rstrip()}")
+        return error
+    message += f"\nIts processes were:\n{fault.detail}" if fault.detail else ""
+    message += f"\nIts output ended:\n{fault.tail}" if fault.tail else ""
+    kinds = {"exit": ExitStatusException, "timeout": CommandTimeout, "hung": JobHung}
+    return kinds[fault.kind](message, fault.status or -15) if fault.kind in kinds else TaskFailed(message)

@@ -1,0 +1,1 @@
+"""A state folder: the journal, its owner, and what can be read from it."""

@@ -1,0 +1,111 @@
+"""Gives a state folder one writer, without the locks that Lustre and NFS cannot be trusted with.
+
+The owner is whoever created the highest-numbered ``owner.N`` file, and it touches that file while it lives.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import time
+from typing import Any
+
+from mpirun_kit.errors import StateError
+
+BEAT = 2.0
+STALE = 15.0
+
+
+def _machine() -> str:
+    """Equal for two processes only if each can see the other's id."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            return file.read().strip() + os.readlink("/proc/self/ns/pid")
+    except OSError:
+        return os.uname().nodename
+
+
+def _birth(pid: int) -> str | None:
+    """Tells a living process from a later one with the same id."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            fields = file.read().rpartition(b") ")[2].split()
+        return None if fields[0] == b"Z" else fields[19].decode()
+    except OSError:
+        with contextlib.suppress(ProcessLookupError):
+            with contextlib.suppress(PermissionError):
+                os.kill(pid, 0)
+            return ""
+        return None
+
+
+def _numbers(folder: str) -> list[int]:
+    return sorted(int(match[1]) for name in os.listdir(folder) if (match := re.fullmatch(r"owner\.(\d+)", name)))
+
+
+def living_owner(folder: str, patient: bool) -> str | None:
+    """Who owns the folder, in words. For one on another machine, a ``patient`` caller waits for a sign of life."""
+    if not (numbers := _numbers(folder)):
+        return None
+    path, first, began = os.path.join(folder, f"owner.{numbers[-1]}"), None, time.monotonic()
+    while True:
+        owner: dict[str, Any] = {}
+        try:
+            with open(path) as file:  # opening it makes NFS fetch its times anew
+                touched = os.fstat(file.fileno()).st_mtime
+                with contextlib.suppress(ValueError):
+                    owner = dict(json.load(file))
+        except FileNotFoundError:
+            return None
+        who = f"process {owner.get('pid', '?')} on {owner.get('host', 'another host')}"
+        if owner.get("closed"):
+            return None
+        if owner.get("machine") == _machine():
+            return who if _birth(owner["pid"]) in (owner["birth"], "") else None
+        age, first = time.time() - touched, first or touched
+        if touched != first or (not patient and age < STALE):
+            return who
+        waited = time.monotonic() - began  # clocks may disagree, so an old time alone is not enough
+        if not patient or waited > STALE or (age > STALE and waited > 2 * BEAT):
+            return None
+        time.sleep(0.1)
+
+
+class Ownership:
+    def __init__(self, folder: str) -> None:
+        numbers = _numbers(folder)
+        self._number = 1 + max(numbers, default=0)
+        self._stem = os.path.join(folder, "owner.")
+        me = {"host": os.uname().nodename, "pid": os.getpid(), "birth": _birth(os.getpid()), "machine": _machine()}
+        if not (who := living_owner(folder, patient=True)):
+            try:
+                self._descriptor = os.open(f"{self._stem}{self._number}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+            except FileExistsError:
+                who = "a farm that has just started"
+        if who:
+            raise StateError(f"The state folder {folder} is in use by {who}. Wait for it, stop it, or name another.")
+        os.write(self._descriptor, json.dumps(me).encode())
+        for number in numbers:
+            with contextlib.suppress(OSError):
+                os.unlink(f"{self._stem}{number}")
+        self._confirmed = time.monotonic()
+
+    def beat(self) -> None:
+        os.utime(self._descriptor)
+
+    def confirm(self) -> None:
+        """Raise if the folder was taken over, as it may be while this process is suspended."""
+        if time.monotonic() - self._confirmed > BEAT:
+            if os.path.exists(f"{self._stem}{self._number + 1}") or not os.path.exists(f"{self._stem}{self._number}"):
+                raise StateError(
+                    f"The state folder {os.path.dirname(self._stem)} was removed, or taken over by another farm."
+                )
+            self._confirmed = time.monotonic()
+
+    def release(self) -> None:
+        """The file stays, so that its number is never given out again."""
+        with contextlib.suppress(OSError):
+            os.pwrite(self._descriptor, b'{"closed": true}'.ljust(os.fstat(self._descriptor).st_size), 0)
+        os.close(self._descriptor)
