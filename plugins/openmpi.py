@@ -25,18 +25,23 @@ class OpenMpi(Launcher):
             line.option("--allow-run-as-root", why="the user is root")
         if request.label:
             line.option("--tag-output", why="label_io")
-        if scheduler != "local" or layout.allocation.imagined:
+        several = scheduler != "local" or layout.allocation.imagined
+        if several:
             _hosts(line)
         if request.overlap and scheduler == "slurm":
             line.setenv("SLURM_OVERLAP", 1, "other steps share these nodes")
         # Mapping and binding options hold for the whole launch, whichever group they are written in.
         cpus = layout.common("cpus")
-        native = request.binding != "none" and request.plain_nodes and cpus is not None
+        block = layout.groups[0].block if len(layout.groups) == 1 else None
+        native = request.binding != "none" and request.plain_nodes and cpus is not None and bool(block or not several)
         if native:
-            line.option("--map-by", f"slot:PE={cpus}", why="ranks in order, each with its CPUs")
+            order = f"ppr:{block}:node" if several else "slot"
+            line.option("--map-by", f"{order}:PE={cpus}", why="ranks in order, each with its CPUs")
             line.option("--bind-to", "core", why="each rank keeps to its own CPUs")
         else:
-            line.option("--map-by", "slot:OVERSUBSCRIBE", why="ranks in order; the layout has counted the CPUs")
+            # Once it may oversubscribe, version 5 ignores the count given for each host.
+            order = "slot:NOOVERSUBSCRIBE" if several else "slot:OVERSUBSCRIBE"
+            line.option("--map-by", order, why="ranks in order; the layout has counted the CPUs")
             line.option("--bind-to", "none", why="Open MPI would put all of a rank's threads on one core")
         if scheduler not in ("local", "slurm"):
             names = [name for name in {**request.facts.environ, **request.environ} if not _NODE_OWN.fullmatch(name)]

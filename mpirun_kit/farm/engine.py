@@ -198,7 +198,7 @@ class Engine:
                 threading.Thread(target=self._learn_deadline, daemon=True).start()
             self._progress, self._waited, self._up, self._dropped = self.coordinator.completed, 0.0, False, False
             self._fleet = Fleet(self.loop, self._territory, self._nodes, self._on_frame)
-            self._fleet.start()
+            self._fleet.start(keep_stdin=self._node_env is not None)
 
     def _learn_deadline(self) -> None:
         self._stop_at = deadline.stop_time(self._territory.machine.job.scheduler, self._territory.machine.environ)

@@ -37,7 +37,7 @@ class Fleet:
         self._execution: Execution | None = None
         self._world = joined.join()
 
-    def start(self) -> None:
+    def start(self, keep_stdin: bool) -> None:
         if self._world is not None:
             self._connected(self._world.start())
             return
@@ -49,7 +49,8 @@ class Fleet:
             runner, options = batchexe(words[0], mpiimpl=target)[words[1:]], Options()
         else:
             runner, options = _one_on_each(self._territory, self.nodes, [*words, "mpi"])
-        self._execution = Execution(runner.env(**{SECRET: self._gate.secret}) < "/dev/null", None, None, None, options)
+        runner = runner.env(**{SECRET: self._gate.secret})
+        self._execution = Execution(runner if keep_stdin else runner < "/dev/null", None, None, None, options)
         self._execution._start(capture=False, background=True)
 
     def _connected(self, sock: socket.socket) -> None:

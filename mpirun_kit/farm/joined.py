@@ -83,11 +83,16 @@ def join() -> World | None:
     if names := comm.gather(os.uname().nodename):
         atexit.register((result := World(comm, names)).dismiss)
         return result
+    import ctypes
+
     _serve(comm)
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
     MPI.Finalize()
-    os._exit(0)  # the rest of the script, its finally blocks too, is rank 0's to run
+    # The rest of the script, its finally blocks too, is rank 0's to run. But C's exit handlers must run: without
+    # them MPICH's launcher takes this for a crash, kills rank 0 and may report success.
+    ctypes.PyDLL(None).exit(0)
+    raise AssertionError("exit() returned")
 
 
 def _serve(comm: MPI.Comm) -> None:

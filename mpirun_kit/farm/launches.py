@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from mpirun_kit.errors import InvalidRunArgument, MPITooManyRanks, NestedLaunch
 from mpirun_kit.expr.runner import Runner, Stage
@@ -26,8 +26,8 @@ from mpirun_kit.process.watch import Watch
 
 
 @functools.lru_cache(maxsize=256)
-def _plain_kind(kind: str, *options: Any) -> Kind:
-    return Kind(kind, protocol.Options(*options))
+def _plain_kind(kind: str, options: protocol.Options) -> Kind:
+    return Kind(kind, options)
 
 
 class Launches:
@@ -46,7 +46,7 @@ class Launches:
     def kind_of(self, kind: str, payload: Any, options: protocol.Options) -> Kind:
         """Size a task, and refuse an MPI job that could never run."""
         if kind != protocol.LAUNCH:
-            return Kind(kind, options) if options.watch else _plain_kind(kind, *options)
+            return Kind(kind, options) if options.watch else _plain_kind(kind, cast("Any", options))
         territory, stage = self._territory, self._stage(payload, options.cwd)
         if territory.way == "joined":
             raise NestedLaunch(

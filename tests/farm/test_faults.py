@@ -1,0 +1,183 @@
+"""The farm on real launchers, with things killed under it."""
+
+import collections
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+from support.machines import assert_nothing_left, install, lines_of, processes_here, until
+
+from mpirun_kit.farm import status
+
+FARM = ("farm", "cmds", "--state", "state")
+
+
+def write_lines(count, gate_from):
+    """The lines from ``gate_from`` on wait for the file go."""
+    gate = "until [ -e go ]; do sleep 0.2; done; "
+    Path("cmds").write_text("".join(f"{gate * (n >= gate_from)}echo {n} $(hostname) >> ran\n" for n in range(count)))
+
+
+def wait_for(done, running):
+    def reached():
+        counts = status("state") if os.path.exists("state/journal.jsonl") else {}
+        return (counts.get("done"), counts.get("running")) == (done, running)
+
+    until(reached, 90, lambda: str(status("state")))
+
+
+def assert_each_ran(count, once):
+    runs = collections.Counter(int(line.split()[0]) for line in lines_of("ran"))
+    assert sorted(runs) == list(range(count))
+    assert {runs[n] for n in range(once)} == {1}
+    assert status("state")["done"] == count
+    assert_nothing_left()
+
+
+def agents(host=None):
+    found = [p for p in processes_here() if "node.relay" in " ".join(p.cmdline()[2:3]) and p.cmdline()[1] == "-c"]
+    return [p for p in found if host in (None, p.environ().get("SLURMD_NODENAME"))]
+
+
+def coordinator():
+    [found] = [p for p in processes_here() if p.cmdline()[1:2] and p.cmdline()[1].endswith("/mpirun-kit")]
+    return found
+
+
+def notes(kind):
+    return [r["message"] for r in map(json.loads, lines_of("state/journal.jsonl")) if r.get("kind") == kind]
+
+
+@pytest.mark.parametrize("victim", ["coordinator", "agent"])
+def test_sigkill_on_one_host(mpi_install, victim):
+    write_lines(12, 6)
+    words = (*FARM, "-j", 2, "--launcher", mpi_install.launcher)
+    with mpi_install.start(mpi_install.tool("mpirun-kit"), *words) as farm:
+        wait_for(6, 2)
+        if victim == "coordinator":
+            farm.kill()
+            assert_nothing_left()
+            assert status("state")["outcome"] == "died"
+            Path("go").touch()
+            mpi_install.cli(*words)
+        else:
+            agents()[0].kill()
+            until(lambda: notes("relaunch"))
+            Path("go").touch()
+            assert farm.wait(90) == 0
+    assert_each_ran(12, once=12)
+
+
+@pytest.mark.parametrize("own_launcher", [False, True], ids=["srun", "mpiexec"])
+def test_an_agent_and_then_a_node_die(mpi_install, lab, own_launcher):
+    write_lines(30, 12)
+    launcher = f" --launcher {mpi_install.launcher}" * own_launcher
+    job = lab.sbatch(mpi_install, f"{mpi_install.tool('mpirun-kit')} {' '.join(FARM)} -j 6{launcher}", env={"MPIRUN_KIT_SILENCE": 8})
+    wait_for(12, 6)
+    assert {line.split()[1] for line in lines_of("ran")} == {"n1", "n2", "n3"}
+    agents()[-1].kill()
+    until(lambda: notes("relaunch"), 90)
+    wait_for(12, 6)
+    lab.kill("n2")
+    until(lambda: notes("node_lost"), 90)
+    Path("go").touch()
+    code, log = lab.outcome(job)
+    assert code == 0, log
+    assert "n2" in notes("node_lost")[0]
+    assert_each_ran(30, once=12)
+
+
+def test_sigkill_of_the_coordinator_under_srun_from_the_login_host(any_mpi, lab):
+    write_lines(20, 8)
+    with any_mpi.start(any_mpi.tool("mpirun-kit"), *FARM, "-j", 6, via=lab.salloc()):
+        wait_for(8, 6)
+        coordinator().kill()
+        assert_nothing_left()
+    Path("go").touch()
+    any_mpi.cli(*FARM, via=lab.salloc("-N2", "--exclusive"))
+    assert_each_ran(20, once=20)
+
+
+@pytest.mark.parametrize("host", ["n1", "n3"], ids=["the relay", "another"])
+def test_a_node_that_stops_answering_is_dropped(any_mpi, lab, host):
+    write_lines(12, 3)
+    env = {"MPIRUN_KIT_SILENCE": 5}
+    with any_mpi.start(any_mpi.tool("mpirun-kit"), *FARM, "-j", 3, via=lab.salloc(), env=env) as farm:
+        wait_for(3, 3)
+        agents(host)[0].suspend()
+        assert host in until(lambda: notes("node_lost"))[0]
+        Path("go").touch()
+        assert farm.wait(120) == 0
+    assert_each_ran(12, once=3)
+
+
+def test_post_processing_cut_off_by_the_scheduler(any_mpi, lab):
+    """400 lines on 24 slots. One input is corrupt and one line hangs; the job is cancelled and submitted again."""
+    lines = [f"{'[ -e go ] || sleep 300; ' * (n >= 260)}echo product {n // 2} | tee -a ran" for n in range(398)]
+    lines = ["echo corrupt input; exit 9", *lines, "sleep 300"]
+    Path("cmds").write_text("\n".join(lines))
+    command = f"{any_mpi.tool('mpirun-kit')} {' '.join(FARM)}"
+    first = lab.sbatch(any_mpi, command)
+    wait_for(260, 24)
+    any_mpi.run("scancel", first, via=lab.login)
+    code, log = lab.outcome(first)
+    assert (code, "139 left" in log) == (75, True), log
+    assert_nothing_left()
+    Path("go").touch()
+    lines[5] += " # edited"
+    Path("cmds").write_text("\n".join(reversed(lines)))
+    code, log = lab.outcome(lab.sbatch(any_mpi, command + " -j 9 --timeout 8"))
+    assert code == 1, log
+    for text in ("cmds:1 was stopped at its timeout", "cmds:400 exited with status 9", "| corrupt input", "398 done (259 by"):
+        assert text in log
+    assert collections.Counter(lines_of("ran")) == {f"product {n}": 2 + (n == 2) for n in range(199)}
+    assert any_mpi.cli("status", "state", "--output", 399).stdout == "product 0\n"
+
+
+def test_the_time_limit_is_learnt_from_slurm(kit, lab):
+    code = "import os, time; from mpirun_kit.farm.deadline import stop_time; print(stop_time('slurm', os.environ) - time.time())"
+    assert 240 < float(kit.script(code, via=lab.salloc("-N1", "--time=5")).stdout) <= 271
+
+
+HELLO = "-c 'from mpi4py import MPI; import os; print(MPI.COMM_WORLD.size, os.uname().nodename, flush=True)'"
+
+
+@pytest.mark.parametrize("place", ["here", "srun", "mpiexec in a job"])
+def test_a_line_may_call_mpiexec_or_leave_a_daemon(mpi_install, place, request):
+    via = () if place == "here" else request.getfixturevalue("lab").salloc()
+    own = f"{mpi_install.tool('mpiexec')} -n 2 {mpi_install.python} {HELLO} > own"
+    kit = f"{mpi_install.tool('mpirun-kit')} run -n 2 {mpi_install.python} {HELLO} > kit"
+    Path("cmds").write_text(f"hostname > host; {own} && {kit}\nsetsid sleep 300 & echo $! > daemon\n")
+    launcher = ("--launcher", mpi_install.launcher) * (place != "srun")
+    try:
+        mpi_install.cli("farm", "cmds", *launcher, via=via, timeout=100)
+    finally:
+        subprocess.run(["kill", "-9", *lines_of("daemon")], check=False)
+    assert Path("own").read_text().split() == Path("kit").read_text().split() == ["2", *lines_of("host")] * 2
+
+
+def test_a_wrong_pmi_runs_nothing(lab):
+    mpich = install("mpich")
+    Path("cmds").write_text("touch ran\n")
+    env = {"SLURM_MPI_TYPE": "none"}
+    assert "world has size 1" in mpich.cli("farm", "cmds", via=lab.salloc(), env=env, expect=2).stderr
+    done = mpich.run("srun", "-n2", mpich.tool("mpiserial"), "-m", "cmds", via=lab.salloc(), env=env, expect=2)
+    assert "nothing was run" in done.stderr
+    assert not os.path.exists("ran")
+
+
+def test_under_a_launcher_sigterm_records_and_resumes(mpi_install):
+    write_lines(10, 4)
+    words = (mpi_install.tool("mpiexec"), "-n", 3, mpi_install.tool("mpirun-kit"), *FARM)
+    with mpi_install.start(*words) as launcher:
+        wait_for(4, 3)
+        ranks = [p for p in psutil.Process(launcher.pid).children(recursive=True) if "/mpirun-kit" in p.cmdline()[1]]
+        ranks[-1].send_signal(signal.SIGTERM)
+        assert launcher.wait(60) == 75
+    Path("go").touch()
+    mpi_install.run(*words)
+    assert_each_ran(10, once=10)

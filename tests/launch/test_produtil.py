@@ -1,0 +1,52 @@
+from pathlib import Path
+
+import pytest
+
+from mpirun_kit import MPIDisabled, PluginError, make_mpi, mpi, mpirun, openmp, plan
+
+OLD_SCRIPT = """
+    import mpirun_kit
+    mpirun_kit.stand_in_for_produtil()
+
+    import logging
+    import produtil.run, produtil.prog
+    from produtil.run import *
+    from produtil.mpiprog import MPIRanksBase
+
+    logger = logging.getLogger("job")
+    cmd = alias(produtil.run.bigexe("sh")["-c", "exit 3"].env(**{"a.b": 1}))
+    assert isinstance(cmd, produtil.prog.Runner) and prog is produtil.prog
+    try:
+        produtil.run.checkrun(cmd >= "log", logger=logger, sleeptime=30)
+    except produtil.run.ExitStatusException as error:
+        print(error.returncode, prog.shbackslash("a b"))
+    ranks = mpi(batchexe("a")) * 2
+    ranks += openmp(mpi("b"), threads=2)
+    assert isinstance(ranks, MPIRanksBase) and not ranks.turbomode
+    print([count for _, count in ranks.expand_iter(expand=False)])
+"""
+
+
+def test_an_old_script_runs_with_one_call_at_the_top(kit):
+    assert kit.script(OLD_SCRIPT).stdout == '3 "a b"\n[2, 1]\n'
+
+
+def test_the_rest_of_an_installed_produtil_stays(kit):
+    Path("produtil").mkdir()
+    for name, text in {"__init__": "", "run": "", "fileop": "from produtil.run import exe"}.items():
+        Path(f"produtil/{name}.py").write_text(text)
+    call = "import mpirun_kit; mpirun_kit.stand_in_for_produtil()"
+    kit.script(f"{call}; import produtil.fileop; assert produtil.fileop.exe is mpirun_kit.exe")
+    assert "before any import" in kit.script(f"import produtil.run; {call}", expect=1).stderr
+
+
+def test_make_mpi():
+    forced = make_mpi("pbs_cray_intel", force=True, silent=True, total_tasks=24, nodesize=48)
+    assert (forced.name(), forced.can_run_mpi()) == ("pbs_cray_intel", True)
+    job = mpirun(openmp(mpi("a"), 4, mpiimpl=forced), allranks=True, mpiimpl=forced)
+    assert list(job.args()) == plan(job).argv == "mpiexec -n 24 --ppn 12 --depth 4 --cpu-bind depth a".split()  # noqa: SIM905
+    assert "--distribution=cyclic" in mpirun(mpi("a"), scheduler_distribution="cyclic", mpiimpl=make_mpi("srun", True)).to_shell()
+    with pytest.raises(MPIDisabled, match="force=True"):
+        make_mpi("pbs_cray_intel")
+    with pytest.raises(PluginError, match="mpirun_lsf"):
+        make_mpi("mpirun_lsf", force=True)

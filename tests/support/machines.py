@@ -1,0 +1,213 @@
+"""The real MPIs and the real Slurm that tests run on.
+
+MPIRUN_KIT_TEST_PYTHONS lists interpreters that have the kit and one MPI each, as name=path,name=path. Without it the
+running interpreter stands for whichever MPI it has. What is missing is a skip, or with MPIRUN_KIT_TEST_STRICT a failure.
+"""
+
+import contextlib
+import functools
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import pytest
+
+SUPPORT = Path(__file__).parent
+ROOT = SUPPORT.parent.parent
+_STRICT = bool(os.environ.get("MPIRUN_KIT_TEST_STRICT"))
+_PYTHONS = dict(pair.split("=") for pair in os.environ.get("MPIRUN_KIT_TEST_PYTHONS", "").split(",") if pair)
+MPIS = list(dict.fromkeys(["mpich", "openmpi4", "openmpi5", *_PYTHONS]))
+
+
+def missing(reason):
+    (pytest.fail if _STRICT else pytest.skip)(reason)
+
+
+def needs(*programs):
+    for program in programs:
+        if not shutil.which(program, path=os.environ["PATH"] + ":/usr/sbin"):
+            missing(f"{program} is not installed")
+
+
+@contextlib.contextmanager
+def started(argv, **options):
+    """A process that does not outlive the block, nor do its descendants."""
+    options = {"stdin": subprocess.DEVNULL, "text": True, **options}
+    with subprocess.Popen(list(map(str, argv)), **options) as process:
+        try:
+            yield process
+        finally:
+            if process.poll() is None:
+                with contextlib.suppress(psutil.Error):
+                    for child in psutil.Process(process.pid).children(recursive=True):
+                        child.kill()
+                process.kill()
+
+
+def execute(argv, expect=0, timeout=120, input=None, **options):
+    pipe = subprocess.PIPE
+    with started(argv, stdin=pipe, stdout=pipe, stderr=pipe, errors="surrogateescape", **options) as process:
+        out, err = process.communicate(input, timeout)
+    assert expect is None or process.returncode == expect, f"status {process.returncode}\n{out[-3000:]}\n{err[-6000:]}"
+    return subprocess.CompletedProcess(argv, process.returncode, out, err)
+
+
+@dataclass(frozen=True)
+class Install:
+    """An interpreter with the kit. Its venv is never activated."""
+
+    name: str
+    python: str
+
+    @property
+    def launcher(self):
+        return "openmpi" if self.name.startswith("openmpi") else "hydra"
+
+    def tool(self, name):
+        beside = Path(self.python).parent / name
+        return str(beside) if beside.exists() else shutil.which(name, path=self.env()["PATH"])
+
+    def env(self, **more):
+        others = {str(Path(python).parent) for python in (*_PYTHONS.values(), sys.executable)}
+        path = os.pathsep.join(folder for folder in os.environ["PATH"].split(os.pathsep) if folder not in others)
+        env = {"PATH": path, "OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+        env |= {"OMPI_MCA_pml": "ob1", "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe"}
+        env |= {"OMPI_MCA_rmaps_base_oversubscribe": "1"}
+        if self.name == "intel":
+            env["FI_PROVIDER_PATH"] = str(Path(self.python).parent.parent / "lib" / "libfabric")
+        return {**os.environ, **env, **{key: str(value) for key, value in more.items()}}
+
+    def run(self, *argv, via=(), env=None, **options):
+        return execute([*via, *argv], env=self.env(**env or {}), **options)
+
+    def cli(self, *words, **options):
+        return self.run(self.tool("mpirun-kit"), *words, **options)
+
+    def script(self, text, *args, **options):
+        Path("script.py").write_text(textwrap.dedent(text))
+        return self.run(self.python, "script.py", *args, **options)
+
+    def start(self, *argv, via=(), env=None, **options):
+        return started([*via, *argv], env=self.env(**env or {}), **options)
+
+    @functools.cache  # noqa: B019
+    def compiled(self):
+        """The C program that uses MPI and OpenMP."""
+        if not self.tool("mpicc") or not shutil.which("cc"):
+            missing(f"{self.name} has no mpicc")
+        target = Path(_builds.name) / f"report-{self.name}"
+        library = Path(self.python).parent.parent / "lib"
+        self.run(self.tool("mpicc"), "-fopenmp", SUPPORT / "report.c", "-o", target, f"-Wl,-rpath,{library}")
+        return target
+
+
+THIS = Install("this", sys.executable)
+_builds = tempfile.TemporaryDirectory()
+
+
+@functools.cache
+def _own_mpi():
+    mpiexec = THIS.tool("mpiexec")
+    banner = subprocess.run([mpiexec, "--version"], capture_output=True, text=True, timeout=60).stdout if mpiexec else ""
+    return "mpich" if "HYDRA" in banner else "openmpi4" if "OpenRTE" in banner else "openmpi5" if "Open MPI" in banner else ""
+
+
+def install(name):
+    if name in _PYTHONS:
+        return Install(name, _PYTHONS[name])
+    if name != _own_mpi():
+        missing(f"{name} is not installed; name an interpreter that has it in MPIRUN_KIT_TEST_PYTHONS")
+    return Install(name, sys.executable)
+
+
+def any_install():
+    return install(next(iter(_PYTHONS), None) or _own_mpi() or "mpich")
+
+
+class Lab:
+    """Three nodes of eight advertised CPUs, in network namespaces of their own."""
+
+    def __init__(self, **settings):
+        self._settings = settings
+
+    def __enter__(self):
+        needs("slurmctld", "slurmd", "srun", "munged", "ip")
+        if os.geteuid() != 0 or subprocess.run(["unshare", "--net", "true"], check=False).returncode:
+            missing("the Slurm lab needs root, to make namespaces")
+        self.folder = tempfile.mkdtemp(prefix="mklab", dir="/tmp")
+        os.chmod(self.folder, 0o755)
+        return self
+
+    def __exit__(self, *_):
+        self._do("down")
+        shutil.rmtree(self.folder)
+
+    def _do(self, verb, *words):
+        env = {**os.environ, **self._settings}
+        subprocess.run([SUPPORT / "slurm-lab", verb, self.folder, *words], check=True, timeout=90, env=env, stdout=subprocess.DEVNULL)
+
+    def up(self):
+        self._do("up")
+
+    def kill(self, host):
+        self._do("kill", host)
+
+    @property
+    def login(self):
+        return (SUPPORT / "slurm-lab", "run", self.folder)
+
+    def on(self, host):
+        return (SUPPORT / "slurm-lab", "on", self.folder, host)
+
+    def salloc(self, *card):
+        return (*self.login, "salloc", "--quiet", *(card or ("-N3", "--exclusive")))
+
+    def sbatch(self, install, command, *card, env=None):
+        """Submit shell text. Its output goes to job.N.log, and its status to job.N.status."""
+        text = f"#!/bin/sh\ntrap : TERM\n{command}\necho $? > job.$SLURM_JOB_ID.tmp; mv job.$SLURM_JOB_ID.tmp job.$SLURM_JOB_ID.status\n"
+        words = ("sbatch", "--parsable", "--output=job.%j.log", *(card or ("-N3", "--exclusive", "--no-kill")))
+        return install.run(*words, via=self.login, input=text, env=env).stdout.strip()
+
+    def outcome(self, job, timeout=150):
+        status, log = Path(f"job.{job}.status"), Path(f"job.{job}.log")
+        until(status.exists, timeout, lambda: log.read_text() if log.exists() else "no log")
+        return int(status.read_text()), log.read_text()
+
+    def cancel_all(self):
+        self.up()
+        execute([*self.login, "scancel", "--quiet", "--partition=lab"], expect=None)
+        until(lambda: not execute([*self.login, "squeue", "--noheader"]).stdout, 90)
+
+
+def until(condition, timeout=60, explain=str):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting. {explain()}"
+        time.sleep(0.02)
+    return result
+
+
+def processes_here(folder=None):
+    """Living processes, other than this one, whose directory is the test's."""
+    folder, found = str(folder or os.getcwd()), []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.pid != os.getpid() and (process.cwd() + "/").startswith(folder + "/"):
+                daemon = process.name() in ("slurmd", "slurmctld", "munged")
+                found += [] if daemon or process.status() == psutil.STATUS_ZOMBIE else [process]
+    return found
+
+
+def assert_nothing_left(timeout=30):
+    until(lambda: not processes_here(), timeout, lambda: str([p.cmdline() for p in processes_here()]))
+
+
+def lines_of(path):
+    return Path(path).read_text().splitlines() if os.path.exists(path) else []
