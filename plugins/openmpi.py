@@ -42,6 +42,8 @@ class OpenMpi(Launcher):
             # Once it may oversubscribe, version 5 ignores the count given for each host.
             order = "slot:NOOVERSUBSCRIBE" if several else "slot:OVERSUBSCRIBE"
             line.option("--map-by", order, why="ranks in order; the layout has counted the CPUs")
+            if several:
+                line.setenv("OMPI_MCA_rmaps_base_oversubscribe", 0, "version 4 refuses to be told both")
             line.option("--bind-to", "none", why="Open MPI would put all of a rank's threads on one core")
         if scheduler not in ("local", "slurm"):
             names = [name for name in {**request.facts.environ, **request.environ} if not _NODE_OWN.fullmatch(name)]

@@ -38,8 +38,9 @@ class Graph:
         links = parent.linked()
         links.open += len(family) + 1  # so that it cannot settle before ``ended``
         links.children += 1 + sum(not follows for _, _, follows in family)
+        stamp = parent.stamp  # it rises as children settle
         for task, after, follows in family:
-            task.stamp = parent.stamp
+            task.stamp = stamp
             task.linked().parent = parent
             if follows:
                 task.linked().waits += 1
@@ -107,6 +108,9 @@ class Graph:
     def _child_ended(self, parent: Task, follows: bool) -> None:
         links = parent.linked()
         links.open -= 1
+        if not links.open:
+            self._do(self._settle, parent)
+            return
         if not follows:
             links.children -= 1
         if not follows and not links.children:
@@ -118,8 +122,6 @@ class Graph:
                 task.stamp = max(task.stamp, stamp)
                 task.linked().causes += causes
                 self._one_less(task)
-        if not links.open:
-            self._do(self._settle, parent)
 
 
 def retrieve(tasks: Iterable[Task]) -> None:

@@ -115,7 +115,7 @@ class Mapping:
         self.failed += len(faults)
         ledger.counts.update({DONE: len(items) - len(faults), FAILED: len(faults)})
         for index, fault in faults:
-            self.first_failure = self.first_failure or (index, fault)
+            self.first_failure = min(self.first_failure or (index, fault), (index, fault))
             ledger.listener.event(FAILED, f"{self.key}[{index}]", fault.message)
         if (journal := ledger.journal) is not None:
             values = [result if isinstance(result, bytes) else b"" for result in results]

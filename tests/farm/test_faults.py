@@ -117,7 +117,7 @@ def test_a_node_that_stops_answering_is_dropped(any_mpi, lab, host):
 
 def test_post_processing_cut_off_by_the_scheduler(any_mpi, lab):
     """400 lines on 24 slots. One input is corrupt and one line hangs; the job is cancelled and submitted again."""
-    lines = [f"{'[ -e go ] || sleep 300; ' * (n >= 260)}echo product {n // 2} | tee -a ran" for n in range(398)]
+    lines = [f"{'[ -e go ] || sleep 300 && ' * (n >= 260)}echo product {n // 2} | tee -a ran" for n in range(398)]
     lines = ["echo corrupt input; exit 9", *lines, "sleep 300"]
     Path("cmds").write_text("\n".join(lines))
     command = f"{any_mpi.tool('mpirun-kit')} {' '.join(FARM)}"
@@ -143,7 +143,7 @@ def test_the_time_limit_is_learnt_from_slurm(kit, lab):
     assert 240 < float(kit.script(code, via=lab.salloc("-N1", "--time=5")).stdout) <= 271
 
 
-HELLO = "-c 'from mpi4py import MPI; import os; print(MPI.COMM_WORLD.size, os.uname().nodename, flush=True)'"
+HELLO = "-c 'from mpi4py import MPI; import os; os.write(1, f\"{MPI.COMM_WORLD.size} {os.uname().nodename} \".encode())'"
 
 
 @pytest.mark.parametrize("place", ["here", "srun", "mpiexec in a job"])

@@ -151,7 +151,7 @@ class Lab:
 
     def _do(self, verb, *words):
         env = {**os.environ, **self._settings}
-        subprocess.run([SUPPORT / "slurm-lab", verb, self.folder, *words], check=True, timeout=90, env=env, stdout=subprocess.DEVNULL)
+        subprocess.run([SUPPORT / "slurm-lab", verb, self.folder, *words], check=True, timeout=90, env=env, cwd="/", stdout=subprocess.DEVNULL)
 
     def up(self):
         self._do("up")
@@ -200,8 +200,7 @@ def processes_here(folder=None):
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
             if process.pid != os.getpid() and (process.cwd() + "/").startswith(folder + "/"):
-                daemon = process.name() in ("slurmd", "slurmctld", "munged")
-                found += [] if daemon or process.status() == psutil.STATUS_ZOMBIE else [process]
+                found += [] if process.status() == psutil.STATUS_ZOMBIE else [process]
     return found
 
 

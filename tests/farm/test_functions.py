@@ -1,0 +1,280 @@
+"""``Farm`` as an executor."""
+
+import concurrent.futures as cf
+import ctypes
+import itertools
+import os
+import signal
+import threading
+import time
+from pathlib import Path
+
+import pytest
+from support.machines import assert_nothing_left, lines_of, until
+
+from mpirun_kit import CommandTimeout, FarmError, InvalidRunArgument, InvalidValue, TaskFailed
+from mpirun_kit.farm import Farm, current, status
+
+
+def helpers():
+    """Made here so that they travel by value: workers cannot import a test module."""
+
+    def mark(*words, file="ran"):
+        with open(file, "a") as out:
+            out.write(" ".join(map(str, words)) + "\n")
+
+    def wait_for(name):
+        while not os.path.exists(name):
+            time.sleep(0.01)
+
+    return mark, wait_for
+
+
+mark, wait_for = helpers()
+
+
+def test_it_is_an_executor():
+    offset = 10
+    with Farm(slots=2) as farm:
+        assert isinstance(farm, cf.Executor)
+        futures = [farm.submit(lambda n, timeout: n + timeout + offset, n, timeout=1) for n in range(50)]
+        assert sorted(future.result() for future in cf.as_completed(futures)) == list(range(11, 61))
+        assert not cf.wait(futures).not_done
+        assert list(farm.map(pow, range(5000), itertools.repeat(2))) == [n * n for n in range(5000)]
+        assert list(farm.map(abs, [])) == []
+        assert [len(each) for each in farm.map(bytes, [1, 5000, 2, 3_000_000])] == [1, 5000, 2, 3_000_000]
+    with pytest.raises(RuntimeError, match="shut down"):
+        farm.submit(abs, 1)
+    assert_nothing_left(0.5)
+
+
+def test_cancellation_reaches_tasks_that_an_agent_has_queued():
+    with Farm(slots=1) as farm:
+        cf.wait([farm.submit(abs, n) for n in range(50)])
+        running, queued = farm.submit(wait_for, "go"), [farm.submit(mark, n) for n in range(3)]
+        dependant = farm.add(mark, "dependant", after=queued[0])
+        until(running.running)
+        assert [future.cancel() for future in (running, queued[0], queued[2])] == [False, True, True]
+        assert len(cf.wait([queued[0], queued[2], dependant], timeout=60).done) == 3
+        Path("go").touch()
+    assert lines_of("ran") == ["1"]
+    assert "was cancelled" in str(dependant.exception())
+
+
+def test_shutdown_can_cancel_what_has_not_started():
+    farm = Farm(slots=1)
+    running, rest, mapped = farm.submit(wait_for, "go"), [farm.submit(mark, n) for n in range(5)], farm.map(mark, range(5))
+    until(running.running)
+    farm.shutdown(wait=False, cancel_futures=True)
+    until(lambda: all(future.cancelled() for future in rest))
+    Path("go").touch()
+    farm.shutdown()
+    assert (running.result(), lines_of("ran")) == (None, [])
+    with pytest.raises(cf.CancelledError):
+        next(mapped)
+
+
+@pytest.mark.parametrize("buffersize", [None, 4])
+def test_a_map_finishes_although_it_is_never_read(buffersize):
+    with Farm(slots=2) as farm:
+        farm.map(mark, (n for n in range(100)), buffersize=buffersize)
+    assert sorted(map(int, lines_of("ran"))) == list(range(100))
+
+
+def test_buffersize_bounds_the_reading_of_an_endless_input():
+    source = itertools.count()
+    with Farm(slots=2) as farm:
+        assert list(itertools.islice(farm.map(abs, source, buffersize=16), 100)) == list(range(100))
+    assert next(source) <= 116
+
+
+def test_a_slow_item_does_not_hold_its_batch():
+    with Farm(slots=2, state="state") as farm:
+        results = farm.map(lambda n: wait_for("go") if n == 5 else n, range(2000), timeout=100)
+        until(lambda: status("state")["done"] == 1999)
+        Path("go").touch()
+        assert list(results)[4:7] == [4, None, 6]
+
+
+def test_each_kind_of_failure_fails_one_task():
+    def outcome(n):
+        return {1: lambda: 1 / 0, 2: lambda: ctypes.string_at(0), 3: threading.Lock, 4: lambda: os._exit(0)}.get(n, lambda: n)()
+
+    expected = [(ZeroDivisionError, "division"), (TaskFailed, "SIGSEGV"), (TaskFailed, "result that cannot be pickled")]
+    expected += [(TaskFailed, "exited with status 0"), (TaskFailed, "cannot be pickled")]
+    inputs = [0, 1, 2, 3, 4, threading.Lock(), 6]
+    with Farm(slots=1) as farm:
+        futures = [farm.submit(outcome, n) for n in inputs]
+        for results in (map(cf.Future.result, futures), farm.map(outcome, inputs)):
+            assert next(results) == 0
+            for kind, message in expected:
+                with pytest.raises(kind, match=message):
+                    next(results)
+            assert next(results) == 6
+        assert "in <lambda>" in str(futures[1].exception().__cause__)
+        assert all(future.exception() for future in futures[1:6])
+        assert isinstance(farm.add(time.sleep, 300, timeout=0.2).exception(), CommandTimeout)
+        assert farm.submit(abs, -1).result() == 1
+
+
+def test_leaving_raises_for_failures_that_nobody_retrieved():
+    with pytest.raises(TaskFailed, match=r"(?s)3 tasks failed.*int#1 raised ValueError.*map\(int\)#1\[0\]") as caught, Farm() as farm:
+        farm.submit(int, "x")
+        farm.map(int, "ab")
+        late = farm.submit(time.sleep, 0.3)
+    assert late.done()
+    assert isinstance(caught.value.__cause__, ValueError)
+
+
+def test_shared_setup_and_teardown():
+    def setup(shared):
+        mark("setup", os.getpid())
+        return shared["base"] + 1
+
+    with Farm(slots=2, shared={"base": 1}, setup=setup, teardown=lambda local: mark("teardown", os.getpid(), local)) as farm:
+        seen = set(farm.map(lambda _: (os.getpid(), current().shared["base"], current().local), range(300)))
+    assert {values[1:] for values in seen} == {(1, 2)}
+    pids = [line.split()[1] for line in lines_of("ran") if line.startswith("setup")]
+    assert sorted(lines_of("ran")) == sorted([f"setup {pid}" for pid in set(pids)] + [f"teardown {pid} 2" for pid in pids])
+
+
+@pytest.mark.parametrize("hook", ["setup", "teardown"])
+def test_a_failing_hook_ends_the_farm_with_its_traceback(hook):
+    with pytest.raises(FarmError, match=rf"(?s){hook} raised KeyError.*Traceback.*<lambda>"), Farm(**{hook: lambda _: {}["k"]}) as farm:
+        farm.submit(abs, 1)
+
+
+def test_misuse_is_refused():
+    with pytest.raises(FarmError, match="inside a farm's task"):
+        current()
+    with pytest.raises(InvalidValue, match="picklable"):
+        Farm(shared=threading.Lock())
+    with Farm() as farm:
+        farm.add(abs, 1, key="k")
+        for call in (lambda: farm.add(abs, 1, key="k"), lambda: farm.add(abs, 1, cpus=0), lambda: farm.map(abs, [], buffersize=0)):
+            with pytest.raises(InvalidValue):
+                call()
+        for call in (lambda: farm.add("ls"), lambda: farm.add(abs, 1, after=["k"])):
+            with pytest.raises(InvalidRunArgument):
+                call()
+
+
+RESUMABLE = """
+    import dataclasses, sys
+    from mpirun_kit.farm import Farm, current
+
+    @dataclasses.dataclass
+    class Point:
+        x: int
+
+    def mark(name):
+        with open("ran", "a") as file:
+            print(name, file=file)
+
+    def work(name, value):
+        mark(name)
+        return Point(len(value) + current().shared{edit})
+
+    def use(point):
+        mark("use")
+        return isinstance(point, Point)
+
+    with Farm(state="state", shared={shared}) as farm:
+        first = farm.submit(work, "first", {{"a", "b", "c", "{letter}"}})
+        keyed = farm.add(work, "keyed", "", key="vouched")
+        used = farm.add(use, first, retries={retries})
+        big = farm.submit(bytes, 100_000)
+        items = list(farm.map(work, "xyz", ["1", "{letter}", "333"]))
+        assert first.result() == Point(4 + {shared}) and used.result() and len(big.result()) == 100_000
+        assert items == [Point(n + {shared}) for n in (1, 1, 3)]
+"""
+
+
+def test_a_rerun_does_only_what_changed(kit):
+    settings, seeds = {"shared": 0, "letter": "d", "edit": "", "retries": 0}, itertools.count()
+
+    def rerun(**changes):
+        settings.update(changes)
+        Path("ran").write_text("")
+        said = kit.script(RESUMABLE.format(**settings), env={"PYTHONHASHSEED": next(seeds)}).stderr
+        return " ".join(sorted(lines_of("ran"))), said
+
+    assert rerun()[0] == "first keyed use x y z"
+    assert rerun(retries=1) == ("", "")
+    ran, said = rerun(letter="e")
+    assert (ran, "its arguments changed" in said, "a task before it ran again" in said) == ("first use y", True, True)
+    ran, said = rerun(edit=" + 0")
+    assert (ran, "its code changed" in said) == ("first use x y z", True)
+    assert rerun(shared=5)[0] == "first keyed use x y z"
+    assert os.path.getsize("state/journal.jsonl") < 50_000
+    os.unlink("state/results.bin")
+    assert "results.bin is missing or damaged" in rerun()[1]
+
+
+def test_a_closures_values_are_inputs():
+    for factor in (2, 3):
+        with Farm(state="state") as farm:
+            assert farm.add(lambda: factor, key="k").result() == next(farm.map(lambda _: factor, [0])) == factor  # noqa: B023
+
+
+SWEEP = """
+    import os
+    from mpirun_kit.farm import Farm, current
+    for round in range(2):
+        with Farm(shared=bytes(20_000_000)) as farm:
+            places = set(farm.map(lambda _: (__import__("time").sleep(0.05), os.uname().nodename, os.getppid())[1:], range(60)))
+            print(len({host for host, _ in places}), len(places), farm.submit(lambda: len(current().shared)).result())
+"""
+
+
+def test_the_same_script_under_mpiexec(mpi_install):
+    via = (mpi_install.tool("mpiexec"), "-n", 3)
+    assert mpi_install.script(SWEEP, via=via).stdout == "1 3 20000000\n" * 2
+
+
+def test_the_same_script_under_sbatch(mpi_install, lab):
+    import textwrap
+
+    Path("script.py").write_text(textwrap.dedent(SWEEP))
+    assert lab.outcome(lab.sbatch(mpi_install, f"{mpi_install.python} script.py", "-N3", "-n3")) == (0, "3 3 20000000\n" * 2)
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 75), (signal.SIGINT, -signal.SIGINT)])
+def test_an_interrupt_stops_everything(kit, number, code):
+    script = "import signal, time; from mpirun_kit.farm import Farm; signal.signal(2, signal.default_int_handler)\n"
+    script += "with Farm('state') as farm: farm.submit(abs, 1).result(); farm.submit(time.sleep, 300)"
+    with kit.start(kit.python, "-c", script) as caller:
+        until(lambda: os.path.exists("state/journal.jsonl") and (now := status("state"))["done"] == now["running"] == 1)
+        caller.send_signal(number)
+        assert caller.wait(60) == code
+    assert (status("state")["outcome"], status("state")["pending"]) == ("stopped", 1)
+    assert_nothing_left(0.5)
+
+
+@pytest.mark.parametrize("how", ["submit", "map"])
+def test_speculation_reruns_a_straggler_a_bounded_number_of_times(how):
+    def slow_at_first(_):
+        mark("try")
+        while len(Path("ran").read_text().split()) < 3 or not os.path.exists("go"):
+            time.sleep(0.02)
+        return "won"
+
+    with Farm(slots=4, speculate=2) as farm:
+        results = farm.map(slow_at_first, [0]) if how == "map" else map(cf.Future.result, [farm.submit(slow_at_first, 0)])
+        until(lambda: len(lines_of("ran")) == 3)
+        time.sleep(1.6)
+        Path("go").touch()
+        assert list(results) == ["won"]
+    assert len(lines_of("ran")) == 3
+
+
+def test_the_first_result_wins_and_the_straggler_is_stopped():
+    def stuck_once():
+        first = not os.path.exists("ran")
+        mark("try")
+        time.sleep(300 * first)
+        return first
+
+    with Farm(slots=2, speculate=True) as farm:
+        assert farm.submit(stuck_once).result(100) is False
+    assert_nothing_left(0.5)

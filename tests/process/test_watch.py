@@ -1,0 +1,243 @@
+import logging
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+from support.machines import assert_nothing_left, lines_of, processes_here, until
+
+from mpirun_kit import InvalidValue, JobHung, Watch, checkrun, exe, mpi, runbg, runstr
+from mpirun_kit.farm import Farm, status
+from mpirun_kit.plugin import hookimpl, register
+from mpirun_kit.process import gpu
+from mpirun_kit.process.verdict import Round, judge
+
+sh, sleeper = exe("sh")["-c"], exe("sleep")[300]
+SPIN = "until [ -e go ]; do :; done"
+
+
+@pytest.mark.parametrize(
+    ("quiet", "use", "blind", "probe", "stall", "verdict"),
+    [
+        (1, 0.0, "", "", None, "progressing"),
+        (1, 0.0, "stale", "", None, "progressing"),
+        (99, 0.0, "", "passed", 50, "progressing"),
+        (10, 0.9, "", "", None, "busy"),
+        (999, 0.9, "", "timed out", None, "busy"),
+        (10, 0.9, "stale", "", 50, "busy"),
+        (99, 0.9, "", "skipped", 50, "busy"),
+        (10, 0.05, "", "", None, "hung"),
+        (10, 0.0, "", "failed", None, "hung"),
+        (10, 0.0, "", "timed out", 50, "hung"),
+        (50, 0.9, "", "", 50, "stalled"),
+        (50, 0.9, "", "failed", 50, "stalled"),
+        (10, 0.0, "stale", "", None, "unknown"),
+        (99, 0.9, "stale", "", 50, "unknown"),
+    ],
+)
+def test_verdicts(quiet, use, blind, probe, stall, verdict):
+    assert judge(Round(quiet, use, "CPU", blind, probe), 10, 0.05, stall)[0] == verdict
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"patience": 0}, {"patience": "soon"}, {"on_hang": "shout"}, {"stall": 5}, {"threshold": 50}, {"probe": 3}, {"max_skips": -1}, {"probe_timeout": -1}],
+    ids=str,
+)
+def test_bad_settings_are_refused_at_once(settings):
+    with pytest.raises(InvalidValue):
+        Watch(**{"patience": 10, **settings})
+
+
+def test_a_sleeper_is_hung_and_the_evidence_is_kept():
+    watch = Watch(0.5, on_hang="kill")
+    with pytest.raises(JobHung, match=r"(?s)was hung.*no progress.*pid \d+: sleeping.*sleep 300"):
+        checkrun(sh["sleep 300; :"], watch=watch)
+    assert (watch.snapshot().verdict, watch.snapshot().bad) == ("hung", 1)
+    assert_nothing_left(0.1)
+
+
+def test_by_default_it_only_warns(caplog):
+    watch = Watch(0.3)
+    with runbg(sleeper, logger=logging.getLogger("job"), watch=watch) as job:
+        until(lambda: watch.snapshot().bad >= 2)
+        assert job.poll() is None
+    assert caplog.text.count("is hung") == 1
+
+
+@pytest.mark.parametrize(
+    ("command", "settings", "verdict"),
+    [
+        (SPIN, {}, "busy"),
+        ("until [ -e go ]; do sh -c 'i=0; while [ $i -lt 3000 ]; do i=$((i+1)); done'; done", {}, "busy"),
+        ("until [ -e go ]; do printf . >&2; sleep 0.2; done", {}, "progressing"),
+        ("until [ -e go ]; do echo >> f1.nc; sleep 0.2; done", {"files": "f*.nc"}, "progressing"),
+        ("until [ -e go ]; do sleep 0.5; done", {"probe": exe("true")}, "progressing"),
+        ("until [ -e go ]; do sleep 0.5; done", {"probe": lambda: True}, "progressing"),
+        (SPIN, {"probe": "sleep 300", "probe_timeout": 0.1, "max_skips": 0}, "busy"),
+    ],
+    ids=["computation", "short children", "slow writer", "growing file", "probe", "callable probe", "probe timed out"],
+)
+def test_healthy_jobs_are_left_alone(command, settings, verdict):
+    watch = Watch(1.5, on_hang="kill", **settings)
+    with runbg(sh[command], watch=watch) as job:
+        until(lambda: watch.snapshot().good >= 2 or job.poll() is not None)
+        assert watch.snapshot().verdict == verdict
+        Path("go").touch()
+        assert job.wait() == 0
+
+
+def test_the_probe_is_skipped_while_busy_but_not_for_ever():
+    rounds = []
+    watch = Watch(0.5, probe=lambda: rounds.append(watch.snapshot().good), max_skips=2)
+    with runbg(sh[SPIN], watch=watch):
+        until(lambda: len(rounds) >= 2)
+    assert rounds[:2] == [2, 5]
+
+
+def test_a_paused_watch_gives_no_verdict_and_output_passes_through():
+    watch = Watch(0.3, on_hang="kill")
+    watch.pause()
+    assert runstr(sh["echo a; sleep 1; echo b; sleep 5 >&2 &"], watch=watch) == "a\nb\n"
+    threading.Timer(0.5, watch.resume).start()
+    with pytest.raises(JobHung):
+        checkrun(sleeper, watch=watch)
+    assert_nothing_left()
+
+
+def test_other_devices_come_by_the_hook_and_unknown_never_kills(own_plugins):
+    device = SimpleNamespace(name="TPU", sample=lambda pids: 0.9)
+
+    class Devices:
+        @hookimpl
+        def mpirun_kit_samplers(self):
+            return [device]
+
+    register(Devices())
+    watch = Watch(0.3, on_hang="kill")
+    with runbg(sleeper, watch=watch) as job:
+        until(lambda: "TPU at 90%" in watch.snapshot().reason)
+        device.sample = lambda pids: 1 / 0
+        until(lambda: "TPU sampler failed" in watch.snapshot().reason)
+        assert (watch.snapshot().verdict, job.poll()) == ("unknown", None)
+
+
+def test_a_real_deadlock_is_stalled(mpi_install):
+    words = ("--watch", 1, "--stall", 4, "--on-hang", "kill", "-n", 2, mpi_install.python, "-c")
+    said = mpi_install.cli("run", *words, "from mpi4py import MPI; MPI.COMM_WORLD.recv()", expect=124).stderr
+    assert "was stalled" in said
+    assert "MPI.COMM_WORLD.recv()" in said.partition("Its processes were")[2]
+    assert_nothing_left()
+
+
+REMOTE = """
+    import os, sys, time
+    from mpirun_kit import *
+    watch = Watch(3, on_hang="kill")
+    idle = mpi("sleep")[300].rpn(1) * 2
+    job = runbg(idle + mpi("sh")["-c", "until [ -e rest ]; do :; done; sleep 300"].rpn(1), watch=watch)
+    while job.poll() is None:
+        with open("verdicts", "a") as file:
+            print(watch.snapshot().verdict, watch.snapshot().reason, file=file)
+        time.sleep(0.2)
+    job.wait()
+"""
+
+
+def test_every_node_reports(kit, lab):
+    import textwrap
+
+    def heard(text):
+        return until(lambda: text in "".join(lines_of("verdicts")[-1:]), 90, lambda: str(lines_of("verdicts")[-1:]))
+
+    Path("script.py").write_text(textwrap.dedent(REMOTE))
+    job = lab.sbatch(kit, f"{kit.python} script.py")
+    heard("but CPU on n3 at")
+    [reporter] = [p for p in processes_here() if "reporter" in "".join(p.cmdline()[2:3]) and p.cmdline()[-2] == "2"]
+    reporter.suspend()
+    heard("the report from n3 is stale")
+    assert lines_of("verdicts")[-1].startswith("unknown")
+    Path("rest").touch()
+    time.sleep(4)
+    assert lines_of("verdicts")[-1].startswith("unknown")
+    reporter.resume()
+    code, log = lab.outcome(job)
+    assert (code, "JobHung" in log, "on n2:\npid" in log) == (1, True, True), log
+    assert_nothing_left()
+
+
+def test_a_farm_retries_a_hung_line(kit):
+    Path("cmds").write_text("[ -e again ] || { touch again; sleep 300; }\nsleep 300\n")
+    said = kit.cli("farm", "cmds", "--watch", 1, "--on-hang", "kill", "--retries", 1, "--state", "state", expect=1).stderr
+    assert "cmds:1 is hung" in said
+    assert "FAILED cmds:2 was hung" in said
+    summary = status("state")
+    assert (summary["done"], len(summary["verdicts"]), "sleep 300" in summary["failures"][0]["tail"]) == (1, 2, True)
+
+
+def test_watched_functions_and_mpi_tasks(own_plugins, any_mpi, monkeypatch):
+    monkeypatch.setenv("PATH", f"{Path(any_mpi.python).parent}{os.pathsep}{os.environ['PATH']}")
+    heard = []
+
+    class Listener:
+        @hookimpl
+        def mpirun_kit_event(self, event):
+            heard.append(event.kind)
+
+    register(Listener())
+    watch, probed = Watch(1, on_hang="kill"), Watch(0.5, on_hang="kill", probe=lambda: sys.argv is not None, probe_timeout=60)
+    with Farm(slots=2) as farm:
+        hung = [farm.add(time.sleep, 300, watch=watch), farm.add(mpi("sleep")[300], watch=watch)]
+        assert all(isinstance(future.exception(), JobHung) for future in hung)
+        assert farm.add(time.sleep, 2, watch=probed).result() is None
+    assert (watch.snapshot().bad, heard.count("verdict")) == (2, 2)
+
+
+@pytest.fixture
+def nvml(monkeypatch):
+    """NVML's real module and errors, over two imagined devices: process 10 is on the first, 20 on the second."""
+    for name, call in {
+        "nvmlInit": lambda: None,
+        "nvmlDeviceGetCount": lambda: 2,
+        "nvmlDeviceGetHandleByIndex": lambda index: index,
+        "nvmlDeviceGetComputeRunningProcesses": lambda device: [SimpleNamespace(pid=10 + 10 * device)],
+        "nvmlDeviceGetUtilizationRates": lambda device: pynvml.c_nvmlUtilization_t(gpu=(30, 80)[device], memory=99),
+    }.items():
+        monkeypatch.setattr(pynvml, name, call)
+
+    def fail(name, code):
+        def raising(*_):
+            raise pynvml.NVMLError(code)
+
+        monkeypatch.setattr(pynvml, name, raising)
+
+    monkeypatch.setattr(gpu, "_holds_gpu", lambda pids: 99 in pids)
+    return fail
+
+
+def test_the_gpu_sampler_counts_only_the_jobs_devices(nvml):
+    assert [gpu.NvidiaSampler().sample(pids) for pids in ({10}, {10, 20}, {1}, {99})] == [0.3, 0.8, None, 0.8]
+
+
+@pytest.mark.parametrize("code", [pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED])
+def test_a_machine_without_the_driver_has_no_gpu_to_read(nvml, code):
+    nvml("nvmlInit", code)
+    assert gpu.NvidiaSampler().sample({10}) is None
+
+
+@pytest.mark.parametrize("code", [pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_UNKNOWN])
+def test_a_gpu_that_cannot_be_read_is_an_error(nvml, code):
+    nvml("nvmlDeviceGetUtilizationRates", code)
+    with pytest.raises(pynvml.NVMLError):
+        gpu.NvidiaSampler().sample({10})
+
+
+def test_a_job_on_a_gpu_without_the_extra_cannot_be_judged(nvml, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pynvml", None)
+    assert gpu.NvidiaSampler().sample({10}) is None
+    with pytest.raises(RuntimeError, match="'gpu' extra"):
+        gpu.NvidiaSampler().sample({99})
