@@ -10,7 +10,9 @@ from support import machines
 from mpirun_kit import errors
 from mpirun_kit.launch.registry import registry
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")
 
 _OUTSIDE = ("SLURM_", "PBS_", "OMP_", "PRODUTIL_", "TOTAL_TASKS", "NCPUS", "MPIRUN_KIT_", "MACHINE", "CUDA_VISIBLE")

@@ -75,9 +75,9 @@ class Coordinator:
 
     def push(self, task: Task, again: bool = False) -> None:
         shape, strikes = task.kind.shape, task.trouble.strikes if task.trouble else 0
-        self.scheduler.push(
-            task, shape._replace(alone=strikes - 1) if strikes > 1 and not shape.groups else shape, again
-        )
+        if strikes > 1 and not shape.groups:
+            shape = shape._replace(alone=strikes - 1)
+        self.scheduler.push(task, shape._replace(early=True) if task.links and task.links.early else shape, again)
 
     def nodes_up(self, names: dict[int, str], sizes: dict[int, tuple[int, int]]) -> None:
         self.names = names

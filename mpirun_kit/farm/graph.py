@@ -27,6 +27,7 @@ class Graph:
                 self._inherit(task, before)
             else:
                 task.linked().waits += 1
+                task.linked().early = True
                 before.linked().dependants.append(task)
         if task.links is None:
             self._ready(task)

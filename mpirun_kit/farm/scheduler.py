@@ -15,7 +15,7 @@ Claims = tuple[tuple[int, int, int], ...]  # a node, and the CPUs and GPUs taken
 class Shape(NamedTuple):
     """What a task takes: CPUs and GPUs on one node, or with ``groups`` the layout of an MPI job.
 
-    ``alone`` is 1 for a node to itself and 2 for the whole farm.
+    ``alone`` is 1 for a node to itself and 2 for the whole farm. An ``early`` task has waited for others already.
     """
 
     cpus: int = 1
@@ -24,9 +24,11 @@ class Shape(NamedTuple):
     groups: tuple[Need, ...] = ()
     isolate: bool = False
     alone: int = 0
+    early: bool = False
 
 
 SMALL = Shape()
+_QUEUED_AHEAD = (Shape(early=True), SMALL)
 
 
 class Ordered(Protocol):
@@ -73,7 +75,7 @@ def fit(shape: Shape, room: Iterable[tuple[int, int, int]]) -> Claims | None:
 
 
 class Scheduler(Generic[T]):
-    """Tasks start in the order that they became ready, and smaller ones fill the gaps.
+    """Tasks start in the order that they became ready, early ones first, and smaller ones fill the gaps.
 
     Once a farm's worth of later tasks has passed the oldest, room is reserved for it. While only one-CPU tasks are
     ready, each agent is given ``ahead`` more for each slot than it can run.
@@ -88,6 +90,7 @@ class Scheduler(Generic[T]):
         self._queued: dict[int, Node] = {}  # with a queue
         self._order, self._turn = itertools.count(1), itertools.count()
         self._newest = self._cpus = 0
+        self._overtaken = 0  # how many early tasks have started since the oldest last did
         self._reserved: tuple[T | None, dict[int, tuple[int, int]]] = None, {}
 
     def set_nodes(self, sizes: dict[int, tuple[int, int]]) -> None:
@@ -158,14 +161,16 @@ class Scheduler(Generic[T]):
     def assign(self) -> Iterator[tuple[T, Claims]]:
         """Hand out what can start. The caller may ``release`` a task's claims at once, but must read to the end."""
         while self._ready:
-            if len(self._ready) == 1 and SMALL in self._ready:
-                yield from self._assign_small(self._ready[SMALL])
+            if all(shape in _QUEUED_AHEAD for shape in self._ready):
+                for shape in filter(self._ready.__contains__, _QUEUED_AHEAD):
+                    yield from self._assign_small(shape)
                 return
             if (placed := self._assign_one()) is None:
                 return
             yield placed
 
-    def _assign_small(self, queue: deque[T]) -> Iterator[tuple[T, Claims]]:
+    def _assign_small(self, shape: Shape) -> Iterator[tuple[T, Claims]]:
+        queue = self._ready[shape]
         while queue and self._open:
             node = next(iter(self._open.values()))
             self._book(node, 1, 0)
@@ -181,25 +186,27 @@ class Scheduler(Generic[T]):
                 if count < room and not queue:
                     self._hungry[node.index] = node
         if not queue:
-            del self._ready[SMALL]
+            del self._ready[shape]
         elif self._open:  # some claims were released at once
-            yield from self._assign_small(queue)
+            yield from self._assign_small(shape)
 
     def _assign_one(self) -> tuple[T, Claims] | None:
         shapes = sorted(self._ready, key=lambda shape: self._ready[shape][0].order)
-        oldest = self._ready[shapes[0]][0]
-        for shape in shapes:
+        oldest, passed = self._ready[shapes[0]][0], self._overtaken >= self._cpus
+        for shape in shapes if passed else sorted(shapes, key=lambda shape: not shape.early):
             queue = self._ready[shape]
             held = self._reserved[1] if self._reserved[0] is oldest and queue[0] is not oldest else {}
             if claims := self._fit(shape, held):
                 task = queue.popleft()
                 if not queue:
                     del self._ready[shape]
-                self._newest = max(self._newest, task.order)
+                self._overtaken = 0 if task is oldest else self._overtaken + shape.early
+                self._newest = max(self._newest, 0 if shape.early else task.order)
                 for index, cpus, gpus in claims:
                     self._book(self.nodes[index], cpus, gpus)
                 return task, claims
-            if queue[0] is oldest and self._reserved[0] is not oldest and self._newest >= oldest.order + self._cpus:
+            passed = passed or self._newest >= oldest.order + self._cpus
+            if passed and queue[0] is oldest and self._reserved[0] is not oldest:
                 wanted = self._fit_empty(shape) or ()
                 self._reserved = oldest, {index: (cpus, gpus) for index, cpus, gpus in wanted}
         return None
@@ -233,7 +240,7 @@ class Scheduler(Generic[T]):
 
     def recalls(self) -> list[tuple[int, int]]:
         """Nodes to ask for queued tasks back, and how many, because others have run dry."""
-        if not self._open or not self._queued or SMALL in self._ready:
+        if not self._open or not self._queued or any(shape in self._ready for shape in _QUEUED_AHEAD):
             return []
         wanted = []
         for node in itertools.islice(self._queued.values(), len(self._open)):

@@ -36,10 +36,22 @@ class Kind:
 class Links:
     """A task's place in a graph. Plain tasks have none, to save memory."""
 
-    __slots__ = ("causes", "children", "dependants", "follow_ons", "forward", "inputs", "open", "parent", "waits")
+    __slots__ = (
+        "causes",
+        "children",
+        "dependants",
+        "early",
+        "follow_ons",
+        "forward",
+        "inputs",
+        "open",
+        "parent",
+        "waits",
+    )
 
     def __init__(self) -> None:
         self.waits = 0  # tasks before it that have not settled
+        self.early = False  # it had to wait for one, so it goes ahead of work that has not begun
         self.inputs: list[Task] = []  # those whose results are its arguments
         self.dependants: list[Task] = []
         self.causes: list[Task] = []  # tasks before or below it that did not succeed

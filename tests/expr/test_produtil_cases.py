@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
-CASES = [json.loads(line) for line in (Path(__file__).parents[1] / "data/produtil_cases.jsonl").read_text().splitlines()]
+CASES = [
+    json.loads(line) for line in (Path(__file__).parents[1] / "data/produtil_cases.jsonl").read_text().splitlines()
+]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])

@@ -33,7 +33,8 @@ a, b = mpi("a"), mpi("b")
 EXPRESSIONS = [
     exe("p")["x y", 2].env(B=1, A="2").cd("d").err("e", append=True) >> "o",
     (exe("p").clearenv().env(**{"odd%": "1"}) << "text") | openmp(exe("q"), 3),
-    mpirun(openmp(a, 2).rpn(2).cpus(4).gpus(1).turbo() * 4 + (b.addlocalopt("-x") + a.cd("m")) * 3, label_io=True) >= "l",
+    mpirun(openmp(a, 2).rpn(2).cpus(4).gpus(1).turbo() * 4 + (b.addlocalopt("-x") + a.cd("m")) * 3, label_io=True)
+    >= "l",
     mpirun(openmp(a), allranks=True, launcher="hydra").env(X=1),
     mpiserial(exe("a") > "o") * 2 + mpiserial(exe("b").cd("m")),
 ]
@@ -41,7 +42,11 @@ EXPRESSIONS = [
 
 @pytest.mark.parametrize("expression", EXPRESSIONS, ids=repr)
 def test_values_survive_repr_pickle_and_copy(expression):
-    for twin in (eval(repr(expression), {name: getattr(mpirun_kit, name) for name in mpirun_kit.__all__}), pickle.loads(pickle.dumps(expression)), copy.deepcopy(expression)):
+    for twin in (
+        eval(repr(expression), {name: getattr(mpirun_kit, name) for name in mpirun_kit.__all__}),
+        pickle.loads(pickle.dumps(expression)),
+        copy.deepcopy(expression),
+    ):
         assert twin == expression
         assert hash(twin) == hash(expression)
 
@@ -54,7 +59,9 @@ def test_numbers_keep_their_digits(value, word):
     assert list(exe("p")[value].args()) == ["p", word]
 
 
-@pytest.mark.parametrize("value", [None, [1, [None]], "a\0b", exe("q"), object(), slice(1, 2)], ids=lambda v: type(v).__name__)
+@pytest.mark.parametrize(
+    "value", [None, [1, [None]], "a\0b", exe("q"), object(), slice(1, 2)], ids=lambda v: type(v).__name__
+)
 def test_junk_is_not_an_argument(value):
     with pytest.raises(InvalidRunArgument):
         exe("p")[value]
@@ -68,7 +75,18 @@ def test_a_list_that_holds_itself_is_refused():
 
 
 def test_equality_sees_every_setting():
-    variants = [a, a["x"], a.env(X=1), a.cd("m"), a.rpn(1), a.cpus(2), a.gpus(1), a.turbo(), openmp(a, 2), a.addlocalopt("-x")]
+    variants = [
+        a,
+        a["x"],
+        a.env(X=1),
+        a.cd("m"),
+        a.rpn(1),
+        a.cpus(2),
+        a.gpus(1),
+        a.turbo(),
+        openmp(a, 2),
+        a.addlocalopt("-x"),
+    ]
     assert len(set(variants)) == len(list(sum(variants).groups())) == len(variants)
     assert exe("p").cd("m1") != exe("p").cd("m2")
     assert (a + b) * 2 == a + b + a + b != a * 2 + b * 2
@@ -77,7 +95,13 @@ def test_equality_sees_every_setting():
 
 
 def test_order_is_kept_and_settings_reach_every_group():
-    assert [(rank.argv[0], n) for rank, n in ((a + b + a) * 2).groups()] == [("a", 1), ("b", 1), ("a", 2), ("b", 1), ("a", 1)]
+    assert [(rank.argv[0], n) for rank, n in ((a + b + a) * 2).groups()] == [
+        ("a", 1),
+        ("b", 1),
+        ("a", 2),
+        ("b", 1),
+        ("a", 1),
+    ]
     assert (a * 2 + b * 4).rpn(3).ranks_per_node == 3
     assert [rank.threads for rank, _ in (openmp(a * 2, 2) + openmp(a * 2, 3)).groups()] == [2, 3]
     assert openmp(mpirun(a * 2 + b), 4).threads == 4

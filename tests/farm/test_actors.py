@@ -132,7 +132,11 @@ def test_names_and_registered_types(own_plugins):
     register(Types())
     with Farm() as farm:
         assert farm.spawn("keeper", "elsewhere").ask(lambda actor: actor.path).result() == "elsewhere"
-        for call in (lambda: farm.spawn("keepr"), lambda: farm.send("keepr", 1), farm.submit(lambda: current().send("keepr", 1)).result):
+        for call in (
+            lambda: farm.spawn("keepr"),
+            lambda: farm.send("keepr", 1),
+            farm.submit(lambda: current().send("keepr", 1)).result,
+        ):
             with pytest.raises(ActorError, match="Known: keeper"):
                 call()
         with pytest.raises(ActorError, match="taken"):

@@ -44,7 +44,17 @@ def test_the_shapes_of_real_command_files(kit):
         b"echo 25\xb0C\ncat\nprintf unterminated"
     )
     out = kit.cli("farm", "cmds", "-j", 1, "--state", "state", input="not for the tasks").stdout
-    assert out.splitlines() == [":500 mb:\\|:850 mb:", "buoy", "numbered", "indented", "22", "22", "no-shebang", "25\udcb0C", "unterminated"]
+    assert out.splitlines() == [
+        ":500 mb:\\|:850 mb:",
+        "buoy",
+        "numbered",
+        "indented",
+        "22",
+        "22",
+        "no-shebang",
+        "25\udcb0C",
+        "unterminated",
+    ]
     assert lines_of("timed.log")[0] == "timed"
     assert "11 done (11 by an earlier run)" in kit.cli("farm", "cmds", "--state", "state").stderr
     assert "0 lines" in kit.cli("farm", write(name="empty")).stderr
@@ -53,23 +63,51 @@ def test_the_shapes_of_real_command_files(kit):
 
 @pytest.mark.parametrize(
     "line",
-    ["echo a  b", "echo -e x", "true", "false", "pwd", "cd /", "A=1 printenv A", "exit 3", "absent x", "ls -d /", "test a = b", "umask", "-x", "echo ~", "echo a#b #c", "./", "true --help"],
+    [
+        "echo a  b",
+        "echo -e x",
+        "true",
+        "false",
+        "pwd",
+        "cd /",
+        "A=1 printenv A",
+        "exit 3",
+        "absent x",
+        "ls -d /",
+        "test a = b",
+        "umask",
+        "-x",
+        "echo ~",
+        "echo a#b #c",
+        "./",
+        "true --help",
+    ],
 )
 def test_skipping_the_shell_changes_nothing(line, capfd):
     summary = run_files(write(line))
     shell = subprocess.run(["/bin/sh", "-c", " " + line], capture_output=True, text=True, timeout=30, check=False)
-    assert (capfd.readouterr().out, [each.status for each in summary.failures] or [0]) == (shell.stdout, [shell.returncode])
+    assert (capfd.readouterr().out, [each.status for each in summary.failures] or [0]) == (
+        shell.stdout,
+        [shell.returncode],
+    )
 
 
 def test_long_lines_and_a_bash_shebang(capfd):
     assert commands.direct("gzip -d f.gz") == ["gzip", "-d", "f.gz"]
-    assert run_files(write("#!/bin/bash", "echo $# {1..2}", f"X='{'x ' * 100_000}'; echo $# ${{#X}}"), slots=1).returncode == 0
+    assert (
+        run_files(write("#!/bin/bash", "echo $# {1..2}", f"X='{'x ' * 100_000}'; echo $# ${{#X}}"), slots=1).returncode
+        == 0
+    )
     assert capfd.readouterr().out == "0 1 2\n0 200000\n"
 
 
 @pytest.mark.parametrize(
     ("data", "message"),
-    [("echo a\n".encode("utf-16"), "UTF-16"), (b"ok\necho a\recho b\r", "line 2 holds a carriage return"), (b"x" * 600_000, "longer than")],
+    [
+        ("echo a\n".encode("utf-16"), "UTF-16"),
+        (b"ok\necho a\recho b\r", "line 2 holds a carriage return"),
+        (b"x" * 600_000, "longer than"),
+    ],
     ids=range(3),
 )
 def test_an_ambiguous_file_is_refused(data, message):
@@ -80,7 +118,18 @@ def test_an_ambiguous_file_is_refused(data, message):
 
 @pytest.mark.parametrize(
     "words",
-    [("absent",), ("cmds", "absent"), ("cmds", "-j", 0), ("cmds", "--timeout", "soon"), ("cmds", "--retries", -1), ("cmds", "--cpus", 9999), ("cmds", "--state", "cmds"), ("cmds", "--launcher", "nope"), ("cmds", "--on-hang", "kill"), (".",)],
+    [
+        ("absent",),
+        ("cmds", "absent"),
+        ("cmds", "-j", 0),
+        ("cmds", "--timeout", "soon"),
+        ("cmds", "--retries", -1),
+        ("cmds", "--cpus", 9999),
+        ("cmds", "--state", "cmds"),
+        ("cmds", "--launcher", "nope"),
+        ("cmds", "--on-hang", "kill"),
+        (".",),
+    ],
     ids=str,
 )
 def test_bad_input_runs_nothing(kit, words):
@@ -106,14 +155,25 @@ def test_failures_are_named_and_output_is_stored(kit):
 
 def test_output_comes_in_whole_lines(kit):
     lines = [f"for i in $(seq 300); do printf {c}; printf %s {c * 3000}; echo; done" for c in "abcd"]
-    assert sorted(kit.cli("farm", write(*lines), "-j", 4).stdout.splitlines()) == [c * 3001 for c in "abcd" for _ in range(300)]
+    assert sorted(kit.cli("farm", write(*lines), "-j", 4).stdout.splitlines()) == [
+        c * 3001 for c in "abcd" for _ in range(300)
+    ]
 
 
 def test_resuming_reruns_only_what_is_failed_new_or_edited():
     twice = "echo twice >> ran"
-    assert run_files(write("echo a >> ran", twice, twice, "echo f >> ran; [ -e ok ]", "echo old >> ran"), state="state").failed == 1
+    assert (
+        run_files(
+            write("echo a >> ran", twice, twice, "echo f >> ran; [ -e ok ]", "echo old >> ran"), state="state"
+        ).failed
+        == 1
+    )
     os.rename("ran", "ok")
-    summary = run_files(write("0 echo new >> ran", "echo f >> ran; [ -e ok ]", twice, twice, twice, "7 echo a >> ran"), state="state", slots=1)
+    summary = run_files(
+        write("0 echo new >> ran", "echo f >> ran; [ -e ok ]", twice, twice, twice, "7 echo a >> ran"),
+        state="state",
+        slots=1,
+    )
     assert sorted(lines_of("ran")) == ["f", "new", "twice"]
     assert (summary.returncode, summary.reused, counts()) == (0, 3, (6, 0, 0, 0, 0))
     assert run_files("cmds").reused == 0
@@ -128,7 +188,9 @@ def test_retries_threads_and_fail_fast(capfd):
 
 
 def test_a_timeout_ends_the_whole_group_by_term_and_then_kill():
-    summary = run_files(write("trap 'touch termed; exit 0' TERM; (trap '' TERM; sleep 300) & setsid sleep 300 & wait"), timeout=1)
+    summary = run_files(
+        write("trap 'touch termed; exit 0' TERM; (trap '' TERM; sleep 300) & setsid sleep 300 & wait"), timeout=1
+    )
     assert "timeout of 1 s" in summary.failures[0].reason
     assert os.path.exists("termed")
     assert_nothing_left(0.5)
@@ -167,8 +229,13 @@ def test_a_full_disk_stops_it_and_loses_nothing_recorded(kit):
 
 
 def test_a_line_that_keeps_killing_its_agent_fails_alone():
-    summary = run_files(write("sleep 0.5", "sleep 0.1; kill -9 $PPID; sleep 300", *(f"echo {n}" for n in range(5))), slots=2)
-    assert (summary.done, [(each.line, each.reason) for each in summary.failures]) == (6, [(2, "took its node or agent down 3 times")])
+    summary = run_files(
+        write("sleep 0.5", "sleep 0.1; kill -9 $PPID; sleep 300", *(f"echo {n}" for n in range(5))), slots=2
+    )
+    assert (summary.done, [(each.line, each.reason) for each in summary.failures]) == (
+        6,
+        [(2, "took its node or agent down 3 times")],
+    )
     assert_nothing_left()
 
 

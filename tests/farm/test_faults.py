@@ -76,7 +76,9 @@ def test_sigkill_on_one_host(mpi_install, victim):
 def test_an_agent_and_then_a_node_die(mpi_install, lab, own_launcher):
     write_lines(30, 12)
     launcher = f" --launcher {mpi_install.launcher}" * own_launcher
-    job = lab.sbatch(mpi_install, f"{mpi_install.tool('mpirun-kit')} {' '.join(FARM)} -j 6{launcher}", env={"MPIRUN_KIT_SILENCE": 8})
+    job = lab.sbatch(
+        mpi_install, f"{mpi_install.tool('mpirun-kit')} {' '.join(FARM)} -j 6{launcher}", env={"MPIRUN_KIT_SILENCE": 8}
+    )
     wait_for(12, 6)
     assert {line.split()[1] for line in lines_of("ran")} == {"n1", "n2", "n3"}
     agents()[-1].kill()
@@ -132,7 +134,12 @@ def test_post_processing_cut_off_by_the_scheduler(any_mpi, lab):
     Path("cmds").write_text("\n".join(reversed(lines)))
     code, log = lab.outcome(lab.sbatch(any_mpi, command + " -j 9 --timeout 8"))
     assert code == 1, log
-    for text in ("cmds:1 was stopped at its timeout", "cmds:400 exited with status 9", "| corrupt input", "398 done (259 by"):
+    for text in (
+        "cmds:1 was stopped at its timeout",
+        "cmds:400 exited with status 9",
+        "| corrupt input",
+        "398 done (259 by",
+    ):
         assert text in log
     assert collections.Counter(lines_of("ran")) == {f"product {n}": 2 + (n == 2) for n in range(199)}
     assert any_mpi.cli("status", "state", "--output", 399).stdout == "product 0\n"
@@ -143,7 +150,9 @@ def test_the_time_limit_is_learnt_from_slurm(kit, lab):
     assert 240 < float(kit.script(code, via=lab.salloc("-N1", "--time=5")).stdout) <= 271
 
 
-HELLO = "-c 'from mpi4py import MPI; import os; os.write(1, f\"{MPI.COMM_WORLD.size} {os.uname().nodename} \".encode())'"
+HELLO = (
+    "-c 'from mpi4py import MPI; import os; os.write(1, f\"{MPI.COMM_WORLD.size} {os.uname().nodename} \".encode())'"
+)
 
 
 @pytest.mark.parametrize("place", ["here", "srun", "mpiexec in a job"])

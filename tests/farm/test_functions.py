@@ -63,7 +63,11 @@ def test_cancellation_reaches_tasks_that_an_agent_has_queued():
 
 def test_shutdown_can_cancel_what_has_not_started():
     farm = Farm(slots=1)
-    running, rest, mapped = farm.submit(wait_for, "go"), [farm.submit(mark, n) for n in range(5)], farm.map(mark, range(5))
+    running, rest, mapped = (
+        farm.submit(wait_for, "go"),
+        [farm.submit(mark, n) for n in range(5)],
+        farm.map(mark, range(5)),
+    )
     until(running.running)
     farm.shutdown(wait=False, cancel_futures=True)
     until(lambda: all(future.cancelled() for future in rest))
@@ -98,7 +102,9 @@ def test_a_slow_item_does_not_hold_its_batch():
 
 def test_each_kind_of_failure_fails_one_task():
     def outcome(n):
-        return {1: lambda: 1 / 0, 2: lambda: ctypes.string_at(0), 3: threading.Lock, 4: lambda: os._exit(0)}.get(n, lambda: n)()
+        return {1: lambda: 1 / 0, 2: lambda: ctypes.string_at(0), 3: threading.Lock, 4: lambda: os._exit(0)}.get(
+            n, lambda: n
+        )()
 
     expected = [(ZeroDivisionError, "division"), (TaskFailed, "SIGSEGV"), (TaskFailed, "result that cannot be pickled")]
     expected += [(TaskFailed, "exited with status 0"), (TaskFailed, "cannot be pickled")]
@@ -118,7 +124,10 @@ def test_each_kind_of_failure_fails_one_task():
 
 
 def test_leaving_raises_for_failures_that_nobody_retrieved():
-    with pytest.raises(TaskFailed, match=r"(?s)3 tasks failed.*int#1 raised ValueError.*map\(int\)#1\[0\]") as caught, Farm() as farm:
+    with (
+        pytest.raises(TaskFailed, match=r"(?s)3 tasks failed.*int#1 raised ValueError.*map\(int\)#1\[0\]") as caught,
+        Farm() as farm,
+    ):
         farm.submit(int, "x")
         farm.map(int, "ab")
         late = farm.submit(time.sleep, 0.3)
@@ -131,16 +140,23 @@ def test_shared_setup_and_teardown():
         mark("setup", os.getpid())
         return shared["base"] + 1
 
-    with Farm(slots=2, shared={"base": 1}, setup=setup, teardown=lambda local: mark("teardown", os.getpid(), local)) as farm:
+    with Farm(
+        slots=2, shared={"base": 1}, setup=setup, teardown=lambda local: mark("teardown", os.getpid(), local)
+    ) as farm:
         seen = set(farm.map(lambda _: (os.getpid(), current().shared["base"], current().local), range(300)))
     assert {values[1:] for values in seen} == {(1, 2)}
     pids = [line.split()[1] for line in lines_of("ran") if line.startswith("setup")]
-    assert sorted(lines_of("ran")) == sorted([f"setup {pid}" for pid in set(pids)] + [f"teardown {pid} 2" for pid in pids])
+    assert sorted(lines_of("ran")) == sorted(
+        [f"setup {pid}" for pid in set(pids)] + [f"teardown {pid} 2" for pid in pids]
+    )
 
 
 @pytest.mark.parametrize("hook", ["setup", "teardown"])
 def test_a_failing_hook_ends_the_farm_with_its_traceback(hook):
-    with pytest.raises(FarmError, match=rf"(?s){hook} raised KeyError.*Traceback.*<lambda>"), Farm(**{hook: lambda _: {}["k"]}) as farm:
+    with (
+        pytest.raises(FarmError, match=rf"(?s){hook} raised KeyError.*Traceback.*<lambda>"),
+        Farm(**{hook: lambda _: {}["k"]}) as farm,
+    ):
         farm.submit(abs, 1)
 
 
@@ -151,7 +167,11 @@ def test_misuse_is_refused():
         Farm(shared=threading.Lock())
     with Farm() as farm:
         farm.add(abs, 1, key="k")
-        for call in (lambda: farm.add(abs, 1, key="k"), lambda: farm.add(abs, 1, cpus=0), lambda: farm.map(abs, [], buffersize=0)):
+        for call in (
+            lambda: farm.add(abs, 1, key="k"),
+            lambda: farm.add(abs, 1, cpus=0),
+            lambda: farm.map(abs, [], buffersize=0),
+        ):
             with pytest.raises(InvalidValue):
                 call()
         for call in (lambda: farm.add("ls"), lambda: farm.add(abs, 1, after=["k"])):
@@ -236,7 +256,10 @@ def test_the_same_script_under_sbatch(mpi_install, lab):
     import textwrap
 
     Path("script.py").write_text(textwrap.dedent(SWEEP))
-    assert lab.outcome(lab.sbatch(mpi_install, f"{mpi_install.python} script.py", "-N3", "-n3")) == (0, "3 3 20000000\n" * 2)
+    assert lab.outcome(lab.sbatch(mpi_install, f"{mpi_install.python} script.py", "-N3", "-n3")) == (
+        0,
+        "3 3 20000000\n" * 2,
+    )
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 75), (signal.SIGINT, -signal.SIGINT)])
@@ -260,7 +283,9 @@ def test_speculation_reruns_a_straggler_a_bounded_number_of_times(how):
         return "won"
 
     with Farm(slots=4, speculate=2) as farm:
-        results = farm.map(slow_at_first, [0]) if how == "map" else map(cf.Future.result, [farm.submit(slow_at_first, 0)])
+        results = (
+            farm.map(slow_at_first, [0]) if how == "map" else map(cf.Future.result, [farm.submit(slow_at_first, 0)])
+        )
         until(lambda: len(lines_of("ran")) == 3)
         time.sleep(1.6)
         Path("go").touch()

@@ -134,10 +134,18 @@ def test_cpus_and_gpus_are_never_shared(monkeypatch):
         Path(name).touch()
         while not os.path.exists(other):
             time.sleep(0.01)
-        return os.sched_getaffinity(0), set(os.environ["CUDA_VISIBLE_DEVICES"].split(",")), os.environ["OMP_NUM_THREADS"]
+        return (
+            os.sched_getaffinity(0),
+            set(os.environ["CUDA_VISIBLE_DEVICES"].split(",")),
+            os.environ["OMP_NUM_THREADS"],
+        )
 
     with Farm(slots=2) as farm:
-        a, b, both = farm.add(meet, "a", "b", gpus=2), farm.add(meet, "b", "a", gpus=1), farm.add(meet, "c", "c", cpus=2)
+        a, b, both = (
+            farm.add(meet, "a", "b", gpus=2),
+            farm.add(meet, "b", "a", gpus=1),
+            farm.add(meet, "c", "c", cpus=2),
+        )
         for work, size in ((abs, {"cpus": 3}), (abs, {"gpus": 4}), (mpi("true") * 3, {})):
             with pytest.raises(MPITooManyRanks, match="can never fit"):
                 farm.add(work, **size)
@@ -220,6 +228,8 @@ def test_an_ensemble_is_killed_half_way_and_resumed(any_mpi, lab):
     assert {(rank["size"], rank["threads"]) for member in ranks for rank in member} == {(3, 2)}
     assert any(len({rank["host"] for rank in member}) > 1 for member in ranks)
     ends = [r for r in records if r["type"] == "end" and r.get("start")]
-    slots = [{(n, s) for n, own in (r.get("places") or {r["node"]: [r.get("slot", 0)]}).items() for s in own} for r in ends]
+    slots = [
+        {(n, s) for n, own in (r.get("places") or {r["node"]: [r.get("slot", 0)]}).items() for s in own} for r in ends
+    ]
     for (one, its), (other, theirs) in itertools.combinations(zip(ends, slots, strict=True), 2):
         assert not its & theirs or one["end"] <= other["start"] or other["end"] <= one["start"]

@@ -45,7 +45,11 @@ def test_a_cut_journal_resumes():
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
-    [(b'"type":"add"', b'"type:"add"', "line 3 is damaged"), (b'"version":1', b'"version":2', "version 2"), (b"journal", b"diary", "not a farm's")],
+    [
+        (b'"type":"add"', b'"type:"add"', "line 3 is damaged"),
+        (b'"version":1', b'"version":2', "version 2"),
+        (b"journal", b"diary", "not a farm's"),
+    ],
 )
 def test_other_damage_is_reported_and_nothing_is_changed(old, new, message):
     damaged = finished_run().replace(old, new, 1)

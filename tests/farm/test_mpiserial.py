@@ -25,14 +25,19 @@ def test_by_rank_and_on_every_rank(any_mpi):
     Path("cmds").write_text("".join(f"echo {n} $SCR_COMM_RANK\n" for n in range(3)))
     assert sorted(serial(any_mpi, "-M", "cmds", ranks=3).stdout.splitlines()) == ["0 0", "1 1", "2 2"]
     assert "3 commands for 2 ranks" in serial(any_mpi, "-M", "cmds", ranks=2, expect=2).stderr
-    assert sorted(serial(any_mpi, "echo", "rank", "$SCR_COMM_RANK", ranks=2).stdout.splitlines()) == ["rank 0", "rank 1"]
+    assert sorted(serial(any_mpi, "echo", "rank", "$SCR_COMM_RANK", ranks=2).stdout.splitlines()) == [
+        "rank 0",
+        "rank 1",
+    ]
     serial(any_mpi, "-m", "absent", ranks=2, expect=2)
 
 
 def test_under_srun(mpi_install, lab):
     Path("cmds").write_text("hostname\n" * 3)
     pmi = "pmi2" if mpi_install.launcher == "hydra" else "pmix"
-    done = mpi_install.run("srun", f"--mpi={pmi}", "-N3", "-n3", mpi_install.tool("mpiserial"), "-m", "cmds", via=lab.salloc())
+    done = mpi_install.run(
+        "srun", f"--mpi={pmi}", "-N3", "-n3", mpi_install.tool("mpiserial"), "-m", "cmds", via=lab.salloc()
+    )
     assert sorted(done.stdout.split()) == ["n1", "n2", "n3"]
 
 
@@ -54,7 +59,12 @@ def test_under_srun(mpi_install, lab):
         (["-a", "-m", "failing"], {}, 137, ""),
         (["-m", "failing"], {"SCR_IMMEDIATE_EXIT": "Yes"}, 137, ""),
         (["cat"], {}, 0, "input"),
-        (["env | grep ^SCR_ | sort | cut -d= -f2 | xargs"], {"SCR_VERBOSITY": "debug"}, 0, "0 1 1000000 0 3.0 SPMD 3\n"),
+        (
+            ["env | grep ^SCR_ | sort | cut -d= -f2 | xargs"],
+            {"SCR_VERBOSITY": "debug"},
+            0,
+            "0 1 1000000 0 3.0 SPMD 3\n",
+        ),
     ],
     ids=str,
 )
@@ -65,7 +75,9 @@ def test_alone(kit, words, env, status, out):
 
 
 def test_abort_interrupts_the_other_ranks(any_mpi):
-    Path("cmds").write_text("trap 'touch interrupted; exit 99' INT; touch up; sleep 300\nuntil [ -e up ]; do sleep 0.02; done; exit 4\ntouch ran\n")
+    Path("cmds").write_text(
+        "trap 'touch interrupted; exit 99' INT; touch up; sleep 300\nuntil [ -e up ]; do sleep 0.02; done; exit 4\ntouch ran\n"
+    )
     serial(any_mpi, "-a", "-m", "cmds", ranks=2, expect=4)
     assert (os.path.exists("interrupted"), os.path.exists("ran")) == (True, False)
     assert_nothing_left()

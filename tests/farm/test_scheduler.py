@@ -5,6 +5,7 @@ import pickle
 import random
 import tempfile
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -24,7 +25,9 @@ class Simulation:
     def __init__(self, folder, sizes, graph, chance, succeeded):
         self.sizes, self.graph, self.chance, self.succeeded = sizes, graph, chance, succeeded
         self.journal = Journal(folder)
-        self.farm = Coordinator(self.journal, Listener(), Policy(), lambda kind, _, options: Kind(kind, options), None, None)
+        self.farm = Coordinator(
+            self.journal, Listener(), Policy(), lambda kind, _, options: Kind(kind, options), None, None
+        )
         self.tasks = []
         for number, (options, after, _) in enumerate(graph):
             self.tasks.append(Task(Kind(SHELL, options), number, f"task{number}", f"task{number}"))
@@ -60,7 +63,9 @@ class Simulation:
         while queue and all(have >= need for have, need in zip(self.free(node), queue[0][2], strict=False)):
             self.running[node].append(entry := queue.pop(0))
             options, after, _ = self.graph[entry[1]]
-            assert all(self.tasks[each].settled and (options.always or each in self.succeeded) for each in after), "early"
+            assert all(self.tasks[each].settled and (options.always or each in self.succeeded) for each in after), (
+                "early"
+            )
             assert entry[1] not in self.succeeded or self.tasks[entry[1]].stamp > 0, "finished work ran again"
 
     def assert_no_idle_slot(self):
@@ -97,7 +102,9 @@ def test_nothing_is_overbooked_lost_early_or_idle(seed):
     graph, expected = [], []
     for number in range(chance.randint(1, 60)):
         cpus, gpus = chance.choice(list(sizes.values())) if chance.random() < seed % 3 / 4 else (1, 0)
-        options = Options(chance.randint(1, cpus), chance.randint(0, gpus), retries=chance.randint(0, 1), always=chance.random() < 0.1)
+        options = Options(
+            chance.randint(1, cpus), chance.randint(0, gpus), retries=chance.randint(0, 1), always=chance.random() < 0.1
+        )
         after, fails = chance.sample(range(number), min(number, chance.choice([0, 0, 0, 1, 3]))), chance.random() < 0.08
         graph.append((options, after, fails))
         blocked = not options.always and any(expected[each] != "done" for each in after)
@@ -119,7 +126,22 @@ class Item:
     order = 0
 
 
-def test_small_tasks_fill_gaps_but_never_starve_a_large_one():
+def test_a_members_post_step_starts_when_the_member_ends():
+    scheduler, members = Scheduler(), [Item() for _ in range(200)]
+    scheduler.set_nodes({0: (4, 0)})
+    for member in members:
+        scheduler.push(member, Shape(4))
+    for member in members:
+        [(started, claims)] = scheduler.assign()
+        scheduler.push(post := Item(), Shape(early=True))
+        scheduler.release(claims)
+        [(following, claims)] = scheduler.assign()
+        scheduler.release(claims)
+        assert (started, following) == (member, post)
+
+
+@pytest.mark.parametrize("small", [SMALL, Shape(early=True)])
+def test_small_tasks_fill_gaps_but_never_starve_a_large_one(small):
     scheduler, large, running, passed = Scheduler(), Item(), [], 0
     scheduler.set_nodes({0: (4, 0), 1: (4, 0)})
     scheduler.ahead = 0
@@ -128,8 +150,8 @@ def test_small_tasks_fill_gaps_but_never_starve_a_large_one():
     running += scheduler.assign()
     scheduler.push(large, Shape(6, groups=(Need(3, 2),)))
     while large not in dict(running):
-        scheduler.push(Item(), SMALL)
-        scheduler.push(Item(), SMALL)
+        scheduler.push(Item(), small)
+        scheduler.push(Item(), small)
         running += (placed := list(scheduler.assign()))
         passed += len(placed)
         assert passed < 20

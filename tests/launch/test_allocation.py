@@ -19,13 +19,27 @@ def test_compressed_counts():
         read_allocation({"SLURM_JOB_NODELIST": "n1", "SLURM_JOB_CPUS_PER_NODE": "2(x"})
 
 
-@given(st.lists(st.tuples(st.sampled_from(["n", "x1c-"]), st.integers(0, 200), st.integers(0, 12), st.integers(0, 5), st.sampled_from(["", "-ib"])), min_size=1, max_size=5))
+@given(
+    st.lists(
+        st.tuples(
+            st.sampled_from(["n", "x1c-"]),
+            st.integers(0, 200),
+            st.integers(0, 12),
+            st.integers(0, 5),
+            st.sampled_from(["", "-ib"]),
+        ),
+        min_size=1,
+        max_size=5,
+    )
+)
 def test_host_lists_keep_order_padding_and_suffix(runs):
     text = ",".join(f"{p}[{low:0{w}}-{low + n:0{w}}]{s}" for p, low, n, w, s in runs)
     assert expand_hosts(text, "V") == [f"{p}{i:0{w}}{s}" for p, low, n, w, s in runs for i in range(low, low + n + 1)]
 
 
-@pytest.mark.parametrize("text", ["n[1-", "n1]", "n[3-1]", "n[]", "n[a-b]", "n[[1]]", ",", "n[1-999999999]", "a[1-999]b[1-999]", "n;x"])
+@pytest.mark.parametrize(
+    "text", ["n[1-", "n1]", "n[3-1]", "n[]", "n[a-b]", "n[[1]]", ",", "n[1-999999999]", "a[1-999]b[1-999]", "n;x"]
+)
 def test_a_broken_host_list_names_its_variable_and_a_cure(text):
     with pytest.raises(MPIEnvironmentInvalid, match=r"SLURM_JOB_NODELIST.*should look like"):
         read_allocation({"SLURM_JOB_NODELIST": text})
@@ -34,7 +48,11 @@ def test_a_broken_host_list_names_its_variable_and_a_cure(text):
 def test_a_heterogeneous_job():
     env = {"SLURM_HET_SIZE": "2", "SLURM_JOB_NODELIST_HET_GROUP_0": "a", "SLURM_JOB_CPUS_PER_NODE_HET_GROUP_0": "4"}
     env |= {"SLURM_JOB_NODELIST_HET_GROUP_1": "b[1-2]", "SLURM_JOB_CPUS_PER_NODE_HET_GROUP_1": "8,6"}
-    assert [(h.name, h.cpus, h.component) for h in read_allocation(env).hosts] == [("a", 4, 0), ("b1", 8, 1), ("b2", 6, 1)]
+    assert [(h.name, h.cpus, h.component) for h in read_allocation(env).hosts] == [
+        ("a", 4, 0),
+        ("b1", 8, 1),
+        ("b2", 6, 1),
+    ]
 
 
 def test_a_pbs_node_file():
@@ -50,7 +68,9 @@ def test_the_local_machine_is_the_affinity_mask(kit):
     assert f"({os.uname().nodename}), 1 CPU," in kit.script(code).stdout
 
 
-NEEDS = st.lists(st.builds(Need, st.integers(1, 20), st.integers(1, 5), st.integers(0, 1), st.integers(0, 3)), min_size=1, max_size=5)
+NEEDS = st.lists(
+    st.builds(Need, st.integers(1, 20), st.integers(1, 5), st.integers(0, 1), st.integers(0, 3)), min_size=1, max_size=5
+)
 
 
 @given(NEEDS, st.lists(st.tuples(st.integers(5, 16), st.integers(3, 6)), min_size=1, max_size=4))

@@ -45,7 +45,10 @@ def test_make_mpi():
     assert (forced.name(), forced.can_run_mpi()) == ("pbs_cray_intel", True)
     job = mpirun(openmp(mpi("a"), 4, mpiimpl=forced), allranks=True, mpiimpl=forced)
     assert list(job.args()) == plan(job).argv == "mpiexec -n 24 --ppn 12 --depth 4 --cpu-bind depth a".split()  # noqa: SIM905
-    assert "--distribution=cyclic" in mpirun(mpi("a"), scheduler_distribution="cyclic", mpiimpl=make_mpi("srun", True)).to_shell()
+    assert (
+        "--distribution=cyclic"
+        in mpirun(mpi("a"), scheduler_distribution="cyclic", mpiimpl=make_mpi("srun", True)).to_shell()
+    )
     with pytest.raises(MPIDisabled, match="force=True"):
         make_mpi("pbs_cray_intel")
     with pytest.raises(PluginError, match="mpirun_lsf"):

@@ -76,13 +76,36 @@ def test_coupled_forecast_under_pbs_over_a_remote_shell(mpi_install, lab):
     """No PBS is at hand, but its node file is all that these launchers are given."""
     Path("nodefile").write_text("n1\nn2\nn3\n")
     rsh = f"{lab.folder}/rsh"
-    agents = {"OMPI_MCA_plm_rsh_agent": rsh, "PRTE_MCA_plm_ssh_agent": rsh, "HYDRA_LAUNCHER_EXEC": rsh, "HYDRA_LAUNCHER": "ssh"}
-    agents |= {"I_MPI_HYDRA_BOOTSTRAP_EXEC": rsh, "PBS_NODEFILE": os.path.abspath("nodefile"), "PRODUTIL_RUN_NODESIZE": 8}
+    agents = {
+        "OMPI_MCA_plm_rsh_agent": rsh,
+        "PRTE_MCA_plm_ssh_agent": rsh,
+        "HYDRA_LAUNCHER_EXEC": rsh,
+        "HYDRA_LAUNCHER": "ssh",
+    }
+    agents |= {
+        "I_MPI_HYDRA_BOOTSTRAP_EXEC": rsh,
+        "PBS_NODEFILE": os.path.abspath("nodefile"),
+        "PRODUTIL_RUN_NODESIZE": 8,
+    }
     assert_coupled(launch(mpi_install, coupled(programs(mpi_install, "c")), lab.on("n1"), **agents), THREE_NODES)
 
 
 HARD = ["", ":", "'", '"', "%t", "100%", "a\nb", " ", "\t", "\\", "$HOME", "`id`", "*", "#x", "é€", "a,b", "a=b", ";"]
-HARD += ["--bind-to", "--map-by", "--mca", "-mca", "-n", "-x", "--", "-h", "--version", "-np", "--prefix", "-genv", "\udcff"]
+HARD += [
+    "--bind-to",
+    "--map-by",
+    "--mca",
+    "-mca",
+    "-n",
+    "-x",
+    "--",
+    "-h",
+    "--version",
+    "-np",
+    "--prefix",
+    "-genv",
+    "\udcff",
+]
 
 
 def assert_words_arrive(install, via=(), **env):
@@ -99,7 +122,11 @@ def assert_words_arrive(install, via=(), **env):
         some = cases[start : start + 20]
         ranks = launch(install, sum(report[args].env(V=value) for args, value in some), via, NO_MPI=1, **env)
         assert [(rank["args"], rank["env"]["V"]) for rank in ranks] == some
-    alone = [each for each in HARD if each.isprintable() and each not in ("", ":", "--bind-to", "--map-by", "--mca", "-mca", "--", "--prefix")]
+    alone = [
+        each
+        for each in HARD
+        if each.isprintable() and each not in ("", ":", "--bind-to", "--map-by", "--mca", "-mca", "--", "--prefix")
+    ]
     [rank] = launch(install, mpirun(report[alone]).env(V="a,b\n'"), via, NO_MPI=1, **env)
     assert (rank["args"], rank["env"]["V"]) == (alone, "a,b\n'")
 
@@ -176,7 +203,9 @@ def test_a_crash_ends_the_job_under_srun(any_mpi, lab):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_no_rank_outlives_the_caller(mpi_install, number):
-    with mpi_install.start(mpi_install.tool("mpirun-kit"), "run", "-n", 2, "sh", "-c", "echo >> up; sleep 300") as caller:
+    with mpi_install.start(
+        mpi_install.tool("mpirun-kit"), "run", "-n", 2, "sh", "-c", "echo >> up; sleep 300"
+    ) as caller:
         until(lambda: len(lines_of("up")) == 2)
         caller.send_signal(number)
         assert caller.wait(60) == -number
@@ -199,7 +228,10 @@ def test_shell_text_launches_the_same_job(any_mpi):
 def test_check_passes_a_right_plan_and_fails_squeezed_threads(mpi_install):
     assert "OK: 2 ranks" in mpi_install.cli("check", "-n", 2).stdout
     if len(os.sched_getaffinity(0)) == os.cpu_count() == 2:
-        assert "Threads squeezed: rank 0 has 2 threads on 1 CPU" in mpi_install.cli("check", "-n", 1, "-t", 2, "--cpus", 1, expect=1).stdout
+        assert (
+            "Threads squeezed: rank 0 has 2 threads on 1 CPU"
+            in mpi_install.cli("check", "-n", 1, "-t", 2, "--cpus", 1, expect=1).stdout
+        )
 
 
 def test_check_finds_shared_cores():
@@ -208,8 +240,13 @@ def test_check_finds_shared_cores():
 
 
 def test_check_finds_another_mpis_launcher():
-    Path("site.yaml").write_text(f"launcher: openmpi\nlaunchers: {{openmpi: {{path: {machines.install('openmpi4').tool('mpiexec')}}}}}")
-    assert "mismatch" in machines.install("mpich").cli("check", "--site", "site.yaml", "-n", 2, "--timeout", 30, expect=1).stdout
+    Path("site.yaml").write_text(
+        f"launcher: openmpi\nlaunchers: {{openmpi: {{path: {machines.install('openmpi4').tool('mpiexec')}}}}}"
+    )
+    assert (
+        "mismatch"
+        in machines.install("mpich").cli("check", "--site", "site.yaml", "-n", 2, "--timeout", 30, expect=1).stdout
+    )
 
 
 def test_check_under_srun(lab):
@@ -221,7 +258,10 @@ def test_check_under_srun(lab):
     assert "5 separate MPI worlds of size 1" in wrong
     assert "--mpi=" in wrong
     Path("site.yaml").write_text("launchers: {slurm_srun: {add: [--distribution=cyclic]}}")
-    assert "wrong node" in mpich.cli("check", "--site", "site.yaml", "-n", 4, "--ppn", 2, via=lab.salloc(), expect=1).stdout
+    assert (
+        "wrong node"
+        in mpich.cli("check", "--site", "site.yaml", "-n", 4, "--ppn", 2, via=lab.salloc(), expect=1).stdout
+    )
 
 
 def test_host_lists_agree_with_scontrol(lab):
@@ -231,10 +271,26 @@ def test_host_lists_agree_with_scontrol(lab):
 
     def bracket():
         lows, width = sorted(chance.sample(range(120), chance.randint(1, 3))), chance.choice([0, 4])
-        return "[" + ",".join(f"{low:0{width}}" + f"-{low + chance.randint(0, 11):0{width}}" * chance.randint(0, 1) for low in lows) + "]"
+        return (
+            "["
+            + ",".join(
+                f"{low:0{width}}" + f"-{low + chance.randint(0, 11):0{width}}" * chance.randint(0, 1) for low in lows
+            )
+            + "]"
+        )
 
-    lists = ["nid[00001,00011-00012]", "b[1-3],d[1,3-5],e1", "rack[0-3]_blade[0-2]", "c5n-st-c5n18xlarge-1", "n", "n[8-11]", "z2,a1"]
-    lists += [",".join(chance.choice(["n", "x1c-"]) + bracket() for _ in range(chance.randint(1, 3))) for _ in range(25)]
+    lists = [
+        "nid[00001,00011-00012]",
+        "b[1-3],d[1,3-5],e1",
+        "rack[0-3]_blade[0-2]",
+        "c5n-st-c5n18xlarge-1",
+        "n",
+        "n[8-11]",
+        "z2,a1",
+    ]
+    lists += [
+        ",".join(chance.choice(["n", "x1c-"]) + bracket() for _ in range(chance.randint(1, 3))) for _ in range(25)
+    ]
     loop = 'for list; do scontrol show hostnames "$list" | tr "\\n" " "; echo; done'
     theirs = machines.execute([*lab.login, "sh", "-c", loop, "sh", *lists]).stdout.splitlines()
     assert [expand_hosts(text, "list") for text in lists] == [line.split() for line in theirs]
@@ -245,7 +301,10 @@ def requests(report, option):
     rows = {
         "spmd": (report * 16, [{"host": 0}] * 8 + [{"host": 1}] * 8),
         "mpmd": (report["a"] * 2 + report["b"] * 3, [{"args": ["a"]}] * 2 + [{"args": ["b"]}] * 3),
-        "threads": (openmp(report, 4) * 2 + openmp(report, 2) * 2, [{"threads": 4, "host": 0}] * 2 + [{"threads": 2, "host": 1}] * 2),
+        "threads": (
+            openmp(report, 4) * 2 + openmp(report, 2) * 2,
+            [{"threads": 4, "host": 0}] * 2 + [{"threads": 2, "host": 1}] * 2,
+        ),
         "rpn": (report.rpn(2) * 5, [{"host": node} for node in (0, 0, 1, 1, 2)]),
         "env": (report.env(OMP_STACKSIZE="1M") + report.env(OMP_STACKSIZE="2 M"), [{"stack": "1M"}, {"stack": "2 M"}]),
         "quoted": (report["a b", "it's"] + report['"q"'], [{"args": ["a b", "it's"]}, {"args": ['"q"']}]),

@@ -29,7 +29,9 @@ from mpirun_kit import (
 )
 from mpirun_kit.launch import facts
 
-REAL = [json.loads(line) for line in (Path(__file__).parents[1] / "data/real_command_lines.jsonl").read_text().splitlines()]
+REAL = [
+    json.loads(line) for line in (Path(__file__).parents[1] / "data/real_command_lines.jsonl").read_text().splitlines()
+]
 OUT_OF_SCOPE = {
     "frontier-shared-gpu": "ranks that share a GPU cannot be asked for with .gpus(); a local option can add the flag",
     "frontera-second-half": "ibrun is not a built-in launcher",
@@ -38,12 +40,26 @@ OUT_OF_SCOPE = {
     "bluewaters-mpmd": "ALPS aprun is not a built-in launcher, and the machine is retired",
 }
 SPELLINGS = {"n": "ranks", "np": "ranks", "ntasks": "ranks", "ppn": "ppn", "ntasks-per-node": "ppn", "N": "nodes"}
-SPELLINGS |= {"nodes": "nodes", "depth": "cpus", "d": "cpus", "c": "cpus", "cpus-per-task": "cpus", "gpus-per-task": "gpus"}
+SPELLINGS |= {
+    "nodes": "nodes",
+    "depth": "cpus",
+    "d": "cpus",
+    "c": "cpus",
+    "cpus-per-task": "cpus",
+    "gpus-per-task": "gpus",
+}
 
 
 def counts(words):
     """The counts that each segment of a line asks for."""
-    segments, words = [{}], [part for word in words for part in ([word[:2], word[2:]] if word[2:].isdigit() and word[0] == "-" else word.split("=", 1))]
+    segments, words = (
+        [{}],
+        [
+            part
+            for word in words
+            for part in ([word[:2], word[2:]] if word[2:].isdigit() and word[0] == "-" else word.split("=", 1))
+        ],
+    )
     for word, value in zip(words, [*words[1:], ""], strict=True):
         if word == ":":
             segments.append({})
@@ -63,14 +79,19 @@ def expression(entry):
     return sum(groups)
 
 
-@pytest.mark.parametrize("entry", [entry for entry in REAL if entry["id"] not in OUT_OF_SCOPE], ids=lambda entry: entry["id"])
+@pytest.mark.parametrize(
+    "entry", [entry for entry in REAL if entry["id"] not in OUT_OF_SCOPE], ids=lambda entry: entry["id"]
+)
 def test_a_real_line(entry):
     site = {"noaa-rdhpcs": "hera", "metoffice-ex": "none"}.get(entry["site"], entry["site"])
     launcher = {"pals": "pbs_cray_intel", "srun": "slurm_srun"}[entry["launcher"]]
     planned = plan(expression(entry), site=site, nodes=entry["nodes"], launcher=launcher if site == "none" else None)
     assert planned.launcher == launcher
     assert entry["nodes"] in (None, planned.nodes)
-    ours, theirs = counts(itertools.takewhile(sys.executable.__ne__, planned.argv)), counts(shlex.split(entry["command"]))
+    ours, theirs = (
+        counts(itertools.takewhile(sys.executable.__ne__, planned.argv)),
+        counts(shlex.split(entry["command"])),
+    )
     if entry["launcher"] == "srun" and entry["kind"] == "mpmd":  # one step with --multi-prog, in place of their colons
         assert ours[0]["ranks"] == sum(program["ranks"] for program in entry["programs"])
         for program in entry["programs"]:
@@ -79,7 +100,10 @@ def test_a_real_line(entry):
         return
     for mine, real, program in zip(ours, theirs, entry["programs"], strict=True):
         assert real.items() <= mine.items()
-        assert (mine["ranks"], mine["cpus"]) == (program["ranks"], program.get("cpus_per_rank") or program["threads"] or 1)
+        assert (mine["ranks"], mine["cpus"]) == (
+            program["ranks"],
+            program.get("cpus_per_rank") or program["threads"] or 1,
+        )
         assert program["ranks_per_node"] in (None, mine.get("ppn"))
         assert planned.env["OMP_NUM_THREADS"] == str(program["threads"] or 1)
     assert {word for word in entry["command"].split() if word.startswith(("--hint", "--gpu-bind"))} <= set(planned.argv)
@@ -113,12 +137,22 @@ def test_pals_has_global_options_once_and_a_binding_with_every_depth(pals):
     planned = plan(mpirun(mpi("a") * 10 + openmp(mpi("b"), 2) * 2, label_io=True))
     assert planned.launcher == "pbs_cray_intel"
     assert planned.argv[1:3] == ["--label", "--hostfile"]
-    assert [planned.argv.count(word) for word in ("--label", "--hostfile", "-n", "--depth", "--cpu-bind", "--ppn")] == [1, 1, 2, 2, 2, 0]
+    assert [planned.argv.count(word) for word in ("--label", "--hostfile", "-n", "--depth", "--cpu-bind", "--ppn")] == [
+        1,
+        1,
+        2,
+        2,
+        2,
+        0,
+    ]
     assert planned.files[planned.argv[3]] == "nid1\n" * 8 + "nid2\n" * 4
 
 
 def test_pals_takes_ranks_per_node_for_all_programs_or_refuses(pals, monkeypatch):
-    assert counts(plan(mpi("a").rpn(4) * 8 + mpi("b") * 3).argv) == [{"ranks": 8, "ppn": 4, "cpus": 1}, {"ranks": 3, "ppn": 3, "cpus": 1}]
+    assert counts(plan(mpi("a").rpn(4) * 8 + mpi("b") * 3).argv) == [
+        {"ranks": 8, "ppn": 4, "cpus": 1},
+        {"ranks": 3, "ppn": 3, "cpus": 1},
+    ]
     with pytest.raises(MPITooManyRanks, match=r"5 nodes \(PALS takes --ppn"):
         plan(mpi("a").rpn(1) * 3 + mpi("b") + mpi("c"))
     monkeypatch.setenv("PRODUTIL_RUN_HYPERTHREADS", "2")
@@ -130,7 +164,9 @@ def test_the_stand_in_rejects_what_pals_does(pals):
     assert run(mpi("true").addlocalopts(["--bind-to", "core"])) == 1
 
 
-@pytest.mark.parametrize("variable", ["OMPI_COMM_WORLD_RANK", "PALS_RANKID", "PMI_RANK", "SLURM_STEP_ID", "INSIDE_APRUN"])
+@pytest.mark.parametrize(
+    "variable", ["OMPI_COMM_WORLD_RANK", "PALS_RANKID", "PMI_RANK", "SLURM_STEP_ID", "INSIDE_APRUN"]
+)
 def test_a_nested_launch_is_refused_but_still_renders(pals, monkeypatch, variable):
     monkeypatch.setenv(variable, "1")
     assert plan(mpi("true")).env["INSIDE_APRUN"] == ("2" if variable == "INSIDE_APRUN" else "1")

@@ -27,7 +27,9 @@ def test_a_bundled_site_plans_and_says_where_it_comes_from(name):
     assert "has not been run" in text
 
 
-@pytest.mark.parametrize("path", [ROOT / "site_configs/template.yaml", ROOT / "tests/data/site_v1.yaml"], ids=["template", "version 1"])
+@pytest.mark.parametrize(
+    "path", [ROOT / "site_configs/template.yaml", ROOT / "tests/data/site_v1.yaml"], ids=["template", "version 1"]
+)
 def test_every_key_can_be_read(path):
     planned = plan(mpi("a").gpus(1).turbo() * 8, site=path)
     assert {"--mem=0", "--gpu-bind=closest", "--cpu-freq=2601000", "--nodes=2"} <= set(planned.argv)
@@ -73,7 +75,9 @@ def test_one_setting_changes_the_binding(monkeypatch):
 
 
 def test_options_belong_to_one_launcher_and_can_be_removed():
-    path = site("extends: ursa\nlaunchers:\n  slurm_srun: {add: [--mem=0], remove: [--hint=nomultithread, -K]}\n  openmpi: {add: [--mca btl self]}")
+    path = site(
+        "extends: ursa\nlaunchers:\n  slurm_srun: {add: [--mem=0], remove: [--hint=nomultithread, -K]}\n  openmpi: {add: [--mca btl self]}"
+    )
     srun = plan(mpi("a"), site=path).argv
     assert {"--mem=0", "--distribution=block:block"} <= set(srun)
     assert not [word for word in srun if word.startswith(("--hint", "--kill", "--mca"))]
@@ -83,7 +87,9 @@ def test_options_belong_to_one_launcher_and_can_be_removed():
     assert "gives way" in plan(mpi("a") * 200, site="ursa").explain()
 
 
-BOMB = "env:\n  A: &a [x, x, x, x]\n" + "".join(f"  {chr(66 + n)}: &{chr(98 + n)} [{f'*{chr(97 + n)}, ' * 8}]\n" for n in range(12))
+BOMB = "env:\n  A: &a [x, x, x, x]\n" + "".join(
+    f"  {chr(66 + n)}: &{chr(98 + n)} [{f'*{chr(97 + n)}, ' * 8}]\n" for n in range(12)
+)
 
 
 @pytest.mark.parametrize(
@@ -131,7 +137,9 @@ def test_a_missing_site():
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_values_are_kept_as_written(encoding):
-    text = "Extends: Hera\r\n\r\nsync: No\r\nenv: {A: 12:30:00, B: no, C: 4.10, D: 010, E: 1e3, F: '', G: 2026-01-01}\r\n"
+    text = (
+        "Extends: Hera\r\n\r\nsync: No\r\nenv: {A: 12:30:00, B: no, C: 4.10, D: 010, E: 1e3, F: '', G: 2026-01-01}\r\n"
+    )
     env = plan(exe("a"), site=site(text.encode(encoding))).env
     assert list(env.values()) == ["12:30:00", "no", "4.10", "010", "1e3", "", "2026-01-01"]
 
@@ -146,7 +154,9 @@ def test_the_stack_limit_and_variables_reach_programs_and_ranks(pals, monkeypatc
 
 def test_a_stack_limit_above_the_hard_one_is_reported(kit):
     code = "import resource as r; r.setrlimit(r.RLIMIT_STACK, (8 << 20, 8 << 20)); from mpirun_kit import *; run(exe('true'))"
-    assert "above this job's hard limit (8192 KiB)" in kit.script(code, env={"MPIRUN_KIT_SITE": "orion"}, expect=1).stderr
+    assert (
+        "above this job's hard limit (8192 KiB)" in kit.script(code, env={"MPIRUN_KIT_SITE": "orion"}, expect=1).stderr
+    )
 
 
 def test_serial_programs_go_to_a_compute_node_where_the_site_asks(pals, monkeypatch):

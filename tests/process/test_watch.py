@@ -45,7 +45,16 @@ def test_verdicts(quiet, use, blind, probe, stall, verdict):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"patience": 0}, {"patience": "soon"}, {"on_hang": "shout"}, {"stall": 5}, {"threshold": 50}, {"probe": 3}, {"max_skips": -1}, {"probe_timeout": -1}],
+    [
+        {"patience": 0},
+        {"patience": "soon"},
+        {"on_hang": "shout"},
+        {"stall": 5},
+        {"threshold": 50},
+        {"probe": 3},
+        {"max_skips": -1},
+        {"probe_timeout": -1},
+    ],
     ids=str,
 )
 def test_bad_settings_are_refused_at_once(settings):
@@ -172,7 +181,9 @@ def test_every_node_reports(kit, lab):
 
 def test_a_farm_retries_a_hung_line(kit):
     Path("cmds").write_text("[ -e again ] || { touch again; sleep 300; }\nsleep 300\n")
-    said = kit.cli("farm", "cmds", "--watch", 1, "--on-hang", "kill", "--retries", 1, "--state", "state", expect=1).stderr
+    said = kit.cli(
+        "farm", "cmds", "--watch", 1, "--on-hang", "kill", "--retries", 1, "--state", "state", expect=1
+    ).stderr
     assert "cmds:1 is hung" in said
     assert "FAILED cmds:2 was hung" in said
     summary = status("state")
@@ -189,7 +200,10 @@ def test_watched_functions_and_mpi_tasks(own_plugins, any_mpi, monkeypatch):
             heard.append(event.kind)
 
     register(Listener())
-    watch, probed = Watch(1, on_hang="kill"), Watch(0.5, on_hang="kill", probe=lambda: sys.argv is not None, probe_timeout=60)
+    watch, probed = (
+        Watch(1, on_hang="kill"),
+        Watch(0.5, on_hang="kill", probe=lambda: sys.argv is not None, probe_timeout=60),
+    )
     with Farm(slots=2) as farm:
         hung = [farm.add(time.sleep, 300, watch=watch), farm.add(mpi("sleep")[300], watch=watch)]
         assert all(isinstance(future.exception(), JobHung) for future in hung)
@@ -229,7 +243,9 @@ def test_a_machine_without_the_driver_has_no_gpu_to_read(nvml, code):
     assert gpu.NvidiaSampler().sample({10}) is None
 
 
-@pytest.mark.parametrize("code", [pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_UNKNOWN])
+@pytest.mark.parametrize(
+    "code", [pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_UNKNOWN]
+)
 def test_a_gpu_that_cannot_be_read_is_an_error(nvml, code):
     nvml("nvmlDeviceGetUtilizationRates", code)
     with pytest.raises(pynvml.NVMLError):

@@ -115,8 +115,18 @@ _builds = tempfile.TemporaryDirectory()
 @functools.cache
 def _own_mpi():
     mpiexec = THIS.tool("mpiexec")
-    banner = subprocess.run([mpiexec, "--version"], capture_output=True, text=True, timeout=60).stdout if mpiexec else ""
-    return "mpich" if "HYDRA" in banner else "openmpi4" if "OpenRTE" in banner else "openmpi5" if "Open MPI" in banner else ""
+    banner = (
+        subprocess.run([mpiexec, "--version"], capture_output=True, text=True, timeout=60).stdout if mpiexec else ""
+    )
+    return (
+        "mpich"
+        if "HYDRA" in banner
+        else "openmpi4"
+        if "OpenRTE" in banner
+        else "openmpi5"
+        if "Open MPI" in banner
+        else ""
+    )
 
 
 def install(name):
@@ -151,7 +161,14 @@ class Lab:
 
     def _do(self, verb, *words):
         env = {**os.environ, **self._settings}
-        subprocess.run([SUPPORT / "slurm-lab", verb, self.folder, *words], check=True, timeout=90, env=env, cwd="/", stdout=subprocess.DEVNULL)
+        subprocess.run(
+            [SUPPORT / "slurm-lab", verb, self.folder, *words],
+            check=True,
+            timeout=90,
+            env=env,
+            cwd="/",
+            stdout=subprocess.DEVNULL,
+        )
 
     def up(self):
         self._do("up")
