@@ -114,12 +114,15 @@ class Engine:
         for node in (*self._quiet, *([HERE] if self._here else [])):
             self.coordinator.outbox[node].append(("abort", first))
 
+    def _enter(self, tasks: Iterable[Task]) -> None:
+        for count, task in enumerate(tasks):
+            self.ledger.add(task)
+            if count % 4096 == 4095:
+                self._commit()
+
     def _main(self) -> None:
         try:
-            for count, task in enumerate(self._initial):
-                self.ledger.add(task)
-                if count % 4096 == 4095:
-                    self._commit()
+            self._enter(self._initial)
             self.loop.later(TICK, self._tick)
             while self._step():
                 self.loop.step(TICK)

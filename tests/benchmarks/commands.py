@@ -1,0 +1,90 @@
+"""Command files on 2 slots with the journal on, timed as whole processes."""
+
+import contextlib
+import subprocess
+import tempfile
+import time
+
+import psutil
+from measure import KIT, Row, launcher, module, program, python, race, rates, timed
+
+COUNT = 10_000
+PLAIN, SHELL = "/bin/true {}", "/bin/true {} > /dev/null"
+
+HYPERQUEUE = """
+    import sys
+    from hyperqueue import Job, LocalCluster
+    from hyperqueue.cluster import WorkerConfig
+    with LocalCluster(worker_config=WorkerConfig(cores=2)) as cluster:
+        client, job = cluster.client(), Job()
+        for line in open(sys.argv[1]):
+            job.program(["sh", "-c", line], stdout=None, stderr=None)
+        client.wait_for_jobs([client.submit(job)])
+"""
+
+
+@contextlib.contextmanager
+def lines(pattern, count):
+    with tempfile.NamedTemporaryFile("w") as file:
+        file.writelines(pattern.format(number) + "\n" for number in range(count))
+        file.flush()
+        yield file.name
+
+
+def farm(path, *options):
+    return [KIT, "farm", path, "-j", "2", "--state", "state", *options]
+
+
+def beside_xargs():
+    for what, pattern, least in (("Plain lines", PLAIN, 1.3), ("Lines that need a shell", SHELL, 0.85)):
+        with lines(pattern, COUNT) as path:
+            ours, peer = race(farm(path), ["xargs", "-a", path, "-d", "\n", "-n1", "-P2", "sh", "-c"])
+        yield rates(what, COUNT, ours, "`xargs -P2 sh -c`", peer, least)
+
+
+def _through_mpi(name, peer, least):
+    with lines(PLAIN, COUNT) as path:
+        times = race(farm(path, "--launcher", launcher()), [*peer, path])
+    return rates("Plain lines through MPI", COUNT, times[0], name, times[1], least)
+
+
+def beside_hyperqueue():
+    module("hyperqueue")
+    yield _through_mpi("HyperQueue", python(HYPERQUEUE), 2)
+
+
+def beside_parallel():
+    parallel = program("parallel", "apt install parallel")
+    yield _through_mpi("`parallel --joblog`", [parallel, "-j2", "--joblog", "log", "-a"], 3)
+
+
+def _share_while_asleep(words):
+    with tempfile.TemporaryDirectory() as folder, subprocess.Popen(words, cwd=folder, stderr=subprocess.DEVNULL) as run:
+        time.sleep(3)
+        processes = [top := psutil.Process(run.pid), *top.children(recursive=True)]
+        before = sum(sum(process.cpu_times()[:2]) for process in processes)
+        time.sleep(10)
+        return (sum(sum(process.cpu_times()[:2]) for process in processes) - before) * 10
+
+
+def idle():
+    with lines("sleep 15", 2) as path:
+        ways = {"one agent through MPI": farm(path, "--launcher", launcher())}
+        ways["two ranks that poll MPI"] = [program("mpiexec", ""), "-n", "2", *farm(path)]
+        for how, words in ways.items():
+            yield Row("CPU while tasks sleep", how, figure=_share_while_asleep(words), unit="% of a core", most=3)
+
+
+def long_files():
+    runs = {}
+    for count in (10_000, 100_000, 1_000_000):
+        with lines(PLAIN, count) as path:
+            runs[count] = timed(farm(path))
+    small, large = (runs[count].seconds / count * 1e6 for count in (10_000, 100_000))
+    yield Row(
+        "Cost of a line among 100,000", f"{large:.0f} us", f"{small:.0f} us among 10,000", large / small, most=1.2
+    )
+    yield Row("A million lines", f"{1e6 / runs[count].seconds:,.0f}/s", "", runs[count].megabytes, " MB", most=500)
+
+
+BENCHMARKS = beside_xargs, beside_hyperqueue, beside_parallel, idle, long_files

@@ -1,0 +1,50 @@
+"""What it costs to start a command, and to plan a large one."""
+
+import sys
+
+from measure import KIT, Row, mpiexec, python, race, timed
+
+CALLS = """
+    import statistics, subprocess, time
+    from mpirun_kit import exe, runstr
+    calls = (lambda: runstr(exe("true"))), (lambda: subprocess.run(["true"], stdout=subprocess.PIPE, text=True))
+    times = [], []
+    for _ in range(2000):
+        for call, own in zip(calls, times):
+            began = time.perf_counter()
+            call()
+            own.append(time.perf_counter() - began)
+    print(*map(statistics.median, times))
+"""
+
+PLAN = """
+    from mpirun_kit import mpi, openmp, plan
+    planned = plan(mpi("atm") * 976_000 + openmp(mpi("ocn"), 2) * 24_000, launcher="{}", nodes=8000)
+    assert planned.nodes == 8000
+"""
+
+
+def serial_call():
+    ours, peer = map(float, timed(python(CALLS)).output.split())
+    yield Row(
+        '`runstr(exe("true"))`', f"{ours * 1e3:.2f} ms", f"`subprocess.run` {peer * 1e3:.2f} ms", ours / peer, most=1.3
+    )
+
+
+def launch():
+    commands = [KIT, "run", "-n", 2, "true"], [mpiexec(), "-n", 2, "true"], [sys.executable, "-c", "pass"]
+    ours, launcher, bare = race(*commands, rounds=21)
+    peer = f"`mpiexec` {launcher * 1e3:.0f} ms; Python starts in {bare * 1e3:.0f} ms"
+    yield Row(
+        "`mpirun-kit run -n 2 true`", f"{ours * 1e3:.0f} ms", peer, (ours - launcher) / bare, " starts more", most=10
+    )
+
+
+def large_plan():
+    runs = [timed(python(PLAN.format(name))) for name in ("slurm_srun", "pbs_cray_intel", "openmpi", "hydra")]
+    what = "Plan 1,000,000 ranks on 8,000 nodes, worst launcher"
+    yield Row(what, "time", figure=max(run.seconds for run in runs), unit=" s", most=1)
+    yield Row(what, "memory", figure=max(run.megabytes for run in runs), unit=" MB", most=100)
+
+
+BENCHMARKS = serial_call, launch, large_plan

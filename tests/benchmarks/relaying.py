@@ -1,0 +1,48 @@
+"""Run on two ranks: prints how many frames rank 0's relay passes on in a second of its CPU time, over real MPI."""
+
+import os
+import socket
+import time
+
+from mpirun_kit.farm import wire
+from mpirun_kit.farm.loop import Loop
+from mpirun_kit.farm.protocol import SHELL, Options
+
+FRAMES, IN_FLIGHT = 200_000, 500
+FRAME = wire.encode([("run", 1, SHELL, "./post.sh 2026122500 member001 f00001", Options())])
+
+
+def coordinate(sock):
+    loop, heard = Loop(), []
+    channel = wire.Channel(loop, sock, lambda rank, _: rank == 1 and (heard.append(1), channel.queue(1, FRAME)), print)
+    for _ in range(IN_FLIGHT):
+        channel.queue(1, FRAME)
+    while len(heard) < FRAMES:
+        channel.flush()
+        loop.step(1)
+
+
+def main():
+    ours, theirs = socket.socketpair()
+    if os.environ.get("PMI_RANK", os.environ.get("OMPI_COMM_WORLD_RANK")) == "0" and not os.fork():
+        coordinate(theirs)
+        os._exit(0)
+    theirs.close()
+    from mpi4py import MPI
+
+    from mpirun_kit.farm.node.relay import WHOLE, Peers, Relay
+
+    if MPI.COMM_WORLD.rank == 0:
+        began = time.thread_time()
+        Relay(ours, MPI.COMM_WORLD).serve(["a", "b"])
+        print(2 * FRAMES / (time.thread_time() - began))
+        return
+    ended = []
+    peers = Peers(MPI.COMM_WORLD, lambda _, tag, frame: peers.send(0, frame) if tag == WHOLE else ended.append(1))
+    while not ended:
+        if not peers.poll(receive=True):
+            time.sleep(0.0001)
+
+
+if __name__ == "__main__":
+    main()
