@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -14,6 +15,10 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+# Under nohup or & these are ignored, and the programs that tests signal would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 _OUTSIDE = ("SLURM_", "PBS_", "OMP_", "PRODUTIL_", "TOTAL_TASKS", "NCPUS", "MPIRUN_KIT_", "MACHINE", "CUDA_VISIBLE")
 

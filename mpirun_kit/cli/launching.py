@@ -56,7 +56,10 @@ def _parse(
 ) -> tuple[Runner, argparse.Namespace]:
     segments: list[list[str]] = [[]]
     for word in words:
-        segments.append([]) if word == ":" else segments[-1].append(word)
+        if word == ":":
+            segments.append([])
+        else:
+            segments[-1].append(word)
     _add_group(parser)
     groups = [first := parser.parse_args(segments[0])]
     if len(segments) > 1:

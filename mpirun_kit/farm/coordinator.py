@@ -8,42 +8,32 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mpirun_kit.farm import packing
 from mpirun_kit.farm.directory import Address, Directory
-from mpirun_kit.farm.ledger import Ledger, Listener, Place
+from mpirun_kit.farm.ledger import Ledger, Listener
 from mpirun_kit.farm.maps import Mapping, Result
 from mpirun_kit.farm.protocol import ACTOR, CALL, CHUNK, HOLD, LAUNCH, SHELL, Fault, Options
-from mpirun_kit.farm.scheduler import Claims, Scheduler
+from mpirun_kit.farm.scheduler import Scheduler
 from mpirun_kit.farm.state import records
 from mpirun_kit.farm.state.journal import Journal
-from mpirun_kit.farm.task import READY, Kind, Task
+from mpirun_kit.farm.task import READY, Attempt, Kind, Place, Pools, Task
 from mpirun_kit.farm.wire import Message
+
+if TYPE_CHECKING:
+    from mpirun_kit.process.watch import Watch
 
 HERE = -2  # in place of a node's number: the agent inside the coordinator, which launches MPI tasks
 _COVER = 0.04  # seconds of work that an agent's queue should hold
 _MAX_AHEAD = 128
 _SIGNALLED = (None, -2, -9, -15, 130, 137, 143)
 
-Pools = dict[int, tuple[int, list[int], list[int]]]
-
 
 @dataclass(frozen=True, slots=True)
 class Policy:
     fail_fast: int = 0  # the signal that stops the other tasks after a failure
     speculate: int = 0
-
-
-class Attempt:
-    __slots__ = ("claims", "doubt", "paused", "place", "pools", "task", "verdict")
-
-    def __init__(self, task: Task, claims: Claims) -> None:
-        self.task, self.claims = task, claims
-        self.place: Place | None = None  # once it is known to have started
-        self.pools: Pools | None = None  # of an MPI task: the slots that each node has set aside
-        self.doubt: tuple[set[int], Place, Fault] | None = None  # a failure that may be a dead node's doing
-        self.paused, self.verdict = False, "progressing"
 
 
 class Coordinator:
@@ -64,6 +54,7 @@ class Coordinator:
         self.directory = Directory(self._deliver)
         self.outbox: defaultdict[int, list[Message]] = defaultdict(list)
         self.attempts: dict[int, Attempt] = {}
+        self.watched: dict[Watch, tuple[bool, set[int]]] = {}  # whether its running attempts were told to pause
         self.names: dict[int, str] = {}
         self.mappings: list[Mapping] = []
         self.withdrawing: dict[Task, Callable[[bool], object]] = {}
@@ -110,7 +101,9 @@ class Coordinator:
             if kind.kind == ACTOR:
                 scheduler.resize(claims, -1)
             payload = task.payload if kind.kind == SHELL else _payload(task)
-            outbox[claims[0][0]].append(("run", number, kind.kind, payload, kind.options))
+            outbox[claims[0][0]].append(
+                ("run", number, kind.kind, payload, tuple(kind.options))
+            )  # which pickles faster
         for node, count in scheduler.recalls():
             outbox[node].append(("recall", count))
 
@@ -137,6 +130,11 @@ class Coordinator:
                 self.ledger.write(records.Start(task.id, place.node, place.slot, start, place.places))
             if task.sink is not None:
                 task.sink.began()
+            if (watch := task.kind.watch) is not None:
+                paused, numbers = self.watched.setdefault(watch, (False, set()))
+                numbers.add(number)
+                if paused:
+                    self.tell(number, "pause", True)
             if self.withdrawing and task in self.withdrawing:
                 self.withdrawing.pop(task)(False)
 
@@ -145,6 +143,8 @@ class Coordinator:
         attempt = self.attempts.pop(number)
         task = attempt.task
         task.attempts = () if len(task.attempts) == 1 else tuple(other for other in task.attempts if other != number)
+        if task.kind.watch in self.watched:
+            self.watched[task.kind.watch][1].discard(number)
         if release:
             if task.kind.kind == ACTOR:
                 self.scheduler.resize(attempt.claims, 1)
@@ -153,9 +153,10 @@ class Coordinator:
                 self.outbox[node].append(("kill", number))
         return attempt
 
-    def kill(self, number: int) -> None:
+    def tell(self, number: int, kind: str, *rest: object) -> None:
+        """Send a message to the agent that runs an attempt."""
         attempt = self.attempts[number]
-        self.outbox[HERE if attempt.pools is not None else attempt.claims[0][0]].append(("kill", number))
+        self.outbox[HERE if attempt.pools is not None else attempt.claims[0][0]].append((kind, number, *rest))
 
     def _on_ended(
         self, node: int, number: int, cpus: list[int], start: float, end: float, fault: Fault | None, *result: Any
@@ -179,7 +180,7 @@ class Coordinator:
             self.ledger.attempt_ended(task, "interrupted", place._replace(start=0))
         elif fault is None:
             for other in task.attempts:
-                self.kill(other)
+                self.tell(other, "kill")
             if task.trouble and task.trouble.strikes:
                 task.trouble.strikes = 0
             self.ledger.succeed(task, place, *result)
@@ -239,7 +240,8 @@ class Coordinator:
         if not task.payload[1]:
             task.state = "done"
             for other in task.attempts:
-                self.kill(other) if other != number else None
+                if other != number:
+                    self.tell(other, "kill")
 
     def _on_back(self, node: int, numbers: list[int], answers_recall: bool) -> None:
         if answers_recall:
@@ -266,7 +268,7 @@ class Coordinator:
             settle(False)
         else:
             self.withdrawing[task] = settle
-            self.outbox[attempt.claims[0][0]].append(("withdraw", task.attempts[0]))
+            self.tell(task.attempts[0], "withdraw")
 
     def _on_held(self, node: int, number: int, *pool: Any) -> None:
         if (attempt := self.attempts.get(number)) is None or attempt.pools is None or self.halted:
@@ -315,7 +317,7 @@ class Coordinator:
             self.withdraw(task, lambda withdrawn: None)
         for number, attempt in self.attempts.items():
             if attempt.task.kind.kind == CHUNK:
-                self.outbox[attempt.claims[0][0]].append(("withdraw", number))
+                self.tell(number, "withdraw")
 
     def _deliver(self, address: Address, message: Message) -> None:
         if address is None:
@@ -330,7 +332,7 @@ def _payload(task: Task) -> tuple[Any, ...]:
         mapping, items = task.payload
         return (mapping.key, mapping.code), [item[1] for item in items]
     if task.kind.kind == CALL:
-        inputs = [_input(each.source) for each in task.links.inputs] if task.links else ()
+        inputs = [_input(each.source) for each in task.links.inputs] if task.links and task.links.inputs else ()
         return task.name, *task.payload, inputs
     return task.name, task.payload
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import collections
 import contextlib
 import functools
 import os
@@ -13,23 +12,23 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future
-from hashlib import blake2b
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from mpirun_kit.errors import ActorError, FarmError, FarmStopped, InvalidRunArgument, InvalidValue, TaskFailed, choices
+from mpirun_kit.errors import ActorError, FarmError, FarmStopped, InvalidRunArgument, InvalidValue, choices
 from mpirun_kit.farm import identity, maps, packing, requests
 from mpirun_kit.farm.actors import ActorRef
 from mpirun_kit.farm.console import Console
 from mpirun_kit.farm.coordinator import Policy
 from mpirun_kit.farm.engine import Engine
-from mpirun_kit.farm.futures import TaskFuture
+from mpirun_kit.farm.futures import TaskFuture, failure_of
+from mpirun_kit.farm.naming import Call, Naming
 from mpirun_kit.farm.post import Post
 from mpirun_kit.farm.protocol import ACTOR, CALL, CHUNK, Fault, Options
 from mpirun_kit.farm.task import READY, Kind, Task
 from mpirun_kit.farm.territory import survey
 from mpirun_kit.launch.registry import registry
 from mpirun_kit.process import signals
-from mpirun_kit.units import brief, counted, whole
+from mpirun_kit.units import brief, whole
 
 if TYPE_CHECKING:
     from mpirun_kit.process.watch import Watch
@@ -71,20 +70,16 @@ class Farm(Executor):
         except Exception as error:
             raise InvalidValue(f"shared, setup and teardown must be picklable to reach the nodes: {error}") from error
         self._sizes, self._slots = territory.sizes, sum(territory.slots)
-        self._salt = (
-            None if state is None else identity.digest((shared, setup and identity.function_digest(setup))).hex()
-        )
+        salt = None if state is None else identity.digest((shared, setup and identity.function_digest(setup))).hex()
+        self._naming = Naming(salt)
         policy = Policy(speculate=whole(int(speculate) if speculate in (True, False) else speculate, "speculate", 0))
         python = [os.path.abspath(entry) for entry in sys.path], *packed, self._sizes
         self._engine = Engine(territory, state, Console(_SHOWN), policy, python)
         self._lock = threading.RLock()
-        self._calls: collections.Counter[str] = collections.Counter()
-        self._keys: set[str] = set()
-        self._codes: dict[bytes, str] = {}
         self._sources: list[maps.Source] = []
         self._actors: set[str] = set()
         self._post: Post | None = None
-        self._shut = self._reported = False
+        self._shut = False
         self._pid = os.getpid()
         self._signals = contextlib.ExitStack()
         self._signals.enter_context(
@@ -110,9 +105,7 @@ class Farm(Executor):
         kwargs = {name: value for name, value in options.items() if name not in requests.KEYWORDS}
         return self._enter(request, (work, args, kwargs), None if key is None else str(key), watch)
 
-    def _enter(
-        self, request: requests.Request, call: tuple[Any, Any, Any], key: str | None, watch: Watch | None
-    ) -> TaskFuture:
+    def _enter(self, request: requests.Request, call: Call, key: str | None, watch: Watch | None) -> TaskFuture:
         engine, payload = self._engine, request.payload
         before = []
         for handle in (*request.inputs, *request.after):
@@ -126,11 +119,11 @@ class Farm(Executor):
             kind.watch = watch
         if request.kind == CALL and not isinstance(payload, Fault):
             payload = requests.intern(payload[0]), payload[1]
-        digest = self._digest(request, payload, call, before, vouched=key is not None)
+        digest = self._naming.digest(request, call, before, vouched=key is not None)
         future = TaskFuture(engine)
         with self._lock:
             self._require_open()
-            name = self._name(request, key)
+            name = self._naming.key(request.name, key)
             future._task = task = Task(
                 kind, payload, name, name if key or request.kind == CALL else brief(request.name), digest
             )
@@ -141,36 +134,6 @@ class Farm(Executor):
         if engine.closed:  # it stopped by itself at this very moment
             future.abandoned(engine.error or ShutDown("The farm has been shut down."))
         return future
-
-    def _name(self, request: requests.Request, key: str | None) -> str:
-        if key is not None:
-            if key in self._keys or not key:
-                raise InvalidValue(f"key={key!r} is empty or already taken by another task. Give each task its own.")
-            self._keys.add(key)
-            return key.replace("#", "##")  # so that it cannot pass for a call number
-        name = request.name
-        if len(name) > 200:
-            name = name[:160] + blake2b(name.encode(errors="backslashreplace"), digest_size=16).hexdigest()
-        self._calls[name] += 1
-        return f"{name}#{self._calls[name]}"
-
-    def _digest(
-        self, request: requests.Request, payload: Any, call: tuple[Any, Any, Any], before: list[Task], vouched: bool
-    ) -> str:
-        """Code, arguments and shared data, each apart so that a rerun can say which changed."""
-        if self._salt is None or isinstance(payload, Fault):
-            return ""
-        work, args, kwargs = call
-        keys = sorted(task.key for task in before)
-        if request.kind != CALL:
-            return f":{identity.digest((request.name, keys)).hex()}:"
-        if vouched:
-            code = identity.digest(identity.bound_values(work)).hex()
-        elif (code := self._codes.get(payload[0], "")) == "" or request.inputs:
-            if len(self._codes) > 64:
-                self._codes.clear()
-            code = self._codes[payload[0]] = identity.function_digest(work)
-        return f"{code}:{identity.digest((args, kwargs, keys) if kwargs or keys else args).hex()}:{self._salt}"
 
     def _require_open(self) -> None:
         if self._engine.error is not None:
@@ -198,7 +161,7 @@ class Farm(Executor):
         request, engine = requests.call(fn, (), {}, Options(cwd=os.getcwd())), self._engine
         if request.inputs:
             raise InvalidRunArgument("map() cannot wait for other tasks. Use add(), or give it their results.")
-        salt = self._salt and identity.digest((identity.function_digest(fn), self._salt))
+        salt = self._naming.salt and identity.digest((identity.function_digest(fn), self._naming.salt))
         code = request.payload if isinstance(request.payload, Fault) else request.payload[0]
 
         def extend(items: list[maps.Item]) -> None:
@@ -212,7 +175,7 @@ class Farm(Executor):
 
         with self._lock:
             self._require_open()
-            key = self._name(request._replace(name=f"map({request.name})"), None)
+            key = self._naming.key(f"map({request.name})")
             mapping = maps.Mapping(Kind(CHUNK, request.options), key, code, salt or None)
             engine.coordinator.mappings.append(mapping)
             engine.post(lambda: mapping.open(engine.ledger))
@@ -325,40 +288,12 @@ class Farm(Executor):
         self._signals.close()
         atexit.unregister(self._at_exit)
 
-    def _failure(self) -> BaseException | None:
-        """What stopped the farm, or else the failures that nobody retrieved."""
-        engine = self._engine
-        if isinstance(engine.error, FarmStopped):
-            return FarmStopped(
-                f"The farm {engine.error}, with work left.{' Run it again to resume.' * bool(self._salt)}"
-            )
-        if engine.error is not None:
-            return engine.error
-        unseen = [task for task in engine.ledger.failures if not task.troubled().retrieved]
-        faults = [(str(t), t.trouble.fault, t.trouble.host) for t in unseen if t.trouble and t.trouble.fault]
-        count = len(faults)
-        for mapping in engine.coordinator.mappings:
-            if mapping.first_failure and not mapping.retrieved:
-                faults.append((f"{mapping.key}[{mapping.first_failure[0]}]", mapping.first_failure[1], ""))
-                count += mapping.failed
-        others = [error for task, error in engine.unreadable if not task.troubled().retrieved]
-        others += engine.coordinator.directory.errors + engine.late_errors
-        if not faults:
-            return others[0] if others else None
-        lines = [f"  {brief(name)} {fault.message}" for name, fault, _ in faults[:10]] + [f"  {e}" for e in others[:5]]
-        skipped = f", and {engine.ledger.counts['skipped']:,} skipped" * bool(engine.ledger.counts["skipped"])
-        failure = TaskFailed(
-            "\n".join([f"{counted(count, 'task')} failed with nobody retrieving the failure{skipped}:", *lines])
-        )
-        failure.__cause__ = packing.exception_for(*faults[0])
-        return failure
-
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None and not isinstance(error, Exception):  # Ctrl-C, SIGTERM or sys.exit
             self._stop(error)
             return
         self.shutdown()
-        if error is None and (failure := self._failure()):
+        if error is None and (failure := failure_of(self._engine, bool(self._naming.salt))):
             raise failure
 
     def _at_exit(self) -> None:
@@ -366,7 +301,7 @@ class Farm(Executor):
             if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
                 self._stop(KeyboardInterrupt())
             self.shutdown()
-            if failure := self._failure():
+            if failure := failure_of(self._engine, bool(self._naming.salt)):
                 print(f"mpirun_kit: {failure}", file=sys.stderr)
 
 

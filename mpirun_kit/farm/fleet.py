@@ -72,10 +72,9 @@ class Fleet:
         """Why the agents can no longer be reached, if so."""
         if self._channel is not None and self._channel.closed:
             return "the connection to them closed"
-        ended = self._execution is not None and self._execution.returncode is not None
-        if ended and not (self._channel and self._channel.pump()):
-            return str(self._execution and self._execution._failure(frozenset([0]))).replace("None", "they exited")
-        return ""
+        if self._execution is None or self._execution.returncode is None or (self._channel and self._channel.pump()):
+            return ""
+        return str(self._execution._failure(frozenset([0])) or "they exited")
 
     def send(self, node: int, messages: list[wire.Message]) -> None:
         if self._channel is not None and node in self._ranks:

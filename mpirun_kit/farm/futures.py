@@ -1,4 +1,4 @@
-"""The Future that stands for a task."""
+"""How a task's outcome reaches the caller: by its Future or, if nobody asks that, at the farm's end."""
 
 from __future__ import annotations
 
@@ -8,11 +8,12 @@ import threading
 from concurrent.futures import Future, InvalidStateError
 from typing import Any
 
-from mpirun_kit.errors import TaskFailed
+from mpirun_kit.errors import FarmStopped, TaskFailed
 from mpirun_kit.farm import packing
 from mpirun_kit.farm.engine import Engine
 from mpirun_kit.farm.graph import retrieve
 from mpirun_kit.farm.task import CANCELLED, Task
+from mpirun_kit.units import brief, counted
 
 
 class TaskFuture(packing.Handle, Future[Any]):
@@ -85,4 +86,30 @@ class TaskFuture(packing.Handle, Future[Any]):
             self.set_exception(error)
 
     def __repr__(self) -> str:
-        return f"<task {self._task}: {self._task.state}>"
+        return repr(self._task)
+
+
+def failure_of(engine: Engine, resumable: bool) -> BaseException | None:
+    """What stopped the farm, or else the failures that nobody retrieved."""
+    if isinstance(engine.error, FarmStopped):
+        return FarmStopped(f"The farm {engine.error}, with work left.{' Run it again to resume.' * resumable}")
+    if engine.error is not None:
+        return engine.error
+    unseen = [task for task in engine.ledger.failures if not task.troubled().retrieved]
+    faults = [(str(t), t.trouble.fault, t.trouble.host) for t in unseen if t.trouble and t.trouble.fault]
+    count = len(faults)
+    for mapping in engine.coordinator.mappings:
+        if mapping.first_failure and not mapping.retrieved:
+            faults.append((f"{mapping.key}[{mapping.first_failure[0]}]", mapping.first_failure[1], ""))
+            count += mapping.failed
+    others = [error for task, error in engine.unreadable if not task.troubled().retrieved]
+    others += engine.coordinator.directory.errors + engine.late_errors
+    if not faults:
+        return others[0] if others else None
+    lines = [f"  {brief(name)} {fault.message}" for name, fault, _ in faults[:10]] + [f"  {e}" for e in others[:5]]
+    skipped = f", and {engine.ledger.counts['skipped']:,} skipped" * bool(engine.ledger.counts["skipped"])
+    failure = TaskFailed(
+        "\n".join([f"{counted(count, 'task')} failed with nobody retrieving the failure{skipped}:", *lines])
+    )
+    failure.__cause__ = packing.exception_for(*faults[0])
+    return failure

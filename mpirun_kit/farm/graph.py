@@ -28,7 +28,7 @@ class Graph:
             else:
                 task.linked().waits += 1
                 task.linked().early = True
-                before.linked().dependants.append(task)
+                before.linked().dependants = _with(before.linked().dependants, task)
         if task.links is None:
             self._ready(task)
         elif not task.links.waits:
@@ -45,7 +45,7 @@ class Graph:
             task.linked().parent = parent
             if follows:
                 task.linked().waits += 1
-                links.follow_ons.append(task)
+                links.follow_ons = _with(links.follow_ons, task)
             self.add(task, after)
 
     def ended(self, task: Task) -> None:
@@ -72,7 +72,7 @@ class Graph:
     def _inherit(self, task: Task, other: Task) -> None:
         task.stamp = max(task.stamp, other.stamp)
         if not other.ok:
-            task.linked().causes.append(other)
+            task.linked().causes = _with(task.linked().causes, other)
 
     def _one_less(self, task: Task) -> None:
         task.linked().waits -= 1
@@ -86,8 +86,9 @@ class Graph:
         if links.causes and not task.kind.options.always:
             self._skip(task)
             return
-        retrieve(links.causes)
-        links.causes = []
+        if links.causes:
+            retrieve(links.causes)
+            links.causes = ()
         self._ready(task)
 
     def _settle(self, task: Task) -> None:
@@ -97,7 +98,7 @@ class Graph:
             links.forward = links.forward.source
         self._settled(task)
         dependants, parent = links.dependants, links.parent
-        links.dependants, links.inputs, links.parent = [], [], None
+        links.dependants, links.inputs, links.parent = (), (), None
         for dependant in dependants:
             if dependant.state == WAITING:
                 self._inherit(dependant, task)
@@ -115,14 +116,20 @@ class Graph:
         if not follows:
             links.children -= 1
         if not follows and not links.children:
-            follow_ons, links.follow_ons = links.follow_ons, []
+            follow_ons, links.follow_ons = links.follow_ons, ()
             causes, stamp = list(links.causes), parent.stamp
             if follow_ons and all(task.kind.options.always for task in follow_ons):
-                links.causes = []  # the follow-ons answer for what failed
+                links.causes = ()  # the follow-ons answer for what failed
             for task in follow_ons:
                 task.stamp = max(task.stamp, stamp)
-                task.linked().causes += causes
+                task.linked().causes = [*task.linked().causes, *causes]
                 self._one_less(task)
+
+
+def _with(tasks: Sequence[Task], task: Task) -> list[Task]:
+    grown = tasks if isinstance(tasks, list) else []
+    grown.append(task)
+    return grown
 
 
 def retrieve(tasks: Iterable[Task]) -> None:

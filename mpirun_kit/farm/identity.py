@@ -56,7 +56,7 @@ def difference(old: str, new: str) -> str:
     return next((why for why, before, now in parts if before != now), "it changed")
 
 
-def _imported(value: Any) -> bool:
+def imported(value: Any) -> bool:
     """Whether a function or class travels by name."""
     found = None if value.__module__ == "__main__" else sys.modules.get(value.__module__ or "")
     for name in value.__qualname__.split("."):
@@ -64,8 +64,12 @@ def _imported(value: Any) -> bool:
     return found is value
 
 
-def _names(code: types.CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)))
+@functools.lru_cache(maxsize=256)
+def global_names(code: types.CodeType) -> frozenset[str]:
+    """Every name that the code may look up among its globals, and some more."""
+    return frozenset(code.co_names).union(
+        *(global_names(inner) for inner in code.co_consts if isinstance(inner, types.CodeType))
+    )
 
 
 class _Describer:
@@ -105,7 +109,7 @@ class _Describer:
         if isinstance(value, types.ModuleType):
             return value.__name__
         if isinstance(value, (type, types.FunctionType)):
-            return [value.__module__, value.__qualname__, b"" if _imported(value) else self._definition(value)]
+            return [value.__module__, value.__qualname__, b"" if imported(value) else self._definition(value)]
         if kind in (classmethod, staticmethod, property):
             return describe(value.fget if kind is property else value.__func__)
         if hasattr(kind, "_identity"):  # a task's handle
@@ -122,5 +126,5 @@ class _Describer:
             plain = {k: v for k, v in members.items() if not hasattr(v, "__get__") or isinstance(v, _METHODS)}
             generated = ("__repr__", "__replace__", "__annotate_func__")
             return self.describe((value.__bases__, {k: v for k, v in plain.items() if k not in generated}))
-        used = _names(value.__code__) & value.__globals__.keys() if value.__module__ == "__main__" else ()
+        used = global_names(value.__code__) & value.__globals__.keys() if value.__module__ == "__main__" else ()
         return self.body(value) + self.describe({name: value.__globals__[name] for name in used})

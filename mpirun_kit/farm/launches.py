@@ -10,9 +10,8 @@ from typing import Any, cast
 from mpirun_kit.errors import InvalidRunArgument, MPITooManyRanks, NestedLaunch
 from mpirun_kit.expr.runner import Runner, Stage
 from mpirun_kit.farm import protocol
-from mpirun_kit.farm.coordinator import Pools
 from mpirun_kit.farm.scheduler import Shape, fit
-from mpirun_kit.farm.task import Kind, Task
+from mpirun_kit.farm.task import Kind, Pools, Task
 from mpirun_kit.farm.territory import Territory
 from mpirun_kit.launch import planner
 from mpirun_kit.launch.allocation import Host

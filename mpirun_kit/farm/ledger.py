@@ -9,28 +9,18 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from hashlib import blake2b
-from typing import Any, NamedTuple
+from typing import Any
 
 from mpirun_kit.errors import MpirunKitError
 from mpirun_kit.farm import identity, requests
 from mpirun_kit.farm.graph import Graph, first_cause
-from mpirun_kit.farm.protocol import CALL, Fault, Options
+from mpirun_kit.farm.protocol import CALL, LAUNCH, Fault, Options
 from mpirun_kit.farm.state import records
 from mpirun_kit.farm.state.journal import Journal
-from mpirun_kit.farm.task import CANCELLED, DONE, FAILED, NOW, READY, SKIPPED, Kind, Task
+from mpirun_kit.farm.task import CANCELLED, DONE, FAILED, NOW, READY, SKIPPED, Kind, Links, Place, Task
 from mpirun_kit.units import brief
 
 NONE, ZERO = pickle.dumps(None, 5), pickle.dumps(0, 5)
-
-
-class Place(NamedTuple):
-    """Where and when an attempt ran."""
-
-    end: float
-    start: float = 0
-    node: str = ""
-    slot: int = 0
-    places: dict[str, list[int]] | None = None
 
 
 class Listener:
@@ -132,22 +122,25 @@ class Ledger:
         self._graph.ended(task)
 
     def _adopt(self, parent: Task, forward: int | None, entries: list[tuple[Any, ...]]) -> None:
-        family: list[tuple[Task, list[Task], bool]] = []
+        family: list[tuple[Task, Sequence[Task], bool]] = []
+        last: tuple[str, dict[str, Any], Kind] | None = None
         for number, (kind, name, payload, options, links, inputs, follows, key) in enumerate(entries):
             if kind == "refused":
                 kind, payload = CALL, Fault(*payload)
             elif kind == CALL:
                 payload = requests.intern(payload[0]), payload[1]
             try:
-                shared = self._kind_of(kind, payload, Options(**options))
+                if last is None or kind == LAUNCH or last[:2] != (kind, options):
+                    last = kind, options, self._kind_of(kind, payload, Options(**options))
+                shared = last[2]
             except MpirunKitError as error:
                 shared, payload = Kind(kind, Options()), requests.refusal(error)
             # A digest of the path keeps keys short however deep the tree is.
             path = f"{parent.key}/{number if key is None else repr(key)}".encode(errors="backslashreplace")
             short = blake2b(path, digest_size=12).hexdigest()
             task = Task(shared, payload, short, key or f"{brief(name)}#{short[:6]}")
-            after = [family[index][0] for index in links]
-            task.linked().inputs = after[:inputs]
+            after = tuple([family[index][0] for index in links]) if links else ()
+            task.links = Links(inputs=after[:inputs])
             self._enter(task, after, parent.id, follows)
             family.append((task, after, follows))
         if forward is not None:

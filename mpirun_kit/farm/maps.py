@@ -13,10 +13,10 @@ from typing import Any
 
 from mpirun_kit.errors import FarmError
 from mpirun_kit.farm import identity, packing
-from mpirun_kit.farm.ledger import Ledger, Place, evidence
+from mpirun_kit.farm.ledger import Ledger, evidence
 from mpirun_kit.farm.protocol import Fault
 from mpirun_kit.farm.state import records
-from mpirun_kit.farm.task import DONE, FAILED, READY, Kind, Task
+from mpirun_kit.farm.task import DONE, FAILED, READY, Kind, Place, Task
 
 MAX_CHUNK = 1024  # well within the 4 kB that a worker's tickets pipe always holds
 MAX_CHUNK_BYTES = 1 << 20

@@ -9,12 +9,13 @@ import sys
 import threading
 import traceback
 from collections.abc import Sequence
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 
 from mpirun_kit.errors import CommandTimeout, ExitStatusException, JobHung, TaskFailed, TaskSkipped
-from mpirun_kit.farm.identity import ATOMS
+from mpirun_kit.farm.identity import ATOMS, global_names, imported
 from mpirun_kit.farm.protocol import Fault
 from mpirun_kit.units import brief
 
@@ -47,9 +48,36 @@ def pack_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> t
     found = _local.found = {}
     try:
         dump = pickle.dumps if not kwargs and plain(args) else cloudpickle.dumps
-        return cloudpickle.dumps(function, 5), dump((args, kwargs), 5), [handle for _, handle in found.values()]
+        return _pack_function(function), dump((args, kwargs), 5), [handle for _, handle in found.values()]
     finally:
         _local.found = None
+
+
+def _pack_function(function: Any) -> bytes:
+    """Pickling is slow, so the pickle of a function that holds nothing mutable is reused until a name is rebound."""
+    if type(function) is FunctionType and not (function.__closure__ or function.__dict__ or function.__kwdefaults__):
+        scope = function.__globals__
+        used = [scope[name] for name in global_names(function.__code__) if name in scope]
+        values = (*(function.__defaults__ or ()), *used)
+        if all(type(value) in ATOMS or value is function or _by_name(value) for value in values):
+            return _fixed_function(function, function.__code__, values, tuple(map(id, values)), len(sys.modules))
+    return bytes(cloudpickle.dumps(function, 5))
+
+
+def _by_name(value: Any) -> bool:
+    """Whether it is a module, or a member of one, that a worker imports for itself."""
+    if type(value) is ModuleType:
+        return sys.modules.get(value.__name__) is value and not cloudpickle.list_registry_pickle_by_value()
+    return (
+        type(value) in (FunctionType, BuiltinFunctionType)
+        and imported(value)
+        and _by_name(sys.modules[value.__module__])
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _fixed_function(function: FunctionType, *unchanged: object) -> bytes:
+    return bytes(cloudpickle.dumps(function, 5))
 
 
 def set_inputs(inputs: Sequence[tuple[str, bytes | Fault]]) -> None:

@@ -5,10 +5,9 @@ from __future__ import annotations
 import time
 from collections.abc import Collection
 
-from mpirun_kit.farm.coordinator import HERE, Attempt, Coordinator
-from mpirun_kit.farm.ledger import Place
+from mpirun_kit.farm.coordinator import Coordinator
 from mpirun_kit.farm.protocol import ACTOR, CALL, CHUNK, SHELL, Fault
-from mpirun_kit.farm.task import READY, Task
+from mpirun_kit.farm.task import READY, Attempt, Place, Task
 
 _YOUNGEST_STRAGGLER = 1.0
 
@@ -17,10 +16,10 @@ def lose_node(coordinator: Coordinator, node: int) -> None:
     """One node has stopped answering, and the others go on."""
     coordinator.scheduler.drop(node)
     lost = []
-    for number, attempt in list(coordinator.attempts.items()):
+    for number, attempt in [(n, a) for n, a in coordinator.attempts.items() if a.claims[0][0] == node or a.claims[1:]]:
         if any(claim[0] == node for claim in attempt.claims):
             if attempt.pools and attempt.place and not attempt.doubt:
-                coordinator.kill(number)  # its other nodes stay reserved until the launch has gone
+                coordinator.tell(number, "kill")  # its other nodes stay reserved until the launch has gone
             else:
                 lost.append(coordinator.close(number))
     _requeue(coordinator, lost, {node})
@@ -109,7 +108,10 @@ def speculate(coordinator: Coordinator, now: float) -> None:
 
 
 def pass_on_pauses(coordinator: Coordinator) -> None:
-    for number, attempt in coordinator.attempts.items():
-        if (watch := attempt.task.kind.watch) is not None and attempt.place and watch.paused != attempt.paused:
-            attempt.paused = watch.paused
-            coordinator.outbox[HERE if attempt.pools else attempt.claims[0][0]].append(("pause", number, watch.paused))
+    for watch, (paused, numbers) in list(coordinator.watched.items()):
+        if not numbers:
+            del coordinator.watched[watch]
+        elif watch.paused != paused:
+            coordinator.watched[watch] = not paused, numbers
+            for number in numbers:
+                coordinator.tell(number, "pause", not paused)

@@ -1,17 +1,22 @@
-"""A task, as the coordinator holds it."""
+"""A task and its attempts, as the coordinator holds them."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from msgspec import Struct
 
 from mpirun_kit.farm.protocol import Fault, Options
-from mpirun_kit.farm.scheduler import SMALL, Shape
+from mpirun_kit.farm.scheduler import SMALL, Claims, Shape
 
 if TYPE_CHECKING:
     from mpirun_kit.process.watch import Watch
 
 WAITING, READY, DONE, FAILED, SKIPPED, CANCELLED = "waiting", "ready", "done", "failed", "skipped", "cancelled"
 NOW = 1 << 62  # the stamp of work done in this run, which is later than any record
+
+Pools = dict[int, tuple[int, list[int], list[int]]]  # for each node: its slots in all, and the CPUs and GPUs set aside
 
 
 class Sink(Protocol):
@@ -33,77 +38,51 @@ class Kind:
         self.shape = shape or (SMALL if (options.cpus, options.gpus) == (1, 0) else Shape(options.cpus, options.gpus))
 
 
-class Links:
-    """A task's place in a graph. Plain tasks have none, to save memory."""
+class Links(Struct, eq=False):
+    """A task's place in a graph. To save memory, plain tasks have none, and no empty list is made."""
 
-    __slots__ = (
-        "causes",
-        "children",
-        "dependants",
-        "early",
-        "follow_ons",
-        "forward",
-        "inputs",
-        "open",
-        "parent",
-        "waits",
-    )
-
-    def __init__(self) -> None:
-        self.waits = 0  # tasks before it that have not settled
-        self.early = False  # it had to wait for one, so it goes ahead of work that has not begun
-        self.inputs: list[Task] = []  # those whose results are its arguments
-        self.dependants: list[Task] = []
-        self.causes: list[Task] = []  # tasks before or below it that did not succeed
-        self.parent: Task | None = None
-        self.children = self.open = 0  # unsettled children; those and follow-ons
-        self.follow_ons: list[Task] = []
-        self.forward: Task | None = None  # the task whose result it returned as its own
+    waits: int = 0  # tasks before it that have not settled
+    early: bool = False  # it had to wait for one, so it goes ahead of work that has not begun
+    inputs: Sequence[Task] = ()  # those whose results are its arguments
+    dependants: Sequence[Task] = ()
+    causes: Sequence[Task] = ()  # tasks before or below it that did not succeed
+    parent: Task | None = None
+    children: int = 0  # that have not settled
+    open: int = 0  # those and follow-ons
+    follow_ons: Sequence[Task] = ()
+    forward: Task | None = None  # the task whose result it returned as its own
 
 
-class Trouble:
+class Trouble(Struct, eq=False):
     """What has gone wrong with a task. Most have none."""
 
-    __slots__ = ("copies", "fault", "host", "retrieved", "strikes", "tries")
+    tries: int = 0
+    strikes: int = 0
+    copies: int = 0
+    fault: Fault | None = None
+    host: str = ""
+    retrieved: bool = False
 
-    def __init__(self) -> None:
-        self.tries = self.strikes = self.copies = 0
-        self.fault: Fault | None = None
-        self.host = ""
-        self.retrieved = False
 
-
-class Task:
+class Task(Struct, eq=False):
     """``key`` is its identity across runs. ``stamp`` is the journal position of the newest work that it rests on."""
 
-    __slots__ = (
-        "attempts",
-        "digest",
-        "id",
-        "key",
-        "kind",
-        "line",
-        "links",
-        "name",
-        "order",
-        "payload",
-        "settled",
-        "sink",
-        "stamp",
-        "state",
-        "trouble",
-        "value",
-    )
-
-    def __init__(self, kind: Kind, payload: Any, key: str, name: str, digest: str = "", line: int = 0) -> None:
-        self.kind, self.payload, self.key, self.name, self.digest, self.line = kind, payload, key, name, digest, line
-        self.id = self.order = self.stamp = 0
-        self.state, self.settled = WAITING, False
-        self.attempts: tuple[int, ...] = ()
-        self.value: bytes | None = None
-        self.sink: Sink | None = None
-        self.links: Links | None = None
-        self.trouble: Trouble | None = None
+    kind: Kind
+    payload: Any
+    key: str
+    name: str
+    digest: str = ""
+    line: int = 0
+    id: int = 0
+    order: int = 0
+    stamp: int = 0
+    state: str = WAITING
+    settled: bool = False
+    attempts: tuple[int, ...] = ()
+    value: bytes | None = None
+    sink: Sink | None = None
+    links: Links | None = None
+    trouble: Trouble | None = None
 
     def linked(self) -> Links:
         if self.links is None:
@@ -125,5 +104,27 @@ class Task:
         """The task that holds this one's result."""
         return self.links.forward if self.links and self.links.forward else self
 
+    def __repr__(self) -> str:
+        return f"<task {self}: {self.state}>"
+
     def __str__(self) -> str:
         return f"{self.kind.file}:{self.line}" if self.line else self.name
+
+
+class Place(NamedTuple):
+    """Where and when an attempt ran."""
+
+    end: float
+    start: float = 0
+    node: str = ""
+    slot: int = 0
+    places: dict[str, list[int]] | None = None
+
+
+class Attempt(Struct, eq=False):
+    task: Task
+    claims: Claims
+    place: Place | None = None  # once it is known to have started
+    pools: Pools | None = None  # of an MPI task: the slots that each node has set aside
+    doubt: tuple[set[int], Place, Fault] | None = None  # a failure that may be a dead node's doing
+    verdict: str = "progressing"

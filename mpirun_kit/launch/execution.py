@@ -211,7 +211,8 @@ class Execution:
     def _finish(self) -> int:
         if self._thread is None:
             self._collect()
-        self._done.wait(None if self._thread else 0)
+        else:
+            self._done.wait()
         assert self.returncode is not None
         return self.returncode
 

@@ -45,7 +45,8 @@ def explain(plan: Plan) -> str:
         settings.append((f"ulimit -s {limit}", f"the site {plan.site}"))
     lines += ["", "Environment", *table(settings)] if settings else []
     for path, text in itertools.islice(plan.files.items(), _MAX_ROWS):
-        lines += ["", f"File {path}", *table([(row,) for row in text.splitlines()])]
+        rows = [(row, len(list(same))) for row, same in itertools.groupby(text.splitlines())]
+        lines += ["", f"File {path}", *table([(row + f"  ({count} times)" * (count > 1),) for row, count in rows])]
     if notes := [*details.notes, *plan.warnings]:
         lines += ["", "Notes", *(f"  {note}" for note in notes)]
     return "\n".join(lines)

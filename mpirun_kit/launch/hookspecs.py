@@ -23,7 +23,7 @@ hookimpl = pluggy.HookimplMarker("mpirun_kit")
 class Event:
     """Something that happened to ``subject``, a command or task.
 
-    ``kind`` is start, exit, verdict, retry, failed, skipped, rerun, relaunch, node_lost or stopped.
+    ``kind`` is start, exit, verdict, log, retry, failed, skipped, rerun, relaunch, node_lost or stopped.
     """
 
     kind: str

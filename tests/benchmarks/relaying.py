@@ -9,7 +9,7 @@ from mpirun_kit.farm.loop import Loop
 from mpirun_kit.farm.protocol import SHELL, Options
 
 FRAMES, IN_FLIGHT = 200_000, 500
-FRAME = wire.encode([("run", 1, SHELL, "./post.sh 2026122500 member001 f00001", Options())])
+FRAME = wire.encode([("run", 1, SHELL, "./post.sh 2026122500 member001 f00001", tuple(Options()))])
 
 
 def coordinate(sock):

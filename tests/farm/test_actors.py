@@ -100,7 +100,7 @@ def test_an_exception_reaches_the_asker_or_else_the_caller():
 
 
 def test_a_dead_actor_fails_those_who_wait():
-    with pytest.raises(ActorError, match="may be lost|may not have been"), Farm() as farm:
+    with pytest.raises(ActorError, match=r"may be lost|may not have been"), Farm() as farm:
         keeper = farm.spawn(Keeper, mailbox=4)
         fatal = keeper.ask(lambda _: (time.sleep(0.3), os._exit(3)))
         with pytest.raises(ActorError, match="is dead: it exited with status 3"):

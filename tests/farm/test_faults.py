@@ -146,7 +146,7 @@ def test_post_processing_cut_off_by_the_scheduler(any_mpi, lab):
 
 
 def test_the_time_limit_is_learnt_from_slurm(kit, lab):
-    code = "import os, time; from mpirun_kit.farm.deadline import stop_time; print(stop_time('slurm', os.environ) - time.time())"
+    code = "from mpirun_kit.farm.deadline import *; import os; print(stop_time('slurm', os.environ) - time.time())"
     assert 240 < float(kit.script(code, via=lab.salloc("-N1", "--time=5")).stdout) <= 271
 
 

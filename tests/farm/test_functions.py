@@ -242,7 +242,8 @@ SWEEP = """
     from mpirun_kit.farm import Farm, current
     for round in range(2):
         with Farm(shared=bytes(20_000_000)) as farm:
-            places = set(farm.map(lambda _: (__import__("time").sleep(0.05), os.uname().nodename, os.getppid())[1:], range(60)))
+            place = lambda _: (__import__("time").sleep(0.05), os.uname().nodename, os.getppid())[1:]
+            places = set(farm.map(place, range(60)))
             print(len({host for host, _ in places}), len(places), farm.submit(lambda: len(current().shared)).result())
 """
 
@@ -275,6 +276,7 @@ def test_an_interrupt_stops_everything(kit, number, code):
 
 
 @pytest.mark.parametrize("how", ["submit", "map"])
+@pytest.mark.filterwarnings("ignore:Oversubscribed")
 def test_speculation_reruns_a_straggler_a_bounded_number_of_times(how):
     def slow_at_first(_):
         mark("try")
@@ -303,3 +305,21 @@ def test_the_first_result_wins_and_the_straggler_is_stopped():
     with Farm(slots=2, speculate=True) as farm:
         assert farm.submit(stuck_once).result(100) is False
     assert_nothing_left(0.5)
+
+
+def test_a_function_takes_its_globals_as_they_are_at_each_submit(kit):
+    script = """
+        import math
+        from mpirun_kit.farm import Farm
+        def read(): return repr((VALUE, math.floor(1.5)))
+        with Farm(slots=1) as farm:
+            futures = []
+            for VALUE in (1, 1, True, 0.0, -0.0):
+                futures.append(farm.submit(read))
+            VALUE = []
+            for _ in range(2):
+                VALUE.append(0)
+                futures.append(farm.submit(read))
+            print(*(future.result()[1:-4] for future in futures), sep=";")
+    """
+    assert kit.script(script).stdout == "1;1;True;0.0;-0.0;[0];[0, 0]\n"

@@ -70,7 +70,7 @@ def test_a_retried_or_resumed_parent_never_duplicates_its_children():
         current().add_follow_on(note, "last")
         assert Path("ran").read_text().count("parent") > 1
 
-    with pytest.raises(TaskFailed, match="1 task failed.*1 skipped"), Farm(state="state") as farm:
+    with pytest.raises(TaskFailed, match=r"1 task failed.*1 skipped"), Farm(state="state") as farm:
         farm.add(parent, retries=1)
     Path("mended").touch()
     with Farm(state="state") as farm:
@@ -162,9 +162,11 @@ MEMBERS = """
     with Farm(slots=2) as farm:
         for name, ranks in (("a", 1), ("b", 1), ("c", 2)):
             os.mkdir(name)
-            meet = "touch ../{0}.up; until [ -e ../a.up -a -e ../b.up ]; do sleep 0.02; done; exec \\"$@\\"".format(name)
-            farm.add(mpirun(mpi("sh")["-c", meet, "sh", sys.executable, sys.argv[1]].cd(name).env(REPORTS=".") * ranks) >= f"{name}.log")
-        print(farm.add(mpi("./absent")).exception().returncode, type(farm.add(mpi("sleep")[300], timeout=1).exception()).__name__)
+            meet = f'touch ../{name}.up; until [ -e ../a.up -a -e ../b.up ]; do sleep 0.02; done; exec "$@"'
+            rank = mpi("sh")["-c", meet, "sh", sys.executable, sys.argv[1]].cd(name).env(REPORTS=".")
+            farm.add(mpirun(rank * ranks) >= f"{name}.log")
+        absent = farm.add(mpi("./absent")).exception()
+        print(absent.returncode, type(farm.add(mpi("sleep")[300], timeout=1).exception()).__name__)
     a, b, c = (json.load(open(f"{name}/0.json")) for name in "abc")
     print(a["size"], c["size"], set(a["mask"]) & set(b["mask"]))
 """
@@ -193,7 +195,8 @@ ENSEMBLE = """
         assert len(good) >= 18
         return len(good)
 
-    START = '[ $SLURM_PROCID = 0 ] && echo $0 >> ../started; case $0 in 3) exit 5;; 6) [ -e again ] || { sleep 1; touch again; exit 5; };; esac; '
+    START = '[ $SLURM_PROCID = 0 ] && echo $0 >> ../started; '
+    START += 'case $0 in 3) exit 5;; 6) [ -e again ] || { sleep 1; touch again; exit 5; };; esac; '
     START += '[ $0 -lt 10 -o -e ../go ] || sleep 300; exec $1'
     with Farm(state="state") as farm:
         posts = []

@@ -76,7 +76,8 @@ def test_alone(kit, words, env, status, out):
 
 def test_abort_interrupts_the_other_ranks(any_mpi):
     Path("cmds").write_text(
-        "trap 'touch interrupted; exit 99' INT; touch up; sleep 300\nuntil [ -e up ]; do sleep 0.02; done; exit 4\ntouch ran\n"
+        "trap 'touch interrupted; exit 99' INT; touch up; sleep 300\n"
+        "until [ -e up ]; do sleep 0.02; done; exit 4\ntouch ran\n"
     )
     serial(any_mpi, "-a", "-m", "cmds", ranks=2, expect=4)
     assert (os.path.exists("interrupted"), os.path.exists("ran")) == (True, False)

@@ -64,7 +64,8 @@ def test_a_pbs_node_file():
 
 
 def test_the_local_machine_is_the_affinity_mask(kit):
-    code = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); from mpirun_kit.cli.main import main; main(['info'])"
+    code = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\n"
+    code += "from mpirun_kit.cli.main import main; main(['info'])"
     assert f"({os.uname().nodename}), 1 CPU," in kit.script(code).stdout
 
 

@@ -109,7 +109,7 @@ HARD += [
 
 
 def assert_words_arrive(install, via=(), **env):
-    """Each hard word alone, since one bad word would put a whole group in a script; then random mixtures; then 2,000."""
+    """Each hard word alone, since one bad word puts a whole group in a script; then random mixtures; then 2,000."""
     chance = random.Random(2)
 
     def word():

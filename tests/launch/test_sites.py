@@ -76,7 +76,8 @@ def test_one_setting_changes_the_binding(monkeypatch):
 
 def test_options_belong_to_one_launcher_and_can_be_removed():
     path = site(
-        "extends: ursa\nlaunchers:\n  slurm_srun: {add: [--mem=0], remove: [--hint=nomultithread, -K]}\n  openmpi: {add: [--mca btl self]}"
+        "extends: ursa\nlaunchers:\n  slurm_srun: {add: [--mem=0], remove: [--hint=nomultithread, -K]}\n"
+        "  openmpi: {add: [--mca btl self]}"
     )
     srun = plan(mpi("a"), site=path).argv
     assert {"--mem=0", "--distribution=block:block"} <= set(srun)
@@ -153,7 +154,8 @@ def test_the_stack_limit_and_variables_reach_programs_and_ranks(pals, monkeypatc
 
 
 def test_a_stack_limit_above_the_hard_one_is_reported(kit):
-    code = "import resource as r; r.setrlimit(r.RLIMIT_STACK, (8 << 20, 8 << 20)); from mpirun_kit import *; run(exe('true'))"
+    code = "import resource as r; r.setrlimit(r.RLIMIT_STACK, (8 << 20, 8 << 20))\n"
+    code += "from mpirun_kit import *; run(exe('true'))"
     assert (
         "above this job's hard limit (8192 KiB)" in kit.script(code, env={"MPIRUN_KIT_SITE": "orion"}, expect=1).stderr
     )

@@ -1,7 +1,8 @@
 """The real MPIs and the real Slurm that tests run on.
 
 MPIRUN_KIT_TEST_PYTHONS lists interpreters that have the kit and one MPI each, as name=path,name=path. Without it the
-running interpreter stands for whichever MPI it has. What is missing is a skip, or with MPIRUN_KIT_TEST_STRICT a failure.
+running interpreter stands for whichever MPI it has. What is missing is a skip, or with
+MPIRUN_KIT_TEST_STRICT a failure.
 """
 
 import contextlib
@@ -118,15 +119,8 @@ def _own_mpi():
     banner = (
         subprocess.run([mpiexec, "--version"], capture_output=True, text=True, timeout=60).stdout if mpiexec else ""
     )
-    return (
-        "mpich"
-        if "HYDRA" in banner
-        else "openmpi4"
-        if "OpenRTE" in banner
-        else "openmpi5"
-        if "Open MPI" in banner
-        else ""
-    )
+    signs = {"HYDRA": "mpich", "OpenRTE": "openmpi4", "Open MPI": "openmpi5"}
+    return next((name for sign, name in signs.items() if sign in banner), "")
 
 
 def install(name):
@@ -188,7 +182,8 @@ class Lab:
 
     def sbatch(self, install, command, *card, env=None):
         """Submit shell text. Its output goes to job.N.log, and its status to job.N.status."""
-        text = f"#!/bin/sh\ntrap : TERM\n{command}\necho $? > job.$SLURM_JOB_ID.tmp; mv job.$SLURM_JOB_ID.tmp job.$SLURM_JOB_ID.status\n"
+        text = f"#!/bin/sh\ntrap : TERM\n{command}\n"
+        text += "echo $? > job.$SLURM_JOB_ID.tmp; mv job.$SLURM_JOB_ID.tmp job.$SLURM_JOB_ID.status\n"
         words = ("sbatch", "--parsable", "--output=job.%j.log", *(card or ("-N3", "--exclusive", "--no-kill")))
         return install.run(*words, via=self.login, input=text, env=env).stdout.strip()
 

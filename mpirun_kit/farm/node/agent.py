@@ -70,7 +70,7 @@ class Agent:
         for kind, *rest in messages:
             if kind == "run":
                 job = Job(*rest)
-                self._queue.append(job) if job.options.cpus else self._queue.appendleft(job)
+                (self._queue.append if job.options.cpus else self._queue.appendleft)(job)
             else:
                 getattr(self, f"_on_{kind}")(*rest)
         self._advance()
@@ -138,7 +138,10 @@ class Agent:
         self._closing = True
         self._queue.clear()
         for job in list(self._running.values()):
-            self.release(job, None) if not job.pid else job.stop(self, _KILLED, signal.Signals(first))
+            if job.pid:
+                job.stop(self, _KILLED, signal.Signals(first))
+            else:
+                self.release(job, None)
         delay = tree.GRACE * (2 if first == signal.SIGINT else 1)
         self.loop.later(delay, self._kill_all)
 

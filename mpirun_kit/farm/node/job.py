@@ -41,8 +41,8 @@ class Job:
         "watcher",
     )
 
-    def __init__(self, attempt: int, kind: str, payload: Any, options: Options) -> None:
-        self.attempt, self.kind, self.payload, self.options = attempt, kind, payload, options
+    def __init__(self, attempt: int, kind: str, payload: Any, options: tuple[Any, ...]) -> None:
+        self.attempt, self.kind, self.payload, self.options = attempt, kind, payload, Options._make(options)
         self.cpus: list[int] = []
         self.gpus: list[int] = []
         self.start, self.pid, self.tail, self.token = 0.0, 0, b"", ""
