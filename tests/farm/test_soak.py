@@ -1,0 +1,55 @@
+"""On demand: MPIRUN_KIT_TEST_SOAK=600 pytest -s tests/farm/test_soak.py"""
+
+import collections
+import contextlib
+import json
+import os
+import random
+import statistics
+import time
+
+import psutil
+import pytest
+from support.machines import SUPPORT, assert_nothing_left, lines_of, processes_here
+
+from mpirun_kit.farm import status
+
+SECONDS = float(os.environ.get("MPIRUN_KIT_TEST_SOAK", 0))
+
+
+def kill_one(chance):
+    """An agent, or a command or rank. Return which it was."""
+    kind, sign = chance.choice([("agent", "node.relay"), ("task", ">> ran"), ("task", ">> ran")])
+    with contextlib.suppress(psutil.Error, IndexError):
+        lines = [(process, process.cmdline()) for process in processes_here()]
+        chance.choice([p for p, words in lines if words[1:2] == ["-c"] and words[2].count(sign) == 1]).kill()
+        return kind
+    return "nothing"
+
+
+@pytest.mark.skipif(not SECONDS, reason="it runs on demand, with MPIRUN_KIT_TEST_SOAK=600")
+@pytest.mark.timeout(SECONDS + 300)
+def test_mixed_work_with_random_kills(any_mpi, lab):
+    chance, kills, end = random.Random(1), collections.Counter(), time.monotonic() + SECONDS
+    with (
+        open("rounds", "w") as out,
+        any_mpi.start(any_mpi.python, SUPPORT / "soak.py", SECONDS, via=lab.salloc(), stdout=out) as farm,
+    ):
+        while time.monotonic() < end and farm.poll() is None:
+            time.sleep(chance.uniform(1, 9))
+            kills[kill_one(chance)] += 1
+        assert farm.wait(200) == 0
+    assert_nothing_left()
+    rounds, counts = [json.loads(line) for line in lines_of("rounds")], status("state")
+    assert kills["agent"] and kills["task"]
+    assert len(set(lines_of("ran"))) == 22 * len(rounds)
+    assert (counts["done"], counts["failed"], counts["pending"]) == (295 * len(rounds), 0, 0)
+    assert not [name for name in os.listdir() if name.startswith(".mpirun_kit")]
+    quarter = len(rounds) // 4
+    early, late = (
+        {name: statistics.median(each[name] for each in part) for name in rounds[0]}
+        for part in (rounds[quarter : 2 * quarter], rounds[-quarter:])
+    )
+    print(f"\n{counts['done']:,} tasks in {len(rounds)} rounds, kills {dict(kills)}\nearly {early}\nlate  {late}")
+    assert all(late[name] <= early[name] for name in ("descriptors", "threads", "children", "files"))
+    assert late["bytes"] - early["bytes"] < 1000 * counts["done"] / 2 + (2 << 20)  # a task's key is kept

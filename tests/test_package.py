@@ -1,0 +1,77 @@
+"""What is installed, and what imports what."""
+
+import ast
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from support.machines import ROOT, THIS, execute, needs
+
+LAYERS = ["expr", "process", "launch", "farm", "cli"]
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def ours(folder):
+    found = [(path.name, name.split(".")) for path in folder.rglob("*.py") for name in imports(path)]
+    found = {(file, parts[1]) for file, parts in found if parts[0] == "mpirun_kit" and parts[1:]}
+    assert found
+    return found
+
+
+@pytest.mark.parametrize("layer", LAYERS[:-1])
+def test_imports_run_one_way(layer):
+    above = LAYERS[LAYERS.index(layer) + 1 :]
+    assert [pair for pair in ours(ROOT / "mpirun_kit" / layer) if pair[1] in above] == []
+
+
+def test_built_in_plugins_use_only_what_others_can():
+    assert {part for _, part in ours(ROOT / "plugins")} == {"plugin"}
+
+
+@pytest.mark.parametrize(
+    ("module", "absent"),
+    [
+        ("mpirun_kit", "mpi4py yaml pluggy msgspec cloudpickle psutil tqdm"),
+        ("mpirun_kit.farm.node.relay, mpirun_kit.farm.node.workers", "mpi4py yaml pluggy"),
+        ("mpirun_kit.farm.node.worker", "mpi4py yaml pluggy"),
+        ("mpirun_kit.farm.executor", "mpi4py.MPI"),
+    ],
+)
+def test_what_an_import_loads(kit, module, absent):
+    loaded = kit.script(f"import sys, {module}; print(*sys.modules)").stdout.split()
+    assert set(absent.split()) & set(loaded) == set()
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_runs_the_example(any_mpi, source):
+    Path("clone").mkdir()
+    for name in ("mpirun_kit", "plugins", "site_configs"):
+        shutil.copytree(ROOT / name, f"clone/{name}", symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, "clone")
+    pip, offline = (THIS.python, "-m", "pip"), ("--no-deps", "--no-index", "--no-build-isolation")
+    if source == "wheel":
+        execute([*pip, "wheel", *offline, "./clone"])
+        [requirement] = Path().glob("*.whl")
+    else:
+        needs("git")
+        commit = "git init && git add . && git -c user.name=test -c user.email=test@example.invalid commit -m test"
+        execute(["sh", "-c", commit], cwd="clone")
+        requirement = f"git+file://{os.getcwd()}/clone"
+    execute([*pip, "install", *offline, "--target", "installed", requirement])
+    shutil.rmtree("clone")
+    assert [name for name in sorted(os.listdir("installed")) if "dist-info" not in name] == ["bin", "mpirun_kit"]
+    assert Path("installed/mpirun_kit/farm/state/report.css").exists()
+    env = {"PYTHONPATH": os.path.abspath("installed")}
+    code = "import mpirun_kit as kit; print(kit.plan(kit.mpi('atm'), site='hera').explain())"
+    assert f"{env['PYTHONPATH']}/mpirun_kit/site_configs/hera.yaml" in any_mpi.script(code, env=env).stdout
+    assert "rank 4 of 5: ocn" in any_mpi.run(any_mpi.python, ROOT / "docs/examples/coupled.py", env=env).stdout
