@@ -15,7 +15,7 @@ from mpirun_kit.farm.directory import Address, Directory
 from mpirun_kit.farm.ledger import Ledger, Listener
 from mpirun_kit.farm.maps import Mapping, Result
 from mpirun_kit.farm.protocol import ACTOR, CALL, CHUNK, HOLD, LAUNCH, SHELL, Fault, Options
-from mpirun_kit.farm.scheduler import Scheduler
+from mpirun_kit.farm.scheduler import Scheduler, early
 from mpirun_kit.farm.state import records
 from mpirun_kit.farm.state.journal import Journal
 from mpirun_kit.farm.task import READY, Attempt, Kind, Place, Pools, Task
@@ -68,7 +68,7 @@ class Coordinator:
         shape, strikes = task.kind.shape, task.trouble.strikes if task.trouble else 0
         if strikes > 1 and not shape.groups:
             shape = shape._replace(alone=strikes - 1)
-        self.scheduler.push(task, shape._replace(early=True) if task.links and task.links.early else shape, again)
+        self.scheduler.push(task, early(shape) if task.links and task.links.early else shape, again)
 
     def nodes_up(self, names: dict[int, str], sizes: dict[int, tuple[int, int]]) -> None:
         self.names = names
@@ -101,9 +101,7 @@ class Coordinator:
             if kind.kind == ACTOR:
                 scheduler.resize(claims, -1)
             payload = task.payload if kind.kind == SHELL else _payload(task)
-            outbox[claims[0][0]].append(
-                ("run", number, kind.kind, payload, tuple(kind.options))
-            )  # which pickles faster
+            outbox[claims[0][0]].append(("run", number, kind.kind, payload, kind.plain_options))
         for node, count in scheduler.recalls():
             outbox[node].append(("recall", count))
 

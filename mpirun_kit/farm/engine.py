@@ -118,6 +118,8 @@ class Engine:
             self._enter(self._initial)
             self.loop.later(TICK, self._tick)
             while self._step():
+                if pause := self._agents.pause:
+                    time.sleep(pause)
                 self.loop.step(TICK)
         except BaseException as error:
             self.error = error
@@ -227,6 +229,7 @@ class Engine:
         for task in self.ledger.open.values():
             if task.sink is not None:
                 task.sink.abandoned(error)
+            task.sink = task.links = task.payload = None
         for mapping in self.coordinator.mappings:
             mapping.abandon(CancelledError() if mapping.cancelled and not self.error else error)
         if self.caller is not None:

@@ -21,6 +21,7 @@ from mpirun_kit.process import tree
 
 _PROBE_TIMEOUT = 20.0
 _PROBES_AT_ONCE = 32
+_MANY, _PAUSE_A_NODE, _LONGEST_PAUSE = 16, 1e-4, 0.01
 
 
 class Fleet:
@@ -75,6 +76,13 @@ class Fleet:
         if self._execution is None or self._execution.returncode is None or (self._channel and self._channel.pump()):
             return ""
         return str(self._execution._failure(frozenset([0])) or "they exited")
+
+    @property
+    def pause(self) -> float:
+        """Seconds to let reports gather, so that many nodes cost a few large writes and not many small ones."""
+        if self._channel is None or self._channel.strained or len(self.nodes) < _MANY:
+            return 0
+        return min(len(self.nodes) * _PAUSE_A_NODE, _LONGEST_PAUSE)
 
     def send(self, node: int, messages: list[wire.Message]) -> None:
         if self._channel is not None and node in self._ranks:

@@ -41,10 +41,10 @@ class Graph:
         links.children += 1 + sum(not follows for _, _, follows in family)
         stamp = parent.stamp  # it rises as children settle
         for task, after, follows in family:
-            task.stamp = stamp
-            task.linked().parent = parent
+            own = task.linked()
+            task.stamp, own.parent = stamp, parent
             if follows:
-                task.linked().waits += 1
+                own.waits += 1
                 links.follow_ons = _with(links.follow_ons, task)
             self.add(task, after)
 

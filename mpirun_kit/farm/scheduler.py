@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
@@ -29,6 +30,11 @@ class Shape(NamedTuple):
 
 SMALL = Shape()
 _QUEUED_AHEAD = (Shape(early=True), SMALL)
+
+
+@functools.lru_cache(maxsize=256)
+def early(shape: Shape) -> Shape:
+    return shape._replace(early=True)
 
 
 class Ordered(Protocol):

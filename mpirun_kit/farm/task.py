@@ -1,4 +1,8 @@
-"""A task and its attempts, as the coordinator holds them."""
+"""A task and its attempts, as the coordinator holds them.
+
+The garbage collector would walk a million of them again and again, so they are hidden from it. A task's cycles (through
+its sink, parent and dependants) must therefore be broken when it settles, or when the farm ends before it has.
+"""
 
 from __future__ import annotations
 
@@ -30,15 +34,16 @@ class Sink(Protocol):
 class Kind:
     """What many tasks have in common."""
 
-    __slots__ = ("file", "kind", "options", "shape", "watch")
+    __slots__ = ("file", "kind", "options", "plain_options", "shape", "watch")
 
     def __init__(self, kind: str, options: Options, shape: Shape | None = None, file: str = "") -> None:
         self.kind, self.options, self.file = kind, options, file
+        self.plain_options = tuple(options)  # which pickles faster
         self.watch: Watch | None = None  # the caller's, to pause the agents' copies and hear their verdicts
         self.shape = shape or (SMALL if (options.cpus, options.gpus) == (1, 0) else Shape(options.cpus, options.gpus))
 
 
-class Links(Struct, eq=False):
+class Links(Struct, eq=False, gc=False):
     """A task's place in a graph. To save memory, plain tasks have none, and no empty list is made."""
 
     waits: int = 0  # tasks before it that have not settled
@@ -64,7 +69,7 @@ class Trouble(Struct, eq=False):
     retrieved: bool = False
 
 
-class Task(Struct, eq=False):
+class Task(Struct, eq=False, gc=False):
     """``key`` is its identity across runs. ``stamp`` is the journal position of the newest work that it rests on."""
 
     kind: Kind
@@ -121,7 +126,7 @@ class Place(NamedTuple):
     places: dict[str, list[int]] | None = None
 
 
-class Attempt(Struct, eq=False):
+class Attempt(Struct, eq=False, gc=False):
     task: Task
     claims: Claims
     place: Place | None = None  # once it is known to have started

@@ -75,6 +75,10 @@ class Upkeep:
         if self._fleet is not None and node in self.quiet:
             self._fleet.send(node, messages)
 
+    @property
+    def pause(self) -> float:
+        return 0 if self._fleet is None else self._fleet.pause
+
     def flush(self) -> None:
         if self._fleet is not None:
             self._fleet.flush()

@@ -34,13 +34,18 @@ class Channel:
     ) -> None:
         self._loop, self._socket, self._on_frame, self._on_close = loop, sock, on_frame, on_close
         self._incoming, self._outgoing = bytearray(), bytearray()
-        self._writing = self.closed = False
+        self._writing = self._full = self.closed = False
         sock.setblocking(False)
         loop.watch(sock.fileno(), self.pump)
 
     @property
     def backlog(self) -> int:
         return len(self._outgoing)
+
+    @property
+    def strained(self) -> bool:
+        """Whether the socket, in either direction, is what limits the flow."""
+        return self._writing or self._full
 
     def queue(self, node: int, payload: bytes) -> None:
         self._outgoing += HEADER.pack(node, len(payload))
@@ -79,7 +84,7 @@ class Channel:
         if not data and not self.closed:
             self.close()
             self._on_close()
-        buffer = self._incoming
+        buffer, self._full = self._incoming, len(data) >= 1 << 16
         buffer += data
         while len(buffer) >= HEADER.size and not self.closed:
             node, size = HEADER.unpack_from(buffer)

@@ -151,7 +151,7 @@ class Cluster:
             self.charge(lambda: (engine.loop.step(0), engine._step()))
             while self.loop.step(0) and not self.channel.backlog:
                 pass
-            step, charged = max(self.spent - charged, LATENCY), self.spent
+            step, charged = max(self.spent - charged + engine._agents.pause, LATENCY), self.spent
             if (window or self.busy > slots / 2) and engine.coordinator.scheduler.waiting:
                 used, window = used + step * self.busy, window + step
             until = self.now + step

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 BEAT = 1.0
 PART, WHOLE, END, GOODBYE = 1, 2, 3, 4  # tags: some of a frame, the rest of it, the farm's end, the script's
 _PIECE = 1 << 24
-_QUIET_POLL = 0.008
+_QUIET_POLL = 0.02
 
 
 class Peers:

@@ -92,23 +92,22 @@ class Journal:
         self.flush()
 
     def _replay(self, reader: records.Reader) -> None:
-        stored = self.stored
-        tasks: dict[int, tuple[str, str] | str] = {}
+        stored, resumed = self.stored, False
+        tasks: dict[int, Add] = {}
         for position, record in enumerate(reader, 1):
             kind = type(record)
             if kind is Add:
-                tasks[record.id] = (record.key, record.digest) if record.digest else record.key
+                tasks[record.id] = record
+            elif kind is End and record.state == "done":
+                if (task := tasks.pop(record.id, None)) is not None:
+                    stored[task.key] = position, task.digest, record.value, record.family
+            elif kind is Start or kind is End:
+                if resumed and (kind is Start or record.start) and (task := tasks.get(record.id)) is not None:
+                    stored.pop(task.key, None)  # it ran again, and may have overwritten what it had made
+            elif kind is Items and record.id in tasks:
+                self.stored_items.setdefault(tasks[record.id].key, []).append(record)
             elif kind is Run:
-                tasks = {}
-            elif (kind is End or kind is Start or kind is Items) and (task := tasks.get(record.id)) is not None:
-                key, digest = (task, "") if isinstance(task, str) else task
-                if kind is Items:
-                    self.stored_items.setdefault(key, []).append(record)
-                elif kind is End and record.state == "done":
-                    stored[key] = position, digest, record.value, record.family
-                    del tasks[record.id]
-                elif kind is Start or record.start:  # it ran again, and may have overwritten what it had made
-                    stored.pop(key, None)
+                tasks, resumed = {}, bool(stored)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

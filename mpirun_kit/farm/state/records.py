@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -128,6 +129,7 @@ class Close(Record):
 
 Any_ = Journal | Run | Nodes | Add | Reuse | More | Start | End | Items | Output | Note | Close
 _decoder = msgspec.json.Decoder(Any_)
+_DAMAGE = (msgspec.DecodeError, UnicodeError, RecursionError)
 HEADER = msgspec.json.encode(Journal(FORMAT_VERSION)) + b"\n"
 
 
@@ -139,19 +141,21 @@ class Reader:
         self.whole = 0
 
     def __iter__(self) -> Iterator[Any]:
+        return itertools.chain.from_iterable(self._blocks())
+
+    def _blocks(self) -> Iterator[list[Any]]:
         try:
             with open(self.path, "rb") as file:
                 first = file.readline(1000)
                 if not first.endswith(b"\n") and HEADER.startswith(first.rstrip(b"\0")):
                     return
                 self._check_version(first)
-                self.whole, number = len(first), 1
-                while lines := file.readlines(1 << 20):
-                    torn = not lines[-1].endswith(b"\n") and lines.pop()
-                    yield from self._decode(lines, number)
-                    self.whole += sum(map(len, lines))
-                    number += len(lines)
-                    if torn:  # in a live journal, the rest of that line may follow
+                self.whole = len(first)
+                while block := file.read(1 << 18) + file.readline():
+                    lines = block[: block.rfind(b"\n") + 1]
+                    yield self._decode(lines)
+                    self.whole += len(lines)
+                    if len(lines) < len(block):  # in a live journal, the rest of that line may follow
                         return
         except OSError as error:
             raise StateError(f"Cannot read {self.path}: {error.strerror}. Is that a farm's state folder?") from None
@@ -170,15 +174,21 @@ class Reader:
                 "Upgrade mpirun_kit, or name another state folder."
             )
 
-    def _decode(self, lines: list[bytes], before: int) -> list[Any]:
-        records = []
+    def _decode(self, lines: bytes) -> list[Any]:
         try:
-            for number, line in enumerate(lines, before + 1):  # noqa: B007
-                if not line.isspace():
-                    records.append(_decoder.decode(line))
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            return _decoder.decode_lines(lines)
+        except _DAMAGE as error:
             raise StateError(
-                f"{self.path}, line {number} is damaged: {error}. Nothing was changed. Restore the file, or delete "
+                f"{self.path}, {self._first_damage() or error}. Nothing was changed. Restore the file, or delete "
                 "that line, and the work that it recorded will be done again."
             ) from None
-        return records
+
+    def _first_damage(self) -> str:
+        with open(self.path, "rb") as file:
+            for number, line in enumerate(file, 1):
+                try:
+                    if number > 1 and not line.isspace():
+                        _decoder.decode(line)
+                except _DAMAGE as error:
+                    return f"line {number} is damaged: {error}"
+        return ""
