@@ -165,13 +165,14 @@ class Cluster:
 
 def main(shape, count, mean, deaths, nodes=1000):
     count, resumed = int(count), os.path.exists("state")
-    before, began = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
-    cluster = Cluster(int(nodes), float(mean))
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     if shape == "lines":
         commands = [f"./post.sh 2026122500 member{number % 80:03} f{number // 80:05}" for number in range(count)]
         tasks = tasks_of([CommandFile("cmdfile", numbers=list(range(1, count + 1)), commands=commands)], Options())
     else:
         tasks = [Task(Kind(CALL, Options()), (b"", pickle.dumps(((count,), {}))), "root", "root")]
+    began = time.perf_counter()
+    cluster = Cluster(int(nodes), float(mean))
     cluster.charge(cluster.engine._enter, tasks)
     for _ in range(int(deaths)):
         cluster.later(cluster.chance.uniform(0.1, 1) * cluster.mean, cluster.kill_one)
