@@ -7,7 +7,6 @@ import signal
 import subprocess
 from pathlib import Path
 
-import psutil
 import pytest
 from support.machines import assert_nothing_left, install, lines_of, processes_here, until
 
@@ -39,13 +38,13 @@ def assert_each_ran(count, once):
 
 
 def agents(host=None):
-    found = [p for p in processes_here() if "node.relay" in " ".join(p.cmdline()[2:3]) and p.cmdline()[1] == "-c"]
+    found = [p for p in processes_here() if "node.relay" in " ".join(p.words[2:3]) and p.words[1] == "-c"]
     return [p for p in found if host in (None, p.environ().get("SLURMD_NODENAME"))]
 
 
-def coordinator():
-    [found] = [p for p in processes_here() if p.cmdline()[1:2] and p.cmdline()[1].endswith("/mpirun-kit")]
-    return found
+def copies():
+    """The processes of the mpirun-kit command."""
+    return [p for p in processes_here() if "".join(p.words[1:2]).endswith("/mpirun-kit")]
 
 
 def notes(kind):
@@ -97,7 +96,8 @@ def test_sigkill_of_the_coordinator_under_srun_from_the_login_host(any_mpi, lab)
     write_lines(20, 8)
     with any_mpi.start(any_mpi.tool("mpirun-kit"), *FARM, "-j", 6, via=lab.salloc()):
         wait_for(8, 6)
-        coordinator().kill()
+        [coordinator] = copies()
+        coordinator.kill()
         assert_nothing_left()
     Path("go").touch()
     any_mpi.cli(*FARM, via=lab.salloc("-N2", "--exclusive"))
@@ -184,8 +184,7 @@ def test_under_a_launcher_sigterm_records_and_resumes(mpi_install):
     words = (mpi_install.tool("mpiexec"), "-n", 3, mpi_install.tool("mpirun-kit"), *FARM)
     with mpi_install.start(*words) as launcher:
         wait_for(4, 3)
-        ranks = [p for p in psutil.Process(launcher.pid).children(recursive=True) if "/mpirun-kit" in p.cmdline()[1]]
-        ranks[-1].send_signal(signal.SIGTERM)
+        copies()[-1].send_signal(signal.SIGTERM)
         assert launcher.wait(60) == 75
     Path("go").touch()
     mpi_install.run(*words)

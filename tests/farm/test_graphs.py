@@ -1,11 +1,13 @@
 """Dependencies, growing trees, resources, and MPI jobs as tasks."""
 
+import gc
 import itertools
 import os
 import random
 import subprocess
 import sys
 import time
+import weakref
 from pathlib import Path
 
 import pytest
@@ -117,7 +119,7 @@ def test_follow_ons_start_in_full_waves(shape, slots, cpus):
         with Farm(slots=slots) as farm:
             farm.add(visit, TREES[shape], True)
     finally:
-        daemons = [process for process in processes_here() if process.cmdline() == ["sleep", "300"]]
+        daemons = [process for process in processes_here() if process.words == ["sleep", "300"]]
         for daemon in daemons:
             daemon.kill()
     events = lines_of("events")
@@ -217,7 +219,7 @@ def test_an_ensemble_is_killed_half_way_and_resumed(any_mpi, lab):
     command = f"{any_mpi.python} script.py {any_mpi.compiled()}"
     job = lab.sbatch(any_mpi, command)
     until(lambda: len(lines_of("posted")) >= 6 and "12" in lines_of("started"), 150)
-    next(p for p in processes_here() if p.cmdline()[1:2] == ["script.py"]).kill()
+    next(p for p in processes_here() if p.words[1:2] == ["script.py"]).kill()
     assert lab.outcome(job)[0] == 137
     assert_nothing_left()
     records = list(map(json.loads, lines_of("state/journal.jsonl")))
@@ -236,3 +238,14 @@ def test_an_ensemble_is_killed_half_way_and_resumed(any_mpi, lab):
     ]
     for (one, its), (other, theirs) in itertools.combinations(zip(ends, slots, strict=True), 2):
         assert not its & theirs or one["end"] <= other["start"] or other["end"] <= one["start"]
+
+
+def test_a_farm_that_is_stopped_with_open_tasks_can_be_collected():
+    farm = Farm(slots=1)
+    first = farm.add(time.sleep, 300)
+    second = weakref.ref(farm.add(abs, first))
+    with pytest.raises(KeyboardInterrupt), farm:
+        raise KeyboardInterrupt
+    del farm, first
+    gc.collect()
+    assert second() is None

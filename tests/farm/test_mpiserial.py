@@ -32,6 +32,12 @@ def test_by_rank_and_on_every_rank(any_mpi):
     serial(any_mpi, "-m", "absent", ranks=2, expect=2)
 
 
+def test_enough_copies_for_their_reports_to_be_gathered(any_mpi):
+    Path("cmds").write_text("".join(f"echo {n} >> ran\n" for n in range(200)))
+    serial(any_mpi, "-m", "cmds", ranks=16)
+    assert sorted(map(int, lines_of("ran"))) == list(range(200))
+
+
 def test_under_srun(mpi_install, lab):
     Path("cmds").write_text("hostname\n" * 3)
     pmi = "pmi2" if mpi_install.launcher == "hydra" else "pmix"

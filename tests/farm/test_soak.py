@@ -21,8 +21,7 @@ def kill_one(chance):
     """An agent, or a command or rank. Return which it was."""
     kind, sign = chance.choice([("agent", "node.relay"), ("task", ">> ran"), ("task", ">> ran")])
     with contextlib.suppress(psutil.Error, IndexError):
-        lines = [(process, process.cmdline()) for process in processes_here()]
-        chance.choice([p for p, words in lines if words[1:2] == ["-c"] and words[2].count(sign) == 1]).kill()
+        chance.choice([p for p in processes_here() if p.words[1:2] == ["-c"] and p.words[2].count(sign) == 1]).kill()
         return kind
     return "nothing"
 

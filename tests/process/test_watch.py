@@ -166,7 +166,7 @@ def test_every_node_reports(kit, lab):
     Path("script.py").write_text(textwrap.dedent(REMOTE))
     job = lab.sbatch(kit, f"{kit.python} script.py")
     heard("but CPU on n3 at")
-    [reporter] = [p for p in processes_here() if "reporter" in "".join(p.cmdline()[2:3]) and p.cmdline()[-2] == "2"]
+    [reporter] = [p for p in processes_here() if "reporter" in "".join(p.words[2:3]) and p.words[-2] == "2"]
     reporter.suspend()
     heard("the report from n3 is stale")
     assert lines_of("verdicts")[-1].startswith("unknown")
@@ -197,7 +197,7 @@ def test_watched_functions_and_mpi_tasks(own_plugins, any_mpi, monkeypatch):
     class Listener:
         @hookimpl
         def mpirun_kit_event(self, event):
-            heard.append(event.kind)
+            heard.append((event.kind, event.message.partition(":")[0]))
 
     register(Listener())
     watch, probed = (
@@ -208,7 +208,7 @@ def test_watched_functions_and_mpi_tasks(own_plugins, any_mpi, monkeypatch):
         hung = [farm.add(time.sleep, 300, watch=watch), farm.add(mpi("sleep")[300], watch=watch)]
         assert all(isinstance(future.exception(), JobHung) for future in hung)
         assert farm.add(time.sleep, 2, watch=probed).result() is None
-    assert (watch.snapshot().bad, heard.count("verdict")) == (2, 2)
+    assert (watch.snapshot().bad, heard.count(("verdict", "hung"))) == (2, 2)
 
 
 @pytest.fixture

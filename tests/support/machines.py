@@ -207,17 +207,18 @@ def until(condition, timeout=60, explain=str):
 
 
 def processes_here(folder=None):
-    """Living processes, other than this one, whose directory is the test's."""
+    """Living processes, other than this one, whose directory is the test's. Each keeps its ``words`` once it ends."""
     folder, found = str(folder or os.getcwd()), []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
             if process.pid != os.getpid() and (process.cwd() + "/").startswith(folder + "/"):
+                process.words = process.cmdline()
                 found += [] if process.status() == psutil.STATUS_ZOMBIE else [process]
     return found
 
 
 def assert_nothing_left(timeout=30):
-    until(lambda: not processes_here(), timeout, lambda: str([p.cmdline() for p in processes_here()]))
+    until(lambda: not processes_here(), timeout, lambda: str([p.words for p in processes_here()]))
 
 
 def lines_of(path):
