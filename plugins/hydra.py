@@ -23,7 +23,7 @@ class Hydra(Launcher):
             line.option("-prepend-rank", why="label_io")
         if scheduler != "local" or layout.allocation.imagined:
             hosts = [f"{name}:{ranks}" for name, ranks in line.host_names()]
-            if len(hosts) <= _MAX_INLINE_HOSTS:
+            if len(hosts) <= _MAX_INLINE_HOSTS and not intel:  # Intel's -hosts ignores the counts
                 line.option("-hosts", ",".join(hosts), why="the ranks on each node", kind="fixed")
             else:
                 listing = line.file("hosts", "\n".join([*hosts, ""]))
