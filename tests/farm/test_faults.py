@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -189,3 +190,24 @@ def test_under_a_launcher_sigterm_records_and_resumes(mpi_install):
     Path("go").touch()
     mpi_install.run(*words)
     assert_each_ran(10, once=10)
+
+
+def test_a_script_that_outlives_its_child_at_the_end_of_a_job_is_not_done(kit, lab):
+    """The order in which Slurm may signal: a line's child first, and the agent once the line has exited 0."""
+    Path("cmds").write_text("sleep 300; rm -f scratch\n")
+    with kit.start(kit.tool("mpirun-kit"), *FARM, via=lab.salloc("-N1")) as farm:
+        wait_for(0, 1)
+        time.sleep(1.5)  # for the longest doubt
+        [child], [agent], [coordinator] = (
+            [p for p in processes_here() if p.words == ["sleep", "300"]],
+            agents(),
+            copies(),
+        )
+        line = child.parent()
+        child.terminate()
+        until(lambda: not line.is_running())
+        time.sleep(0.03)
+        agent.terminate()
+        coordinator.terminate()
+        assert farm.wait(60) == 75
+    assert status("state")["done"] == 0

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from mpirun_kit.farm.node.workers import Pool
 
 GATHER = 0.015  # seconds that reports may wait for company
+_LONGEST_DOUBT, _SHORTEST_DOUBT = 0.3, 0.01
 _KILLED = Fault("killed", "was interrupted")
 _MARK = tree.MARK.encode()
 
@@ -56,6 +57,8 @@ class Agent:
         self._running: dict[int, Job] = {}
         self._unannounced: list[Job] = []
         self._children: set[int] = set()
+        self._doubted: dict[int, wire.Message] = {}
+        self._in_job = not as_caller and any(map(os.environ.get, ("SLURM_JOB_ID", "PBS_JOBID")))
         self._free_cpus: list[int] = []
         self._free_gpus: list[int] = []
         self._table: list[list[int]] | None = None
@@ -137,6 +140,8 @@ class Agent:
         """Start nothing more, and stop what runs. Idle workers still get their teardown, for as long as the grace."""
         self._closing = True
         self._queue.clear()
+        while self._doubted:
+            self._report_end((*self._doubted.popitem()[1][:5], _KILLED, None, None))
         for job in list(self._running.values()):
             if job.pid:
                 job.stop(self, _KILLED, signal.Signals(first))
@@ -233,7 +238,18 @@ class Agent:
         threading.Thread(target=work, daemon=True).start()
 
     def finish(self, job: Job, fault: Fault | None, value: bytes | None = None, family: bytes | None = None) -> None:
-        self.release(job, ("ended", job.attempt, job.cpus, job.start, time.time(), fault, value, family))
+        """A scheduler ends a job by signalling its processes one by one, and a script whose child went first may still
+        exit 0. So there a command's success counts only if the agent lives a little longer. Its slot is free at once.
+        """
+        end = time.time()
+        report = "ended", job.attempt, job.cpus, job.start, end, fault, value, family
+        doubt = min((end - job.start) / 5, _LONGEST_DOUBT)
+        if fault is None and self._in_job and job.kind == SHELL and doubt > _SHORTEST_DOUBT:
+            self._doubted[job.attempt] = report
+            self.loop.later(doubt, lambda: self._report_end(self._doubted.pop(job.attempt, None)))
+            self.release(job, None)
+        else:
+            self.release(job, report)
 
     def release(self, job: Job, report: wire.Message | None) -> None:
         if self._running.pop(job.attempt, None) is None:
@@ -243,10 +259,13 @@ class Agent:
             heapq.heappush(self._free_cpus, slot)
         for slot in job.gpus:
             heapq.heappush(self._free_gpus, slot)
+        self._report_end(report)
+        self._advance()
+
+    def _report_end(self, report: wire.Message | None) -> None:
         if report is not None:
             self._ends += 1
             self.tell(report, urgent=self._ends >= len(self._queue))  # so that the queue is refilled in time
-        self._advance()
 
     def tell(self, message: wire.Message, size: int = 0, urgent: bool = False) -> None:
         self._outbox.append(message)
@@ -289,7 +308,7 @@ class Agent:
 
     @property
     def busy(self) -> bool:
-        return bool(self._running or self._children)
+        return bool(self._running or self._children or self._doubted)
 
     @property
     def finished(self) -> bool:

@@ -93,7 +93,8 @@ def replay(folder: str, run: int | None = None) -> History:
 
 def _apply(history: History, row: Row, record: records.Record, earlier: dict[str, Row]) -> None:
     if isinstance(record, End):
-        history.running.pop((record.node, record.slot), None)
+        if (start := history.running.get(place := (record.node, record.slot))) and start.id == record.id:
+            del history.running[place]  # the slot's next task may have started before this end was recorded
         record.value = record.family = None
         row.attempts = (*row.attempts, record)
         if record.state not in ("retry", "interrupted"):
