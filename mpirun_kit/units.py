@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import operator
 import re
 import signal
@@ -22,8 +23,8 @@ def seconds(value: float | str, what: str) -> float:
             result = float(clock[1]) * 3600 + float(clock[2]) * 60 + float(clock[3])
         elif scaled := re.fullmatch(r"(\d+\.?\d*|\.\d+) ?(ms|[smhd]?)", text):
             result = float(scaled[1]) * _UNITS[scaled[2]]
-    elif isinstance(value, (int, float)) and not isinstance(value, bool):
-        result = value
+    elif isinstance(value, numbers.Real) and not isinstance(value, bool):
+        result = float(value)
     if not 0 < result <= _LONGEST:
         raise InvalidValue(
             f"{what}: {value!r} is not a duration above zero and within a year. Give seconds, 10m, 2h or HH:MM:SS."

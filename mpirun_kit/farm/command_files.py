@@ -8,22 +8,25 @@ import sys
 from dataclasses import dataclass, field
 
 from mpirun_kit.errors import InvalidValue, warn
+from mpirun_kit.units import brief
 
 MAX_LINES = 10_000_000
 MAX_LINE = 500_000  # characters; with the environment it must fit the kernel's limit on a command
 
 _RANK_NUMBER = re.compile(r"[0-9]+[ \t]+(?=\S)")
-_SHEBANG = re.compile(r"#! ?(?:/usr/bin/env +)?(\S*\b(?:bash|ksh|zsh))\b")
+_SHEBANG = re.compile(r"#! ?(?:/usr/bin/env +(?:-S +)?)?(\S*\b(?:ba|da|k|z|)sh[\d.]*)(?!\S)((?:\s+-*\w+)*)")
+_SETS_UP = re.compile(r"(?:(?:cd|export|set|module|ulimit)[ \t][^;&|<>`(]*|[A-Za-z_]\w*=[^\s;&|<>`(]*)$")
 
 
 @dataclass
 class CommandFile:
-    """Each command with its line number. ``shell`` is what a ``#!`` line asks for."""
+    """Each command with its line number. ``shell`` is what a ``#!`` line asks for, with its options."""
 
     name: str
     shell: str = "/bin/sh"
     numbers: list[int] = field(default_factory=list)
     commands: list[str] = field(default_factory=list)
+    sets_up: bool = False  # it has a line that only changes its own shell
 
 
 def read(path: str | os.PathLike[str]) -> CommandFile:
@@ -55,7 +58,11 @@ def _take(file: CommandFile, number: int, line: str) -> None:
     if problem:
         raise InvalidValue(f"{file.name}, line {number} {problem}.")
     if number == 1 and (shebang := _SHEBANG.match(text)):
-        file.shell = shebang[1]
+        file.shell = shebang[1] + shebang[2]
+    elif number == 1 and text.startswith("#!"):
+        warn(
+            f"{file.name}, line 1: {brief(text, 80)} is not followed, and lines run in /bin/sh. Name bash, ksh or zsh."
+        )
     if text[:1].isdigit() and (rank := _RANK_NUMBER.match(text)):
         text = text[rank.end() :]
     bare = text.rstrip(" \t")
@@ -63,5 +70,11 @@ def _take(file: CommandFile, number: int, line: str) -> None:
         continued = (len(bare) - len(bare.rstrip("\\"))) % 2
         if continued and bare == text:
             warn(f"{file.name}, line {number} ends with a backslash, but each line is a command of its own.")
+        if not file.sets_up and _SETS_UP.match(bare):
+            file.sets_up = True
+            warn(
+                f"{file.name}, line {number}: {brief(bare, 80)} has no effect on other lines, since each has a shell "
+                "of its own. Put it in front of the lines that need it, or in the job's script."
+            )
         file.numbers.append(number)
         file.commands.append(text if continued else bare)

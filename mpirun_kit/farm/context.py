@@ -57,8 +57,8 @@ class Current:
     def _add(self, work: Any, args: tuple[Any, ...], options: dict[str, Any], follows: bool) -> Child:
         if (family := self._family) is None:
             raise FarmError("Only a task from add() or submit() can add tasks; map() items, setup and actors cannot.")
-        key = options.pop("key", None)
-        if key is not None and any(entry[7] == str(key) for entry in family):
+        key = requests.own_key(options.pop("key", None))
+        if key is not None and any(entry[7] == key for entry in family):
             raise InvalidRunArgument(f"This task has already added one with key={key!r}. Keys must differ.")
         request = requests.make(work, args, self._sizes, **options)
         numbers = []
@@ -73,7 +73,7 @@ class Current:
         payload = tuple(request.payload) if refused else request.payload
         links = numbers, len(request.inputs), follows
         kind = "refused" if refused else request.kind
-        family.append((kind, request.name, payload, request.options._asdict(), *links, key and str(key)))
+        family.append((kind, request.name, payload, request.options._asdict(), *links, key))
         return child
 
 

@@ -80,6 +80,7 @@ class Farm(Executor):
         self._actors: set[str] = set()
         self._post: Post | None = None
         self._shut = False
+        self._environment = requests.Environment()
         self._pid = os.getpid()
         self._signals = contextlib.ExitStack()
         self._signals.enter_context(
@@ -103,7 +104,7 @@ class Farm(Executor):
         """
         request = requests.make(work, args, self._sizes, watch=watch, **options)
         kwargs = {name: value for name, value in options.items() if name not in requests.KEYWORDS}
-        return self._enter(request, (work, args, kwargs), None if key is None else str(key), watch)
+        return self._enter(request, (work, args, kwargs), requests.own_key(key), watch)
 
     def _enter(self, request: requests.Request, call: Call, key: str | None, watch: Watch | None) -> TaskFuture:
         engine, payload = self._engine, request.payload
@@ -123,7 +124,7 @@ class Farm(Executor):
         future = TaskFuture(engine)
         with self._lock:
             self._require_open()
-            name = self._naming.key(request.name, key)
+            name = self._naming.key(request.stem or request.name, key)
             future._task = task = Task(
                 kind, payload, name, name if key or request.kind == CALL else brief(request.name), digest
             )
@@ -135,7 +136,11 @@ class Farm(Executor):
             future.abandoned(engine.error or ShutDown("The farm has been shut down."))
         return future
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("a Farm cannot go to its own tasks. Inside one, use current().add_child()")
+
     def _require_open(self) -> None:
+        self._environment.check()
         if self._engine.error is not None:
             raise self._engine.error
         if self._shut:
@@ -161,7 +166,9 @@ class Farm(Executor):
         request, engine = requests.call(fn, (), {}, Options(cwd=os.getcwd())), self._engine
         if request.inputs:
             raise InvalidRunArgument("map() cannot wait for other tasks. Use add(), or give it their results.")
-        salt = self._naming.salt and identity.digest((identity.function_digest(fn), self._naming.salt))
+        salt = self._naming.salt and identity.digest(
+            (identity.function_digest(fn), self._naming.salt, *self._naming.moved(request))
+        )
         code = request.payload if isinstance(request.payload, Fault) else request.payload[0]
 
         def extend(items: list[maps.Item]) -> None:

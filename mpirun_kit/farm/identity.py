@@ -6,6 +6,7 @@ import copyreg
 import functools
 import marshal
 import os
+import re
 import sys
 import types
 from hashlib import blake2b
@@ -14,6 +15,8 @@ from typing import Any
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _WHY = ("its code changed", "its arguments changed", "the shared data or setup changed")
 _METHODS = (types.FunctionType, classmethod, staticmethod, property)
+_MACHINERY = re.compile(r"_.*_|_abc_impl")  # what Python itself keeps in a class
+CACHED = type(functools.cache(abs))
 
 
 def digest(value: Any, salt: bytes = b"") -> bytes:
@@ -112,6 +115,8 @@ class _Describer:
             return [value.__module__, value.__qualname__, b"" if imported(value) else self._definition(value)]
         if kind in (classmethod, staticmethod, property):
             return describe(value.fget if kind is property else value.__func__)
+        if kind is CACHED and not imported(value):
+            return describe(value.__wrapped__)
         if hasattr(kind, "_identity"):  # a task's handle
             return value._identity()
         reduced: Any = copyreg.dispatch_table[kind](value) if kind in copyreg.dispatch_table else value.__reduce_ex__(4)
@@ -122,9 +127,10 @@ class _Describer:
     def _definition(self, value: type | types.FunctionType) -> bytes:
         """What travels with a function or class that cannot be imported."""
         if isinstance(value, type):
-            members = {k: v for k, v in vars(value).items() if isinstance(v, _METHODS) or not k.startswith("_")}
+            members = {k: v for k, v in vars(value).items() if isinstance(v, _METHODS) or not _MACHINERY.fullmatch(k)}
             plain = {k: v for k, v in members.items() if not hasattr(v, "__get__") or isinstance(v, _METHODS)}
             generated = ("__repr__", "__replace__", "__annotate_func__")
             return self.describe((value.__bases__, {k: v for k, v in plain.items() if k not in generated}))
         used = global_names(value.__code__) & value.__globals__.keys() if value.__module__ == "__main__" else ()
-        return self.body(value) + self.describe({name: value.__globals__[name] for name in used})
+        attributes = self.describe(vars(value)) if vars(value) else b""
+        return self.body(value) + self.describe({name: value.__globals__[name] for name in used}) + attributes

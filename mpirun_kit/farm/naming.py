@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import os
 from collections.abc import Sequence
 from hashlib import blake2b
 from typing import Any
@@ -24,6 +25,12 @@ class Naming:
         self._calls: collections.Counter[str] = collections.Counter()
         self._keys: set[str] = set()
         self._codes: dict[bytes, str] = {}
+        self._home = os.getcwd()
+
+    def moved(self, request: Request) -> list[str]:
+        """The task's directory, if the script has left the one that it made the farm in."""
+        cwd = request.options.cwd
+        return [] if cwd is None or cwd == self._home else [os.path.relpath(cwd, self._home)]
 
     def key(self, name: str, own: str | None = None) -> str:
         if own is not None:
@@ -41,7 +48,7 @@ class Naming:
         if self.salt is None or isinstance(request.payload, Fault):
             return ""
         work, args, kwargs = call
-        keys = sorted(task.key for task in before) if before else []
+        keys = (sorted(task.key for task in before) if before else []) + self.moved(request)
         if request.kind != CALL:
             return f":{identity.digest((request.name, keys)).hex()}:"
         if vouched:

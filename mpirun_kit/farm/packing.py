@@ -15,7 +15,7 @@ from typing import Any
 import cloudpickle
 
 from mpirun_kit.errors import CommandTimeout, ExitStatusException, JobHung, TaskFailed, TaskSkipped
-from mpirun_kit.farm.identity import ATOMS, global_names, imported
+from mpirun_kit.farm.identity import ATOMS, CACHED, global_names, imported
 from mpirun_kit.farm.protocol import Fault
 from mpirun_kit.units import brief
 
@@ -31,12 +31,33 @@ class Handle:
     def __reduce__(self) -> tuple[Any, ...]:
         found: dict[int, tuple[int, Handle]] | None = getattr(_local, "found", None)
         if found is None:
-            raise pickle.PicklingError("a task's handle can only be an argument of another task, or returned by itself")
+            raise pickle.PicklingError(
+                "a task's handle can only be an argument of add() or submit(), or returned by itself"
+            )
         return _input, (found.setdefault(id(self), (len(found), self))[0],)
 
 
 def _input(index: int) -> Any:
     return _local.inputs[index]
+
+
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Also carries the script's cached functions, which would go by a name that no worker has."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is CACHED and not imported(value):
+            return _cached, (value.__wrapped__, value.cache_parameters())
+        return super().reducer_override(value)
+
+
+def _dumps(value: Any, protocol: int = 5, pickler: type[_Pickler] = _Pickler) -> bytes:
+    with io.BytesIO() as file:
+        pickler(file, protocol).dump(value)
+        return file.getvalue()
 
 
 def plain(values: Sequence[Any]) -> bool:
@@ -47,7 +68,7 @@ def pack_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> t
     """The function, its arguments, and the handles in either."""
     found = _local.found = {}
     try:
-        dump = pickle.dumps if not kwargs and plain(args) else cloudpickle.dumps
+        dump = pickle.dumps if not kwargs and plain(args) else _dumps
         return _pack_function(function), dump((args, kwargs), 5), [handle for _, handle in found.values()]
     finally:
         _local.found = None
@@ -61,7 +82,7 @@ def _pack_function(function: Any) -> bytes:
         values = (*(function.__defaults__ or ()), *used)
         if all(type(value) in ATOMS or value is function or _by_name(value) for value in values):
             return _fixed_function(function, function.__code__, values, tuple(map(id, values)), len(sys.modules))
-    return bytes(cloudpickle.dumps(function, 5))
+    return _dumps(function, 5)
 
 
 def _by_name(value: Any) -> bool:
@@ -77,7 +98,7 @@ def _by_name(value: Any) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _fixed_function(function: FunctionType, *unchanged: object) -> bytes:
-    return bytes(cloudpickle.dumps(function, 5))
+    return _dumps(function, 5)
 
 
 def set_inputs(inputs: Sequence[tuple[str, bytes | Fault]]) -> None:
@@ -91,7 +112,7 @@ def main_class(name: str, definition: bytes) -> Any:
     return found if isinstance(found, type) else pickle.loads(definition)
 
 
-class _ResultPickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _ResultPickler(_Pickler):
     """Makes a result's class the script's own, also in a later run of the script."""
 
     def reducer_override(self, value: Any) -> Any:
@@ -100,20 +121,18 @@ class _ResultPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-_definition = functools.lru_cache(maxsize=256)(cloudpickle.dumps)
+_definition = functools.lru_cache(maxsize=256)(_dumps)
 
 
 def pack_result(value: Any) -> bytes:
     if type(value) in ATOMS or (type(value) in (tuple, list) and plain(value)):
         return pickle.dumps(value, 5)
-    with io.BytesIO() as file:
-        _ResultPickler(file, 5).dump(value)
-        return file.getvalue()
+    return _dumps(value, 5, _ResultPickler)
 
 
 def pack_argument(value: Any) -> bytes:
     """A value on its way to a worker, which has no script to take classes from."""
-    return pickle.dumps(value, 5) if type(value) in ATOMS else cloudpickle.dumps(value, 5)
+    return pickle.dumps(value, 5) if type(value) in ATOMS else _dumps(value, 5)
 
 
 def fault_of(error: BaseException, doing: str = "") -> Fault:

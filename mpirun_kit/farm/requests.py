@@ -9,14 +9,14 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from mpirun_kit.errors import InvalidRunArgument, InvalidValue, MPITooManyRanks
+from mpirun_kit.errors import InvalidRunArgument, InvalidValue, MPITooManyRanks, warn
 from mpirun_kit.farm import packing
 from mpirun_kit.farm.protocol import CALL, LAUNCH, SHELL, Fault, Options
 from mpirun_kit.process import tree
 from mpirun_kit.units import brief, counted, seconds, whole
 
 if TYPE_CHECKING:
-    from mpirun_kit.expr.runner import Runner
+    from mpirun_kit.expr.runner import Runner, Stage
     from mpirun_kit.process.watch import Watch
 
 
@@ -29,6 +29,7 @@ class Request(NamedTuple):
     options: Options
     inputs: Sequence[packing.Handle] = ()
     after: Sequence[packing.Handle] = ()
+    stem: str = ""  # of an expression: its program, which stands in its key as a function's name does
 
 
 KEYWORDS = frozenset({"after", "cpus", "gpus", "timeout", "retries", "always"})
@@ -48,6 +49,8 @@ def name_of(function: Any) -> str:
 
 
 def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> Request:
+    if hasattr(function, "to_shell"):
+        raise InvalidRunArgument(f"submit() and map() take functions. Give {brief(repr(function))} to add().")
     if not callable(function):
         raise InvalidRunArgument(
             f"A task is a callable or an expression, not {brief(repr(function))}. "
@@ -91,7 +94,7 @@ def make(
         given = f"{next(iter(kwargs))}=" if kwargs else "arguments"
         raise InvalidRunArgument(f"An expression takes no {given} here. Put its arguments in it: exe('prog')['arg'].")
     else:
-        request = _expression(work, options, cpus)
+        request = _expression(work, options, cpus, watch)
     if request.kind != LAUNCH:
         require_room(request.name, request.options, sizes)
     return request._replace(after=before)
@@ -107,7 +110,7 @@ def require_room(name: str, options: Options, sizes: Iterable[tuple[int, int]]) 
         )
 
 
-def _expression(work: Any, options: Options, cpus: int | None) -> Request:
+def _expression(work: Any, options: Options, cpus: int | None, watch: Watch | None) -> Request:
     from dataclasses import replace
 
     from mpirun_kit.expr.build import as_runner
@@ -115,16 +118,25 @@ def _expression(work: Any, options: Options, cpus: int | None) -> Request:
     from mpirun_kit.expr.words import THREADS
 
     runner, name = as_runner(work, "add"), repr(work)
+    if watch is not None and options.watch is not None:
+        options.watch["files"] = watch._patterns(runner)
+    programs = " | ".join(map(_programs, runner.stages))
     if any(stage.job for stage in runner.stages):
         if cpus or options.gpus:
             raise InvalidValue("An MPI job takes its size from the expression. Use .cpus() and .gpus() on its ranks.")
         _plain(runner).to_shell()  # refuses open files
-        return Request(LAUNCH, name, runner, options)
+        return Request(LAUNCH, name, runner, options, stem=programs)
     own = [dict(stage.environ).get(THREADS, "") for stage in runner.stages if stage.threads is not None]
     threads = max([*(stage.threads or 1 for stage in runner.stages), *(int(n) for n in own if n.isdigit())])
     stages = tuple(replace(stage, threads=stage.threads or None) for stage in runner.stages)
     text = Runner(stages, runner.stdin, runner.stdout).to_shell()
-    return Request(SHELL, name, text, options._replace(cpus=cpus or threads))
+    return Request(SHELL, name, text, options._replace(cpus=cpus or threads), stem=programs)
+
+
+def _programs(stage: Stage) -> str:
+    if stage.job is None:
+        return f"exe({stage.argv[0]})"
+    return f"mpi({next((word for rank in stage.job.ranks._distinct() for word in rank.argv), '')})"
 
 
 def _plain(runner: Runner) -> Runner:
@@ -153,5 +165,30 @@ def watch_settings(watch: Watch | None) -> dict[str, Any] | None:
     return settings
 
 
+def own_key(key: object) -> str | None:
+    if callable(key):
+        raise InvalidValue("key= names the task, and cannot be a function. For the function's own key=, use a partial.")
+    return None if key is None else str(key)
+
+
 def refusal(error: Exception) -> Fault:
     return Fault("refused", f"was refused: {error}")
+
+
+class Environment:
+    """Agents take the variables once, with the first task, so a later change must not pass in silence."""
+
+    def __init__(self) -> None:
+        self._first: dict[bytes, bytes] | None = None
+
+    def check(self) -> None:
+        now: dict[bytes, bytes] = vars(os.environ)["_data"]  # the public mapping is a hundred times slower to compare
+        if self._first is None:
+            self._first = dict(now)
+        elif now != self._first:
+            names = sorted({os.fsdecode(name) for name, _ in now.items() ^ self._first.items()})
+            self._first = dict(now)
+            warn(
+                f"{brief(', '.join(names))} changed in os.environ after the farm's first task, and tasks will not see "
+                "that. Use .env() on a command, or give a function an argument."
+            )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 import shutil
 import sys
 import threading
@@ -131,7 +132,7 @@ class Execution:
         gauges: list[Gauge] = [gauge for gauge in remote if gauge is not None]
         if None in remote:
             gauges.append(Meter(self._token, lambda: self._pipeline.pids, samplers))
-        self._watcher, self._taps = Watcher(watch, gauges, self._hear), Taps()
+        self._watcher, self._taps = Watcher(watch, gauges, self._hear, files=watch._patterns(self._runner)), Taps()
         self._taps.on_output = self._watcher.progressed
         self._pipeline = Pipeline(self._token, self._taps)
 
@@ -236,7 +237,7 @@ class Execution:
             lines.append(f"Accepted statuses: {sorted(accepted)}.")
         for planned in self._plans:
             if planned.launcher and not self._pipeline.complaints:
-                lines.append(f"Launch line: {brief(' '.join(planned.argv), 600)}")
+                lines.append(f"Launch line: {brief(shlex.join(planned.argv), 600)}")
                 lines += [f"Its generated files are kept in {planned._details.folder}"] if planned.files else []
         return ExitStatusException("\n".join(lines), self.returncode)
 

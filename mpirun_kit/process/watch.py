@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import time
 from collections.abc import Callable, Iterable
@@ -62,10 +63,15 @@ class Watch:
         self.on_hang, self.threshold = on_hang, threshold
         self.probe = probe.to_shell() if isinstance(probe, Runner) else probe
         self.paused = False
+        self._lender: int | None = None  # the process that gave it to a farm
         self._snapshot = Snapshot("unknown", "nothing has been watched yet", time.time())
 
     def pause(self) -> None:
         """Give no verdicts, as during a phase that is known to be quiet."""
+        if self._lender not in (None, os.getpid()):
+            raise InvalidValue(
+                "This is a task's copy of the watch, and pausing it does nothing. Pause it in the script."
+            )
         self.paused = True
 
     def resume(self) -> None:
@@ -81,6 +87,17 @@ class Watch:
         good, bad = verdict in ("progressing", "busy"), verdict in ("hung", "stalled")
         self._snapshot = Snapshot(verdict, reason, time.time(), old.good + good, old.bad + bad)
 
+    def _patterns(self, runner: Runner) -> tuple[str, ...]:
+        """``files``, in the caller's directory and in each one that the command runs in."""
+        folders = {stage.cwd or "." for stage in runner.stages} | {
+            os.path.join(stage.cwd or ".", (rank.runner.stages[-1].cwd if rank.runner else rank.cwd) or ".")
+            for stage in runner.stages
+            for rank in (stage.job.ranks._distinct() if stage.job else ())
+        }
+        others = sorted(set(map(os.path.normpath, folders)) - {"."})
+        return (*self.files, *(os.path.join(glob.escape(folder), name) for folder in others for name in self.files))
+
     def _settings(self) -> dict[str, Any]:
+        self._lender = os.getpid()
         names = ("patience", "on_hang", "files", "probe", "probe_timeout", "threshold", "stall", "max_skips")
         return {name: getattr(self, name) for name in names}

@@ -16,6 +16,7 @@ from mpirun_kit.process import tree
 from mpirun_kit.process.usage import Reading
 from mpirun_kit.process.verdict import Round, Verdict, judge
 from mpirun_kit.process.watch import Watch
+from mpirun_kit.units import brief
 
 Probed = Literal["passed", "failed", "timed out", "skipped", ""]
 
@@ -32,10 +33,15 @@ class Watcher(threading.Thread):
     """Calls ``tell(verdict, reason, evidence)`` after each round. Evidence comes only with a call to kill."""
 
     def __init__(
-        self, watch: Watch, gauges: Sequence[Gauge], tell: Callable[[Verdict, str, str | None], None], cwd: str = "."
+        self,
+        watch: Watch,
+        gauges: Sequence[Gauge],
+        tell: Callable[[Verdict, str, str | None], None],
+        cwd: str = ".",
+        files: Sequence[str] = (),
     ) -> None:
         super().__init__(name="mpirun_kit watch", daemon=True)
-        self.watch = watch
+        self.watch, self._files = watch, files or watch.files
         self._gauges, self._tell, self._cwd = gauges, tell, os.path.abspath(cwd)
         self._progress = time.monotonic()
         self._finished = threading.Event()
@@ -73,6 +79,8 @@ class Watcher(threading.Thread):
             blind = next((reading.blind for reading in readings if reading.blind), "")
             seen = Round(last_round - self._progress, top.utilisation, top.busiest, blind, probe)
             verdict, reason = judge(seen, watch.patience, watch.threshold, watch.stall)
+            if watch.files and not sizes and verdict != "progressing":
+                reason += f"; no file matches {brief(', '.join(watch.files), 100)} in {self._cwd}"
             if self._finished.is_set() or watch.paused:
                 continue
             if verdict in ("hung", "stalled") and watch.on_hang == "kill":
@@ -82,8 +90,9 @@ class Watcher(threading.Thread):
 
     def _sizes(self) -> dict[str, tuple[int, int]]:
         sizes = {}
-        for pattern in self.watch.files:
-            for name in {pattern, *glob.glob(pattern, root_dir=self._cwd)}:
+        for pattern in self._files:
+            inside = glob.glob(os.path.join(pattern, "*"), root_dir=self._cwd)  # of a folder that is named
+            for name in {pattern, *glob.glob(pattern, root_dir=self._cwd), *inside}:
                 with contextlib.suppress(OSError):
                     status = os.stat(os.path.join(self._cwd, name))
                     sizes[name] = status.st_size, status.st_mtime_ns

@@ -13,7 +13,7 @@ import psutil
 import pytest
 from support.machines import assert_nothing_left, install, lines_of, until
 
-from mpirun_kit import InvalidValue
+from mpirun_kit import InvalidValue, MpirunKitWarning
 from mpirun_kit.farm import command_files, run_files, status, wire
 from mpirun_kit.farm.node import commands
 
@@ -83,6 +83,7 @@ def test_the_shapes_of_real_command_files(kit):
         "true --help",
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*has no effect on other lines")
 def test_skipping_the_shell_changes_nothing(line, capfd):
     summary = run_files(write(line))
     shell = subprocess.run(["/bin/sh", "-c", " " + line], capture_output=True, text=True, timeout=30, check=False)
@@ -283,3 +284,21 @@ def test_a_terminal_gets_a_progress_bar(kit):
 def test_a_daemon_is_not_waited_for_nor_killed():
     assert run_files(write("sleep 300 & echo $! > daemon")).returncode == 0
     psutil.Process(int(lines_of("daemon")[0])).kill()
+
+
+def test_options_of_the_first_line_hold_for_every_line():
+    summary = run_files(write("#!/bin/bash -eo pipefail", "false | cat; touch went-on", "[[ a == a ]]"))
+    assert (summary.done, summary.failed, os.path.exists("went-on")) == (1, 1, False)
+
+
+@pytest.mark.parametrize("line", ["#!/bin/csh", "cd sub", "export H=6", "H=6", "set -e"])
+def test_what_only_a_script_could_mean_is_named(line):
+    with pytest.warns(MpirunKitWarning, match=f"line 1: {line}"):
+        command_files.read(write(line, "true"))
+
+
+def test_a_command_file_is_never_taken_for_an_output(kit):
+    kit.cli("farm", write("true"), "--state", "state")
+    assert "command file" in kit.cli("status", "state", "--csv", "cmds", expect=2).stderr
+    assert "is a file" in kit.cli("farm", "cmds", "--state", "cmds", expect=2).stderr
+    assert lines_of("cmds") == ["true"]

@@ -257,3 +257,14 @@ def test_a_job_on_a_gpu_without_the_extra_cannot_be_judged(nvml, monkeypatch):
     assert gpu.NvidiaSampler().sample({10}) is None
     with pytest.raises(RuntimeError, match="'gpu' extra"):
         gpu.NvidiaSampler().sample({99})
+
+
+@pytest.mark.parametrize("files", ["*.nc", "run"])
+def test_files_are_found_where_the_command_runs(files):
+    os.mkdir("run")
+    writer = sh["for _ in $(seq 15); do echo >> h.nc; sleep 0.2; done"].cd("run")
+    with Farm() as farm:
+        farm.add(writer, watch=Watch(1.5, on_hang="kill", files=files)).result()
+    checkrun(writer, watch=Watch(1.5, on_hang="kill", files=files))
+    with pytest.raises(JobHung, match=r"no file matches \*\.grb in /"):
+        checkrun(sleeper, watch=Watch(0.3, on_hang="kill", files="*.grb"))

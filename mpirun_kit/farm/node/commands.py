@@ -33,12 +33,13 @@ def direct(text: str) -> list[str] | None:
 
 
 def through_shell(text: str, shell: str) -> list[str]:
+    shell, *options = shell.split()
     if shell == "/bin/sh" and "time" in text and _TIMED.search(text):  # dash has no such keyword
         shell = shutil.which("bash") or shell
     if len(text) <= _LONGEST_WORD:
-        return [shell, "-c", " " + text if text[:1] in "-+" else text]
+        return [shell, *options, "-c", " " + text if text[:1] in "-+" else text]
     pieces = [text[start : start + _LONGEST_WORD] for start in range(0, len(text), _LONGEST_WORD)]
-    return [shell, "-c", 'IFS=; eval "unset IFS; set --; $*"', shell, *pieces]
+    return [shell, *options, "-c", 'IFS=; eval "unset IFS; set --; $*"', shell, *pieces]
 
 
 def start(agent: Agent, job: Job) -> None:

@@ -63,6 +63,8 @@ class Journal:
         self._encode = msgspec.json.Encoder().encode_into
         self._closed = threading.Event()
         self._broken: StateError | None = None
+        if os.path.isfile(self.folder):
+            raise StateError(f"{self.folder} is a file, and a farm keeps its state in a folder. Choose another name.")
         with self._writing():
             os.makedirs(self.folder, exist_ok=True)
             self._owner = owner.Ownership(self.folder)

@@ -180,8 +180,10 @@ def write_csv(history: History, file: IO[str]) -> None:
 
 
 def outside(history: History, path: str) -> str:
-    """``path``, unless writing it would destroy the state folder's own record."""
+    """``path``, unless writing it would destroy the state folder's own record or one of the run's command files."""
     own = (os.path.join(history.folder, name) for name in (records.JOURNAL, records.RESULTS, records.OUTPUT))
     if os.path.realpath(path) in map(os.path.realpath, own):
         raise InvalidValue(f"{path} is part of the state folder, and would be overwritten. Choose another name.")
+    if os.path.realpath(path) in map(os.path.realpath, {row.add.file for row in history.rows.values()} - {""}):
+        raise InvalidValue(f"{path} is a command file of this run, and would be overwritten. Choose another name.")
     return path
