@@ -44,7 +44,10 @@ def _ranks(group: argparse.Namespace, default: str | None) -> MPIRanks:
     for assignment in group.env:
         if "=" not in assignment:
             raise InvalidValue(f"--env {assignment} has no value. Write --env {assignment}=VALUE.")
-        ranks = ranks.env(**dict([assignment.split("=", 1)]))
+        name, text = assignment.split("=", 1)
+        ranks = ranks.env(**{name: text})
+        if group.threads and name == "OMP_NUM_THREADS" and text != str(group.threads):
+            raise InvalidValue(f"--env {assignment} contradicts -t {group.threads}. Give the threads with -t alone.")
     ranks = ranks if group.threads is None else openmp(ranks, group.threads)
     for method, value in (("rpn", group.ppn), ("cpus", group.cpus), ("gpus", group.gpus), ("cd", group.cd)):
         ranks = ranks if value is None else getattr(ranks, method)(value)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import FrozenInstanceError, dataclass, field, replace
 from typing import Any
 
 from mpirun_kit.errors import InvalidRunArgument, InvalidValue, MPIMixed
@@ -63,7 +63,7 @@ class MPIRanks:
 
     def __mul__(self, factor: int) -> MPIRanks:
         if not hasattr(factor, "__index__"):
-            raise TypeError(f"Ranks can be multiplied only by an int, not {factor!r}. For a quotient use //.")
+            raise TypeError(f"Ranks can be multiplied only by an int, not {factor!r}. Use int(), or // for a quotient.")
         count = operator.index(factor)
         if count < 0:
             raise InvalidValue(f"Ranks cannot be multiplied by {count}. Use 0 to switch a group off.")
@@ -124,14 +124,14 @@ class MPIRanks:
 
     def addlocalopts(self, options: Any) -> MPIRanks:
         """Add words to the launcher's options for these ranks."""
-        more = words.arguments(options)
+        more = words.options(options)
         return self._each(".addlocalopts(...)", lambda rank: {"options": rank.options + more})
 
     addlocalopt = addlocalopts
 
     def setlocalopts(self, options: Any) -> MPIRanks:
         """Replace the launcher's options for these ranks."""
-        return self._set(".setlocalopts(...)", options=words.arguments(options))
+        return self._set(".setlocalopts(...)", options=words.options(options))
 
     def _common(self, attribute: str) -> Any:
         values = {getattr(rank, attribute) for rank in self._distinct()}
@@ -159,10 +159,6 @@ class MPIRanks:
     def turbomode(self) -> bool:
         """Whether all ranks ask for ``turbo``."""
         return bool(self._common("fastest"))
-
-    @turbomode.setter
-    def turbomode(self, value: bool) -> None:
-        raise AttributeError("Ranks are immutable: write ranks = ranks.turbo().")
 
     def to_shell(self) -> str:
         """Shell text that launches these ranks on this machine."""
@@ -285,6 +281,15 @@ class _Joined(MPIRanks):
             for part, count in self._runs()
         )
         return " + ".join(terms) or "mpi('none')*0"
+
+
+def _refuse_assignment(ranks: MPIRanks, name: str, value: object) -> None:
+    way = {"turbomode": "ranks.turbo()", "threads": "openmp(ranks, n)", "ranks_per_node": "ranks.rpn(n)"}
+    raise FrozenInstanceError(f"Ranks are immutable, so {name} cannot be set. Write ranks = {way.get(name, '...')}.")
+
+
+for _kind in (MPIRank, _Joined):  # a frozen dataclass may not define this itself
+    _kind.__setattr__ = _refuse_assignment  # type: ignore[method-assign, assignment]
 
 
 def _join(parts: tuple[tuple[MPIRanks, int], ...]) -> _Joined:

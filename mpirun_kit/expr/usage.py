@@ -19,13 +19,15 @@ class Usage:
     def __init__(self, origin: Usage | None = None, call: str = "") -> None:
         self.origin, self.call = origin, call
         self.ran = False
-        self.discarded = ""
+        self.discarded: tuple[str, str] | None = None  # the call, and where it was made
 
     def derive(self, call: str) -> Usage:
         """The usage of a copy that ``call`` makes."""
         self.use()
         self.ran = False
-        return Usage(self, call)
+        copy = Usage(self, call)
+        copy.discarded = self.discarded
+        return copy
 
     def use(self) -> None:
         self.origin = None
@@ -38,15 +40,16 @@ class Usage:
 
     def _complain(self) -> None:
         if self.ran and self.discarded:
-            call, self.discarded = self.discarded, ""
+            (call, where), self.discarded = self.discarded, None
             warn(
-                f"The result of {call} was never used, and the original was run without it. "
+                f"{where}The result of {call} was never used, and the original was run without it. "
                 f"Expressions are immutable: write cmd = cmd{call}."
             )
 
     def __del__(self, finalizing: Any = sys.is_finalizing) -> None:
         if self.origin is not None and not finalizing():
-            self.origin.discarded = self.call
+            frame = sys._getframe().f_back
+            self.origin.discarded = self.call, f"{frame.f_code.co_filename}:{frame.f_lineno}: " if frame else ""
             self.origin._complain()
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import numbers
 import os
+import re
+import shlex
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from mpirun_kit.errors import InvalidRunArgument
+from mpirun_kit.errors import InvalidRunArgument, InvalidValue
 from mpirun_kit.units import brief
 
 Variables = tuple[tuple[str, str], ...]
@@ -81,3 +83,12 @@ def settings_repr(args: tuple[str, ...], environ: Variables, cwd: str | None) ->
     elif environ:
         result += f".env(**{dict(environ)!r})"
     return result if cwd is None else f"{result}.cd({cwd!r})"
+
+
+def options(given: Any) -> tuple[str, ...]:
+    """A launcher's options. One that is typed with its value, as ``--cpu-bind core``, becomes two words."""
+    typed = arguments(given)
+    try:
+        return arguments([shlex.split(word) if re.match(r"-[\w-]+\s", word) else word for word in typed])
+    except ValueError as error:
+        raise InvalidValue(f"Cannot split the options {given!r}: {error}. Give them as a list of words.") from None

@@ -49,7 +49,12 @@ def plan(
 ) -> Plan:
     """Work out how ``job`` would be started, and start nothing. It works on any machine, for any site or launcher."""
     runner = as_runner(job, "plan", site=site, launcher=launcher, allranks=allranks)
-    return plan_stage(launch_stage(runner, "plan"), Options(nodes))
+    stage = launch_stage(runner, "plan")
+    planned = plan_stage(stage, Options(nodes))
+    if runner.stages[1:] or runner.stdin is not None or runner.stdout or stage.stderr:
+        note = "Redirects and pipes are no part of a plan. The expression's own to_shell() has them."
+        planned = replace(planned, _details=replace(planned._details, notes=(*planned._details.notes, note)))
+    return planned
 
 
 def launch_stage(runner: Runner, caller: str) -> Stage:
@@ -90,12 +95,17 @@ def _serial(stage: Stage, options: Options, environ: Mapping[str, str]) -> Plan:
         result.env.setdefault("INSIDE_APRUN", "1")
         return result
     env = {} if stage.clear else dict(site.env)
+    warnings = []
     if stage.threads is not None:
-        size = stage.threads or _node_size(stage, environ)
-        env[words.THREADS] = str(serial_threads(stage, environ, size))
+        threads = serial_threads(stage, environ, stage.threads or _node_size(stage, environ))
+        env[words.THREADS] = str(threads)
+        if threads and site.cores and threads > site.cores * site.hyperthreads:
+            warnings.append(
+                f"{stage.argv[0]} asks for {threads} threads, and {site.name} has {site.cores} cores a node."
+            )
     env.update(stage.environ)
     details = Details(why, "a serial program runs where the script does", clear=stage.clear, stack=site.stack_bytes)
-    return Plan(None, site.name or None, list(stage.argv), env, cwd=stage.cwd, _details=details)
+    return Plan(None, site.name or None, list(stage.argv), env, {}, 1, stage.cwd, tuple(warnings), details)
 
 
 def _node_size(stage: Stage, environ: Mapping[str, str]) -> int:
@@ -184,7 +194,8 @@ def _launch(stage: Stage, machine: Machine, choice: Choice, options: Options, fo
     binding, plain_nodes, warnings = _binding(layout, machine, options)
     env = {key: (value, f"the site {site.name}") for key, value in site.env.items()}
     env.update({key: (value, ".env()") for key, value in stage.environ})
-    env.pop(words.THREADS, None)
+    if (stated := env.pop(words.THREADS, None)) and not options.agents:
+        warnings += _overruled(*stated, layout)
     if (threads := layout.common("threads")) and not options.agents:
         env[words.THREADS] = str(threads), layout.groups[0].why_threads
     prefixes = {} if options.agents else _prefixes(layout, site.name or None)
@@ -235,6 +246,16 @@ def _launch(stage: Stage, machine: Machine, choice: Choice, options: Options, fo
     return Plan(
         launcher.name, site.name or None, argv, variables, line.files, len(layout.load), stage.cwd, warned, details
     )
+
+
+def _overruled(value: str, source: str, layout: Layout) -> list[str]:
+    """A warning if a value of OMP_NUM_THREADS for the whole launch does not reach some of its ranks."""
+    for group in layout.groups:
+        lost = group.why_threads == ("openmp()" if source == ".env()" else Group.why_threads)
+        if lost and str(group.threads) != value:
+            gets = f"{group.argv[0]} gets {counted(group.threads, 'thread')}"
+            return [f"{words.THREADS}={value} from {source} is overruled: {gets}. Give the count to openmp()."]
+    return []
 
 
 def _prefixes(layout: Layout, site: str | None) -> dict[int, tuple[str, ...]]:

@@ -137,6 +137,11 @@ def validate(values: dict[str, Any], path: str) -> Site:
                 raise SiteError(f"{path}: launchers.{name}.{key}: {error}. Check the quotes.") from None
             if words and not words[0].startswith("-"):
                 raise SiteError(f"{path}: launchers.{name}.{key}: {words[0]!r} is not an option. Start it with a dash.")
+            if split := next((o for o in flags.split_options(words) if "=" in o[0] and o[1:]), None):
+                raise SiteError(
+                    f"{path}: launchers.{name}.{key}: {split[1]!r} follows the whole option {split[0]}. Inside [...] "
+                    f'YAML splits at commas, so quote it: "{",".join(split)}".'
+                )
             if word := flags.count_option(words):
                 raise SiteError(
                     f"{path}: launchers.{name}.{key}: {word} sets a count of ranks, nodes or CPUs, and those come "

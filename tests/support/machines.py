@@ -82,8 +82,7 @@ class Install:
         env |= {"OMPI_MCA_pml": "ob1", "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe"}
         env |= {"OMPI_MCA_rmaps_base_oversubscribe": "1"}
         if self.name == "intel":
-            root = Path(self.python).parent.parent
-            env |= {"I_MPI_ROOT": str(root), "FI_PROVIDER_PATH": str(root / "lib" / "libfabric")}
+            env["FI_PROVIDER_PATH"] = str(Path(self.python).parent.parent / "lib" / "libfabric")
         return {**os.environ, **env, **{key: str(value) for key, value in more.items()}}
 
     def run(self, *argv, via=(), env=None, **options):
@@ -106,7 +105,8 @@ class Install:
             missing(f"{self.name} has no mpicc")
         target = Path(_builds.name) / f"report-{self.name}"
         library = Path(self.python).parent.parent / "lib"
-        self.run(self.tool("mpicc"), "-fopenmp", SUPPORT / "report.c", "-o", target, f"-Wl,-rpath,{library}")
+        words = "-fopenmp", SUPPORT / "report.c", "-o", target, f"-Wl,-rpath,{library}"
+        self.run(self.tool("mpicc"), *words, env={"I_MPI_ROOT": library.parent})
         return target
 
 
