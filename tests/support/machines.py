@@ -82,7 +82,7 @@ class Install:
         env |= {"OMPI_MCA_pml": "ob1", "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe"}
         env |= {"OMPI_MCA_rmaps_base_oversubscribe": "1"}
         if self.name == "intel":
-            env["FI_PROVIDER_PATH"] = str(Path(self.python).parent.parent / "lib" / "libfabric")
+            env["FI_PROVIDER_PATH"] = str(Path(self.python).parent.parent / "lib")
         return {**os.environ, **env, **{key: str(value) for key, value in more.items()}}
 
     def run(self, *argv, via=(), env=None, **options):
