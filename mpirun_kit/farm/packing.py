@@ -140,7 +140,8 @@ def fault_of(error: BaseException, doing: str = "") -> Fault:
     detail = "".join(
         traceback.format_exception(type(error), error, error.__traceback__ and error.__traceback__.tb_next)
     )
-    message = brief(traceback.format_exception_only(type(error), error)[-1].strip(), 1000)
+    lines = traceback.format_exception_only(type(error), error)  # a SyntaxError's place comes first, and notes last
+    message = brief(next(line for line in lines if not line.startswith(" ")).strip(), 1000)
     try:
         exception = b"" if doing or not isinstance(error, Exception) else pack_result(error)
     except Exception:
