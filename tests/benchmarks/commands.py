@@ -77,14 +77,16 @@ def idle():
 
 def long_files():
     runs = {}
-    for count in (10_000, 100_000, 1_000_000):
+    for count in (10_000, 100_000):
         with lines(PLAIN, count) as path:
             runs[count] = timed(farm(path))
     small, large = (runs[count].seconds / count * 1e6 for count in (10_000, 100_000))
     yield Row(
         "Cost of a line among 100,000", f"{large:.0f} us", f"{small:.0f} us among 10,000", large / small, most=1.2
     )
-    yield Row("A million lines", f"{1e6 / runs[count].seconds:,.0f}/s", "", runs[count].megabytes, " MB", most=500)
+    with lines(PLAIN, 1_000_000) as path:  # all are held from the start, and each is freed as it ends
+        minute = timed(["sh", "-c", 'timeout --foreground 60 "$@"; [ $? = 124 ]', "sh", *farm(path)])
+    yield Row("A million lines", "stopped after a minute", "", minute.megabytes, " MB", most=500)
 
 
 BENCHMARKS = beside_xargs, beside_hyperqueue, beside_parallel, idle, long_files

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROUNDS = 3
-TIMEOUT = 2400
+TIMEOUT = 900
 BIN = Path(sys.executable).parent
 KIT = str(BIN / "mpirun-kit")
 

@@ -1,5 +1,7 @@
 """1,000 simulated nodes of 128 cores, and the real relay."""
 
+import bisect
+import functools
 import json
 import sys
 import tempfile
@@ -42,10 +44,13 @@ def coordinator():
 
 def shortest_task():
     relayed = float(timed([mpiexec(), "-n", 2, sys.executable, HERE / "relaying.py"]).output)
-    for mean in (2, 3, 4, 5, 7, 10, 15, 30):
-        run = fresh("lines", MILLION, mean, 0)
-        if run["busy"] >= 0.95 and SLOTS / mean * run["frames"] < relayed:
-            break
+    means, simulated = (2, 3, 4, 5, 7, 10, 15, 30), functools.cache(lambda mean: fresh("lines", MILLION, mean, 0))
+
+    def enough(mean):
+        return simulated(mean)["busy"] >= 0.95 and SLOTS / mean * simulated(mean)["frames"] < relayed
+
+    mean = means[bisect.bisect_left(means, True, hi=len(means) - 1, key=enough)]
+    run = simulated(mean)
     carried = f"{relayed:,.0f} frames a second, at {run['frames']:.1f} a task"
     yield Row("The relay, over real MPI on one host", carried, figure=relayed / run["frames"], unit=" tasks/s")
     yield Row(
