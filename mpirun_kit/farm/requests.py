@@ -182,7 +182,7 @@ class Environment:
         self._first: dict[bytes, bytes] | None = None
 
     def check(self) -> None:
-        now: dict[bytes, bytes] = vars(os.environ)["_data"]  # the public mapping is a hundred times slower to compare
+        now = tree.raw_environ()
         if self._first is None:
             self._first = dict(now)
         elif now != self._first:

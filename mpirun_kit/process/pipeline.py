@@ -102,7 +102,7 @@ class Pipeline:
         if command.clear:
             env = {key: os.environb[key] for key in map(os.fsencode, KEPT_BY_CLEARENV) if key in os.environb}
         else:
-            env = dict(os.environb)
+            env = tree.raw_environ().copy()
         for key, value in command.env.items():
             if value is None:
                 env.pop(os.fsencode(key), None)

@@ -11,7 +11,7 @@ import os
 import sys
 import time
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 if TYPE_CHECKING:
     import psutil
@@ -22,6 +22,11 @@ GRACE = 5.0  # seconds between SIGTERM and SIGKILL
 
 def new_token() -> str:
     return os.urandom(8).hex()
+
+
+def raw_environ() -> dict[bytes, bytes]:
+    """The live dict behind ``os.environ``, which is a hundred times quicker to copy or compare. Do not change it."""
+    return cast("dict[bytes, bytes]", vars(os.environb)["_data"])
 
 
 def marked(environ: Mapping[str, str], token: str) -> str:
