@@ -166,12 +166,13 @@ class Scheduler(Generic[T]):
 
     def assign(self) -> Iterator[tuple[T, Claims]]:
         """Hand out what can start. The caller may ``release`` a task's claims at once, but must read to the end."""
+        blocked: set[Shape] = set()  # room only shrinks here, so the nodes are searched once for what does not fit
         while self._ready:
             if all(shape in _QUEUED_AHEAD for shape in self._ready):
                 for shape in filter(self._ready.__contains__, _QUEUED_AHEAD):
                     yield from self._assign_small(shape)
                 return
-            if (placed := self._assign_one()) is None:
+            if (placed := self._assign_one(blocked)) is None:
                 return
             yield placed
 
@@ -196,14 +197,16 @@ class Scheduler(Generic[T]):
         elif self._open:  # some claims were released at once
             yield from self._assign_small(shape)
 
-    def _assign_one(self) -> tuple[T, Claims] | None:
+    def _assign_one(self, blocked: set[Shape]) -> tuple[T, Claims] | None:
         shapes = sorted(self._ready, key=lambda shape: self._ready[shape][0].order)
         oldest, passed = self._ready[shapes[0]][0], self._overtaken >= self._cpus
         for shape in shapes if passed else sorted(shapes, key=lambda shape: not shape.early):
             queue = self._ready[shape]
             held = self._reserved[1] if self._reserved[0] is oldest and queue[0] is not oldest else {}
-            if claims := self._fit(shape, held):
+            if shape not in blocked and (claims := self._fit(shape, held)):
                 task = queue.popleft()
+                if task is self._reserved[0]:
+                    blocked.clear()
                 if not queue:
                     del self._ready[shape]
                 self._overtaken = 0 if task is oldest else self._overtaken + shape.early
@@ -211,6 +214,7 @@ class Scheduler(Generic[T]):
                 for index, cpus, gpus in claims:
                     self._book(self.nodes[index], cpus, gpus)
                 return task, claims
+            blocked.add(shape)
             passed = passed or self._newest >= oldest.order + self._cpus
             if passed and queue[0] is oldest and self._reserved[0] is not oldest:
                 wanted = self._fit_empty(shape) or ()

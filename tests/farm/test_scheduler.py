@@ -4,6 +4,8 @@ import itertools
 import pickle
 import random
 import tempfile
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -159,3 +161,14 @@ def test_small_tasks_fill_gaps_but_never_starve_a_large_one(small):
             scheduler.release(running.pop(0)[1])
     assert passed > 2
     assert sorted(cpus for _, cpus, _ in dict(running)[large]) == [2, 4]
+
+
+def test_a_task_that_must_wait_does_not_cost_a_search_of_the_nodes_for_each_one_that_passes():
+    scheduler = Scheduler()
+    scheduler.set_nodes(dict.fromkeys(range(100), (8, 0)))
+    for shape, count in ((Shape(), 100), (Shape(alone=1), 1), (Shape(), 500)):
+        for _ in range(count):
+            scheduler.push(SimpleNamespace(), shape)
+    with mock.patch.object(scheduler, "_fit_empty", wraps=scheduler._fit_empty) as search:
+        assert len(list(scheduler.assign())) == 600
+    assert search.call_count <= 2
