@@ -140,7 +140,7 @@ class Lab:
     """Three nodes of eight advertised CPUs, in network namespaces of their own."""
 
     def __init__(self, **settings):
-        self._settings = settings
+        self._settings, self._crashed = settings, False
 
     def __enter__(self):
         needs("slurmctld", "slurmd", "srun", "munged", "ip")
@@ -169,6 +169,7 @@ class Lab:
         self._do("up")
 
     def kill(self, host):
+        self._crashed = True
         self._do("kill", host)
 
     @property
@@ -194,7 +195,10 @@ class Lab:
         return int(status.read_text()), log.read_text()
 
     def cancel_all(self):
-        self.up()
+        if self._crashed:  # Slurm may be slow to take a node back, so the next test gets a new cluster
+            self._crashed = False
+            self._do("down")
+            return
         execute([*self.login, "scancel", "--quiet", "--partition=lab"], expect=None)
         until(lambda: not execute([*self.login, "squeue", "--noheader"]).stdout, 90)
 
