@@ -266,7 +266,7 @@ class Farm(Executor):
                 engine.post(engine.coordinator.cancel_pending)
             engine.finish()
             if wait:
-                engine.ended.wait()
+                signals.wait(engine.ended)
         except BaseException as error:
             self._stop(error)
             raise
@@ -288,7 +288,7 @@ class Farm(Executor):
     def _stop(self, cause: BaseException) -> None:
         self._shut = True
         self._engine.stop(FarmStopped(f"was stopped by {type(cause).__name__}"))
-        self._engine.ended.wait()
+        signals.wait(self._engine.ended)
         self._release()
 
     def _release(self) -> None:

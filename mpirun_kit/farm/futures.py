@@ -6,6 +6,7 @@ import contextlib
 import pickle
 import threading
 from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import TimeoutError as FutureTimeout
 from typing import Any
 
 from mpirun_kit.errors import FarmStopped, TaskFailed
@@ -13,6 +14,7 @@ from mpirun_kit.farm import packing
 from mpirun_kit.farm.engine import Engine
 from mpirun_kit.farm.graph import retrieve
 from mpirun_kit.farm.task import CANCELLED, Task
+from mpirun_kit.process import signals
 from mpirun_kit.units import brief, counted
 
 
@@ -55,6 +57,9 @@ class TaskFuture(packing.Handle, Future[Any]):
         return super().result(0)
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
+        while timeout is None and not self.done():  # as signals.wait does
+            with contextlib.suppress(FutureTimeout):
+                super().exception(signals.WAKE)
         if (error := super().exception(timeout)) is not None:
             retrieve([self._task.source])
         return error

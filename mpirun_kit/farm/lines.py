@@ -141,10 +141,10 @@ def run_tasks(
         try:
             engine.load(tasks)
             engine.finish()
-            engine.ended.wait()
+            signals.wait(engine.ended)
         except BaseException as error:
             engine.stop(FarmStopped(f"was stopped by {type(error).__name__}"))
-            engine.ended.wait()
+            signals.wait(engine.ended)
             raise
         finally:
             console.close()

@@ -17,6 +17,7 @@ from mpirun_kit.farm.ledger import Ledger, evidence
 from mpirun_kit.farm.protocol import Fault
 from mpirun_kit.farm.state import records
 from mpirun_kit.farm.task import DONE, FAILED, READY, Kind, Place, Task
+from mpirun_kit.process import signals
 
 MAX_CHUNK = 1024  # well within the 4 kB that a worker's tickets pipe always holds
 MAX_CHUNK_BYTES = 1 << 20
@@ -195,6 +196,8 @@ class Results(Iterator[Any]):
             raise StopIteration
         if index not in results:
             with mapping.arrived:
+                while self._deadline is None and not (index in results or mapping.error):
+                    mapping.arrived.wait(signals.WAKE)
                 wait = self._deadline and max(0, self._deadline - time.monotonic())
                 if not mapping.arrived.wait_for(lambda: index in results or mapping.error, wait):
                     raise concurrent.futures.TimeoutError(f"{mapping.key}[{index}] was not ready within map's timeout")

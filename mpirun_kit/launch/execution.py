@@ -16,7 +16,7 @@ from mpirun_kit.launch.nesting import enclosing_launch
 from mpirun_kit.launch.plan import Plan
 from mpirun_kit.launch.planner import Options, plan_stage, require_runnable
 from mpirun_kit.launch.registry import registry
-from mpirun_kit.process import tree
+from mpirun_kit.process import signals, tree
 from mpirun_kit.process.guardian import Guardian
 from mpirun_kit.process.pipeline import Command, Pipeline, cannot_run
 from mpirun_kit.process.streams import require_directory
@@ -213,7 +213,7 @@ class Execution:
         if self._thread is None:
             self._collect()
         else:
-            self._done.wait()
+            signals.wait(self._done)
         assert self.returncode is not None
         return self.returncode
 

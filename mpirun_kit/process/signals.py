@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 
 ENDING = (signal.SIGTERM, signal.SIGHUP)
+WAKE = 0.25
 
 
 @contextlib.contextmanager
@@ -29,6 +30,12 @@ def handling(handler: Callable[[int, FrameType | None], object], *numbers: signa
             for number, old in taken.items():
                 if signal.getsignal(number) == handler:
                     signal.signal(number, old)
+
+
+def wait(event: threading.Event) -> None:
+    """Wait for ``event``. A signal that another thread happens to take is handled only when the main one wakes."""
+    while not event.wait(WAKE):
+        pass
 
 
 class _Ended(BaseException):

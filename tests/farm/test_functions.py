@@ -323,3 +323,22 @@ def test_a_function_takes_its_globals_as_they_are_at_each_submit(kit):
             print(*(future.result()[1:-4] for future in futures), sep=";")
     """
     assert kit.script(script).stdout == "1;1;True;0.0;-0.0;[0];[0, 0]\n"
+
+
+@pytest.mark.parametrize(
+    "waiting", ["sys.exit(run_files('cmds').returncode)", "Farm().add(exe('sh')['cmds']).result()"]
+)
+def test_sigterm_is_heard_whichever_thread_takes_it(kit, waiting):
+    Path("cmds").write_text("touch started; exec sleep 300\n")
+    script = f"""
+        import os, signal, sys, threading, time
+        from mpirun_kit import exe
+        from mpirun_kit.farm import Farm, run_files
+        def take():
+            while not os.path.exists("started"):
+                time.sleep(0.05)
+            signal.pthread_kill(threading.get_ident(), signal.SIGTERM)
+        threading.Thread(target=take, daemon=True).start()
+        {waiting}
+    """
+    kit.script(script, expect=75, timeout=60)
