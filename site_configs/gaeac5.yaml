@@ -1,6 +1,6 @@
 # Gaea C5, NOAA research
 # Facts from: NOAA's RDHPCS user guides, NOAA-EMC/global-workflow (env/, ush/detect_machine.sh) and UFS_UTILS
-# issue 1017.
+# issue tracker.
 # This file has not been run on that machine. Prove it there with: mpirun-kit check
 version: 1
 recognise:
