@@ -39,7 +39,7 @@ def test_it_is_an_executor():
         assert isinstance(farm, cf.Executor)
         futures = [farm.submit(lambda n, timeout: n + timeout + offset, n, timeout=1) for n in range(50)]
         assert sorted(future.result() for future in cf.as_completed(futures)) == list(range(11, 61))
-        assert not cf.wait(futures).not_done
+        assert not cf.wait(futures, timeout=0).not_done
         assert list(farm.map(pow, range(5000), itertools.repeat(2))) == [n * n for n in range(5000)]
         assert list(farm.map(abs, [])) == []
         assert [len(each) for each in farm.map(bytes, [1, 5000, 2, 3_000_000])] == [1, 5000, 2, 3_000_000]

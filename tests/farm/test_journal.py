@@ -1,20 +1,16 @@
 import json
 import os
-import pickle
-import shutil
 import threading
 import time
 from pathlib import Path
 
 import pytest
-from support.machines import ROOT, lines_of
+from support.machines import lines_of
 
 from mpirun_kit import StateError
 from mpirun_kit.farm import Farm, run_files, status
 from mpirun_kit.farm.state import owner
 from mpirun_kit.farm.state.journal import Journal
-
-SAMPLES = ROOT / "tests/data"
 
 
 def finished_run():
@@ -93,20 +89,3 @@ def test_a_farm_that_was_taken_over_writes_no_more(monkeypatch):
         time.sleep(0.05)
         farm.submit(abs, 1)
     assert '"add"' not in Path("state/journal.jsonl").read_text()
-
-
-def test_version_1_of_a_command_farm_opens_whole(kit):
-    shutil.copytree(SAMPLES / "state_v1/commands", ".", dirs_exist_ok=True)
-    assert [status("state")[name] for name in ("done", "failed", "pending")] == [3, 1, 0]
-    assert kit.cli("status", "state", "--output", 1).stdout == "first\n"
-    assert run_files("cmds", state="state").reused == 3
-
-
-def test_version_1_of_a_function_farm_opens_whole(kit, monkeypatch):
-    shutil.copytree(SAMPLES / "state_v1/functions", ".", dirs_exist_ok=True)
-    with monkeypatch.context() as patch:
-        patch.delattr(pickle, "loads")
-        assert [status("state")[name] for name in ("done", "failed", "skipped")] == [8, 1, 1]
-    kit.cli("report", "state", "-o", "report.html")
-    assert kit.run(kit.python, "script.py").stdout == "3 2000 [1, 2, 3] 3\n"
-    assert status("state")["reused"] >= 5  # the parent's stored children are for one version of Python

@@ -68,7 +68,12 @@ class Simulation:
             assert all(self.tasks[each].settled and (options.always or each in self.succeeded) for each in after), (
                 "early"
             )
-            assert entry[1] not in self.succeeded or self.tasks[entry[1]].stamp > 0, "finished work ran again"
+            if entry[1] in self.succeeded:  # only a task that follows a failure may find that one has run again
+                assert any(map(self.follows_a_failure, after)), "finished work ran again"
+
+    def follows_a_failure(self, number):
+        _, after, fails = self.graph[number]
+        return fails or any(map(self.follows_a_failure, after))
 
     def assert_no_idle_slot(self):
         scheduler = self.farm.scheduler
@@ -91,7 +96,8 @@ class Simulation:
         fault = Fault("exit", "failed", 1) if self.graph[number][2] else None
         self.succeeded.update(() if fault else [number])
         self.advance(node, self.queued[node])
-        self.farm.receive(node, [("ended", attempt, [0], 1.0, 1.0 + self.chance.choice([0.001, 5]), fault, None, None)])
+        end, value = 1.0 + self.chance.choice([0.001, 5]), pickle.dumps(number)
+        self.farm.receive(node, [("ended", attempt, [0], 1.0, end, fault, value, None)])
         self.journal.flush()
         return True
 
@@ -121,7 +127,8 @@ def test_nothing_is_overbooked_lost_early_or_idle(seed):
             finally:
                 run.journal.close()
     assert [task.state for task in run.tasks] == expected
-    assert pickle.loads(run.tasks[0].value or pickle.dumps(0)) == 0
+    results = {number: pickle.loads(task.value) for number, task in enumerate(run.tasks) if task.value}
+    assert results == {number: number for number, state in enumerate(expected) if state == "done"}
 
 
 class Item:
