@@ -8,12 +8,12 @@ import mpirun_kit
 from mpirun_kit.cli import options
 from mpirun_kit.errors import MpirunKitError
 from mpirun_kit.expr.runner import Target
-from mpirun_kit.launch.explain import table
 from mpirun_kit.launch.facts import mpi4py_library
-from mpirun_kit.launch.hostlist import summary
-from mpirun_kit.launch.machine import Machine
+from mpirun_kit.launch.machine.choice import Machine
+from mpirun_kit.launch.machine.hostlist import summary
+from mpirun_kit.launch.planning.explain import table
 from mpirun_kit.launch.registry import registry
-from mpirun_kit.launch.sites import known_sites
+from mpirun_kit.launch.sites.find import known_sites
 from mpirun_kit.units import counted
 
 

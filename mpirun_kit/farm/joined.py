@@ -13,7 +13,7 @@ import time
 from typing import TYPE_CHECKING
 
 from mpirun_kit.errors import FarmError
-from mpirun_kit.launch import nesting
+from mpirun_kit.launch.machine import nesting
 
 if TYPE_CHECKING:
     from mpi4py import MPI

@@ -16,10 +16,10 @@ from mpirun_kit.farm.territory import Territory
 from mpirun_kit.launch import planner
 from mpirun_kit.launch.allocation import Host
 from mpirun_kit.launch.execution import missing_program
-from mpirun_kit.launch.gauges import gauge_for, reporting_hosts
-from mpirun_kit.launch.machine import Machine
+from mpirun_kit.launch.machine.choice import Machine
 from mpirun_kit.launch.plan import Plan
 from mpirun_kit.launch.registry import registry
+from mpirun_kit.launch.runtime.gauges import gauge_for, reporting_hosts
 from mpirun_kit.process import tree
 from mpirun_kit.process.watch import Watch
 

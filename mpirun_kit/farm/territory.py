@@ -9,7 +9,7 @@ from mpirun_kit.errors import InvalidValue, MPIDisabled, MPITooManyRanks, warn
 from mpirun_kit.expr.runner import Target
 from mpirun_kit.farm import joined
 from mpirun_kit.launch.allocation import Allocation, Host, local_gpus, read_local
-from mpirun_kit.launch.machine import Machine
+from mpirun_kit.launch.machine.choice import Machine
 from mpirun_kit.units import counted, whole
 
 MAX_LOCAL_SLOTS = 4096

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from mpirun_kit.errors import MPIEnvironmentInvalid
-from mpirun_kit.launch.hostlist import MAX_NODES, expand_counts, expand_hosts
+from mpirun_kit.launch.machine.hostlist import MAX_NODES, expand_counts, expand_hosts
 from mpirun_kit.process import cpus
 
 

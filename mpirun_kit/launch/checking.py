@@ -15,15 +15,15 @@ from mpirun_kit.errors import CommandTimeout, InvalidRunArgument
 from mpirun_kit.expr.build import as_runner
 from mpirun_kit.expr.ranks import MPIRanks
 from mpirun_kit.expr.runner import Redirect, Runner
-from mpirun_kit.launch import probe
 from mpirun_kit.launch.allocation import same_host
 from mpirun_kit.launch.execution import Execution
 from mpirun_kit.launch.facts import mpi4py_library
-from mpirun_kit.launch.groups import thread_count
 from mpirun_kit.launch.layout import Group, Layout
-from mpirun_kit.launch.machine import Machine
+from mpirun_kit.launch.machine.choice import Machine
 from mpirun_kit.launch.plan import Plan
 from mpirun_kit.launch.planner import Options, launch_stage, plan_stage
+from mpirun_kit.launch.planning.groups import thread_count
+from mpirun_kit.launch.proof import probe
 from mpirun_kit.launch.running import complete
 from mpirun_kit.process import tree
 from mpirun_kit.units import counted, ending, seconds
@@ -76,7 +76,7 @@ def check(
     settings = machine.choose().launcher.rank_variable or "-", machine.site.gpu_variable, "-" if unchecked else "mpi"
 
     def substitute(group: Group) -> tuple[str, ...]:
-        return tuple(tree.python_call("launch.probe", str(group.first), *settings))
+        return tuple(tree.python_call("launch.proof.probe", str(group.first), *settings))
 
     with tempfile.TemporaryFile() as output:
         runner = Runner((replace(stage, stderr="stdout"),), b"", Redirect(output))

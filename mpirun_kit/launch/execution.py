@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from mpirun_kit.errors import CommandTimeout, ExitStatusException, InvalidValue, JobHung, NestedLaunch, warn
 from mpirun_kit.expr.runner import Runner, Stage
-from mpirun_kit.launch.nesting import enclosing_launch
+from mpirun_kit.launch.machine.nesting import enclosing_launch
 from mpirun_kit.launch.plan import Plan
 from mpirun_kit.launch.planner import Options, plan_stage, require_runnable
 from mpirun_kit.launch.registry import registry
@@ -122,7 +122,7 @@ class Execution:
             self._thread.start()
 
     def _prepare_watch(self, watch: Watch) -> None:
-        from mpirun_kit.launch.gauges import gauge_for
+        from mpirun_kit.launch.runtime.gauges import gauge_for
         from mpirun_kit.process.tap import Taps
         from mpirun_kit.process.usage import Meter
         from mpirun_kit.process.watcher import Watcher

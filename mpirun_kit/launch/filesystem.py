@@ -10,7 +10,7 @@ from mpirun_kit.errors import MpirunKitError, WrongSymlink
 from mpirun_kit.expr.build import mpi, mpirun
 from mpirun_kit.expr.runner import Target
 from mpirun_kit.launch.running import checkrun
-from mpirun_kit.launch.sites import choose_site
+from mpirun_kit.launch.sites.find import choose_site
 from mpirun_kit.process.tree import new_token
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from mpirun_kit.errors import MPIDisabled
 from mpirun_kit.expr.runner import Target
-from mpirun_kit.launch.machine import Machine
+from mpirun_kit.launch.machine.choice import Machine
 from mpirun_kit.launch.registry import registry
 from mpirun_kit.units import whole
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from mpirun_kit.errors import MPITooManyRanks
 from mpirun_kit.expr.words import Variables
 from mpirun_kit.launch.allocation import Allocation, Host
-from mpirun_kit.launch.hostlist import MAX_NODES
+from mpirun_kit.launch.machine.hostlist import MAX_NODES
 from mpirun_kit.units import brief, counted
 
 

@@ -9,11 +9,11 @@ from typing import Literal
 
 from mpirun_kit.errors import SiteError, Unsupported
 from mpirun_kit.expr.words import THREADS
-from mpirun_kit.launch import flags, rank_words
 from mpirun_kit.launch.launcher import Request
 from mpirun_kit.launch.layout import Group
+from mpirun_kit.launch.planning import flags, rank_words
 from mpirun_kit.launch.site import LauncherSettings
-from mpirun_kit.launch.site_file import option_words
+from mpirun_kit.launch.sites.parse import option_words
 
 Kind = Literal["default", "required", "fixed", "other"]
 

@@ -54,7 +54,7 @@ class Plan:
 
     def explain(self) -> str:
         """Why this site and launcher, where each rank goes, the reason for each flag, and the generated files."""
-        from mpirun_kit.launch.explain import explain
+        from mpirun_kit.launch.planning.explain import explain
 
         return explain(self)
 

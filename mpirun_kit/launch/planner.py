@@ -12,18 +12,18 @@ from mpirun_kit.expr import words
 from mpirun_kit.expr.build import as_runner
 from mpirun_kit.expr.ranks import MPIRank, MPIRanks
 from mpirun_kit.expr.runner import Job, Runner, Stage
-from mpirun_kit.launch import batch
 from mpirun_kit.launch.allocation import Allocation, count_from, in_job
 from mpirun_kit.launch.facts import mpi4py_library
-from mpirun_kit.launch.groups import groups_of, layout_of, serial_threads
 from mpirun_kit.launch.launcher import Request
 from mpirun_kit.launch.layout import Group, Layout
 from mpirun_kit.launch.line import Line, Part
-from mpirun_kit.launch.machine import Choice, Machine
-from mpirun_kit.launch.nesting import enclosing_launch, interactive_step
+from mpirun_kit.launch.machine.choice import Choice, Machine
+from mpirun_kit.launch.machine.nesting import enclosing_launch, interactive_step
 from mpirun_kit.launch.plan import Details, Plan
+from mpirun_kit.launch.planning import batch
+from mpirun_kit.launch.planning.groups import groups_of, layout_of, serial_threads
 from mpirun_kit.launch.registry import registry
-from mpirun_kit.launch.sites import choose_site
+from mpirun_kit.launch.sites.find import choose_site
 from mpirun_kit.process import cpus, tree
 from mpirun_kit.units import counted
 

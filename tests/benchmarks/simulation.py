@@ -32,7 +32,7 @@ from mpirun_kit.farm.protocol import CALL, Options
 from mpirun_kit.farm.task import Kind, Task
 from mpirun_kit.farm.territory import Territory
 from mpirun_kit.launch.allocation import Allocation, Host
-from mpirun_kit.launch.machine import Machine
+from mpirun_kit.launch.machine.choice import Machine
 
 CORES, FAN_OUT, LATENCY = 128, 10, 0.001
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from mpirun_kit import MPIEnvironmentInvalid, MPITooManyRanks, mpi, mpirun, openmp, plan
 from mpirun_kit.launch.allocation import read_allocation
-from mpirun_kit.launch.hostlist import expand_counts, expand_hosts
 from mpirun_kit.launch.layout import Need, fill
+from mpirun_kit.launch.machine.hostlist import expand_counts, expand_hosts
 
 
 def test_compressed_counts():

@@ -265,7 +265,7 @@ def test_check_under_srun(lab):
 
 
 def test_host_lists_agree_with_scontrol(lab):
-    from mpirun_kit.launch.hostlist import expand_hosts
+    from mpirun_kit.launch.machine.hostlist import expand_hosts
 
     chance = random.Random(1)
 

@@ -11,11 +11,11 @@ from mpirun_kit.expr.ranks import MPIRank
 from mpirun_kit.expr.runner import Runner, Stage
 from mpirun_kit.expr.words import THREADS
 from mpirun_kit.launch.allocation import Allocation, count_from
-from mpirun_kit.launch.groups import serial_threads, thread_count
 from mpirun_kit.launch.launcher import Batch, BatchRunner
+from mpirun_kit.launch.planning.groups import serial_threads, thread_count
 
 if TYPE_CHECKING:
-    from mpirun_kit.launch.machine import Machine
+    from mpirun_kit.launch.machine.choice import Machine
 
 MAX_COMMANDS = 10_000_000
 

@@ -6,8 +6,8 @@ import itertools
 import shlex
 from collections.abc import Iterator, Sequence
 
-from mpirun_kit.launch.hostlist import summary
 from mpirun_kit.launch.layout import Layout
+from mpirun_kit.launch.machine.hostlist import summary
 from mpirun_kit.launch.plan import Plan
 from mpirun_kit.units import brief, counted
 

@@ -10,12 +10,12 @@ from mpirun_kit.errors import InvalidValue, MPIDisabled, PluginError, SiteError
 from mpirun_kit.expr.runner import Target
 from mpirun_kit.launch.allocation import Allocation, Host, count_from, read_allocation
 from mpirun_kit.launch.facts import Facts, Program
-from mpirun_kit.launch.hostlist import MAX_NODES
 from mpirun_kit.launch.launcher import Detection, Launcher
 from mpirun_kit.launch.layout import imagine
+from mpirun_kit.launch.machine.hostlist import MAX_NODES
 from mpirun_kit.launch.registry import registry
 from mpirun_kit.launch.site import Site
-from mpirun_kit.launch.sites import choose_site
+from mpirun_kit.launch.sites.find import choose_site
 from mpirun_kit.units import whole
 
 ASSUMED_CPUS = 128

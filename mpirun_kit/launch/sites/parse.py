@@ -15,7 +15,7 @@ import msgspec
 import yaml
 
 from mpirun_kit.errors import SiteError, choices
-from mpirun_kit.launch import flags
+from mpirun_kit.launch.planning import flags
 from mpirun_kit.launch.site import FORMAT_VERSION, GpuNodes, LauncherSettings, Recognise, Site
 
 MAX_BYTES = 256 * 1024

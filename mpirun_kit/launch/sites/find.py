@@ -14,9 +14,10 @@ import msgspec
 
 from mpirun_kit import site_configs
 from mpirun_kit.errors import SiteError, choices
-from mpirun_kit.launch import flags, site_file
+from mpirun_kit.launch.planning import flags
 from mpirun_kit.launch.registry import registry
 from mpirun_kit.launch.site import NO_SITE, Recognise, Site
+from mpirun_kit.launch.sites import parse
 
 MAX_EXTENDS = 32
 _SUFFIXES = (".yaml", ".yml")
@@ -90,10 +91,10 @@ def _locate(name: str, base: str, files: tuple[tuple[str, str], ...], extended_b
 def _load(path: str, files: tuple[tuple[str, str], ...]) -> Site:
     chain, layers = [path], []
     while True:
-        layers.append(site_file.read(chain[-1]))
+        layers.append(parse.read(chain[-1]))
         parent = layers[-1].get("extends")
         # A section may be partial until it is merged, but every value must have its type.
-        site_file.validate({key: value for key, value in layers[-1].items() if key != "gpu_nodes"}, chain[-1])
+        parse.validate({key: value for key, value in layers[-1].items() if key != "gpu_nodes"}, chain[-1])
         if not parent:
             break
         chain.append(_locate(parent, os.path.dirname(chain[-1]), files, chain[-1]))
@@ -101,7 +102,7 @@ def _load(path: str, files: tuple[tuple[str, str], ...]) -> Site:
             kind = f"a chain of more than {MAX_EXTENDS}" if len(chain) > MAX_EXTENDS else "a cycle"
             raise SiteError(f"{chain[-2]}: extends: makes {kind}: {' -> '.join(chain)}. Remove one 'extends'.")
     merged = functools.reduce(_merge, reversed(layers))
-    return msgspec.structs.replace(site_file.validate(merged, path), name=_name(path), file=path)
+    return msgspec.structs.replace(parse.validate(merged, path), name=_name(path), file=path)
 
 
 def _merge(parent: dict[str, Any], child: dict[str, Any]) -> dict[str, Any]:
@@ -124,9 +125,9 @@ def _merge_launcher(parent: dict[str, Any], child: dict[str, Any]) -> dict[str, 
     result = {**parent, **child, "remove": (parent.get("remove") or []) + remove}
     for key in ("add", "add_with_gpus"):
         own = child.get(key) or []
-        replaced = [word for word in site_file.option_words(own) if word.startswith("--") and "=" in word]
-        gone = {flags.option_name(word) for word in (*replaced, *site_file.option_words(remove)) if word[:1] == "-"}
-        inherited = flags.split_options(site_file.option_words(parent.get(key) or []))
+        replaced = [word for word in parse.option_words(own) if word.startswith("--") and "=" in word]
+        gone = {flags.option_name(word) for word in (*replaced, *parse.option_words(remove)) if word[:1] == "-"}
+        inherited = flags.split_options(parse.option_words(parent.get(key) or []))
         result[key] = [shlex.join(option) for option in inherited if flags.option_name(option[0]) not in gone] + own
     return result
 
@@ -136,8 +137,8 @@ def _rules(folders: Folders) -> tuple[dict[str, Recognise], tuple[str, ...]]:
     """How each site is recognised, and every variable that has a say."""
     rules: dict[str, Recognise] = {}
     for name, path in _files(folders):
-        if name not in rules and (values := site_file.read(path).get("recognise")):
-            rules[name] = site_file.validate({"recognise": values}, path).recognise
+        if name not in rules and (values := parse.read(path).get("recognise")):
+            rules[name] = parse.validate({"recognise": values}, path).recognise
     return rules, tuple(sorted({variable for rule in rules.values() for variable in rule.variables}))
 
 

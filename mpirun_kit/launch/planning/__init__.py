@@ -1,0 +1,1 @@
+"""The steps from an expression to a plan. ``launch.planner`` is the way in."""

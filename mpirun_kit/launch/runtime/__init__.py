@@ -1,0 +1,1 @@
+"""Running a plan. ``launch.running`` is the way in."""

@@ -1,0 +1,1 @@
+"""Finding and reading site files. ``launch.site`` says what one may hold."""
