@@ -1,4 +1,4 @@
-"""Counts, durations and exit statuses, as people type and read them."""
+"""Counts, durations, sizes and exit statuses, as people type and read them."""
 
 from __future__ import annotations
 
@@ -30,6 +30,32 @@ def seconds(value: float | str, what: str) -> float:
             f"{what}: {value!r} is not a duration above zero and within a year. Give seconds, 10m, 2h or HH:MM:SS."
         )
     return float(result)
+
+
+def size(value: int | str, what: str) -> int:
+    """An amount of memory in bytes, from ``512M``, ``1.5G`` or ``2TB``. The units are powers of 1024."""
+    result = 0
+    if isinstance(value, str):
+        if match := re.fullmatch(r"([0-9]{1,15}\.?[0-9]{0,9}) ?([KMGT])(I?B)?", value.strip().upper()):
+            result = int(float(match[1]) * 1024 ** (1 + "KMGT".index(match[2])))
+    elif isinstance(value, numbers.Real) and not isinstance(value, bool) and 1 << 20 <= float(value) < 1 << 60:
+        result = int(float(value))  # a smaller number was surely not meant as bytes
+    if result <= 0:
+        raise InvalidValue(f"{what}: {value!r} is not an amount of memory. Give it with its unit, such as 512M or 6G.")
+    return result
+
+
+def size_text(amount: int) -> str:
+    """``1.5G``, to three digits or so."""
+    power = min(max((amount.bit_length() - 1) // 10, 1), 4)
+    return f"{amount / 1024**power:.4g}{'KMGT'[power - 1]}"
+
+
+def clock_seconds(text: str) -> float | None:
+    """``[D-][HH:]MM:SS``, as schedulers print it, in seconds."""
+    if not (match := re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", text.strip())):
+        return None
+    return float(sum(int(part or 0) * unit for part, unit in zip(match.groups(), (86400, 3600, 60, 1), strict=True)))
 
 
 def whole(value: Any, what: str, least: int = 1) -> int:

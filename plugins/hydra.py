@@ -2,36 +2,58 @@
 
 from __future__ import annotations
 
-from mpirun_kit.plugin import Detection, Facts, Launcher, Line, Request, hookimpl
+import os
+import stat
+from collections.abc import Mapping
+from dataclasses import replace
+
+from mpirun_kit.plugin import Detection, Enclosing, Facts, Launcher, Line, Request, hookimpl
 
 _MAX_INLINE_HOSTS = 64
+_CHOICES_OF_ROUTE = (
+    "HYDRA_BOOTSTRAP",
+    "HYDRA_BOOTSTRAP_EXEC",
+    "HYDRA_LAUNCHER",
+    "HYDRA_LAUNCHER_EXEC",
+    "I_MPI_HYDRA_BOOTSTRAP",
+    "I_MPI_HYDRA_BOOTSTRAP_EXEC",
+)
 
 
 class Hydra(Launcher):
     name = "hydra"
     rank_variable = "PMI_RANK"
+    size_variable = "PMI_SIZE"
+    aliases = ("mpich", "impi")
     offers = ("label_io",)
+    launch_variables = ("PMI_", "HYDI_", "MPI_LOCAL", "I_MPI_INFO_", "MPIR_CVAR_CH3_INTERFACE_HOSTNAME")
+    own_variables = (*launch_variables, "HYDRA_", "I_MPI_PIN")
+    stdin_limit = 32_768  # it ends the launch when a pipe's 64 kB are unread
+
+    def enclosing(self, environ: Mapping[str, str]) -> Enclosing | None:
+        if (found := super().enclosing(environ)) is None:
+            return None
+        try:
+            return replace(found, connected=stat.S_ISSOCK(os.fstat(int(environ["PMI_FD"])).st_mode))
+        except (KeyError, ValueError, OSError):
+            return found
 
     def detect(self, facts: Facts) -> Detection:
         return Detection.of(facts.mpiexec("hydra", "intel"), "the mpiexec of MPICH or Intel MPI")
 
     def render(self, request: Request) -> Line:
         line, layout = Line(request), request.layout
-        scheduler = layout.allocation.scheduler
         intel = request.program is not None and request.program.flavour == "intel"
         if request.label:
             line.option("-prepend-rank", why="label_io")
-        if scheduler != "local" or layout.allocation.imagined:
+        if not layout.allocation.local:
             hosts = [f"{name}:{ranks}" for name, ranks in line.host_names()]
             if len(hosts) <= _MAX_INLINE_HOSTS and not intel:  # Intel's -hosts ignores the counts
                 line.option("-hosts", ",".join(hosts), why="the ranks on each node", kind="fixed")
             else:
                 listing = line.file("hosts", "\n".join([*hosts, ""]))
                 line.option("-machinefile", listing, why="the ranks on each node", kind="fixed")
-        if scheduler == "slurm" and intel and "I_MPI_HYDRA_BOOTSTRAP" not in request.facts.environ:
-            line.option("-bootstrap", "slurm", why="given hosts, Intel MPI would fall back to ssh")
-        if scheduler == "slurm" and request.overlap:
-            line.setenv("SLURM_OVERLAP", 1, "other steps share these nodes")
+            _route(line, intel)
         cpus = layout.common("cpus")
         native = request.binding != "none" and request.plain_nodes and cpus is not None and not intel
         if native:
@@ -44,6 +66,19 @@ class Hydra(Launcher):
             line.option("-n", group.ranks, why="the number of ranks", kind="fixed")
             line.program(group, pin=request.binding != "none" and not native)
         return line
+
+
+def _route(line: Line, intel: bool) -> None:
+    route, request = line.route(with_this_host=True), line.request
+    settings = {**request.facts.environ, **request.environ}.keys() - route.environ.keys()
+    if not settings.isdisjoint(_CHOICES_OF_ROUTE) or line.given("-launcher", "-bootstrap", "-launcher-exec"):
+        line.rank_steps += route.over_ssh
+    elif route.remote_shell:
+        why = "the scheduler starts the daemons, so no ssh is needed"
+        line.option("-bootstrap", "rsh", why=why)
+        line.option("-bootstrap-exec", line.file("remote_shell", route.remote_shell), why=why)
+    elif route.native and (intel or route.native == "ssh"):  # given hosts, Intel MPI would fall back to ssh
+        line.option("-bootstrap", route.native, why="how the daemons are started")
 
 
 @hookimpl

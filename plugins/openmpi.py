@@ -2,34 +2,57 @@
 
 from __future__ import annotations
 
+import os
 import re
+from collections.abc import Mapping
+from dataclasses import replace
 
-from mpirun_kit.plugin import Detection, Facts, Launcher, Line, Request, hookimpl
+from mpirun_kit.plugin import Detection, Enclosing, Facts, Launcher, Line, Request, hookimpl
 
 _MAX_INLINE_HOSTS = 64
-_NODE_OWN = re.compile(r"(OMPI|PMIX|PRTE|PBS)_.*|HOST(NAME)?|PWD|OLDPWD|SHLVL|_|.*\W.*")
+_NODE_OWN = re.compile(r"(OMPI|PMIX|PRTE|PBS|FLUX)_.*|HOST(NAME)?|PWD|OLDPWD|SHLVL|_|.*\W.*")
+_AGENT = ("OMPI_MCA_plm_rsh_agent", "PRTE_MCA_plm_ssh_agent")  # of versions 4 and 5
+_CHOICES_OF_ROUTE = (*_AGENT, "OMPI_MCA_plm", "PRTE_MCA_plm", "OMPI_MCA_orte_rsh_agent")
 
 
 class OpenMpi(Launcher):
     name = "openmpi"
     rank_variable = "OMPI_COMM_WORLD_RANK"
+    size_variable = "OMPI_COMM_WORLD_SIZE"
     offers = ("label_io",)
+    own_variables = ("OMPI_", "PMIX_", "PRTE_", "OPAL_", "ORTE_")
+    kept_variables = ("OMPI_ALLOW_RUN_AS_ROOT",)
+    launch_variables = (
+        "OMPI_APP_CTX_",
+        "OMPI_COMM_WORLD_",
+        "OMPI_MCA_ess",
+        "OMPI_MCA_mca_base_env_list",
+        "OMPI_MCA_orte_",
+        "OMPI_MCA_pmix",
+        "OMPI_UNIVERSE_SIZE",
+        "PMIX_",
+        "PRTE_LAUNCHED",
+    )
+
+    def enclosing(self, environ: Mapping[str, str]) -> Enclosing | None:
+        found, rank = super().enclosing(environ), environ.get("PMIX_RANK", "")
+        if found is None and rank.isdigit():  # of any launcher that speaks PMIx
+            found = Enclosing("PMIX_RANK", int(rank))
+        return found and replace(found, name=environ.get("PMIX_NAMESPACE", ""))
 
     def detect(self, facts: Facts) -> Detection:
         return Detection.of(facts.mpiexec("openmpi"), "Open MPI's mpiexec")
 
     def render(self, request: Request) -> Line:
         line, layout = Line(request), request.layout
-        scheduler = layout.allocation.scheduler
         if request.facts.root:
             line.option("--allow-run-as-root", why="the user is root")
         if request.label:
             line.option("--tag-output", why="label_io")
-        several = scheduler != "local" or layout.allocation.imagined
+        several = not layout.allocation.local
         if several:
             _hosts(line)
-        if request.overlap and scheduler == "slurm":
-            line.setenv("SLURM_OVERLAP", 1, "other steps share these nodes")
+            _route(line)
         # Mapping and binding options hold for the whole launch, whichever group they are written in.
         cpus = layout.common("cpus")
         block = layout.groups[0].block if len(layout.groups) == 1 else None
@@ -45,9 +68,6 @@ class OpenMpi(Launcher):
             if several:
                 line.setenv("OMPI_MCA_rmaps_base_oversubscribe", 0, "version 4 refuses to be told both")
             line.option("--bind-to", "none", why="Open MPI would put all of a rank's threads on one core")
-        if scheduler not in ("local", "slurm"):
-            names = [name for name in {**request.facts.environ, **request.environ} if not _NODE_OWN.fullmatch(name)]
-            line.setenv("OMPI_MCA_mca_base_env_list", ";".join(names), "ranks on other nodes get the environment")
         for index, group in enumerate(layout.groups):
             if index:
                 line.separator()
@@ -63,6 +83,32 @@ def _hosts(line: Line) -> None:
     else:
         listing = line.file("hosts", "".join(f"{name} slots={ranks}\n" for name, ranks in hosts))
         line.option("--hostfile", listing, why=why, kind="fixed")
+
+
+def _route(line: Line) -> None:
+    route, request = line.route(with_this_host=False), line.request
+    environ = {**request.facts.environ, **request.environ}
+    if request.facts.scheduler == "slurm":
+        why = "Open MPI takes these for the job, and would keep to the card's tasks"
+        line.setenv("SLURM_NODELIST", ",".join(host.name for host, _ in request.layout.hosts), why)
+        line.setenv("SLURM_TASKS_PER_NODE", ",".join(str(ranks) for _, ranks in request.layout.hosts), why)
+    if route.native == "slurm":
+        return
+    hidden = {request.site.gpu_variable} if request.hidden_gpus else set()
+    removed = hidden | {name for name, (value, _) in line.env.items() if value is None}
+    names = [name for name in environ if not _NODE_OWN.fullmatch(name) and name not in removed]
+    line.setenv("OMPI_MCA_mca_base_env_list", ";".join(names), "ranks on other nodes get the environment")
+    if not environ.keys().isdisjoint(_CHOICES_OF_ROUTE) or any(word.startswith("plm") for word in line.given_words):
+        line.rank_steps += route.over_ssh
+    elif route.remote_shell:
+        why = "the scheduler starts the daemons, so no ssh is needed"
+        path = line.file("remote_shell", route.remote_shell)
+        if re.search(r"\s", path):  # it would be split
+            line.setenv("PATH", f"{os.path.dirname(path)}{os.pathsep}{environ.get('PATH', '')}", why)
+            path = os.path.basename(path)
+        for name in _AGENT:
+            line.setenv(name, path, why)
+            line.setenv(name.replace("agent", "no_tree_spawn"), 1, why)
 
 
 @hookimpl

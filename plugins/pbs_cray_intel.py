@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
-from mpirun_kit.plugin import Detection, Facts, Launcher, Line, Request, hookimpl
+from collections.abc import Mapping
+from dataclasses import replace
+
+from mpirun_kit.plugin import Detection, Enclosing, Facts, Launcher, Line, Request, hookimpl
 
 
 class Pals(Launcher):
     name = "pbs_cray_intel"
     rank_variable = "PALS_RANKID"
+    aliases = ("pals",)
+    own_variables = ("PALS_",)
+    launch_variables = ("PALS_AP", "PALS_DEPTH", "PALS_LOCAL_", "PALS_NODEID", "PALS_RANKID", "PALS_SPOOL_DIR")
     scheduler = "pbs"
     offers = ("label_io",)
     isolation = "PALS takes --ppn for all programs or none, and those that have it are not known to share nodes"
+
+    def enclosing(self, environ: Mapping[str, str]) -> Enclosing | None:
+        found, several = super().enclosing(environ), environ.get("PALS_LOCAL_SIZE", "1") != "1"
+        return found and replace(found, several=several, name=environ.get("PALS_APID", ""))
 
     def detect(self, facts: Facts) -> Detection:
         program = facts.mpiexec("pals")
@@ -34,7 +44,8 @@ class Pals(Launcher):
             line.option("--hostfile", line.file("hosts", names), why="where each rank goes", kind="fixed")
         if not by_count and "PALS_PPN" in request.facts.environ:
             line.setenv("PALS_PPN", None, "it would override the placement")
-        pin = request.binding != "none" and layout.reserved
+        # Past the cores, PALS's depth would fill one socket's hardware threads and leave the other idle.
+        pin = request.binding != "none" and (layout.reserved or not layout.on_cores)
         for index, group in enumerate(layout.groups):
             if index:
                 line.separator()

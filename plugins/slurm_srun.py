@@ -4,11 +4,35 @@ from __future__ import annotations
 
 import itertools
 import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
 
-from mpirun_kit.plugin import Detection, Facts, Group, Host, Launcher, Line, Request, Unsupported, hookimpl
+from mpirun_kit.plugin import (
+    Detection,
+    Enclosing,
+    Facts,
+    Group,
+    Host,
+    Launcher,
+    Line,
+    Request,
+    Unsupported,
+    hookimpl,
+)
+from mpirun_kit.plugins import slurm_steps
 
-_MAX_FILE = 60_000  # of a --multi-prog file, before Slurm 25.05
-_INHERITED = ("SLURM_NTASKS_PER_NODE", "SLURM_DISTRIBUTION", "SLURM_HOSTFILE", "SLURM_HINT", "SLURM_CPU_BIND")
+_MAX_FILE, _MAX_LINE = 60_000, 16_000  # of a --multi-prog file, before Slurm 25.05
+_SPECIAL_STEPS = 0xFFFFFFF0  # Slurm numbers its batch, extern and interactive steps above this
+_GPU_OPTIONS = ("--gres", "--gpus", "-G", "--gpus-per-node", "--gpus-per-task", "--ntasks-per-gpu", "--tres-per-task")
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """Who hands out what."""
+
+    whole: bool  # the step has all the job's CPUs on its nodes, and the ranks pin themselves
+    overlap: bool
+    gpus_per_task: int  # that Slurm hands out. With 0 the ranks choose among those of their node
 
 
 class Srun(Launcher):
@@ -18,6 +42,30 @@ class Srun(Launcher):
     scheduler = "slurm"
     offers = ("turbo", "label_io", "scheduler_distribution")
     forwards_limits = True
+    names_gpus = True
+    aliases = ("srun",)
+    size_variable = "SLURM_STEP_NUM_TASKS"
+    launch_variables = (
+        "SLURM_CPU_BIND",
+        "SLURM_CPU_FREQ_REQ",
+        "SLURM_LABELIO",
+        "SLURM_LAUNCH_NODE_IPADDR",
+        "SLURM_MEM_BIND",
+        "SLURM_OVERCOMMIT",
+        "SLURM_PMI",
+        "SLURM_PTY_",
+        "SLURM_SRUN_COMM_",
+        "SLURM_STEPID",
+        "SLURM_STEP_",
+        "SLURM_UNBUFFEREDIO",
+    )
+    mismatch_cure = "Give the right --mpi= (pmix for Open MPI, pmi2 for MPICH and Intel) in SLURM_MPI_TYPE or the site."
+
+    def enclosing(self, environ: Mapping[str, str]) -> Enclosing | None:
+        step, rank, size = (environ.get(name, "") for name in ("SLURM_STEP_ID", "SLURM_PROCID", self.size_variable))
+        if not step.isdigit() or int(step) >= _SPECIAL_STEPS:  # a batch script has a SLURM_PROCID too
+            return None
+        return Enclosing("SLURM_STEP_ID", int(rank) if rank.isdigit() else 0, int(size) if size.isdigit() else None)
 
     def detect(self, facts: Facts) -> Detection:
         if (program := next(facts.find("srun"), None)) is None:
@@ -33,15 +81,13 @@ class Srun(Launcher):
                 "srun takes one set of options for all programs, so local options and .turbo() cannot differ between "
                 "groups. Apply them to the whole sum, or use an mpiexec (launcher='hydra' or 'openmpi')."
             )
-        for name in _INHERITED[:3] if request.binding != "none" and not request.overlap else _INHERITED:
-            if name in request.facts.environ:
-                line.setenv(name, None, "the job's default would override the layout")
+        step = _step(line, request)
+        line.env.update(slurm_steps.job_defaults(request.facts.environ))
+        if (step.whole or request.binding == "none") and "SLURM_CPU_BIND" in request.facts.environ:
+            line.setenv("SLURM_CPU_BIND", None, "the job's default would override the layout")
         _whole_launch(line, request)
-        # With one -c for all, groups of different sizes take the nodes whole and pin themselves.
-        whole = layout.common("cpus") is None or request.overlap
-        pin = whole and request.binding != "none"
-        gpus = layout.common("gpus") if not request.overlap else None
-        words = [line.words(group, pin=pin, gpus=not gpus) for group in groups]
+        pin = step.whole and request.binding != "none"
+        words = [line.words(group, pin=pin, gpus=not step.gpus_per_task) for group in groups]
         parts = [list(hosts) for _, hosts in itertools.groupby(layout.hosts, key=lambda pair: pair[0].component)]
         heterogeneous = len(parts) > 1 or parts[0][0][0].component > 0
         for index, hosts in enumerate(parts):
@@ -50,13 +96,42 @@ class Srun(Launcher):
             if heterogeneous:
                 line.option(f"--het-group={hosts[0][0].component}", why="a component of the job", kind="fixed")
             _placement(line, request, hosts, index)
-            _resources(line, request, whole, gpus)
+            _cpus(line, request, step)
+            _memory(line)
+            _gpus(line, request, step, [host for host, _ in hosts])
             if len(groups) == 1:
-                line.program(groups[0], pin=pin, gpus=not gpus)
+                line.program(groups[0], pin=pin, gpus=not step.gpus_per_task)
             else:
                 line.local_options(groups[0])
                 _several(line, groups, words, heterogeneous)
         return line
+
+
+def _step(line: Line, request: Request) -> Step:
+    layout, job = request.layout, request.facts.job
+    hosts = [host for host, _ in layout.hosts]
+    all_gpus = slurm_steps.all_gpus(request.facts, hosts, request.overlap)
+    uneven = bool(all_gpus and all_gpus.counts_differ)
+    # Only a step that overlaps no other gets all GPUs of unlike nodes. The tasks that agents launch still overlap it.
+    overlap = request.overlap and not (request.agents and uneven and job and not job.interactive)
+    on_card, wanted = slurm_steps.gpus_per_task(request.facts.environ), layout.common("gpus")
+    if wanted == 0 and not request.overlap and all(ranks * on_card <= (h.gpus or 0) for h, ranks in layout.hosts):
+        wanted = on_card
+    too_many = on_card and (wanted or 0) > on_card  # Slurm refuses a step more for each task than the card has
+    by_slurm = (not request.overlap or uneven) and not too_many and not line.site_removes("--gpus-per-task")
+    return Step(request.overlap or not _slurm_can_bind(line, request), overlap, (wanted or 0) if by_slurm else 0)
+
+
+def _slurm_can_bind(line: Line, request: Request) -> bool:
+    """It has one -c for all ranks, hands out whole cores, and takes no heed of NUMA domains within a socket."""
+    layout = request.layout
+    cpus, per_core = layout.common("cpus"), layout.allocation.threads_per_core
+    if cpus is None or not (request.whole_domains or line.given("--cpu-bind")):
+        return False
+    if layout.allocation.by_threads:
+        return cpus == 1 or cpus % per_core == 0
+    all_threads = all(used == layout.allocation.hosts[node].cpus for node, (_, used) in layout.load.items())
+    return layout.on_cores or (all_threads and cpus % per_core == 0 and not line.given("--hint"))
 
 
 def _whole_launch(line: Line, request: Request) -> None:
@@ -68,7 +143,10 @@ def _whole_launch(line: Line, request: Request) -> None:
     if request.site.stack is not None:
         line.option("--propagate=ALL", why="ranks get the site's stack limit")
     unset = facts.slurm_config and facts.slurm_config.get("mpidefault", "none") == "none"
-    if unset and facts.scheduler == "slurm" and not facts.environ.get("SLURM_MPI_TYPE") and not line.site_has("--mpi"):
+    chosen = facts.environ.get("SLURM_MPI_TYPE", "")
+    if chosen == "none" and (request.scheduler.first_environ(facts.environ) or {}).get("SLURM_MPI_TYPE") == "none":
+        chosen = ""  # salloc's interactive step has this from Slurm itself, and passes it to the jobs that it submits
+    if unset and facts.scheduler == "slurm" and not chosen and not line.given("--mpi"):
         library = "SLURM_MPI_TYPE" not in request.environ and request.library()
         if library == "mpich" or (library == "openmpi" and facts.slurm_has_pmix()):
             why = f"the cluster has no default, and without this {library} makes each rank a world of its own"
@@ -82,7 +160,8 @@ def _placement(line: Line, request: Request, hosts: list[tuple[Host, int]], inde
     if even and layout.from_start and len({host.cpus for host in layout.allocation.hosts}) == 1:
         line.option(f"--nodes={len(hosts)}", why="the nodes that the ranks fill", kind="fixed")
         asked = any(group.per_node for group in layout.groups)
-        if asked or counts[-1] == counts[0]:  # with a short last node, Slurm 22.05 warns of this option
+        by_gpus = line.given("--ntasks-per-gpu")  # which cannot stand beside a count for each node
+        if (asked or counts[-1] == counts[0]) and not by_gpus:  # with a short last node, Slurm 22.05 warns of it
             line.option(f"--ntasks-per-node={counts[0]}", why=".rpn()" if asked else "ranks on each node", kind="fixed")
         if request.distribution:
             line.option(f"--distribution={request.distribution}", why="scheduler_distribution", kind="fixed")
@@ -97,37 +176,58 @@ def _placement(line: Line, request: Request, hosts: list[tuple[Host, int]], inde
     line.option(f"--nodelist={listing}", why="the host of each rank", kind="fixed")
 
 
-def _resources(line: Line, request: Request, whole: bool, gpus: int | None) -> None:
-    group, site = request.layout.groups[0], request.site
-    if whole:
+def _cpus(line: Line, request: Request, step: Step) -> None:
+    layout, site = request.layout, request.site
+    group, per_core = layout.groups[0], layout.allocation.threads_per_core
+    by_cores = layout.on_cores and not layout.allocation.by_threads
+    if step.whole:
         line.option("--cpus-per-task=1", why="overrides the job's own; see --overcommit", kind="fixed")
         line.option("--overcommit", why="the step has all the job's CPUs on its nodes", kind="fixed")
     else:
         why = ".cpus()" if group.cpus != group.threads else f"a CPU for each thread; {group.why_threads}"
         line.option(f"--cpus-per-task={group.cpus}", why=why, kind="fixed")
-    if request.overlap:
+    one_thread = request.facts.environ.get("SLURM_THREADS_PER_CORE") == "1"
+    if by_cores and not step.whole and (per_core > 1 or one_thread) and not line.given("--hint"):
+        line.option("--threads-per-core=1", why="a CPU is a whole core, and not one of its hardware threads")
+    if step.overlap:
         line.option("--overlap", why="other steps share these nodes")
     config = request.facts.slurm_config if request.facts.scheduler == "slurm" else {}
     if config and "affinity" not in config.get("taskplugin", "") and "cgroup" not in config.get("taskplugin", ""):
-        if request.binding != "none" and not whole:
+        if request.binding != "none" and not step.whole:
+            line.unpinned = True
             line.warnings.append("This cluster's Slurm cannot bind ranks (see TaskPlugin). Ranks run unpinned.")
-    elif whole or request.binding == "none":
+    elif step.whole or request.binding == "none":
         line.option("--cpu-bind=none", why="Slurm leaves the binding alone", kind="fixed")
     elif not line.site_has("--hint"):  # --cpu-bind would silently cancel it
-        halves = site.count_hyperthreads and group.cpus % site.hyperthreads and request.binding == "depth"
+        halves = not by_cores and group.cpus % per_core and request.binding == "depth"
         line.option(f"--cpu-bind={'threads' if halves else 'cores'}", why="each rank keeps to its own CPUs")
-    if gpus:
-        line.option(f"--gpus-per-task={gpus}", why=".gpus()", kind="fixed")
     if group.turbo:
         khz, source = (site.turbo_khz, "the site") if site.turbo_khz else (request.facts.highest_khz, "cpufreq")
         line.option(f"--cpu-freq={khz or 'high'}", why=f".turbo(), from {source}" if khz else ".turbo()", kind="fixed")
+
+
+def _memory(line: Line) -> None:
+    if not line.given("--mem-per-cpu", "--mem-per-gpu"):
+        line.option("--mem=0", why="ranks may use all of the job's memory, and no other step waits for it")
+
+
+def _gpus(line: Line, request: Request, step: Step, hosts: list[Host]) -> None:
+    asked = any(group.gpus for group in request.layout.groups)
+    if step.gpus_per_task and (asked or not line.given(*_GPU_OPTIONS)):
+        line.option(f"--gpus-per-task={step.gpus_per_task}", why=".gpus()" if asked else "the job card", kind="fixed")
+        return
+    if asked and line.given("--gpu-bind"):
+        line.option("--gpu-bind=none", why="each rank chooses among the GPUs of its node", kind="fixed")
+    needed = asked or request.agents or any(name.startswith("SLURM_GPUS") for name in line.env)
+    if needed and not line.given(*_GPU_OPTIONS) and (gpus := slurm_steps.all_gpus(request.facts, hosts, step.overlap)):
+        line.option(gpus.option, why="the step has all the job's GPUs on its nodes")
 
 
 def _several(line: Line, groups: tuple[Group, ...], words: list[list[str]], heterogeneous: bool) -> None:
     # Only single quotes protect a word here: a bare % eats the next character.
     quoted = [" ".join("'" + word.replace("'", "'\\''") + "'" for word in argv) for argv in words]
     text = "".join(f"{g.first}-{g.first + g.ranks - 1} {argv}\n" for g, argv in zip(groups, quoted, strict=True))
-    if not heterogeneous and len(text.encode()) < _MAX_FILE and all(len(argv.encode()) < 16_000 for argv in quoted):
+    if not heterogeneous and len(text.encode()) < _MAX_FILE and all(len(argv.encode()) < _MAX_LINE for argv in quoted):
         line.option("--multi-prog", line.file("programs", text), why="the program of each rank", kind="fixed")
         return
     tests = (f'[ "$SLURM_PROCID" -ge {g.first + g.ranks} ] || exec ' for g in groups)

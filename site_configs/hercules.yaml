@@ -5,7 +5,7 @@ version: 1
 recognise:
   variables: {MACHINE_ID: hercules, MACHINE: hercules, SLURM_CLUSTER_NAME: hercules}
   # Compute nodes are known by the job's submit host. The value of SLURM_CLUSTER_NAME is a guess.
-  hosts: ["hercules-login-[1-4]"]
+  hosts: ["hercules-login-[1-4]", "hercules-devel-[12]"]
 scheduler: slurm
 launcher: slurm_srun
 cores: 80

@@ -6,7 +6,7 @@ version: 1
 recognise:
   variables: {MACHINE_ID: orion, MACHINE: orion, SLURM_CLUSTER_NAME: orion}
   # Compute nodes are known by the job's submit host. The value of SLURM_CLUSTER_NAME is a guess.
-  hosts: ["orion-login-[1-4]"]
+  hosts: ["orion-login-[1-4]", "orion-devel-[12]"]
 scheduler: slurm
 launcher: slurm_srun
 cores: 40

@@ -1,5 +1,5 @@
 # Perlmutter, NERSC
-# Facts from: the machine files of E3SM, mache and WarpX (NERSC's own guide was not at hand).
+# Facts from: the machine files of E3SM, mache and WarpX, WarpX's issue tracker, and NERSC's job examples.
 # This file has not been run on that machine. Prove it there with: mpirun-kit check
 version: 1
 recognise:
@@ -9,5 +9,9 @@ scheduler: slurm
 launcher: slurm_srun
 cores: 128
 hyperthreads: 2
-count_hyperthreads: true  # jobs here count 256 CPUs a node
+spare_hyperthreads: true  # jobs here count 256 CPUs a node
 gpu_nodes: {cores: 64, gpus: 4}
+launches_per_node: 3  # Slingshot's limit, by NERSC's examples of jobs that share nodes
+launchers:
+  slurm_srun:
+    remove: [--gpus-per-task]  # it hides the node's other GPUs, and CUDA-aware MPI then fails within a node

@@ -9,21 +9,25 @@ recognise:                    # any one of these is enough; letter case does not
   hosts: ["example-login*", "*.example.invalid"]  # this host, or the one that the job was submitted from
   paths: [/example/scratch]   # all must exist
 
-scheduler: slurm              # slurm, pbs or local
-launcher: slurm_srun          # slurm_srun, pbs_cray_intel, openmpi, hydra, or a plugin's
+scheduler: slurm              # slurm, pbs, flux, local, or a plugin's
+launcher: slurm_srun          # slurm_srun, pbs_cray_intel, flux, openmpi, hydra, or a plugin's
 
 cores: 64                     # usable cores a node
 hyperthreads: 2               # hardware threads a core
-count_hyperthreads: false     # true makes each hardware thread a CPU that ranks may have
+count_hyperthreads: false     # true makes each hardware thread count as a core
+spare_hyperthreads: false     # true lets a launch that has filled every core go on to hardware threads
+memory: 240G                  # that jobs may use on a node, where the scheduler does not say
 gpus: 0                       # GPUs a node
-gpu_nodes: {cores: 32, gpus: 4}  # other nodes, used when a job asks for GPUs
+gpu_nodes: {cores: 32, gpus: 4, memory: 480G}  # other nodes, used when a job asks for GPUs
 gpu_variable: CUDA_VISIBLE_DEVICES
+gpu_tiles: 1                  # devices that a GPU shows under ZE_FLAT_DEVICE_HIERARCHY=FLAT
+launches_per_node: 3          # launches that the network lets share a node
 binding: depth                # depth, core or none
 
 launchers:                    # each launcher gets only its own options
   slurm_srun:
     # path: /opt/slurm/bin/srun
-    add: [--mem=0]
+    add: [--unbuffered]
     add_with_gpus: [--gpu-bind=closest]
     remove: [--hint]          # options of the kit's own, or of the extended site
 

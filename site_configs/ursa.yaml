@@ -9,7 +9,7 @@ recognise:
 scheduler: slurm
 launcher: slurm_srun
 cores: 192
-gpu_nodes: {cores: 192, gpus: 2}  # partition u1-h100
+gpu_nodes: {cores: 192, gpus: 2}  # partition u1-h100. In u1-gh and u1-mi300x, Slurm's counts hold
 launchers:
   slurm_srun:
     add: [--hint=nomultithread, "--distribution=block:block"]

@@ -34,7 +34,7 @@ def test_imports_run_one_way(layer):
 
 
 def test_built_in_plugins_use_only_what_others_can():
-    assert {part for _, part in ours(ROOT / "plugins")} == {"plugin"}
+    assert {part for _, part in ours(ROOT / "plugins")} == {"plugin", "plugins"}
 
 
 @pytest.mark.parametrize(

@@ -2,19 +2,42 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import json
+import os
 import sys
 
 from mpirun_kit.cli.common import guarded
-from mpirun_kit.farm import serial
+from mpirun_kit.errors import FarmError
+from mpirun_kit.farm import joined, serial
 from mpirun_kit.farm.command_files import CommandFile
+from mpirun_kit.launch.machine import nesting
+
+
+def _claim(folder: str) -> int:
+    """A number from 0 that no other copy of this program has."""
+    for number in itertools.count():
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(os.path.join(folder, f"copy{number}"))
+            break
+    return number
 
 
 def _run() -> int:
-    serial.world_size()
+    first, step = 0, 1
+    try:
+        serial.world_size()
+    except FarmError:  # without one MPI world the copies cannot share the list as they go, so each takes its part
+        rank = nesting.enclosing_rank(os.environ)
+        if rank is None or rank.size is None:
+            raise
+        first, step = _claim(os.path.dirname(sys.argv[1])), rank.size
+        joined.stay_alone()
     with open(sys.argv[1]) as file:
         commands = json.load(file)
-    batch = CommandFile("batch", numbers=list(range(1, len(commands) + 1)), commands=commands)
+    numbers = list(range(1, len(commands) + 1))
+    batch = CommandFile("batch", numbers=numbers[first::step], commands=commands[first::step])
     summary, status = serial.run_serial([batch], slots=int(sys.argv[2]) if sys.argv[2:] else 1)
     if status:
         print(summary, file=sys.stderr)

@@ -14,7 +14,7 @@ from mpirun_kit.launch.machine.hostlist import summary
 from mpirun_kit.launch.planning.explain import table
 from mpirun_kit.launch.registry import registry
 from mpirun_kit.launch.sites.find import known_sites
-from mpirun_kit.units import counted
+from mpirun_kit.units import counted, size_text
 
 
 def info(words: list[str]) -> int:
@@ -30,9 +30,16 @@ def info(words: list[str]) -> int:
         launcher = f"none ({str(error).splitlines()[0]})"
     size = f"{counted(len(hosts), 'node')} ({summary(host.name for host in hosts)}), "
     size += counted(sum(host.cpus for host in hosts), "CPU")
+    if (cores := sum(host.core_count for host in hosts)) < sum(host.cpus for host in hosts):
+        size += f" on {counted(cores, 'core')}"
     print(f"mpirun_kit {mpirun_kit.__version__}")
     print(f"Site:        {site.name or 'none'} ({machine.why_site}){f', from {site.file}' * bool(site.file)}")
-    print(f"Allocation:  {machine.job.source}: {size}, {counted(sum(h.gpus or 0 for h in hosts), 'GPU')}")
+    size += f", {counted(sum(host.gpus or 0 for host in hosts), 'GPU')}"
+    if all(host.memory for host in hosts):
+        size += f", {size_text(sum(host.memory or 0 for host in hosts))} of memory"
+    print(f"Allocation:  {machine.job.source}: {size}")
+    if machine.job.assumed:
+        print(f"Assumed:     {machine.job.assumed}")
     print(f"Launcher:    {launcher}")
     print(f"mpi4py uses: {mpi4py_library() or 'no MPI library'}")
     found = [(plugin.name, detection) for plugin, detection in machine.detections()]

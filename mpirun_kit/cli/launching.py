@@ -12,6 +12,7 @@ from mpirun_kit.expr.runner import Runner
 from mpirun_kit.launch import planner, running
 from mpirun_kit.units import shell_status
 
+_PLAN_FIELDS = ("launcher", "site", "argv", "env", "files", "nodes", "cwd", "warnings")
 _USAGE = "%(prog)s [OPTION...] -n RANKS [-t THREADS] PROG [ARG...] [: -n RANKS ... PROG [ARG...]]..."
 
 
@@ -22,6 +23,7 @@ def _add_group(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--ppn", type=int, metavar="P", help="ranks on each node")
     group.add_argument("--cpus", type=int, metavar="C", help="CPUs for each rank (default: its threads)")
     group.add_argument("--gpus", type=int, metavar="G", help="GPUs for each rank")
+    group.add_argument("--memory", metavar="SIZE", help="memory for each rank, such as 6G; ranks are spread to fit")
     group.add_argument("--env", action="append", default=[], metavar="K=V", help="a variable for these ranks")
     group.add_argument("--cd", metavar="DIR", help="the directory of these ranks")
     group.add_argument("--turbo", action="store_true", help="ask for the highest CPU frequency")
@@ -49,7 +51,8 @@ def _ranks(group: argparse.Namespace, default: str | None) -> MPIRanks:
         if group.threads and name == "OMP_NUM_THREADS" and text != str(group.threads):
             raise InvalidValue(f"--env {assignment} contradicts -t {group.threads}. Give the threads with -t alone.")
     ranks = ranks if group.threads is None else openmp(ranks, group.threads)
-    for method, value in (("rpn", group.ppn), ("cpus", group.cpus), ("gpus", group.gpus), ("cd", group.cd)):
+    settings = {"rpn": group.ppn, "cpus": group.cpus, "gpus": group.gpus, "memory": group.memory, "cd": group.cd}
+    for method, value in settings.items():
         ranks = ranks if value is None else getattr(ranks, method)(value)
     return (ranks.turbo() if group.turbo else ranks) * (1 if group.ranks is None else group.ranks)
 
@@ -91,7 +94,7 @@ def plan(words: list[str]) -> int:
     if given.json:
         import json
 
-        print(json.dumps(planned._as_json(), indent=2))
+        print(json.dumps({name: getattr(planned, name) for name in _PLAN_FIELDS}, indent=2))
     else:
         print(planned.explain().encode(errors="backslashreplace").decode())
     return 0

@@ -12,7 +12,7 @@ from mpirun_kit.errors import InvalidRunArgument, InvalidValue, MPIMixed
 from mpirun_kit.expr import words
 from mpirun_kit.expr.runner import Runner
 from mpirun_kit.expr.usage import Usage
-from mpirun_kit.units import whole
+from mpirun_kit.units import size, size_text, whole
 
 MAX_RANKS = 2**31 - 1  # MPI counts ranks in a C int
 
@@ -118,6 +118,10 @@ class MPIRanks:
         """Give each rank this many GPUs of its own."""
         return self._set(".gpus(...)", gpus_each=whole(count, "GPUs per rank", 0))
 
+    def memory(self, amount: int | str) -> MPIRanks:
+        """Say how much memory each rank needs, such as ``"6G"``. Ranks are spread over nodes so that they fit."""
+        return self._set(".memory(...)", memory_each=size(amount, "Memory per rank"))
+
     def turbo(self, flag: bool = True) -> MPIRanks:
         """Ask for the highest CPU frequency."""
         return self._set(".turbo()", fastest=bool(flag))
@@ -200,6 +204,11 @@ class MPIRank(MPIRanks):
     fastest: bool = False
     options: tuple[str, ...] = ()
     _usage: Usage = field(default_factory=Usage)
+    memory_each: int = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Stored digests are made from this state, so a field that is newer than they are is left out unless set."""
+        return {name: value for name, value in vars(self).items() if name != "memory_each" or value}
 
     def args(self) -> Iterator[str]:
         """The program and its arguments."""
@@ -226,7 +235,7 @@ class MPIRank(MPIRanks):
 
     def _key(self) -> tuple[Any, ...]:
         resources = (self.openmp, self.per_node, self.cpus_each, self.gpus_each, self.fastest, self.options)
-        return (self.argv, self.runner, self.environ, self.cwd, *resources)
+        return (self.argv, self.runner, self.environ, self.cwd, *resources, self.memory_each)
 
     def __repr__(self) -> str:
         result = f"mpiserial({self.runner!r})" if self.runner else f"mpi({self.argv[0]!r})"
@@ -235,6 +244,7 @@ class MPIRank(MPIRanks):
         result += words.settings_repr(self.argv[1:], self.environ, self.cwd)
         for method, value in (("rpn", self.per_node), ("cpus", self.cpus_each), ("gpus", self.gpus_each)):
             result += f".{method}({value})" if value else ""
+        result += f".memory({size_text(self.memory_each)!r})" if self.memory_each else ""
         return result + ".turbo()" * self.fastest + (f".addlocalopts({list(self.options)})" if self.options else "")
 
 
@@ -296,13 +306,13 @@ def _join(parts: tuple[tuple[MPIRanks, int], ...]) -> _Joined:
     for part, _ in parts:
         part._usage.run()
     parts = tuple((part, count) for part, count in parts if count and part.nranks())
-    size = sum(part.nranks() * count for part, count in parts)
-    if size > MAX_RANKS:
-        raise InvalidValue(f"{size:,} ranks are more than MPI can number ({MAX_RANKS:,}). Check the factors.")
+    total = sum(part.nranks() * count for part, count in parts)
+    if total > MAX_RANKS:
+        raise InvalidValue(f"{total:,} ranks are more than MPI can number ({MAX_RANKS:,}). Check the factors.")
     kinds = {part.check_serial()[0] for part, _ in parts}
     if len(kinds) > 1:
         raise MPIMixed(
             "Serial (mpiserial) and MPI (mpi) ranks cannot be mixed in one launch: the MPI ranks would wait for ever "
             "for the serial ones to join them. Launch them separately, or add both to a Farm."
         )
-    return _Joined(parts, size, True in kinds)
+    return _Joined(parts, total, True in kinds)

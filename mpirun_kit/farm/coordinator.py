@@ -15,7 +15,7 @@ from mpirun_kit.farm.directory import Address, Directory
 from mpirun_kit.farm.ledger import Ledger, Listener
 from mpirun_kit.farm.maps import Mapping, Result
 from mpirun_kit.farm.protocol import ACTOR, CALL, CHUNK, HOLD, LAUNCH, SHELL, Fault, Options
-from mpirun_kit.farm.scheduler import Scheduler, early
+from mpirun_kit.farm.scheduler import NodeSize, Scheduler, early
 from mpirun_kit.farm.state import records
 from mpirun_kit.farm.state.journal import Journal
 from mpirun_kit.farm.task import READY, Attempt, Kind, Place, Pools, Task
@@ -70,7 +70,7 @@ class Coordinator:
             shape = shape._replace(alone=strikes - 1)
         self.scheduler.push(task, early(shape) if task.links and task.links.early else shape, again)
 
-    def nodes_up(self, names: dict[int, str], sizes: dict[int, tuple[int, int]]) -> None:
+    def nodes_up(self, names: dict[int, str], sizes: dict[int, NodeSize]) -> None:
         self.names = names
         self.scheduler.set_nodes(sizes)
         self.ledger.write(records.Nodes(time.time(), {names[node]: size[0] for node, size in sizes.items()}))
@@ -88,15 +88,15 @@ class Coordinator:
         for task, claims in scheduler.assign():
             kind = task.kind
             if task.state != READY or (kind.kind == CHUNK and task.payload[0].cancelled):
-                scheduler.release(claims)
+                scheduler.release(claims, kind.kind == LAUNCH)
                 continue
             number = next(self._numbers)
             self.attempts[number] = attempt = Attempt(task, claims)
             task.attempts += (number,)
             if kind.kind == LAUNCH:
-                attempt.pools = {}
+                attempt.pools, largest = {}, max(need.cpus for need in kind.shape.groups)
                 for node, cpus, gpus in claims:
-                    outbox[node].append(("run", number, HOLD, None, Options(cpus, gpus)))
+                    outbox[node].append(("run", number, HOLD, None, Options(cpus, gpus, largest, pin=True)))
                 continue
             if kind.kind == ACTOR:
                 scheduler.resize(claims, -1)
@@ -146,7 +146,7 @@ class Coordinator:
         if release:
             if task.kind.kind == ACTOR:
                 self.scheduler.resize(attempt.claims, 1)
-            self.scheduler.release(attempt.claims)
+            self.scheduler.release(attempt.claims, attempt.pools is not None)
             for node, _, _ in attempt.claims if attempt.pools is not None else ():
                 self.outbox[node].append(("kill", number))
         return attempt

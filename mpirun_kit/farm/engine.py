@@ -50,7 +50,7 @@ class Engine:
         self._territory = territory
         environ = territory.machine.environ
         self._silence = seconds(environ.get("MPIRUN_KIT_SILENCE") or 30, "MPIRUN_KIT_SILENCE")
-        self._stop_at = deadline.stated_end(environ) and deadline.stop_time("", environ)
+        self._stop_at = deadline.stop_time(deadline.stated_end(environ))
         self._samplers = pickle.dumps([]) if node_env else packing.pack_argument(registry().samplers())
         self._world = joined.join()
         if self._world is not None and self._world.in_use:
@@ -189,7 +189,7 @@ class Engine:
             self._here.receive([("kill", number) for number in self.coordinator.attempts])
 
     def _learn_deadline(self) -> None:
-        self._stop_at = deadline.stop_time(self._territory.machine.job.scheduler, self._territory.machine.environ)
+        self._stop_at = deadline.stop_time(self._territory.machine.scheduler.end_time(self._territory.machine.environ))
 
     def _tick(self) -> None:
         self.loop.later(TICK, self._tick)

@@ -14,9 +14,9 @@ from mpirun_kit.farm import joined, wire
 from mpirun_kit.farm.gate import SECRET, Gate
 from mpirun_kit.farm.loop import Loop
 from mpirun_kit.farm.territory import Territory
-from mpirun_kit.launch.allocation import Host
-from mpirun_kit.launch.execution import Execution
-from mpirun_kit.launch.planner import Options
+from mpirun_kit.launch.allocation import Host, Pool
+from mpirun_kit.launch.planning.options import PlanOptions
+from mpirun_kit.launch.runtime.supervisor import Supervisor
 from mpirun_kit.process import tree
 
 _PROBE_TIMEOUT = 20.0
@@ -35,7 +35,7 @@ class Fleet:
         self._ranks = {node: rank for rank, node in enumerate(nodes)} | {wire.WORLD: wire.WORLD}
         self._gate: Gate | None = None
         self._channel: wire.Channel | None = None
-        self._execution: Execution | None = None
+        self._execution: Supervisor | None = None
         self._world = joined.join()
 
     def start(self, keep_stdin: bool) -> None:
@@ -47,12 +47,12 @@ class Fleet:
         self._gate = Gate(self._loop, None if first is allocation.this_host() else first.name, self._connected)
         words = tree.python_call("farm.node.relay", self._gate.address)
         if self._territory.way == "alone":
-            runner, options = batchexe(words[0], mpiimpl=target)[words[1:]], Options()
+            runner, options = batchexe(words[0], mpiimpl=target)[words[1:]], PlanOptions()
         else:
             runner, options = _one_on_each(self._territory, self.nodes, [*words, "mpi"])
         runner = runner.env(**{SECRET: self._gate.secret})
-        self._execution = Execution(runner if keep_stdin else runner < "/dev/null", None, None, None, options)
-        self._execution._start(capture=False, background=True)
+        self._execution = Supervisor(runner if keep_stdin else runner < "/dev/null", None, None, None, options)
+        self._execution.start(capture=False, background=True)
 
     def _connected(self, sock: socket.socket) -> None:
         def frame(rank: int, payload: bytes) -> None:
@@ -75,7 +75,7 @@ class Fleet:
             return "the connection to them closed"
         if self._execution is None or self._execution.returncode is None or (self._channel and self._channel.pump()):
             return ""
-        return str(self._execution._failure(frozenset([0])) or "they exited")
+        return str(self._execution.failure(frozenset([0])) or "they exited")
 
     @property
     def pause(self) -> float:
@@ -102,19 +102,15 @@ class Fleet:
         """On any thread, after ``hang_up``. What has not ended within ``patience`` seconds is stopped."""
         if self._world is not None:
             self._world.wait()
-        elif (execution := self._execution) is not None and execution._thread is not None:
-            if not execution._done.wait(patience):
-                execution.terminate()
-            execution._release(keep_files=False)
-        elif execution is not None:
-            execution._abandon()
+        elif self._execution is not None:
+            self._execution.end_within(patience)
 
 
-def _one_on_each(territory: Territory, nodes: Sequence[int], words: list[str]) -> tuple[Runner, Options]:
+def _one_on_each(territory: Territory, nodes: Sequence[int], words: list[str]) -> tuple[Runner, PlanOptions]:
     hosts = [territory.allocation.hosts[node] for node in nodes]
-    share = tuple(Host(host.name, 1, None, 0, host.component, (0, (), ())) for host in hosts)
+    share = tuple(Host(host.name, 1, None, 0, host.component, Pool(0, (), ())) for host in hosts)
     runner = mpirun(mpi(words) * len(hosts), mpiimpl=territory.machine.target)
-    return runner, Options(allocation=replace(territory.allocation, hosts=share), agents=True)
+    return runner, PlanOptions(allocation=replace(territory.allocation, hosts=share), agents=True)
 
 
 def reachable(territory: Territory, nodes: Sequence[int]) -> list[int]:
@@ -123,15 +119,15 @@ def reachable(territory: Territory, nodes: Sequence[int]) -> list[int]:
     def answers(group: Sequence[int]) -> bool:
         runner, options = _one_on_each(territory, group, ["true"])
         try:
-            execution = Execution((runner < "/dev/null") >= "/dev/null", None, _PROBE_TIMEOUT, None, options)
-            execution._start(capture=False, background=True)
+            execution = Supervisor((runner < "/dev/null") >= "/dev/null", None, _PROBE_TIMEOUT, None, options)
+            execution.start(capture=False, background=True)
         except MpirunKitError:
             return False
-        status = execution._finish()
-        execution._release(keep_files=False)
+        status = execution.finish()
+        execution.release(keep_files=False)
         return status == 0
 
-    if territory.allocation.scheduler == "local" or territory.way == "alone":
+    if territory.allocation.local or territory.way == "alone":
         return list(nodes)
     good: list[int] = []
     doubtful = [nodes]

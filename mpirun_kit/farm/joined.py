@@ -56,23 +56,30 @@ class World:
             peers.poll(receive=True)
 
 
+def stay_alone() -> None:
+    """After ``join`` has failed: let this rank run a farm of one slot by itself."""
+    os.environ[nesting.RANKS] = "1"
+
+
 @functools.cache
 def join() -> World | None:
     """None if no launcher started this process. Ranks other than 0 serve, and then exit."""
-    if not (variable := nesting.rank_variable(os.environ)):
+    if not (rank := nesting.enclosing_rank(os.environ)):
         return None
     from mpirun_kit.farm.node.relay import hide_descriptors
 
-    expected = nesting.launched_size(os.environ)
+    expected = rank.size
     if expected == 1:
         hide_descriptors()
         return World(None, [os.uname().nodename])
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
-        raise FarmError(f"This process is a rank ({variable} is set), but mpi4py cannot load MPI: {error}") from None
+        raise FarmError(
+            f"This process is a rank ({rank.variable} is set), but mpi4py cannot load MPI: {error}"
+        ) from None
     world = MPI.COMM_WORLD
-    one_of_several = os.environ.get("PALS_RANKID", "0") != "0" or os.environ.get("PALS_LOCAL_SIZE", "1") != "1"
+    one_of_several = rank.rank > 0 or rank.several
     if world.size != (expected or world.size) or (world.size == 1 and one_of_several):
         raise FarmError(
             f"The launcher started {expected or 'several'} ranks, but the MPI world has size {world.size}, so nothing "

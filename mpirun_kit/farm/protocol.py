@@ -49,3 +49,7 @@ class Settings(NamedTuple):
     stack: int | None = None
     inherit_streams: bool = False
     samplers: bytes = b""
+    pinned_env: tuple[tuple[str, str], ...] = ()  # more variables, for tasks that have CPUs of their own
+    hidden_variables: tuple[str, ...] = ()  # prefixes of those that tasks do not inherit
+    kept_variables: tuple[str, ...] = ()  # prefixes of those among them that they do
+    in_job: bool = False

@@ -8,7 +8,8 @@ from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from mpirun_kit.launch.layout import Need, fill
+from mpirun_kit.launch.layout import Need, Room
+from mpirun_kit.launch.planning.spread import spread
 
 Claims = tuple[tuple[int, int, int], ...]  # a node, and the CPUs and GPUs taken on it
 
@@ -26,6 +27,18 @@ class Shape(NamedTuple):
     isolate: bool = False
     alone: int = 0
     early: bool = False
+    by_card: bool = False  # an MPI job that keeps to the job card's tasks on each node
+
+
+class NodeSize(NamedTuple):
+    """The farm's share of a node. None sets no limit."""
+
+    cpus: int
+    gpus: int = 0
+    cores: int | None = None  # that the CPUs lie on
+    memory: int | None = None
+    tasks: int = 0  # of the job card
+    launches: int | None = None  # MPI jobs at a time
 
 
 SMALL = Shape()
@@ -47,36 +60,62 @@ T = TypeVar("T", bound=Ordered)
 class Node:
     """``load`` exceeds ``cpus`` by the tasks that its agent has queued ahead."""
 
-    __slots__ = ("alive", "cpus", "gpu_load", "gpus", "index", "load", "one", "recalled")
+    __slots__ = ("alive", "cpus", "gpu_load", "gpus", "index", "launches", "load", "one", "recalled", "size", "threads")
 
-    def __init__(self, index: int, cpus: int, gpus: int) -> None:
-        self.index, self.cpus, self.gpus = index, cpus, gpus
-        self.load = self.gpu_load = 0
+    def __init__(self, index: int, size: NodeSize) -> None:
+        self.index, self.size = index, size
+        self.cpus, self.gpus = size.cpus, size.gpus
+        self.threads = max(0, size.cpus - (size.cores or size.cpus))  # CPUs that share a core with another
+        self.load = self.gpu_load = self.launches = 0
         self.alive, self.recalled = True, False
         self.one: Claims = ((index, 1, 0),)
 
+    def room(self, cpus_taken: int = 0, gpus_taken: int = 0) -> Room:
+        free = self.cpus - cpus_taken
+        threads = max(0, min(free, self.threads))
+        return Room(free - threads, max(0, self.gpus - gpus_taken), self.size.memory, self.size.tasks, threads)
 
-def fit(shape: Shape, room: Iterable[tuple[int, int, int]]) -> Claims | None:
-    """Where ``shape`` goes, given the room on each node in order of preference."""
-    if not shape.groups:
-        for node, cpus, gpus in room:
-            if cpus >= shape.cpus and gpus >= shape.gpus and shape.node in (None, node):
-                return ((node, shape.cpus, shape.gpus),)
+
+def fit(shape: Shape, room: Iterable[tuple[Node, Room]]) -> Claims | None:
+    """Where ``shape`` goes, given the room on each node in order of preference. Idle cores come before threads."""
+    if shape.groups:
+        usable = [(node, free) for node, free in room if free.cpus + free.threads > 0]
+        return _fit_launch(shape, sorted(usable, key=lambda entry: entry[0].index))
+    on_threads: Claims | None = None
+    for node, free in room:
+        if (
+            free.cpus + free.threads >= shape.cpus
+            and (free.gpus or 0) >= shape.gpus
+            and shape.node in (None, node.index)
+        ):
+            if free.cpus >= shape.cpus:
+                return ((node.index, shape.cpus, shape.gpus),)
+            on_threads = on_threads or ((node.index, shape.cpus, shape.gpus),)
+    return on_threads
+
+
+def _fit_launch(shape: Shape, nodes: list[tuple[Node, Room]]) -> Claims | None:
+    """The tightest single node is best. Failing that, the fewest nodes; launchers want them in the job's order."""
+    if sum(free.cpus + free.threads for _, free in nodes) < shape.cpus:
         return None
-    nodes = sorted(entry for entry in room if entry[1] > 0)
-    if sum(cpus for _, cpus, _ in nodes) < shape.cpus:
-        return None
-    # The tightest single node is best. Failing that, the fewest nodes; launchers want them in the job's order.
-    choices = [[entry] for entry in sorted(nodes, key=lambda entry: entry[1]) if entry[1] >= shape.cpus][:8]
-    roomy = sorted(nodes, key=lambda entry: -entry[1])
-    enough = next(n for n, total in enumerate(itertools.accumulate(e[1] for e in roomy), 1) if total >= shape.cpus)
-    for choice in (*choices, sorted(roomy[:enough]), nodes):
-        if spans := fill(shape.groups, [(cpus, gpus) for _, cpus, gpus in choice], shape.isolate):
+    on_cores = [(node, free._replace(threads=0)) for node, free in nodes]
+    tightest = sorted((entry for entry in on_cores if entry[1].cpus >= shape.cpus), key=lambda entry: entry[1].cpus)
+    roomy = sorted(on_cores, key=lambda entry: -entry[1].cpus)
+    totals = itertools.accumulate(free.cpus for _, free in roomy)
+    enough = next((count for count, total in enumerate(totals, 1) if total >= shape.cpus), len(roomy))
+    fewest = sorted(roomy[:enough], key=lambda entry: entry[0].index)
+    for choice in (*([entry] for entry in tightest[:8]), fewest, nodes):
+        if spans := spread(shape.groups, [free for _, free in choice], shape.isolate, shape.by_card):
             taken: dict[int, tuple[int, int]] = {}
             for need, own in zip(shape.groups, spans, strict=True):
                 for span in own:
-                    taken[choice[span.node][0]] = span.cpu + span.ranks * need.cpus, span.gpu + span.ranks * need.gpus
-            return tuple((node, *counts) for node, counts in taken.items())
+                    taken[span.node] = span.cpu + span.ranks * need.cpus, span.gpu + span.ranks * need.gpus
+            used = [choice[position] for position in taken]
+            if not shape.gpus or len({node.size.gpus for node, _ in used}) == 1:
+                return tuple((choice[position][0].index, *counts) for position, counts in taken.items())
+            # On unlike nodes, a launcher may be able to reach only each node's first GPUs. So all must be free.
+            if all(free.gpus == node.gpus for node, free in used):
+                return tuple((choice[at][0].index, cpus, choice[at][0].gpus) for at, (cpus, _) in taken.items())
     return None
 
 
@@ -92,6 +131,7 @@ class Scheduler(Generic[T]):
         self.ahead = 1
         self._ready: dict[Shape, deque[T]] = {}
         self._open: OrderedDict[int, Node] = OrderedDict()  # with a free CPU, the longest unused first
+        self._cool: OrderedDict[int, Node] = OrderedDict()  # with hardware threads, and a core that is wholly idle
         self._hungry: dict[int, Node] = {}  # whose queue may have room
         self._queued: dict[int, Node] = {}  # with a queue
         self._order, self._turn = itertools.count(1), itertools.count()
@@ -99,10 +139,11 @@ class Scheduler(Generic[T]):
         self._overtaken = 0  # how many early tasks have started since the oldest last did
         self._reserved: tuple[T | None, dict[int, tuple[int, int]]] = None, {}
 
-    def set_nodes(self, sizes: dict[int, tuple[int, int]]) -> None:
+    def set_nodes(self, sizes: dict[int, NodeSize]) -> None:
         """Start again with these nodes, all empty. Ready tasks are kept."""
-        self.nodes = {index: Node(index, *size) for index, size in sizes.items()}
+        self.nodes = {index: Node(index, size) for index, size in sizes.items()}
         self._open, self._hungry, self._queued = OrderedDict(self.nodes), dict(self.nodes), {}
+        self._cool = OrderedDict((index, node) for index, node in self.nodes.items() if node.threads)
         self._cpus, self._reserved = sum(node.cpus for node in self.nodes.values()), (None, {})
 
     def suspend(self) -> None:
@@ -113,7 +154,7 @@ class Scheduler(Generic[T]):
     def drop(self, index: int) -> None:
         self.nodes[index].alive = False
         self._reserved = None, {}
-        for table in (self._open, self._hungry, self._queued):
+        for table in (self._open, self._cool, self._hungry, self._queued):
             table.pop(index, None)
 
     def resize(self, claims: Claims, sign: int) -> None:
@@ -143,8 +184,9 @@ class Scheduler(Generic[T]):
             task.order = next(self._order)
             queue.append(task)
 
-    def release(self, claims: Claims) -> None:
+    def release(self, claims: Claims, launch: bool = False) -> None:
         for index, cpus, gpus in claims:
+            self.nodes[index].launches -= launch
             self._book(self.nodes[index], -cpus, -gpus)
 
     def _book(self, node: Node, cpus: int, gpus: int) -> None:
@@ -159,6 +201,10 @@ class Scheduler(Generic[T]):
                 self._open.move_to_end(index)
             else:
                 self._open.pop(index, None)
+            if node.threads:
+                self._cool.pop(index, None)
+                if node.load < node.cpus - node.threads:
+                    self._cool[index] = node
             if node.load > node.cpus:
                 self._queued[index] = node
             else:
@@ -179,7 +225,7 @@ class Scheduler(Generic[T]):
     def _assign_small(self, shape: Shape) -> Iterator[tuple[T, Claims]]:
         queue = self._ready[shape]
         while queue and self._open:
-            node = next(iter(self._open.values()))
+            node = next(iter((self._cool or self._open).values()))
             self._book(node, 1, 0)
             yield queue.popleft(), node.one
         while queue and self._hungry and self.ahead:
@@ -212,6 +258,7 @@ class Scheduler(Generic[T]):
                 self._overtaken = 0 if task is oldest else self._overtaken + shape.early
                 self._newest = max(self._newest, 0 if shape.early else task.order)
                 for index, cpus, gpus in claims:
+                    self.nodes[index].launches += bool(shape.groups)
                     self._book(self.nodes[index], cpus, gpus)
                 return task, claims
             blocked.add(shape)
@@ -231,12 +278,14 @@ class Scheduler(Generic[T]):
             return ((alive[next(self._turn) % len(alive)], 0, 0),) if alive else None
         if shape.node is not None:
             nodes = [self._open[shape.node]] if shape.node in self._open else []
-        return fit(shape, (_room(node, *held.get(node.index, (0, 0))) for node in nodes))
+        if shape.groups:
+            nodes = [node for node in nodes if node.size.launches is None or node.launches < node.size.launches]
+        return fit(shape, ((node, _room(node, *held.get(node.index, (0, 0)))) for node in nodes))
 
     def _fit_empty(self, shape: Shape) -> Claims | None:
         """Where ``shape`` would go if nothing were running, preferring the nodes that are nearest to that."""
         nodes = sorted((node for node in self.nodes.values() if node.alive), key=lambda node: node.load - node.cpus)
-        claims = fit(shape, [(node.index, node.cpus, node.gpus) for node in nodes])
+        claims = fit(shape, [(node, node.room()) for node in nodes])
         if claims is None or not shape.alone:
             return claims
         first = self.nodes[claims[0][0]]
@@ -260,5 +309,5 @@ class Scheduler(Generic[T]):
         return wanted
 
 
-def _room(node: Node, held_cpus: int, held_gpus: int) -> tuple[int, int, int]:
-    return node.index, node.cpus - node.load - held_cpus, max(0, node.gpus - node.gpu_load - held_gpus)
+def _room(node: Node, held_cpus: int, held_gpus: int) -> Room:
+    return node.room(node.load + held_cpus, node.gpu_load + held_gpus)

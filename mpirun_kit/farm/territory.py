@@ -8,8 +8,11 @@ from dataclasses import dataclass, replace
 from mpirun_kit.errors import InvalidValue, MPIDisabled, MPITooManyRanks, warn
 from mpirun_kit.expr.runner import Target
 from mpirun_kit.farm import joined
-from mpirun_kit.launch.allocation import Allocation, Host, local_gpus, read_local
+from mpirun_kit.farm.scheduler import NodeSize
+from mpirun_kit.launch.allocation import LOCAL, Allocation, Host
 from mpirun_kit.launch.machine.choice import Machine
+from mpirun_kit.launch.machine.sizing import this_machine
+from mpirun_kit.process import cpus, devices
 from mpirun_kit.units import counted, whole
 
 MAX_LOCAL_SLOTS = 4096
@@ -29,6 +32,12 @@ class Territory:
     def sizes(self) -> list[tuple[int, int]]:
         return sorted(set(zip(self.slots, self.gpus, strict=True)))
 
+    def size_of(self, node: int) -> NodeSize:
+        host, limit = self.allocation.hosts[node], self.machine.site.launches_per_node
+        launches = limit and max(1, limit - (self.way == "launched"))  # the agents are one
+        cores = host.core_count if self.slots[node] <= host.cpus else None
+        return NodeSize(self.slots[node], self.gpus[node], cores, host.memory, host.tasks, launches)
+
 
 def survey(slots: int | None, launcher: str | None, site: str | os.PathLike[str] | None) -> Territory:
     """Under a launcher, every rank but the first serves from here on, and this does not return."""
@@ -36,6 +45,12 @@ def survey(slots: int | None, launcher: str | None, site: str | os.PathLike[str]
     count = None if slots is None else whole(slots, "The number of slots")
     machine = Machine.find(Target(launcher, os.fspath(site) if site else None), dict(os.environ))
     if world is not None:
+        size = sum(host.cpus for host in machine.job.hosts)
+        if len(world.names) == 1 < size and not machine.job.local and count is None:
+            warn(
+                f"The farm has one slot, since a launcher started it as one rank, but {machine.job.source} has "
+                f"{size:,} CPUs. Start it without the launcher to use them all."
+            )
         return _joined(machine, world.names, count, launcher)
     named = launcher or os.environ.get("MPIRUN_KIT_LAUNCHER")
     allocation = machine.allocation(machine.choose().launcher.scheduler if named else "")
@@ -45,15 +60,18 @@ def survey(slots: int | None, launcher: str | None, site: str | os.PathLike[str]
             "Submit the command as a job, or name no launcher to use this machine."
         )
     allocation = machine.job if allocation.imagined else allocation
-    if machine.site.gpu_nodes and local_gpus(os.environ) and allocation.scheduler != "local":
+    if machine.site.gpu_nodes and devices.count(os.environ) and not allocation.local:
         allocation = machine.allocation(gpus=True)
     shares = _spread(count, allocation)
     hosts = allocation.hosts[: len(shares)]
     here = allocation.this_host()
-    alone = len(hosts) == 1 and hosts[0] is here and not named
+    confined = not allocation.local and len(cpus.allowed()) < min(shares[0], os.cpu_count() or 1)  # by a small step
+    alone = len(hosts) == 1 and hosts[0] is here and not named and not (confined and machine.job.interactive)
+    if allocation.assumed:
+        warn(allocation.assumed)
     if not alone and (absent := (choice := machine.choose()).absent):
         raise MPIDisabled(f"The farm cannot start its agents with {choice.launcher.name}: {absent}. Load its module.")
-    guess = local_gpus(os.environ) if here else 0
+    guess = devices.count(os.environ) if here else 0
     gpus = tuple(guess if host.gpus is None else host.gpus for host in hosts)
     return Territory(machine, replace(allocation, hosts=hosts), shares, gpus, "alone" if alone else "launched")
 
@@ -63,7 +81,7 @@ def _spread(count: int | None, allocation: Allocation) -> tuple[int, ...]:
     if count is None:
         return tuple(sizes)
     if count > sum(sizes):
-        if allocation.scheduler != "local":
+        if not allocation.local:
             raise MPITooManyRanks(
                 f"{count:,} slots were asked for, but {allocation.source} has {counted(sum(sizes), 'CPU')} on "
                 f"{counted(len(sizes), 'node')}. Ask for fewer slots, or for a larger job."
@@ -89,7 +107,7 @@ def _joined(machine: Machine, names: list[str], count: int | None, launcher: str
     labels = names if len(set(names)) == len(names) else [f"{name}/{rank}" for rank, name in enumerate(names)]
     hosts = tuple(Host(label, 1, 0) for label in labels[:count])
     return Territory(
-        machine, Allocation("local", hosts, "the launcher's ranks"), (1,) * len(hosts), (0,) * len(hosts), "joined"
+        machine, Allocation(LOCAL, hosts, "the launcher's ranks"), (1,) * len(hosts), (0,) * len(hosts), "joined"
     )
 
 
@@ -99,4 +117,4 @@ def survey_in_place(slots: int) -> Territory:
     machine = Machine.find(Target(site="none"), dict(os.environ))
     if world is not None:
         return _joined(machine, world.names, None, None)
-    return Territory(machine, read_local(os.environ), (slots,), (0,), "alone")
+    return Territory(machine, this_machine(os.environ), (slots,), (0,), "alone")

@@ -13,10 +13,12 @@ from mpirun_kit.errors import FarmError, FarmStopped
 from mpirun_kit.farm import packing, recovery, wire
 from mpirun_kit.farm.coordinator import Coordinator
 from mpirun_kit.farm.fleet import Fleet, reachable
+from mpirun_kit.farm.gate import SECRET
 from mpirun_kit.farm.loop import Loop
-from mpirun_kit.farm.node import environment
 from mpirun_kit.farm.protocol import Fault, Settings
 from mpirun_kit.farm.territory import Territory
+from mpirun_kit.launch.machine import nesting
+from mpirun_kit.launch.registry import registry
 from mpirun_kit.process import tree
 from mpirun_kit.units import counted
 
@@ -117,16 +119,33 @@ class Upkeep:
             self._fleet.send(wire.WORLD, [("python", *self._python)])
         self.quiet = dict.fromkeys(self._nodes, 0.0)
         hosts = {node: territory.allocation.hosts[node].name for node in self._nodes}
-        self._coordinator.nodes_up(hosts, {node: (territory.slots[node], territory.gpus[node]) for node in self._nodes})
+        self._coordinator.nodes_up(hosts, {node: territory.size_of(node) for node in self._nodes})
 
     def _settings(self, node: int) -> Settings:
-        territory, site = self._territory, self._territory.machine.site
-        slots, joined = territory.slots[node], territory.way == "joined"
-        own = {} if joined else environment.callers_settings(territory.machine.environ)
-        env = tuple({**own, **site.env, **(self._node_env(node) if self._node_env else {})}.items())
-        capacity = 1 << 30 if joined else max(territory.allocation.hosts[node].cpus, slots)
-        sizes = slots, capacity, territory.gpus[node], site.gpu_variable
-        return Settings(*sizes, env, site.stack_bytes, self._node_env is not None, self._samplers)
+        territory, machine = self._territory, self._territory.machine
+        slots, site, joined = territory.slots[node], machine.site, territory.way == "joined"
+        launchers, schedulers = registry().launchers(), registry().schedulers()
+        of_launchers = tuple(
+            prefix for each in launchers for prefix in (*each.own_variables, each.rank_variable) if prefix
+        )
+        of_jobs = tuple(prefix for each in schedulers for prefix in each.job_variables)
+        # The MPI settings of a caller that is not itself a rank are the user's own, so tasks get them back.
+        own = {k: v for k, v in machine.environ.items() if k.startswith(of_launchers) and not k.startswith(of_jobs)}
+        env = {**({} if joined else own), **site.unpinned_env, nesting.TASK: "1"}
+        return Settings(
+            slots=slots,
+            capacity=1 << 30 if joined else max(territory.allocation.hosts[node].cpus, slots),
+            gpus=territory.gpus[node],
+            gpu_variable=site.gpu_variable,
+            env=tuple({**env, **(self._node_env(node) if self._node_env else {})}.items()),
+            pinned_env=tuple(site.env.items() - site.unpinned_env.items()),
+            stack=site.stack_bytes,
+            inherit_streams=self._node_env is not None,
+            samplers=self._samplers,
+            hidden_variables=(*of_launchers, *of_jobs, nesting.DEPTH, nesting.RANKS, SECRET, "TOTAL_TASKS"),
+            kept_variables=tuple(prefix for each in (*launchers, *schedulers) for prefix in each.kept_variables),
+            in_job=not machine.job.local,
+        )
 
     def tick(self, passed: float, silence: float) -> None:
         """Time is counted in ticks, so that a pause of this process is not taken for the nodes' silence."""

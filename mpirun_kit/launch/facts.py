@@ -14,6 +14,8 @@ import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from mpirun_kit.launch.allocation import Allocation
+
 # Three different launchers are called mpiexec. The file tells them apart in a millisecond; --version takes a hundred.
 _IN_FILE = {b"I_MPI_": "intel", b"HYDRA_": "hydra", b"libopen-rte": "openmpi", b"OPAL_PREFIX": "openmpi"}
 _IN_BANNER = {"Intel(R) MPI": "intel", "HYDRA": "hydra", "Open MPI": "openmpi", "OpenRTE": "openmpi"}
@@ -84,10 +86,14 @@ class Program:
 
 @dataclass(frozen=True)
 class Facts:
-    """The machine, as a launcher's ``detect`` and ``render`` see it. ``scheduler`` is local outside a job."""
+    """The machine, as a launcher's ``detect`` and ``render`` see it. ``scheduler`` is local outside a job.
+
+    ``job`` is all of the job, as its scheduler describes it, whatever part of it a launch uses.
+    """
 
     environ: Mapping[str, str]
     scheduler: str
+    job: Allocation | None = None
 
     @property
     def root(self) -> bool:
@@ -103,6 +109,11 @@ class Facts:
             for index, name in enumerate(names):
                 if os.access(file := os.path.join(folder, name), os.X_OK) and os.path.isfile(file):
                     yield Program(os.path.abspath(file), score - index / 1e4, place)
+
+    def on_path(self, name: str) -> str | None:
+        """The file that a bare ``name`` would run."""
+        path = shutil.which(name, path=self.environ.get("PATH", os.defpath))
+        return path and os.path.abspath(path)
 
     def mpiexec(self, *flavours: str) -> Program | None:
         """The best ``mpiexec`` of one of these flavours."""
@@ -130,7 +141,9 @@ class Facts:
                     text = file.read()
                 included = re.findall(r"(?im)^\s*include\s+(\S+)", text) if len(todo) < 64 else []
                 todo += [os.path.join(os.path.dirname(path), name) for name in included]
-                settings.update(re.findall(r"(?m)^\s*(mpidefault|taskplugin|slurmctldhost)=(\S*)", text.lower()))
+                settings.update(
+                    re.findall(r"(?m)^\s*(mpidefault|taskplugin|slurmctldhost|controlmachine)=(\S*)", text.lower())
+                )
         except OSError:
             return {}
         return settings

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from mpirun_kit.launch.allocation import Allocation
     from mpirun_kit.launch.launcher import BatchRunner, Launcher
     from mpirun_kit.launch.layout import Group
+    from mpirun_kit.launch.scheduler import Scheduler
     from mpirun_kit.process.usage import Sampler
 
 hookspec = pluggy.HookspecMarker("mpirun_kit")
@@ -36,6 +37,11 @@ def mpirun_kit_launchers() -> Iterable[Launcher] | None:
     """Offer launchers. Called once."""
 
 
+@hookspec
+def mpirun_kit_schedulers() -> Iterable[Scheduler] | None:
+    """Offer schedulers. Called once. Those of other packages are asked before the built-in ones."""
+
+
 @hookspec(firstresult=True)
 def mpirun_kit_batch_runner() -> BatchRunner | None:
     """Offer what runs a batch of ``mpiserial`` ranks. The plugin registered last wins."""
@@ -43,7 +49,7 @@ def mpirun_kit_batch_runner() -> BatchRunner | None:
 
 @hookspec(firstresult=True)
 def mpirun_kit_allocation(environ: Mapping[str, str]) -> Allocation | None:
-    """Read another scheduler's job, or return None. Called for each plan, before Slurm and PBS are tried."""
+    """Give the hosts to use, or None. Called for each plan, before any scheduler is asked."""
 
 
 @hookspec

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from mpirun_kit.launch.facts import Facts, Program
 from mpirun_kit.launch.layout import Layout
+from mpirun_kit.launch.planning.draft import Draft
+from mpirun_kit.launch.scheduler import Scheduler
 from mpirun_kit.launch.site import NO_SITE, Site
 from mpirun_kit.process.tree import python_call
-
-if TYPE_CHECKING:
-    from mpirun_kit.launch.line import Line
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +52,23 @@ class Request:
     library: Callable[[], str] = str  # the programs' MPI: openmpi, mpich or unknown
     prefixes: Mapping[int, Sequence[str]] = field(default_factory=dict)  # by a group's first rank
     watch_token: str = ""
+    scheduler: Scheduler = field(default_factory=Scheduler)  # of the job
+    whole_domains: bool = True  # ranks that take cores in order are split over NUMA domains no more than they must be
+    hidden_gpus: str | None = None  # this host's own GPUs, where their variable is kept from the launcher
+    own_stdin: bool = False  # rank 0 opens its input itself
+    agents: bool = False  # the ranks are a farm's agents, which need all that the job has on their nodes
+
+
+@dataclass(frozen=True, slots=True)
+class Enclosing:
+    """A launch that this process is a rank of, by the evidence of ``variable``."""
+
+    variable: str
+    rank: int
+    size: int | None = None
+    several: bool = False  # there are other ranks, though ``size`` is not known
+    name: str = ""  # tells this launch from others
+    connected: bool = False  # the launcher is known to be listening
 
 
 class Launcher:
@@ -62,6 +77,14 @@ class Launcher:
     name: str
     command = "mpiexec"  # shown in a plan made where the launcher is not installed
     rank_variable = ""  # holds each rank's number; needed to pin ranks or give them GPUs
+    size_variable = ""  # holds the number of ranks
+    aliases: tuple[str, ...] = ()
+    own_variables: tuple[str, ...] = ()  # prefixes of all its variables, which must not reach a farm's tasks
+    kept_variables: tuple[str, ...] = ()  # prefixes of those among them that do
+    launch_variables: tuple[str, ...] = ()  # prefixes of those that describe one launch, as opposed to settings
+    names_gpus = False  # whether it sets the variable of visible GPUs on each node, numbering each rank's from 0
+    stdin_limit: int | None = None  # bytes of input that it can hold for a rank that is slow to read
+    mismatch_cure = "Use the mpiexec that came with that library: load its module, or choose with --launcher."
     scheduler = ""  # set if it works only in this scheduler's jobs
     offers: tuple[str, ...] = ()  # which of "turbo", "label_io" and "scheduler_distribution" it renders
     isolation = ""  # a reason why one group with .rpn() gives every group nodes of its own
@@ -70,9 +93,16 @@ class Launcher:
     def detect(self, facts: Facts) -> Detection:
         raise NotImplementedError
 
-    def render(self, request: Request) -> Line:
-        """Build the line. It must not touch the system."""
+    def render(self, request: Request) -> Draft:
+        """Build a ``Line``. It must not touch the system."""
         raise NotImplementedError
+
+    def enclosing(self, environ: Mapping[str, str]) -> Enclosing | None:
+        """The launch that these variables belong to a rank of, if it is one of this launcher's."""
+        if self.rank_variable not in environ:
+            return None
+        rank, size = (environ.get(name, "") for name in (self.rank_variable, self.size_variable))
+        return Enclosing(self.rank_variable, int(rank) if rank.isdigit() else 0, int(size) if size.isdigit() else None)
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,11 +10,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from mpirun_kit.errors import MPITooManyRanks
 from mpirun_kit.expr.words import Variables
 from mpirun_kit.launch.allocation import Allocation, Host
-from mpirun_kit.launch.machine.hostlist import MAX_NODES
-from mpirun_kit.units import brief, counted
+from mpirun_kit.units import brief, counted, size_text
 
 
 class Need(NamedTuple):
@@ -24,6 +22,22 @@ class Need(NamedTuple):
     cpus: int
     gpus: int = 0
     per_node: int = 0
+    memory: int = 0
+
+
+class Room(NamedTuple):
+    """What a node offers. None sets no limit. ``threads`` are further CPUs, which share a core with others."""
+
+    cpus: int
+    gpus: int | None = None
+    memory: int | None = None
+    tasks: int | None = None
+    threads: int = 0
+
+    def with_threads(self, count: int) -> Room:
+        """The room when any rank may have up to ``count`` of the hardware threads."""
+        opened = min(count, self.threads)
+        return self._replace(cpus=self.cpus + opened, threads=self.threads - opened)
 
 
 class Span(NamedTuple):
@@ -52,10 +66,11 @@ class Group:
     why_threads: str = "ranks without openmp() have one thread"
     first: int = 0
     spans: tuple[Span, ...] = ()
+    memory: int = 0  # bytes for each rank
 
     @property
     def need(self) -> Need:
-        return Need(self.ranks, self.cpus, self.gpus, self.per_node)
+        return Need(self.ranks, self.cpus, self.gpus, self.per_node, self.memory)
 
     @property
     def block(self) -> int | None:
@@ -65,6 +80,7 @@ class Group:
     def __str__(self) -> str:
         text = f"{brief(self.argv[0], 60)}: {counted(self.ranks, 'rank')} x {counted(self.cpus, 'CPU')}"
         text += f" and {counted(self.gpus, 'GPU')}" if self.gpus else ""
+        text += f" and {size_text(self.memory)}" if self.memory else ""
         return text + (f" at {self.per_node} a node" if self.per_node else "")
 
 
@@ -74,7 +90,8 @@ class Layout:
 
     allocation: Allocation
     groups: tuple[Group, ...]
-    oversubscribed: bool = False
+    oversubscribed: bool = False  # it has more threads than this machine, which has no scheduler, has CPUs
+    overdrawn: bool = False  # it uses CPUs that the job did not ask for
 
     @property
     def ranks(self) -> int:
@@ -95,6 +112,22 @@ class Layout:
         """Each host in use with its number of ranks, in the order of the ranks."""
         return [(self.allocation.hosts[node], ranks) for node, (ranks, _) in self.load.items()]
 
+    @cached_property
+    def sizes(self) -> dict[int, list[tuple[int, int]]]:
+        """For each node in use, runs of its ranks: how many, and the CPUs of each."""
+        sizes: dict[int, list[tuple[int, int]]] = {}
+        for group in self.groups:
+            for span in group.spans:
+                runs = sizes.setdefault(span.node, [])
+                earlier = runs.pop()[0] if runs and runs[-1][1] == group.cpus else 0
+                runs.append((earlier + span.ranks, group.cpus))
+        return sizes
+
+    @property
+    def on_cores(self) -> bool:
+        """Whether every CPU in use is a core of its own."""
+        return all(cpus <= self.allocation.hosts[node].core_count for node, (_, cpus) in self.load.items())
+
     @property
     def from_start(self) -> bool:
         """Whether the hosts in use are the job's first ones, so that a launcher need not be told their names."""
@@ -102,7 +135,7 @@ class Layout:
 
     @property
     def reserved(self) -> bool:
-        """Whether a farm has set aside particular CPUs, with other tasks running beside them."""
+        """Whether particular CPUs are set aside for it, with other work running beside them."""
         return self.allocation.hosts[0].pool is not None
 
     def common(self, attribute: str) -> int | None:
@@ -116,49 +149,42 @@ def block_size(counts: Sequence[int]) -> int | None:
     return counts[0] if all(count == counts[0] for count in counts[:-1]) and counts[-1] <= counts[0] else None
 
 
-def fill(
-    needs: Sequence[Need], room: Sequence[tuple[int, int | None]], isolate: bool = False
-) -> list[list[Span]] | None:
-    """Spans for each need on nodes with this many CPUs and GPUs free, or None if they do not fit."""
+def fill(needs: Sequence[Need], room: Sequence[Room], isolate: bool = False) -> list[list[Span]] | None:
+    """Spans for each need on nodes with this much room, or None if they do not fit."""
     result: list[list[Span]] = []
-    node = cpu = gpu = 0
+    node = cpu = gpu = memory = ranks = 0  # the node being filled, and what is taken of it
     for need in needs:
         alone = isolate or need.per_node
-        if alone and cpu:
-            node, cpu, gpu = node + 1, 0, 0
+        if alone and ranks:
+            node += 1
+            cpu = gpu = memory = ranks = 0
         left, spans = need.ranks, []
         while left:
             if node >= len(room):
                 return None
-            cpus, gpus = room[node]
+            free = room[node]
+            cpus = free.cpus + (free.threads if need.per_node else 0)
             count = min(left, (cpus - cpu) // need.cpus)
-            if need.gpus and gpus is not None:
-                count = min(count, (gpus - gpu) // need.gpus)
+            if need.gpus and free.gpus is not None:
+                count = min(count, (free.gpus - gpu) // need.gpus)
+            if need.memory and free.memory is not None:
+                count = min(count, (free.memory - memory) // need.memory)
+            if free.tasks is not None:
+                count = min(count, free.tasks - ranks)
             if need.per_node:
                 count = wanted if count >= (wanted := min(left, need.per_node)) else 0
             if count > 0:
                 spans.append(Span(node, count, cpu, gpu))
-                left, cpu, gpu = left - count, cpu + count * need.cpus, gpu + count * need.gpus
+                left -= count
+                ranks += count
+                cpu += count * need.cpus
+                gpu += count * need.gpus
+                memory += count * need.memory
             if left or alone:
-                node, cpu, gpu = node + 1, 0, 0
+                node += 1
+                cpu = gpu = memory = ranks = 0
         result.append(spans)
     return result
-
-
-def lay_out(groups: Sequence[Group], allocation: Allocation, isolate: str = "") -> Layout:
-    """Place ``groups``, or refuse with the arithmetic. ``isolate`` is a reason to keep all groups apart."""
-    needs, hosts = [group.need for group in groups], allocation.hosts
-    room = [(host.cpus, host.gpus) for host in hosts]
-    spans = fill(needs, room * MAX_NODES if allocation.elastic else room, bool(isolate))
-    oversubscribed = spans is None and allocation.scheduler == "local" and not allocation.imagined
-    if oversubscribed:
-        unbounded = sum(need.ranks * need.cpus for need in needs), hosts[0].gpus
-        spans = fill([need._replace(per_node=0) for need in needs], [unbounded])
-    if spans is None:
-        raise MPITooManyRanks(_arithmetic(groups, allocation, isolate))
-    if allocation.elastic:
-        allocation = replace(allocation, hosts=imagine(hosts[0], spans[-1][-1].node + 1))
-    return placed(groups, spans, allocation, oversubscribed)
 
 
 def placed(
@@ -169,36 +195,3 @@ def placed(
         result.append(replace(group, first=first, spans=tuple(own)))
         first += group.ranks
     return Layout(allocation, tuple(result), oversubscribed)
-
-
-def imagine(like: Host, count: int) -> tuple[Host, ...]:
-    return tuple(Host(f"node{number}", like.cpus, like.gpus) for number in range(1, count + 1))
-
-
-def _arithmetic(groups: Sequence[Group], allocation: Allocation, isolate: str) -> str:
-    hosts = allocation.hosts
-    largest = max(hosts, key=lambda host: host.cpus)
-    nodes = f"{counted(len(hosts), 'node')} of {'up to ' * (len({h.cpus for h in hosts}) > 1)}{largest.cpus} CPUs"
-    wants_gpus = any(group.gpus for group in groups) and largest.gpus is not None
-    nodes += f" and {counted(largest.gpus or 0, 'GPU')}" if wants_gpus else ""
-    lines = [f"The job does not fit in {allocation.source}: {nodes}, {sum(h.cpus for h in hosts):,} CPUs in all."]
-    if allocation.elastic:
-        lines = [f"The job does not fit on nodes of {nodes.partition(' of ')[2]} ({allocation.source})."]
-    lines += [f"  {group} = {counted(group.ranks * group.cpus, 'CPU')}" for group in groups[:12]]
-    total = f"{sum(group.ranks * group.cpus for group in groups):,} CPUs"
-    total += f" and {counted(sum(group.ranks * group.gpus for group in groups), 'GPU')}" if wants_gpus else ""
-    for group in groups:
-        together = min(group.ranks, group.per_node or 1)
-        for each, have, unit in ((group.cpus, largest.cpus, "CPU"), (group.gpus, largest.gpus, "GPU")):
-            if have is not None and together * each > have:
-                sum_ = f"{counted(together, 'rank')} x {counted(each, unit)} = {together * each} on one node"
-                cure = "Ask for fewer threads, CPUs, GPUs or ranks a node, or for larger nodes."
-                return "\n".join([*lines, f"{group.argv[0]} needs {sum_}, which has {have}. {cure}"])
-    spans = fill([group.need for group in groups], [(largest.cpus, largest.gpus)] * MAX_NODES, bool(isolate))
-    needed = counted(spans[-1][-1].node + 1, "node") if spans else f"more than the limit of {MAX_NODES:,} nodes"
-    apart = isolate or ("a group with .rpn() has its nodes to itself" if any(g.per_node for g in groups) else "")
-    lines.append(f"It needs {total} on {needed}{f' ({apart})' if apart else ''}.")
-    lines.append("Ask the scheduler for more nodes, or use fewer ranks or threads.")
-    if not allocation.counted:
-        lines.append("The size of a node is a guess: name a site, or set PRODUTIL_RUN_NODESIZE.")
-    return "\n".join(lines)

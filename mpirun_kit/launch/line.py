@@ -2,49 +2,33 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
 
 from mpirun_kit.errors import SiteError, Unsupported
 from mpirun_kit.expr.words import THREADS
 from mpirun_kit.launch.launcher import Request
 from mpirun_kit.launch.layout import Group
 from mpirun_kit.launch.planning import flags, rank_words
+from mpirun_kit.launch.planning.draft import Draft, Kind
+from mpirun_kit.launch.planning.draft import Part as Part
+from mpirun_kit.launch.scheduler import Route
 from mpirun_kit.launch.site import LauncherSettings
 from mpirun_kit.launch.sites.parse import option_words
 
-Kind = Literal["default", "required", "fixed", "other"]
 
-
-@dataclass(frozen=True, slots=True)
-class Part:
-    """Some words and why they are there."""
-
-    words: tuple[str, ...]
-    why: str
-    kind: Kind = "other"
-
-    @property
-    def name(self) -> str:
-        return "" if self.kind == "other" else flags.option_name(self.words[0])
-
-
-class Line:
+class Line(Draft):
     """Collects what follows the launcher's own name."""
 
     def __init__(self, request: Request) -> None:
+        super().__init__()
         self.request = request
-        self.parts: list[Part] = []
-        self.env: dict[str, tuple[str | None, str]] = {}
-        self.files: dict[str, str] = {}
-        self.notes: list[str] = []
-        self.warnings: list[str] = []
-        self.names_hosts = False
         self._settings = request.site.launchers.get(request.launcher.name, LauncherSettings())
         gpus = any(group.gpus for group in request.layout.groups)
         self._added = option_words(self._settings.add + (self._settings.add_with_gpus if gpus else ()))
+        self._removed = {flags.option_name(word) for word in option_words(self._settings.remove) if word[:1] == "-"}
+        self.rank_steps: list[str] = []  # shell commands for each rank to run first
         self._segments = [0]
         self._done: set[int] = set()
 
@@ -57,7 +41,7 @@ class Line:
         self.env[name] = None if value is None else str(value), why
 
     def file(self, name: str, text: str) -> str:
-        """Generate a file where all nodes see it, and return its path."""
+        """Generate a file where all nodes see it, and return its path. One that starts with #! is executable."""
         self.files[path := os.path.join(self.request.folder, name)] = text
         return path
 
@@ -69,6 +53,32 @@ class Line:
     def site_has(self, option: str) -> bool:
         """Whether the site adds this option."""
         return flags.option_name(option) in map(flags.option_name, self._added)
+
+    def site_removes(self, option: str) -> bool:
+        """Whether the site leaves this option out."""
+        return flags.option_name(option) in self._removed
+
+    @functools.cached_property
+    def given_words(self) -> frozenset[str]:
+        """The words of the options that the site and the groups give."""
+        return frozenset(self._added).union(*(group.options for group in self.request.layout.groups))
+
+    def given(self, *options: str) -> bool:
+        """Whether the site or a group gives one of these options."""
+        names = {flags.option_name(word) for word in self.given_words if word.startswith("-")}
+        return not names.isdisjoint(map(flags.option_name, options))
+
+    def route(self, with_this_host: bool) -> Route:
+        """Ask the job's scheduler how the launcher's daemons reach their nodes, and set the variables that it names.
+
+        ``with_this_host`` says whether the launcher starts a daemon that way on its own host too.
+        """
+        request = self.request
+        here = None if with_this_host else request.layout.allocation.this_host()
+        hosts = [host for host, _ in request.layout.hosts if host is not here]
+        route = request.scheduler.route(request.facts, hosts, request.overlap)
+        self.env.update(route.environ)
+        return route
 
     def separator(self, repeat_site_options: bool = False) -> None:
         """Start the next program's part of the line."""
@@ -87,7 +97,7 @@ class Line:
                     "from the expression. Remove it, and use *, .rpn(), .cpus() or .gpus()."
                 )
             self.parts[start:] = [part for part in self.parts[start:] if part.name != name]
-        self.parts += [Part(option, "a local option", "fixed") for option in flags.split_options(group.options)]
+        self.parts += [Part(option, "a local option", "local") for option in flags.split_options(group.options)]
 
     def words(self, group: Group, *, pin: bool = False, gpus: bool = True) -> list[str]:
         """Words that start one rank of ``group`` and that any launcher passes on intact.
@@ -95,7 +105,7 @@ class Line:
         With ``pin`` the rank binds itself. Give ``gpus=False`` if the launcher hands out the GPUs.
         """
         self._done.add(group.first)
-        return rank_words.words(self.request, group, self.file, pin, gpus)
+        return rank_words.words(self.request, group, self.file, pin, gpus, self.rank_steps)
 
     def program(self, group: Group, *, pin: bool = False, gpus: bool = True) -> None:
         """Add a group's local options and its ``words``."""
@@ -111,9 +121,8 @@ class Line:
         for group in self.request.layout.groups:
             if group.first not in self._done:
                 raise Unsupported(f"The launcher {name} left out {group}. Its render() must call line.program().")
-        removed = {flags.option_name(word) for word in option_words(self._settings.remove) if word.startswith("-")}
         for part in self.parts:
-            if part.name in removed and part.kind != "default" and part.why != "a local option":
+            if part.name in self._removed and part.kind not in ("default", "local"):
                 raise SiteError(
                     f"{site.file}: launchers.{name}.remove: {part.words[0]} cannot be removed: it gives {part.why}."
                 )
@@ -122,13 +131,13 @@ class Line:
             fresh += self._replace(option, f"added by the site {site.name}")
         for start in reversed(self._segments):
             self.parts[start:start] = fresh
-        self.parts = [p for p in self.parts if p.kind != "default" or p.name not in removed]
+        self.parts = [p for p in self.parts if p.kind != "default" or p.name not in self._removed]
 
     def _replace(self, option: tuple[str, ...], why: str) -> Sequence[Part]:
         """Put a site's option in place of ours of that name. Return it if there was none."""
         same = [index for index, part in enumerate(self.parts) if part.name == flags.option_name(option[0])]
         for index in same:
-            if (part := self.parts[index]).kind != "fixed":
+            if (part := self.parts[index]).kind not in ("fixed", "local"):
                 self.parts[index] = Part(option, why)
             else:
                 self.notes.append(f"The site's {' '.join(option)} gives way to {' '.join(part.words)}: {part.why}.")

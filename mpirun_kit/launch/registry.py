@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import importlib
 import os
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import pluggy
 
@@ -15,11 +15,15 @@ from mpirun_kit.launch import hookspecs
 from mpirun_kit.launch.hookspecs import Event
 
 if TYPE_CHECKING:
+    from mpirun_kit.launch.allocation import Allocation
     from mpirun_kit.launch.launcher import Launcher
+    from mpirun_kit.launch.scheduler import Scheduler
     from mpirun_kit.process.usage import Sampler
 
-_BUILT_IN = ("slurm_srun", "pbs_cray_intel", "openmpi", "hydra", "mpiserial")
-_ALIASES = {"srun": "slurm_srun", "pals": "pbs_cray_intel", "mpich": "hydra", "impi": "hydra"}
+T = TypeVar("T")
+
+# Of two schedulers that both claim a job, the earlier is the one that can run inside the other's job.
+_BUILT_IN = ("slurm", "flux", "pbs", "openmpi", "pbs_cray_intel", "hydra", "slurm_srun", "flux_run", "mpiserial")
 
 
 class Registry:
@@ -33,6 +37,7 @@ class Registry:
         self.broken: dict[str, str] = {}
         self.site_folders: list[str] = []
         self._launchers: dict[str, list[tuple[str, Launcher]]] = {}
+        self._schedulers: list[Scheduler] = []
         disabled = os.environ.get("MPIRUN_KIT_DISABLE_PLUGINS", "").replace(",", " ").split()
         loaders: list[tuple[str, Callable[[], object]]] = [
             (name, functools.partial(importlib.import_module, f"mpirun_kit.plugins.{name}")) for name in _BUILT_IN
@@ -49,9 +54,13 @@ class Registry:
         try:
             self._manager.register(plugin, name)
             self._manager.check_pending()
-            launchers = list(getattr(plugin, "mpirun_kit_launchers", tuple)() or ())
-            folders = list(map(os.fspath, getattr(plugin, "mpirun_kit_site_folders", tuple)() or ()))
+            launchers = self._offered(plugin, "launchers")
+            schedulers = self._offered(plugin, "schedulers")
+            folders = list(map(os.fspath, self._offered(plugin, "site_folders")))
             named = [(launcher.name.lower(), launcher) for launcher in launchers]
+            for scheduler in schedulers:
+                if scheduler.name in [other.name for other in self._schedulers]:
+                    raise PluginError(f"another plugin offers the scheduler {scheduler.name!r}; disable one of them")
         except BaseException:
             if self._manager.has_plugin(name):
                 self._manager.unregister(name=name)
@@ -59,6 +68,29 @@ class Registry:
         self.site_folders += folders
         for key, launcher in named:
             self._launchers.setdefault(key, []).append((name, launcher))
+        position = len(self._schedulers) if name in _BUILT_IN else 0
+        self._schedulers[position:position] = schedulers
+
+    def _offered(self, plugin: object, hook: str) -> list[Any]:
+        own = [impl for impl in self._implementations(hook) if impl.plugin is plugin]
+        return [item for impl in own for item in cast("Iterable[Any] | None", impl.function()) or ()]
+
+    def schedulers(self) -> list[Scheduler]:
+        return self._schedulers
+
+    def job_scheduler(self, environ: Mapping[str, str]) -> Scheduler | None:
+        """The scheduler whose job this process is in."""
+        return next((each for each in self._schedulers if _ask(each, each.in_job, environ)), None)
+
+    def read_job(self, environ: Mapping[str, str]) -> Allocation | None:
+        """The job that this process is in."""
+        job: Allocation | None = self.call("allocation", environ=environ)
+        if job is None and (scheduler := self.job_scheduler(environ)):
+            job = _ask(scheduler, scheduler.read, environ)
+        return job
+
+    def in_job(self, environ: Mapping[str, str]) -> bool:
+        return bool(self.job_scheduler(environ) or self.call("allocation", environ=environ))
 
     def launchers(self) -> list[Launcher]:
         return [offers[0][1] for offers in self._launchers.values()]
@@ -66,7 +98,8 @@ class Registry:
     def launcher(self, name: str, source: str = "") -> Launcher:
         """The launcher called ``name``. ``source`` says who asked."""
         key = name.strip().lower()
-        offers = self._launchers.get(key) or self._launchers.get(_ALIASES.get(key, ""), [])
+        aliased = (offer for offers in self._launchers.values() for offer in offers if key in offer[1].aliases)
+        offers = self._launchers.get(key) or list(aliased)
         if len(offers) > 1:
             raise PluginError(
                 f"The launcher {name!r} is offered by several plugins: {', '.join(plugin for plugin, _ in offers)}. "
@@ -114,6 +147,18 @@ class Registry:
 
         offered: Iterable[Iterable[Sampler]] = self.call("samplers")
         return [NvidiaSampler(), *(sampler for samplers in offered for sampler in samplers)]
+
+
+def _ask(scheduler: Scheduler, question: Callable[[Mapping[str, str]], T], environ: Mapping[str, str]) -> T:
+    try:
+        return question(environ)
+    except MpirunKitError:
+        raise
+    except Exception as error:
+        raise PluginError(
+            f"The scheduler {scheduler.name} raised {error!r} while it read the job. "
+            "Mend its plugin, or name that in MPIRUN_KIT_DISABLE_PLUGINS."
+        ) from error
 
 
 @functools.cache

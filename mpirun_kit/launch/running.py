@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import locale
 import os
-import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -13,9 +12,9 @@ from mpirun_kit.errors import InvalidRunArgument
 from mpirun_kit.expr.build import as_runner
 from mpirun_kit.expr.ranks import MPIRanks
 from mpirun_kit.expr.runner import Runner
-from mpirun_kit.launch.execution import Execution
-from mpirun_kit.launch.planner import Options
-from mpirun_kit.process.signals import cleanup_first
+from mpirun_kit.launch.execution import Execution, wait_for
+from mpirun_kit.launch.planning.options import PlanOptions
+from mpirun_kit.launch.runtime.supervisor import Supervisor
 from mpirun_kit.units import seconds
 
 if TYPE_CHECKING:
@@ -24,7 +23,7 @@ if TYPE_CHECKING:
     from mpirun_kit.process.watch import Watch
 
 _LAUNCH_KEYWORDS = ("allranks", "launcher", "site", "label_io", "scheduler_distribution", "mpiimpl")
-_PLAIN = Options()
+_PLAIN = PlanOptions()
 _background: dict[Execution, int] = {}
 
 
@@ -37,25 +36,12 @@ def prepare(
     timeout: float | str | None = None,
     watch: Watch | None = None,
     **launch: Any,
-) -> Execution:
+) -> Supervisor:
     if unknown := launch.keys() - _LAUNCH_KEYWORDS:
         known = ", ".join(("logger", "timeout", "watch", "ret (checkrun and runstr)", *_LAUNCH_KEYWORDS))
         raise InvalidRunArgument(f"{caller}() has no keyword {min(unknown)}=. It takes {known}.")
     limit = None if timeout is None else seconds(timeout, "timeout")
-    return Execution(as_runner(command, caller, **launch), logger, limit, watch, _PLAIN)
-
-
-def complete(execution: Execution, accepted: frozenset[int] | None, capture: bool = False) -> int:
-    with cleanup_first():
-        try:
-            execution._start(capture, background=False)
-            status = execution._finish()
-        except BaseException:
-            execution._abandon()
-            raise
-    if failure := execution._failure(accepted):
-        raise failure
-    return status
+    return Supervisor(as_runner(command, caller, **launch), logger, limit, watch, _PLAIN)
 
 
 def _accepted(ret: int | Iterable[int] | None) -> frozenset[int]:
@@ -74,7 +60,7 @@ def run(
     apply to its launches. ``sleeptime`` has no effect, since nothing polls.
     """
     accepted = None if (ret := options.pop("ret", None)) is None else _accepted(ret)
-    return complete(prepare("run", command, logger, **options), accepted)
+    return prepare("run", command, logger, **options).complete(accepted)
 
 
 def checkrun(
@@ -82,7 +68,7 @@ def checkrun(
 ) -> int:
     """Like ``run``, but raise ``ExitStatusException`` unless the status is 0, or is in ``ret`` if that is given."""
     accepted = _accepted(ret)
-    return complete(prepare("checkrun", command, logger, **options), accepted)
+    return prepare("checkrun", command, logger, **options).complete(accepted)
 
 
 def runstr(
@@ -90,19 +76,20 @@ def runstr(
 ) -> str:
     """Like ``checkrun``, but return standard output. Bytes that are not valid text come back as U+FFFD."""
     accepted = _accepted(ret)
-    execution = prepare("runstr", command, logger, **options)
-    complete(execution, accepted, capture=True)
-    return execution._pipeline.output.decode(locale.getpreferredencoding(False), "replace")
+    supervisor = prepare("runstr", command, logger, **options)
+    supervisor.complete(accepted, capture=True)
+    return supervisor.output.decode(locale.getpreferredencoding(False), "replace")
 
 
 def runbg(command: Runner | MPIRanks, logger: Logger | None = None, **options: Any) -> Execution:
     """Start a command and return a handle with ``poll``, ``wait`` and ``terminate``. It ends when the script does."""
-    execution = prepare("runbg", command, logger, **options)
+    supervisor = prepare("runbg", command, logger, **options)
     try:
-        execution._start(capture=False, background=True)
+        supervisor.start(capture=False, background=True)
     except BaseException:
-        execution._abandon()
+        supervisor.abandon()
         raise
+    execution = Execution(supervisor)
     for finished in [other for other in list(_background) if other.returncode is not None]:
         _background.pop(finished, None)
     _background[execution] = os.getpid()
@@ -119,16 +106,9 @@ def waitprocs(
     executions = list(procs) if isinstance(procs, Iterable) else [procs]
     if not all(isinstance(execution, Execution) for execution in executions):
         raise InvalidRunArgument(f"waitprocs() takes what runbg() returned, not {procs!r}.")
-    deadline = None if timeout is None else time.monotonic() + (seconds(timeout, "timeout") if timeout else 0)
     if logger is not None:
         logger.info("Waiting for %s", executions)
-    with cleanup_first():
-        try:
-            return all(each._done.wait(deadline and max(0, deadline - time.monotonic())) for each in executions)
-        except BaseException:
-            for execution in executions:
-                execution.terminate()
-            raise
+    return wait_for(executions, timeout)
 
 
 @atexit.register

@@ -7,6 +7,9 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from mpirun_kit.process.cpus import OPENMP_BINDING
+from mpirun_kit.units import size
+
 FORMAT_VERSION = 1
 
 Count = Annotated[int, msgspec.Meta(ge=1, le=1_000_000)]
@@ -23,9 +26,18 @@ class Recognise(Section, frozen=True):
     paths: tuple[str, ...] = ()
 
 
+def _bytes(text: str | None) -> int | None:
+    return None if text is None else size(text, "memory")
+
+
 class GpuNodes(Section, frozen=True):
     cores: Count
     gpus: Gpus
+    memory: str | None = None
+
+    @property
+    def memory_bytes(self) -> int | None:
+        return _bytes(self.memory)
 
 
 class LauncherSettings(Section, frozen=True):
@@ -41,7 +53,7 @@ class Site(Section, frozen=True):
     version: int = FORMAT_VERSION
     extends: str | None = None
     recognise: Recognise = Recognise()
-    scheduler: Literal["slurm", "pbs", "local"] | None = None
+    scheduler: str | None = None
     launcher: str | None = None
     cores: Count | None = None
     hyperthreads: Count = 1
@@ -59,6 +71,19 @@ class Site(Section, frozen=True):
     serial_runner: Literal["farm", "cfp", "mpiserial"] = "farm"
     name: str = ""
     file: str = ""
+    spare_hyperthreads: bool = False
+    memory: str | None = None
+    gpu_tiles: Count = 1
+    launches_per_node: Count | None = None
+
+    @property
+    def memory_bytes(self) -> int | None:
+        return _bytes(self.memory)
+
+    @property
+    def unpinned_env(self) -> dict[str, str]:
+        """``env`` for a process that has no CPUs of its own."""
+        return {name: value for name, value in self.env.items() if name not in OPENMP_BINDING}
 
     @property
     def stack_bytes(self) -> int | None:
@@ -67,9 +92,9 @@ class Site(Section, frozen=True):
             return None
         if self.stack.lower() == "unlimited":
             return -1
-        if not (size := re.fullmatch(r"([1-9]\d{0,8}) ?([KMG])(i?B)?", self.stack, re.IGNORECASE)):
+        if not (match := re.fullmatch(r"([1-9]\d{0,8}) ?([KMG])(i?B)?", self.stack, re.IGNORECASE)):
             raise ValueError(f"{self.stack!r} is not a size. Write unlimited, or a number with K, M or G")
-        return int(size[1]) << 10 * (1 + "KMG".index(size[2].upper()))
+        return int(match[1]) << 10 * (1 + "KMG".index(match[2].upper()))
 
 
 NO_SITE = Site()

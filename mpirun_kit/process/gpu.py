@@ -6,6 +6,8 @@ import contextlib
 import os
 from collections.abc import Collection
 
+_FIRST_PID_NAMESPACE = 0xEFFFFFFC  # PROC_PID_INIT_INO of Linux
+
 
 def _holds_gpu(pids: Collection[int]) -> bool:
     """Whether one of the processes has the NVIDIA driver open."""
@@ -18,6 +20,14 @@ def _holds_gpu(pids: Collection[int]) -> bool:
                     if os.readlink(descriptor).startswith("/dev/nvidia"):
                         return True
     return False
+
+
+def _in_container() -> bool:
+    """Whether process ids here are not the host's."""
+    try:
+        return os.stat("/proc/self/ns/pid").st_ino != _FIRST_PID_NAMESPACE
+    except OSError:
+        return False
 
 
 class NvidiaSampler:
@@ -47,8 +57,19 @@ class NvidiaSampler:
         for index in range(pynvml.nvmlDeviceGetCount()):
             with contextlib.suppress(pynvml.NVMLError_NoPermission):  # another job's device
                 devices.append(pynvml.nvmlDeviceGetHandleByIndex(index))
-        users = [{user.pid for user in pynvml.nvmlDeviceGetComputeRunningProcesses(device)} for device in devices]
-        ours = [device for device, using in zip(devices, users, strict=True) if not using.isdisjoint(pids)]
-        if not ours and _holds_gpu(pids):  # in a container NVML gives the host's process ids
-            ours = devices
+        ours, unreadable, strangers = [], [], []
+        for device in devices:
+            try:
+                users = {user.pid for user in pynvml.nvmlDeviceGetComputeRunningProcesses(device)}
+            except (pynvml.NVMLError_NoPermission, pynvml.NVMLError_NotSupported):  # as for the parent of MIG devices
+                unreadable.append(device)
+                continue
+            if not users.isdisjoint(pids):
+                ours.append(device)
+            elif users and _in_container():  # NVML gives the host's process ids, so these may be ours
+                strangers.append(device)
+        if not ours and _holds_gpu(pids):
+            if unreadable and not strangers:
+                raise RuntimeError("the job holds a GPU, and NVML does not say who uses it, as with MIG")
+            ours = strangers
         return max((pynvml.nvmlDeviceGetUtilizationRates(device).gpu / 100 for device in ours), default=None)

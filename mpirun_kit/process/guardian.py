@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shlex
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from mpirun_kit.process import tree
 
@@ -16,12 +17,18 @@ _SCRIPT = "trap '' HUP INT TERM; read -r _ || exec \"$@\""
 
 
 class Guardian:
-    """A small process that waits for its owner's pipe to close."""
+    """A small process that waits for its owner's pipe to close. ``commands`` are run once it has stopped the tree."""
 
-    def __init__(self, token: str) -> None:
+    def __init__(self, token: str, commands: Sequence[Sequence[str]] = ()) -> None:
         self._roots = tempfile.TemporaryFile()
         self._process = subprocess.Popen(
-            ["/bin/sh", "-c", _SCRIPT, "guardian", *tree.python_call("process.guardian", token)],
+            [
+                "/bin/sh",
+                "-c",
+                _SCRIPT,
+                "guardian",
+                *tree.python_call("process.guardian", token, *map(shlex.join, commands)),
+            ],
             stdin=subprocess.PIPE,
             stdout=self._roots,
             stderr=subprocess.DEVNULL,
@@ -42,3 +49,6 @@ class Guardian:
 def main() -> None:
     roots = os.pread(1, 1 << 20, 0).partition(b"\n")[0]
     tree.stop(sys.argv[1], map(int, roots.split()), grace=1.0)
+    for command in sys.argv[2:]:
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+            subprocess.run(shlex.split(command), stdout=subprocess.DEVNULL, timeout=60, check=False)

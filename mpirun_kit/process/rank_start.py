@@ -1,11 +1,14 @@
 """Runs in front of a rank where the launcher cannot do something itself, then becomes the rank.
 
-It pins the rank to its CPUs, shows it its GPUs and, on each node's first rank, starts the watch's reporter.
-It runs as ``python -I -S rank_start.py KEY=VALUE... -- PROGRAM ARG...``, to touch few files.
+It runs as ``python -I -S rank_start.py KEY=VALUE... -- PROGRAM ARG...``, to touch few files. The keys:
 
-``blocks`` lists runs of nodes that hold a group's ranks alike, with ``/`` between them. Each gives its first rank and
-first node, the ranks on a node, whether they are that node's first, the node's CPUs and how many are used, and the
-CPU and GPU slots: the first of a range, or a list with ``+`` after each.
+rank          the variable that holds the rank's number
+blocks        runs of nodes that hold this group's ranks alike, with ``/`` between them; see ``Block``
+cpus          pin the rank, which has this many. ``if_pinned`` names variables to drop where that cannot be done
+gpus          show the rank this many GPUs, in ``gpu_variable``
+home          a host on which ``gpu_variable`` is ``home_gpus``, though the launcher was not to pass it on
+stdin         rank 0 reads the file that this variable names
+watch         start the watch's ``reporter`` on each node, with this token and ``folder``
 """
 
 from __future__ import annotations
@@ -15,7 +18,19 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from mpirun_kit.process import cpus
+    from mpirun_kit.process import cpus, devices
+
+
+class Block:
+    """Nodes that are alike, as fields with commas between them."""
+
+    def __init__(self, text: str) -> None:
+        *counts, sizes, cpu_slots, gpu_slots = text.split(",")
+        self.first_rank, self.first_node, self.per_node, self.ranks_before, self.capacity = map(int, counts)
+        runs = [map(int, run.split("x")) for run in sizes.split("+")]
+        self.sizes = [size for count, size in runs for _ in range(count)]  # the CPUs of all ranks of the node
+        self.cpu_slots = [int(slot) for slot in cpu_slots.split("+") if slot]  # none if the node is not shared
+        self.gpu_slots = [int(slot) for slot in gpu_slots.split("+") if slot]  # of this group's ranks, in order
 
 
 def _environment() -> dict[str, str]:
@@ -28,44 +43,78 @@ def _environment() -> dict[str, str]:
     return {key: value for key, _, value in entries if key}
 
 
+def _pin(block: Block, local: int) -> bool:
+    usable = cpus.allowed()
+    if len(usable) < block.capacity or not hasattr(os, "sched_setaffinity"):
+        return False
+    machine = cpus.domains(usable)
+    if block.cpu_slots:
+        table = cpus.slots(block.capacity, machine) or []
+        machine = cpus.domains(cpu for slot in block.cpu_slots for cpu in table[slot])
+    if masks := cpus.share_out(block.sizes, machine):
+        os.sched_setaffinity(0, masks[block.ranks_before + local])
+    return bool(masks)
+
+
+def _report_usage(settings: dict[str, str], env: dict[str, str], node: int, leads: bool) -> None:
+    token = f"{settings['watch']}@{node}"
+    if leads:
+        import subprocess
+
+        command = [sys.executable, "-c", settings["reporter"], settings["folder"], str(node), token]
+        null = subprocess.DEVNULL
+        subprocess.run(command, stdin=null, stdout=null, stderr=null, env=env, check=False)
+    env["MPIRUN_KIT_RUN"] = f"{env.get('MPIRUN_KIT_RUN', '')} {token}"
+
+
 def _prepare(settings: dict[str, str], env: dict[str, str]) -> None:
     rank = int(env[settings["rank"]])
-    block = max(
-        (b.split(",") for b in settings["blocks"].split("/") if int(b.partition(",")[0]) <= rank),
-        key=lambda b: int(b[0]),
-    )
-    first, node, per_node, leads, capacity, used = map(int, block[:6])
-    nodes_before, local = divmod(rank - first, per_node)
-
-    def share(pool: str, each: int) -> list[int]:
-        if "+" in pool:
-            return [int(slot) for slot in pool.split("+")[local * each : (local + 1) * each]]
-        return list(range(int(pool) + local * each, int(pool) + (local + 1) * each))
-
-    if "cpus" in settings:
-        if len(cpus.allowed()) >= capacity and (table := cpus.slots(used)):
-            os.sched_setaffinity(0, [cpu for slot in share(block[6], int(settings["cpus"])) for cpu in table[slot]])
-        elif rank == 0:
-            sys.stderr.write(f"mpirun_kit: {capacity} CPUs are counted, but fewer can be used. Ranks run unpinned.\n")
+    block = Block([text for text in settings["blocks"].split("/") if int(text.partition(",")[0]) <= rank][-1])
+    nodes_before, local = divmod(rank - block.first_rank, block.per_node)
+    if "cpus" in settings and not _pin(block, local):
+        for name in settings.get("if_pinned", "").split(","):
+            env.pop(name, None)
+        if rank == 0:
+            message = f"{block.capacity} CPUs are counted, but fewer can be used. Ranks run unpinned."
+            sys.stderr.write(f"mpirun_kit: {message}\n")
+    if settings.get("home") == os.uname().nodename:
+        env.setdefault(settings["gpu_variable"], settings["home_gpus"])
     if "gpus" in settings:
-        variable = settings["gpu_variable"]
-        env[variable] = cpus.devices(share(block[7], int(settings["gpus"])), variable, env)
+        each, variable = int(settings["gpus"]), settings["gpu_variable"]
+        try:
+            env[variable] = devices.select(block.gpu_slots[local * each : (local + 1) * each], variable, env)
+        except LookupError as error:
+            sys.stderr.write(f"mpirun_kit: rank {rank} cannot start: {error}\n")
+            sys.exit(126)
+    if "stdin" in settings and (path := env.pop(settings["stdin"], None)) and rank == 0:
+        os.dup2(os.open(path, os.O_RDONLY), 0)
     if "watch" in settings:
-        token = f"{settings['watch']}@{node + nodes_before}"
-        if leads and local == 0:
-            import subprocess
+        _report_usage(settings, env, block.first_node + nodes_before, leads=block.ranks_before + local == 0)
 
-            command = [sys.executable, "-c", settings["reporter"], settings["folder"], str(node + nodes_before), token]
-            null = subprocess.DEVNULL
-            subprocess.run(command, stdin=null, stdout=null, stderr=null, env=env, check=False)
-        env["MPIRUN_KIT_RUN"] = f"{env.get('MPIRUN_KIT_RUN', '')} {token}"
+
+def _hand_over_stdin(settings: dict[str, str], env: dict[str, str]) -> None:
+    """In front of the launcher: keep standard input from it, and tell rank 0 where to find that.
+
+    A rank on this host reopens our descriptor. For one elsewhere the input is copied to the file ``spool``.
+    """
+    if "spool" in settings:
+        path = settings["spool"]
+        with open(path, "wb") as file:
+            while data := os.read(0, 1 << 20):
+                file.write(data)
+    else:
+        os.set_inheritable(kept := os.dup(0), True)
+        path = f"/proc/{os.getpid()}/fd/{kept}"
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    env[settings["stdin"]] = path
 
 
 def main() -> None:
     import _signal  # type: ignore[import-not-found]
 
     env, end = _environment(), sys.argv.index("--")
-    _prepare(dict(word.split("=", 1) for word in sys.argv[1:end]), env)
+    settings = dict(word.split("=", 1) for word in sys.argv[1:end])
+    (_prepare if "rank" in settings else _hand_over_stdin)(settings, env)
     argv = sys.argv[end + 1 :]
     for number in (_signal.SIGPIPE, _signal.SIGXFSZ):  # Python ignores these, and exec would keep it so
         _signal.signal(number, _signal.SIG_DFL)
@@ -78,5 +127,5 @@ def main() -> None:
 
 if __name__ == "__main__":
     sys.path.append(os.path.dirname(__file__))
-    cpus = __import__("cpus")
+    cpus, devices = __import__("cpus"), __import__("devices")
     main()

@@ -6,6 +6,7 @@ import contextlib
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from types import FrameType
 
@@ -32,10 +33,23 @@ def handling(handler: Callable[[int, FrameType | None], object], *numbers: signa
                     signal.signal(number, old)
 
 
-def wait(event: threading.Event) -> None:
-    """Wait for ``event``. A signal that another thread happens to take is handled only when the main one wakes."""
-    while not event.wait(WAKE):
-        pass
+def wait(event: threading.Event, deadline: float | None = None) -> bool:
+    """Wait for ``event``, at most until ``deadline`` on the monotonic clock. Return whether it came.
+
+    A signal that another thread happens to take is handled only when the main one wakes.
+    """
+    while deadline is None or deadline - time.monotonic() > WAKE:
+        if event.wait(WAKE):
+            return True
+    return event.wait(max(0, deadline - time.monotonic()))
+
+
+def other_threads() -> bool:
+    """Whether this process has several threads, counting those that libraries start."""
+    try:
+        return os.stat("/proc/self/task").st_nlink > 3  # a link for each thread, and two more
+    except OSError:
+        return threading.active_count() > 1
 
 
 class _Ended(BaseException):

@@ -15,7 +15,7 @@ from mpirun_kit.farm import recovery
 from mpirun_kit.farm.coordinator import Coordinator, Policy
 from mpirun_kit.farm.ledger import Listener
 from mpirun_kit.farm.protocol import SHELL, Fault, Options
-from mpirun_kit.farm.scheduler import SMALL, Scheduler, Shape
+from mpirun_kit.farm.scheduler import SMALL, NodeSize, Scheduler, Shape
 from mpirun_kit.farm.state.journal import Journal
 from mpirun_kit.farm.task import Kind, Task
 from mpirun_kit.launch.layout import Need
@@ -106,10 +106,10 @@ class Simulation:
 @given(st.integers(0, 10**9))
 def test_nothing_is_overbooked_lost_early_or_idle(seed):
     chance = random.Random(seed)
-    sizes = {node: (chance.randint(1, 6), chance.randint(0, 2)) for node in range(chance.randint(1, 4))}
+    sizes = {node: NodeSize(chance.randint(1, 6), chance.randint(0, 2)) for node in range(chance.randint(1, 4))}
     graph, expected = [], []
     for number in range(chance.randint(1, 60)):
-        cpus, gpus = chance.choice(list(sizes.values())) if chance.random() < seed % 3 / 4 else (1, 0)
+        cpus, gpus = chance.choice(list(sizes.values()))[:2] if chance.random() < seed % 3 / 4 else (1, 0)
         options = Options(
             chance.randint(1, cpus), chance.randint(0, gpus), retries=chance.randint(0, 1), always=chance.random() < 0.1
         )
@@ -137,7 +137,7 @@ class Item:
 
 def test_a_members_post_step_starts_when_the_member_ends():
     scheduler, members = Scheduler(), [Item() for _ in range(200)]
-    scheduler.set_nodes({0: (4, 0)})
+    scheduler.set_nodes({0: NodeSize(4)})
     for member in members:
         scheduler.push(member, Shape(4))
     for member in members:
@@ -152,7 +152,7 @@ def test_a_members_post_step_starts_when_the_member_ends():
 @pytest.mark.parametrize("small", [SMALL, Shape(early=True)])
 def test_small_tasks_fill_gaps_but_never_starve_a_large_one(small):
     scheduler, large, running, passed = Scheduler(), Item(), [], 0
-    scheduler.set_nodes({0: (4, 0), 1: (4, 0)})
+    scheduler.set_nodes({0: NodeSize(4), 1: NodeSize(4)})
     scheduler.ahead = 0
     for _ in range(6):
         scheduler.push(Item(), SMALL)
@@ -172,7 +172,7 @@ def test_small_tasks_fill_gaps_but_never_starve_a_large_one(small):
 
 def test_a_task_that_must_wait_does_not_cost_a_search_of_the_nodes_for_each_one_that_passes():
     scheduler = Scheduler()
-    scheduler.set_nodes(dict.fromkeys(range(100), (8, 0)))
+    scheduler.set_nodes(dict.fromkeys(range(100), NodeSize(8)))
     for shape, count in ((Shape(), 100), (Shape(alone=1), 1), (Shape(), 500)):
         for _ in range(count):
             scheduler.push(SimpleNamespace(), shape)

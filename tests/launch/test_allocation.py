@@ -7,8 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mpirun_kit import MPIEnvironmentInvalid, MPITooManyRanks, mpi, mpirun, openmp, plan
-from mpirun_kit.launch.allocation import read_allocation
-from mpirun_kit.launch.layout import Need, fill
+from mpirun_kit.launch.layout import Need, Room, fill
+from mpirun_kit.launch.registry import registry
+
+
+def read_allocation(environ):
+    return registry().read_job(environ)
+
+
 from mpirun_kit.launch.machine.hostlist import expand_counts, expand_hosts
 
 
@@ -77,7 +83,7 @@ NEEDS = st.lists(
 @given(NEEDS, st.lists(st.tuples(st.integers(5, 16), st.integers(3, 6)), min_size=1, max_size=4))
 def test_a_layout_keeps_order_and_shares_nothing(needs, sizes):
     room = (sizes + [(16, 6)]) * 100
-    layout = fill(needs, room)
+    layout = fill(needs, [Room(*size) for size in room])
     nodes = [span.node for spans in layout for span in spans]
     assert nodes == sorted(nodes)
     taken = []

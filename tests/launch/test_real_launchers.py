@@ -149,8 +149,8 @@ def test_a_variable_does_not_leak_between_groups(mpi_install):
     assert [rank["env"].get("ONLY") for rank in ranks] == ["first", None]
 
 
-@pytest.mark.parametrize(("ranks", "hosts"), [(9, "111122223"), (5, "11112"), (2, "11")])
-def test_srun_fills_nodes_in_blocks_whatever_the_card_says(kit, lab, ranks, hosts):
+@pytest.mark.parametrize(("ranks", "hosts"), [(9, "111122223"), (6, "112233"), (5, "11223"), (2, "11")])
+def test_a_launch_keeps_to_the_card_and_a_larger_one_fills_by_cpus(kit, lab, ranks, hosts):
     job = openmp(mpi(kit.python)[SUPPORT / "report.py"], 2) * ranks
     seen = launch(kit, job, lab.salloc("-N3", "--exclusive", "--ntasks-per-node=2", "-c4"), NO_MPI=1)
     assert "".join(rank["host"][1] for rank in seen) == hosts

@@ -8,7 +8,7 @@ from support.machines import ROOT
 
 import mpirun_kit
 from mpirun_kit import SiteError, WrongSymlink, batchexe, bigexe, exe, mpi, openmp, plan, runstr, runsync, symlink
-from mpirun_kit.launch import sites
+from mpirun_kit.launch.sites import find as sites
 
 BUNDLED = sorted(path.stem for path in (ROOT / "site_configs").glob("*.yaml") if path.stem != "template")
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import heapq
+import functools
 import os
 import resource
 import signal
@@ -17,8 +17,9 @@ from mpirun_kit.farm import wire
 from mpirun_kit.farm.loop import Loop, Timer
 from mpirun_kit.farm.node import commands, environment
 from mpirun_kit.farm.node.job import Job, Output, signal_group
+from mpirun_kit.farm.node.slots import Slots
 from mpirun_kit.farm.protocol import HOLD, SHELL, Fault, Settings
-from mpirun_kit.process import cpus, tree
+from mpirun_kit.process import devices, tree
 from mpirun_kit.process.guardian import Guardian
 
 if TYPE_CHECKING:
@@ -58,11 +59,8 @@ class Agent:
         self._unannounced: list[Job] = []
         self._children: set[int] = set()
         self._doubted: dict[int, wire.Message] = {}
-        self._in_job = not as_caller and any(map(os.environ.get, ("SLURM_JOB_ID", "PBS_JOBID")))
-        self._free_cpus: list[int] = []
-        self._free_gpus: list[int] = []
-        self._table: list[list[int]] | None = None
-        self._allowed = cpus.allowed()
+        self._slots = Slots(0, 0, 1 << 30)
+        self._pin_all = self.binds_threads = False
         self._env: dict[bytes, bytes] = {}
         self._outbox: list[wire.Message] = []
         self._bytes = self._ends = 0
@@ -80,10 +78,14 @@ class Agent:
 
     def _on_setup(self, settings: Settings) -> None:
         self.settings = settings
-        self._free_cpus, self._free_gpus = list(range(settings.slots)), list(range(settings.gpus))
-        self._table = cpus.slots(settings.slots) if len(self._allowed) >= settings.capacity else None
-        env = dict(os.environ) if self._as_caller else environment.for_tasks(os.environ)
+        self._slots = Slots(settings.slots, settings.gpus, settings.capacity)
+        env = environment.for_tasks(os.environ, settings)
         env.update(settings.env)
+        self._pin_all = environment.binds_threads(env)  # the user's own wish, which only pinning can honour
+        self.binds_threads = self._pin_all or bool(settings.pinned_env)
+        if settings.in_job and "TMPDIR" in env:  # the scheduler may have made it on the first node only
+            with contextlib.suppress(OSError):
+                os.makedirs(env["TMPDIR"], 0o700, exist_ok=True)
         env[tree.MARK] = tree.marked(env, self._token)
         self._env = {os.fsencode(key): os.fsencode(value) for key, value in env.items()}
         self._guardian = Guardian(self._token)
@@ -155,24 +157,36 @@ class Agent:
             signal_group(pid, signal.SIGKILL)
 
     def _advance(self) -> None:
-        queue, free = self._queue, self._free_cpus
-        while queue and len(free) >= (options := queue[0].options).cpus and len(self._free_gpus) >= options.gpus:
+        queue, slots = self._queue, self._slots
+        while queue and len(slots.free_cpus) >= (options := queue[0].options).cpus:
+            if len(slots.free_gpus) < options.gpus:
+                break
             job = queue.popleft()
-            job.cpus = [heapq.heappop(free) for _ in range(options.cpus)]
-            job.gpus = [heapq.heappop(self._free_gpus) for _ in range(options.gpus)]
+            job.pinned = (options.pin or self._pin_all) and slots.pinnable and options.cpus > 0
+            job.cpus = slots.take_cpus(options.cpus, job.pinned, options.threads if job.kind == HOLD else options.cpus)
+            job.gpus = slots.take_gpus(options.gpus) if options.gpus else []
             job.start = time.time()
             self._running[job.attempt] = job
             if job.kind == HOLD:
                 self.tell(
-                    ("held", job.attempt, self.settings.slots if self._table else 0, job.cpus, job.gpus), urgent=True
+                    ("held", job.attempt, self.settings.slots if slots.pinnable else 0, job.cpus, job.gpus), urgent=True
                 )
                 continue
             self._unannounced.append(job)
             self._report_soon()
-            if job.kind == SHELL:
+            if job.gpus and (fault := self._name_gpus(job)):
+                self.loop.later(0, functools.partial(self.finish, job, fault))
+            elif job.kind == SHELL:
                 commands.start(self, job)
             else:
                 self._workers().start(job)
+
+    def _name_gpus(self, job: Job) -> Fault | None:
+        try:
+            job.devices = devices.select(job.gpus, self.settings.gpu_variable, os.environ)
+        except LookupError as error:
+            return Fault("refused", f"could not be started: {error}")
+        return None
 
     def _workers(self) -> Pool:
         if self._pool is None:
@@ -188,29 +202,27 @@ class Agent:
         if job.options.threads:
             env[b"OMP_NUM_THREADS"] = b"%d" % job.options.threads
         if job.gpus:
-            variable = self.settings.gpu_variable
-            env[variable.encode()] = cpus.devices(job.gpus, variable, os.environ).encode()
+            env[self.settings.gpu_variable.encode()] = job.devices.encode()
+        if job.pinned:
+            env.update((os.fsencode(name), os.fsencode(value)) for name, value in self.settings.pinned_env)
         return env, token
 
     def mask(self, job: Job) -> list[int] | None:
         """The job's own CPUs if it is pinned, else all. None where nothing can be pinned."""
-        if self._table is None:
+        if not self._slots.pinnable:
             return None
-        return (
-            [cpu for slot in job.cpus for cpu in self._table[slot]] if job.options.pin and job.cpus else self._allowed
-        )
+        return self._slots.mask(job.cpus) if job.pinned else self._slots.allowed
 
     @contextlib.contextmanager
     def pinned(self, job: Job) -> Iterator[None]:
         """A child inherits the CPUs of the thread that starts it."""
-        mask = self.mask(job) if job.options.pin else None
-        if mask:
-            os.sched_setaffinity(0, mask)
+        if job.pinned:
+            os.sched_setaffinity(0, self._slots.mask(job.cpus))
         try:
             yield
         finally:
-            if mask:
-                os.sched_setaffinity(0, self._allowed)
+            if job.pinned:
+                os.sched_setaffinity(0, self._slots.allowed)
 
     def adopt(self, pid: int, ended: Callable[[int], object]) -> None:
         def reaped(status: int) -> None:
@@ -244,7 +256,7 @@ class Agent:
         end = time.time()
         report = "ended", job.attempt, job.cpus, job.start, end, fault, value, family
         doubt = min((end - job.start) / 5, _LONGEST_DOUBT)
-        if fault is None and self._in_job and job.kind == SHELL and doubt > _SHORTEST_DOUBT:
+        if fault is None and self.settings.in_job and job.kind == SHELL and doubt > _SHORTEST_DOUBT:
             self._doubted[job.attempt] = report
             self.loop.later(doubt, lambda: self._report_end(self._doubted.pop(job.attempt, None)))
             self.release(job, None)
@@ -255,10 +267,7 @@ class Agent:
         if self._running.pop(job.attempt, None) is None:
             return
         job.disarm()
-        for slot in job.cpus:
-            heapq.heappush(self._free_cpus, slot)
-        for slot in job.gpus:
-            heapq.heappush(self._free_gpus, slot)
+        self._slots.give_back(job.cpus, job.gpus)
         self._report_end(report)
         self._advance()
 

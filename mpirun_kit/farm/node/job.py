@@ -29,11 +29,13 @@ class Job:
         "attempt",
         "cpus",
         "cut",
+        "devices",
         "gpus",
         "kind",
         "options",
         "payload",
         "pid",
+        "pinned",
         "start",
         "tail",
         "timer",
@@ -46,7 +48,8 @@ class Job:
         self.cpus: list[int] = []
         self.gpus: list[int] = []
         self.start, self.pid, self.tail, self.token = 0.0, 0, b"", ""
-        self.announced = False
+        self.announced = self.pinned = False
+        self.devices = ""  # its GPUs, as their variable names them
         self.cut: Fault | None = None  # why it is being stopped
         self.timer: Timer | None = None
         self.watcher: Watcher | None = None

@@ -24,6 +24,10 @@ ITEM = struct.Struct("<H")
 SLICE = 0.02  # seconds that a batch of map items may run before the rest of it is given back
 
 
+def _flavour(agent: Agent, job: Job) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
+    return job.options.threads, tuple(job.gpus), tuple(job.cpus) if agent.binds_threads and job.pinned else ()
+
+
 class Worker:
     """One process.
 
@@ -33,7 +37,7 @@ class Worker:
 
     def __init__(self, pool: Pool, number: int, job: Job) -> None:
         self._pool, self._agent, self.number = pool, (agent := pool.agent), number
-        self.flavour = job.options.threads, tuple(job.gpus)
+        self.flavour = _flavour(agent, job)
         self.job: Job | None = None
         self._ready = self.retiring = False
         self._mask: list[int] | None = None
@@ -207,7 +211,7 @@ class Pool:
         self._numbers = itertools.count(1)
 
     def start(self, job: Job) -> None:
-        flavour = job.options.threads, tuple(job.gpus)
+        flavour = _flavour(self.agent, job)
         worker = next((w for w in reversed(self.idle) if w.flavour == flavour and job.kind != ACTOR), None)
         if worker is not None:
             self.idle.remove(worker)

@@ -8,17 +8,17 @@ from dataclasses import dataclass, replace
 
 from mpirun_kit.errors import InvalidValue, MPIDisabled, PluginError, SiteError
 from mpirun_kit.expr.runner import Target
-from mpirun_kit.launch.allocation import Allocation, Host, count_from, read_allocation
+from mpirun_kit.launch.allocation import LOCAL, Allocation
 from mpirun_kit.launch.facts import Facts, Program
 from mpirun_kit.launch.launcher import Detection, Launcher
-from mpirun_kit.launch.layout import imagine
 from mpirun_kit.launch.machine.hostlist import MAX_NODES
+from mpirun_kit.launch.machine.nesting import left_over
+from mpirun_kit.launch.machine.sizing import NodeShape, numbered, this_machine
 from mpirun_kit.launch.registry import registry
+from mpirun_kit.launch.scheduler import Scheduler
 from mpirun_kit.launch.site import Site
 from mpirun_kit.launch.sites.find import choose_site
 from mpirun_kit.units import whole
-
-ASSUMED_CPUS = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,12 +41,20 @@ class Machine:
     why_site: str
     job: Allocation
     facts: Facts
+    left_over: tuple[str, ...]  # variables of another launch, which ``environ`` lacks
 
     @classmethod
     def find(cls, target: Target, environ: Mapping[str, str]) -> Machine:
         site, why = choose_site(target.site, environ)
-        job = registry().call("allocation", environ=environ) or read_allocation(environ)
-        return cls(target, environ, site, why, job, Facts(environ, job.scheduler))
+        job = registry().read_job(environ) or this_machine(environ)
+        stale = tuple(left_over(environ))
+        environ = {name: value for name, value in environ.items() if name not in stale} if stale else environ
+        return cls(target, environ, site, why, job, Facts(environ, job.scheduler, job), stale)
+
+    @property
+    def scheduler(self) -> Scheduler:
+        """The plugin that answers for the job. Where none does, one that knows nothing."""
+        return next((each for each in registry().schedulers() if each.name == self.job.scheduler), Scheduler())
 
     @property
     def named_launcher(self) -> tuple[str, str] | None:
@@ -108,38 +116,18 @@ class Machine:
 
     def allocation(self, scheduler: str = "", nodes: int | None = None, gpus: bool = False) -> Allocation:
         """The hosts to plan for: the job's, or imagined ones where the site or launcher needs another scheduler."""
-        site, job = self.site, self.job
+        job = self.job
         if nodes is not None and whole(nodes, "nodes") > MAX_NODES:
             raise InvalidValue(f"nodes={nodes:,} is more than the limit of {MAX_NODES:,}.")
-        shape = site.gpu_nodes if gpus and site.gpu_nodes else site
-        devices = shape.gpus if shape.gpus is not None or not site.gpu_nodes else 0
-        stated = self.target.nodesize or count_from(self.environ, "PRODUTIL_RUN_NODESIZE")
-        threads = self.target.hyperthreads or count_from(self.environ, "PRODUTIL_RUN_HYPERTHREADS")
-        use = threads or (site.hyperthreads if site.count_hyperthreads else 1)
-        size = (stated or shape.cores or 0) * use
-        origin = "PRODUTIL_RUN_NODESIZE" if stated else f"the site {site.name}"
-        scheduler = scheduler or site.scheduler or job.scheduler
-        in_job = job.scheduler != "local"
-        if not in_job and (nodes is not None or scheduler != "local"):
-            source = f"nodes as {origin} describes them" if size else f"nodes assumed to have {ASSUMED_CPUS} CPUs"
-            hosts = imagine(Host("", size or ASSUMED_CPUS * use, devices), nodes or 1)
-            return Allocation(scheduler, hosts, source, None, bool(size), imagined=True, elastic=nodes is None)
-
-        def sized(host: Host) -> Host:
-            if job.scheduler == "slurm" and job.counted:
-                cpus = host.cpus
-                if site.cores and cpus > site.cores * use and cpus % site.hyperthreads == 0:
-                    cpus = cpus // site.hyperthreads * min(use, site.hyperthreads)  # Slurm counts hardware threads
-                cpus = min(cpus, size) if stated else cpus
-            elif job.scheduler == "local":
-                cpus = size or host.cpus
-            else:
-                cpus = size if stated or (size and not job.counted) else host.cpus * (threads or 1)
-            known = devices if host.gpus is None or (not in_job and devices is not None) else host.gpus
-            return host if (cpus, known) == (host.cpus, host.gpus) else replace(host, cpus=cpus, gpus=known)
-
-        hosts = tuple(map(sized, job.hosts))
-        if nodes is not None and (nodes > len(hosts) or scheduler != job.scheduler):
-            like = Host("", size, devices) if size else hosts[0]
-            return Allocation(scheduler, imagine(like, nodes), "the nodes asked for", imagined=True)
-        return replace(job, hosts=hosts[:nodes], counted=job.counted or bool(size))
+        on_gpu_nodes = gpus or (not job.local and any(host.gpus for host in job.hosts))
+        shape = NodeShape.of(self.site, self.target, self.environ, on_gpu_nodes)
+        scheduler = scheduler or self.site.scheduler or job.scheduler
+        if job.local and (nodes is not None or scheduler != LOCAL):
+            return shape.imagine(scheduler, nodes)
+        sized = shape.fit(job)
+        if nodes is None or (nodes <= len(sized.hosts) and scheduler == job.scheduler):
+            return replace(sized, hosts=sized.hosts[:nodes])
+        imagined = replace(shape.imagine(scheduler, nodes), source="the nodes asked for", counted=True)
+        if shape.cores:
+            return imagined
+        return replace(imagined, hosts=numbered(sized.hosts[0], nodes), threads_per_core=sized.threads_per_core)

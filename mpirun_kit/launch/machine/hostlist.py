@@ -1,4 +1,4 @@
-"""Slurm's compressed lists of hosts and counts."""
+"""Compressed lists of hosts and counts, as Slurm and Flux write them."""
 
 from __future__ import annotations
 

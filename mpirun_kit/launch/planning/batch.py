@@ -12,7 +12,9 @@ from mpirun_kit.expr.runner import Runner, Stage
 from mpirun_kit.expr.words import THREADS
 from mpirun_kit.launch.allocation import Allocation, count_from
 from mpirun_kit.launch.launcher import Batch, BatchRunner
-from mpirun_kit.launch.planning.groups import serial_threads, thread_count
+from mpirun_kit.launch.layout import Group
+from mpirun_kit.launch.planning.groups import ranks_that_fit, serial_threads, thread_count
+from mpirun_kit.launch.planning.spread import lay_out
 
 if TYPE_CHECKING:
     from mpirun_kit.launch.machine.choice import Machine
@@ -42,18 +44,19 @@ def render(
             "same for all. Apply them to the whole sum, or run two batches."
         )
     per_node, turbo, options = settings.pop()
-    size = min(host.cpus for host in allocation.hosts)
+    size = min(host.core_count for host in allocation.hosts)
     share = max(1, size // (per_node or -(-ranks.nranks() // len(allocation.hosts))))
     commands: list[str] = []
-    cpus, gpus = 1, 0
+    cpus, gpus, memory = 1, 0, 0
     for rank, count in ranks.groups():
         assert rank.runner is not None
         text, threads = _command(rank.runner, {**environ, **dict(stage.environ)}, dict(stage.environ), share)
         commands += [text] * count
         cpus, gpus = max(cpus, rank.cpus_each or threads), max(gpus, rank.gpus_each)
-    room = 0
-    for host in allocation.hosts:
-        room += per_node or min(host.cpus // cpus, host.gpus // gpus if gpus and host.gpus is not None else host.cpus)
+        memory = max(memory, rank.memory_each)
+    room = sum(per_node or ranks_that_fit(host, cpus, gpus, memory) for host in allocation.hosts)
+    if not room and memory:
+        lay_out([Group(("a command of the batch",), 1, cpus=cpus, gpus=gpus, memory=memory)], allocation)  # refuses
     if stage.job.allranks:
         commands *= stage.target.total_tasks or count_from(environ, "TOTAL_TASKS") or allocation.tasks or room
     count = len(commands) if allocation.elastic else max(1, min(len(commands), room))
@@ -66,7 +69,16 @@ def render(
     argv, env = runner.render(Batch(commands, machine.site.serial_runner, file, count if alone else None))
     if alone and THREADS not in dict(stage.environ):
         env = {**env, THREADS: "1"}
-    rank = MPIRank(tuple(argv), None, tuple(env.items()), None, None, per_node, cpus, gpus, turbo, options)
+    rank = MPIRank(
+        tuple(argv),
+        environ=tuple(env.items()),
+        per_node=per_node,
+        cpus_each=cpus,
+        gpus_each=gpus,
+        memory_each=memory,
+        fastest=turbo,
+        options=options,
+    )
     return rank, count, files
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import os
@@ -13,8 +14,9 @@ from mpirun_kit.errors import InvalidValue, MPIConfigError
 from mpirun_kit.expr.ranks import MPIRank
 from mpirun_kit.expr.runner import Stage
 from mpirun_kit.expr.words import THREADS, without
-from mpirun_kit.launch.allocation import Allocation, count_from
-from mpirun_kit.launch.layout import Group, Layout, Span, lay_out, placed
+from mpirun_kit.launch.allocation import Allocation, Host, count_from
+from mpirun_kit.launch.layout import Group, Layout, fill, placed
+from mpirun_kit.launch.planning.spread import lay_out, room_of
 
 MAX_GROUPS = 10_000
 
@@ -46,17 +48,24 @@ def groups_of(stage: Stage, allocation: Allocation, environ: Mapping[str, str]) 
             f"The launch has more than {MAX_GROUPS:,} groups of ranks. Keep equal ranks together, "
             "as in a*n + b*n rather than (a + b)*n, or use a Farm."
         )
+    if allocation.sets_threads:  # a default for a whole chunk, which its ranks cannot each have
+        environ = {name: value for name, value in environ.items() if name != THREADS}
+        environ |= {THREADS: str(allocation.threads)} if allocation.threads else {}
     groups = [_group(rank, count, stage, environ) for rank, count in runs]
     if stage.job.allranks:
-        groups = [_all_ranks(groups[0], runs[0][0], stage, allocation, environ)]
+        groups = _all_ranks(groups[0], runs[0][0], stage, allocation, environ)
     return _share_out(groups, allocation)
+
+
+def stated_threads(rank: MPIRank, stage: Stage) -> str | None:
+    """The value of OMP_NUM_THREADS from ``.env()`` that holds for a rank."""
+    return dict(rank.environ).get(THREADS) or (None if rank.openmp else dict(stage.environ).get(THREADS))
 
 
 def _group(rank: MPIRank, count: int, stage: Stage, environ: Mapping[str, str]) -> Group:
     """A group whose ``threads`` and ``cpus`` may still be 0, for an even share of the node."""
-    own, outer = dict(rank.environ).get(THREADS), dict(stage.environ).get(THREADS)
-    if own or (outer and not rank.openmp):
-        threads, why = thread_count(own or outer or ""), f".env({THREADS}=...)"
+    if stated := stated_threads(rank, stage):
+        threads, why = thread_count(stated), f".env({THREADS}=...)"
     elif rank.openmp:
         threads, why = rank.openmp, "openmp()"
     elif rank.openmp is None:
@@ -65,33 +74,58 @@ def _group(rank: MPIRank, count: int, stage: Stage, environ: Mapping[str, str]) 
         threads, why = thread_count(environ[THREADS]), f"openmp() with no count takes the inherited {THREADS}"
     else:
         threads, why = rank.cpus_each, "openmp() with no count takes the rank's share of the node"
-    nested = own or outer if why.startswith(".env") else None
-    variables = without(rank.environ, THREADS) + (((THREADS, nested),) if nested and "," in nested else ())
-    cwd = rank.cwd and os.path.join(os.path.abspath(stage.cwd or "."), rank.cwd)
-    resources = threads, rank.cpus_each or threads, rank.gpus_each, rank.per_node
-    return Group(rank.argv, count, *resources, variables, cwd, rank.fastest, rank.options, why)
+    nested = ((THREADS, stated),) if stated and "," in stated else ()
+    return Group(
+        argv=rank.argv,
+        ranks=count,
+        threads=threads,
+        cpus=rank.cpus_each or threads,
+        gpus=rank.gpus_each,
+        memory=rank.memory_each,
+        per_node=rank.per_node,
+        environ=without(rank.environ, THREADS) + nested,
+        cwd=rank.cwd and os.path.join(os.path.abspath(stage.cwd or "."), rank.cwd),
+        turbo=rank.fastest,
+        options=rank.options,
+        why_threads=why,
+    )
 
 
-def _all_ranks(group: Group, rank: MPIRank, stage: Stage, allocation: Allocation, environ: Mapping[str, str]) -> Group:
+def ranks_that_fit(host: Host, cpus: int, gpus: int, memory: int) -> int:
+    limits = [host.cpus // cpus]
+    if gpus and host.gpus is not None:
+        limits.append(host.gpus // gpus)
+    if memory and host.memory is not None:
+        limits.append(host.memory // memory)
+    return min(limits)
+
+
+def _all_ranks(
+    group: Group, rank: MPIRank, stage: Stage, allocation: Allocation, environ: Mapping[str, str]
+) -> list[Group]:
+    """One group, or one for each run of the card's tasks that have the same threads."""
     hosts = allocation.hosts
     count = stage.target.total_tasks or count_from(environ, "TOTAL_TASKS") or allocation.tasks
-    threads = allocation.threads or 1
-    # Where a PBS card names no ompthreads, NCPUS is a whole chunk's CPUs, which the ranks cannot each have.
-    plausible = allocation.scheduler != "pbs" or all(threads * host.tasks <= host.cpus for host in hosts)
-    if group.why_threads == Group.why_threads and threads > 1 and plausible:
-        group = replace(group, threads=threads, cpus=rank.cpus_each or threads, why_threads="the job card, by allranks")
     if not count and allocation.elastic:
         raise MPIConfigError("allranks=True takes its size from the job card. Outside a job, give nodes= (--nodes).")
-    if not count:
-        for host in hosts:
-            gpus = host.gpus // group.gpus if group.gpus and host.gpus is not None else host.cpus
-            count += group.per_node or min(host.cpus // (group.cpus or 1), gpus)
-    return replace(group, ranks=max(count, 1))
+
+    def with_threads(threads: int) -> Group:
+        if rank.openmp is not None or stated_threads(rank, stage) or threads == 1:
+            return group
+        return replace(group, threads=threads, cpus=rank.cpus_each or threads, why_threads="the job card, by allranks")
+
+    each = [threads for host in hosts for threads in host.threads]
+    if each and len(each) == count:
+        runs = itertools.groupby(map(functools.cache(with_threads), each))
+        return [replace(alike, ranks=len(list(run))) for alike, run in runs]
+    group = with_threads(allocation.threads or min(each, default=1))
+    room = (group.per_node or ranks_that_fit(host, group.cpus or 1, group.gpus, group.memory) for host in hosts)
+    return [replace(group, ranks=count or max(1, sum(room)))]
 
 
 def _share_out(groups: list[Group], allocation: Allocation) -> list[Group]:
     open_ = [group for group in groups if not group.threads and not group.per_node]
-    size, nodes = min(host.cpus for host in allocation.hosts), len(allocation.hosts)
+    size, nodes = min(host.core_count for host in allocation.hosts), len(allocation.hosts)
     nodes = max(1, nodes - sum(math.ceil(group.ranks / group.per_node) for group in groups if group.per_node))
     taken = sum(group.ranks * group.cpus for group in groups if not group.per_node)
     crowd = max(1, math.ceil(sum(group.ranks for group in open_) / nodes))
@@ -106,8 +140,10 @@ def _share_out(groups: list[Group], allocation: Allocation) -> list[Group]:
 
 def layout_of(stage: Stage, groups: list[Group], allocation: Allocation, isolate: str) -> Layout:
     """Place the groups. ``allranks`` keeps the card's ranks per node where it has the card's count."""
-    group, hosts = groups[0], allocation.hosts
-    as_card = stage.job and stage.job.allranks and group.ranks == allocation.tasks and not group.per_node
-    if as_card and all(h.tasks * group.cpus <= h.cpus and h.tasks * group.gpus <= (h.gpus or 0) for h in hosts):
-        return placed(groups, [[Span(node, host.tasks) for node, host in enumerate(hosts) if host.tasks]], allocation)
+    whole_card = sum(group.ranks for group in groups) == allocation.tasks and not groups[0].per_node
+    if stage.job and stage.job.allranks and whole_card:
+        # The card's own tasks may use all of their node, hardware threads too.
+        room = [room_of(host).with_threads(host.cpus) for host in allocation.hosts]
+        if spans := fill([group.need for group in groups], room):
+            return placed(groups, spans, allocation)
     return lay_out(groups, allocation, isolate)

@@ -6,11 +6,11 @@ groups. So variables go in an ``env`` prefix, and whatever that cannot carry goe
 
 from __future__ import annotations
 
+import os
 import re
 import shlex
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from mpirun_kit.errors import Unsupported
 from mpirun_kit.expr.shell import change_directory, with_env
@@ -18,12 +18,15 @@ from mpirun_kit.expr.words import THREADS
 from mpirun_kit.launch.launcher import Request
 from mpirun_kit.launch.layout import Group
 from mpirun_kit.process import rank_start, tree
+from mpirun_kit.process.cpus import OPENMP_BINDING
 
+STARTER = (sys.executable, "-I", "-S", rank_start.__file__)
+STDIN = "MPIRUN_KIT_STDIN"
 _MAX_WORDS, _MAX_BYTES = 60, 4000
-# Open MPI scans the whole line for these, the program's arguments included.
+# Open MPI scans the whole line for these, the program's arguments included. Flux expands {{...}}.
 _TAKEN = re.compile(
     r":|--|--?(\w*mca|am|tune|app|prefix|no-?prefix|(bind|map|rank)-?(to|by)|runtime-options|rtos"
-    r"|allow-run-as-root|personality|schizo)(=.*)?"
+    r"|allow-run-as-root|personality|schizo)(=.*)?|.*\{\{.*"
 )
 
 
@@ -32,55 +35,81 @@ def _fragile(argv: list[str]) -> bool:
     return too_long or any(not word or not word.isprintable() or _TAKEN.fullmatch(word) for word in argv)
 
 
-def words(request: Request, group: Group, generate: Callable[[str, str], str], pin: bool, gpus: bool) -> list[str]:
+def words(
+    request: Request, group: Group, generate: Callable[[str, str], str], pin: bool, gpus: bool, first: Sequence[str]
+) -> list[str]:
     layout = request.layout
     threads = {THREADS: str(group.threads)} if layout.common("threads") is None else {}
     command = [*request.prefixes.get(group.first, ()), *group.argv]
     argv = with_env(command, {**threads, **dict(group.environ)}.items(), force=command[0].startswith("-"))
-    steps = [change_directory(group.cwd) + " || exit 126"] if group.cwd else []
+    steps = list(first)
+    if group.cwd:
+        steps.append(change_directory(group.cwd) + " || exit 126")
     stack = request.site.stack_bytes
-    if stack is not None and not request.launcher.forwards_limits and layout.allocation.scheduler != "local":
+    if stack is not None and not request.launcher.forwards_limits and not layout.allocation.local:
         steps.append(f"ulimit -S -s {'unlimited' if stack < 0 else stack // 1024} || exit 126")
     gpus = gpus and group.gpus > 0
-    if pin or gpus or request.watch_token:
-        argv = [sys.executable, "-I", "-S", rank_start.__file__, *_settings(request, group, pin, gpus), "--", *argv]
-    elif not steps and not _fragile(argv):
+    plain = not steps and not _fragile(argv)
+    if settings := _settings(request, group, pin, gpus):
+        argv = [*STARTER, *(f"{key}={value}" for key, value in settings.items()), "--", *argv]
+    if plain and settings.keys() <= {"rank", "blocks", "stdin"}:  # input alone must not call for a generated file
         return argv
     script = "\n".join([*steps, "exec " + shlex.join(argv), ""])
     return ["/bin/sh", generate(f"rank{group.first}.sh", script)]
 
 
-def _settings(request: Request, group: Group, pin: bool, gpus: bool) -> list[str]:
-    if not request.launcher.rank_variable:
+def _settings(request: Request, group: Group, pin: bool, gpus: bool) -> dict[str, object]:
+    """What ``rank_start`` is to do. Nothing, if the rank needs none."""
+    settings: dict[str, object] = {}
+    if pin:
+        settings["cpus"] = group.cpus
+        if ours := [name for name, value in request.site.env.items() if request.environ.get(name) == value]:
+            settings["if_pinned"] = ",".join(name for name in ours if name in OPENMP_BINDING)
+    if gpus:
+        settings |= {"gpus": group.gpus, "gpu_variable": request.site.gpu_variable}
+    if request.hidden_gpus is not None:
+        settings |= {"home": os.uname().nodename, "home_gpus": request.hidden_gpus}
+        settings["gpu_variable"] = request.site.gpu_variable
+    if request.own_stdin and group.first == 0:
+        settings["stdin"] = STDIN
+    if request.watch_token:
+        reporter = tree.python_call("process.reporter")[-1]
+        settings |= {"watch": request.watch_token, "folder": request.folder, "reporter": reporter}
+    if settings and not request.launcher.rank_variable:
         raise Unsupported(
             f"The launcher {request.launcher.name} cannot {'give ranks GPUs' if gpus else 'pin or watch ranks'}: its "
             "plugin names no rank_variable. Use another launcher, or set that."
         )
+    return settings and {"rank": request.launcher.rank_variable, "blocks": _blocks(request, group), **settings}
+
+
+def _blocks(request: Request, group: Group) -> str:
+    """The text of the group's ``rank_start.Block``s."""
     layout = request.layout
     order = {node: position for position, node in enumerate(layout.load)} if request.watch_token else {}
-    blocks: list[tuple[Any, ...]] = []
-    rank = group.first
+    blocks: list[str] = []
+    rank, previous = group.first, ""
     for span in group.spans:
-        host = layout.allocation.hosts[span.node]
-        if host.pool:
-            size, cpus, devices = host.pool
-            pools: tuple[Any, ...] = size, size, _listed(cpus[span.cpu :]), _listed(devices[span.gpu :])
-        else:
-            pools = host.cpus, layout.load[span.node][1], span.cpu, span.gpu
-        shape = span.ranks, int(span.cpu == 0), *pools
-        if not blocks or blocks[-1][2:] != shape:
-            blocks.append((rank, order.get(span.node, 0), *shape))
-        rank += span.ranks
-    settings = [f"rank={request.launcher.rank_variable}", "blocks=" + "/".join(",".join(map(str, b)) for b in blocks)]
-    settings += [f"cpus={group.cpus}"] * pin + [
-        f"gpus={group.gpus}",
-        f"gpu_variable={request.site.gpu_variable}",
-    ] * gpus
-    if request.watch_token:
-        reporter = tree.python_call("process.reporter")[-1]
-        settings += [f"watch={request.watch_token}", f"folder={request.folder}", f"reporter={reporter}"]
-    return settings
+        host, runs = layout.allocation.hosts[span.node], layout.sizes[span.node]
+        gpus = range(span.gpu, span.gpu + span.ranks * group.gpus)
+        shape = (
+            span.ranks,
+            _ranks_before(span.cpu, runs),
+            host.pool.slots if host.pool else max(host.core_count, layout.load[span.node][1]),
+            "+".join(f"{count}x{size}" for count, size in runs),
+            "+".join(map(str, host.pool.cpus if host.pool else ())),
+            "+".join(str(host.pool.gpus[index] if host.pool else index) for index in gpus),
+        )
+        if (text := ",".join(map(str, shape))) != previous:
+            blocks.append(f"{rank},{order.get(span.node, 0)},{text}")
+        rank, previous = rank + span.ranks, text
+    return "/".join(blocks)
 
 
-def _listed(slots: tuple[int, ...]) -> str:
-    return "".join(f"{slot}+" for slot in slots)
+def _ranks_before(cpus: int, runs: Sequence[tuple[int, int]]) -> int:
+    """How many ranks of a node take its first ``cpus`` CPUs."""
+    ranks = 0
+    for count, size in runs:
+        taken = min(count, cpus // size)
+        ranks, cpus = ranks + taken, cpus - taken * size
+    return ranks

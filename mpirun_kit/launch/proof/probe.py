@@ -1,35 +1,64 @@
-"""The rank that ``check`` launches: it prints what it sees, first without MPI and then with it."""
+"""The rank that ``check`` launches: it prints what it can really use, and then which MPI world it is in."""
 
 from __future__ import annotations
 
 import json
 import os
 import sys
+from typing import NamedTuple
 
-from mpirun_kit.process import cpus
+from mpirun_kit.process import cpus, devices, memory
 
 MARK = "mpirun_kit-probe"
 
 
-def _say(**seen: object) -> None:
-    os.write(1, f"{MARK} {json.dumps(seen)}\n".encode())
+class Seen(NamedTuple):
+    """What one rank found. Sets of CPUs are in the form of ``cpus.ranges``."""
+
+    group: int  # the number of its group's first rank
+    rank: int  # -1 if it does not know
+    host: str
+    threads: str | None  # OMP_NUM_THREADS
+    mask: str | None  # None on a system that has no masks
+    cores: str  # that the mask touches, each by its first hardware thread
+    domains: int  # that the mask touches
+    node_cpus: int
+    node_domains: list[int]  # the cores in each NUMA domain of the node
+    gpus: str | None  # the variable
+    openable: list[str] | None  # see ``devices.openable``
+    memory: int
+    world: int | None = None
+    library: str = ""
+
+
+def _look(group: int, rank_variable: str, gpu_variable: str) -> Seen:
+    mask, count = cpus.allowed(), os.cpu_count() or 1
+    return Seen(
+        group=group,
+        rank=int(os.environ.get(rank_variable, -1)),
+        host=os.uname().nodename,
+        threads=os.environ.get("OMP_NUM_THREADS"),
+        mask=cpus.ranges(mask) if hasattr(os, "sched_getaffinity") else None,
+        cores=cpus.ranges({cpus.siblings(cpu)[0] for cpu in mask}),
+        domains=len(cpus.domains(mask)),
+        node_cpus=count,
+        node_domains=list(map(len, cpus.domains(range(count)))),
+        gpus=os.environ.get(gpu_variable),
+        openable=devices.openable(gpu_variable),
+        memory=memory.limit(),
+    )
+
+
+def _say(seen: Seen) -> None:
+    os.write(1, f"{MARK} {seen.host}:{os.getpid()} {json.dumps(seen._asdict())}\n".encode())
 
 
 def main() -> None:
     group, rank_variable, gpu_variable, use_mpi = sys.argv[1:]
-    me = f"{os.uname().nodename}:{os.getpid()}"
-    mask = cpus.allowed()
-    _say(
-        me=me,
-        group=int(group),
-        rank=int(os.environ.get(rank_variable, -1)),
-        host=os.uname().nodename,
-        mask=cpus.ranges(mask) if hasattr(os, "sched_getaffinity") else None,
-        online=os.cpu_count(),
-        threads=os.environ.get("OMP_NUM_THREADS"),
-        gpus=os.environ.get(gpu_variable),
-    )
+    _say(seen := _look(int(group), rank_variable, gpu_variable))
     if use_mpi == "mpi":
         from mpi4py import MPI
 
-        _say(me=me, world=MPI.COMM_WORLD.size, mpi_rank=MPI.COMM_WORLD.rank, library=MPI.get_vendor()[0])
+        world = MPI.COMM_WORLD
+        rank = world.rank if seen.rank < 0 and world.size > 1 else seen.rank
+        _say(seen._replace(rank=rank, world=world.size, library=MPI.get_vendor()[0]))

@@ -12,14 +12,14 @@ from mpirun_kit.process.watch import Watch
 
 def reporting_hosts(planned: Plan) -> list[str]:
     """The hosts that will report. There are none when the ranks are the launcher's own descendants."""
-    layout = planned._details.layout
-    return [] if layout is None or layout.allocation.scheduler == "local" else [host.name for host, _ in layout.hosts]
+    layout = planned.details.layout
+    return [] if layout is None or layout.allocation.local else [host.name for host, _ in layout.hosts]
 
 
 def gauge_for(planned: Plan, watch: Watch, samplers: Sequence[Sampler]) -> Reports | None:
     """Call it once the plan's files are written."""
     if not (hosts := reporting_hosts(planned)):
         return None
-    reports = Reports(planned._details.folder, hosts)
+    reports = Reports(planned.details.folder, hosts)
     reports.prepare(watch.patience, samplers)
     return reports

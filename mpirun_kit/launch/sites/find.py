@@ -14,6 +14,7 @@ import msgspec
 
 from mpirun_kit import site_configs
 from mpirun_kit.errors import SiteError, choices
+from mpirun_kit.launch.allocation import LOCAL
 from mpirun_kit.launch.planning import flags
 from mpirun_kit.launch.registry import registry
 from mpirun_kit.launch.site import NO_SITE, Recognise, Site
@@ -35,7 +36,7 @@ def choose_site(named: str | None, environ: Mapping[str, str]) -> tuple[Site, st
         return (NO_SITE, why) if named.lower() == "none" else (load_site(named, environ), why)
     folders = _folders(environ)
     values = tuple(map(environ.get, _rules(folders)[1]))
-    submitter = environ.get("SLURM_SUBMIT_HOST") or environ.get("PBS_O_HOST")
+    submitter = next(filter(None, (each.submit_host(environ) for each in registry().schedulers())), None)
     return _recognise(folders, values, os.uname().nodename, submitter)
 
 
@@ -102,7 +103,14 @@ def _load(path: str, files: tuple[tuple[str, str], ...]) -> Site:
             kind = f"a chain of more than {MAX_EXTENDS}" if len(chain) > MAX_EXTENDS else "a cycle"
             raise SiteError(f"{chain[-2]}: extends: makes {kind}: {' -> '.join(chain)}. Remove one 'extends'.")
     merged = functools.reduce(_merge, reversed(layers))
-    return msgspec.structs.replace(parse.validate(merged, path), name=_name(path), file=path)
+    site = msgspec.structs.replace(parse.validate(merged, path), name=_name(path), file=path)
+    known = [LOCAL, *(scheduler.name for scheduler in registry().schedulers())]
+    if site.scheduler not in (None, *known):
+        raise SiteError(
+            f"{path}: scheduler: there is no scheduler {site.scheduler!r}. "
+            f"{choices(str(site.scheduler), known)}{registry().failures()}"
+        )
+    return site
 
 
 def _merge(parent: dict[str, Any], child: dict[str, Any]) -> dict[str, Any]:

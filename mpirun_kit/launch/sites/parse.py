@@ -14,9 +14,10 @@ from typing import Any
 import msgspec
 import yaml
 
-from mpirun_kit.errors import SiteError, choices
+from mpirun_kit.errors import InvalidValue, SiteError, choices
 from mpirun_kit.launch.planning import flags
 from mpirun_kit.launch.site import FORMAT_VERSION, GpuNodes, LauncherSettings, Recognise, Site
+from mpirun_kit.units import size
 
 MAX_BYTES = 256 * 1024
 MAX_NESTING = 16
@@ -25,7 +26,7 @@ MAX_VALUES = 20_000
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _SECTIONS: dict[str, Any] = {"": Site, "recognise": Recognise, "gpu_nodes": GpuNodes, "launchers.*": LauncherSettings}
 _WORDS = {"scheduler", "launcher", "binding", "serial_runner"}
-_SWITCHES = {"batch_node", "sync", "count_hyperthreads"}
+_SWITCHES = {"batch_node", "sync", "count_hyperthreads", "spare_hyperthreads"}
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _LISTS = {"recognise.hosts", "recognise.paths", "launchers.*.add", "launchers.*.add_with_gpus", "launchers.*.remove"}
 
@@ -129,6 +130,12 @@ def validate(values: dict[str, Any], path: str) -> Site:
         site.stack_bytes  # noqa: B018
     except ValueError as error:
         raise SiteError(f"{path}: stack: {error}.") from None
+    for key, section in (("memory", site), ("gpu_nodes.memory", site.gpu_nodes)):
+        if section and section.memory is not None:
+            try:
+                size(section.memory, f"{path}: {key}")
+            except InvalidValue as error:
+                raise SiteError(str(error)) from None
     for name, settings in site.launchers.items():
         for key in ("add", "add_with_gpus", "remove"):
             try:
@@ -164,7 +171,6 @@ def _convert(values: Any, kind: Any, path: str, prefix: str) -> Any:
         if isinstance(given, str) and "Expected" in problem:
             problem = f"{problem.partition(', got')[0].replace(' | null', '')}, not {given[:80]!r}"
         hints = {
-            "scheduler": "slurm, pbs or local",
             "binding": "depth, core or none",
             "serial_runner": "farm, cfp or mpiserial",
         }

@@ -1,0 +1,61 @@
+"""A node's CPU and GPU slots: which are free, and which CPUs each stands for."""
+
+from __future__ import annotations
+
+import heapq
+
+from mpirun_kit.process import cpus
+
+
+class Slots:
+    """``count`` CPU slots. They can be pinned to only if this process has the ``capacity`` CPUs that were counted."""
+
+    def __init__(self, count: int, gpus: int, capacity: int) -> None:
+        self.allowed = cpus.allowed()
+        self.free_cpus, self.free_gpus = list(range(count)), list(range(gpus))  # heaps
+        machine = cpus.domains(self.allowed) if len(self.allowed) >= capacity else []
+        self._table = cpus.slots(count, machine) if machine else None
+        homes = {cpu: (domain, core[0]) for domain, cores in enumerate(machine) for core in cores for cpu in core}
+        self._domain = [homes[slot[0]][0] for slot in self._table or ()]
+        self._core = [homes[slot[0]][1] for slot in self._table or ()]
+        self._has_siblings = len(set(self._core)) < len(self._core)
+        self._has_domains = len(set(self._domain)) > 1
+
+    @property
+    def pinnable(self) -> bool:
+        return self._table is not None
+
+    def mask(self, slots: list[int]) -> list[int]:
+        assert self._table is not None
+        return [cpu for slot in slots for cpu in self._table[slot]]
+
+    def take_gpus(self, count: int) -> list[int]:
+        return [heapq.heappop(self.free_gpus) for _ in range(count)]
+
+    def take_cpus(self, count: int, pinned: bool, together: int) -> list[int]:
+        """Slots on idle cores while there are any. ``together`` of them at a time keep to one NUMA domain if they can."""
+        if not pinned or not (self._has_siblings or (self._has_domains and together > 1)):
+            return [heapq.heappop(self.free_cpus) for _ in range(count)]
+        free = set(self.free_cpus)
+        busy = {core for slot, core in enumerate(self._core) if slot not in free}
+        idle = {self._core[slot]: slot for slot in sorted(free, reverse=True) if self._core[slot] not in busy}
+        taken = self._by_domain(sorted(idle.values()), count, together)
+        own = {self._core[slot] for slot in taken}
+        siblings = sorted(free.difference(taken), key=lambda slot: (self._core[slot] not in own, slot))
+        taken += siblings[: count - len(taken)]
+        self.free_cpus[:] = sorted(free.difference(taken))
+        return taken
+
+    def _by_domain(self, slots: list[int], count: int, together: int) -> list[int]:
+        domains: dict[int, list[int]] = {}
+        for slot in slots:
+            domains.setdefault(self._domain[slot], []).append(slot)
+        whole = [slot for own in domains.values() for slot in own[: len(own) - len(own) % together]]
+        chosen = set(whole)
+        return [*whole, *(slot for slot in slots if slot not in chosen)][:count]
+
+    def give_back(self, cpu_slots: list[int], gpu_slots: list[int]) -> None:
+        for slot in cpu_slots:
+            heapq.heappush(self.free_cpus, slot)
+        for slot in gpu_slots:
+            heapq.heappush(self.free_gpus, slot)

@@ -1,0 +1,28 @@
+"""What explaining and running a plan need, beyond its command."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from mpirun_kit.launch.layout import Layout
+from mpirun_kit.launch.planning.draft import Part
+
+
+@dataclass(frozen=True, slots=True)
+class Details:
+    why_site: str = ""
+    why_launcher: str = ""
+    parts: tuple[Part, ...] = ()
+    why_env: dict[str, str] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    layout: Layout | None = None
+    unset: tuple[str, ...] = ()
+    clear: bool = False
+    stack: int | None = None
+    folder: str = ""
+    obstacle: str = ""  # why it cannot be run here
+    binding: str = "none"
+    names_hosts: bool = False
+    needs_folder: bool = False  # even if there is no file to write in it
+    before: tuple[str, ...] = ()  # see Draft
+    cancel: tuple[str, ...] = ()

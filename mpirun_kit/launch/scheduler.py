@@ -1,0 +1,83 @@
+"""What a scheduler plugin is."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from mpirun_kit.launch.allocation import Allocation, Host
+from mpirun_kit.launch.facts import Facts
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """How an ``mpiexec`` is to start its daemons on other nodes. With nothing set, it uses ssh.
+
+    ``native`` is the name that launchers know the scheduler's own way by. ``remote_shell`` is the text of a script
+    that takes a host and a shell command, as ssh does. ``environ`` gives each variable a value, or None to remove it,
+    and a reason. ``over_ssh`` holds shell commands that ranks must run first if the user has chosen another way.
+    """
+
+    native: str = ""
+    remote_shell: str = ""
+    environ: Mapping[str, tuple[str | None, str]] = field(default_factory=dict)
+    over_ssh: tuple[str, ...] = ()
+
+
+class Scheduler:
+    """Answers for one batch system. Only ``name`` and ``read`` are required."""
+
+    name: str
+    job_variables: tuple[str, ...] = ()  # prefixes of those that a farm's tasks must not inherit
+    kept_variables: tuple[str, ...] = ()  # prefixes of those among them that they do inherit
+    ending_signals: tuple[int, ...] = ()  # that announce the job's end, beside SIGTERM and SIGHUP
+    counts_threads = False  # whether its CPUs are hardware threads, where ``read`` does not give a host's cores
+
+    def read(self, environ: Mapping[str, str]) -> Allocation | None:
+        """The job that this process is in, or None. It is called for each plan, so cache what is slow to learn."""
+        raise NotImplementedError
+
+    def in_job(self, environ: Mapping[str, str]) -> bool:
+        """Whether this process is in one of its jobs. It is called for every command, so ask no server."""
+        return self.read(environ) is not None
+
+    def end_time(self, environ: Mapping[str, str]) -> float | None:
+        """When the job will be ended, in seconds since 1970. It is asked again near that time, which may have moved."""
+        return None
+
+    def submit_host(self, environ: Mapping[str, str]) -> str | None:
+        """The host that the job was submitted from, by which a site may be recognised."""
+        return None
+
+    def first_environ(self, environ: Mapping[str, str]) -> Mapping[str, str] | None:
+        """The variables that the job's script or shell began with, if this process descends from it.
+
+        A launcher's variables among them came from whoever submitted the job, and do not make this process a rank.
+        """
+        return None
+
+    def route(self, facts: Facts, hosts: Sequence[Host], overlap: bool) -> Route:
+        """How an ``mpiexec`` reaches ``hosts``, which ``overlap`` says that other work shares.
+
+        Its daemons must get all that the job has there. It must not touch the system.
+        """
+        return Route()
+
+
+def child_of(is_daemon: Callable[[str], bool]) -> tuple[str, dict[str, str]] | None:
+    """The command line of the nearest ancestor that is such a daemon, and the variables that its child began with."""
+    child = os.getpid()
+    with contextlib.suppress(OSError):  # /proc may hide other users' processes
+        while parent := int(_read(child, "stat").rpartition(") ")[2].split()[1]):
+            if is_daemon(title := _read(parent, "cmdline").replace("\0", " ").strip()):
+                entries = (entry.partition("=") for entry in _read(child, "environ").split("\0"))
+                return title, {name: value for name, _, value in entries}
+            child = parent
+    return None
+
+
+def _read(pid: int, name: str) -> str:
+    with open(f"/proc/{pid}/{name}", "rb") as file:
+        return os.fsdecode(file.read())

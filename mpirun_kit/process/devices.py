@@ -1,0 +1,64 @@
+"""Which GPUs this process has, and what to call them. Ranks import this, so it imports next to nothing."""
+
+from __future__ import annotations
+
+import os
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Mapping
+
+# For each variable, the folder and the prefix of the files of the devices that it selects among.
+_FILES = {
+    "CUDA_VISIBLE_DEVICES": ("/dev", "nvidia"),
+    "ROCR_VISIBLE_DEVICES": ("/dev/dri", "renderD"),
+    "HIP_VISIBLE_DEVICES": ("/dev/dri", "renderD"),
+}
+_NO_DEVICE = ("", "-1", "NoDevFiles")
+
+
+def openable(variable: str) -> list[str] | None:
+    """The device files that this process may open, in the order of their indexes. None if the node has no such file.
+
+    A driver numbers from 0 the devices that a cgroup lets it see.
+    """
+    folder, prefix = _FILES.get(variable, ("", ""))
+    try:
+        endings = [name[len(prefix) :] for name in os.listdir(folder) if name.startswith(prefix)]
+    except OSError:
+        return None
+    paths = [f"{folder}/{prefix}{number}" for number in sorted(map(int, filter(str.isdigit, endings)))]
+    return [path for path in paths if os.access(path, os.R_OK | os.W_OK)] if paths else None
+
+
+def named(value: str) -> list[str]:
+    """The devices in a value of the variable."""
+    return [name for name in value.split(",") if name not in _NO_DEVICE]
+
+
+def visible(variable: str, environ: Mapping[str, str]) -> list[str] | None:
+    """The names of this process's GPUs. None if the node does not show them, so that only a site file can know."""
+    if variable in environ:
+        return named(environ[variable])
+    files = openable(variable)
+    return None if files is None else [str(index) for index in range(len(files))]
+
+
+def select(indexes: Iterable[int], variable: str, environ: Mapping[str, str]) -> str:
+    """The value of ``variable`` that shows these of the GPUs. Raises LookupError if the node has too few."""
+    wanted, names = list(indexes), visible(variable, environ)
+    if names is None:
+        return ",".join(map(str, wanted))
+    if max(wanted) >= len(names):
+        source = f"{variable}={environ[variable]}" if variable in environ else "by the device files that can be opened"
+        raise LookupError(
+            f"it needs GPU number {max(wanted) + 1} of {os.uname().nodename}, which has {len(names)} ({source}). "
+            "Ask for GPUs on the job card, and check 'gpus' in the site file."
+        )
+    return ",".join(names[index] for index in wanted)
+
+
+def count(environ: Mapping[str, str]) -> int:
+    """How many GPUs this process has, where no site says which kind."""
+    variable = next((name for name in _FILES if name in environ), "CUDA_VISIBLE_DEVICES")
+    return len(visible(variable, environ) or ())

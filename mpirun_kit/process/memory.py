@@ -1,0 +1,35 @@
+"""How much memory this process may use."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+
+_ROOT = "/sys/fs/cgroup"
+
+
+def cgroup_folders() -> Iterator[str]:
+    """The folder of this process's memory cgroup, of either version, and then those above it."""
+    try:
+        with open("/proc/self/cgroup") as file:
+            entries = [line.rstrip("\n").split(":", 2) for line in file]
+    except OSError:
+        return
+    paths = {kind: path for _, kinds, path in entries for kind in kinds.split(",")}
+    root, path = (f"{_ROOT}/memory", paths["memory"]) if "memory" in paths else (_ROOT, paths.get("", "/"))
+    steps = [step for step in path.split("/") if step]
+    for depth in range(len(steps), -1, -1):
+        yield os.path.join(root, *steps[:depth])
+
+
+def limit() -> int:
+    """Bytes: the machine's memory, or less where a cgroup says so."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for folder in cgroup_folders():
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            try:
+                with open(os.path.join(folder, name)) as file:
+                    limits.append(int(file.read()))
+            except (OSError, ValueError):  # the other version's name, or "max"
+                continue
+    return min(limits)

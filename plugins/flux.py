@@ -1,0 +1,107 @@
+"""Flux as a scheduler. Its job, for the kit, is the instance that this process is in."""
+
+from __future__ import annotations
+
+import functools
+import json
+import shlex
+import shutil
+import signal
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from mpirun_kit.plugin import (
+    Allocation,
+    Facts,
+    Host,
+    MPIEnvironmentInvalid,
+    Route,
+    Scheduler,
+    expand_hosts,
+    hookimpl,
+    output_of,
+)
+
+_REMOTE_SHELL = """\
+#!/bin/sh
+while case $1 in -*) ;; *) false ;; esac; do shift; done
+broker=$({flux} hostlist --find="$1" instance) || exit 255
+shift
+exec {flux} exec --noinput --rank="$broker" /bin/sh -c "$*"
+"""
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """``children`` gives the ids of its cores and GPUs, as Flux writes them."""
+
+    name: str
+    broker: int
+    children: Mapping[str, str]
+
+    def count(self, kind: str) -> int:
+        return len(_ids(self.children.get(kind, "")))
+
+
+@dataclass(frozen=True, slots=True)
+class Resources:
+    nodes: tuple[Node, ...]
+    expiration: float
+
+
+def _ids(text: str) -> list[int]:
+    return list(map(int, expand_hosts(f"[{text.strip('[]')}]", "Flux's resources"))) if text else []
+
+
+def _ask(flux: str, uri: str) -> Resources:
+    try:
+        execution = json.loads(output_of(flux, "kvs", "get", "resource.R", timeout=60))["execution"]
+        children = {broker: entry["children"] for entry in execution["R_lite"] for broker in _ids(entry["rank"])}
+        names = expand_hosts(",".join(execution["nodelist"]), "Flux's resources")
+        nodes = (Node(name, broker, children[broker]) for name, broker in zip(names, sorted(children), strict=True))
+        return Resources(tuple(nodes), execution.get("expiration", 0))
+    except (ValueError, KeyError):
+        raise MPIEnvironmentInvalid(
+            f"FLUX_URI={uri} names a Flux instance, but '{flux} kvs get resource.R' does not give its nodes. "
+            "Put flux on PATH, or unset the variable if that instance has ended."
+        ) from None
+
+
+_ask_once = functools.cache(_ask)
+
+
+def _flux(environ: Mapping[str, str]) -> str:
+    return shutil.which("flux", path=environ.get("PATH")) or "flux"
+
+
+def resources(environ: Mapping[str, str]) -> Resources:
+    return _ask_once(_flux(environ), environ["FLUX_URI"])
+
+
+class Flux(Scheduler):
+    name = "flux"
+    job_variables = ("FLUX_URI", "FLUX_JOB_", "FLUX_TASK_", "FLUX_PMI_", "FLUX_KVS_NAMESPACE")
+    ending_signals = (signal.SIGALRM,)
+
+    def in_job(self, environ: Mapping[str, str]) -> bool:
+        return bool(environ.get("FLUX_URI"))
+
+    def read(self, environ: Mapping[str, str]) -> Allocation | None:
+        if not self.in_job(environ):
+            return None
+        hosts = tuple(
+            Host(node.name, node.count("core"), node.count("gpu") or None, 0, node.broker, cores=node.count("core"))
+            for node in resources(environ).nodes
+        )
+        return Allocation(self.name, hosts, "the Flux instance")
+
+    def end_time(self, environ: Mapping[str, str]) -> float | None:
+        return _ask(_flux(environ), environ["FLUX_URI"]).expiration or None
+
+    def route(self, facts: Facts, hosts: Sequence[Host], overlap: bool) -> Route:
+        return Route(remote_shell=_REMOTE_SHELL.format(flux=shlex.quote(_flux(facts.environ))))
+
+
+@hookimpl
+def mpirun_kit_schedulers() -> list[Scheduler]:
+    return [Flux()]

@@ -1,0 +1,172 @@
+"""``flux run``."""
+
+from __future__ import annotations
+
+import glob
+import itertools
+import json
+import os
+import shlex
+
+from mpirun_kit.plugin import Detection, Facts, Launcher, Line, Program, Request, Unsupported, hookimpl
+from mpirun_kit.plugins.flux import resources
+
+_NO_PMIX = "Open MPI 5 needs the flux-pmix plugin, or else each rank is a world of its own"
+
+
+class FluxRun(Launcher):
+    name = "flux"
+    command = "flux"
+    rank_variable = "FLUX_TASK_RANK"
+    size_variable = "FLUX_JOB_SIZE"
+    scheduler = "flux"
+    offers = ("label_io",)
+    forwards_limits = True
+    names_gpus = True
+    mismatch_cure = f"{_NO_PMIX}. Install that, or use --launcher openmpi."
+
+    def detect(self, facts: Facts) -> Detection:
+        if (program := next(facts.find("flux"), None)) is None:
+            return Detection.of(None, "flux")
+        if facts.scheduler != "flux":
+            return Detection(0, "this is not a Flux instance", program)
+        if _is_open_mpi_5(facts.mpiexec("openmpi", "hydra", "intel")) and not _has_pmix(facts, program):
+            return Detection(1, f"this is a Flux instance, but {_NO_PMIX}", program)
+        return Detection(100, "this is a Flux instance", program)
+
+    def render(self, request: Request) -> Line:
+        line, layout, groups = Line(request), request.layout, request.layout.groups
+        if len({group.options for group in groups}) > 1:
+            raise Unsupported(
+                "flux run takes one set of options for all programs, so local options cannot differ between groups. "
+                "Apply them to the whole sum, or use an mpiexec (launcher='hydra' or 'openmpi')."
+            )
+        line.subcommand = ("run",)
+        _whole_launch(line, request)
+        _pmi(line, request)
+        line.option(f"--nodes={len(layout.hosts)}", why="the nodes that the ranks fill", kind="fixed")
+        line.option(f"--ntasks={layout.ranks}", why="the number of ranks", kind="fixed")
+        by_flux = _flux_can_place(request)
+        (_by_flux if by_flux else _by_ranks)(line, request)
+        pin = not by_flux and request.binding != "none"
+        if len(groups) == 1:
+            line.program(groups[0], pin=pin, gpus=not by_flux)
+            return line
+        line.local_options(groups[0])
+        # flux multi-prog would expand % in users' words, and costs a start of Python for each rank.
+        script = "".join(
+            f'[ "$FLUX_TASK_RANK" -ge {group.first + group.ranks} ] || exec '
+            + shlex.join(line.words(group, pin=pin, gpus=not by_flux))
+            + "\n"
+            for group in groups
+        )
+        line.option("/bin/sh", line.file("programs.sh", script), why="picks the program of each rank", kind="other")
+        return line
+
+
+def _is_open_mpi_5(mpiexec: Program | None) -> bool:
+    if mpiexec is None or mpiexec.flavour != "openmpi":
+        return False
+    return os.path.basename(os.path.realpath(mpiexec.path)) != "orterun"  # which it is up to version 4
+
+
+def _has_pmix(facts: Facts, flux: Program) -> bool:
+    prefix = glob.escape(os.path.dirname(os.path.dirname(os.path.realpath(flux.path))))
+    beside = glob.glob(f"{prefix}/lib*/flux/shell/plugins/pmix.so")
+    return bool(beside) or "pmix" in facts.environ.get("FLUX_SHELL_RC_PATH", "")
+
+
+def _pmi(line: Line, request: Request) -> None:
+    if request.program is None or request.layout.ranks == 1 or any("pmi=" in word for word in line.given_words):
+        return
+    if _is_open_mpi_5(request.facts.mpiexec("openmpi")) and request.library() == "openmpi":
+        if not _has_pmix(request.facts, request.program):
+            raise Unsupported(f"flux run cannot start this program: {FluxRun.mismatch_cure}")
+        _shell_option(line, "pmi=pmix", "Open MPI 5 speaks nothing else")
+
+
+def _shell_option(line: Line, setting: str, why: str) -> None:
+    """All of these have one name, so a site's or a group's own replaces ours only if it sets the same thing."""
+    key = setting.partition("=")[0]
+    if not any(word.removeprefix("--setopt=").removeprefix("-o").partition("=")[0] == key for word in line.given_words):
+        line.option("-o", setting, why=why, kind="other")
+
+
+def _whole_launch(line: Line, request: Request) -> None:
+    if request.label:
+        line.option("--label-io", why="label_io")
+    _shell_option(line, "exit-timeout=none", "a rank that ends early and well is no failure")
+    _shell_option(line, "exit-on-error", "a failed rank ends the launch, rather than leave the others waiting")
+    name = os.path.basename(request.folder).lstrip(".")
+    line.option(
+        f"--job-name={name}", why="a job outlives a killed flux run, and is then cancelled by name", kind="fixed"
+    )
+    line.cancel = (request.program.path if request.program else "flux", "pkill", "--wait", f"^{name}$")
+
+
+def _flux_can_place(request: Request) -> bool:
+    """A job has one size of rank, and the same number on each node. Flux takes no heed of NUMA domains."""
+    layout, job = request.layout, request.facts.job
+    gpus = layout.common("gpus")
+    knows_gpus = not gpus or layout.allocation.imagined or bool(job and all(host.gpus for host in job.hosts))
+    return (
+        layout.common("cpus") is not None
+        and gpus is not None
+        and knows_gpus
+        and len({ranks for _, ranks in layout.hosts}) == 1
+        and layout.from_start
+        and layout.on_cores
+        and request.whole_domains
+        and not request.overlap
+    )
+
+
+def _by_flux(line: Line, request: Request) -> None:
+    group = request.layout.groups[0]
+    why = ".cpus()" if group.cpus != group.threads else f"a core for each thread; {group.why_threads}"
+    line.option(f"--cores-per-task={group.cpus}", why=why, kind="fixed")
+    if request.binding == "none":
+        _shell_option(line, "cpu-affinity=off", "Flux leaves the binding alone")
+    else:
+        _shell_option(line, "cpu-affinity=per-task", "each rank keeps to its own cores")
+    if group.gpus:
+        line.option(f"--gpus-per-task={group.gpus}", why=".gpus()", kind="fixed")
+        _shell_option(line, "gpu-affinity=per-task", "each rank sees its own GPUs")
+
+
+def _by_ranks(line: Line, request: Request) -> None:
+    """The job has its nodes whole, and the ranks choose their cores and GPUs."""
+    layout, job = request.layout, request.facts.job
+    blocks, node = [], 0
+    for ranks, alike in itertools.groupby(ranks for _, ranks in layout.hosts):
+        count = len(list(alike))
+        blocks.append([node, count, ranks, 1])
+        node += count
+    line.option(f"--taskmap=manual:{_compact(blocks)}", why="the ranks on each node", kind="fixed")
+    line.option("--exclusive", why="a task map moves ranks, but not their cores", kind="fixed")
+    _shell_option(line, "cpu-affinity=off", "Flux would divide each node evenly, whatever the layout")
+    if not (job and any(host.gpus for host in job.hosts)):
+        _shell_option(line, "gpu-affinity=off", "Flux knows of no GPU, and would hide them all")
+    if layout.allocation.imagined:
+        return
+    line.host_names()
+    brokers = [host.component for host, _ in layout.hosts]
+    if not request.overlap:
+        line.option(f"--requires=rank:{','.join(map(str, brokers))}", why="the nodes of the layout", kind="fixed")
+        return
+    by_broker = {node.broker: node for node in resources(request.facts.environ).nodes}
+    parts = [{"rank": str(broker), "children": by_broker[broker].children} for broker in brokers]
+    share = {"version": 1, "execution": {"R_lite": parts, "nodelist": [by_broker[each].name for each in brokers]}}
+    path = line.file("resources.json", _compact(share))
+    why = "other work shares these nodes, and Flux's scheduler would make it wait"
+    line.option(f"--setattr=^system.alloc-bypass.R={path}", why=why, kind="other")
+    line.before = (line.cancel[0], "jobtap", "load", "alloc-bypass.so")
+
+
+def _compact(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"))
+
+
+@hookimpl
+def mpirun_kit_launchers() -> list[Launcher]:
+    return [FluxRun()]

@@ -1,0 +1,169 @@
+"""PBS Professional and OpenPBS as a scheduler. Torque's jobs are read from their variables."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import os
+import re
+import shlex
+import time
+from collections.abc import Mapping, Sequence
+
+from mpirun_kit.plugin import (
+    MAX_NODES,
+    Allocation,
+    Facts,
+    Host,
+    MPIEnvironmentInvalid,
+    Route,
+    Scheduler,
+    child_of,
+    count_from,
+    hookimpl,
+)
+from mpirun_kit.plugins import pbs_record
+from mpirun_kit.plugins.pbs_record import Chunk, Record
+
+_ASK_AGAIN = 60  # seconds before the end, in case the limit has been extended
+# pbs_tmrsh runs no shell, but launchers quote their words for one.
+_REMOTE_SHELL = """\
+#!/bin/sh
+while case $1 in -*) ;; *) false ;; esac; do shift; done
+host=$1
+shift
+exec {tmrsh} "$host" /bin/sh -c "$*"
+"""
+
+
+class Pbs(Scheduler):
+    name = "pbs"
+    job_variables = ("PBS_NODEFILE", "PBS_ENVIRONMENT")
+
+    def in_job(self, environ: Mapping[str, str]) -> bool:
+        return bool(environ.get("PBS_NODEFILE"))
+
+    def read(self, environ: Mapping[str, str]) -> Allocation | None:
+        if not self.in_job(environ):
+            return None
+        ranks, job = _node_file(environ["PBS_NODEFILE"]), environ.get("PBS_JOBID", "")
+        record = pbs_record.of_job(environ)
+        chunks = record.chunks if record else _chunks_by_variables(environ, ranks)
+        hosts = _hosts(ranks, chunks, record)
+        counted = bool(hosts)
+        # NCPUS is the first chunk's ompthreads or, where the card has none, all of its CPUs.
+        threads = count_from(environ, "NCPUS")
+        if counted:
+            threads = next((chunk.threads for chunk in chunks if chunk.ranks), None)
+        else:
+            hosts = _guessed_hosts(ranks, threads or 1)
+            threads = threads if all((threads or 1) * host.tasks <= host.cpus for host in hosts) else None
+        guess = f"qstat -f {job} gave no answer, so each node is assumed to be the job's alone, and like this one."
+        return Allocation(
+            self.name,
+            tuple(hosts),
+            f"PBS job {job}".strip(),
+            threads=threads,
+            counted=counted,
+            whole_nodes=bool(record and record.exclusive),
+            overdraft=_own_cpus() if record else 0,
+            sets_threads=environ.get("OMP_NUM_THREADS") == environ.get("NCPUS", ""),
+            assumed=f"{guess} Set PRODUTIL_RUN_NODESIZE to give its CPUs." if job and not counted else "",
+        )
+
+    def end_time(self, environ: Mapping[str, str]) -> float | None:
+        record = pbs_record.of_job(environ)
+        if record and record.end and record.end - time.time() < _ASK_AGAIN and record.age > _ASK_AGAIN:
+            record = pbs_record.ask(environ) or record
+        return record.end if record else None
+
+    def submit_host(self, environ: Mapping[str, str]) -> str | None:
+        return environ.get("PBS_O_HOST")
+
+    def first_environ(self, environ: Mapping[str, str]) -> Mapping[str, str] | None:
+        found = _mom()
+        return found[1] if found and found[1].get("PBS_TASKNUM") == "1" else None
+
+    def route(self, facts: Facts, hosts: Sequence[Host], overlap: bool) -> Route:
+        """PBS tracks what ``pbs_tmrsh`` starts, and makes TMPDIR on a node only when it starts a task there."""
+        tmrsh = "PBS_JOBCOOKIE" in facts.environ and pbs_record.program("pbs_tmrsh", facts.environ)
+        return Route(
+            remote_shell=_REMOTE_SHELL.format(tmrsh=shlex.quote(tmrsh)) if tmrsh else "",
+            over_ssh=('[ -z "$TMPDIR" ] || mkdir -p -m 700 "$TMPDIR"',) if "TMPDIR" in facts.environ else (),
+        )
+
+
+_mom = functools.cache(lambda: child_of(lambda title: os.path.basename(title.partition(" ")[0]) == "pbs_mom"))
+
+
+def _own_cpus() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def _node_file(path: str) -> dict[str, int]:
+    """Each host with its number of ranks. A chunk with mpiprocs=0 is not there."""
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            lines = collections.Counter(filter(None, map(str.strip, file)))
+        cause = next((f"{line[:80]!r} is not a host name" for line in lines if not re.fullmatch(r"[\w.-]+", line)), "")
+    except (OSError, UnicodeError) as error:
+        lines, cause = collections.Counter(), getattr(error, "strerror", None) or "it is not UTF-8 text"
+    if cause or not 0 < len(lines) <= MAX_NODES:
+        raise MPIEnvironmentInvalid(
+            f"Cannot read the hosts in PBS_NODEFILE={path}: {cause or f'it names {len(lines)} hosts'}. PBS writes it, "
+            "one host a line, for the chunks that have ranks. Unset the variable to run on this machine alone."
+        )
+    return lines
+
+
+def _chunks_by_variables(environ: Mapping[str, str], ranks: Mapping[str, int]) -> list[Chunk]:
+    """Some centres export PBS_SELECT, whose chunks take the node file's lines in turn. Torque lists each CPU."""
+    if count_from(environ, "PBS_NUM_PPN"):
+        return [Chunk(name, cpus=count, ranks=count) for name, count in ranks.items()]
+    chunks = pbs_record.chunks_of(environ.get("PBS_SELECT", ""))
+    lines = [name for name, count in ranks.items() for _ in range(count)]
+    if not all(chunk.cpus for chunk in chunks):
+        return []
+    if len(chunks) == len(ranks):
+        return [chunk._replace(host=name) for chunk, name in zip(chunks, ranks, strict=True)]
+    if sum(chunk.ranks for chunk in chunks) != len(lines):
+        return []
+    placed, line = [], 0
+    for chunk in filter(lambda chunk: chunk.ranks, chunks):
+        placed.append(chunk._replace(host=lines[line]))
+        line += chunk.ranks
+    return placed
+
+
+def _hosts(ranks: Mapping[str, int], chunks: Sequence[Chunk], record: Record | None) -> list[Host]:
+    """The chunks added up by host. None at all, unless they cover the node file."""
+    by_host = collections.defaultdict(list)
+    for chunk in chunks:
+        by_host[pbs_record.short(chunk.host)].append(chunk)
+    hosts = []
+    for name, tasks in ranks.items():
+        if not (own := by_host.get(pbs_record.short(name))):
+            return []
+        sizes = own
+        if record and record.exclusive:
+            if (whole := record.whole_node(own[0].host)) is None:
+                return []
+            sizes = [whole]
+        cpus = max(sum(size.cpus for size in sizes), sum(chunk.ranks * (chunk.threads or 1) for chunk in own))
+        gpus = [size.gpus for size in sizes if size.gpus is not None]
+        threads = tuple(chunk.threads_of_a_rank for chunk in own for _ in range(chunk.ranks))
+        memory = sum(size.memory for size in sizes) if all(size.memory for size in sizes) else None
+        hosts.append(Host(name, cpus, sum(gpus) if gpus else None, tasks, memory=memory, threads=threads))
+    return hosts
+
+
+def _guessed_hosts(ranks: Mapping[str, int], threads: int) -> list[Host]:
+    size, most = _own_cpus(), max(ranks.values())
+    if size < max(most, threads):  # the nodes are plainly not like this one
+        size = max(most, threads) if threads >= most else most * threads
+    return [Host(name, size, None, tasks) for name, tasks in ranks.items()]
+
+
+@hookimpl
+def mpirun_kit_schedulers() -> list[Scheduler]:
+    return [Pbs()]

@@ -1,0 +1,204 @@
+"""Slurm as a scheduler: its jobs, and how other launchers' daemons become steps of them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+import shutil
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from mpirun_kit.plugin import (
+    Allocation,
+    Facts,
+    Host,
+    MPIEnvironmentInvalid,
+    Route,
+    Scheduler,
+    child_of,
+    clock_seconds,
+    count_from,
+    expand_counts,
+    expand_hosts,
+    hookimpl,
+    output_of,
+)
+from mpirun_kit.plugins import slurm_steps
+from mpirun_kit.plugins.slurm_record import Record, records_of
+
+_MAX_COMPONENTS = 1000
+# From 23.11 Slurm puts these in every job, to make each mpiexec start steps.
+_FOR_MPIEXEC = (
+    "HYDRA_BOOTSTRAP",
+    "HYDRA_LAUNCHER_EXTRA_ARGS",
+    "I_MPI_HYDRA_BOOTSTRAP",
+    "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS",
+    "OMPI_MCA_plm_slurm_args",
+    "PRTE_MCA_plm_slurm_args",
+)
+
+
+class Slurm(Scheduler):
+    name = "slurm"
+    counts_threads = True
+    job_variables = ("SLURM_", "SRUN_", *_FOR_MPIEXEC)
+    kept_variables = (
+        "SLURM_ARRAY_",
+        "SLURM_CLUSTER_NAME",
+        "SLURM_CONF",
+        "SLURM_JOB_ACCOUNT",
+        "SLURM_JOB_ID",
+        "SLURM_JOB_NAME",
+        "SLURM_JOB_PARTITION",
+        "SLURM_SUBMIT_",
+    )
+
+    def in_job(self, environ: Mapping[str, str]) -> bool:
+        return any(map(environ.get, ("SLURM_JOB_NODELIST", "SLURM_NODELIST", "SLURM_HET_SIZE")))
+
+    def read(self, environ: Mapping[str, str]) -> Allocation | None:
+        if not self.in_job(environ):
+            return None
+        job = environ.get("SLURM_JOB_ID", "")
+        records = records_of(job) if _can_ask(environ) else ()
+        if records:
+            environ = _corrected(environ, records, self.first_environ(environ) or {})
+        size = count_from(environ, "SLURM_HET_SIZE")
+        suffixes = [f"_HET_GROUP_{index}" for index in range(min(size, _MAX_COMPONENTS))] if size else [""]
+        hosts, per_core = [], 1
+        for index, suffix in enumerate(suffixes):
+            record = records[index] if len(records) == len(suffixes) else None
+            for host in _component(environ, suffix, index):
+                threads = _counted_threads(environ, suffix, host, record)
+                host = replace(host, cores=threads and -(-host.cpus // threads))
+                hosts.append(record.describe(host) if record else host)
+                per_core = max(per_core, threads or 1)
+        return Allocation(
+            self.name,
+            tuple(hosts),
+            f"Slurm job {job}".strip(),
+            threads=count_from(environ, "SLURM_CPUS_PER_TASK" + suffixes[0]),
+            counted="SLURM_JOB_CPUS_PER_NODE" + suffixes[0] in environ,
+            threads_per_core=per_core,
+            interactive=_in_terminal_step(environ),
+        )
+
+    def end_time(self, environ: Mapping[str, str]) -> float | None:
+        if _can_ask(environ):  # the variable stays as it was when a limit is extended
+            answer = output_of("squeue", "--noheader", "--jobs", environ["SLURM_JOB_ID"], "--format", "%L")
+            if (left := clock_seconds(answer.partition("\n")[0])) is not None:
+                return time.time() + left
+            if answer.startswith("UNLIMITED"):
+                return None
+        stated = environ.get("SLURM_JOB_END_TIME", "")  # from 23.02
+        return float(stated) if stated.isdigit() else None
+
+    def submit_host(self, environ: Mapping[str, str]) -> str | None:
+        return environ.get("SLURM_SUBMIT_HOST")
+
+    def first_environ(self, environ: Mapping[str, str]) -> Mapping[str, str] | None:
+        return environ if _in_terminal_step(environ) else _script_environ(environ)
+
+    def route(self, facts: Facts, hosts: Sequence[Host], overlap: bool) -> Route:
+        if not facts.on_path("srun"):
+            why = "there is no srun here, as in a container"
+            injected = (name for name in _FOR_MPIEXEC if facts.environ.get(name) in ("slurm", "--external-launcher"))
+            return Route("ssh", environ=dict.fromkeys(injected, (None, why)))
+        return Route("slurm", environ=slurm_steps.for_daemons(facts, hosts, overlap))
+
+
+def _can_ask(environ: Mapping[str, str]) -> bool:
+    return bool(environ.get("SLURM_JOB_ID") and shutil.which("squeue", path=environ.get("PATH")))
+
+
+def _in_terminal_step(environ: Mapping[str, str]) -> bool:
+    """Whether this is the shell of ``srun --pty``, or started from it. Ranks have no terminal."""
+    if "SLURM_PTY_PORT" not in environ or "OMPI_COMM_WORLD_RANK" in environ or "MPI_LOCALRANKID" in environ:
+        return False
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+    except OSError:
+        return False
+    return True
+
+
+_step_daemon = functools.cache(lambda: child_of(lambda title: title.startswith("slurmstepd: [")))
+
+
+def _script_environ(environ: Mapping[str, str]) -> Mapping[str, str] | None:
+    if found := _step_daemon():
+        title, first = found
+        return first if re.search(r"\.(batch|interactive)\b", title) else None
+    with contextlib.suppress(OSError), open("/proc/self/cgroup") as file:  # the daemon may be hidden from us
+        if re.search(r"/step_(batch|interactive)\b", file.read()):
+            return {name: value for name, value in environ.items() if name.startswith("SLURM_")}
+    return None
+
+
+def _corrected(environ: Mapping[str, str], records: Sequence[Record], first: Mapping[str, str]) -> Mapping[str, str]:
+    """The variables, with the card's own values in place of those that another job or a step left.
+
+    What the job's script has set for itself is not among ``first``, and stands.
+    """
+    if len(records) > 1:
+        return environ
+    result = dict(environ)
+    for name, value in records[0].card_variables(environ).items():
+        if first and first.get(name) == environ.get(name):
+            result.pop(name, None)
+            result |= {name: str(value)} if value else {}
+    return result
+
+
+def _counted_threads(environ: Mapping[str, str], suffix: str, host: Host, record: Record | None) -> int | None:
+    """How many of the job's CPUs make a core, if Slurm says."""
+    if record and (threads := record.threads_per_core(host.name)):
+        return threads
+    if environ.get("SLURM_HINT") == "nomultithread":
+        return 1
+    return count_from(environ, "SLURM_THREADS_PER_CORE" + suffix)
+
+
+def _component(environ: Mapping[str, str], suffix: str, index: int) -> list[Host]:
+    """The hosts of one part of a job, as far as its variables describe them."""
+    source = "SLURM_JOB_NODELIST" + suffix
+    if not environ.get(source) and environ.get("SLURM_NODELIST" + suffix):
+        source = "SLURM_NODELIST" + suffix
+    names = expand_hosts(environ.get(source, ""), source)
+    sizes = [count_from(environ, "SLURM_CPUS_ON_NODE") or os.cpu_count() or 1] * len(names)
+    if (name := "SLURM_JOB_CPUS_PER_NODE" + suffix) in environ:
+        sizes = expand_counts(environ[name], name)
+        if len(sizes) != len(names):
+            raise MPIEnvironmentInvalid(
+                f"{name} describes {len(sizes)} nodes, but {source} names {len(names)}. "
+                "Was one of them changed after the job started? Restore it."
+            )
+    gpus = count_from(environ, "SLURM_GPUS_ON_NODE", 0) if index == 0 else None
+    if gpus is None and (each := environ.get("SLURM_GPUS_PER_NODE" + suffix, "").rpartition(":")[2]).isdigit():
+        gpus = int(each)
+    per_node, per_cpu = (count_from(environ, f"SLURM_MEM_PER_{unit}{suffix}", 0) or 0 for unit in ("NODE", "CPU"))
+    return [
+        Host(name, cpus, gpus, tasks, index, memory=(per_node or per_cpu * cpus) << 20 or None)
+        for name, cpus, tasks in zip(names, sizes, _tasks(environ, suffix, sizes), strict=True)
+    ]
+
+
+def _tasks(environ: Mapping[str, str], suffix: str, sizes: list[int]) -> list[int]:
+    """The card's tasks on each node."""
+    total, each = (count_from(environ, f"SLURM_{name}{suffix}") for name in ("NTASKS", "NTASKS_PER_NODE"))
+    if total is None:  # with no count on the card, SLURM_TASKS_PER_NODE only repeats the CPUs
+        return [each or 0] * len(sizes)
+    name = "SLURM_TASKS_PER_NODE" + suffix
+    listed = expand_counts(environ[name], name) if name in environ else []
+    if sum(listed) == total and len(listed) == len(sizes):
+        return listed
+    shares = [total * size // max(1, sum(sizes)) for size in sizes]
+    return [share + (node < total - sum(shares)) for node, share in enumerate(shares)]
+
+
+@hookimpl
+def mpirun_kit_schedulers() -> list[Scheduler]:
+    return [Slurm()]

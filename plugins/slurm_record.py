@@ -1,0 +1,92 @@
+"""What Slurm's controller says of a job. Its variables describe only the first node, and may be another job's."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from mpirun_kit.plugin import Host, expand_hosts, output_of
+
+_GPUS = re.compile(r"(?:^|,)gpu(?::[^:(,]+)*(?::|\(CNT:)(\d+)")
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    """What a job has of one node."""
+
+    gpus: int
+    megabytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Hardware:
+    threads_per_core: int  # that Slurm counts as CPUs
+    megabytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """One job, or one component of a heterogeneous job."""
+
+    fields: Mapping[str, str]
+    shares: Mapping[str, Share]
+    hardware: Mapping[str, Hardware]
+
+    def _number(self, name: str, part: int = 0) -> int:
+        text = self.fields.get(name, "").split(":")[part]
+        return int(text) if text.isdigit() else 0
+
+    def threads_per_core(self, host: str) -> int | None:
+        if host not in self.hardware:
+            return None
+        threads = self.hardware[host].threads_per_core
+        return min(threads, self._number("ReqB:S:C:T", -1) or threads)
+
+    def describe(self, host: Host) -> Host:
+        if (share := self.shares.get(host.name)) is None:
+            return host
+        megabytes = share.megabytes or (self.hardware[host.name].megabytes if host.name in self.hardware else 0)
+        any_gpus = "gpu" in self.fields.get("JOB_GRES", "")  # if not, Slurm may not know of the nodes' GPUs at all
+        return replace(host, gpus=share.gpus or (0 if any_gpus else None), memory=megabytes << 20 or None)
+
+    def card_variables(self, environ: Mapping[str, str]) -> dict[str, int]:
+        """The values that this job's own card gives some variables. 0 stands for unset."""
+        tasks, each, cpus = (self._number(name) for name in ("NumTasks", "NtasksPerN:B:S:C", "CPUs/Task"))
+        # A card with no count of tasks is recorded with one for each node.
+        counted = each or tasks > len(self.shares) or environ.get("SLURM_NTASKS") == str(tasks)
+        return {
+            "SLURM_NTASKS": tasks if counted else 0,
+            "SLURM_NTASKS_PER_NODE": each,
+            "SLURM_CPUS_PER_TASK": cpus if cpus > 1 else 0,
+            "SLURM_HET_SIZE": 0,
+        }
+
+
+@functools.cache
+def records_of(job: str) -> tuple[Record, ...]:
+    """The job's components in order, or none if the controller does not answer."""
+    texts = re.split(r"(?m)^(?=JobId=)", output_of("scontrol", "show", "job", "--details", job))[1:]
+    records = [_record(text) for text in texts]
+    # The id of an array's last task is also that of the whole array.
+    return tuple(each for each in records if job in (each.fields.get("JobId"), each.fields.get("HetJobId")))
+
+
+def _record(text: str) -> Record:
+    fields = dict(reversed(re.findall(r"(?<!\S)([\w:/]+)=(\S*)", text)))
+    shares = {}
+    for names, megabytes, gres in re.findall(r"(?m)^\s+Nodes=(\S+) CPU_IDs=\S* Mem=(\d+) GRES(?:_IDX)?=(\S*)", text):
+        share = Share(sum(map(int, _GPUS.findall(gres))), int(megabytes))
+        shares.update(dict.fromkeys(expand_hosts(names, "the job's nodes"), share))
+    return Record(fields, shares, _hardware(fields["NodeList"]) if shares else {})
+
+
+def _hardware(nodes: str) -> dict[str, Hardware]:
+    listing = output_of("sinfo", "--noheader", "--all", "--exact", f"--nodes={nodes}", "--format=%N|%c|%X|%Y|%m")
+    result = {}
+    for names, *numbers in re.findall(r"(?m)^(\S+)\|(\d+)\|([1-9]\d*)\|([1-9]\d*)\|(\d+)$", listing):
+        cpus, sockets, cores, megabytes = map(int, numbers)
+        hardware = Hardware(max(1, cpus // (sockets * cores)), megabytes)
+        result.update(dict.fromkeys(expand_hosts(names, "the job's nodes"), hardware))
+    return result

@@ -1,0 +1,92 @@
+"""What a Slurm step must be told so that it gets what the job has, whether srun or an ``mpiexec`` starts it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from mpirun_kit.plugin import Facts, Host
+
+Changes = dict[str, tuple[str | None, str]]
+
+# srun reads these as options. They hold the card's numbers, which are for the whole job and not for one step of it.
+_LAYOUT = (
+    "SLURM_DISTRIBUTION",
+    "SLURM_HINT",
+    "SLURM_HOSTFILE",
+    "SLURM_NTASKS_PER_CORE",
+    "SLURM_NTASKS_PER_NODE",
+    "SLURM_THREADS_PER_CORE",
+)
+_MEMORY = ("SLURM_MEM_PER_CPU", "SLURM_MEM_PER_GPU", "SLURM_MEM_PER_NODE")
+_GPUS = (
+    "SLURM_CPUS_PER_GPU",
+    "SLURM_GPUS",
+    "SLURM_GPUS_PER_NODE",
+    "SLURM_GPUS_PER_SOCKET",
+    "SLURM_GPUS_PER_TASK",
+    "SLURM_GPU_BIND",
+    "SLURM_NTASKS_PER_GPU",
+    "SLURM_NTASKS_PER_TRES",
+    "SLURM_TRES_BIND",
+)
+
+
+def job_defaults(environ: Mapping[str, str]) -> Changes:
+    """Removes the variables by which the card, or another job's, would change a step."""
+    names = [*_LAYOUT, *_MEMORY, *_GPUS]
+    if "gres" in environ.get("SLURM_TRES_PER_TASK", ""):
+        names.append("SLURM_TRES_PER_TASK")
+    return {name: (None, "the job's default would override the layout") for name in names if name in environ}
+
+
+def gpus_per_task(environ: Mapping[str, str]) -> int:
+    """The card's ``--gpus-per-task``, or 0."""
+    count = environ.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]
+    return int(count) if count.isdigit() else 0
+
+
+@dataclass(frozen=True, slots=True)
+class AllGpus:
+    """How a step asks for all of the job's GPUs on its nodes: as so many on each, or as a total."""
+
+    count: int
+    per_node: bool
+    counts_differ: bool
+
+    @property
+    def option(self) -> str:
+        return f"--gpus-per-node={self.count}" if self.per_node else f"--gpus={self.count}"
+
+    @property
+    def variable(self) -> str:
+        return "SLURM_GPUS_PER_NODE" if self.per_node else "SLURM_GPUS"
+
+
+def all_gpus(facts: Facts, hosts: Sequence[Host], overlap: bool) -> AllGpus | None:
+    """None where Slurm has given the job no GPU there.
+
+    A step that names no GPUs inherits the card's request, which fails or falls short on part of the nodes. Slurm 22.05
+    divides a total wrongly for a step that overlaps others, so such a step gets what the poorest node has.
+    """
+    granted = {host.name: host.gpus or 0 for host in facts.job.hosts} if facts.job else {}
+    counts = [granted.get(host.name, 0) for host in hosts]
+    if not counts or not min(counts):
+        return None
+    differ = len(set(counts)) > 1
+    return AllGpus(sum(counts), False, True) if differ and not overlap else AllGpus(min(counts), True, differ)
+
+
+def for_daemons(facts: Facts, hosts: Sequence[Host], overlap: bool) -> Changes:
+    """Variables for the srun by which an ``mpiexec`` starts one daemon on each of ``hosts``."""
+    environ = facts.environ
+    changes = job_defaults(environ)
+    why = "the daemon on each node passes all of the job's resources on to its ranks"
+    for name in ("SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_TRES_PER_TASK"):
+        changes |= {name: (None, why)} if name in environ else {}
+    changes |= {"SLURM_MEM_PER_NODE": ("0", why), "SLURM_CPU_BIND": ("none", why)}
+    if gpus := all_gpus(facts, hosts, overlap):
+        changes[gpus.variable] = str(gpus.count), why
+    if overlap:
+        changes["SLURM_OVERLAP"] = "1", "other steps share these nodes"
+    return changes
