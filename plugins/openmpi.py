@@ -7,11 +7,17 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
-from mpirun_kit.plugin import Detection, Enclosing, Facts, Launcher, Line, Request, hookimpl
+from mpirun_kit.plugin import Detection, Enclosing, Facts, Launcher, Line, Request, expand_hosts, hookimpl
 
 _MAX_INLINE_HOSTS = 64
 _NODE_OWN = re.compile(r"(OMPI|PMIX|PRTE|PBS|FLUX)_.*|HOST(NAME)?|PWD|OLDPWD|SHLVL|_|.*\W.*")
 _AGENT = ("OMPI_MCA_plm_rsh_agent", "PRTE_MCA_plm_ssh_agent")  # of versions 4 and 5
+_WITHOUT_SCHEDULER = {
+    "OMPI_MCA_plm": "rsh",
+    "OMPI_MCA_ras": "^slurm,tm",
+    "PRTE_MCA_plm": "ssh",
+    "PRTE_MCA_ras": "^pbs,slurm",
+}
 _CHOICES_OF_ROUTE = (*_AGENT, "OMPI_MCA_plm", "PRTE_MCA_plm", "OMPI_MCA_orte_rsh_agent")
 
 
@@ -88,10 +94,9 @@ def _hosts(line: Line) -> None:
 def _route(line: Line) -> None:
     route, request = line.route(with_this_host=False), line.request
     environ = {**request.facts.environ, **request.environ}
-    if request.facts.scheduler == "slurm":
-        why = "Open MPI takes these for the job, and would keep to the card's tasks"
-        line.setenv("SLURM_NODELIST", ",".join(host.name for host, _ in request.layout.hosts), why)
-        line.setenv("SLURM_TASKS_PER_NODE", ",".join(str(ranks) for _, ranks in request.layout.hosts), why)
+    if route.native == "slurm" and request.facts.job and (listed := environ.get("SLURM_NODELIST")):
+        most, nodes = max(host.cpus for host in request.facts.job.hosts), len(expand_hosts(listed, "SLURM_NODELIST"))
+        line.setenv("SLURM_TASKS_PER_NODE", f"{most}(x{nodes})", "Open MPI would keep to the card's tasks")
     if route.native == "slurm":
         return
     hidden = {request.site.gpu_variable} if request.hidden_gpus else set()
@@ -100,15 +105,23 @@ def _route(line: Line) -> None:
     line.setenv("OMPI_MCA_mca_base_env_list", ";".join(names), "ranks on other nodes get the environment")
     if not environ.keys().isdisjoint(_CHOICES_OF_ROUTE) or any(word.startswith("plm") for word in line.given_words):
         line.rank_steps += route.over_ssh
+        if environ.keys().isdisjoint(_AGENT):
+            return
     elif route.remote_shell:
         why = "the scheduler starts the daemons, so no ssh is needed"
         path = line.file("remote_shell", route.remote_shell)
         if re.search(r"\s", path):  # it would be split
             line.setenv("PATH", f"{os.path.dirname(path)}{os.pathsep}{environ.get('PATH', '')}", why)
             path = os.path.basename(path)
-        for name in _AGENT:
-            line.setenv(name, path, why)
-            line.setenv(name.replace("agent", "no_tree_spawn"), 1, why)
+        line.env.update(dict.fromkeys(_AGENT, (path, why)))
+    elif not route.native:
+        return
+    elif not request.facts.on_path("ssh"):
+        line.env.update(dict.fromkeys(_AGENT, ("/bin/false", "Open MPI wants a remote shell even for its own host")))
+    why = "the hosts are named, and the scheduler's own count of tasks must not limit them"
+    for name, value in _WITHOUT_SCHEDULER.items():
+        if name not in environ:
+            line.setenv(name, value, why)
 
 
 @hookimpl

@@ -24,6 +24,7 @@ class Share:
 class Hardware:
     threads_per_core: int  # that Slurm counts as CPUs
     megabytes: int
+    has_gpus: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,9 +48,9 @@ class Record:
     def describe(self, host: Host) -> Host:
         if (share := self.shares.get(host.name)) is None:
             return host
-        megabytes = share.megabytes or (self.hardware[host.name].megabytes if host.name in self.hardware else 0)
-        any_gpus = "gpu" in self.fields.get("JOB_GRES", "")  # if not, Slurm may not know of the nodes' GPUs at all
-        return replace(host, gpus=share.gpus or (0 if any_gpus else None), memory=megabytes << 20 or None)
+        hardware = self.hardware.get(host.name, Hardware(1, 0, False))
+        gpus = share.gpus or (0 if hardware.has_gpus else None)  # Slurm may not know of a node's GPUs at all
+        return replace(host, gpus=gpus, memory=(share.megabytes or hardware.megabytes) << 20 or None)
 
     def card_variables(self, environ: Mapping[str, str]) -> dict[str, int]:
         """The values that this job's own card gives some variables. 0 stands for unset."""
@@ -83,10 +84,10 @@ def _record(text: str) -> Record:
 
 
 def _hardware(nodes: str) -> dict[str, Hardware]:
-    listing = output_of("sinfo", "--noheader", "--all", "--exact", f"--nodes={nodes}", "--format=%N|%c|%X|%Y|%m")
+    listing = output_of("sinfo", "--noheader", "--all", "--exact", f"--nodes={nodes}", "--format=%N|%c|%X|%Y|%m|%G")
     result = {}
-    for names, *numbers in re.findall(r"(?m)^(\S+)\|(\d+)\|([1-9]\d*)\|([1-9]\d*)\|(\d+)$", listing):
+    for names, *numbers, gres in re.findall(r"(?m)^(\S+)\|(\d+)\|([1-9]\d*)\|([1-9]\d*)\|(\d+)\|(.*)$", listing):
         cpus, sockets, cores, megabytes = map(int, numbers)
-        hardware = Hardware(max(1, cpus // (sockets * cores)), megabytes)
+        hardware = Hardware(max(1, cpus // (sockets * cores)), megabytes, "gpu" in gres)
         result.update(dict.fromkeys(expand_hosts(names, "the job's nodes"), hardware))
     return result

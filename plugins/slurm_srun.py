@@ -191,8 +191,7 @@ def _cpus(line: Line, request: Request, step: Step) -> None:
         line.option("--threads-per-core=1", why="a CPU is a whole core, and not one of its hardware threads")
     if step.overlap:
         line.option("--overlap", why="other steps share these nodes")
-    config = request.facts.slurm_config if request.facts.scheduler == "slurm" else {}
-    if config and "affinity" not in config.get("taskplugin", "") and "cgroup" not in config.get("taskplugin", ""):
+    if not slurm_steps.can_bind(request.facts):
         if request.binding != "none" and not step.whole:
             line.unpinned = True
             line.warnings.append("This cluster's Slurm cannot bind ranks (see TaskPlugin). Ranks run unpinned.")

@@ -40,6 +40,12 @@ def job_defaults(environ: Mapping[str, str]) -> Changes:
     return {name: (None, "the job's default would override the layout") for name in names if name in environ}
 
 
+def can_bind(facts: Facts) -> bool:
+    """False only where slurm.conf shows that Slurm has no plugin to bind with."""
+    config = facts.slurm_config if facts.scheduler == "slurm" else {}
+    return not config or any(name in config.get("taskplugin", "") for name in ("affinity", "cgroup"))
+
+
 def gpus_per_task(environ: Mapping[str, str]) -> int:
     """The card's ``--gpus-per-task``, or 0."""
     count = environ.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]
@@ -67,14 +73,17 @@ def all_gpus(facts: Facts, hosts: Sequence[Host], overlap: bool) -> AllGpus | No
     """None where Slurm has given the job no GPU there.
 
     A step that names no GPUs inherits the card's request, which fails or falls short on part of the nodes. Slurm 22.05
-    divides a total wrongly for a step that overlaps others, so such a step gets what the poorest node has.
+    divides a total wrongly for a step that overlaps others, and refuses more for each node than the job has on
+    average. So in a job of unlike nodes such a step may get too few.
     """
     granted = {host.name: host.gpus or 0 for host in facts.job.hosts} if facts.job else {}
     counts = [granted.get(host.name, 0) for host in hosts]
     if not counts or not min(counts):
         return None
-    differ = len(set(counts)) > 1
-    return AllGpus(sum(counts), False, True) if differ and not overlap else AllGpus(min(counts), True, differ)
+    differ, fair_share = len(set(counts)) > 1, sum(granted.values()) // len(granted)
+    if len(set(granted.values())) > 1 and (len(counts) == 1 or not overlap):
+        return AllGpus(sum(counts), per_node=False, counts_differ=differ)
+    return AllGpus(min(*counts, fair_share), per_node=True, counts_differ=differ or min(counts) > fair_share)
 
 
 def for_daemons(facts: Facts, hosts: Sequence[Host], overlap: bool) -> Changes:
@@ -84,7 +93,8 @@ def for_daemons(facts: Facts, hosts: Sequence[Host], overlap: bool) -> Changes:
     why = "the daemon on each node passes all of the job's resources on to its ranks"
     for name in ("SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_TRES_PER_TASK"):
         changes |= {name: (None, why)} if name in environ else {}
-    changes |= {"SLURM_MEM_PER_NODE": ("0", why), "SLURM_CPU_BIND": ("none", why)}
+    changes["SLURM_MEM_PER_NODE"] = "0", why
+    changes["SLURM_CPU_BIND"] = "none" if can_bind(facts) else None, why
     if gpus := all_gpus(facts, hosts, overlap):
         changes[gpus.variable] = str(gpus.count), why
     if overlap:

@@ -20,7 +20,18 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
-_OUTSIDE = ("SLURM_", "PBS_", "OMP_", "PRODUTIL_", "TOTAL_TASKS", "NCPUS", "MPIRUN_KIT_", "MACHINE", "CUDA_VISIBLE")
+_OUTSIDE = (
+    "SLURM_",
+    "PBS_",
+    "FLUX_",
+    "OMP_",
+    "PRODUTIL_",
+    "TOTAL_TASKS",
+    "NCPUS",
+    "MPIRUN_KIT_",
+    "MACHINE",
+    "CUDA_VISIBLE",
+)
 
 
 @pytest.fixture(autouse=True)

@@ -111,7 +111,7 @@ def _fit_launch(shape: Shape, nodes: list[tuple[Node, Room]]) -> Claims | None:
                 for span in own:
                     taken[span.node] = span.cpu + span.ranks * need.cpus, span.gpu + span.ranks * need.gpus
             used = [choice[position] for position in taken]
-            if not shape.gpus or len({node.size.gpus for node, _ in used}) == 1:
+            if not shape.gpus or len(used) == 1 or len({node.size.gpus for node, _ in nodes}) == 1:
                 return tuple((choice[position][0].index, *counts) for position, counts in taken.items())
             # On unlike nodes, a launcher may be able to reach only each node's first GPUs. So all must be free.
             if all(free.gpus == node.gpus for node, free in used):

@@ -143,7 +143,9 @@ class Upkeep:
             inherit_streams=self._node_env is not None,
             samplers=self._samplers,
             hidden_variables=(*of_launchers, *of_jobs, nesting.DEPTH, nesting.RANKS, SECRET, "TOTAL_TASKS"),
-            kept_variables=tuple(prefix for each in (*launchers, *schedulers) for prefix in each.kept_variables),
+            kept_variables=sum(
+                [each.kept_variables for each in launchers] + [each.kept_variables for each in schedulers], ()
+            ),
             in_job=not machine.job.local,
         )
 

@@ -141,9 +141,7 @@ class Facts:
                     text = file.read()
                 included = re.findall(r"(?im)^\s*include\s+(\S+)", text) if len(todo) < 64 else []
                 todo += [os.path.join(os.path.dirname(path), name) for name in included]
-                settings.update(
-                    re.findall(r"(?m)^\s*(mpidefault|taskplugin|slurmctldhost|controlmachine)=(\S*)", text.lower())
-                )
+                settings.update(re.findall(r"(?m)^\s*(mpidefault|taskplugin|slurmctldhost)=(\S*)", text.lower()))
         except OSError:
             return {}
         return settings

@@ -1,7 +1,6 @@
 """The farm on real launchers, with things killed under it."""
 
 import collections
-import json
 import os
 import signal
 import subprocess
@@ -9,47 +8,10 @@ import time
 from pathlib import Path
 
 import pytest
+from support.farms import FARM, agents, assert_each_ran, copies, notes, wait_for, write_lines
 from support.machines import assert_nothing_left, install, lines_of, processes_here, until
 
 from mpirun_kit.farm import status
-
-FARM = ("farm", "cmds", "--state", "state")
-
-
-def write_lines(count, gate_from):
-    """The lines from ``gate_from`` on wait for the file go."""
-    gate = "until [ -e go ]; do sleep 0.2; done; "
-    Path("cmds").write_text("".join(f"{gate * (n >= gate_from)}echo {n} $(hostname) >> ran\n" for n in range(count)))
-
-
-def wait_for(done, running):
-    def reached():
-        counts = status("state") if os.path.exists("state/journal.jsonl") else {}
-        return (counts.get("done"), counts.get("running")) == (done, running)
-
-    until(reached, 90, lambda: str(status("state")))
-
-
-def assert_each_ran(count, once):
-    runs = collections.Counter(int(line.split()[0]) for line in lines_of("ran"))
-    assert sorted(runs) == list(range(count))
-    assert {runs[n] for n in range(once)} == {1}
-    assert status("state")["done"] == count
-    assert_nothing_left()
-
-
-def agents(host=None):
-    found = [p for p in processes_here() if "node.relay" in " ".join(p.words[2:3]) and p.words[1] == "-c"]
-    return [p for p in found if host in (None, p.environ().get("SLURMD_NODENAME"))]
-
-
-def copies():
-    """The processes of the mpirun-kit command."""
-    return [p for p in processes_here() if "".join(p.words[1:2]).endswith("/mpirun-kit")]
-
-
-def notes(kind):
-    return [r["message"] for r in map(json.loads, lines_of("state/journal.jsonl")) if r.get("kind") == kind]
 
 
 @pytest.mark.parametrize("victim", ["coordinator", "agent"])
@@ -147,8 +109,9 @@ def test_post_processing_cut_off_by_the_scheduler(any_mpi, lab):
 
 
 def test_the_time_limit_is_learnt_from_slurm(kit, lab):
-    code = "from mpirun_kit.farm.deadline import *; import os; print(stop_time('slurm', os.environ) - time.time())"
-    assert 240 < float(kit.script(code, via=lab.salloc("-N1", "--time=5")).stdout) <= 271
+    code = "from mpirun_kit.plugins.slurm import *; print(Slurm().end_time(os.environ) - time.time())"
+    stale = {"SLURM_JOB_END_TIME": int(time.time()) + 60}  # as after an extension
+    assert 270 < float(kit.script(code, via=lab.salloc("-N1", "--time=5"), env=stale).stdout) <= 301
 
 
 HELLO = (

@@ -8,14 +8,12 @@ from hypothesis import strategies as st
 
 from mpirun_kit import MPIEnvironmentInvalid, MPITooManyRanks, mpi, mpirun, openmp, plan
 from mpirun_kit.launch.layout import Need, Room, fill
+from mpirun_kit.launch.machine.hostlist import expand_counts, expand_hosts
 from mpirun_kit.launch.registry import registry
 
 
 def read_allocation(environ):
     return registry().read_job(environ)
-
-
-from mpirun_kit.launch.machine.hostlist import expand_counts, expand_hosts
 
 
 def test_compressed_counts():

@@ -1,5 +1,6 @@
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -9,11 +10,39 @@ from mpirun_kit import MpirunKitWarning, PluginError, exe, mpi, plan, run, runst
 from mpirun_kit.plugin import Allocation, Host, hookimpl, register
 
 
-def test_a_third_partys_package(kit):
-    shutil.copytree(machines.SUPPORT / "extra_plugin", "source")
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """Variables that make the third party's package visible."""
+    folder = tmp_path_factory.mktemp("plugin")
+    shutil.copytree(machines.SUPPORT / "extra_plugin", folder / "source")
     pip = ("install", "--quiet", "--no-index", "--no-build-isolation", "--no-deps", "--target", "installed", "./source")
-    machines.execute([sys.executable, "-m", "pip", *pip])
-    env = {"PYTHONPATH": Path("installed").absolute(), "REPEAT_SCORE": 200}
+    machines.execute([sys.executable, "-m", "pip", *pip], cwd=folder)
+    return {"PYTHONPATH": folder / "installed"}
+
+
+def test_a_third_partys_scheduler(any_mpi, lab, installed):
+    """It borrows the lab's hosts, and nothing of its Slurm."""
+    env = {**installed, "ROSTER": "n1:2,n3:1", "ROSTER_SHELL": f"{lab.folder}/rsh"}
+    Path("site.yaml").write_text("scheduler: roster\nenv: {FROM_SITE: site}")
+    options = {"via": lab.on("n1"), "env": env}
+    ranks = any_mpi.cli("run", "--site", "site.yaml", "-n", 3, "sh", "-c", "echo $(uname -n)$FROM_SITE", **options)
+    assert sorted(ranks.stdout.split()) == ["n1site", "n1site", "n3site"]
+    Path("cmds").write_text("echo $(uname -n)$ROSTER; sleep 60\n" * 3)
+    env["ROSTER_END"] = time.time() + 12
+    stopped = any_mpi.cli("farm", "cmds", expect=75, **options)
+    assert sorted(stopped.stdout.split()) == ["n1", "n1", "n3"]
+    assert "before the allocation ends" in stopped.stderr
+    assert "no scheduler 'roster'" in any_mpi.cli("plan", "--site", "site.yaml", "a", expect=2).stderr
+
+
+def test_a_batch_runs_once_under_a_launcher_that_makes_no_mpi_world(kit, installed):
+    text = "from mpirun_kit import *; checkrun(mpirun(mpiserial(exe('echo')['a']) + mpiserial(exe('echo')['b'])))"
+    env = {**installed, "REPEAT_SCORE": 200, "MPIRUN_KIT_LAUNCHER": "repeat", "PRODUTIL_RUN_NODESIZE": 2}
+    assert kit.script(text, env=env).stdout == "a\nb\n"
+
+
+def test_a_third_partys_package(kit, installed):
+    env = {**installed, "REPEAT_SCORE": 200}
     assert kit.cli("run", "-n", 3, "--env", "A=x", "printenv", "A", env=env).stdout == "x\n" * 3
     info = kit.cli("info", env=env).stdout
     for text in ("repeat (REPEAT_SCORE says so)", "failed to load: ModuleNotFoundError", "mpirun_kit_lanchers"):

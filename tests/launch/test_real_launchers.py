@@ -1,58 +1,17 @@
 """Real launches: MPICH, Open MPI 4 and 5, and srun, on this machine and across the lab's nodes."""
 
 import itertools
-import json
 import os
-import pickle
 import random
-import shutil
 import signal
 from pathlib import Path
 
 import pytest
 from support import machines
+from support.launches import THREE_NODES, assert_coupled, assert_table, assert_words_arrive, coupled, launch, programs
 from support.machines import SUPPORT, assert_nothing_left, lines_of, until
 
 from mpirun_kit import mpi, mpirun, openmp
-
-RUN = "import pickle, mpirun_kit; mpirun_kit.checkrun(pickle.load(open('job', 'rb')), timeout=100)"
-
-
-def launch(install, job, via=(), **env):
-    """Run ``job``, and return what each rank saw."""
-    shutil.rmtree("reports", ignore_errors=True)
-    os.mkdir("reports")
-    Path("job").write_bytes(pickle.dumps(job))
-    install.run(install.python, "-c", RUN, via=via, env={"REPORTS": os.path.abspath("reports"), **env})
-    assert not list(Path().glob(".mpirun_kit.*"))
-    return [json.loads(Path(f"reports/{rank}.json").read_text()) for rank in range(len(os.listdir("reports")))]
-
-
-def coupled(program):
-    """A coupler, an atmosphere with its writers, an ocean, and waves that are switched off."""
-    os.makedirs("ocean dir", exist_ok=True)
-    atm = program("atm")["atm nml"]
-    ocean = openmp(program("ocn"), 3).env(OMP_STACKSIZE="64M").cd("ocean dir")
-    return program("cpl") + openmp(atm, 2) * 2 + atm.rpn(2) * 2 + ocean * 2 + program("wav") * 0
-
-
-def programs(install, language):
-    for name in ("cpl", "atm", "ocn", "wav"):
-        if not os.path.exists(name):
-            shutil.copy(install.compiled() if language == "c" else SUPPORT / "report.py", name)
-    return lambda name: mpi([install.python] * (language != "c") + [os.path.abspath(name)])
-
-
-def assert_coupled(ranks, hosts):
-    here = os.getcwd()
-    expected = [("cpl", [], 1, "", here)] + [("atm", ["atm nml"], 2, "", here)] * 2
-    expected += [("atm", ["atm nml"], 1, "", here)] * 2 + [("ocn", [], 3, "64M", here + "/ocean dir")] * 2
-    assert [(Path(r["program"]).name, r["args"], r["threads"], r["stack"], r["cwd"]) for r in ranks] == expected
-    assert {(rank["size"], rank["sum"]) for rank in ranks} == {(7, 21)}
-    assert [rank["host"] for rank in ranks] == hosts
-
-
-THREE_NODES = ["n1"] * 3 + ["n2"] * 2 + ["n3"] * 2
 
 
 @pytest.mark.parametrize("language", ["c", "python"])
@@ -70,65 +29,6 @@ def test_coupled_forecast_on_three_nodes(mpi_install, lab, language, own_launche
 def test_coupled_forecast_in_a_heterogeneous_job(any_mpi, lab):
     card = lab.salloc("-N1", "--exclusive", ":", "-N2", "--exclusive")
     assert_coupled(launch(any_mpi, coupled(programs(any_mpi, "c")), card), THREE_NODES)
-
-
-def test_coupled_forecast_under_pbs_over_a_remote_shell(mpi_install, lab):
-    """No PBS is at hand, but its node file is all that these launchers are given."""
-    Path("nodefile").write_text("n1\nn2\nn3\n")
-    rsh = f"{lab.folder}/rsh"
-    agents = {
-        "OMPI_MCA_plm_rsh_agent": rsh,
-        "PRTE_MCA_plm_ssh_agent": rsh,
-        "HYDRA_LAUNCHER_EXEC": rsh,
-        "HYDRA_LAUNCHER": "ssh",
-    }
-    agents |= {
-        "I_MPI_HYDRA_BOOTSTRAP_EXEC": rsh,
-        "PBS_NODEFILE": os.path.abspath("nodefile"),
-        "PRODUTIL_RUN_NODESIZE": 8,
-    }
-    assert_coupled(launch(mpi_install, coupled(programs(mpi_install, "c")), lab.on("n1"), **agents), THREE_NODES)
-
-
-HARD = ["", ":", "'", '"', "%t", "100%", "a\nb", " ", "\t", "\\", "$HOME", "`id`", "*", "#x", "é€", "a,b", "a=b", ";"]
-HARD += [
-    "--bind-to",
-    "--map-by",
-    "--mca",
-    "-mca",
-    "-n",
-    "-x",
-    "--",
-    "-h",
-    "--version",
-    "-np",
-    "--prefix",
-    "-genv",
-    "\udcff",
-]
-
-
-def assert_words_arrive(install, via=(), **env):
-    """Each hard word alone, since one bad word puts a whole group in a script; then random mixtures; then 2,000."""
-    chance = random.Random(2)
-
-    def word():
-        return "".join(chance.choices(HARD, k=chance.randint(1, 3)))
-
-    cases = [([each, "x"], each) for each in HARD] + [([word() for _ in range(4)], word()) for _ in range(6)]
-    cases += [([f"a{n}" for n in range(200)], "many"), ([word() for _ in range(2000)], word() * 2000)]
-    report = mpi(install.python)["-S", SUPPORT / "report.py"]
-    for start in range(0, len(cases), 20):
-        some = cases[start : start + 20]
-        ranks = launch(install, sum(report[args].env(V=value) for args, value in some), via, NO_MPI=1, **env)
-        assert [(rank["args"], rank["env"]["V"]) for rank in ranks] == some
-    alone = [
-        each
-        for each in HARD
-        if each.isprintable() and each not in ("", ":", "--bind-to", "--map-by", "--mca", "-mca", "--", "--prefix")
-    ]
-    [rank] = launch(install, mpirun(report[alone]).env(V="a,b\n'"), via, NO_MPI=1, **env)
-    assert (rank["args"], rank["env"]["V"]) == (alone, "a,b\n'")
 
 
 def test_any_words_reach_the_ranks(mpi_install):
@@ -294,34 +194,6 @@ def test_host_lists_agree_with_scontrol(lab):
     loop = 'for list; do scontrol show hostnames "$list" | tr "\\n" " "; echo; done'
     theirs = machines.execute([*lab.login, "sh", "-c", loop, "sh", *lists]).stdout.splitlines()
     assert [expand_hosts(text, "list") for text in lists] == [line.split() for line in theirs]
-
-
-# One table of requests through every launcher, on three nodes. A cell is what each rank must see.
-def requests(report, option):
-    rows = {
-        "spmd": (report * 16, [{"host": 0}] * 8 + [{"host": 1}] * 8),
-        "mpmd": (report["a"] * 2 + report["b"] * 3, [{"args": ["a"]}] * 2 + [{"args": ["b"]}] * 3),
-        "threads": (
-            openmp(report, 4) * 2 + openmp(report, 2) * 2,
-            [{"threads": 4, "host": 0}] * 2 + [{"threads": 2, "host": 1}] * 2,
-        ),
-        "rpn": (report.rpn(2) * 5, [{"host": node} for node in (0, 0, 1, 1, 2)]),
-        "env": (report.env(OMP_STACKSIZE="1M") + report.env(OMP_STACKSIZE="2 M"), [{"stack": "1M"}, {"stack": "2 M"}]),
-        "quoted": (report["a b", "it's"] + report['"q"'], [{"args": ["a b", "it's"]}, {"args": ['"q"']}]),
-        "allranks": (mpirun(report, allranks=True), [{"threads": 1}] * 5),
-        "local options": (report.addlocalopts(option) * 2, [{"cwd": "/usr"}] * 2),
-    }
-    return rows.items()
-
-
-def assert_table(install, launcher, via, hosts, **env):
-    option = {"slurm_srun": ["--chdir=/usr"], "pbs_cray_intel": ["--wdir", "/usr"]}.get(launcher, ["-wdir", "/usr"])
-    env |= {"NO_MPI": 1, "TOTAL_TASKS": 5, "OMP_NUM_THREADS": 99, "MPIRUN_KIT_LAUNCHER": launcher}
-    for name, (job, cells) in requests(mpi(install.python)["-S", SUPPORT / "report.py"], option):
-        ranks = [{**rank, "host": hosts.index(rank["host"])} for rank in launch(install, job, via, **env)]
-        assert [{key: rank[key] for key in cell} for rank, cell in zip(ranks, cells, strict=True)] == cells, name
-    code = "from mpirun_kit import *; run(openmp(exe('printenv')['OMP_NUM_THREADS'], 3))"
-    assert install.script(code, via=via, env=env).stdout == "3\n"
 
 
 def test_the_table_of_requests_on_each_mpiexec(mpi_install, lab):

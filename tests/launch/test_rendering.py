@@ -33,9 +33,7 @@ REAL = [
     json.loads(line) for line in (Path(__file__).parents[1] / "data/real_command_lines.jsonl").read_text().splitlines()
 ]
 OUT_OF_SCOPE = {
-    "frontier-shared-gpu": "ranks that share a GPU cannot be asked for with .gpus(); a local option can add the flag",
     "frontera-second-half": "ibrun is not a built-in launcher",
-    "tuolumne-gpu": "flux is not a built-in launcher",
     "summit-gpu": "jsrun is not a built-in launcher, and the machine is retired",
     "bluewaters-mpmd": "ALPS aprun is not a built-in launcher, and the machine is retired",
 }
@@ -46,6 +44,7 @@ SPELLINGS |= {
     "d": "cpus",
     "c": "cpus",
     "cpus-per-task": "cpus",
+    "cores-per-task": "cpus",
     "gpus-per-task": "gpus",
 }
 
@@ -70,11 +69,15 @@ def counts(words):
 
 
 def expression(entry):
-    groups = []
+    groups, sharing = (
+        [],
+        [word for word in entry["command"].split() if word.startswith(("--ntasks-per-gpu", "--gpu-b"))],
+    )
     for number, wanted in enumerate(entry["programs"]):
         rank = mpiserial(exe("job")) if entry["kind"] == "farm" else mpi(f"program{number}")
         rank = openmp(rank, wanted["threads"]) if wanted["threads"] else rank
         rank = rank.cpus(wanted["cpus_per_rank"]) if "cpus_per_rank" in wanted else rank
+        rank = rank.addlocalopts(sharing) if "ranks_per_gpu" in wanted else rank
         groups.append(rank.rpn(wanted["ranks_per_node"] or 0).gpus(wanted.get("gpus_per_rank", 0)) * wanted["ranks"])
     return sum(groups)
 
@@ -83,8 +86,8 @@ def expression(entry):
     "entry", [entry for entry in REAL if entry["id"] not in OUT_OF_SCOPE], ids=lambda entry: entry["id"]
 )
 def test_a_real_line(entry):
-    site = {"noaa-rdhpcs": "hera", "metoffice-ex": "none"}.get(entry["site"], entry["site"])
-    launcher = {"pals": "pbs_cray_intel", "srun": "slurm_srun"}[entry["launcher"]]
+    site = {"noaa-rdhpcs": "hera", "metoffice-ex": "none", "tuolumne": "none"}.get(entry["site"], entry["site"])
+    launcher = {"pals": "pbs_cray_intel", "srun": "slurm_srun", "flux": "flux"}[entry["launcher"]]
     planned = plan(expression(entry), site=site, nodes=entry["nodes"], launcher=launcher if site == "none" else None)
     assert planned.launcher == launcher
     assert entry["nodes"] in (None, planned.nodes)
@@ -104,9 +107,11 @@ def test_a_real_line(entry):
             program["ranks"],
             program.get("cpus_per_rank") or program["threads"] or 1,
         )
-        assert program["ranks_per_node"] in (None, mine.get("ppn"))
+        assert program["ranks_per_node"] in (None, mine.get("ppn") or mine["ranks"] / mine.get("nodes", 1))
         assert planned.env["OMP_NUM_THREADS"] == str(program["threads"] or 1)
-    assert {word for word in entry["command"].split() if word.startswith(("--hint", "--gpu-bind"))} <= set(planned.argv)
+    assert {
+        word for word in entry["command"].split() if word.startswith(("--hint", "--gpu-bind", "--ntasks-per-gpu"))
+    } <= set(planned.argv)
 
 
 def test_an_ordinary_job_is_the_line_that_an_operator_would_type():

@@ -233,8 +233,17 @@ def nvml(monkeypatch):
     return fail
 
 
-def test_the_gpu_sampler_counts_only_the_jobs_devices(nvml):
-    assert [gpu.NvidiaSampler().sample(pids) for pids in ({10}, {10, 20}, {1}, {99})] == [0.3, 0.8, None, 0.8]
+@pytest.mark.parametrize(("in_container", "stranger"), [(False, None), (True, 0.8)])
+def test_the_gpu_sampler_counts_only_the_jobs_devices(nvml, monkeypatch, in_container, stranger):
+    monkeypatch.setattr(gpu, "_in_container", lambda: in_container)
+    assert [gpu.NvidiaSampler().sample(pids) for pids in ({10}, {10, 20}, {1}, {99})] == [0.3, 0.8, None, stranger]
+
+
+def test_a_gpu_that_is_divided_by_mig_blinds_only_a_job_that_holds_it(nvml):
+    nvml("nvmlDeviceGetComputeRunningProcesses", pynvml.NVML_ERROR_NO_PERMISSION)
+    assert gpu.NvidiaSampler().sample({1}) is None
+    with pytest.raises(RuntimeError, match="MIG"):
+        gpu.NvidiaSampler().sample({99})
 
 
 @pytest.mark.parametrize("code", [pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED])

@@ -136,16 +136,23 @@ def any_install():
     return install(next(iter(_PYTHONS), None) or _own_mpi() or "mpich")
 
 
+def needs_root(what):
+    if os.geteuid() != 0 or subprocess.run(["unshare", "--net", "true"], check=False).returncode:
+        missing(f"{what} needs root, to make namespaces")
+
+
 class Lab:
-    """Three nodes of eight advertised CPUs, in network namespaces of their own."""
+    """Three Slurm nodes of eight advertised CPUs, in network namespaces of their own."""
+
+    script = SUPPORT / "slurm-lab"
+    programs = ("slurmctld", "slurmd", "srun", "munged", "ip")
 
     def __init__(self, **settings):
         self._settings, self._crashed = settings, False
 
     def __enter__(self):
-        needs("slurmctld", "slurmd", "srun", "munged", "ip")
-        if os.geteuid() != 0 or subprocess.run(["unshare", "--net", "true"], check=False).returncode:
-            missing("the Slurm lab needs root, to make namespaces")
+        needs(*self.programs)
+        needs_root(self.script.name)
         self.folder = tempfile.mkdtemp(prefix="mklab", dir="/tmp")
         os.chmod(self.folder, 0o755)
         return self
@@ -157,9 +164,9 @@ class Lab:
     def _do(self, verb, *words):
         env = {**os.environ, **self._settings}
         subprocess.run(
-            [SUPPORT / "slurm-lab", verb, self.folder, *words],
+            [self.script, verb, self.folder, *words],
             check=True,
-            timeout=90,
+            timeout=200,
             env=env,
             cwd="/",
             stdout=subprocess.DEVNULL,
@@ -174,10 +181,10 @@ class Lab:
 
     @property
     def login(self):
-        return (SUPPORT / "slurm-lab", "run", self.folder)
+        return (self.script, "run", self.folder)
 
     def on(self, host):
-        return (SUPPORT / "slurm-lab", "on", self.folder, host)
+        return (self.script, "on", self.folder, host)
 
     def salloc(self, *card):
         return (*self.login, "salloc", "--quiet", *(card or ("-N3", "--exclusive")))

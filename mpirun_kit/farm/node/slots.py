@@ -33,7 +33,7 @@ class Slots:
         return [heapq.heappop(self.free_gpus) for _ in range(count)]
 
     def take_cpus(self, count: int, pinned: bool, together: int) -> list[int]:
-        """Slots on idle cores while there are any. ``together`` of them at a time keep to one NUMA domain if they can."""
+        """Slots on idle cores while there are any. Each ``together`` of them keep to a NUMA domain if they can."""
         if not pinned or not (self._has_siblings or (self._has_domains and together > 1)):
             return [heapq.heappop(self.free_cpus) for _ in range(count)]
         free = set(self.free_cpus)

@@ -118,7 +118,7 @@ def _all_ranks(
     if each and len(each) == count:
         runs = itertools.groupby(map(functools.cache(with_threads), each))
         return [replace(alike, ranks=len(list(run))) for alike, run in runs]
-    group = with_threads(allocation.threads or min(each, default=1))
+    group = with_threads(allocation.threads or (min(each, default=1) if count < len(each) else 1))
     room = (group.per_node or ranks_that_fit(host, group.cpus or 1, group.gpus, group.memory) for host in hosts)
     return [replace(group, ranks=count or max(1, sum(room)))]
 

@@ -98,9 +98,9 @@ class Node:
         by_threads = self.layout.allocation.by_threads
         if not by_threads and len(used) < min(wanted, available):
             yield Fault(
-                f"Idle cores beside shared ones: on {self.name}, {counted(wanted, 'thread')} have "
+                f"Shared cores beside idle ones: on {self.name}, {counted(wanted, 'thread')} have "
                 f"{counted(len(used), 'physical core')} of the job's {available}",
-                f"Hardware threads were taken for cores. {_BINDING_CURE}",
+                f"Are hardware threads taken for cores? {_BINDING_CURE}",
             )
             return
         on_cores = wanted <= available and not by_threads

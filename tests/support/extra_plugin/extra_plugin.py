@@ -2,7 +2,7 @@
 
 import os
 
-from mpirun_kit.plugin import Detection, Launcher, Line, hookimpl
+from mpirun_kit.plugin import Allocation, Detection, Host, Launcher, Line, Route, Scheduler, hookimpl
 
 
 class Repeat(Launcher):
@@ -41,3 +41,27 @@ class Misspelt:
     @hookimpl
     def mpirun_kit_lanchers():
         return []
+
+
+class Roster(Scheduler):
+    """A batch system whose jobs have ROSTER=host:cpus,... and ROSTER_END."""
+
+    name = "roster"
+    job_variables = ("ROSTER",)
+
+    def read(self, environ):
+        if "ROSTER" not in environ:
+            return None
+        pairs = (entry.split(":") for entry in environ["ROSTER"].split(","))
+        return Allocation(self.name, tuple(Host(name, int(cpus)) for name, cpus in pairs), "the roster")
+
+    def end_time(self, environ):
+        return float(environ.get("ROSTER_END", 0)) or None
+
+    def route(self, facts, hosts, overlap):
+        return Route(remote_shell=f'#!/bin/sh\nexec {facts.environ["ROSTER_SHELL"]} "$@"\n')
+
+
+@hookimpl(specname="mpirun_kit_schedulers")
+def under_another_name():
+    return [Roster()]

@@ -1,0 +1,137 @@
+"""Real Flux, with three nodes on this machine, and inside a Slurm job."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+from support import launches, machines
+from support.farms import FARM, assert_each_ran, notes, wait_for, write_lines
+from support.machines import assert_nothing_left, lines_of, processes_here, until
+from support.schedulers import built, flux_instance
+
+from mpirun_kit.farm import status
+
+HOSTS = ["n1", "n2", "n3"]
+
+
+@pytest.fixture
+def flux(kit):
+    """Words that run a command on the first node of an instance that lasts for the test."""
+    stay = 'export -p | grep -E " (FLUX_|PATH|LD_LIB|OMPI_MCA_btl)" > $0/vars; echo $$ > $0/pid; read _'
+    with kit.start(
+        *flux_instance("bash", "-c", stay, os.getcwd()), stdin=machines.subprocess.PIPE, cwd="/"
+    ) as instance:
+        [pid] = until(lambda: lines_of("pid"))
+        enter = f'path=$PATH; . {os.path.abspath("vars")}; PATH=${{PATH%%:*}}:$path; exec "$@"'
+        yield "nsenter", f"--uts=/proc/{pid}/ns/uts", "bash", "-c", enter, "bash"
+        instance.communicate("\n", 60)
+
+
+@pytest.fixture
+def mpich():
+    return machines.install("mpich")
+
+
+def test_the_table_of_requests(mpich, flux):
+    launches.assert_table(mpich, "flux", flux, HOSTS)
+
+
+def test_any_words_reach_the_ranks(mpich, flux):
+    launches.assert_words_arrive(mpich, flux)
+    assert mpich.cli("run", "echo", "{{id}}", via=flux).stdout == "{{id}}\n"
+
+
+def test_a_coupled_forecast_is_one_world(mpi_install, flux):
+    job = launches.coupled(launches.programs(mpi_install, "c"))
+    launches.assert_coupled(launches.launch(mpi_install, job, flux), launches.THREE_NODES)
+    assert "OK: 12 ranks" in mpi_install.cli("check", "-n", 12, "--ppn", 4, via=flux).stdout
+
+
+def test_open_mpi_5_is_refused_where_flux_would_make_worlds_of_one(flux):
+    install = machines.install("openmpi5")
+    done = install.cli("run", "--launcher", "flux", "-n", 2, install.python, "-c", "", via=flux, expect=2)
+    assert "flux-pmix" in done.stderr
+
+
+def test_a_rank_may_end_early_and_well(mpich, flux):
+    argv = mpich.cli("plan", "--json", "-n", 2, "true", via=flux).stdout
+    assert "exit-timeout=none" in argv  # which Flux would enforce only after 30 s
+    assert mpich.cli("run", "true", ":", "sh", "-c", "sleep 1; echo late", via=flux).stdout == "late\n"
+
+
+def test_no_job_outlives_a_killed_caller(mpich, flux):
+    """The ranks hide the kit's mark and ignore SIGTERM, as if they were on nodes that the caller cannot see."""
+    rank = "env", "-u", "MPIRUN_KIT_RUN", "sh", "-c", "trap '' TERM; echo >> up; sleep 300"
+    with mpich.start(mpich.tool("mpirun-kit"), "run", "-n", 2, *rank, via=flux) as caller:
+        until(lambda: len(lines_of("up")) == 2)
+        caller.kill()
+        caller.wait()
+    assert_nothing_left()
+
+
+def test_a_farm_with_mpi_tasks(mpich, flux):
+    text = """
+        import sys
+        from mpirun_kit import mpi
+        from mpirun_kit.farm import Farm
+        size = "from mpi4py import MPI; w = MPI.COMM_WORLD; w.rank or print(w.size)"
+        with Farm() as farm:
+            for ranks in (2, 10, 24):
+                farm.add(mpi(sys.executable)["-c", size] * ranks if ranks < 24 else mpi("true") * ranks)
+            print(sum(farm.map(abs, range(-100, 0))))
+    """
+    assert sorted(mpich.script(text, via=flux).stdout.split()) == ["10", "2", "5050"]
+
+
+def test_a_farm_survives_a_lost_node(mpich, flux):
+    write_lines(18, 6)
+    with mpich.start(mpich.tool("mpirun-kit"), *FARM, "-j", 6, via=flux, env={"MPIRUN_KIT_SILENCE": 6}) as farm:
+        wait_for(6, 6)
+        broker = machines.psutil.Process(
+            int(mpich.run("flux", "exec", "-r2", "flux", "getattr", "broker.pid", via=flux).stdout)
+        )
+        for process in (broker, *broker.children(recursive=True)):
+            process.kill()
+        assert "n3" in until(lambda: notes("node_lost"), 90)[0]
+        Path("go").touch()
+        assert farm.wait(90) == 0
+    assert_each_ran(18, once=6)
+
+
+@pytest.mark.parametrize("end", ["time limit", "SIGALRM", "cancel"])
+def test_a_farm_stops_with_75(mpich, flux, end):
+    write_lines(12, 3)
+    command = f"trap : TERM HUP ALRM; {mpich.tool('mpirun-kit')} {' '.join(FARM)} -j 6; echo $? > status"
+    limit = "25s" if end == "time limit" else "10m"
+    job = mpich.run(
+        "flux",
+        "batch",
+        "-N3",
+        "-x",
+        f"-t{limit}",
+        "-ocpu-affinity=off",
+        "--conf=resource.noverify=true",
+        "--wrap",
+        command,
+        via=flux,
+    ).stdout
+    wait_for(3, 6)
+    if end == "cancel":
+        mpich.run("flux", "cancel", job.strip(), via=flux)
+    elif end == "SIGALRM":
+        [farm] = [p for p in processes_here() if "".join(p.words[1:2]).endswith("/mpirun-kit")]
+        farm.send_signal(signal.SIGALRM)
+    assert until(lambda: lines_of("status")) == ["75"]
+    assert (status("state")["outcome"], status("state")["failed"]) == ("stopped", 0)
+    assert_nothing_left()
+
+
+def test_flux_inside_a_slurm_job(mpich, lab):
+    programs = built("flux", "bin/flux") / "bin"
+    start = "srun", "-N3", "--mpi=pmi2", "env", "-u", "SLURM_JOB_ID", "HWLOC_SYNTHETIC=core:8 pu:1", programs / "flux"
+    via = (*lab.salloc(), *start, "start", "env", "-u", "HWLOC_SYNTHETIC")
+    job = launches.coupled(launches.programs(mpich, "c"))
+    ranks = launches.launch(mpich, job, via, PATH=f"{programs}:{mpich.env()['PATH']}")
+    launches.assert_coupled(ranks, launches.THREE_NODES)
+    assert "FLUX" not in mpich.cli("info", via=lab.salloc()).stdout

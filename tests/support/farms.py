@@ -1,0 +1,48 @@
+"""Command files that wait at a gate, and what a test then asks of their farm."""
+
+import collections
+import json
+import os
+from pathlib import Path
+
+from support.machines import assert_nothing_left, lines_of, processes_here, until
+
+from mpirun_kit.farm import status
+
+FARM = ("farm", "cmds", "--state", "state")
+
+
+def write_lines(count, gate_from):
+    """The lines from ``gate_from`` on wait for the file go."""
+    gate = "until [ -e go ]; do sleep 0.2; done; "
+    Path("cmds").write_text("".join(f"{gate * (n >= gate_from)}echo {n} $(hostname) >> ran\n" for n in range(count)))
+
+
+def wait_for(done, running):
+    def reached():
+        counts = status("state") if os.path.exists("state/journal.jsonl") else {}
+        return (counts.get("done"), counts.get("running")) == (done, running)
+
+    until(reached, 90, lambda: str(status("state")))
+
+
+def assert_each_ran(count, once):
+    runs = collections.Counter(int(line.split()[0]) for line in lines_of("ran"))
+    assert sorted(runs) == list(range(count))
+    assert {runs[n] for n in range(once)} == {1}
+    assert status("state")["done"] == count
+    assert_nothing_left()
+
+
+def agents(host=None):
+    found = [p for p in processes_here() if "node.relay" in " ".join(p.words[2:3]) and p.words[1] == "-c"]
+    return [p for p in found if host in (None, p.environ().get("SLURMD_NODENAME"))]
+
+
+def copies():
+    """The processes of the mpirun-kit command."""
+    return [p for p in processes_here() if "".join(p.words[1:2]).endswith("/mpirun-kit")]
+
+
+def notes(kind):
+    return [r["message"] for r in map(json.loads, lines_of("state/journal.jsonl")) if r.get("kind") == kind]
