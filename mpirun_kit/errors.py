@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable
+from typing import NamedTuple
 
 
 class MpirunKitError(Exception):
@@ -106,11 +107,26 @@ class WrongSymlink(MpirunKitError):
     """A symbolic link does not read back as it was written."""
 
 
+class Failure(NamedTuple):
+    """Who failed first, and why. What is not known is None.
+
+    ``cause`` is one of: exit status, signal, MPI_Abort, out of memory, lost node, wall clock, missing library.
+    """
+
+    program: str | None = None
+    rank: int | None = None
+    host: str | None = None
+    cause: str | None = None
+
+
 class ExitStatusException(MpirunKitError):
     """A command ended with a status that was not accepted: its exit code, or minus a signal's number."""
 
-    def __init__(self, message: str, status: int) -> None:
+    failure = Failure()
+
+    def __init__(self, message: str, status: int, failure: Failure | None = None) -> None:
         super().__init__(message, status)
+        self.failure = failure or self.failure
         self.message = message
         self.status = self.returncode = status
 
@@ -136,6 +152,10 @@ class FarmStopped(FarmError):
 
 class StateError(FarmError):
     """A state folder is in use, damaged or cannot be written."""
+
+
+class StateLost(StateError, FarmStopped):
+    """A farm stopped because its state folder is full, or is no longer its own."""
 
 
 class TaskFailed(FarmError):

@@ -95,6 +95,14 @@ def ending(status: int) -> str:
         return f"was killed by signal {-status}"
 
 
+def printable(text: str) -> str:
+    """``text`` with any bytes that are not UTF-8 written as escapes."""
+    try:
+        return text.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
+    except UnicodeEncodeError:
+        return text.encode("utf-8", "backslashreplace").decode()
+
+
 def brief(text: str, limit: int = 300) -> str:
     """``text`` cut to a length that suits a message."""
     return text if len(text) <= limit else text[: limit - 3] + "..."
