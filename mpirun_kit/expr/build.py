@@ -11,6 +11,7 @@ from mpirun_kit.errors import ComplexProgInput, InvalidRunArgument, MPIAllRanksE
 from mpirun_kit.expr import words
 from mpirun_kit.expr.ranks import MPIRank, MPIRanks
 from mpirun_kit.expr.runner import Job, Runner, Stage, Target
+from mpirun_kit.expr.secrets import shown
 from mpirun_kit.units import brief, whole
 
 if TYPE_CHECKING:
@@ -73,7 +74,7 @@ def mpi(arg: Program | Sequence[Any] | Runner | MPIRanks) -> MPIRanks:
     """One rank of an MPI program, from its name, a list of words, or a command without redirects."""
     if isinstance(arg, MPIRanks):
         if arg.check_serial()[0]:
-            raise ComplexProgInput(f"mpi() cannot make MPI ranks of {brief(repr(arg))}. Give it the program's name.")
+            raise ComplexProgInput(f"mpi() cannot make MPI ranks of {brief(shown(arg))}. Give it the program's name.")
         return arg
     if not isinstance(arg, Runner):
         argv = words.arguments(arg) if isinstance(arg, (list, tuple)) else (arg,)
@@ -81,7 +82,7 @@ def mpi(arg: Program | Sequence[Any] | Runner | MPIRanks) -> MPIRanks:
     stage = arg.stages[0]
     if len(arg.stages) > 1 or arg.stdin is not None or arg.stdout or stage.stderr or stage.job or stage.clear:
         raise ComplexProgInput(
-            f"{brief(repr(arg))} cannot be an MPI rank: ranks have no redirects, pipes or clearenv of their own. "
+            f"{brief(shown(arg))} cannot be an MPI rank: ranks have no redirects, pipes or clearenv of their own. "
             "Put those on the launch: mpirun(mpi('prog')*4) > 'file'."
         )
     arg._usage.run()
@@ -93,7 +94,7 @@ def mpiserial(arg: Program | Runner | MPIRanks) -> MPIRanks:
     if isinstance(arg, MPIRanks) and not arg.check_serial()[1]:
         return arg
     if isinstance(arg, MPIRanks) or (isinstance(arg, Runner) and any(stage.job for stage in arg.stages)):
-        raise NotSerialProg(f"mpiserial() takes serial commands, not {brief(repr(arg))}. Add MPI jobs to a Farm.")
+        raise NotSerialProg(f"mpiserial() takes serial commands, not {brief(shown(arg))}. Add MPI jobs to a Farm.")
     runner = arg if isinstance(arg, Runner) else exe(arg)
     runner._usage.run()
     return MPIRank(runner=runner, openmp=runner.stages[-1].threads)
@@ -119,7 +120,7 @@ def mpirun(
     ranks._usage.run()
     if allranks and ranks.nranks() != 1:
         raise MPIAllRanksError(
-            f"allranks=True repeats one rank, but {brief(repr(ranks))} has {ranks.nranks()}. "
+            f"allranks=True repeats one rank, but {brief(shown(ranks))} has {ranks.nranks()}. "
             "Leave out either allranks or the counts."
         )
     target = mpiimpl or Target()
@@ -167,7 +168,7 @@ def require_expression(arg: object, caller: str) -> None:
         )
     if not isinstance(arg, (Runner, MPIRanks)):
         raise InvalidRunArgument(
-            f"{caller}() takes a command or ranks, not {brief(repr(arg))}. Build one with exe('prog') or mpi('prog')."
+            f"{caller}() takes a command or ranks, not {brief(shown(arg))}. Build one with exe('prog') or mpi('prog')."
         )
 
 
@@ -181,7 +182,7 @@ def as_runner(arg: Runner | MPIRanks, caller: str, **launch: Any) -> Runner:
     if not given:
         return arg
     if (only := given.keys() - {"launcher", "site", "mpiimpl"}) and not any(stage.job for stage in arg.stages):
-        raise InvalidRunArgument(f"{caller}(): {min(only)}= applies to MPI launches, and {brief(repr(arg))} has none.")
+        raise InvalidRunArgument(f"{caller}(): {min(only)}= applies to MPI launches, and {brief(shown(arg))} has none.")
     return Runner(tuple(_retarget(stage, given) for stage in arg.stages), arg.stdin, arg.stdout)
 
 

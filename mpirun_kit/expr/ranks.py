@@ -11,6 +11,7 @@ from typing import Any
 from mpirun_kit.errors import InvalidRunArgument, InvalidValue, MPIMixed
 from mpirun_kit.expr import words
 from mpirun_kit.expr.runner import Runner
+from mpirun_kit.expr.secrets import shown
 from mpirun_kit.expr.usage import Usage
 from mpirun_kit.units import size, size_text, whole
 
@@ -38,10 +39,6 @@ class MPIRanks:
 
     def _each(self, call: str, change: Callable[[MPIRank], dict[str, Any]]) -> MPIRanks:
         raise NotImplementedError
-
-    def _distinct(self) -> Iterator[MPIRank]:
-        for part, _ in self._runs():
-            yield from (part,) if isinstance(part, MPIRank) else part._distinct()
 
     def groups(self) -> Iterator[tuple[MPIRank, int]]:
         """Each run of equal ranks, as the rank and its count."""
@@ -73,7 +70,7 @@ class MPIRanks:
 
     def __add__(self, other: MPIRanks) -> MPIRanks:
         if not isinstance(other, MPIRanks):
-            raise InvalidRunArgument(f"Cannot add {other!r} to ranks. Wrap a program in mpi() or mpiserial().")
+            raise InvalidRunArgument(f"Cannot add {shown(other)} to ranks. Wrap a program in mpi() or mpiserial().")
         return _join(((self, 1), (other, 1)))
 
     def __radd__(self, other: Any) -> MPIRanks:
@@ -138,7 +135,7 @@ class MPIRanks:
         return self._set(".setlocalopts(...)", options=words.options(options))
 
     def _common(self, attribute: str) -> Any:
-        values = {getattr(rank, attribute) for rank in self._distinct()}
+        values = {getattr(rank, attribute) for rank in distinct(self)}
         return values.pop() if len(values) == 1 else None
 
     def localoptiter(self) -> Iterator[str]:
@@ -147,7 +144,7 @@ class MPIRanks:
 
     def haslocalopts(self) -> bool:
         """Whether any rank has local options."""
-        return any(rank.options for rank in self._distinct())
+        return any(rank.options for rank in distinct(self))
 
     @property
     def threads(self) -> int | None:
@@ -171,7 +168,7 @@ class MPIRanks:
         return mpirun(self).to_shell()
 
     def _key(self) -> tuple[Any, ...]:
-        return next(self._distinct())._key()
+        return next(distinct(self))._key()
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, MPIRanks) or self.nranks() != other.nranks():
@@ -291,6 +288,12 @@ class _Joined(MPIRanks):
             for part, count in self._runs()
         )
         return " + ".join(terms) or "mpi('none')*0"
+
+
+def distinct(ranks: MPIRanks) -> Iterator[MPIRank]:
+    """Each rank as it was written, without its repeats."""
+    for part, _ in ranks._runs():
+        yield from (part,) if isinstance(part, MPIRank) else distinct(part)
 
 
 def _refuse_assignment(ranks: MPIRanks, name: str, value: object) -> None:

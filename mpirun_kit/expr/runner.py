@@ -16,6 +16,7 @@ from mpirun_kit.errors import (
     MultipleStdout,
 )
 from mpirun_kit.expr import resolve, words
+from mpirun_kit.expr.secrets import shown
 from mpirun_kit.expr.usage import Usage
 
 if TYPE_CHECKING:
@@ -165,7 +166,7 @@ class Runner:
     def inp(self, source: Any, string: bool = False) -> Runner:
         """Read standard input from a file or, with ``string``, from the value itself."""
         if self.stdin is not None:
-            raise MultipleStdin(f"{self!r} already has its input. Give it only once.")
+            raise MultipleStdin(f"{shown(self)} already has its input. Give it only once.")
         if not string:
             return self._copy(".inp(...)", stdin=Redirect.to(source))
         if source is None:
@@ -176,7 +177,7 @@ class Runner:
     def out(self, target: Any, append: bool = False) -> Runner:
         """Send standard output to a file."""
         if self.stdout is not None:
-            raise MultipleStdout(f"{self!r} already has its output redirected. Redirect it only once.")
+            raise MultipleStdout(f"{shown(self)} already has its output redirected. Redirect it only once.")
         return self._copy(".out(...)", stdout=Redirect.to(target, append))
 
     def err(self, target: Any, append: bool = False) -> Runner:
@@ -189,7 +190,7 @@ class Runner:
 
     def _stderr(self, call: str, stderr: Redirect | Literal["stdout"]) -> Runner:
         if self.stages[-1].stderr is not None:
-            raise MultipleStderr(f"{self!r} already has its errors redirected. Redirect them only once.")
+            raise MultipleStderr(f"{shown(self)} already has its errors redirected. Redirect them only once.")
         return self._with(call, stderr=stderr)
 
     def __lt__(self, source: Any) -> Runner:
@@ -213,11 +214,11 @@ class Runner:
     def pipeto(self, other: Runner) -> Runner:
         """Pipe standard output into ``other``."""
         if not isinstance(other, Runner):
-            raise InvalidPipeline(f"Cannot pipe into {other!r}. Make it a command with exe() or mpirun().")
+            raise InvalidPipeline(f"Cannot pipe into {shown(other)}. Make it a command with exe() or mpirun().")
         if self.stdout is not None:
-            raise MultipleStdout(f"{self!r} cannot feed a pipe: its output is already redirected.")
+            raise MultipleStdout(f"{shown(self)} cannot feed a pipe: its output is already redirected.")
         if other.stdin is not None:
-            raise MultipleStdin(f"{other!r} cannot read from a pipe: it already has its input.")
+            raise MultipleStdin(f"{shown(other)} cannot read from a pipe: it already has its input.")
         other._usage.use()
         return self._copy(".pipeto(...)", stages=self.stages + other.stages, stdout=other.stdout)
 

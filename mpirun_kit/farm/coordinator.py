@@ -20,6 +20,7 @@ from mpirun_kit.farm.state import records
 from mpirun_kit.farm.state.journal import Journal
 from mpirun_kit.farm.task import READY, Attempt, Kind, Place, Pools, Task
 from mpirun_kit.farm.wire import Message
+from mpirun_kit.process.watch import record as record_verdict
 
 if TYPE_CHECKING:
     from mpirun_kit.process.watch import Watch
@@ -290,7 +291,7 @@ class Coordinator:
     def _on_verdict(self, node: int, number: int, verdict: Any, reason: str) -> None:
         if (attempt := self.attempts.get(number)) is not None:
             if (watch := attempt.task.kind.watch) is not None:
-                watch._record(verdict, reason)
+                record_verdict(watch, verdict, reason)
             if verdict != attempt.verdict:
                 attempt.verdict = verdict
                 self.ledger.note("verdict", attempt.task, f"{verdict}: {reason}")

@@ -10,9 +10,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mpirun_kit.errors import InvalidRunArgument, InvalidValue, MPITooManyRanks, warn
+from mpirun_kit.expr.ranks import distinct
 from mpirun_kit.farm import packing
 from mpirun_kit.farm.protocol import CALL, LAUNCH, SHELL, Fault, Options
 from mpirun_kit.process import tree
+from mpirun_kit.process.watch import lend, patterns
 from mpirun_kit.units import brief, counted, seconds, whole
 
 if TYPE_CHECKING:
@@ -119,7 +121,7 @@ def _expression(work: Any, options: Options, cpus: int | None, watch: Watch | No
 
     runner, name = as_runner(work, "add"), repr(work)
     if watch is not None and options.watch is not None:
-        options.watch["files"] = watch._patterns(runner)
+        options.watch["files"] = patterns(watch, runner)
     programs = " | ".join(map(_programs, runner.stages))
     if any(stage.job for stage in runner.stages):
         if cpus or options.gpus:
@@ -136,7 +138,7 @@ def _expression(work: Any, options: Options, cpus: int | None, watch: Watch | No
 def _programs(stage: Stage) -> str:
     if stage.job is None:
         return f"exe({stage.argv[0]})"
-    return f"mpi({next((word for rank in stage.job.ranks._distinct() for word in rank.argv), '')})"
+    return f"mpi({next((word for rank in distinct(stage.job.ranks) for word in rank.argv), '')})"
 
 
 def _plain(runner: Runner) -> Runner:
@@ -151,9 +153,9 @@ def watch_settings(watch: Watch | None) -> dict[str, Any] | None:
     """A watch as agents take it. They run no user code, so a callable probe becomes a command."""
     if watch is None:
         return None
-    if not hasattr(watch, "_settings"):
+    if not hasattr(watch, "patience"):
         raise InvalidValue(f"watch= takes a Watch, such as Watch('10m'), not {watch!r}.")
-    settings = watch._settings()
+    settings = lend(watch)
     if callable(watch.probe):
         try:
             code = packing.pack_argument((sys.path, packing.pack_argument(watch.probe))).hex()

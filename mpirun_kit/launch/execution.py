@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from mpirun_kit.expr.secrets import shown
 from mpirun_kit.launch.runtime.supervisor import Supervisor, wait_for_all
 from mpirun_kit.units import brief, ending
 
@@ -42,7 +43,7 @@ class Execution:
 
     def __repr__(self) -> str:
         state = "running" if self.returncode is None else ending(self.returncode)
-        return f"<{brief(repr(self._supervisor.runner))}: {state}>"
+        return f"<{brief(shown(self._supervisor.runner))}: {state}>"
 
 
 def wait_for(executions: list[Execution], timeout: float | str | None) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import os
 import resource
 import signal
@@ -17,6 +18,7 @@ from mpirun_kit.errors import SiteError
 from mpirun_kit.expr.runner import KEPT_BY_CLEARENV, Redirect
 from mpirun_kit.process import tree
 from mpirun_kit.process.streams import Streams, require_directory
+from mpirun_kit.process.tap import Listener, Taps
 from mpirun_kit.units import shell_status
 
 _BROKEN_PIPE = (-signal.SIGPIPE, 128 + signal.SIGPIPE)
@@ -27,7 +29,7 @@ _stack_lock = threading.Lock()
 class Command:
     """A stage with nothing left to decide. In ``env``, None removes a variable.
 
-    ``refusal`` is a status and message to give in place of starting it.
+    ``refusal`` is a status and message to give in place of starting it. ``on_errors`` hears its standard error.
     """
 
     argv: Sequence[str]
@@ -37,16 +39,22 @@ class Command:
     stderr: Redirect | Literal["stdout"] | None = None
     stack: int | None = None
     refusal: tuple[int, str] | None = None
+    on_errors: Listener | None = None
 
 
 class Pipeline:
-    """The processes of one command. ``tap`` may put a descriptor of its own in front of each output."""
+    """The processes of one command. ``divert`` takes the place of this process's streams 1 and 2."""
 
-    def __init__(self, token: str, tap: Callable[[int], int] | None = None) -> None:
+    def __init__(
+        self, token: str, environ: Mapping[str, str] = os.environ, divert: Callable[[int, bytes], None] | None = None
+    ) -> None:
         self.token = token
+        self.listeners: list[Listener] = []  # hear all output, wherever it goes
         self.output = b""
         self.complaints: list[str] = []
-        self._tap = tap
+        self._environ = environ
+        self._divert = divert
+        self._taps: Taps | None = None
         self._stages: list[subprocess.Popen[bytes] | int] = []
         self._captured: int | None = None
 
@@ -63,15 +71,30 @@ class Pipeline:
             if capture and final is None:
                 self._captured, final = os.pipe()
                 streams.own(final)
-            if self._tap:
-                final = streams.own(self._tap(1 if final is None else final))
-                errors = [streams.own(self._tap(2 if error is None else error)) for error in errors]
             for index, (command, error) in enumerate(zip(commands, errors, strict=True), 1):
-                following, sink = (None, final) if index == len(commands) else map(streams.own, os.pipe())
-                if command.stderr == "stdout":
+                last = index == len(commands)
+                following, target = (None, final) if last else map(streams.own, os.pipe())
+                sink = self._tapped(streams, 1, target) if last else target
+                if command.stderr != "stdout":
+                    error = self._tapped(streams, 2, error, command.on_errors)
+                elif command.on_errors:
+                    error = self._tapped(streams, 1, target, command.on_errors)
+                else:
                     error = 1 if sink is None else sink
                 self._stages.append(self._spawn(command, source, sink, error))
                 source = following
+
+    def _tapped(self, streams: Streams, number: int, target: int | None, own: Listener | None = None) -> int | None:
+        """What a command writes to so that it reaches ``target``, or with None our stream ``number``."""
+        listeners = [*self.listeners, own] if own else list(self.listeners)
+        if target is None and self._divert:
+            listeners.append(functools.partial(self._divert, number))
+        elif not listeners:
+            return target
+        elif target is None:
+            target = number
+        self._taps = self._taps or Taps()
+        return streams.own(self._taps.open(target, listeners))
 
     def _spawn(
         self, command: Command, stdin: int | None, stdout: int | None, stderr: int | None
@@ -95,21 +118,27 @@ class Pipeline:
         """Say, once, why a program could not be run."""
         if message not in self.complaints:
             self.complaints.append(message)
+            line = os.fsencode(f"mpirun_kit: {message}\n")
+            if stderr is None and self._divert:
+                self._divert(2, line)
+                return
             with contextlib.suppress(OSError):
-                os.write(2 if stderr is None else stderr, os.fsencode(f"mpirun_kit: {message}\n"))
+                os.write(2 if stderr is None else stderr, line)
 
     def _environment(self, command: Command) -> dict[bytes, bytes]:
-        if command.clear:
-            env = {key: os.environb[key] for key in map(os.fsencode, KEPT_BY_CLEARENV) if key in os.environb}
-        else:
+        if self._environ is os.environ:
             env = tree.raw_environ().copy()
+        else:
+            env = {os.fsencode(key): os.fsencode(value) for key, value in self._environ.items()}
+        if command.clear:
+            env = {key: env[key] for key in map(os.fsencode, KEPT_BY_CLEARENV) if key in env}
         for key, value in command.env.items():
             if value is None:
                 env.pop(os.fsencode(key), None)
             else:
                 env[os.fsencode(key)] = os.fsencode(value)
         if not command.clear:
-            env[tree.MARK.encode()] = tree.marked(os.environ, self.token).encode()
+            env[tree.MARK.encode()] = tree.marked(self._environ, self.token).encode()
         return env
 
     @property
@@ -117,18 +146,33 @@ class Pipeline:
         """The stages that have not been waited for."""
         return [stage.pid for stage in self._stages if not isinstance(stage, int) and stage.returncode is None]
 
-    @property
-    def captures(self) -> bool:
-        return self._captured is not None
+    def collect(self) -> int:
+        """Block until the command has ended and all its output has gone where it should. Return its status."""
+        if self._taps is None or self._captured is None:
+            self._read()
+            status = self._wait()
+            self.close_taps()
+            return status
+        reader = threading.Thread(target=self._read, daemon=True)
+        reader.start()
+        status = self._wait()
+        self.close_taps()
+        reader.join()
+        return status
 
-    def read(self) -> None:
+    def close_taps(self) -> None:
+        taps, self._taps = self._taps, None
+        if taps is not None:
+            taps.close()
+
+    def _read(self) -> None:
         """Block until all captured output has come."""
         if self._captured is not None:
             descriptor, self._captured = self._captured, None
             with open(descriptor, "rb", buffering=0) as pipe:
                 self.output = pipe.readall()
 
-    def wait(self) -> int:
+    def _wait(self) -> int:
         """Block until every stage has ended. Return the highest status; an upstream SIGPIPE is no failure."""
         *upstream, last = [stage if isinstance(stage, int) else stage.wait() for stage in self._stages] or [0]
         return max([last, *(status for status in upstream if status not in _BROKEN_PIPE)], key=shell_status)
@@ -138,13 +182,18 @@ class Pipeline:
         if self._stages:
             tree.stop(self.token, self.pids)
 
+    def kill(self) -> list[int]:
+        """End them at once, with SIGKILL alone. Return who got it."""
+        return tree.kill(self.token, self.pids) if self._stages else []
+
     def abandon(self) -> None:
-        """Stop, and release what ``read`` and ``wait`` would have."""
+        """Stop, and release what ``collect`` would have."""
         self.stop()
-        self.wait()
+        self._wait()
         if self._captured is not None:
             os.close(self._captured)
             self._captured = None
+        self.close_taps()
 
 
 def cannot_run(program: str, code: int | None) -> tuple[int, str]:

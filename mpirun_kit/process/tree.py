@@ -57,33 +57,48 @@ def stop(token: str, roots: Iterable[int] = (), grace: float = GRACE) -> None:
     """Send SIGTERM to a tree, and SIGKILL to what is left of it after ``grace`` seconds."""
     import psutil
 
-    def alive(process: psutil.Process) -> bool:
-        try:
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-        except psutil.Error:
-            return False
-
-    def wait(patience: float) -> list[psutil.Process]:
-        deadline = time.monotonic() + patience
-        while (left := [process for process in tree if alive(process)]) and time.monotonic() < deadline:
-            time.sleep(0.005)
-        return left
-
     tree = members(token, roots)
     try:
         for process in tree:
             with contextlib.suppress(psutil.Error):
                 process.terminate()
                 process.resume()
-        tree = wait(grace)
+        _wait(tree, grace)
     finally:  # a second Ctrl-C cuts the grace short
-        for _ in range(10):  # the tree may fork while it is killed
-            if not (tree := members(token, [process.pid for process in tree if alive(process)])):
-                break
-            for process in tree:
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
-            wait(0.5)
+        kill(token, _wait(tree, 0))
+
+
+def kill(token: str, roots: Iterable[int] = ()) -> list[int]:
+    """Send SIGKILL to a tree and nothing else, so that a stopped process never runs again. Return who got it."""
+    import psutil
+
+    killed: list[int] = []
+    for _ in range(10):  # the tree may fork while it is killed
+        if not (tree := members(token, roots)):
+            break
+        for process in tree:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+                killed.append(process.pid)
+        roots = _wait(tree, 0.5)
+    return killed
+
+
+def _wait(processes: list[psutil.Process], patience: float) -> list[int]:
+    """Those that are still alive after so long."""
+    deadline = time.monotonic() + patience
+    while (left := [process.pid for process in processes if _alive(process)]) and time.monotonic() < deadline:
+        time.sleep(0.005)
+    return left
+
+
+def _alive(process: psutil.Process) -> bool:
+    import psutil
+
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
 
 
 def describe(processes: Iterable[psutil.Process]) -> str:

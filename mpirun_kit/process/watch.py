@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from mpirun_kit.errors import InvalidValue
 from mpirun_kit.expr import words
+from mpirun_kit.expr.ranks import distinct
 from mpirun_kit.expr.runner import Runner
 from mpirun_kit.process.verdict import Verdict
 from mpirun_kit.units import seconds, whole
@@ -82,22 +83,26 @@ class Watch:
         """The last verdict, on whichever job this watch looked at last."""
         return self._snapshot
 
-    def _record(self, verdict: Verdict, reason: str) -> None:
-        old = self._snapshot
-        good, bad = verdict in ("progressing", "busy"), verdict in ("hung", "stalled")
-        self._snapshot = Snapshot(verdict, reason, time.time(), old.good + good, old.bad + bad)
 
-    def _patterns(self, runner: Runner) -> tuple[str, ...]:
-        """``files``, in the caller's directory and in each one that the command runs in."""
-        folders = {stage.cwd or "." for stage in runner.stages} | {
-            os.path.join(stage.cwd or ".", (rank.runner.stages[-1].cwd if rank.runner else rank.cwd) or ".")
-            for stage in runner.stages
-            for rank in (stage.job.ranks._distinct() if stage.job else ())
-        }
-        others = sorted(set(map(os.path.normpath, folders)) - {"."})
-        return (*self.files, *(os.path.join(glob.escape(folder), name) for folder in others for name in self.files))
+def record(watch: Watch, verdict: Verdict, reason: str) -> None:
+    old = watch.snapshot()
+    good, bad = verdict in ("progressing", "busy"), verdict in ("hung", "stalled")
+    watch._snapshot = Snapshot(verdict, reason, time.time(), old.good + good, old.bad + bad)
 
-    def _settings(self) -> dict[str, Any]:
-        self._lender = os.getpid()
-        names = ("patience", "on_hang", "files", "probe", "probe_timeout", "threshold", "stall", "max_skips")
-        return {name: getattr(self, name) for name in names}
+
+def patterns(watch: Watch, runner: Runner) -> tuple[str, ...]:
+    """The watch's files, in the caller's directory and in each one that the command runs in."""
+    folders = {stage.cwd or "." for stage in runner.stages} | {
+        os.path.join(stage.cwd or ".", (rank.runner.stages[-1].cwd if rank.runner else rank.cwd) or ".")
+        for stage in runner.stages
+        for rank in (distinct(stage.job.ranks) if stage.job else ())
+    }
+    others = sorted(set(map(os.path.normpath, folders)) - {"."})
+    return (*watch.files, *(os.path.join(glob.escape(folder), name) for folder in others for name in watch.files))
+
+
+def lend(watch: Watch) -> dict[str, Any]:
+    """The keywords that make a copy of it in another process."""
+    watch._lender = os.getpid()
+    names = ("patience", "on_hang", "files", "probe", "probe_timeout", "threshold", "stall", "max_skips")
+    return {name: getattr(watch, name) for name in names}

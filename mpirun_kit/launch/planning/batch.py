@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from mpirun_kit.errors import MPIConfigError, Unsupported
-from mpirun_kit.expr.ranks import MPIRank
+from mpirun_kit.expr.ranks import MPIRank, distinct
 from mpirun_kit.expr.runner import Runner, Stage
 from mpirun_kit.expr.words import THREADS
 from mpirun_kit.launch.allocation import Allocation, count_from
@@ -25,7 +25,7 @@ MAX_COMMANDS = 10_000_000
 def needs_launcher(stage: Stage) -> bool:
     """Whether the batch asks for something that only a launcher gives."""
     assert stage.job is not None
-    special = any(rank.gpus_each or rank.fastest or rank.options for rank in stage.job.ranks._distinct())
+    special = any(rank.gpus_each or rank.fastest or rank.options for rank in distinct(stage.job.ranks))
     return special or stage.job.label_io or bool(stage.job.scheduler_distribution)
 
 
@@ -37,7 +37,7 @@ def render(
     ranks, environ = stage.job.ranks, machine.environ
     if ranks.nranks() > MAX_COMMANDS:
         raise MPIConfigError(f"The batch has more than {MAX_COMMANDS:,} commands. Split it.")
-    settings = {(rank.per_node, rank.fastest, rank.options) for rank in ranks._distinct()}
+    settings = {(rank.per_node, rank.fastest, rank.options) for rank in distinct(ranks)}
     if len(settings) > 1:
         raise Unsupported(
             "Any rank may take any command of an mpiserial batch, so .rpn(), .turbo() and local options must be the "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from mpirun_kit.expr.ranks import distinct
 from mpirun_kit.expr.runner import Stage
 from mpirun_kit.expr.words import THREADS
 from mpirun_kit.launch.layout import Layout
@@ -55,7 +56,7 @@ def _overruled_threads(stage: Stage, machine: Machine) -> str:
     assert stage.job is not None
     own, site = dict(stage.environ).get(THREADS), machine.site
     value, source = (own, ".env()") if own else (site.env.get(THREADS), f"the site {site.name}")
-    for rank in stage.job.ranks._distinct() if value else ():
+    for rank in distinct(stage.job.ranks) if value else ():
         lost = bool(rank.openmp) if own else rank.openmp is None and not stage.job.allranks
         if lost and not stated_threads(rank, stage) and str(rank.openmp or 1) != value:
             gets = f"{rank.argv[0]} gets {counted(rank.openmp or 1, 'thread')}"

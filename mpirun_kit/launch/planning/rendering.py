@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from mpirun_kit.errors import Unsupported
 from mpirun_kit.expr import words
+from mpirun_kit.expr.ranks import distinct
 from mpirun_kit.expr.runner import Stage
 from mpirun_kit.launch.allocation import Allocation
 from mpirun_kit.launch.facts import mpi4py_library
@@ -31,7 +32,7 @@ Settings = dict[str, tuple[str | None, str]]  # each variable's value, or None t
 
 def allocation_for(stage: Stage, machine: Machine, choice: Choice | None, options: PlanOptions) -> Allocation:
     assert stage.job is not None
-    gpus = any(rank.gpus_each for rank in stage.job.ranks._distinct())
+    gpus = any(rank.gpus_each for rank in distinct(stage.job.ranks))
     return options.allocation or machine.allocation(choice.launcher.scheduler if choice else "", options.nodes, gpus)
 
 
