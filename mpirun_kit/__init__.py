@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from mpirun_kit.launch.checking import check as check
     from mpirun_kit.launch.filesystem import runsync as runsync
     from mpirun_kit.launch.filesystem import symlink as symlink
+    from mpirun_kit.launch.implementation import detect_mpi as detect_mpi
     from mpirun_kit.launch.implementation import make_mpi as make_mpi
     from mpirun_kit.launch.planner import plan as plan
     from mpirun_kit.launch.running import checkrun as checkrun
@@ -47,7 +48,7 @@ _MODULES = {
     "launch.planner": "plan",
     "launch.checking": "check",
     "launch.filesystem": "runsync symlink",
-    "launch.implementation": "make_mpi",
+    "launch.implementation": "detect_mpi make_mpi",
     "process.watch": "Watch",
     "compat": "stand_in_for_produtil",
     "errors": """MpirunKitError MpirunKitWarning InvalidValue ProgSyntaxError InvalidRunArgument InvalidPipeline

@@ -9,7 +9,7 @@ from mpirun_kit.launch.layout import Group, Layout
 from mpirun_kit.launch.line import Line
 from mpirun_kit.launch.machine.hostlist import MAX_NODES, expand_counts, expand_hosts
 from mpirun_kit.launch.registry import register
-from mpirun_kit.launch.scheduler import Route, Scheduler, child_of
+from mpirun_kit.launch.scheduler import Card, NodeUse, Route, Scheduler, child_of
 from mpirun_kit.process.usage import Sampler
 from mpirun_kit.units import clock_seconds
 
@@ -18,6 +18,7 @@ __all__ = [
     "Allocation",
     "Batch",
     "BatchRunner",
+    "Card",
     "Detection",
     "Enclosing",
     "Event",
@@ -28,6 +29,7 @@ __all__ = [
     "Layout",
     "Line",
     "MPIEnvironmentInvalid",
+    "NodeUse",
     "Program",
     "Request",
     "Route",

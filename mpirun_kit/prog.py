@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 
 from mpirun_kit.errors import (
+    ExitStatusException,
     InvalidPipeline,
+    InvalidRunArgument,
     MultipleStderr,
     MultipleStdin,
     MultipleStdout,
@@ -16,8 +18,10 @@ from mpirun_kit.errors import (
 from mpirun_kit.expr.runner import Runner
 
 __all__ = [
+    "ExitStatusException",
     "ImmutableRunner",
     "InvalidPipeline",
+    "InvalidRunArgument",
     "MultipleStderr",
     "MultipleStdin",
     "MultipleStdout",

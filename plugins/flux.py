@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import re
 import shlex
 import shutil
 import signal
@@ -12,9 +13,11 @@ from dataclasses import dataclass
 
 from mpirun_kit.plugin import (
     Allocation,
+    Card,
     Facts,
     Host,
     MPIEnvironmentInvalid,
+    NodeUse,
     Route,
     Scheduler,
     expand_hosts,
@@ -100,6 +103,41 @@ class Flux(Scheduler):
 
     def route(self, facts: Facts, hosts: Sequence[Host], overlap: bool) -> Route:
         return Route(remote_shell=_REMOTE_SHELL.format(flux=shlex.quote(_flux(facts.environ))))
+
+    def card(self, card: Card) -> Sequence[str]:
+        """One slot on each node. Flux does not hand out memory, so ranks that need some get whole nodes."""
+        options = [
+            f"--nodes={len(card.nodes)}",
+            f"--nslots={len(card.nodes)}",
+            f"--cores-per-slot={max(_cores(node) for node in card.nodes)}",
+        ]
+        if gpus := max(node.gpus for node in card.nodes):
+            options.append(f"--gpus-per-slot={gpus}")
+        if card.whole_nodes or any(node.needs_memory for node in card.nodes):
+            options.append("--exclusive")
+        options.append(f"--time-limit={card.seconds}s")
+        for option, text in (("--bank", card.account), ("--queue", card.queue), ("--job-name", card.name)):
+            if text:
+                options.append(f"{option}={_escaped(text)}")
+        from_site = card.site_lines(
+            refused=r"-[Nncg]|--(nodes|nslots|cores-per-slot|gpus-per-slot)\b",
+            overruled={
+                "-t|--time-limit": True,
+                "-B|--bank": card.account,
+                "-q|--queue": card.queue,
+                "--job-name": card.name,
+            },
+        )
+        return [f"#flux: {option}" for option in (*from_site, *options)]
+
+
+def _cores(node: NodeUse) -> int:
+    return min(node.cpus, node.cores or node.cpus)
+
+
+def _escaped(text: str) -> str:
+    """Flux takes any three quotes in a row for the start of a long string, so nothing is put in quotes."""
+    return re.sub(r"[^\w@%+=:,./-]", r"\\\g<0>", text)
 
 
 @hookimpl

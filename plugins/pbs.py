@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 from mpirun_kit.plugin import (
     MAX_NODES,
     Allocation,
+    Card,
     Facts,
     Host,
     MPIEnvironmentInvalid,
@@ -22,7 +23,7 @@ from mpirun_kit.plugin import (
     count_from,
     hookimpl,
 )
-from mpirun_kit.plugins import pbs_record
+from mpirun_kit.plugins import pbs_card, pbs_record
 from mpirun_kit.plugins.pbs_record import Chunk, Record
 
 _ASK_AGAIN = 60  # seconds before the end, in case the limit has been extended
@@ -91,6 +92,9 @@ class Pbs(Scheduler):
             remote_shell=_REMOTE_SHELL.format(tmrsh=shlex.quote(tmrsh)) if tmrsh else "",
             over_ssh=('[ -z "$TMPDIR" ] || mkdir -p -m 700 "$TMPDIR"',) if "TMPDIR" in facts.environ else (),
         )
+
+    def card(self, card: Card) -> Sequence[str]:
+        return pbs_card.lines(card)
 
 
 _mom = functools.cache(lambda: child_of(lambda title: os.path.basename(title.partition(" ")[0]) == "pbs_mom"))

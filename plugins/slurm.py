@@ -13,6 +13,7 @@ from dataclasses import replace
 
 from mpirun_kit.plugin import (
     Allocation,
+    Card,
     Facts,
     Host,
     MPIEnvironmentInvalid,
@@ -26,7 +27,7 @@ from mpirun_kit.plugin import (
     hookimpl,
     output_of,
 )
-from mpirun_kit.plugins import slurm_steps
+from mpirun_kit.plugins import slurm_card, slurm_steps
 from mpirun_kit.plugins.slurm_record import Record, records_of
 
 _MAX_COMPONENTS = 1000
@@ -108,6 +109,9 @@ class Slurm(Scheduler):
             injected = (name for name in _FOR_MPIEXEC if facts.environ.get(name) in ("slurm", "--external-launcher"))
             return Route("ssh", environ=dict.fromkeys(injected, (None, why)))
         return Route("slurm", environ=slurm_steps.for_daemons(facts, hosts, overlap))
+
+    def card(self, card: Card) -> Sequence[str]:
+        return slurm_card.lines(card)
 
 
 def _can_ask(environ: Mapping[str, str]) -> bool:
@@ -195,8 +199,21 @@ def _tasks(environ: Mapping[str, str], suffix: str, sizes: list[int]) -> list[in
     listed = expand_counts(environ[name], name) if name in environ else []
     if sum(listed) == total and len(listed) == len(sizes):
         return listed
+    if each and sum(filled := _filled(total, each, sizes, environ, suffix)) == total:
+        return filled
     shares = [total * size // max(1, sum(sizes)) for size in sizes]
     return [share + (node < total - sum(shares)) for node, share in enumerate(shares)]
+
+
+def _filled(total: int, each: int, sizes: list[int], environ: Mapping[str, str], suffix: str) -> list[int]:
+    """Full nodes first. Where the last is short, SLURM_TASKS_PER_NODE repeats the full count for it."""
+    cpus = count_from(environ, "SLURM_CPUS_PER_TASK" + suffix) or 1
+    counts: list[int] = []
+    for node, size in enumerate(sizes):
+        later_nodes = len(sizes) - node - 1
+        counts.append(max(0, min(each, size // cpus, total - later_nodes)))
+        total -= counts[-1]
+    return counts
 
 
 @hookimpl

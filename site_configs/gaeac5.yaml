@@ -11,3 +11,4 @@ launcher: slurm_srun
 cores: 128
 hyperthreads: 2
 gpus: 0
+directives: [--clusters=c5]

@@ -11,3 +11,4 @@ launcher: slurm_srun
 cores: 192
 hyperthreads: 2
 gpus: 0
+directives: [--clusters=c6]

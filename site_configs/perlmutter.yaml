@@ -10,7 +10,8 @@ launcher: slurm_srun
 cores: 128
 hyperthreads: 2
 spare_hyperthreads: true  # jobs here count 256 CPUs a node
-gpu_nodes: {cores: 64, gpus: 4}
+directives: [--constraint=cpu]
+gpu_nodes: {cores: 64, gpus: 4, directives: [--constraint=gpu]}
 launches_per_node: 3  # Slingshot's limit, by NERSC's examples of jobs that share nodes
 launchers:
   slurm_srun:

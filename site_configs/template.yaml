@@ -31,6 +31,8 @@ launchers:                    # each launcher gets only its own options
     add_with_gpus: [--gpu-bind=closest]
     remove: [--hint]          # options of the kit's own, or of the extended site
 
+directives: [--qos=normal]    # for every job card that the kit writes; gpu_nodes may have its own
+
 env:                          # for every program; .env() wins over it
   OMP_STACKSIZE: 512M
 stack: unlimited              # or a size such as 512M

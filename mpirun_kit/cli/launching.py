@@ -1,25 +1,37 @@
-"""``run``, ``plan`` and ``check``."""
+"""``run``, ``plan``, ``check`` and ``card``."""
 
 from __future__ import annotations
 
 import argparse
 
 from mpirun_kit.cli import options
-from mpirun_kit.errors import InvalidValue
+from mpirun_kit.errors import InvalidValue, warn
 from mpirun_kit.expr.build import mpi, mpirun, openmp
 from mpirun_kit.expr.ranks import MPIRanks
 from mpirun_kit.expr.runner import Runner
+from mpirun_kit.expr.words import THREADS
 from mpirun_kit.launch import planner, running
+from mpirun_kit.launch.machine.choice import WithOptions
+from mpirun_kit.launch.planning.groups import AS_INHERITED
+from mpirun_kit.launch.sites.parse import options_problem
 from mpirun_kit.units import shell_status
 
 _PLAN_FIELDS = ("launcher", "site", "argv", "env", "files", "nodes", "cwd", "warnings")
+_FROM_SHELL = "env"
 _USAGE = "%(prog)s [OPTION...] -n RANKS [-t THREADS] PROG [ARG...] [: -n RANKS ... PROG [ARG...]]..."
+
+
+def _threads(text: str) -> int | str:
+    try:
+        return text if text == _FROM_SHELL else int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a number nor {_FROM_SHELL}") from None
 
 
 def _add_group(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("for each program", "A lone : starts the next program; write \\: for a colon.")
     group.add_argument("-n", "-np", "--ranks", type=int, metavar="RANKS", help="the number of ranks (default: 1)")
-    group.add_argument("-t", "--threads", type=int, help="threads for each rank")
+    group.add_argument("-t", "--threads", type=_threads, help="threads for each rank, or env for the shell's")
     group.add_argument("--ppn", type=int, metavar="P", help="ranks on each node")
     group.add_argument("--cpus", type=int, metavar="C", help="CPUs for each rank (default: its threads)")
     group.add_argument("--gpus", type=int, metavar="G", help="GPUs for each rank")
@@ -35,6 +47,13 @@ def _parser(command: str, description: str) -> argparse.ArgumentParser:
     options.add_machine(parser)
     parser.add_argument("--allranks", action="store_true", help="as many ranks as the job card says")
     parser.add_argument("--label", action="store_true", help="mark each line of output with its rank")
+    parser.add_argument(
+        "--add",
+        action="append",
+        default=[],
+        metavar="WORD",
+        help="an option for the launcher, as in --add=--unbuffered",
+    )
     return parser
 
 
@@ -48,9 +67,12 @@ def _ranks(group: argparse.Namespace, default: str | None) -> MPIRanks:
             raise InvalidValue(f"--env {assignment} has no value. Write --env {assignment}=VALUE.")
         name, text = assignment.split("=", 1)
         ranks = ranks.env(**{name: text})
-        if group.threads and name == "OMP_NUM_THREADS" and text != str(group.threads):
+        if group.threads and name == THREADS and text != str(group.threads):
             raise InvalidValue(f"--env {assignment} contradicts -t {group.threads}. Give the threads with -t alone.")
-    ranks = ranks if group.threads is None else openmp(ranks, group.threads)
+    if group.threads == _FROM_SHELL:
+        ranks = ranks.env(**{THREADS: AS_INHERITED})
+    elif group.threads is not None:
+        ranks = openmp(ranks, group.threads)
     settings = {"rpn": group.ppn, "cpus": group.cpus, "gpus": group.gpus, "memory": group.memory, "cd": group.cd}
     for method, value in settings.items():
         ranks = ranks if value is None else getattr(ranks, method)(value)
@@ -58,7 +80,7 @@ def _ranks(group: argparse.Namespace, default: str | None) -> MPIRanks:
 
 
 def _parse(
-    parser: argparse.ArgumentParser, words: list[str], default: str | None = None
+    parser: argparse.ArgumentParser, words: list[str], default: str | None = None, all_by_default: bool = False
 ) -> tuple[Runner, argparse.Namespace]:
     segments: list[list[str]] = [[]]
     for word in words:
@@ -73,8 +95,12 @@ def _parse(
         _add_group(later)
         groups += map(later.parse_args, segments[1:])
     ranks = sum((_ranks(group, default) for group in groups[1:]), _ranks(first, default))
-    allranks = first.allranks or (default is not None and len(groups) == 1 and first.ranks is None)
-    return mpirun(ranks, allranks=allranks, launcher=first.launcher, site=first.site, label_io=first.label), first
+    unsized = len(groups) == 1 and first.ranks is None
+    allranks = first.allranks or (all_by_default and unsized)
+    if problem := options_problem(tuple(first.add)):
+        raise InvalidValue(f"--add: {problem}")
+    target = WithOptions(first.launcher or None, first.site or None, added=tuple(first.add))
+    return mpirun(ranks, allranks=allranks, label_io=first.label, mpiimpl=target), first
 
 
 def run(words: list[str]) -> int:
@@ -85,9 +111,13 @@ def run(words: list[str]) -> int:
     return shell_status(running.run(job, timeout=given.timeout, watch=options.watch_from(given)))
 
 
+def _add_nodes(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--nodes", type=int, metavar="N", help="plan for N nodes (default: the job's, or as needed)")
+
+
 def plan(words: list[str]) -> int:
     parser = _parser("plan", "Show how programs would be launched, and why. It works on any machine, for any site.")
-    parser.add_argument("--nodes", type=int, metavar="N", help="plan for N nodes (default: the job's, or as needed)")
+    _add_nodes(parser)
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")
     job, given = _parse(parser, words)
     planned = planner.plan(job, nodes=given.nodes)
@@ -100,11 +130,27 @@ def plan(words: list[str]) -> int:
     return 0
 
 
+def card(words: list[str]) -> int:
+    parser = _parser("card", "Print the header of a job script that fits the launch. Programs may be left out.")
+    _add_nodes(parser)
+    parser.add_argument("--time", metavar="T", required=True, help="the job's time limit, such as 30m or 01:30:00")
+    parser.add_argument("--account", metavar="A", help="the account or project to charge")
+    parser.add_argument("--queue", metavar="Q", help="the queue or partition")
+    parser.add_argument("--name", metavar="N", help="the job's name")
+    job, given = _parse(parser, words, default="program")
+    planned = planner.plan(job, nodes=given.nodes)
+    text = planned.card(given.time, account=given.account, queue=given.queue, name=given.name)
+    for warning in planned.warnings:
+        warn(warning)
+    print(text, end="")
+    return 0
+
+
 def check(words: list[str]) -> int:
     from mpirun_kit.launch import checking
 
     parser = _parser("check", "Launch a probe in place of each program, which may be left out. Exit 1 on a problem.")
     parser.add_argument("--timeout", metavar="T", default="120", help="give up after T (default: 120)")
-    job, given = _parse(parser, words, default="probe")
+    job, given = _parse(parser, words, default="probe", all_by_default=True)
     print(result := checking.check(job, timeout=given.timeout))
     return 0 if result.ok else 1

@@ -13,6 +13,7 @@ _COMMANDS = {
     "run": ("launching", "launch a program, or several as one MPI world"),
     "plan": ("launching", "show and explain a launch without starting it"),
     "check": ("launching", "prove that ranks land where they were asked to"),
+    "card": ("launching", "print the header of a job script that fits a launch"),
     "info": ("info", "show the site, allocation and launchers that were detected"),
     "farm": ("farming", "run the lines of command files across the allocation"),
     "status": ("farming", "show what a state folder's farm has done"),

@@ -217,10 +217,13 @@ class Runner:
             raise InvalidPipeline(f"Cannot pipe into {shown(other)}. Make it a command with exe() or mpirun().")
         if self.stdout is not None:
             raise MultipleStdout(f"{shown(self)} cannot feed a pipe: its output is already redirected.")
-        if other.stdin is not None:
+        # Python reads a | b << "text" as a | (b << "text"), and the text is meant for the whole pipeline.
+        hands_on_text = isinstance(other.stdin, bytes) and self.stdin is None
+        if other.stdin is not None and not hands_on_text:
             raise MultipleStdin(f"{shown(other)} cannot read from a pipe: it already has its input.")
         other._usage.use()
-        return self._copy(".pipeto(...)", stages=self.stages + other.stages, stdout=other.stdout)
+        stdin = other.stdin if hands_on_text else self.stdin
+        return self._copy(".pipeto(...)", stages=self.stages + other.stages, stdin=stdin, stdout=other.stdout)
 
     __or__ = pipeto
 

@@ -64,3 +64,8 @@ def make_mpi(
     if logger is not None and not silent:
         logger.info("The launcher is %s", result.name())
     return result
+
+
+def detect_mpi() -> Implementation:
+    """The launcher that detection finds, as ``make_mpi`` with no name gives it."""
+    return make_mpi()

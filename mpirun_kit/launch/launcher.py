@@ -57,6 +57,7 @@ class Request:
     hidden_gpus: str | None = None  # this host's own GPUs, where their variable is kept from the launcher
     own_stdin: bool = False  # rank 0 opens its input itself
     agents: bool = False  # the ranks are a farm's agents, which need all that the job has on their nodes
+    added: tuple[str, ...] = ()  # options from the command line, which ``Line`` treats as it does the site's
 
 
 @dataclass(frozen=True, slots=True)

@@ -67,6 +67,7 @@ class Group:
     first: int = 0
     spans: tuple[Span, ...] = ()
     memory: int = 0  # bytes for each rank
+    sets_threads: bool = True  # false leaves OMP_NUM_THREADS unset, and OpenMP takes a thread for each CPU
 
     @property
     def need(self) -> Need:
@@ -137,6 +138,11 @@ class Layout:
     def reserved(self) -> bool:
         """Whether particular CPUs are set aside for it, with other work running beside them."""
         return self.allocation.hosts[0].pool is not None
+
+    @property
+    def common_threads(self) -> int | None:
+        """The value of OMP_NUM_THREADS, if one serves the whole launch."""
+        return self.common("threads") if all(group.sets_threads for group in self.groups) else None
 
     def common(self, attribute: str) -> int | None:
         """The groups' ``cpus``, ``gpus`` or ``threads``, if they all have the same."""

@@ -26,7 +26,9 @@ class Line(Draft):
         self.request = request
         self._settings = request.site.launchers.get(request.launcher.name, LauncherSettings())
         gpus = any(group.gpus for group in request.layout.groups)
-        self._added = option_words(self._settings.add + (self._settings.add_with_gpus if gpus else ()))
+        self._from_site = option_words(self._settings.add + (self._settings.add_with_gpus if gpus else ()))
+        self._from_user = option_words(request.added)
+        self._added = self._from_site + self._from_user
         self._removed = {flags.option_name(word) for word in option_words(self._settings.remove) if word[:1] == "-"}
         self.rank_steps: list[str] = []  # shell commands for each rank to run first
         self._segments = [0]
@@ -111,7 +113,7 @@ class Line(Draft):
         """Add a group's local options and its ``words``."""
         self.local_options(group)
         why = f"ranks {group.first}-{group.first + group.ranks - 1}" if group.ranks > 1 else f"rank {group.first}"
-        if self.request.layout.common("threads") is None:
+        if self.request.layout.common_threads is None:
             why += f"; {THREADS}: {group.why_threads}"
         self.parts.append(Part(tuple(self.words(group, pin=pin, gpus=gpus)), why + "; pins itself" * pin))
 
@@ -127,18 +129,23 @@ class Line(Draft):
                     f"{site.file}: launchers.{name}.remove: {part.words[0]} cannot be removed: it gives {part.why}."
                 )
         fresh: list[Part] = []
-        for option in flags.split_options(self._added):
-            fresh += self._replace(option, f"added by the site {site.name}")
+        from_user = flags.split_options(self._from_user)
+        overruled = {flags.option_name(option[0]) for option in from_user if "=" in option[0]}
+        for option in flags.split_options(self._from_site):
+            if flags.option_name(option[0]) not in overruled:
+                fresh += self._replace(option, f"added by the site {site.name}", "The site's", self.notes)
+        for option in from_user:
+            fresh += self._replace(option, "--add", "The added", self.warnings)
         for start in reversed(self._segments):
             self.parts[start:start] = fresh
         self.parts = [p for p in self.parts if p.kind != "default" or p.name not in self._removed]
 
-    def _replace(self, option: tuple[str, ...], why: str) -> Sequence[Part]:
-        """Put a site's option in place of ours of that name. Return it if there was none."""
+    def _replace(self, option: tuple[str, ...], why: str, whose: str, remarks: list[str]) -> Sequence[Part]:
+        """Put an added option in place of ours of that name. Return it if there was none."""
         same = [index for index, part in enumerate(self.parts) if part.name == flags.option_name(option[0])]
         for index in same:
             if (part := self.parts[index]).kind not in ("fixed", "local"):
                 self.parts[index] = Part(option, why)
             else:
-                self.notes.append(f"The site's {' '.join(option)} gives way to {' '.join(part.words)}: {part.why}.")
+                remarks.append(f"{whose} {' '.join(option)} gives way to {' '.join(part.words)}: {part.why}.")
         return () if same else (Part(option, why),)

@@ -33,6 +33,14 @@ class Plan:
 
         return explain(self.launcher, self.site, self.argv, self.env, self.files, self.cwd, self.warnings, self.details)
 
+    def card(
+        self, time: float | str, *, account: str | None = None, queue: str | None = None, name: str | None = None
+    ) -> str:
+        """The header of a job script, for the site's scheduler, that asks for what this launch needs."""
+        from mpirun_kit.launch.card import header
+
+        return header(self.details, time, account, queue, name)
+
     def to_shell(self) -> str:
         """POSIX shell text that writes the files, runs the command, and removes them after a success."""
         details = self.details

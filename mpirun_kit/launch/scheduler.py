@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from mpirun_kit.errors import Unsupported
 from mpirun_kit.launch.allocation import Allocation, Host
 from mpirun_kit.launch.facts import Facts
 
@@ -24,6 +27,58 @@ class Route:
     remote_shell: str = ""
     environ: Mapping[str, tuple[str | None, str]] = field(default_factory=dict)
     over_ssh: tuple[str, ...] = ()
+
+
+class NodeUse(NamedTuple):
+    """What a launch uses of one node."""
+
+    ranks: int
+    cpus: int
+    cpus_per_rank: int | None  # None where its ranks differ
+    threads: int  # the fewest that a rank has
+    gpus: int
+    megabytes: int  # 0 unless every rank of the launch says how much it needs
+    needs_memory: bool  # some rank here says
+    cores: int | None  # that the node has, if that is known
+
+
+class Card(NamedTuple):
+    """What a job must be given for a launch to fit. Its texts are as the user gave them, and of one line each."""
+
+    nodes: tuple[NodeUse, ...]  # in the order of the ranks
+    whole_nodes: bool
+    on_cores: bool  # each CPU is a core, and not one of its hardware threads
+    seconds: int
+    account: str | None
+    queue: str | None
+    name: str | None
+    directives: tuple[str, ...]  # the site's own, in the scheduler's syntax and without its prefix
+
+    @property
+    def clock(self) -> str:
+        """The time limit as HH:MM:SS."""
+        minutes, seconds = divmod(self.seconds, 60)
+        return f"{minutes // 60:02}:{minutes % 60:02}:{seconds:02}"
+
+    def site_gives(self, option: str) -> bool:
+        """Whether one of the site's directives has an option that matches this regular expression."""
+        return any(re.search(rf"(^|\s)({option})", directive) for directive in self.directives)
+
+    def site_lines(self, refused: str, overruled: Mapping[str, object]) -> list[str]:
+        """The site's directives, but for those whose option, a regular expression, has a value in ``overruled``.
+
+        An option that matches ``refused`` would contradict the layout.
+        """
+        lines = []
+        for directive in self.directives:
+            if re.search(rf"(^|\s)({refused})", directive):
+                raise Unsupported(
+                    f"The site's directive {directive!r} sets a count that comes from the expression. "
+                    "Remove it from 'directives', and use *, .rpn(), .cpus() or .gpus()."
+                )
+            if not any(value and re.fullmatch(rf"({option})\s*\S*", directive) for option, value in overruled.items()):
+                lines.append(directive)
+        return lines
 
 
 class Scheduler:
@@ -64,6 +119,10 @@ class Scheduler:
         Its daemons must get all that the job has there. It must not touch the system.
         """
         return Route()
+
+    def card(self, card: Card) -> Sequence[str]:
+        """The lines of a job script's header that ask for all of ``card``. It must not touch the system."""
+        raise Unsupported(f"The plugin of the scheduler {self.name} writes no job card. Write it from the plan.")
 
 
 def child_of(is_daemon: Callable[[str], bool]) -> tuple[str, dict[str, str]] | None:

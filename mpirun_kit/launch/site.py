@@ -34,6 +34,7 @@ class GpuNodes(Section, frozen=True):
     cores: Count
     gpus: Gpus
     memory: str | None = None
+    directives: tuple[str, ...] | None = None
 
     @property
     def memory_bytes(self) -> int | None:
@@ -75,6 +76,15 @@ class Site(Section, frozen=True):
     memory: str | None = None
     gpu_tiles: Count = 1
     launches_per_node: Count | None = None
+    directives: tuple[str, ...] = ()
+
+    def directives_for(self, scheduler: str, gpus: bool) -> tuple[str, ...]:
+        """What a job card adds. No other scheduler than the site's own could read it."""
+        if self.scheduler not in (None, scheduler):
+            return ()
+        if gpus and self.gpu_nodes and self.gpu_nodes.directives is not None:
+            return self.gpu_nodes.directives
+        return self.directives
 
     @property
     def memory_bytes(self) -> int | None:

@@ -24,6 +24,11 @@ def test_the_json_of_a_plan_is_the_plan(capsys):
         ("run -n -1 true", "cannot be multiplied by -1"),
         ("run -n two true", "invalid int"),
         ("run -t 0 true", "threads"),
+        ("run -t many true", "neither a number nor env"),
+        ("run --add=-n4 true", "--add: -n4 sets a count"),
+        ("run --add=verbose true", "Start it with a dash"),
+        ("card --site hera true", "--time"),
+        ("card --site hera --time 30:00 true", "HH:MM:SS"),
         ("run --env A true", "--env A=VALUE"),
         ("run --timeout soon true", "soon"),
         ("run --on-hang kill true", "need --watch"),
@@ -55,3 +60,43 @@ def test_info_names_each_plugin(any_mpi):
     printed = any_mpi.cli("info").stdout
     assert f"Launcher:    {any_mpi.launcher}" in printed
     assert all(name in printed for name in ("slurm_srun", "pbs_cray_intel", "openmpi", "hydra", "mpiserial", "wcoss2"))
+
+
+def planned(capsys, *words):
+    assert main(["plan", "--json", *words, "a"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_an_added_option_replaces_the_kits_and_the_sites_but_not_the_layout(capsys):
+    added = "--add=--distribution=block:cyclic", "--add=--mem=1G", "--add=--comment 'a b'"
+    argv = planned(capsys, "--site", "ursa", *added)["argv"]
+    assert [word for word in argv if word.startswith(("--dist", "--mem"))] == [
+        "--distribution=block:cyclic",
+        "--mem=1G",
+    ]
+    assert argv[argv.index("--comment") + 1] == "a b"
+    [warning] = planned(capsys, "--site", "hera", "--add=--distribution=cyclic", "-n", "41")["warnings"]
+    assert "--distribution=cyclic gives way to --distribution=plane=40" in warning
+
+
+def test_an_added_option_reaches_the_launcher(mpi_install):
+    option = "-x ADDED=yes" if mpi_install.launcher == "openmpi" else "-genv ADDED yes"
+    assert mpi_install.cli("run", f"--add={option}", "printenv", "ADDED").stdout == "yes\n"
+
+
+@pytest.mark.parametrize(("exported", "seen"), [("2", "2"), ("2,1", "2,1"), (None, "unset")])
+def test_threads_as_the_shell_has_them(any_mpi, exported, seen):
+    env = {"OMP_NUM_THREADS": exported} if exported else {}
+    show = "sh", "-c", "echo $0 ${OMP_NUM_THREADS-unset}"
+    done = any_mpi.cli("run", "-t", "env", *show, "a", env=env)
+    assert (done.stdout, done.stderr) == (f"a {seen}\n", "")
+    printed = any_mpi.cli("run", "-t", "env", *show, "a", ":", "-t", 1, *show, "b", env=env).stdout
+    assert sorted(printed.splitlines()) == [f"a {seen}", "b 1"]
+    assert "OK" in any_mpi.cli("check", "-n", 1, "-t", "env", env=env).stdout
+
+
+def test_an_exported_number_of_threads_is_not_overruled_in_silence(capsys, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "4")
+    assert "OMP_NUM_THREADS=4 is overruled: a gets 1 thread" in planned(capsys, "--site", "hera")["warnings"][0]
+    assert planned(capsys, "--site", "hera", "-t", "1")["warnings"] == []
+    assert "--cpus-per-task=4" in planned(capsys, "--site", "hera", "-t", "env")["argv"]

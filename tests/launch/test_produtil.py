@@ -53,3 +53,34 @@ def test_make_mpi():
         make_mpi("pbs_cray_intel")
     with pytest.raises(PluginError, match="mpirun_lsf"):
         make_mpi("mpirun_lsf", force=True)
+
+
+UNEDITED = """
+import logging, os, sys
+sys.path.append(os.environ["USH"])
+import neighbour, produtil.fileop, produtil.prog, produtil.run
+from produtil.run import *
+
+logging.basicConfig(level=logging.INFO, format="%(name)s: %(message)s")
+try:
+    checkrun(mpirun(mpi("false")))
+except produtil.prog.ExitStatusException:
+    print(__name__, sys.argv[1:], detect_mpi().can_run_mpi(), produtil.fileop.exe is exe)
+try:
+    run("ls")
+except produtil.prog.InvalidRunArgument:
+    sys.exit(len(runstr(exe("cat") | exe("tr")["-d", "b"] << "abbccc")))
+"""
+
+
+def test_a_script_runs_with_no_edit(any_mpi):
+    files = {"scripts/job.py": UNEDITED, "scripts/neighbour.py": "", "ush/produtil/__init__.py": ""}
+    files |= {"ush/produtil/run.py": "raise ImportError", "ush/produtil/fileop.py": "from produtil.run import exe"}
+    for name, text in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+    command = any_mpi.python, "-m", "mpirun_kit.compat"
+    done = any_mpi.run(*command, "scripts/job.py", "-h", env={"USH": "ush"}, expect=4)
+    assert done.stdout == "__main__ ['-h'] True True\n"
+    assert "mpi_impl: Launch line: " in done.stderr
+    assert "no script absent.py" in any_mpi.run(*command, "absent.py", expect=2).stderr

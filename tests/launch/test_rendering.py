@@ -13,6 +13,7 @@ import pytest
 from mpirun_kit import (
     MPIConfigError,
     MPIDisabled,
+    MpirunKitWarning,
     MPITooManyRanks,
     NestedLaunch,
     PluginError,
@@ -133,7 +134,8 @@ def test_srun_always_states_cpus_per_task_and_edits_neither_variable(slurm_job, 
 def test_the_stated_threads_beat_the_inherited_ones(pals, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "128")
     show = mpi("printenv")["OMP_NUM_THREADS"]
-    assert sorted(runstr(openmp(show, 2) + show + show.env(OMP_NUM_THREADS=3)).split()) == ["1", "2", "3"]
+    with pytest.warns(MpirunKitWarning, match="128 is overruled"):
+        assert sorted(runstr(openmp(show, 2) + show + show.env(OMP_NUM_THREADS=3)).split()) == ["1", "2", "3"]
     assert [segment["cpus"] for segment in counts(json.loads((pals / "pals.log").read_text()))] == [2, 1, 3]
     assert os.environ["OMP_NUM_THREADS"] == "128"
 

@@ -32,6 +32,13 @@ class Choice:
 
 
 @dataclass(frozen=True, slots=True)
+class WithOptions(Target):
+    """A target with options for whichever launcher is chosen, as ``--add`` gives them."""
+
+    added: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
 class Machine:
     """Where a job is planned. ``job`` is the real allocation, as its scheduler describes it."""
 
@@ -55,6 +62,10 @@ class Machine:
     def scheduler(self) -> Scheduler:
         """The plugin that answers for the job. Where none does, one that knows nothing."""
         return next((each for each in registry().schedulers() if each.name == self.job.scheduler), Scheduler())
+
+    @property
+    def added(self) -> tuple[str, ...]:
+        return self.target.added if isinstance(self.target, WithOptions) else ()
 
     @property
     def named_launcher(self) -> tuple[str, str] | None:

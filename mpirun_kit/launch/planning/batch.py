@@ -72,6 +72,7 @@ def render(
     rank = MPIRank(
         tuple(argv),
         environ=tuple(env.items()),
+        openmp=None if THREADS in {**machine.site.env, **dict(stage.environ)} else 1,  # an export is not for this rank
         per_node=per_node,
         cpus_each=cpus,
         gpus_each=gpus,

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from mpirun_kit.expr.ranks import distinct
 from mpirun_kit.expr.runner import Stage
 from mpirun_kit.expr.words import THREADS
-from mpirun_kit.launch.layout import Layout
+from mpirun_kit.launch.layout import Group, Layout
 from mpirun_kit.launch.machine.choice import Machine
 from mpirun_kit.launch.planning.groups import stated_threads
 from mpirun_kit.launch.planning.spread import keeps_to_card
@@ -17,7 +17,7 @@ from mpirun_kit.units import counted
 def warnings(stage: Stage, machine: Machine, layout: Layout) -> Iterator[str]:
     allocation, groups = layout.allocation, layout.groups
     yield allocation.assumed
-    yield _overruled_threads(stage, machine)
+    yield _overruled_threads(stage, machine) or _overruled_export(machine, layout)
     if layout.overdrawn:
         yield (
             f"The launch uses more CPUs than {allocation.source} asked for, and other jobs may be using them. "
@@ -61,4 +61,18 @@ def _overruled_threads(stage: Stage, machine: Machine) -> str:
         if lost and not stated_threads(rank, stage) and str(rank.openmp or 1) != value:
             gets = f"{rank.argv[0]} gets {counted(rank.openmp or 1, 'thread')}"
             return f"{THREADS}={value} from {source} is overruled: {gets}. Give the count to openmp()."
+    return ""
+
+
+def _overruled_export(machine: Machine, layout: Layout) -> str:
+    """A warning if the user has exported a number of threads, and ranks that ask for none get one."""
+    value = machine.environ.get(THREADS, "").strip()
+    if value in ("", "1") or machine.job.sets_threads:
+        return ""
+    for group in layout.groups:
+        if group.why_threads == Group.why_threads:
+            return (
+                f"The exported {THREADS}={value} is overruled: {group.argv[0]} gets 1 thread. "
+                "To use it, write openmp(ranks), or -t env; to say that one is meant, openmp(ranks, 1), or -t 1."
+            )
     return ""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from mpirun_kit.launch.layout import Layout
 from mpirun_kit.launch.planning.draft import Part
+from mpirun_kit.launch.site import NO_SITE, Site
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,3 +27,4 @@ class Details:
     needs_folder: bool = False  # even if there is no file to write in it
     before: tuple[str, ...] = ()  # see Draft
     cancel: tuple[str, ...] = ()
+    site: Site = NO_SITE

@@ -19,6 +19,7 @@ from mpirun_kit.launch.layout import Group, Layout, fill, placed
 from mpirun_kit.launch.planning.spread import lay_out, room_of
 
 MAX_GROUPS = 10_000
+AS_INHERITED = "(as inherited)"  # a rank's OMP_NUM_THREADS under -t env
 
 
 def thread_count(text: str) -> int:
@@ -48,10 +49,11 @@ def groups_of(stage: Stage, allocation: Allocation, environ: Mapping[str, str]) 
             f"The launch has more than {MAX_GROUPS:,} groups of ranks. Keep equal ranks together, "
             "as in a*n + b*n rather than (a + b)*n, or use a Farm."
         )
+    inherited = environ.get(THREADS)
     if allocation.sets_threads:  # a default for a whole chunk, which its ranks cannot each have
         environ = {name: value for name, value in environ.items() if name != THREADS}
         environ |= {THREADS: str(allocation.threads)} if allocation.threads else {}
-    groups = [_group(rank, count, stage, environ) for rank, count in runs]
+    groups = [_group(rank, count, stage, environ, inherited) for rank, count in runs]
     if stage.job.allranks:
         groups = _all_ranks(groups[0], runs[0][0], stage, allocation, environ)
     return _share_out(groups, allocation)
@@ -62,9 +64,16 @@ def stated_threads(rank: MPIRank, stage: Stage) -> str | None:
     return dict(rank.environ).get(THREADS) or (None if rank.openmp else dict(stage.environ).get(THREADS))
 
 
-def _group(rank: MPIRank, count: int, stage: Stage, environ: Mapping[str, str]) -> Group:
+def _group(rank: MPIRank, count: int, stage: Stage, environ: Mapping[str, str], inherited: str | None) -> Group:
     """A group whose ``threads`` and ``cpus`` may still be 0, for an even share of the node."""
-    if stated := stated_threads(rank, stage):
+    stated = stated_threads(rank, stage)
+    left_unset = stated == AS_INHERITED and not inherited
+    if left_unset:
+        threads, why = rank.cpus_each or 1, f"-t env leaves {THREADS} unset"
+    elif stated == AS_INHERITED and inherited:
+        stated = inherited
+        threads, why = thread_count(inherited), f"-t env takes the inherited {THREADS}"
+    elif stated:
         threads, why = thread_count(stated), f".env({THREADS}=...)"
     elif rank.openmp:
         threads, why = rank.openmp, "openmp()"
@@ -88,6 +97,7 @@ def _group(rank: MPIRank, count: int, stage: Stage, environ: Mapping[str, str]) 
         turbo=rank.fastest,
         options=rank.options,
         why_threads=why,
+        sets_threads=not left_unset,
     )
 
 
@@ -110,7 +120,8 @@ def _all_ranks(
         raise MPIConfigError("allranks=True takes its size from the job card. Outside a job, give nodes= (--nodes).")
 
     def with_threads(threads: int) -> Group:
-        if rank.openmp is not None or stated_threads(rank, stage) or threads == 1:
+        decided = rank.openmp is not None or stated_threads(rank, stage) if group.sets_threads else rank.cpus_each
+        if decided or threads == 1:
             return group
         return replace(group, threads=threads, cpus=rank.cpus_each or threads, why_threads="the job card, by allranks")
 

@@ -39,7 +39,7 @@ def words(
     request: Request, group: Group, generate: Callable[[str, str], str], pin: bool, gpus: bool, first: Sequence[str]
 ) -> list[str]:
     layout = request.layout
-    threads = {THREADS: str(group.threads)} if layout.common("threads") is None else {}
+    threads = {THREADS: str(group.threads)} if layout.common_threads is None and group.sets_threads else {}
     command = [*request.prefixes.get(group.first, ()), *group.argv]
     argv = with_env(command, {**threads, **dict(group.environ)}.items(), force=command[0].startswith("-"))
     steps = list(first)

@@ -91,6 +91,7 @@ def plan_launch(stage: Stage, machine: Machine, choice: Choice, options: PlanOpt
         hidden_gpus=hidden_gpus,
         own_stdin=bool(feeder),
         agents=options.agents,
+        added=machine.added,
     )
     line = launcher.render(request)
     line.finish()
@@ -122,6 +123,7 @@ def plan_launch(stage: Stage, machine: Machine, choice: Choice, options: PlanOpt
         needs_folder=any(word.startswith("spool=") for word in feeder),
         before=line.before,
         cancel=line.cancel,
+        site=site,
     )
     return Plan(
         launcher=launcher.name,
@@ -143,7 +145,7 @@ def _environment(stage: Stage, machine: Machine, layout: Layout, binding: Bindin
     env.update({key: (value, f"the site {site.name}") for key, value in from_site.items()})
     env.update({key: (value, ".env()") for key, value in stage.environ})
     env.pop(words.THREADS, None)
-    if (threads := layout.common("threads")) and not options.agents:
+    if (threads := layout.common_threads) and not options.agents:
         env[words.THREADS] = str(threads), layout.groups[0].why_threads
     return env
 

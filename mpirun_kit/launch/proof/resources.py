@@ -64,6 +64,8 @@ class Node:
 
     def _threads(self) -> Iterator[Fault]:
         for rank in self.ranks:
+            if not rank.group.sets_threads and not rank.seen.threads:
+                continue
             if not rank.seen.threads or thread_count(rank.seen.threads) != rank.group.threads:
                 yield Fault(
                     f"Wrong threads: {rank} has OMP_NUM_THREADS={rank.seen.threads}, not {rank.group.threads}",

@@ -79,6 +79,14 @@ def _line_without_values(planned: Plan) -> str:
     return shlex.join(hidden.get(word, word) for word in planned.argv)
 
 
+def _log_launch_line(planned: Plan, logger: Logger | None) -> None:
+    """With no logger it goes to the one that produtil uses, if the script logs at all."""
+    if logger is not None:
+        logger.info("Launch line: %s", brief(planned.to_shell(), 2000))
+    elif logging := sys.modules.get("logging"):
+        logging.getLogger("mpi_impl").info("Launch line: %s", brief(_line_without_values(planned), 2000))
+
+
 class Supervisor:
     """Plans a command when it is made, and runs it from ``start`` on. ``done`` is set only if it has a thread."""
 
@@ -127,9 +135,9 @@ class Supervisor:
     def start(self, capture: bool, background: bool) -> None:
         if self._logger is not None:
             self._logger.info("Starting: %s", self.runner)
-            for planned in self.plans:
-                if planned.launcher:
-                    self._logger.info("Launch line: %s", brief(planned.to_shell(), 2000))
+        for planned in self.plans:
+            if planned.launcher:
+                _log_launch_line(planned, self._logger)
         if self._embedding is None:
             registry().emit("start", self.runner, "started")
         launches = any(planned.launcher for planned in self.plans)

@@ -29,6 +29,7 @@ _WORDS = {"scheduler", "launcher", "binding", "serial_runner"}
 _SWITCHES = {"batch_node", "sync", "count_hyperthreads", "spare_hyperthreads"}
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _LISTS = {"recognise.hosts", "recognise.paths", "launchers.*.add", "launchers.*.add_with_gpus", "launchers.*.remove"}
+_LISTS |= {"directives", "gpu_nodes.directives"}
 
 
 def read(path: str) -> dict[str, Any]:
@@ -138,23 +139,38 @@ def validate(values: dict[str, Any], path: str) -> Site:
                 raise SiteError(str(error)) from None
     for name, settings in site.launchers.items():
         for key in ("add", "add_with_gpus", "remove"):
-            try:
-                words = option_words(getattr(settings, key))
-            except ValueError as error:
-                raise SiteError(f"{path}: launchers.{name}.{key}: {error}. Check the quotes.") from None
-            if words and not words[0].startswith("-"):
-                raise SiteError(f"{path}: launchers.{name}.{key}: {words[0]!r} is not an option. Start it with a dash.")
-            if split := next((o for o in flags.split_options(words) if "=" in o[0] and o[1:]), None):
+            if problem := options_problem(getattr(settings, key)):
+                raise SiteError(f"{path}: launchers.{name}.{key}: {problem}")
+    gpu_directives = site.gpu_nodes.directives if site.gpu_nodes else None
+    for key, directives in (("directives", site.directives), ("gpu_nodes.directives", gpu_directives or ())):
+        for directive in directives:
+            if not directive.startswith("-") or not directive.isprintable():
                 raise SiteError(
-                    f"{path}: launchers.{name}.{key}: {split[1]!r} follows the whole option {split[0]}. Inside [...] "
-                    f'YAML splits at commas, so quote it: "{",".join(split)}".'
-                )
-            if word := flags.count_option(words):
-                raise SiteError(
-                    f"{path}: launchers.{name}.{key}: {word} sets a count of ranks, nodes or CPUs, and those come "
-                    "from the expression. Remove it, and use *, .rpn() or .cpus()."
+                    f"{path}: {key}: {directive!r} is not one line that starts with a dash. Leave out the scheduler's "
+                    "prefix, and inside [...] quote a directive that holds a comma."
                 )
     return site
+
+
+def options_problem(entries: tuple[str, ...]) -> str:
+    """What is wrong with options that are to be given to a launcher, if anything."""
+    try:
+        words = option_words(entries)
+    except ValueError as error:
+        return f"{error}. Check the quotes."
+    if words and not words[0].startswith("-"):
+        return f"{words[0]!r} is not an option. Start it with a dash."
+    if split := next((option for option in flags.split_options(words) if "=" in option[0] and option[1:]), None):
+        return (
+            f"{split[1]!r} follows the whole option {split[0]}. Inside [...] "
+            f'YAML splits at commas, so quote it: "{",".join(split)}".'
+        )
+    if word := flags.count_option(words):
+        return (
+            f"{word} sets a count of ranks, nodes or CPUs, and those come from the expression. "
+            "Remove it, and use *, .rpn() or .cpus(); on the command line, -n, --ppn or --cpus."
+        )
+    return ""
 
 
 def option_words(entries: tuple[str, ...] | list[str]) -> list[str]:
