@@ -29,11 +29,21 @@ from mpirun_kit.plugins.pbs_record import Chunk, Record
 _ASK_AGAIN = 60  # seconds before the end, in case the limit has been extended
 # pbs_tmrsh runs no shell, but launchers quote their words for one.
 _REMOTE_SHELL = """\
-#!/bin/sh
+#!/bin/bash
 while case $1 in -*) ;; *) false ;; esac; do shift; done
 host=$1
 shift
-exec {tmrsh} "$host" /bin/sh -c "$*"
+"""
+_WAITING = 'exec {tmrsh} "$host" /bin/sh -c "$*"\n'
+# PBS sends the news of a task's end to the host of the first rank. If that is another host, pbs_tmrsh never ends, and
+# a launcher would wait for it. So it is given a second in which to fail, and is then left until the launcher has gone.
+_NOT_WAITING = """\
+close_inherited() {{ for path in /dev/fd/*; do fd=${{path##*/}}; ((fd < 3)) || exec {{fd}}>&-; done; }}
+(close_inherited; exec {tmrsh} "$host" /bin/sh -c "$*") < /dev/null > "$0.$$" 2>&1 &
+task=$!
+sleep 1
+kill -0 $task 2> /dev/null || {{ cat "$0.$$" >&2 2> /dev/null; wait $task; exit; }}
+(close_inherited; while kill -0 $PPID; do sleep 1; done; kill $task) < /dev/null > /dev/null 2>&1 &
 """
 
 
@@ -88,8 +98,10 @@ class Pbs(Scheduler):
     def route(self, facts: Facts, hosts: Sequence[Host], overlap: bool) -> Route:
         """PBS tracks what ``pbs_tmrsh`` starts, and makes TMPDIR on a node only when it starts a task there."""
         tmrsh = "PBS_JOBCOOKIE" in facts.environ and pbs_record.program("pbs_tmrsh", facts.environ)
+        has_first_rank = facts.job is None or facts.job.this_host() is facts.job.hosts[0]
+        script = _REMOTE_SHELL + (_WAITING if has_first_rank else _NOT_WAITING)
         return Route(
-            remote_shell=_REMOTE_SHELL.format(tmrsh=shlex.quote(tmrsh)) if tmrsh else "",
+            remote_shell=script.format(tmrsh=shlex.quote(tmrsh)) if tmrsh else "",
             over_ssh=('[ -z "$TMPDIR" ] || mkdir -p -m 700 "$TMPDIR"',) if "TMPDIR" in facts.environ else (),
         )
 

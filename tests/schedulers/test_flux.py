@@ -1,27 +1,30 @@
 """Real Flux, with three nodes on this machine, and inside a Slurm job."""
 
+import json
 import os
 import signal
+import subprocess
 from pathlib import Path
 
 import pytest
 from support import launches, machines
+from support.cards import HARD_TEXT, LAUNCHES, assert_card_fits, site_for
 from support.farms import FARM, assert_each_ran, notes, wait_for, write_lines
 from support.machines import assert_nothing_left, lines_of, processes_here, until
 from support.schedulers import built, flux_instance
 
+from mpirun_kit import mpi, plan
 from mpirun_kit.farm import status
 
 HOSTS = ["n1", "n2", "n3"]
 
 
 @pytest.fixture
-def flux(kit):
+def flux(kit, request):
     """Words that run a command on the first node of an instance that lasts for the test."""
     stay = 'export -p | grep -E " (FLUX_|PATH|LD_LIB|OMPI_MCA_btl)" > $0/vars; echo $$ > $0/pid; read _'
-    with kit.start(
-        *flux_instance("bash", "-c", stay, os.getcwd()), stdin=machines.subprocess.PIPE, cwd="/"
-    ) as instance:
+    words = flux_instance("bash", "-c", stay, os.getcwd(), gpus=getattr(request, "param", "") == "with GPUs")
+    with kit.start(*words, stdin=subprocess.PIPE, cwd="/") as instance:
         [pid] = until(lambda: lines_of("pid"))
         enter = f'path=$PATH; . {os.path.abspath("vars")}; PATH=${{PATH%%:*}}:$path; exec "$@"'
         yield "nsenter", f"--uts=/proc/{pid}/ns/uts", "bash", "-c", enter, "bash"
@@ -68,6 +71,35 @@ def test_no_job_outlives_a_killed_caller(mpich, flux):
         caller.kill()
         caller.wait()
     assert_nothing_left()
+
+
+def batch(install, flux, script):
+    """The cores are made up, so the job's own instance must neither bind to them nor look for them."""
+    Path("job.sh").write_text(script)
+    Path("job.log").unlink(missing_ok=True)
+    words = "flux", "batch", "-ocpu-affinity=off", "--conf=resource.noverify=true", "--output=job.log", "job.sh"
+    job = install.run(*words, via=flux).stdout.strip()
+    install.run("flux", "job", "wait-event", job, "clean", via=flux)
+    return job
+
+
+@pytest.mark.parametrize("flux", ["with GPUs"], indirect=True)
+def test_a_card_gives_a_job_that_fits(mpich, flux):
+    def submit(script):
+        batch(mpich, flux, script)
+        return Path("job.log").read_text()
+
+    for job in LAUNCHES.values():
+        assert_card_fits(mpich, "flux", job, submit)
+
+
+def test_a_card_takes_the_users_text_as_text(kit, flux):
+    card = plan(mpi("a"), site=site_for("flux", "directives: [--setattr=user.site=yes]")).card
+    job = batch(kit, flux, card("90m", account="a b", name=HARD_TEXT) + "true\n")
+    found = json.loads(kit.run("flux", "job", "info", job, "jobspec", via=flux).stdout)["attributes"]
+    system = found["system"]
+    assert (system["job"]["name"], system["bank"], system["duration"]) == (HARD_TEXT, "a b", 5400)
+    assert found["user"] == {"site": "yes"}
 
 
 def test_a_farm_with_mpi_tasks(mpich, flux):

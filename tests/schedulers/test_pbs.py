@@ -9,10 +9,12 @@ from pathlib import Path
 
 import pytest
 from support import launches, machines
+from support.cards import HARD_TEXT, LAUNCHES, assert_card_fits, site_for
 from support.farms import FARM, assert_each_ran, notes, wait_for, write_lines
 from support.machines import assert_nothing_left, lines_of, until
 from support.schedulers import PbsLab
 
+from mpirun_kit import mpi, plan
 from mpirun_kit.farm import status
 
 
@@ -120,6 +122,7 @@ def test_a_first_chunk_with_no_ranks(mpi_install, pbs):
     card = "-l", "select=1:ncpus=8:mpiprocs=0+2:ncpus=2:mpiprocs=2,place=scatter"
     log = pbs.job(mpi_install, f"{kit} run --allranks uname -n && {kit} farm cmds 2> /dev/null", *card)
     assert sorted(log.split()) == ["n2"] * 4 + ["n3"] * 4
+    assert_nothing_left()
 
 
 @pytest.mark.parametrize("route", ["pbs", "ssh"])
@@ -135,6 +138,29 @@ def test_other_nodes_have_their_tmpdir_and_their_own_gpus(mpi_install, pbs, rout
 def test_the_threads_that_pbs_leaves_are_not_the_users(pbs, kit):
     code = "from mpirun_kit import *; print(plan(openmp(mpi('a')).rpn(4) * 8, launcher='hydra').env['OMP_NUM_THREADS'])"
     assert pbs.job(kit, f'{kit.python} -c "{code}"', "-l", "select=2:ncpus=8:mpiprocs=4") == "2\n"
+    show = f"{kit.tool('mpirun-kit')} plan --launcher hydra a"
+    log = pbs.job(kit, f"{show}; OMP_NUM_THREADS=3 {show}", "-l", "select=1:ncpus=8:mpiprocs=4")
+    assert (log.count("is overruled"), "OMP_NUM_THREADS=3 is overruled" in log) == (1, True)
+
+
+def qsub(install, pbs, script):
+    """The script's own header is the whole request."""
+    header = "".join(line for line in script.splitlines(keepends=True) if line.startswith("#"))
+    job = pbs.qsub(install, script.removeprefix(header), header=header)
+    return pbs.outcome(job)[1]
+
+
+@pytest.mark.parametrize("name", LAUNCHES)
+def test_a_card_gives_a_job_that_fits(any_mpi, pbs, name):
+    assert_card_fits(any_mpi, "pbs", LAUNCHES[name], lambda script: qsub(any_mpi, pbs, script))
+
+
+def test_a_card_takes_the_users_text_as_text(kit, pbs):
+    site = site_for("pbs", "directives: [-P from-the-site, -q absent]")
+    card = plan(mpi("a"), site=site).card("90m", account=HARD_TEXT, queue="workq", name="f-1.a")
+    [job] = json.loads(qsub(kit, pbs, f"{card}qstat -f -F json $PBS_JOBID\n"))["Jobs"].values()
+    found = [job[key] for key in ("Account_Name", "queue", "Job_Name", "project")]
+    assert (found, job["Resource_List"]["walltime"]) == ([HARD_TEXT, "workq", "f-1.a", "from-the-site"], "01:30:00")
 
 
 def farm_command(install):

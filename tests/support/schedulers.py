@@ -1,4 +1,7 @@
-"""Real OpenPBS and Flux, from the folder MPIRUN_KIT_TEST_SCHEDULERS into which ``build-schedulers`` put them."""
+"""Real OpenPBS and Flux, from the folder MPIRUN_KIT_TEST_SCHEDULERS into which ``build-schedulers`` put them.
+
+The tests in tests/schedulers run only if it is set. Others look in /opt.
+"""
 
 import os
 import shlex
@@ -25,14 +28,16 @@ class PbsLab(Lab):
     def __init__(self):
         super().__init__(PBS_EXEC=str(built("pbs", "sbin/pbs_mom")))
 
-    def qsub(self, install, command, *card, env=None):
+    def qsub(self, install, command, *card, env=None, header=None):
         """Submit shell text, to run here with the test's variables. ``outcome`` gives its status and output."""
         settings = install.env(**env or {})
         kept = {name: value for name, value in settings.items() if os.environ.get(name) != value or "XDG" in name}
         exports = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in kept.items() if name != "PATH")
-        text = f"#!/bin/bash\ntrap : TERM\ncd {shlex.quote(os.getcwd())}\n{exports}n=job.${{PBS_JOBID%%[.[]*}}\n"
+        text = header or "#!/bin/bash\n"
+        text += f"trap : TERM\ncd {shlex.quote(os.getcwd())}\n{exports}n=job.${{PBS_JOBID%%[.[]*}}\n"
         text += f"{{\n{command}\n}} > $n.log 2>&1\necho $? > $n.tmp; mv $n.tmp $n.status\n"
-        words = ("qsub", "-f", "-j", "oe", "-o", "/dev/null", *(card or ("-l", "select=3:ncpus=8")))
+        request = card if card or header else ("-l", "select=3:ncpus=8")
+        words = ("qsub", "-f", "-j", "oe", "-o", "/dev/null", *request)
         return execute([*self.login, *words], input=text).stdout.partition(".")[0].partition("[")[0]
 
     def job(self, install, command, *card, env=None):
@@ -50,12 +55,18 @@ class PbsLab(Lab):
         until(lambda: not execute([*self.login, "qselect"]).stdout, 90)
 
 
-def flux_instance(*inside):
-    """Words that run a command in a new instance of three nodes n1 to n3, of eight made-up cores each."""
+def flux_instance(*inside, gpus=False):
+    """Words that run a command in a new instance of three nodes n1 to n3, of eight made-up cores each.
+
+    With ``gpus``, each also has four GPUs that are only names.
+    """
     programs = built("flux", "bin/flux") / "bin"
     needs("unshare")
     needs_root("a Flux instance with host names")
     rename = 'unshare,-u,sh,-c,hostname n$((PMI_RANK+1)); exec "$@",sh'
     start = ("flux", "start", "-s3", "-Stbon.interface-hint=lo", "--test-exit-mode=leader", "--test-exit-timeout=1h")
+    if gpus:
+        nodes = '[{"hosts":"n[1-3]","cores":"0-7","gpus":"0-3"}]'
+        start += ("--conf=resource.noverify=true", f"--conf=resource.config={nodes}")
     setup = f'PATH={programs}:$PATH HWLOC_SYNTHETIC="core:8 pu:1" OMPI_MCA_btl_tcp_if_include=lo exec "$@"'
     return ("sh", "-c", setup, "sh", *start, f"--wrap={rename}", "env", "-u", "HWLOC_SYNTHETIC", *inside)
