@@ -33,6 +33,15 @@ def test_imports_run_one_way(layer):
     assert [pair for pair in ours(ROOT / "mpirun_kit" / layer) if pair[1] in above] == []
 
 
+def test_the_coordinator_has_no_clock_thread_or_transport():
+    names = {name for path in (ROOT / "mpirun_kit/farm/core").glob("*.py") for name in imports(path)}
+    outside = {name.partition(".")[0] for name in names - {"os.path"}}
+    assert outside & {"os", "time", "threading", "socket", "subprocess", "random"} == set()
+    folders = {name.split(".")[2] for name in names if name.startswith("mpirun_kit.farm.")}
+    assert "messages" in folders
+    assert folders & {"client", "ipc", "node", "runtime"} == set()
+
+
 def test_built_in_plugins_use_only_what_others_can():
     assert {part for _, part in ours(ROOT / "plugins")} == {"plugin", "plugins"}
 
@@ -41,7 +50,7 @@ def test_built_in_plugins_use_only_what_others_can():
     ("module", "absent"),
     [
         ("mpirun_kit", "mpi4py yaml pluggy msgspec cloudpickle psutil tqdm"),
-        ("mpirun_kit.farm.node.relay, mpirun_kit.farm.node.workers", "mpi4py yaml pluggy"),
+        ("mpirun_kit.farm.node.relay, mpirun_kit.farm.node.pool", "mpi4py yaml pluggy"),
         ("mpirun_kit.farm.node.worker", "mpi4py yaml pluggy"),
         ("mpirun_kit.farm.executor", "mpi4py.MPI"),
     ],
@@ -70,7 +79,9 @@ def test_an_installed_copy_runs_the_example(any_mpi, source):
     execute([*pip, "install", *offline, "--target", "installed", requirement])
     shutil.rmtree("clone")
     assert [name for name in sorted(os.listdir("installed")) if "dist-info" not in name] == ["bin", "mpirun_kit"]
-    assert Path("installed/mpirun_kit/farm/state/report.css").exists()
+    assert Path("installed/mpirun_kit/farm/report/report.css").exists()
+    sources = [path.relative_to(ROOT) for path in (ROOT / "mpirun_kit").rglob("*.py")]
+    assert [path for path in sources if not Path("installed", path).exists()] == []
     env = {"PYTHONPATH": os.path.abspath("installed")}
     code = "import mpirun_kit as kit; print(kit.plan(kit.mpi('atm'), site='hera').explain())"
     assert f"{env['PYTHONPATH']}/mpirun_kit/site_configs/hera.yaml" in any_mpi.script(code, env=env).stdout

@@ -72,3 +72,13 @@ def test_only_what_failed_in_a_stored_graph_runs_again(any_mpi):
     assert sorted(lines_of("ran")) == ["late", "late mpi"]
     assert [status("state")[name] for name in ("reused", "done", "failed")] == [10, 13, 0]
     assert f"from {probe.__name__} import {probe.main.__name__}".encode() in Path("state/results.bin").read_bytes()
+
+
+@pytest.mark.skipif(not SAME_PYTHON, reason="the sample's functions were stored by Python 3.11")
+def test_only_what_was_forgotten_in_version_2_runs_again(kit):
+    shutil.copytree(SAMPLES / "state_v2", ".", dirs_exist_ok=True)
+    os.utime("in.txt", (1_700_000_000, 1_700_000_000))  # git keeps no times
+    printed = kit.run(kit.python, "script.py").stdout
+    assert printed == "[70000, 70000] [{'b': 2, 'a': 1}, None, 'in.txt', 1, 0] [{'y': 1, 'x': 2}, 3]\n"
+    assert lines_of("ran") == ["forgotten"]
+    assert [status("state")[name] for name in ("reused", "done", "run")] == [10, 11, 3]

@@ -10,8 +10,9 @@ import sys
 
 from mpirun_kit.cli.common import guarded
 from mpirun_kit.errors import FarmError
-from mpirun_kit.farm import joined, serial
-from mpirun_kit.farm.command_files import CommandFile
+from mpirun_kit.farm.client import mpiserial
+from mpirun_kit.farm.client.command_files import CommandFile
+from mpirun_kit.farm.runtime import under_launcher
 from mpirun_kit.launch.machine import nesting
 
 
@@ -27,18 +28,18 @@ def _claim(folder: str) -> int:
 def _run() -> int:
     first, step = 0, 1
     try:
-        serial.world_size()
+        mpiserial.world_size()
     except FarmError:  # without one MPI world the copies cannot share the list as they go, so each takes its part
         rank = nesting.enclosing_rank(os.environ)
         if rank is None or rank.size is None:
             raise
         first, step = _claim(os.path.dirname(sys.argv[1])), rank.size
-        joined.stay_alone()
+        under_launcher.stay_alone()
     with open(sys.argv[1]) as file:
         commands = json.load(file)
     numbers = list(range(1, len(commands) + 1))
     batch = CommandFile("batch", numbers=numbers[first::step], commands=commands[first::step])
-    summary, status = serial.run_serial([batch], slots=int(sys.argv[2]) if sys.argv[2:] else 1)
+    summary, status = mpiserial.run_serial([batch], slots=int(sys.argv[2]) if sys.argv[2:] else 1)
     if status:
         print(summary, file=sys.stderr)
     return status

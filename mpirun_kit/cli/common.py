@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import io
 import os
 import sys
 import warnings
 from collections.abc import Callable
 
-from mpirun_kit.errors import CommandTimeout, JobHung, MpirunKitError, MpirunKitWarning
+from mpirun_kit.errors import CommandTimeout, JobHung, MpirunKitError, MpirunKitWarning, StateLost
 
 BAD_INPUT, TIMED_OUT = 2, 124
 
@@ -18,6 +19,11 @@ def guarded(name: str, action: Callable[[], int]) -> int:
     def show(message: Warning | str, *_: object, **__: object) -> None:
         print(f"{name}: warning: {message}", file=sys.stderr)
 
+    for stream in ("stdout", "stderr"):
+        if getattr(sys, stream) is None:  # it was closed, as wrappers of daemons do
+            setattr(sys, stream, open(os.devnull, "w"))
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.simplefilter("default", MpirunKitWarning)
         warnings.showwarning = show
@@ -32,7 +38,25 @@ def guarded(name: str, action: Callable[[], int]) -> int:
             plain = isinstance(error, MpirunKitError) or not error.strerror
             text = error if plain else f"{error.strerror}{f': {error.filename}' if error.filename else ''}"  # type: ignore[union-attr]
             print(f"{name}: {text}", file=sys.stderr)
+            if isinstance(error, StateLost):
+                return os.EX_TEMPFAIL
             return TIMED_OUT if isinstance(error, (CommandTimeout, JobHung)) else BAD_INPUT
         except KeyboardInterrupt:
             print(f"{name}: interrupted", file=sys.stderr)
             return 130
+
+
+def say_last(text: str, patient: bool) -> None:
+    """Write to standard error. Unless ``patient``, a reader who has paused is waited for only a moment."""
+    import contextlib
+    import threading
+
+    from mpirun_kit.farm.client.console import write
+
+    def say() -> None:
+        with contextlib.suppress(OSError):
+            write(2, f"{text}\n".encode(sys.stderr.encoding or "utf-8", "backslashreplace"))
+
+    thread = threading.Thread(target=say, daemon=True)
+    thread.start()
+    thread.join(None if patient else 2)

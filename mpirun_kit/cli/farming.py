@@ -1,4 +1,4 @@
-"""``farm``, ``status`` and ``report``."""
+"""``farm``, ``status``, ``report`` and ``forget``."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import json
 import sys
 
 from mpirun_kit.cli import options
+from mpirun_kit.cli.common import say_last
+from mpirun_kit.units import brief, counted
 
 
 def farm(words: list[str]) -> int:
@@ -25,18 +27,33 @@ def farm(words: list[str]) -> int:
     parser.add_argument("-t", "--threads", type=int, help="OpenMP threads, and as many CPUs, for each line")
     parser.add_argument("--cpus", type=int, metavar="C", help="CPUs for each line (default: its threads)")
     parser.add_argument("--gpus", type=int, default=0, metavar="G", help="GPUs for each line")
+    parser.add_argument("--memory", metavar="SIZE", help="memory to reserve for each line, such as 4G")
+    parser.add_argument("--label", action="store_true", help="mark each line of output with its command's number")
+    parser.add_argument("--logs", metavar="NAME", help="send each line's output to a file, such as 'logs/{line}.log'")
     options.add_machine(parser)
     options.add_watch(parser)
     given = parser.parse_intermixed_args(words)
-    names = ("slots", "state", "launcher", "site", "retries", "timeout", "fail_fast", "threads", "cpus", "gpus")
+    names: tuple[str, ...] = (
+        "slots",
+        "state",
+        "launcher",
+        "site",
+        "retries",
+        "timeout",
+        "fail_fast",
+        "threads",
+        "cpus",
+        "gpus",
+    )
+    names += ("memory", "label", "logs")
     summary = run_files(*given.files, watch=options.watch_from(given), **{name: getattr(given, name) for name in names})
-    print(summary, file=sys.stderr)
-    if summary.pending and given.state:
-        print("Run the same command again to resume.", file=sys.stderr)
+    advice = "\nRun the same command again to resume." * bool(summary.pending and given.state)
+    say_last(f"{summary}{advice}", patient=not summary.stopped)
     return summary.returncode
 
 
 def status(words: list[str]) -> int:
+    from mpirun_kit.farm.report.table import write_csv
     from mpirun_kit.farm.state import history
     from mpirun_kit.farm.state import status as views
 
@@ -52,18 +69,18 @@ def status(words: list[str]) -> int:
     if given.output is not None:
         sys.stdout.buffer.writelines(views.stored_output(run, given.output))
     elif given.csv == "-":
-        views.write_csv(run, sys.stdout)
+        write_csv(run, sys.stdout)
     elif given.csv is not None:
         with open(views.outside(run, given.csv), "w", encoding="utf-8-sig", newline="") as file:  # Excel needs the BOM
-            views.write_csv(run, file)
+            write_csv(run, file)
     else:
         print(json.dumps(views.summarise(run), indent=2) if given.json else views.describe(run))
     return 0
 
 
 def report(words: list[str]) -> int:
+    from mpirun_kit.farm.report.page import page
     from mpirun_kit.farm.state import history
-    from mpirun_kit.farm.state.report import page
     from mpirun_kit.farm.state.status import outside
 
     parser = options.parser_for("report", "Draw a farm's run, finished or not, as one HTML file that needs no network.")
@@ -75,4 +92,20 @@ def report(words: list[str]) -> int:
     text = page(run)
     with open(outside(run, given.output), "w", encoding="utf-8", errors="backslashreplace") as file:
         file.write(text)
+    return 0
+
+
+def forget(words: list[str]) -> int:
+    from mpirun_kit.farm.state.forget import forget as forget_tasks
+
+    parser = options.parser_for("forget", "Make the next run repeat these tasks, and all that came after them.")
+    parser.add_argument("state", metavar="DIR", help="the farm's state folder")
+    parser.add_argument(
+        "names", nargs="+", metavar="NAME", help="a line (N or FILE:N), a task's name, or a function or program"
+    )
+    given = parser.parse_args(words)
+    rows = forget_tasks(given.state, given.names)
+    print(
+        f"The next run repeats {counted(len(rows), 'task')}: {brief(', '.join(row.short_name for row in rows[:100]))}"
+    )
     return 0

@@ -17,6 +17,7 @@ _COMMANDS = {
     "info": ("info", "show the site, allocation and launchers that were detected"),
     "farm": ("farming", "run the lines of command files across the allocation"),
     "status": ("farming", "show what a state folder's farm has done"),
+    "forget": ("farming", "make a farm's next run repeat some tasks"),
     "report": ("farming", "draw a farm's run as one HTML file"),
 }
 _USAGE = "usage: mpirun-kit COMMAND [OPTION...]   (mpirun-kit COMMAND --help shows the options)\n\n" + "\n".join(

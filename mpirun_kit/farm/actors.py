@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from mpirun_kit.farm.context import current
+from mpirun_kit.farm.context import current, this_worker
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
-    from mpirun_kit.farm.post import Post
+    from mpirun_kit.farm.ipc.mail import Post
 
 
 class Actor:
@@ -38,7 +38,7 @@ class Actor:
 
     def stop(self) -> None:
         """Stop once the messages already in the mailbox are handled."""
-        current()._post().stop(current().name)
+        this_worker().post().stop(current().name)
 
 
 class ActorRef:
@@ -48,7 +48,7 @@ class ActorRef:
         self.name, self._own_post = name, post
 
     def _end(self) -> tuple[Post, str]:
-        return (self._own_post, "caller") if self._own_post else (current()._post(), current().name)
+        return (self._own_post, "caller") if self._own_post else (this_worker().post(), current().name)
 
     def send(self, message: Any) -> None:
         """Send a message. It waits while the mailbox is full."""

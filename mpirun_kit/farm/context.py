@@ -2,49 +2,57 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from mpirun_kit.errors import FarmError, InvalidRunArgument
-from mpirun_kit.farm import packing, requests
-from mpirun_kit.farm.protocol import Fault
+from mpirun_kit.farm import packing
+from mpirun_kit.farm.describe import requests
+from mpirun_kit.farm.describe.family import REFUSED, Entry, Family
+from mpirun_kit.farm.messages import Fault, Options
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
-    from mpirun_kit.farm.post import Post
+    from mpirun_kit.farm.ipc.mail import Post
 
-_current: list[Current] = []
+_DEFAULTS = Options()
 
 
 class Child(packing.Handle):
     """A task that this one added. Give it to a later one as an argument or in ``after=``, or return it."""
 
-    def __init__(self, family: list[tuple[Any, ...]], follows: bool) -> None:
-        self._family, self._number, self._follows = family, len(family), follows
+    def __init__(self, siblings: list[Entry]) -> None:
+        self.siblings, self.number = siblings, len(siblings)
 
 
-class Current:
-    """``shared`` is the farm's shared data, ``local`` what ``setup`` returned here, and ``name`` the task's name."""
+class Worker:
+    """What the worker process lends to ``current()``. ``entries`` is None while no tasks may be added."""
 
-    def __init__(self, sizes: list[tuple[int, int]], log: Callable[[str], None], post: Callable[[], Post]) -> None:
-        self.shared: Any = None
-        self.local: Any = None
-        self.name = ""
-        self._sizes, self._log, self._post = sizes, log, post
-        self._family: list[tuple[Any, ...]] | None = None
+    def __init__(self, sizes: requests.Sizes, log: Callable[[str], None], post: Callable[[], Post]) -> None:
+        self.sizes, self.log, self.post = sizes, log, post
+        self.entries: list[Entry] | None = None
+        self.keys: set[str] = set()
+        self.current = Current(self)
 
-    def log(self, text: object) -> None:
-        """Write a line to the caller's standard error and to the journal."""
-        self._log(str(text))
+    def begin(self, name: str) -> None:
+        self.current.name, self.entries = name, []
+        self.keys.clear()
 
-    def send(self, actor: str, message: Any) -> None:
-        """Send a message to an actor. It waits while the actor's mailbox is full."""
-        self._post().send(actor, message, self.name)
+    def end(self, value: Any) -> Family:
+        entries, self.entries = self.entries or [], None
+        return Family(value.number if isinstance(value, Child) and value.siblings is entries else None, entries)
 
-    def ask(self, actor: str, message: Any) -> Future[Any]:
-        """Send a message, and return a Future of what the actor's ``handle`` returns."""
-        return self._post().ask(actor, message, self.name)
+
+class Children:
+    """Adds tasks from inside a task, with some settings."""
+
+    def __init__(self, worker: Worker, settings: Mapping[str, Any]) -> None:
+        self._worker, self._settings = worker, settings
+
+    def options(self, **settings: Any) -> Children:
+        """A view whose ``add_child`` and ``add_follow_on`` use these settings: those of ``Farm.options``."""
+        return Children(self._worker, {**self._settings, **requests.checked_settings(settings)})
 
     def add_child(self, work: Any, /, *args: Any, **options: Any) -> Child:
         """Add a task that starts once this one has succeeded. It takes the options of ``Farm.add``."""
@@ -54,31 +62,78 @@ class Current:
         """Add a task that starts after all this one's children, and everything that they added."""
         return self._add(work, args, options, follows=True)
 
-    def _add(self, work: Any, args: tuple[Any, ...], options: dict[str, Any], follows: bool) -> Child:
-        if (family := self._family) is None:
+    def _add(self, work: Any, args: tuple[Any, ...], keywords: dict[str, Any], follows: bool) -> Child:
+        worker = self._worker
+        if (entries := worker.entries) is None:
             raise FarmError("Only a task from add() or submit() can add tasks; map() items, setup and actors cannot.")
-        key = requests.own_key(options.pop("key", None))
-        if key is not None and any(entry[7] == key for entry in family):
+        settings, kwargs = requests.split_keywords(keywords, self._settings)
+        key = requests.own_key(settings.get("key"))
+        if key in worker.keys:
             raise InvalidRunArgument(f"This task has already added one with key={key!r}. Keys must differ.")
-        request = requests.make(work, args, self._sizes, **options)
-        numbers = []
+        request = requests.make(work, args, kwargs, settings, worker.sizes)
+        after = []
         for handle in (*request.inputs, *request.after):
-            if not isinstance(handle, Child) or handle._family is not family:
+            if not isinstance(handle, Child) or handle.siblings is not entries:
                 raise InvalidRunArgument("A new task can depend only on those that the same task added before it.")
-            if handle._follows and not follows:
+            if entries[handle.number].follows and not follows:
                 raise InvalidRunArgument("A child cannot wait for a follow-on, since follow-ons wait for all children.")
-            numbers.append(handle._number)
-        child, refused = Child(family, follows), isinstance(request.payload, Fault)
-        # The journal stores this, so it is made of plain values.
-        payload = tuple(request.payload) if refused else request.payload
-        links = numbers, len(request.inputs), follows
-        kind = "refused" if refused else request.kind
-        family.append((kind, request.name, payload, request.options._asdict(), *links, key))
+            after.append(handle.number)
+        child, refused = Child(entries), isinstance(request.payload, Fault)
+        changed = zip(Options._fields, request.options, _DEFAULTS, strict=True)
+        options = {name: value for name, value, default in changed if value != default}
+        entries.append(
+            Entry(
+                kind=REFUSED if refused else request.kind,
+                name=request.name,
+                payload=tuple(request.payload) if refused else request.payload,
+                options=entries[-1].options if entries and entries[-1].options == options else options,
+                after=after,
+                inputs=len(request.inputs),
+                follows=follows,
+                key=key,
+            )
+        )
+        if key is not None:
+            worker.keys.add(key)
         return child
+
+
+class Current(Children):
+    """``shared`` is the farm's shared data, ``local`` what ``setup`` returned here, and ``name`` the task's name."""
+
+    def __init__(self, worker: Worker) -> None:
+        super().__init__(worker, {})
+        self.shared: Any = None
+        self.local: Any = None
+        self.name = ""
+
+    def log(self, text: object) -> None:
+        """Write a line to the caller's standard error and to the journal."""
+        self._worker.log(str(text))
+
+    def send(self, actor: str, message: Any) -> None:
+        """Send a message to an actor. It waits while the actor's mailbox is full."""
+        self._worker.post().send(actor, message, self.name)
+
+    def ask(self, actor: str, message: Any) -> Future[Any]:
+        """Send a message, and return a Future of what the actor's ``handle`` returns."""
+        return self._worker.post().ask(actor, message, self.name)
+
+
+_workers: list[Worker] = []
+
+
+def enter(worker: Worker) -> None:
+    """Make this process a worker."""
+    _workers.append(worker)
+
+
+def this_worker() -> Worker:
+    if not _workers:
+        raise FarmError("current() works only inside a farm's task or actor. Run the function with Farm.add or map.")
+    return _workers[0]
 
 
 def current() -> Current:
     """The task or actor that is running in this process."""
-    if not _current:
-        raise FarmError("current() works only inside a farm's task or actor. Run the function with Farm.add or map.")
-    return _current[0]
+    return this_worker().current

@@ -8,24 +8,25 @@ import functools
 import os
 import signal
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from mpirun_kit.errors import ActorError, FarmError, FarmStopped, InvalidRunArgument, InvalidValue, choices
-from mpirun_kit.farm import identity, maps, packing, requests
+from mpirun_kit.farm import packing
 from mpirun_kit.farm.actors import ActorRef
-from mpirun_kit.farm.console import Console
-from mpirun_kit.farm.coordinator import Policy
-from mpirun_kit.farm.engine import Engine
-from mpirun_kit.farm.futures import TaskFuture, failure_of
-from mpirun_kit.farm.naming import Call, Naming
-from mpirun_kit.farm.post import Post
-from mpirun_kit.farm.protocol import ACTOR, CALL, CHUNK, Fault, Options
-from mpirun_kit.farm.task import READY, Kind, Task
-from mpirun_kit.farm.territory import survey
+from mpirun_kit.farm.client import log_records
+from mpirun_kit.farm.client.console import Console
+from mpirun_kit.farm.client.futures import Home, failure_of
+from mpirun_kit.farm.client.intake import Intake, View
+from mpirun_kit.farm.client.notifier import Notifier
+from mpirun_kit.farm.core.tasks import Kind, Task
+from mpirun_kit.farm.describe import requests
+from mpirun_kit.farm.ipc.mail import Post
+from mpirun_kit.farm.messages import ACTOR, Options, WorkerSettings
+from mpirun_kit.farm.runtime.engine import Engine, Policy
+from mpirun_kit.farm.runtime.resources import survey
 from mpirun_kit.launch.registry import registry
 from mpirun_kit.process import signals
 from mpirun_kit.units import brief, whole
@@ -34,11 +35,6 @@ if TYPE_CHECKING:
     from mpirun_kit.process.watch import Watch
 
 T = TypeVar("T")
-_SHOWN = ("log", "verdict", "retry", "rerun", "relaunch", "node_lost", "stopped")
-
-
-class ShutDown(FarmError, RuntimeError):
-    """Executors raise RuntimeError for work that comes after ``shutdown``."""
 
 
 class Farm(Executor):
@@ -61,7 +57,7 @@ class Farm(Executor):
         speculate: int = 0,
         site: str | os.PathLike[str] | None = None,
     ) -> None:
-        territory = survey(slots, launcher, site)
+        resources = survey(slots, launcher, site)
         for name, hook in (("setup", setup), ("teardown", teardown)):
             if hook is not None and not callable(hook):
                 raise InvalidValue(f"{name}= takes a function of one argument, not {brief(repr(hook))}.")
@@ -69,29 +65,39 @@ class Farm(Executor):
             packed = packing.pack_argument(shared), packing.pack_argument((setup, teardown))
         except Exception as error:
             raise InvalidValue(f"shared, setup and teardown must be picklable to reach the nodes: {error}") from error
-        self._sizes, self._slots = territory.sizes, sum(territory.slots)
-        salt = None if state is None else identity.digest((shared, setup and identity.function_digest(setup))).hex()
-        self._naming = Naming(salt)
-        policy = Policy(speculate=whole(int(speculate) if speculate in (True, False) else speculate, "speculate", 0))
-        python = [os.path.abspath(entry) for entry in sys.path], *packed, self._sizes
-        self._engine = Engine(territory, state, Console(_SHOWN), policy, python)
-        self._lock = threading.RLock()
-        self._sources: list[maps.Source] = []
+        copies = whole(int(speculate) if speculate in (True, False) else speculate, "speculate", 0)
+        self._sizes, self._resumable = resources.sizes, state is not None
+        self._slots = self._max_workers = resources.slots  # dask reads the second
+        python = WorkerSettings([os.path.abspath(entry) for entry in sys.path], *packed, self._sizes, {})
+        self._notifier = Notifier(Console(("log", "rerun", "stopped"), unit="task"))
+        members = resources.members(requests.samplers())
+        self._engine = engine = Engine(resources, members, state, self._notifier, Policy(speculate=copies), python)
+        self._home = Home(engine, self._notifier.callbacks, set(), {})
+        context = (shared, setup) if self._resumable else None
+        self._intake = Intake(self._home, resources, context, lambda: python.log_levels.update(log_records.levels()))
         self._actors: set[str] = set()
-        self._post: Post | None = None
-        self._shut = False
-        self._environment = requests.Environment()
         self._pid = os.getpid()
         self._signals = contextlib.ExitStack()
-        self._signals.enter_context(
-            signals.handling(functools.partial(_terminated, weakref.ref(self._engine)), *signals.ENDING)
-        )
-        self._engine.load(())
+        handler = functools.partial(_terminated, weakref.ref(engine), self._pid)
+        self._signals.enter_context(signals.handling(handler, *resources.ending_signals))
         atexit.register(self._at_exit)
+
+    @property
+    def slots(self) -> int:
+        """How many CPUs the farm has."""
+        return self._slots
+
+    def options(self, **settings: Any) -> View:
+        """A view of the farm whose ``add``, ``submit`` and ``map`` use these settings.
+
+        It takes those of ``add``, and ``memory=`` to reserve, ``priority=`` (a higher one starts first), and the files
+        that a task reads and makes, ``inputs=`` and ``outputs=``.
+        """
+        return View(self._intake, requests.checked_settings(settings))
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         """Run ``fn(*args, **kwargs)`` on one CPU. All keywords go to ``fn``."""
-        return self._enter(requests.call(fn, args, kwargs, Options(cwd=os.getcwd())), (fn, args, kwargs), None, None)
+        return self._intake.submit(fn, args, kwargs, {})
 
     def add(
         self, work: Any, /, *args: Any, key: object = None, watch: Watch | None = None, **options: Any
@@ -102,51 +108,21 @@ class Farm(Executor):
         have ended. ``cpus=``, ``gpus=``, ``timeout=``, ``retries=`` and ``watch=`` say how it runs. ``key=`` names it,
         and vouches for a stored result although the function's code has changed. Other keywords go to the function.
         """
-        request = requests.make(work, args, self._sizes, watch=watch, **options)
-        kwargs = {name: value for name, value in options.items() if name not in requests.KEYWORDS}
-        return self._enter(request, (work, args, kwargs), requests.own_key(key), watch)
+        return self._intake.add(
+            work, args, options, {} if key is None and watch is None else {"key": key, "watch": watch}
+        )
 
-    def _enter(self, request: requests.Request, call: Call, key: str | None, watch: Watch | None) -> TaskFuture:
-        engine, payload = self._engine, request.payload
-        before = []
-        for handle in (*request.inputs, *request.after):
-            if not isinstance(handle, TaskFuture) or handle._engine is not engine:
-                raise InvalidRunArgument(
-                    f"{request.name} depends on a task of another farm. Give it that task's result."
-                )
-            before.append(handle._task)
-        kind = engine.launches.kind_of(request.kind, payload, request.options)
-        if watch is not None:
-            kind.watch = watch
-        if request.kind == CALL and not isinstance(payload, Fault):
-            payload = requests.intern(payload[0]), payload[1]
-        digest = self._naming.digest(request, call, before, vouched=key is not None)
-        future = TaskFuture(engine)
-        with self._lock:
-            self._require_open()
-            name = self._naming.key(request.stem or request.name, key)
-            future._task = task = Task(
-                kind, payload, name, name if key or request.kind == CALL else brief(request.name), digest
-            )
-            task.sink = future
-            if request.inputs:
-                task.linked().inputs = before[: len(request.inputs)]
-            engine.post(functools.partial(engine.ledger.add, task, before))
-        if engine.closed:  # it stopped by itself at this very moment
-            future.abandoned(engine.error or ShutDown("The farm has been shut down."))
-        return future
+    def wait_for(
+        self, path: str | os.PathLike[str], timeout: float | str | None = None, until: Future[Any] | None = None
+    ) -> Future[str]:
+        """A task that holds no slot, and whose result is ``path`` once that file exists.
+
+        It fails after ``timeout``, or if the task ``until`` ends without the file.
+        """
+        return self._intake.wait_for(path, timeout, until)
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("a Farm cannot go to its own tasks. Inside one, use current().add_child()")
-
-    def _require_open(self) -> None:
-        self._environment.check()
-        if self._engine.error is not None:
-            raise self._engine.error
-        if self._shut:
-            raise ShutDown(
-                "The farm has been shut down. Add tasks, and read a map with buffersize=, inside its with block."
-            )
 
     def map(
         self,
@@ -159,39 +135,9 @@ class Farm(Executor):
         """Like the built-in ``map``, in order. The work starts now, and finishes even if the results are never read.
 
         Items are batched automatically, so ``chunksize`` has no effect. ``buffersize`` bounds how far the input is
-        read ahead of the results.
+        read ahead of the results. The iterator's ``cancel()`` starts no more items.
         """
-        whole(chunksize, "chunksize")
-        ahead = None if buffersize is None else whole(buffersize, "buffersize")
-        request, engine = requests.call(fn, (), {}, Options(cwd=os.getcwd())), self._engine
-        if request.inputs:
-            raise InvalidRunArgument("map() cannot wait for other tasks. Use add(), or give it their results.")
-        salt = self._naming.salt and identity.digest(
-            (identity.function_digest(fn), self._naming.salt, *self._naming.moved(request))
-        )
-        code = request.payload if isinstance(request.payload, Fault) else request.payload[0]
-
-        def extend(items: list[maps.Item]) -> None:
-            for chunk in mapping.extend(engine.ledger, items, 2 * self._slots):
-                engine.coordinator.push(chunk)
-
-        def submit(items: list[maps.Item]) -> None:
-            with self._lock:
-                self._require_open()
-                engine.post(functools.partial(extend, items))
-
-        with self._lock:
-            self._require_open()
-            key = self._naming.key(f"map({request.name})")
-            mapping = maps.Mapping(Kind(CHUNK, request.options), key, code, salt or None)
-            engine.coordinator.mappings.append(mapping)
-            engine.post(lambda: mapping.open(engine.ledger))
-        source = maps.Source(mapping, iterables, self._slots, submit)
-        results = maps.Results(source, ahead, timeout, self._slots)
-        source.feed(ahead or float("inf"))
-        if not source.exhausted:
-            self._sources.append(source)
-        return results
+        return self._intake.map(fn, iterables, timeout, chunksize, buffersize, {})
 
     def spawn(
         self,
@@ -215,7 +161,7 @@ class Farm(Executor):
             name, actor = name or (None if actor in self._actors else actor), known[actor]
         if not isinstance(actor, type) or not hasattr(actor, "handle"):
             raise InvalidRunArgument(f"spawn() takes a class with a handle(self, message) method, not {actor!r}.")
-        count, size, engine = whole(cpus, "cpus", 0), whole(mailbox, "mailbox"), self._engine
+        count, size = whole(cpus, "cpus", 0), whole(mailbox, "mailbox")
         options = Options(count or min(1, whole(gpus, "gpus", 0)), gpus, count or 1, True, cwd=os.getcwd())
         requests.require_room(actor.__name__, options, self._sizes)
         try:
@@ -224,18 +170,17 @@ class Farm(Executor):
             raise ActorError(
                 f"{actor.__name__} and its arguments must be picklable to reach a node: {error}"
             ) from error
-        with self._lock:
-            self._require_open()
+        with self._intake.lock:
+            self._intake.require_open()
+            post = self._mail()
             address = name or (
                 f"{actor.__name__}#{len(self._actors) + 1}" if actor.__name__ in self._actors else actor.__name__
             )
             if address in self._actors or address == "caller":
                 raise ActorError(f"The name {address!r} is taken. Give each actor its own.")
             self._actors.add(address)
-            task = Task(Kind(ACTOR, options), recipe, address, address)
-            task.state = READY
-            engine.post(functools.partial(engine.coordinator.spawn, task, size))
-            return ActorRef(address, self._mail())
+            self._engine.spawn(Task(Kind(ACTOR, options), recipe, address, address), size)
+            return ActorRef(address, post)
 
     def send(self, actor: str, message: Any) -> None:
         """Send a message to an actor by name."""
@@ -246,61 +191,53 @@ class Farm(Executor):
         return self._mail().ask(actor, message, "caller")
 
     def _mail(self) -> Post:
-        with self._lock:
-            if self._post is None:
-                self._require_open()
-                engine = self._engine
-                self._post = Post(
-                    lambda messages: engine.post(functools.partial(engine.coordinator.from_caller, messages))
-                )
-                engine.caller = self._post
-            return self._post
+        notifier = self._notifier
+        with self._intake.lock:
+            if notifier.post is None:
+                self._intake.require_open()
+                notifier.post = Post(self._engine.mail, notifier.after_output, notifier.callbacks)
+            return notifier.post
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more work, and end once all of it has ended. ``cancel_futures`` cancels what has not started."""
         engine = self._engine
         try:
-            if not self._shut:
-                self._last_work(cancel_futures)
+            self._intake.close(finish_maps=not cancel_futures)
+            if self._notifier.post is not None:
+                self._notifier.post.flush()
             if cancel_futures:
-                engine.post(engine.coordinator.cancel_pending)
+                engine.cancel_pending()
             engine.finish()
             if wait:
-                signals.wait(engine.ended)
+                self._wait()
         except BaseException as error:
             self._stop(error)
             raise
-        if wait:
-            self._release()
-
-    def _last_work(self, cancel: bool) -> None:
-        """An endless input cannot be finished, so a map is read to its end only if it has one or was never used."""
-        with contextlib.suppress(FarmError):
-            for source in () if cancel else self._sources:
-                while not (source.exhausted or source.closed) and (source.finite or not source.consumed):
-                    source.feed(source.read + maps.MAX_CHUNK * self._slots)
-                    source.mapping.wait_until_below(2 * maps.MAX_CHUNK * self._slots)
-        with self._lock:
-            self._shut = True
-        if self._post is not None:
-            self._post.flush()
 
     def _stop(self, cause: BaseException) -> None:
-        self._shut = True
+        self._intake.close(finish_maps=False)
         self._engine.stop(FarmStopped(f"was stopped by {type(cause).__name__}"))
-        signals.wait(self._engine.ended)
-        self._release()
+        self._wait()
 
-    def _release(self) -> None:
+    def _wait(self) -> None:
+        signals.wait(self._engine.closed if self._notifier.on_own_thread else self._engine.ended)
         self._signals.close()
         atexit.unregister(self._at_exit)
 
+    def _failure(self) -> BaseException | None:
+        lost = self._notifier.console.lost
+        return failure_of(
+            self._engine.outcome, self._home, [FarmError(f"The farm {lost}.")] * bool(lost), self._resumable
+        )
+
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if os.getpid() != self._pid:  # a fork of the script, which has no engine
+            return
         if error is not None and not isinstance(error, Exception):  # Ctrl-C, SIGTERM or sys.exit
             self._stop(error)
             return
         self.shutdown()
-        if error is None and (failure := failure_of(self._engine, bool(self._naming.salt))):
+        if error is None and (failure := self._failure()):
             raise failure
 
     def _at_exit(self) -> None:
@@ -308,11 +245,14 @@ class Farm(Executor):
             if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
                 self._stop(KeyboardInterrupt())
             self.shutdown()
-            if failure := failure_of(self._engine, bool(self._naming.salt)):
+            if failure := self._failure():
                 print(f"mpirun_kit: {failure}", file=sys.stderr)
 
 
-def _terminated(reference: weakref.ref[Engine], number: int, frame: object) -> None:
-    if engine := reference():
+def _terminated(reference: weakref.ref[Engine], pid: int, number: int, frame: object) -> None:
+    if os.getpid() != pid:  # a helper that the script forked must end as it would have
+        signal.signal(number, signal.SIG_DFL)
+        os.kill(os.getpid(), number)
+    elif engine := reference():
         engine.stop(FarmStopped(f"was stopped by {signal.Signals(number).name}"))
     raise SystemExit(os.EX_TEMPFAIL)

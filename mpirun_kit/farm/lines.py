@@ -4,29 +4,31 @@ from __future__ import annotations
 
 import os
 import signal
+import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from mpirun_kit.errors import FarmStopped, InvalidValue
-from mpirun_kit.farm import command_files, requests
-from mpirun_kit.farm.command_files import CommandFile
-from mpirun_kit.farm.console import Console
-from mpirun_kit.farm.coordinator import Policy
-from mpirun_kit.farm.engine import Engine
-from mpirun_kit.farm.ledger import evidence
-from mpirun_kit.farm.protocol import SHELL, Options
-from mpirun_kit.farm.state.journal import printable
-from mpirun_kit.farm.task import Kind, Task
-from mpirun_kit.farm.territory import Territory, survey
+from mpirun_kit.errors import FarmStopped, InvalidValue, StateLost
+from mpirun_kit.farm import packing
+from mpirun_kit.farm.client import command_files
+from mpirun_kit.farm.client.console import Console
+from mpirun_kit.farm.client.line_tasks import LineTasks, command_of
+from mpirun_kit.farm.client.logs import Logs
+from mpirun_kit.farm.client.notifier import Notifier
+from mpirun_kit.farm.core.agents import Member
+from mpirun_kit.farm.core.results import evidence
+from mpirun_kit.farm.core.tasks import DONE, Task
+from mpirun_kit.farm.describe import requests
+from mpirun_kit.farm.runtime.engine import Engine, Entry, Outcome, Policy
+from mpirun_kit.farm.runtime.resources import Resources, survey
 from mpirun_kit.process import signals
-from mpirun_kit.units import brief, counted, seconds, shell_status, span, whole
+from mpirun_kit.units import brief, counted, printable, shell_status, span, whole
 
 if TYPE_CHECKING:
     from mpirun_kit.process.watch import Watch
 
-SHOWN = ("verdict", "retry", "relaunch", "node_lost")
 _MAX_LISTED = 50
 FileName = str | os.PathLike[str]
 
@@ -60,6 +62,7 @@ class Summary:
     stopped: str
     seconds: float
     returncode: int
+    notes: tuple[str, ...] = ()  # nodes that took no part, and output that could not be written
 
     @property
     def failed(self) -> int:
@@ -69,6 +72,7 @@ class Summary:
         lines = [f"FAILED {failure}" for failure in self.failures[:_MAX_LISTED]]
         if rest := self.failures[_MAX_LISTED:]:
             lines.append("Also FAILED: " + brief(" ".join(f"{each.file}:{each.line}" for each in rest), 20_000))
+        lines += self.notes
         counts = f"{self.done:,} done" + f" ({self.reused:,} by an earlier run)" * bool(self.reused)
         counts += f", {self.failed:,} failed" + f", {self.pending:,} left" * bool(self.pending)
         total = counted(self.done + self.failed + self.pending, "line")
@@ -90,82 +94,107 @@ def run_files(
     cpus: int | None = None,
     gpus: int = 0,
     watch: Watch | None = None,
+    memory: int | str | None = None,
+    label: bool = False,
+    logs: FileName | None = None,
 ) -> Summary:
     """Run every line of ``files``, as ``mpirun-kit farm`` does. Failures are in the summary, and are not raised.
 
-    ``threads`` and ``cpus`` are for each line, and each defaults to the other.
+    ``threads``, ``cpus`` and ``memory`` are for each line; the first two default to each other. ``label`` marks output
+    with its line's number, and ``logs``, such as ``"logs/{line}.log"``, sends it to files.
     """
-    territory = survey(slots, launcher, site)
+    resources = survey(slots, launcher, site)
     if not files:
         raise InvalidValue("No command file was given. Name one or more, or - for standard input.")
-    size = 1 if cpus is None and threads is None else whole(threads if cpus is None else cpus, "cpus")
-    limit = None if timeout is None else seconds(timeout, "timeout")
-    count, pin = size if threads is None else whole(threads, "threads"), cpus is not None or threads is not None
-    options = Options(size, whole(gpus, "gpus", 0), count, pin, limit, whole(retries, "retries", 0))
-    options = options._replace(watch=requests.watch_settings(watch))
-    requests.require_room("Each line", options, territory.sizes)
-    read = [command_files.read(file) for file in files]
-    console = Console(SHOWN, sum(len(file.commands) for file in read))
-    return run_tasks(territory, tasks_of(read, options, watch), console, state, Policy(signal.SIGTERM * fail_fast))
+    count = None if threads is None else whole(threads, "threads")
+    settings: dict[str, object] = {"cpus": count if cpus is None else cpus, "gpus": gpus, "memory": memory}
+    settings |= {"timeout": timeout, "retries": retries}
+    options = requests.options_from({**settings, "watch": watch}, pin=cpus is not None or threads is not None)
+    options = options._replace(threads=count or options.cpus)
+    requests.require_room("Each line", options, resources.sizes)
+    names = [os.fspath(file) for file in files]
+    whole_files = {name: command_files.read(name) for name in names if not command_files.is_stream(name)}
+    tasks, streamed = LineTasks(options, watch), not set(names) <= whole_files.keys()
+    entries = _in_turn(tasks, names, whole_files) if streamed else tasks.of_files([whole_files[name] for name in names])
+    del whole_files
+    mark = "{file}:{line}: " if len(files) > 1 else "{line}: "
+    console = Console(unit="line", label=mark * label, logs=None if logs is None else Logs(os.fspath(logs), names))
+    policy = Policy(signal.SIGTERM * fail_fast, marks_ends=logs is not None)
+    members = resources.members(requests.samplers() if watch else b"")
+    return run_tasks(resources, members, entries, console, state, policy, streamed)
 
 
-def tasks_of(files: list[CommandFile], options: Options, watch: Watch | None = None) -> Iterator[Task]:
-    """A line is known by its text and by which occurrence of that text it is. This empties ``files``."""
-    seen: dict[str, int] = {}
-    while files:
-        file = files.pop(0)
-        kind = Kind(SHELL, options._replace(shell=file.shell, cwd=os.getcwd()), file=file.name)
-        kind.watch = watch
-        for number, text in zip(file.numbers, file.commands, strict=True):
-            key = text if text.isascii() or (shown := printable(text)) == text else shown + "\nbytes"
-            seen[key] = occurrence = seen.get(key, 0) + 1
-            key = key if occurrence == 1 else f"{key}\n{occurrence}"
-            yield Task(kind, text, key, key, "", number)
+def _in_turn(tasks: LineTasks, names: list[str], read: dict[str, command_files.CommandFile]) -> Iterator[Entry]:
+    for name in names:
+        if name in read:
+            yield from tasks.of_files([read[name]])
+        else:
+            reader = command_files.Reader(name)
+            yield from tasks.of(reader.file, reader)
 
 
 def run_tasks(
-    territory: Territory,
-    tasks: Iterable[Task],
+    resources: Resources,
+    members: list[Member],
+    entries: Iterable[Entry],
     console: Console,
-    state: FileName | None = None,
-    policy: Policy = Policy(),  # noqa: B008
-    node_env: Callable[[int], dict[str, str]] | None = None,
+    state: FileName | None,
+    policy: Policy,
+    streamed: bool = False,
 ) -> Summary:
-    """With ``node_env``, which gives each node's variables, the commands inherit their agent's streams."""
-    began, engine = time.monotonic(), Engine(territory, state, console, policy, node_env=node_env)
+    """``streamed`` entries may be slow to come, and each starts as it does."""
+    began, engine = time.monotonic(), Engine(resources, members, state, Notifier(console), policy)
+    unreadable: list[Exception] = []
+    all_read = threading.Event()
+
+    def read() -> None:
+        try:
+            for entry in entries:
+                engine.add(*entry)
+            all_read.set()
+        except Exception as error:  # the lines before it still finish
+            unreadable.append(error)
+        engine.finish()
 
     def stop(number: int, _: object) -> None:
         engine.stop(FarmStopped(f"was stopped by {signal.Signals(number).name}"))
 
-    with signals.handling(stop, signal.SIGINT, *signals.ENDING):
+    with signals.handling(stop, signal.SIGINT, *resources.ending_signals):
         try:
-            engine.load(tasks)
-            engine.finish()
+            if streamed:
+                threading.Thread(target=read, name="mpirun_kit lines", daemon=True).start()
+            else:
+                all_read.set()
+                engine.add_all(entries)
+                engine.finish()
             signals.wait(engine.ended)
         except BaseException as error:
             engine.stop(FarmStopped(f"was stopped by {type(error).__name__}"))
             signals.wait(engine.ended)
             raise
-        finally:
-            console.close()
-    ledger = engine.ledger
-    if engine.error is not None and not ledger.counts["done"] + ledger.counts["failed"] and not engine.had_agents:  # noqa: SIM102
-        if not isinstance(engine.error, FarmStopped):
-            raise engine.error
-    failures = _failures(ledger.failures)
-    stopped = (
-        str(engine.error or "")
-        if isinstance(engine.error, FarmStopped) or not engine.error
-        else f"stopped: {engine.error}"
+    summary = _summary(engine.outcome, all_read.is_set(), console.lost, time.monotonic() - began)
+    if unreadable:
+        raise InvalidValue(f"{unreadable[0]}" + f" Before it:\n{summary}" * bool(summary.done + summary.failed))
+    return summary
+
+
+def _summary(outcome: Outcome, all_read: bool, lost_output: str, took: float) -> Summary:
+    error, failures, done = outcome.error, _failures(outcome.failures), outcome.counts[DONE]
+    orderly = isinstance(error, FarmStopped) and not isinstance(error, StateLost)
+    if error is not None and not isinstance(error, FarmStopped) and not (done or failures or outcome.had_agents):
+        raise packing.opened(error)
+    unfinished = error is not None and (outcome.pending or not all_read or not orderly) and not outcome.failed_fast
+    notes = [f"{outcome.absent.rstrip('.')}." * bool(outcome.absent), f"The farm {lost_output}." * bool(lost_output)]
+    return Summary(
+        done=done,
+        reused=outcome.counts["reused"],
+        failures=failures,
+        pending=outcome.pending,
+        stopped=("" if error is None else str(error) if orderly else f"stopped: {error}").rstrip("."),
+        seconds=took,
+        returncode=os.EX_TEMPFAIL if unfinished else int(bool(failures or lost_output)),
+        notes=tuple(filter(None, notes)),
     )
-    early = (
-        (ledger.open or not isinstance(engine.error, FarmStopped))
-        and engine.error
-        and not engine.coordinator.failed_fast
-    )
-    status = os.EX_TEMPFAIL if early else int(bool(failures))
-    counts = ledger.counts["done"], ledger.counts["reused"], failures, len(ledger.open)
-    return Summary(*counts, stopped.rstrip("."), time.monotonic() - began, status)
 
 
 def _failures(tasks: Sequence[Task]) -> tuple[Failure, ...]:
@@ -173,7 +202,7 @@ def _failures(tasks: Sequence[Task]) -> tuple[Failure, ...]:
     for task in sorted(tasks, key=lambda task: task.id):
         trouble = task.troubled()
         assert trouble.fault is not None
-        fault, command = trouble.fault, task.key.partition("\n")[0]
+        fault, command = trouble.fault, command_of(task.key)
         status = shell_status(fault.status or 1)
         failures.append(
             Failure(task.kind.file, task.line, command, status, fault.message, trouble.host, evidence(fault))

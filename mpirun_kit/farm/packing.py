@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-import io
 import pickle
+import re
 import sys
 import threading
 import traceback
@@ -14,19 +14,18 @@ from typing import Any
 
 import cloudpickle
 
-from mpirun_kit.errors import CommandTimeout, ExitStatusException, JobHung, TaskFailed, TaskSkipped
-from mpirun_kit.farm.identity import ATOMS, CACHED, global_names, imported
-from mpirun_kit.farm.protocol import Fault
+from mpirun_kit.errors import CommandTimeout, ExitStatusException, Failure, JobHung, TaskFailed, TaskSkipped
+from mpirun_kit.farm.describe.digests import ATOMS, CACHED, Named, global_names, imported
+from mpirun_kit.farm.messages import Fault, Inputs, RemoteTraceback, Unopened
+from mpirun_kit.farm.values import LARGE, Packed, Writer, loads
 from mpirun_kit.units import brief
 
 _local = threading.local()
+_BY_STATUS = {"exit": ExitStatusException, "memory": ExitStatusException, "timeout": CommandTimeout, "hung": JobHung}
 
 
-class Handle:
+class Handle(Named):
     """Stands for a task in the arguments of another."""
-
-    def _identity(self) -> str:
-        raise NotImplementedError
 
     def __reduce__(self) -> tuple[Any, ...]:
         found: dict[int, tuple[int, Handle]] | None = getattr(_local, "found", None)
@@ -54,27 +53,35 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-def _dumps(value: Any, protocol: int = 5, pickler: type[_Pickler] = _Pickler) -> bytes:
-    with io.BytesIO() as file:
-        pickler(file, protocol).dump(value)
-        return file.getvalue()
+def _dumps(value: Any, pickler: type[_Pickler] = _Pickler, borrow: bool = False) -> Packed:
+    file = Writer(borrow)
+    pickler(file, 5).dump(value)
+    return file.result()
 
 
-def plain(values: Sequence[Any]) -> bool:
-    return ATOMS.issuperset(map(type, values))
+_NUMBERS = ATOMS - {str, bytes}
 
 
-def pack_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bytes, bytes, list[Handle]]:
+def small(values: Sequence[Any], limit: int = 256) -> bool:
+    """Whether they are atoms, and none is longer than ``limit``."""
+    kinds = set(map(type, values))
+    if kinds <= _NUMBERS:
+        return True
+    return kinds <= ATOMS and all(type(value) in _NUMBERS or len(value) <= limit for value in values)
+
+
+def pack_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Packed, Packed, list[Handle]]:
     """The function, its arguments, and the handles in either."""
     found = _local.found = {}
     try:
-        dump = pickle.dumps if not kwargs and plain(args) else _dumps
-        return _pack_function(function), dump((args, kwargs), 5), [handle for _, handle in found.values()]
+        code = _pack_function(function)
+        arguments = pickle.dumps((args, kwargs), 5) if not kwargs and small(args) else _dumps((args, kwargs))
+        return code, arguments, [handle for _, handle in found.values()]
     finally:
         _local.found = None
 
 
-def _pack_function(function: Any) -> bytes:
+def _pack_function(function: Any) -> Packed:
     """Pickling is slow, so the pickle of a function that holds nothing mutable is reused until a name is rebound."""
     if type(function) is FunctionType and not (function.__closure__ or function.__dict__ or function.__kwdefaults__):
         scope = function.__globals__
@@ -82,7 +89,7 @@ def _pack_function(function: Any) -> bytes:
         values = (*(function.__defaults__ or ()), *used)
         if all(type(value) in ATOMS or value is function or _by_name(value) for value in values):
             return _fixed_function(function, function.__code__, values, tuple(map(id, values)), len(sys.modules))
-    return _dumps(function, 5)
+    return _dumps(function)
 
 
 def _by_name(value: Any) -> bool:
@@ -97,19 +104,25 @@ def _by_name(value: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=64)
-def _fixed_function(function: FunctionType, *unchanged: object) -> bytes:
-    return _dumps(function, 5)
+def _fixed_function(function: FunctionType, *unchanged: object) -> Packed:
+    return _dumps(function)
 
 
-def set_inputs(inputs: Sequence[tuple[str, bytes | Fault]]) -> None:
+def set_inputs(inputs: Inputs) -> None:
     """Give the handles of the next call their values. A task that did not succeed gives its exception."""
-    _local.inputs = [pickle.loads(v) if isinstance(v, bytes) else exception_for(name, v) for name, v in inputs]
+    _local.inputs = [exception_for(name, each) if isinstance(each, Fault) else loads(each) for name, each in inputs]
 
 
 def main_class(name: str, definition: bytes) -> Any:
     """The script's class of this name. Stored results call this function, so it must never move or change."""
-    found = getattr(sys.modules["__main__"], name, None)
+    found = vars(sys.modules["__main__"]).get(name)
     return found if isinstance(found, type) else pickle.loads(definition)
+
+
+def names_script_class(result: Packed) -> bool:
+    """It may say yes of a result that merely holds those letters."""
+    name = main_class.__name__.encode()
+    return any(re.search(name, piece) for piece in ([result] if isinstance(result, bytes) else result.buffers()))
 
 
 class _ResultPickler(_Pickler):
@@ -121,18 +134,27 @@ class _ResultPickler(_Pickler):
         return super().reducer_override(value)
 
 
-_definition = functools.lru_cache(maxsize=256)(_dumps)
+@functools.lru_cache(maxsize=256)
+def _definition(kind: type) -> bytes:
+    return as_bytes(_dumps(kind))
 
 
-def pack_result(value: Any) -> bytes:
-    if type(value) in ATOMS or (type(value) in (tuple, list) and plain(value)):
+def pack_result(value: Any, borrow: bool = False) -> Packed:
+    kind = type(value)
+    if kind in _NUMBERS or (kind in ATOMS and len(value) < LARGE):
         return pickle.dumps(value, 5)
-    return _dumps(value, 5, _ResultPickler)
+    if (kind is tuple or kind is list) and len(value) <= 256 and small(value):
+        return pickle.dumps(value, 5)
+    return _dumps(value, _ResultPickler, borrow)
 
 
-def pack_argument(value: Any) -> bytes:
+def pack_argument(value: Any) -> Packed:
     """A value on its way to a worker, which has no script to take classes from."""
-    return pickle.dumps(value, 5) if type(value) in ATOMS else _dumps(value, 5)
+    return pickle.dumps(value, 5) if small(value if type(value) is tuple else (value,)) else _dumps(value)
+
+
+def as_bytes(packed: Packed) -> bytes:
+    return packed if isinstance(packed, bytes) else b"".join(packed.buffers())
 
 
 def fault_of(error: BaseException, doing: str = "") -> Fault:
@@ -149,8 +171,11 @@ def fault_of(error: BaseException, doing: str = "") -> Fault:
     return Fault("error", f"{doing}: {message}" if doing else f"raised {message}", None, "", exception, detail)
 
 
-class RemoteTraceback(Exception):
-    """The traceback of an exception in another process."""
+def opened(error: BaseException) -> BaseException:
+    """An error from the coordinator, with the users' exceptions in it unpickled."""
+    if isinstance(error.__cause__, Unopened):
+        error.__cause__ = opened(error.__cause__)
+    return exception_for(*error.args) if isinstance(error, Unopened) else error
 
 
 def exception_for(name: str, fault: Fault, host: str = "") -> BaseException:
@@ -160,12 +185,14 @@ def exception_for(name: str, fault: Fault, host: str = "") -> BaseException:
         return TaskSkipped(message)
     if fault.kind == "error":
         try:
-            error: BaseException = pickle.loads(fault.exception)
-        except Exception:
+            error: BaseException = loads(fault.exception)
+        except BaseException:  # unpickling may even call sys.exit
             error = TaskFailed(message)
         error.__cause__ = RemoteTraceback(f"in {brief(name)}{f' on {host}' if host else ''}\n{fault.detail.rstrip()}")
         return error
     message += f"\nIts processes were:\n{fault.detail}" if fault.detail else ""
     message += f"\nIts output ended:\n{fault.tail}" if fault.tail else ""
-    kinds = {"exit": ExitStatusException, "timeout": CommandTimeout, "hung": JobHung}
-    return kinds[fault.kind](message, fault.status or -15) if fault.kind in kinds else TaskFailed(message)
+    if fault.kind not in _BY_STATUS:
+        return TaskFailed(message)
+    failure = Failure(*fault.culprit) if fault.culprit else Failure(host=host or None, cause=fault.cause or None)
+    return _BY_STATUS[fault.kind](message, fault.status or -15, failure)

@@ -33,3 +33,17 @@ def limit() -> int:
             except (OSError, ValueError):  # the other version's name, or "max"
                 continue
     return min(limits)
+
+
+def kills() -> int:
+    """How many processes the kernel has killed for memory: in this cgroup or, if that is not told, on this machine."""
+    own = (
+        os.path.join(folder, name) for folder in cgroup_folders() for name in ("memory.events", "memory.oom_control")
+    )
+    for path in (*own, "/proc/vmstat"):
+        try:
+            with open(path) as file:
+                return int(dict(line.split() for line in file)["oom_kill"])
+        except (OSError, KeyError):
+            continue
+    return 0

@@ -2,7 +2,7 @@
 
 import json
 import os
-import pty
+import pickle
 import signal
 import socket
 import subprocess
@@ -12,10 +12,13 @@ from pathlib import Path
 import psutil
 import pytest
 from support.machines import assert_nothing_left, install, lines_of, until
+from support.terminals import terminal
 
 from mpirun_kit import InvalidValue, MpirunKitWarning
-from mpirun_kit.farm import command_files, run_files, status, wire
-from mpirun_kit.farm.node import commands
+from mpirun_kit.farm import run_files, status
+from mpirun_kit.farm.client import command_files
+from mpirun_kit.farm.ipc import frames
+from mpirun_kit.farm.node.shells import Shells
 
 
 def write(*lines, name="cmds"):
@@ -65,7 +68,6 @@ def test_the_shapes_of_real_command_files(kit):
     "line",
     [
         "echo a  b",
-        "echo -e x",
         "true",
         "false",
         "pwd",
@@ -94,7 +96,7 @@ def test_skipping_the_shell_changes_nothing(line, capfd):
 
 
 def test_long_lines_and_a_bash_shebang(capfd):
-    assert commands.direct("gzip -d f.gz") == ["gzip", "-d", "f.gz"]
+    assert Shells(os.environ).direct(b"gzip -d f.gz").argv == [b"gzip", b"-d", b"f.gz"]
     assert (
         run_files(write("#!/bin/bash", "echo $# {1..2}", f"X='{'x ' * 100_000}'; echo $# ${{#X}}"), slots=1).returncode
         == 0
@@ -247,7 +249,7 @@ class Bomb:
 
 def test_a_stranger_gets_nothing_unpickled(kit):
     """The stand-in for mpiexec holds the agents back, so that the gate is still open when the strangers come."""
-    note = 'for word; do address=$last; last=$word; done; echo "$address" > address'
+    note = 'for word; do address=$word; done; echo "$address" > address'
     Path("slow").write_text(f'#!/bin/sh\n[ "$1" = --version ] && exit\n{note}\n{WAIT}\nexec "$REAL" "$@"\n')
     Path("slow").chmod(0o755)
     mpich = install("mpich")
@@ -255,13 +257,13 @@ def test_a_stranger_gets_nothing_unpickled(kit):
     words = ("farm", write("touch ran"), "--launcher", "hydra", "--site", "site.yaml")
     with mpich.start(mpich.tool("mpirun-kit"), *words, env={"REAL": mpich.tool("mpiexec")}) as farm:
         [address] = until(lambda: lines_of("address"))
-        payload = wire.encode([Bomb()])
+        payload = pickle.dumps([Bomb()])
         with socket.socket(socket.AF_UNIX) as rude, socket.socket(socket.AF_UNIX) as mute:
             mute.connect(address)
             rude.connect(address)
             rude.settimeout(60)
             assert len(rude.recv(32)) == 32
-            rude.sendall(((wire.HEADER.pack(0, len(payload)) + payload) * 2)[:64])
+            rude.sendall(((frames.HEADER.pack(0, len(payload)) + payload) * 2)[:64])
             assert rude.recv(32) == b""
             Path("go").touch()
             assert farm.wait(60) == 0
@@ -269,18 +271,13 @@ def test_a_stranger_gets_nothing_unpickled(kit):
 
 
 def test_a_terminal_gets_a_progress_bar(kit):
-    ours, theirs = pty.openpty()
-    subprocess.run(["stty", "cols", "100", "rows", "30"], stdin=theirs, check=True)
-    with kit.start(kit.tool("mpirun-kit"), "farm", write("true", WAIT), stderr=theirs) as farm:
-        seen = b""
-        while b"1/2" not in seen:
-            seen += os.read(ours, 1000)
+    with terminal() as screen, kit.start(kit.tool("mpirun-kit"), "farm", write("true", WAIT), stderr=screen.fd) as farm:
+        screen.wait_for(b"1/2")
         Path("go").touch()
         assert farm.wait(60) == 0
-    os.close(ours)
-    os.close(theirs)
 
 
+@pytest.mark.filterwarnings("ignore:.*left in the background")
 def test_a_daemon_is_not_waited_for_nor_killed():
     assert run_files(write("sleep 300 & echo $! > daemon")).returncode == 0
     psutil.Process(int(lines_of("daemon")[0])).kill()

@@ -28,7 +28,7 @@ def test_a_journal_cut_at_any_byte_opens_with_what_was_whole():
         assert status("state")["done"] == done
         journal = Journal("state")
         journal.close()
-        assert len(journal.stored) == done
+        assert len(journal.past.finished) == done
         assert status("state")["outcome"] == "died"
 
 
@@ -43,7 +43,7 @@ def test_a_cut_journal_resumes():
     ("old", "new", "message"),
     [
         (b'"type":"add"', b'"type:"add"', "line 3 is damaged"),
-        (b'"version":1', b'"version":2', "version 2"),
+        (b'"version":2', b'"version":3', "version 3"),
         (b"journal", b"diary", "not a farm's"),
     ],
 )

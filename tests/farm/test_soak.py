@@ -5,42 +5,71 @@ import contextlib
 import json
 import os
 import random
+import signal
 import statistics
 import time
+from pathlib import Path
 
 import psutil
 import pytest
-from support.machines import SUPPORT, assert_nothing_left, lines_of, processes_here
+from support.farms import agents, notes
+from support.machines import SUPPORT, assert_nothing_left, lines_of, processes_here, until
 
 from mpirun_kit.farm import status
 
 SECONDS = float(os.environ.get("MPIRUN_KIT_TEST_SOAK", 0))
 
 
-def kill_one(chance):
-    """An agent, or a command or rank. Return which it was."""
-    kind, sign = chance.choice([("agent", "node.relay"), ("task", ">> ran"), ("task", ">> ran")])
+SILENCE = 6
+
+
+def harm_one(chance):
+    """Kill an agent, or a command or rank. Or stall a node's processes for a while. Return which it was."""
+    kind = chance.choice(["agent", "task", "task", "stall"])
+    sign = ">> ran" if kind == "task" else "node.relay"
     with contextlib.suppress(psutil.Error, IndexError):
-        chance.choice([p for p in processes_here() if p.words[1:2] == ["-c"] and p.words[2].count(sign) == 1]).kill()
+        victim = chance.choice([p for p in processes_here() if p.words[1:2] == ["-c"] and p.words[2].count(sign) == 1])
+        if kind == "stall":
+            stall([victim, *victim.children(recursive=True)], chance.choice([1, 1, 1, SILENCE / 2]))
+        else:
+            victim.kill()
         return kind
     return "nothing"
+
+
+def stall(processes, seconds):
+    for number, pause in ((signal.SIGSTOP, seconds), (signal.SIGCONT, 0)):
+        for process in processes:
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(number)
+        time.sleep(pause)
+
+
+def stall_a_node_until_it_is_dropped():
+    [agent] = until(lambda: agents("n3"))
+    stall([agent, *agent.children(recursive=True)], 2 * SILENCE)
 
 
 @pytest.mark.skipif(not SECONDS, reason="it runs on demand, with MPIRUN_KIT_TEST_SOAK=600")
 @pytest.mark.timeout(SECONDS + 300)
 def test_mixed_work_with_random_kills(any_mpi, lab):
     chance, kills, end = random.Random(1), collections.Counter(), time.monotonic() + SECONDS
+    env, dropped = {"MPIRUN_KIT_SILENCE": SILENCE}, False
     with (
         open("rounds", "w") as out,
-        any_mpi.start(any_mpi.python, SUPPORT / "soak.py", SECONDS, via=lab.salloc(), stdout=out) as farm,
+        any_mpi.start(any_mpi.python, SUPPORT / "soak.py", SECONDS, via=lab.salloc(), stdout=out, env=env) as farm,
     ):
         while time.monotonic() < end and farm.poll() is None:
             time.sleep(chance.uniform(1, 9))
-            kills[kill_one(chance)] += 1
+            kills[harm_one(chance)] += 1
+            if not dropped and time.monotonic() > end - SECONDS / 4:
+                stall_a_node_until_it_is_dropped()
+                dropped = True
         assert farm.wait(200) == 0
     assert_nothing_left()
     rounds, counts = [json.loads(line) for line in lines_of("rounds")], status("state")
-    assert kills["agent"] and kills["task"]
+    assert kills["agent"] and kills["task"] and kills["stall"] and notes("node_lost")
+    assert {path.read_text() for path in Path("products").iterdir()} == {"begun\nended\n"}
     assert len(set(lines_of("ran"))) == 22 * len(rounds)
     assert (counts["done"], counts["failed"], counts["pending"]) == (295 * len(rounds), 0, 0)
     assert not [name for name in os.listdir() if name.startswith(".mpirun_kit")]

@@ -26,7 +26,8 @@ def count(depth):
 
 def one_round(farm, number):
     note = 'sleep 0.2; echo "$0" >> ran'
-    commands = [farm.add(exe("sh")["-c", note, f"command-{number}-{n}"], retries=5) for n in range(20)]
+    make = f"echo begun > products/$0; {note}; echo ended >> products/$0"
+    commands = [farm.add(exe("sh")["-c", make, f"command-{number}-{n}"], retries=5) for n in range(20)]
     jobs = [farm.add(mpi("sh")["-c", note, f"job-{number}-{ranks}"] * ranks, retries=5) for ranks in (2, 4)]
     calls = [farm.add(square, n, retries=5, after=[commands[n]]) for n in range(20)]
     tree = farm.add(count, 3, retries=5)
@@ -38,6 +39,7 @@ def one_round(farm, number):
 
 def main(seconds):
     me, end, number = psutil.Process(), time.monotonic() + float(seconds), 0
+    os.mkdir("products")
     with Farm("state", slots=6) as farm:
         while time.monotonic() < end:
             one_round(farm, number)

@@ -1,218 +1,172 @@
-"""One attempt at a task on this node: its output, its limits, and how it is stopped."""
+"""One attempt at a task on this node: its CPUs and variables, its limits, and how it is stopped."""
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import os
 import pickle
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from mpirun_kit.farm.protocol import Fault, Options
+from mpirun_kit.farm.ipc.loop import Loop, Timer
+from mpirun_kit.farm.messages import Fault, Options, Settings
+from mpirun_kit.farm.node import children, environment
+from mpirun_kit.farm.node.outbox import Outbox
+from mpirun_kit.farm.node.slots import Slots
 from mpirun_kit.process import tree
 from mpirun_kit.units import ending, span
 
 if TYPE_CHECKING:
-    from mpirun_kit.farm.loop import Timer
-    from mpirun_kit.farm.node.agent import Agent
-    from mpirun_kit.process.watcher import Gauge, Watcher
+    from mpirun_kit.process.verdict import Verdict
+    from mpirun_kit.process.watcher import Watcher
 
-TAIL = 2000
-_LONGEST_LINE = 1 << 20
-_RESET = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGTERM)
+INTERRUPTED = Fault("killed", "was interrupted")
+_MARK = tree.MARK.encode()
+_shared_options = functools.lru_cache(maxsize=64)(Options._make)
+_WATCH = Options._fields.index("watch")
+
+
+class Node:
+    """What every job on this node needs."""
+
+    def __init__(self, loop: Loop, outbox: Outbox, settings: Settings) -> None:
+        self.loop, self.outbox, self.settings = loop, outbox, settings
+        self.slots = Slots(settings)
+        self.children = children.Children(loop, settings.token)
+        self.null = os.open(os.devnull, os.O_RDONLY)
+        self.environ = environment.for_tasks(os.environ, settings)
+        self.variables = environment.encoded(self.environ.items())
+        self.pinned_variables = environment.encoded(settings.pinned_env)
+        self.pin_all = environment.binds_threads(self.environ)  # the user's own wish, which only pinning can honour
+        self.pipes: set[int] = set()  # that children write their output to
+
+    def close(self) -> None:
+        self.children.close()
+        for descriptor in (*self.pipes, self.null):
+            os.close(descriptor)
 
 
 class Job:
-    __slots__ = (
-        "announced",
-        "attempt",
-        "cpus",
-        "cut",
-        "devices",
-        "gpus",
-        "kind",
-        "options",
-        "payload",
-        "pid",
-        "pinned",
-        "start",
-        "tail",
-        "timer",
-        "token",
-        "watcher",
-    )
+    cpus: Sequence[int] = ()
+    gpus: Sequence[int] = ()
+    devices = ""  # its GPUs, as their variable names them
+    pinned = announced = False
+    start = 0.0
+    pid = 0
+    token = ""  # by which its descendants can be found
+    tail = b""  # the end of its output
+    cut: Fault | None = None  # why it is being stopped
+    watcher: Watcher | None = None
+    _timer: Timer | None = None
+    _at_once = False
 
-    def __init__(self, attempt: int, kind: str, payload: Any, options: tuple[Any, ...]) -> None:
-        self.attempt, self.kind, self.payload, self.options = attempt, kind, payload, Options._make(options)
-        self.cpus: list[int] = []
-        self.gpus: list[int] = []
-        self.start, self.pid, self.tail, self.token = 0.0, 0, b"", ""
-        self.announced = self.pinned = False
-        self.devices = ""  # its GPUs, as their variable names them
-        self.cut: Fault | None = None  # why it is being stopped
-        self.timer: Timer | None = None
-        self.watcher: Watcher | None = None
+    def __init__(self, node: Node, attempt: int, kind: str, payload: Any, options: tuple[Any, ...], line: int) -> None:
+        self.node, self.attempt, self.kind, self.payload, self.line = node, attempt, kind, payload, line
+        self.options = Options._make(options) if options[_WATCH] else _shared_options(options)
 
-    def arm(self, agent: Agent) -> None:
+    def variables(self) -> dict[bytes, bytes]:
+        node, self.token = self.node, f"{self.node.settings.token}{self.attempt}."
+        env = node.variables.copy()
+        env[_MARK] += b" " + self.token.encode()
+        if self.options.threads:
+            env[b"OMP_NUM_THREADS"] = b"%d" % self.options.threads
+        if self.line:
+            env[b"MPIRUN_KIT_LINE"] = b"%d" % self.line
+            env[b"MPIRUN_KIT_SLOT"] = b"%d" % node.settings.slots[self.cpus[0]]
+        if self.gpus:
+            env[node.settings.gpu_variable.encode()] = self.devices.encode()
+        if self.pinned:
+            env.update(node.pinned_variables)
+        return env
+
+    @property
+    def mask(self) -> list[int] | None:
+        """Its own CPUs if it is pinned, else those that tasks share. None where nothing can be pinned."""
+        return self.node.slots.mask(self.cpus) if self.pinned else self.node.slots.shared
+
+    def spawn(self, path: str | bytes, argv: Sequence[Any], env: dict[bytes, bytes], streams: Sequence[int]) -> int:
+        """A child inherits the CPUs of the thread that starts it."""
+        mask, allowed = self.mask, self.node.slots.allowed
+        if mask is None or mask is allowed:
+            return children.spawn(path, argv, env, streams)
+        os.sched_setaffinity(0, mask)
+        try:
+            return children.spawn(path, argv, env, streams)
+        finally:
+            os.sched_setaffinity(0, allowed)
+
+    def arm(self) -> None:
         """Start the clock and the watch, now that the task's own code is about to run."""
         options = self.options
         if options.timeout is not None:
             fault = Fault("timeout", f"was stopped at its timeout of {span(options.timeout)}")
-            self.timer = agent.loop.later(options.timeout, lambda: self.stop(agent, fault))
+            self._timer = self.node.loop.later(options.timeout, lambda: self.stop(fault))
         if options.watch is not None:
-            self._watch(agent, options.watch)
+            self._watch(options.watch)
 
-    def _watch(self, agent: Agent, settings: dict[str, Any]) -> None:
-        from mpirun_kit.process.reporter import Reports
+    def _watch(self, settings: dict[str, Any]) -> None:
         from mpirun_kit.process.usage import Meter
         from mpirun_kit.process.watch import Watch
         from mpirun_kit.process.watcher import Watcher
 
-        def hear(verdict: str, reason: str, evidence: str | None) -> None:
+        def hear(verdict: Verdict, reason: str, evidence: str | None) -> None:
             if self.watcher is not None:
-                agent.tell(("verdict", self.attempt, verdict, reason))
+                node.outbox.tell(("verdict", self.attempt, verdict, reason))
                 if evidence is not None:
-                    self.stop(agent, Fault("hung", f"was {verdict} and was stopped: {reason}", detail=evidence))
+                    self.stop(Fault("hung", f"was {verdict} and was stopped: {reason}", detail=evidence))
 
-        watch, samplers = Watch(**settings), pickle.loads(agent.settings.samplers)
-        gauge: Gauge = Meter(self.token, lambda: [self.pid], samplers)
-        if self.options.reports:
-            gauge = Reports(*self.options.reports)
-        self.watcher = Watcher(
-            watch, [gauge], lambda *heard: agent.loop.post(lambda: hear(*heard)), self.options.cwd or "."
-        )
+        node, folder = self.node, self.options.cwd or "."
+        meter = Meter(self.token, lambda: [self.pid], pickle.loads(node.settings.samplers))
+        self.watcher = Watcher(Watch(**settings), [meter], lambda *heard: node.loop.post(lambda: hear(*heard)), folder)
         self.watcher.start()
 
     def disarm(self) -> None:
-        if self.timer is not None:
-            self.timer.cancel()
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
         if self.watcher is not None:
             self.watcher.finish()
-        self.timer = self.watcher = None
+            self.watcher = None
 
-    def stop(self, agent: Agent, why: Fault, first: signal.Signals = signal.SIGTERM) -> None:
-        """Signal the process group, and kill it after the grace."""
-        if self.cut is None and self.pid:
-            self.cut = why
+    def stop(self, why: Fault, first: int = signal.SIGTERM) -> None:
+        """Signal the process group, and kill it after the grace. After SIGKILL, nothing of it runs again."""
+        if self.pid and (self.cut is None or first == signal.SIGKILL):
+            self.cut, self._at_once = self.cut or why, first == signal.SIGKILL
             self.disarm()
-            signal_group(self.pid, first)
-            signal_group(self.pid, signal.SIGCONT)
-            self.timer = agent.loop.later(tree.GRACE, lambda: self._escalate(agent, first))
+            self._signal(first)
+            children.signal_group(self.pid, signal.SIGCONT)
 
-    def _escalate(self, agent: Agent, sent: signal.Signals) -> None:
-        following = signal.SIGTERM if sent == signal.SIGINT else signal.SIGKILL
-        signal_group(self.pid, following)
-        self.timer = (
-            agent.loop.later(tree.GRACE, lambda: self._escalate(agent, following)) if sent == signal.SIGINT else None
-        )
+    def _signal(self, number: int) -> None:
+        children.signal_group(self.pid, number)
+        following = signal.SIGTERM if number == signal.SIGINT else signal.SIGKILL
+        last = number == signal.SIGKILL
+        self._timer = None if last else self.node.loop.later(tree.GRACE, lambda: self._signal(following))
 
-    def after_stop(self, agent: Agent, then: Callable[[], object]) -> None:
+    def after_stop(self, then: Callable[[], object]) -> None:
         """Its leader has ended. If it was being stopped, call back only once the rest has gone too."""
         if self.cut is None:
             then()
-        elif self.timer is not None and _group_lives(self.pid):
-            agent.loop.later(0.05, lambda: self.after_stop(agent, then))
+        elif self._timer is not None and children.group_lives(self.pid):
+            self.node.loop.later(0.05, lambda: self.after_stop(then))
         else:
-            agent.sweep(self.token, then)
+            self.node.children.sweep(self.token, then, grace=0 if self._at_once else 1)
 
-    def fault(self, status: int, kind: str = "exit") -> Fault | None:
+    def fault(self, status: int, crashed: bool = False) -> Fault | None:
         """Why it failed, given its process's status, or None if it did not."""
-        fault = self.cut or (Fault(kind, ending(status)) if status or kind != "exit" else None)
-        return fault and self.with_tail(fault._replace(status=status))
+        if self.cut is not None:
+            fault = self.cut
+        elif not status and not crashed:
+            return None
+        elif self.node.children.killed_for_memory(status):
+            fault = Fault("memory", "ran out of memory, and was killed")
+        else:
+            fault = Fault("crash" if crashed else "exit", ending(status))
+        return self.with_tail(fault._replace(status=status))
 
     def with_tail(self, fault: Fault) -> Fault:
-        return fault._replace(tail="\n".join(self.tail.decode(errors="replace").splitlines()[-10:]))
+        return fault._replace(tail=last_lines(self.tail))
 
 
-def signal_group(pid: int, number: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(pid, number)
-
-
-def _group_lives(group: int) -> bool:
-    """Whether the group has a member that is not a zombie."""
-    import psutil
-
-    for pid in psutil.pids():
-        with contextlib.suppress(OSError, psutil.Error):
-            if os.getpgid(pid) == group and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
-                return True
-    return False
-
-
-def spawn(argv: list[str], env: dict[bytes, bytes], actions: list[tuple[Any, ...]]) -> int:
-    """Start a process in a group of its own."""
-    return os.posix_spawnp(argv[0], argv, env, file_actions=actions, setpgroup=0, setsigdef=_RESET)
-
-
-class Output:
-    """A pipe from a child, relayed in whole lines as the output of whichever job ``owner`` now is."""
-
-    __slots__ = ("_agent", "_partial", "_stream", "owner", "sink", "source")
-
-    def __init__(self, agent: Agent, stream: int, owner: Job | None) -> None:
-        self._agent, self._stream, self.owner, self._partial = agent, stream, owner, b""
-        self.source, self.sink = os.pipe()
-        os.set_blocking(self.source, False)
-
-    def listen(self) -> None:
-        """The child has its end."""
-        os.close(self.sink)
-        self._agent.loop.watch(self.source, self._ready)
-        self._agent.outputs.add(self)
-
-    def _ready(self) -> None:
-        if self._agent.congested():  # the child then waits on its full pipe
-            self._agent.loop.forget(self.source)
-            self._agent.loop.later(0.01, self._resume)
-        else:
-            self._read()
-
-    def _resume(self) -> None:
-        if self.source >= 0:
-            self._agent.loop.watch(self.source, self._ready)
-
-    def _read(self) -> None:
-        try:
-            data = os.read(self.source, 1 << 16)
-        except BlockingIOError:
-            return
-        if not data:
-            self.close()
-            return
-        if (job := self.owner) is not None:
-            job.tail = (job.tail + data[-TAIL:])[-TAIL:]
-            if job.watcher is not None:
-                job.watcher.progressed()
-        data = self._partial + data
-        end = data.rfind(b"\n") + 1 or (len(data) if len(data) > _LONGEST_LINE else 0)
-        self._partial = data[end:]
-        self._relay(data[:end])
-
-    def _relay(self, data: bytes) -> None:
-        if data:
-            self._agent.tell(("output", self.owner.attempt if self.owner else 0, self._stream, data), len(data))
-
-    def drain(self) -> None:
-        """Take what the job has written. A daemon that it left may keep the pipe open."""
-        for _ in range(2):  # a pipe holds one read's worth, and the second sees its end
-            before = self._agent.told, len(self._partial)
-            if self.source >= 0:
-                self._read()
-            if before == (self._agent.told, len(self._partial)):
-                break
-        self._end_line()
-
-    def _end_line(self) -> None:
-        if self._partial:
-            partial, self._partial = self._partial, b""
-            self._relay(partial + b"\n")
-
-    def close(self) -> None:
-        if self.source >= 0:
-            self._end_line()
-            self._agent.loop.forget(self.source)
-            self._agent.outputs.discard(self)
-            os.close(self.source)
-            self.source = -1
+def last_lines(output: bytes) -> str:
+    return "\n".join(output.decode(errors="replace").splitlines()[-10:])

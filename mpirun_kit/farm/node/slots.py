@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import heapq
+from collections.abc import Sequence
 
+from mpirun_kit.farm.messages import Settings
 from mpirun_kit.process import cpus
 
 
 class Slots:
-    """``count`` CPU slots. They can be pinned to only if this process has the ``capacity`` CPUs that were counted."""
+    """A slot is a position in the settings' list. None can be pinned to unless this process has the node's CPUs."""
 
-    def __init__(self, count: int, gpus: int, capacity: int) -> None:
+    def __init__(self, settings: Settings) -> None:
         self.allowed = cpus.allowed()
-        self.free_cpus, self.free_gpus = list(range(count)), list(range(gpus))  # heaps
-        machine = cpus.domains(self.allowed) if len(self.allowed) >= capacity else []
-        self._table = cpus.slots(count, machine) if machine else None
+        self.free_cpus, self.free_gpus = list(range(len(settings.slots))), list(range(len(settings.gpus)))  # heaps
+        machine = cpus.domains(self.allowed) if settings.pinnable and len(self.allowed) >= settings.divisions else []
+        whole = cpus.slots(settings.divisions, machine) if machine else None
+        self._table = whole and [whole[slot] for slot in settings.slots]
+        self.shared = self.allowed if self._table else None  # the CPUs of tasks that are not pinned
         homes = {cpu: (domain, core[0]) for domain, cores in enumerate(machine) for core in cores for cpu in core}
         self._domain = [homes[slot[0]][0] for slot in self._table or ()]
         self._core = [homes[slot[0]][1] for slot in self._table or ()]
@@ -25,7 +29,12 @@ class Slots:
     def pinnable(self) -> bool:
         return self._table is not None
 
-    def mask(self, slots: list[int]) -> list[int]:
+    def confine(self) -> None:
+        """Keep unpinned tasks to the farm's own CPUs."""
+        if self._table:
+            self.shared = self.mask(range(len(self._table)))
+
+    def mask(self, slots: Sequence[int]) -> list[int]:
         assert self._table is not None
         return [cpu for slot in slots for cpu in self._table[slot]]
 
@@ -54,7 +63,7 @@ class Slots:
         chosen = set(whole)
         return [*whole, *(slot for slot in slots if slot not in chosen)][:count]
 
-    def give_back(self, cpu_slots: list[int], gpu_slots: list[int]) -> None:
+    def give_back(self, cpu_slots: Sequence[int], gpu_slots: Sequence[int]) -> None:
         for slot in cpu_slots:
             heapq.heappush(self.free_cpus, slot)
         for slot in gpu_slots:

@@ -2,28 +2,51 @@
 
 from __future__ import annotations
 
+import os
+import re
 from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec import Struct
 
 from mpirun_kit.errors import InvalidValue
+from mpirun_kit.expr.secrets import without_values
 from mpirun_kit.farm.state import owner, records
 from mpirun_kit.farm.state.records import Add, End, Items, Note, Start
+from mpirun_kit.units import brief
+
+_PROGRAM = re.compile(r"(?:exe|mpi)\('?([^'(),]+)[')]")
+_FIRST_WORD = re.compile(r"(?:\w+=\S*\s+)*([^\s;&|<>]*)")
+_UNDECIDED = ("retry", "interrupted", "stale")
 
 
-class Row:
+class ItemCounts(Struct, gc=False):
+    all: int = 0
+    done: int = 0
+    failed: int = 0
+    reused: int = 0
+    cancelled: int = 0
+
+    @property
+    def pending(self) -> int:
+        return self.all - self.done - self.failed - self.cancelled
+
+
+class Row(Struct, gc=False, eq=False):
     """A task, or a whole map with ``items`` of its own."""
 
-    __slots__ = ("add", "attempts", "items", "output", "reused", "state", "verdict")
-
-    def __init__(self, add: Add) -> None:
-        self.add = add
-        self.state, self.reused, self.verdict = "pending", False, ""
-        self.attempts: tuple[End, ...] | list[End] = ()
-        self.output: list[tuple[int, int]] | None = None
-        self.items: dict[str, int] | None = {"all": 0, "done": 0, "failed": 0, "reused": 0} if add.map else None
+    add: Add
+    state: str = "pending"
+    attempts: tuple[End, ...] = ()
+    reused: bool = False
+    verdict: str = ""
+    output: list[tuple[int, int]] | None = None  # where each piece is, and its size
+    items: ItemCounts | None = None
 
     @property
     def name(self) -> str:
-        return self.add.name or (self.add.key.partition("\n")[0] if self.add.line else self.add.key)
+        add = self.add  # format version 1 stored the values of variables in names
+        return without_values(add.name) or (add.key.partition("\n")[0] if add.line else add.key)
 
     @property
     def label(self) -> str:
@@ -31,9 +54,35 @@ class Row:
         return f"{self.add.file}:{self.add.line} {self.name}" if self.add.line else self.name
 
     @property
+    def kind(self) -> str:
+        """Its function or program."""
+        add = self.add
+        if add.line:
+            return os.path.basename(str(_FIRST_WORD.findall(add.key[:300])[0]))
+        name = add.kind or (add.name if add.parent else add.key).rpartition("#")[0] or add.name or add.key
+        programs = _PROGRAM.findall(name)
+        return " | ".join(dict.fromkeys(map(os.path.basename, programs))) if programs else name
+
+    @property
+    def short_name(self) -> str:
+        add = self.add
+        if add.line:
+            return f"{os.path.basename(add.file)}:{add.line} {brief(self.name, 60)}"
+        if add.kind or not _PROGRAM.search(add.name):
+            return self.name
+        return f"{self.kind}#{(add.name if add.parent else add.key).rpartition('#')[2]}"
+
+    @property
     def last(self) -> End | None:
         """The attempt that decided its state."""
         return next((end for end in reversed(self.attempts) if end.state == self.state), None)
+
+    def is_called(self, name: str) -> bool:
+        """By its line's number, FILE:LINE, its key, or its name in ``status`` or the report."""
+        add = self.add
+        if not add.line:
+            return name in (add.key, self.name, self.short_name)
+        return name in (add.key, str(add.line), f"{add.file}:{add.line}", f"{os.path.basename(add.file)}:{add.line}")
 
 
 @dataclass
@@ -49,35 +98,17 @@ class History:
     nodes: list[records.Nodes] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
     batches: list[Items] = field(default_factory=list)
+    maps: list[Row] = field(default_factory=list)
+    forgotten: set[str] = field(default_factory=set)  # keys, since the run
     close: records.Close | None = None
     owner: str | None = None
 
 
 def replay(folder: str, run: int | None = None) -> History:
     """The last run, or the one with this number. A reused task has the attempts and output of the run that did it."""
-    history, runs = History(folder), 0
-    earlier: dict[str, Row] = {}
-    for record in records.Reader(folder):
-        kind = type(record)
-        if kind is records.Run:
-            runs += 1
-            if run is None or runs <= run:
-                earlier.update((row.add.key, row) for row in history.rows.values() if row.state == "done")
-                history = History(folder, record, runs)
-        elif run is not None and runs > run:
-            continue
-        elif kind is Add:
-            history.rows[record.id] = Row(record)
-        elif kind is records.Nodes:
-            history.nodes.append(record)
-        elif kind is records.Close:
-            history.close = record
-        elif kind is Note:
-            history.notes.append(record)
-            if record.kind == "verdict" and record.id in history.rows:
-                history.rows[record.id].verdict = record.message
-        elif (row := history.rows.get(getattr(record, "id", 0))) is not None:
-            _apply(history, row, record, earlier)
+    player = _Player(folder, run)
+    player.play(records.Reader(folder))
+    history, runs = player.history, player.runs
     if run is not None and not 1 <= run <= runs:
         raise InvalidValue(f"There is no run {run} in {folder}: its runs are numbered 1 to {runs}.")
     history.runs = runs
@@ -85,35 +116,99 @@ def replay(folder: str, run: int | None = None) -> History:
     for start in history.running.values():
         if history.owner and history.rows[start.id].state == "pending":
             history.rows[start.id].state = "running"
-    for row in history.rows.values():
-        if (items := row.items) and items["done"] + items["failed"] == items["all"]:
-            row.state = "failed" if items["failed"] else "done"
+    for row in history.maps:
+        if (items := row.items) and not items.pending:
+            row.state = "failed" if items.failed else "cancelled" if items.cancelled else "done"
     return history
 
 
-def _apply(history: History, row: Row, record: records.Record, earlier: dict[str, Row]) -> None:
-    if isinstance(record, End):
-        if (start := history.running.get(place := (record.node, record.slot))) and start.id == record.id:
-            del history.running[place]  # the slot's next task may have started before this end was recorded
-        record.value = record.family = None
-        row.attempts = (*row.attempts, record)
-        if record.state not in ("retry", "interrupted"):
-            row.state = record.state
-    elif isinstance(record, Start):
-        history.running[record.node, record.slot] = record
-    elif isinstance(record, records.Output):
-        row.output = row.output or []
-        row.output.append((record.at, record.size))
-    elif isinstance(record, records.Reuse):
-        row.state, row.reused = "done", True
-        if before := earlier.pop(row.add.key, None):
-            row.attempts, row.output = before.attempts, before.output
-    elif isinstance(record, records.More) and row.items:
-        for name, count in (("all", record.count), ("done", record.reused), ("reused", record.reused)):
-            row.items[name] += count
-    elif isinstance(record, Items) and row.items:
-        history.running.pop((record.node, record.slot), None)
-        record.values = record.digests = b""
-        history.batches.append(record)
-        row.items["failed"] += (failed := record.sizes.count(0))
-        row.items["done"] += len(record.sizes) - failed
+class _Player:
+    def __init__(self, folder: str, wanted: int | None) -> None:
+        self.history, self.runs, self._wanted = History(folder), 0, wanted
+        self._earlier: dict[str, Row] = {}  # finished tasks, by key
+        self._last_run: dict[int, Add] = {}
+
+    def play(self, journal: records.Reader) -> None:
+        """A million tasks make two million records of two kinds, so those are dealt with in the loop."""
+        rows, running = self.history.rows, self.history.running
+        stream = iter(journal)
+        for record in stream:
+            kind = type(record)
+            if kind is Add and not record.map:
+                rows[record.id] = Row(record)
+            elif kind is End:
+                if running and (start := running.get(place := (record.node, record.slot))) and start.id == record.id:
+                    del running[place]  # the slot's next task may have started before this end was recorded
+                if (row := rows.get(record.id)) is not None:
+                    record.value = record.family = None
+                    row.attempts += (record,)
+                    if record.state not in _UNDECIDED:
+                        row.state = record.state
+            elif kind is not records.Run:
+                self._apply(record)
+            elif self.runs == self._wanted:
+                self.runs += 1 + sum(type(later) is records.Run for later in stream)
+            else:
+                self._begin(record)
+                rows, running = self.history.rows, self.history.running
+
+    def _begin(self, run: records.Run) -> None:
+        rows = self.history.rows
+        self._earlier.update((row.add.key, row) for row in rows.values() if row.state == "done")
+        self._last_run = {number: row.add for number, row in rows.items()}
+        self.runs += 1
+        self.history = History(self.history.folder, run, self.runs)
+
+    def _add(self, add: Add) -> None:
+        row = self.history.rows[add.id] = Row(add)
+        if add.map:
+            row.items = ItemCounts()
+            self.history.maps.append(row)
+
+    def _apply(self, record: Any) -> None:
+        history = self.history
+        if isinstance(record, Add):
+            self._add(record)
+        elif isinstance(record, records.Same):
+            for _, add in records.repeated(record, self._last_run):
+                self._add(add)
+        elif isinstance(record, records.Reuse):
+            self._reuse(record)
+        elif isinstance(record, records.Nodes):
+            history.nodes.append(record)
+        elif isinstance(record, records.Close):
+            history.close = record
+        elif isinstance(record, records.Forget):
+            history.forgotten.update(record.keys)
+        elif isinstance(record, Note):
+            history.notes.append(record)
+            if record.kind == "verdict" and record.id in history.rows:
+                history.rows[record.id].verdict = record.message
+        elif (row := history.rows.get(getattr(record, "id", 0))) is not None:
+            self._about(row, record)
+
+    def _reuse(self, record: records.Reuse) -> None:
+        rows = self.history.rows
+        for row in filter(None, map(rows.get, range(record.id, record.id + min(record.count, len(rows))))):
+            row.state, row.reused = "done", True
+            if before := self._earlier.pop(row.add.key, None):
+                row.attempts, row.output = before.attempts, before.output
+
+    def _about(self, row: Row, record: records.Record) -> None:
+        if isinstance(record, Start):
+            self.history.running[record.node, record.slot] = record
+        elif isinstance(record, records.Output):
+            row.output = row.output or []
+            row.output.append((record.at, record.size))
+        elif isinstance(record, records.More) and row.items:
+            row.items.all += record.count
+            row.items.done += record.reused
+            row.items.reused += record.reused
+            row.items.cancelled += record.cancelled
+        elif isinstance(record, Items) and row.items:
+            if (start := self.history.running.get((record.node, record.slot))) and start.id == record.id:
+                del self.history.running[record.node, record.slot]
+            record.values = record.digests = b""
+            self.history.batches.append(record)
+            row.items.failed += (failed := record.sizes.count(0))
+            row.items.done += len(record.sizes) - failed

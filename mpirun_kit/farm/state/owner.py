@@ -86,23 +86,26 @@ class Ownership:
                 who = "a farm that has just started"
         if who:
             raise StateError(f"The state folder {folder} is in use by {who}. Wait for it, stop it, or name another.")
-        os.write(self._descriptor, json.dumps(me).encode())
+        try:
+            os.write(self._descriptor, json.dumps(me).encode())
+        except OSError:  # an empty file would be waited for, as a farm that is starting on another host
+            os.close(self._descriptor)
+            os.unlink(f"{self._stem}{self._number}")
+            raise
         for number in numbers:
             with contextlib.suppress(OSError):
                 os.unlink(f"{self._stem}{number}")
-        self._confirmed = time.monotonic()
 
     def beat(self) -> None:
         os.utime(self._descriptor)
 
-    def confirm(self) -> None:
-        """Raise if the folder was taken over, as it may be while this process is suspended."""
-        if time.monotonic() - self._confirmed > BEAT:
-            if os.path.exists(f"{self._stem}{self._number + 1}") or not os.path.exists(f"{self._stem}{self._number}"):
-                raise StateError(
-                    f"The state folder {os.path.dirname(self._stem)} was removed, or taken over by another farm."
-                )
-            self._confirmed = time.monotonic()
+    def holds(self) -> bool:
+        """False if the folder was removed or taken over, as it may be while this process is suspended."""
+        try:
+            own = os.path.samestat(os.stat(f"{self._stem}{self._number}"), os.fstat(self._descriptor))
+        except FileNotFoundError:
+            return False
+        return own and not os.path.exists(f"{self._stem}{self._number + 1}")
 
     def release(self) -> None:
         """The file stays, so that its number is never given out again."""

@@ -11,11 +11,22 @@ import msgspec
 
 from mpirun_kit.errors import StateError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # it only adds to version 1
 JOURNAL, RESULTS, OUTPUT = "journal.jsonl", "results.bin", "output.log"
 
-# Small data stands in the record, in base64. Large data is an offset, a size and a CRC-32 in the results file.
-Data = bytes | tuple[int, int, int]
+CULPRIT = "failed: "  # how the error of an MPI job starts, if it goes on to say who failed first
+
+Extent = tuple[int, int, int]  # an offset, a size and a CRC-32 in the results file
+Stamps = dict[str, tuple[int, int]]  # for each file: its size, and its time of change in nanoseconds
+
+
+class Pieces(msgspec.Struct, gc=False):
+    """Large data, of which other records may share some extents."""
+
+    extents: list[Extent]
+
+
+Data = bytes | Extent | Pieces  # small data stands in the record, in base64
 
 
 class Record(msgspec.Struct, tag_field="type", tag=str.lower, omit_defaults=True, gc=False):
@@ -32,6 +43,7 @@ class Run(Record):
     time: float
     host: str
     command: str
+    home: str = ""  # its working directory
 
 
 class Nodes(Record):
@@ -52,12 +64,34 @@ class Add(Record):
     parent: int = 0
     follows: bool = False
     map: bool = False
+    kind: str = ""  # what the report sums it under, where its key does not say
+    memory: int = 0  # reserved
+
+
+class Same(Record):
+    """``count`` tasks from ``id`` on were added just as those ids were in the run before."""
+
+    id: int
+    count: int
+
+
+def repeated(same: Same, before: dict[int, Add]) -> Iterator[tuple[int, Add]]:
+    ids = range(same.id, same.id + min(same.count, len(before)))
+    return ((number, before[number]) for number in ids if number in before)
+
+
+class Forget(Record):
+    """The next run is to do these tasks again."""
+
+    time: float
+    keys: list[str]
 
 
 class Reuse(Record):
-    """The task's result is that of an earlier run."""
+    """The results of ``count`` tasks from ``id`` on are those of an earlier run."""
 
     id: int
+    count: int = 1
 
 
 class More(Record):
@@ -66,6 +100,7 @@ class More(Record):
     id: int
     count: int
     reused: int = 0
+    cancelled: int = 0  # of those read before
 
 
 class Start(Record):
@@ -77,7 +112,10 @@ class Start(Record):
 
 
 class End(Record):
-    """``state`` is done, failed, skipped or cancelled for a task, and retry or interrupted for one attempt."""
+    """``state`` is done, failed, skipped or cancelled for a task, and retry or interrupted for one attempt.
+
+    A wait for a file is stale while the file is still the one in ``inputs``, whose maker is running again.
+    """
 
     id: int
     state: str
@@ -91,6 +129,11 @@ class End(Record):
     tail: str = ""
     value: Data | None = None
     family: Data | None = None
+    peak: int = 0  # bytes of memory
+    cpu: float = 0  # seconds
+    inputs: Stamps | None = None
+    cause: str = ""  # of a failure, as in ``Failure``
+    waited: str = ""  # for memory or a file, if it did
 
 
 class Items(Record):
@@ -107,6 +150,8 @@ class Items(Record):
     values: Data
     error: str = ""
     tail: str = ""
+    peak: int = 0
+    cpu: float = 0
 
 
 class Output(Record):
@@ -120,6 +165,8 @@ class Note(Record):
     kind: str
     message: str
     id: int = 0
+    host: str = ""  # that was lost
+    verdict: str = ""
 
 
 class Close(Record):
@@ -127,8 +174,9 @@ class Close(Record):
     outcome: str
 
 
-Any_ = Journal | Run | Nodes | Add | Reuse | More | Start | End | Items | Output | Note | Close
-_decoder = msgspec.json.Decoder(Any_)
+_decoder = msgspec.json.Decoder(
+    Journal | Run | Nodes | Add | Same | Reuse | More | Start | End | Items | Output | Note | Forget | Close
+)
 _DAMAGE = (msgspec.DecodeError, UnicodeError, RecursionError)
 HEADER = msgspec.json.encode(Journal(FORMAT_VERSION)) + b"\n"
 
@@ -139,6 +187,15 @@ class Reader:
     def __init__(self, folder: str) -> None:
         self.path = os.path.join(folder, JOURNAL)
         self.whole = 0
+        self._header = HEADER
+
+    def make_appendable(self) -> None:
+        """After reading: cut a torn last line off, and raise an older version's number."""
+        if os.path.getsize(self.path) > self.whole:
+            os.truncate(self.path, self.whole)
+        if (header := self._header.replace(b"1", b"%d" % FORMAT_VERSION)) != self._header:
+            with open(self.path, "r+b") as file:
+                file.write(header)
 
     def __iter__(self) -> Iterator[Any]:
         return itertools.chain.from_iterable(self._blocks())
@@ -147,10 +204,10 @@ class Reader:
         try:
             with open(self.path, "rb") as file:
                 first = file.readline(1000)
-                if not first.endswith(b"\n") and HEADER.startswith(first.rstrip(b"\0")):
+                if not first.endswith(b"\n") and HEADER.startswith(first.rstrip(b"\0").rstrip(b"1}")):
                     return
                 self._check_version(first)
-                self.whole = len(first)
+                self.whole, self._header = len(first), first
                 while block := file.read(1 << 18) + file.readline():
                     lines = block[: block.rfind(b"\n") + 1]
                     yield self._decode(lines)
@@ -168,9 +225,9 @@ class Reader:
                 f"{self.path}, line 1: this is not a farm's journal, or its first line is damaged. "
                 f"Name another state folder, or restore the line: {HEADER.decode().strip()}"
             ) from None
-        if version != FORMAT_VERSION:
+        if not 1 <= version <= FORMAT_VERSION:
             raise StateError(
-                f"{self.path} has format version {version}, and this release reads version {FORMAT_VERSION}. "
+                f"{self.path} has format version {version}, and this release reads up to version {FORMAT_VERSION}. "
                 "Upgrade mpirun_kit, or name another state folder."
             )
 

@@ -2,31 +2,31 @@
 
 from __future__ import annotations
 
-import csv
+import collections
 import os
 import time
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import Any
 
 from mpirun_kit.errors import InvalidValue, StateError
 from mpirun_kit.farm.state import records
-from mpirun_kit.farm.state.history import History, Row, replay
-from mpirun_kit.units import brief, span
+from mpirun_kit.farm.state.history import History, replay
+from mpirun_kit.farm.state.kinds import by_kind
+from mpirun_kit.units import brief, counted, size_text, span
 
 STATES = ("done", "failed", "skipped", "running", "pending")
-_MAX_LISTED = 50
+_MAX_LISTED, _MAX_KINDS = 50, 10
 
 
 def counts(history: History) -> dict[str, int]:
     result = dict.fromkeys((*STATES, "cancelled", "reused"), 0)
-    for row in history.rows.values():
-        if row.items is None:
-            result[row.state] = result.get(row.state, 0) + 1
-            result["reused"] += row.reused
-        else:
-            for name in ("done", "failed", "reused"):
-                result[name] += row.items[name]
-            result["pending"] += row.items["all"] - row.items["done"] - row.items["failed"]
+    rows = history.rows.values()
+    for state, count in collections.Counter([row.state for row in rows if row.items is None]).items():
+        result[state] = count
+    result["reused"] = sum([row.reused for row in rows])
+    for row in history.maps:
+        for name in ("done", "failed", "reused", "cancelled", "pending"):
+            result[name] += getattr(row.items, name)
     for start in history.running.values() if history.owner else ():
         if history.rows[start.id].items is not None and result["pending"]:
             result["running"] += 1
@@ -50,6 +50,7 @@ def failures(history: History) -> Iterator[dict[str, Any]]:
                 "host": end.node,
                 "error": end.error,
                 "tail": end.tail,
+                "cause": end.cause or None,
             }
     for batch in history.batches:
         if batch.error:
@@ -59,6 +60,7 @@ def failures(history: History) -> Iterator[dict[str, Any]]:
                 "host": batch.node,
                 "error": batch.error,
                 "tail": batch.tail,
+                "cause": None,
             }
 
 
@@ -67,7 +69,18 @@ def summarise(history: History) -> dict[str, Any]:
         {"task": row.label, "state": row.state, "verdict": row.verdict} for row in history.rows.values() if row.verdict
     ]
     run = {"run": history.number, "outcome": outcome(history), "started": history.run.time if history.run else None}
-    return {**counts(history), **run, "failures": list(failures(history)), "verdicts": verdicts}
+    kinds = [
+        {
+            "kind": use.name,
+            "tasks": use.tasks,
+            "seconds": round(use.seconds, 3),
+            "cpu_seconds": round(use.cpu_seconds, 3),
+            "peak_memory": use.peak_memory or None,
+            "suggested_memory": use.suggested_memory or None,
+        }
+        for use in by_kind(history)
+    ]
+    return {**counts(history), **run, "failures": list(failures(history)), "verdicts": verdicts, "kinds": kinds}
 
 
 def status(state: str | os.PathLike[str]) -> dict[str, Any]:
@@ -96,12 +109,15 @@ def describe(history: History) -> str:
     lines += [
         f"{note.kind.replace('_', ' ')}: {note.message}"
         for note in history.notes
-        if note.kind in ("node_lost", "relaunch")
+        if note.kind in ("node_lost", "relaunch", "warning")
     ]
+    if history.forgotten:
+        lines.append(f"forgotten since, for the next run to repeat: {counted(len(history.forgotten), 'task')}")
+    lines += [_use(**kind) for kind in summary["kinds"][:_MAX_KINDS] if kind["peak_memory"]]
     lines += [f"verdict on {brief(each['task'], 120)}: {each['verdict']}" for each in summary["verdicts"][:_MAX_LISTED]]
     for each in summary["failures"][:_MAX_LISTED]:
         where = f"{each['file']}:{each['line']}" if "line" in each else brief(each["task"], 160)
-        host, command = f" on {each['host']}" * bool(each["host"]), f": {brief(each['task'], 160)}" * ("line" in each)
+        host, command = on_host(each["error"], each["host"]), f": {brief(each['task'], 160)}" * ("line" in each)
         lines += [
             f"FAILED {where} {each['error']}{host}{command}",
             *(f"    | {line}" for line in each["tail"].splitlines()),
@@ -111,17 +127,22 @@ def describe(history: History) -> str:
     return "\n".join(lines)
 
 
+def _use(
+    kind: str, tasks: int, seconds: float, cpu_seconds: float, peak_memory: int, suggested_memory: str | None
+) -> str:
+    advice = f"ask for {suggested_memory}" if suggested_memory else "one ran out, so ask for more"
+    times = f"{counted(tasks, 'task')} took {span(seconds)}, with {span(cpu_seconds)} of CPU"
+    return f"{brief(kind, 40)}: {times}; peak memory {size_text(peak_memory)}, {advice}"
+
+
+def on_host(error: str, host: str) -> str:
+    """To follow an error, unless that is an MPI job's and says where its culprit was."""
+    return f" on {host}" if host and not error.startswith(records.CULPRIT) else ""
+
+
 def stored_output(history: History, which: str) -> Iterator[bytes]:
     """A task's output. ``which`` is a line number, FILE:LINE, or a task's name."""
-
-    def matches(row: Row) -> bool:
-        add = row.add
-        names = (
-            (str(add.line), f"{add.file}:{add.line}", f"{os.path.basename(add.file)}:{add.line}") if add.line else ()
-        )
-        return which in (*names, add.key, add.name)
-
-    rows = [row for row in history.rows.values() if matches(row)]
+    rows = [row for row in history.rows.values() if row.is_called(which)]
     if len(rows) != 1:
         found = f"{len(rows)} tasks, such as {brief(rows[0].label, 80)!r}" if rows else "no task"
         raise InvalidValue(
@@ -135,48 +156,6 @@ def stored_output(history: History, which: str) -> Iterator[bytes]:
                     yield os.pread(file.fileno(), size, at)
     except OSError as error:
         raise StateError(f"Cannot read the stored output in {path}: {error.strerror}.") from None
-
-
-def _text(value: str) -> str:
-    """A cell that a spreadsheet cannot take for a formula."""
-    return "'" + value if value.lstrip()[:1] in ("=", "+", "-", "@") or value[:1] in ("\t", "\r", "\n") else value
-
-
-def _times(start: float, end: float) -> tuple[str, str, str]:
-    if not start:
-        return "", "", ""
-    first, last = (time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(t)) + f"{t % 1:.3f}"[1:] + "Z" for t in (start, end))
-    return first, last, f"{end - start:.3f}"
-
-
-def write_csv(history: History, file: IO[str]) -> None:
-    """One row for each task and each item of a map. Times are UTC; an item has those of its batch."""
-    writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow("task file line state reused attempts host slot start end seconds status error verdict".split())  # noqa: SIM905
-    seen: dict[int, set[int]] = {}
-    for batch in history.batches:
-        name, times = history.rows[batch.id].name, _times(batch.start, batch.end)
-        seen.setdefault(batch.id, set()).update(batch.indexes)
-        for index, size in zip(batch.indexes, batch.sizes, strict=False):
-            error = _text(batch.error) if batch.error.startswith(f"item {index} ") else ""
-            state = "done" if size else "failed"
-            writer.writerow(
-                [_text(f"{name}[{index}]"), "", "", state, 0, 1, _text(batch.node), batch.slot, *times, "", error, ""]
-            )
-    for number, row in history.rows.items():
-        if row.items is not None:
-            rest = [index for index in range(row.items["all"]) if index not in seen.get(number, ())]
-            state = {0: "pending", len(rest): "done"}.get(row.items["reused"], "reused or pending")
-            writer.writerows(
-                [_text(f"{row.name}[{i}]"), "", "", state, int(state == "done"), 0, *[""] * 8] for i in rest
-            )
-            continue
-        end = row.last or records.End(0, "", 0)
-        tries = sum(bool(attempt.start) for attempt in row.attempts)
-        head = _text(row.name), _text(row.add.file), row.add.line or "", row.state, int(row.reused), tries
-        code = 0 if row.state == "done" else "" if end.status is None else end.status
-        place = _text(end.node), end.slot if end.node else ""
-        writer.writerow([*head, *place, *_times(end.start, end.end), code, _text(end.error), _text(row.verdict)])
 
 
 def outside(history: History, path: str) -> str:

@@ -1,0 +1,133 @@
+"""Shows a farm's output, events and progress to whoever started it. All of it may wait for a reader."""
+
+from __future__ import annotations
+
+import io
+import os
+import select
+import sys
+import time
+from typing import TYPE_CHECKING, Any
+
+from mpirun_kit.farm.core.actions import Progress
+from mpirun_kit.farm.core.tasks import Task
+from mpirun_kit.units import brief, span
+
+if TYPE_CHECKING:
+    from mpirun_kit.farm.client.logs import Logs
+
+ALWAYS_SHOWN = ("verdict", "retry", "relaunch", "node_lost", "warning")
+_LEADS = {"log": "{}: ", "verdict": "{} is ", "node_lost": "", "warning": "warning: {} "}
+_MAX_ALIKE = 20
+_LOG_EVERY = 60.0
+_PIECE = 1 << 16
+
+
+def write(stream: int, data: bytes) -> None:
+    """Past Python's own buffer if it can, whose lock a write that waits would hold against the program's exit."""
+    file: Any = sys.stdout if stream == 1 else sys.stderr
+    if file is None or file.closed:
+        return
+    if type(file) is io.TextIOWrapper and isinstance(getattr(file.buffer, "raw", file.buffer), io.FileIO):
+        view, descriptor = memoryview(data), file.fileno()
+        while view:
+            try:
+                file.flush()
+                view = view[os.write(descriptor, view) :]
+            except BlockingIOError:  # another program has made the stream non-blocking
+                waiter = select.poll()
+                waiter.register(descriptor, select.POLLOUT)
+                waiter.poll()
+    elif hasattr(file, "buffer"):
+        file.flush()
+        file.buffer.write(data)
+        file.flush()
+    else:
+        file.write(data.decode(errors="replace"))
+        file.flush()
+
+
+class Console:
+    """``shown`` names more kinds of event to print. ``unit`` is what progress counts; only lines get it in a log.
+
+    ``label`` is the form of a mark for each line of output. ``lost`` says why output could not be written.
+    """
+
+    def __init__(
+        self,
+        shown: tuple[str, ...] = (),
+        unit: str = "",
+        prefix: str = "mpirun_kit",
+        label: str = "",
+        logs: Logs | None = None,
+    ) -> None:
+        self.shown = dict.fromkeys((*ALWAYS_SHOWN, *shown), 0)
+        self._unit, self._prefix, self._label, self._logs = unit, prefix, label, logs
+        self._terminal = bool(unit) and sys.stderr is not None and not sys.stderr.closed and sys.stderr.isatty()
+        self.shows_progress = self._terminal or unit == "line"
+        self._began = self._logged = self._busy_since = self.moved_at = time.monotonic()
+        self._bar: Any = None
+        self.lost = ""
+
+    def output(self, task: Task | None, stream: int, data: bytes) -> None:
+        try:
+            if task is not None and self._logs is not None:
+                self._logs.write(task.kind.file, task.line, data)
+            elif task is not None and self._label:
+                mark = os.fsencode(self._label.format(file=task.kind.file, line=task.line))
+                self._write(stream, mark + data[:-1].replace(b"\n", b"\n" + mark) + data[-1:])
+            else:
+                self._write(stream, data)
+        except BrokenPipeError:  # the work matters more than a reader who has gone, and a state folder keeps it all
+            pass
+        except OSError as error:
+            if not self.lost and (stream == 1 or task is not None):
+                self.lost = f"cannot pass on its tasks' output: {error.strerror}"
+                self.lost += f": {error.filename}" * bool(error.filename)
+                self.say(f"the farm {self.lost}")
+
+    def _write(self, stream: int, data: bytes) -> None:
+        if self._bar is not None:
+            self._bar.clear()
+        for start in range(0, len(data), _PIECE):
+            write(stream, data[start : start + _PIECE])
+            self.moved_at = time.monotonic()
+
+    def say(self, text: str) -> None:
+        self.output(None, 2, f"{self._prefix}: {text}\n".encode(errors="backslashreplace"))
+
+    def event(self, kind: str, subject: object, message: str) -> None:
+        count = self.shown[kind] = self.shown[kind] + 1
+        if kind in ("log", "verdict") or count <= _MAX_ALIKE:
+            self.say(_LEADS.get(kind, "{} ").format(brief(str(subject), 120)) + message)
+        elif count == _MAX_ALIKE + 1:
+            self.say(f"further '{kind}' messages are not shown")
+
+    def progress(self, progress: Progress) -> None:
+        ended, failed, total = progress
+        now = time.monotonic()
+        if ended == total:
+            self.close()
+            self._busy_since = now
+        elif self._terminal and now - self._busy_since > 0.5:
+            self._draw(progress)
+        elif not self._terminal and now - self._logged >= _LOG_EVERY:
+            self._logged = now
+            self.say(f"{ended:,} of {total:,} lines ended, {failed:,} failed, after {span(now - self._began)}")
+
+    def _draw(self, progress: Progress) -> None:
+        if self._bar is None:
+            from tqdm import tqdm
+
+            self._bar = tqdm(
+                total=progress.total, initial=progress.ended, unit=self._unit, leave=False, dynamic_ncols=True
+            )
+        self._bar.total = progress.total
+        self._bar.set_postfix_str(f"{progress.failed} failed" if progress.failed else "", refresh=False)
+        self._bar.update(progress.ended - self._bar.n)
+        self._bar.refresh()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None

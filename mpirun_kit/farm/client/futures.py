@@ -1,0 +1,138 @@
+"""How a task's outcome reaches the caller: by its Future or, if nobody asks that, at the farm's end."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Sequence
+from concurrent.futures import CancelledError, Future, InvalidStateError
+from concurrent.futures import TimeoutError as FutureTimeout
+from typing import Any, NamedTuple
+
+from mpirun_kit.errors import FarmStopped, StateLost, TaskFailed
+from mpirun_kit.farm import packing, values
+from mpirun_kit.farm.core.graph import retrieve
+from mpirun_kit.farm.core.tasks import CANCELLED, SKIPPED, OnDisk, Task
+from mpirun_kit.farm.ipc.lane import Lane, LaneFuture
+from mpirun_kit.farm.runtime.engine import Engine, Outcome
+from mpirun_kit.process import signals
+from mpirun_kit.units import brief, counted
+
+
+class Home(NamedTuple):
+    """What the Futures of one farm share."""
+
+    engine: Engine
+    callbacks: Lane
+    retrieved: set[Task]  # whose failures somebody has seen
+    unreadable: dict[Task, BaseException]  # whose results could not be unpickled
+
+
+class TaskFuture(packing.Handle, LaneFuture):
+    """Done when its task, and all that the task added, have ended. It can be an argument of a later task."""
+
+    task: Task
+    _answered: threading.Event | None = None  # when the coordinator has answered ``cancel``
+
+    def __init__(self, home: Home) -> None:
+        LaneFuture.__init__(self, home.callbacks)
+        self.home = home
+
+    def identity(self) -> str:
+        return self.task.key
+
+    def cancel(self) -> bool:
+        """Cancel the task unless it has started. Tasks that wait for it are skipped."""
+        with self._condition:
+            if self.running() or self.done():
+                return self.cancelled()
+            answered = self._answered = self._answered or threading.Event()
+        self.home.engine.cancel(self.task, self)
+        while not answered.wait(signals.WAKE) and not self.done():
+            pass
+        return self.cancelled()
+
+    def result(self, timeout: float | None = None) -> Any:
+        self.exception(timeout)
+        return super().result(0)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        while timeout is None and not self.done():  # as signals.wait does
+            with contextlib.suppress(FutureTimeout):
+                super().exception(signals.WAKE)
+        if (error := super().exception(timeout)) is not None:
+            self.home.retrieved.add(self.task)
+        return error
+
+    # Notices, on the lane of results.
+
+    def began(self) -> None:
+        if not self.running() and not self.done():
+            self.set_running_or_notify_cancel()
+
+    def withdrawn(self, cancelled: bool) -> None:
+        if cancelled:
+            self._give_up()
+        else:
+            self.began()
+        if self._answered is not None:
+            self._answered.set()
+
+    def _give_up(self) -> None:
+        if self.done():
+            return
+        if Future.cancel(self):
+            self.set_running_or_notify_cancel()
+        else:  # it had run, and was waiting for a retry
+            self.set_exception(CancelledError())
+
+    def settled(self, task: Task, value: values.Packed | OnDisk | None) -> None:
+        if task.state == CANCELLED:
+            self._give_up()
+        elif value is None:
+            trouble = task.source.trouble
+            assert trouble is not None and trouble.fault is not None
+            self.set_exception(packing.exception_for(str(task.source), trouble.fault, trouble.host))
+        else:
+            try:
+                result = values.loads(self.home.engine.fetch(value) if isinstance(value, OnDisk) else value)
+            except BaseException as error:  # unpickling may even call sys.exit
+                failure = TaskFailed(f"{task} returned a result that cannot be unpickled here: {error!r}")
+                self.home.unreadable[task] = failure
+                self.set_exception(failure)
+            else:
+                self.set_result(result)
+
+    def abandoned(self, error: BaseException) -> None:
+        with contextlib.suppress(InvalidStateError):
+            self.set_exception(packing.opened(error))
+
+    def __repr__(self) -> str:
+        return repr(self.task)
+
+
+def failure_of(outcome: Outcome, home: Home, others: Sequence[BaseException], resumable: bool) -> BaseException | None:
+    """What stopped the farm, or else the failures that nobody retrieved."""
+    if isinstance(outcome.error, FarmStopped) and not isinstance(outcome.error, StateLost):
+        return FarmStopped(f"The farm {outcome.error}, with work left.{' Run it again to resume.' * resumable}")
+    if outcome.error is not None:
+        return packing.opened(outcome.error)
+    retrieve([task.source for task in home.retrieved.copy()])
+    troubles = [(str(task), task.troubled()) for task in outcome.failures]
+    faults = [(name, each.fault, each.host) for name, each in troubles if each.fault and not each.retrieved]
+    count = len(faults)
+    for mapping in outcome.maps:
+        if mapping.first_failure and not mapping.sink.retrieved:
+            index, fault = mapping.first_failure
+            faults.append((f"{mapping.key}[{index}]", fault, ""))
+            count += mapping.failed
+    unreadable = [error for task, error in home.unreadable.items() if task not in home.retrieved]
+    others = [*unreadable, *map(packing.opened, outcome.others), *others]
+    if not faults:
+        return others[0] if others else None
+    lines = [f"  {brief(name)} {fault.message}" for name, fault, _ in faults[:10]] + [f"  {e}" for e in others[:5]]
+    skipped = f", and {outcome.counts[SKIPPED]:,} skipped" * bool(outcome.counts[SKIPPED])
+    head = f"{counted(count, 'task')} failed with nobody retrieving the failure{skipped}:"
+    failure = TaskFailed("\n".join([head, *lines]))
+    failure.__cause__ = packing.exception_for(*faults[0])
+    return failure

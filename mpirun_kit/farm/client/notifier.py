@@ -1,0 +1,147 @@
+"""Takes the coordinator's notices off the engine's thread, to where users' code and streams may wait.
+
+Three lanes keep one wait from holding up the rest: output, results, and callbacks with plugins' hooks.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from mpirun_kit.farm.client.console import Console
+from mpirun_kit.farm.core.actions import ForConsole, ForFutures
+from mpirun_kit.farm.ipc.lane import Lane, Step
+from mpirun_kit.farm.messages import unknown
+from mpirun_kit.launch.registry import registry
+
+if TYPE_CHECKING:
+    from mpirun_kit.farm.ipc.mail import Post
+
+_STALLED = 0.5  # seconds without a write, after which the reader is taken to have paused
+_LAST_CHANCE = 2.0  # seconds for each lane, when the farm is being stopped
+_WAKE_ABOVE = 1 << 20  # bytes
+_RECORD = 500  # bytes that a record of ``logging`` counts as
+
+
+class Notifier:
+    def __init__(self, console: Console) -> None:
+        self.console = console
+        self.post: Post | None = None
+        self.callbacks = Lane("callbacks")
+        self._results, self._printer = Lane("results"), Lane("output")
+        self._hooks = registry().has("event")
+        self._given = self._written = 0  # bytes; each is changed by one thread only
+        self._printed = threading.Event()  # for the latest output
+        self._printed.set()
+        self._wake: Callable[[], object] = lambda: None
+
+    @property
+    def unread(self) -> int:
+        return self._given - self._written
+
+    @property
+    def on_own_thread(self) -> bool:
+        return threading.current_thread() in (self.callbacks.thread, self._results.thread, self._printer.thread)
+
+    def attach(self, wake: Callable[[], object]) -> None:
+        self._wake = wake
+
+    def notify(self, for_futures: list[ForFutures], for_console: list[ForConsole]) -> None:
+        if for_console and (shown := [notice for notice in for_console if self._route(notice)]):
+            size = sum(len(each[3]) if each[0] == "output" else _RECORD for each in shown)
+            if self._printed.is_set():
+                self.console.moved_at = time.monotonic()
+            self._given += size
+            self._printed = threading.Event()
+            self._printer.put(partial(self._print, shown, size, self._printed))
+        if self.post is not None:
+            for notice in for_futures:
+                if notice[0] == "mail":
+                    self.post.receive(notice[1])
+        if for_futures:
+            self.after_output(partial(_resolve, for_futures))
+
+    def _route(self, notice: ForConsole) -> bool:
+        """Return whether it is for the console."""
+        if notice[0] == "event":
+            if self._hooks:
+                self.callbacks.put(partial(registry().emit, *notice[1:]))
+            return notice[1] in self.console.shown
+        if notice[0] == "verdict":
+            from mpirun_kit.process.watch import record
+
+            record(*notice[1:])
+            return False
+        return notice[0] != "progress" or (self.console.shows_progress and self._printed.is_set())
+
+    def _print(self, notices: list[ForConsole], size: int, printed: threading.Event) -> None:
+        console = self.console
+        try:
+            for notice in notices:
+                if notice[0] == "output":
+                    console.output(*notice[1:])
+                elif notice[0] == "event":
+                    console.event(*notice[1:])
+                elif notice[0] == "progress":
+                    console.progress(notice[1])
+                elif notice[0] == "record":
+                    from mpirun_kit.farm.client import log_records
+
+                    log_records.handle(*notice[1:])
+                console.moved_at = time.monotonic()
+        finally:
+            was_behind = self.unread > _WAKE_ABOVE
+            self._written += size
+            printed.set()
+            if was_behind:
+                self._wake()
+
+    def after_output(self, step: Step) -> None:
+        """On the lane of results: what a task printed comes before its result, unless the reader has paused."""
+        printed = self._printed
+
+        def wait_and_run() -> None:
+            while not printed.is_set() and not self._stalled:
+                printed.wait(0.05)
+            step()
+
+        self._results.put(wait_and_run)
+
+    @property
+    def _stalled(self) -> bool:
+        return time.monotonic() - self.console.moved_at > _STALLED
+
+    def close(self, error: BaseException | None) -> None:
+        if self.post is not None:
+            self.post.close(f"the farm {error or 'has been shut down'}.")
+        if self.console.shows_progress and self._given:
+            self._printer.put(self.console.close)
+        self._printer.close()
+        self._results.close()
+
+    def wait(self, impatient: Callable[[], bool]) -> None:
+        for lane in (self._results, self.callbacks, self._printer):
+            lane.close()
+            leave_by = float("inf")
+            while not lane.ended.wait(0.1) and time.monotonic() < leave_by:
+                if impatient():
+                    leave_by = min(leave_by, time.monotonic() + _LAST_CHANCE)
+
+
+def _resolve(notices: list[ForFutures]) -> None:
+    for notice in notices:
+        if notice[0] == "settled":
+            notice[1].settled(notice[2], notice[3])
+        elif notice[0] == "items":
+            notice[1].arrived(notice[2], notice[3])
+        elif notice[0] == "began":
+            notice[1].began()
+        elif notice[0] == "withdrawn":
+            notice[1].withdrawn(notice[2])
+        elif notice[0] == "abandoned":
+            notice[1].abandoned(notice[2])
+        elif notice[0] != "mail":
+            unknown(notice)

@@ -1,0 +1,1 @@
+"""The coordinator and its parts: one state machine, with no clock, thread, file or user's code."""

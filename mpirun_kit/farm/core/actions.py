@@ -1,0 +1,107 @@
+"""What the coordinator wants done: messages for agents, notices for the caller, and errands that may take time."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from mpirun_kit.farm.core.tasks import OnDisk, Task
+from mpirun_kit.farm.messages import FromMailboxes, Result, ToAgent
+from mpirun_kit.farm.values import Packed
+
+if TYPE_CHECKING:
+    from mpirun_kit.process.verdict import Verdict
+    from mpirun_kit.process.watch import Watch
+
+HERE = -2  # in place of a node's number: the part of the caller's process that launches MPI tasks
+EVERY_NODE = -1
+
+
+class Progress(NamedTuple):
+    ended: int
+    failed: int
+    total: int
+
+
+ForFutures = (
+    tuple[Literal["began"], Any]  # sink
+    | tuple[Literal["settled"], Any, Task, Packed | OnDisk | None]  # sink, the task, and its source's value
+    | tuple[Literal["withdrawn"], Any, bool]  # sink, whether the task was cancelled
+    | tuple[Literal["items"], Any, int, list[Result]]  # a map's sink, the first index
+    | tuple[Literal["abandoned"], Any, BaseException]  # a task's or a map's sink
+    | tuple[Literal["mail"], FromMailboxes]
+)
+ForConsole = (
+    tuple[Literal["output"], Task | None, int, bytes]  # stream
+    | tuple[Literal["event"], str, object, str]  # kind, subject, message
+    | tuple[Literal["record"], dict[str, Any], list[str]]
+    | tuple[Literal["verdict"], "Watch", "Verdict", str]
+    | tuple[Literal["progress"], Progress]
+)
+
+
+class StartAgents(NamedTuple):
+    """Answered by ``agents_up`` or ``agents_gone``."""
+
+    nodes: list[int]
+
+
+class Survey(NamedTuple):
+    """Hang up on the agents, end the processes marked with ``token``, and see which nodes answer: ``surveyed``."""
+
+    nodes: list[int]
+    token: str
+
+
+class Fence(NamedTuple):
+    """End a silent node's processes that are marked with ``token``: ``fenced``."""
+
+    node: int
+    token: str
+
+
+class Size(NamedTuple):
+    """Lay out an MPI job: ``sized``."""
+
+    task: Task
+
+
+class LoadInputs(NamedTuple):
+    """Make other tasks' results fit to send to a worker: ``inputs_loaded``."""
+
+    task: Task
+    inputs: list[tuple[str, Result | OnDisk]]
+
+
+class FileState(NamedTuple):
+    size: int
+    modified: int  # nanoseconds
+    changed: int  # the same for its inode, or -1 for a folder
+
+
+class Look(NamedTuple):
+    """Look at files, from ``not_before`` on: ``looked``.
+
+    The answer waits for each file in ``awaited`` to exist and to differ from the state there, but at most until
+    ``give_up``. With a ``ticket`` that was given before, it takes the place of that errand.
+    """
+
+    ticket: int
+    paths: tuple[str, ...]
+    awaited: dict[str, tuple[int, ...] | None] = {}  # noqa: RUF012
+    not_before: float = 0
+    give_up: float = 0
+
+
+Errand = StartAgents | Survey | Fence | Size | LoadInputs | Look
+
+
+class Actions:
+    """Notices must wait until the journal is flushed, so that nobody sees a result that is not yet stored."""
+
+    def __init__(self) -> None:
+        self.now = 0.0
+        self.messages: defaultdict[int, list[ToAgent]] = defaultdict(list)
+        self.for_futures: list[ForFutures] = []
+        self.for_console: list[ForConsole] = []
+        self.errands: list[Errand] = []

@@ -1,0 +1,438 @@
+"""Hands ready tasks to agents, acts on how each attempt ends, and takes attempts back from nodes that are lost."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from mpirun_kit.farm.core.actions import HERE, Actions
+from mpirun_kit.farm.core.files import Files
+from mpirun_kit.farm.core.mailboxes import Mailboxes
+from mpirun_kit.farm.core.maps import Maps
+from mpirun_kit.farm.core.results import Results
+from mpirun_kit.farm.core.scheduler import Scheduler
+from mpirun_kit.farm.core.shapes import Claims, NodeSize
+from mpirun_kit.farm.core.stock import Stock
+from mpirun_kit.farm.core.tasks import (
+    CANCELLED,
+    DONE,
+    FAILED,
+    READY,
+    RUNNING,
+    UNSTARTED,
+    Attempt,
+    Launch,
+    Place,
+    Task,
+)
+from mpirun_kit.farm.messages import ACTOR, CALL, CHUNK, HOLD, LAUNCH, SHELL, Ended, Fault, Items, Options, ToAgent
+from mpirun_kit.farm.state import records
+from mpirun_kit.launch.allocation import Pool
+
+if TYPE_CHECKING:
+    from mpirun_kit.process.verdict import Verdict
+    from mpirun_kit.process.watch import Watch
+
+_COVER = 0.04  # seconds of work that an agent's queue should hold
+_MAX_AHEAD = 128
+_SIGNALLED = (None, -2, -9, -15, 130, 137, 143)
+_YOUNGEST_STRAGGLER = 1.0
+_MAX_REPRIEVES = 3
+
+
+class Attempts:
+    """While ``stopping``, a signalled task counts as interrupted. ``marks_ends`` tells the console of each end."""
+
+    def __init__(
+        self,
+        actions: Actions,
+        scheduler: Scheduler[Task],
+        results: Results,
+        maps: Maps,
+        files: Files,
+        mailboxes: Mailboxes,
+    ) -> None:
+        self._actions, self._scheduler, self._results = actions, scheduler, results
+        self._maps, self._files, self._mailboxes = maps, files, mailboxes
+        self._open: dict[int, Attempt] = {}
+        self._numbers = itertools.count(1)
+        self._names: dict[int, str] = {}
+        self._stocks: defaultdict[int, Stock] = defaultdict(Stock)
+        self._watched: dict[Watch, tuple[bool, set[int]]] = {}  # whether its running attempts were told to pause
+        self._withdrawing: set[Task] = set()
+        self._fenced: dict[int, list[Attempt]] = {}  # by a dropped node: what must not run again just yet
+        self._mean = 1.0  # of recent tasks' durations
+        self.launching: set[int] = set()  # attempts whose launcher runs
+        self.completed = 0
+        self.stopping = self.marks_ends = self._holding_output = False
+
+    def nodes_up(self, names: dict[int, str], sizes: dict[int, NodeSize]) -> None:
+        self._names = names
+        self._stocks.clear()
+        self._scheduler.set_nodes(sizes)
+
+    def task_of(self, number: int) -> Task | None:
+        return self._open[number].task if number in self._open else None
+
+    def dispatch(self, queue_ahead: bool) -> None:
+        scheduler, messages = self._scheduler, self._actions.messages
+        scheduler.ahead = max(1, min(int(_COVER / self._mean), _MAX_AHEAD)) if queue_ahead else 0
+        for task, claims in scheduler.assign():
+            kind = task.kind
+            if task.state not in (READY, RUNNING) or (kind.kind == CHUNK and not self._maps.fill(task, scheduler.cpus)):
+                scheduler.release(claims, kind.kind == LAUNCH)
+                continue
+            if task.state == READY:
+                task.move(RUNNING)
+            number = next(self._numbers)
+            self._open[number] = attempt = Attempt(task, claims, "memory" if scheduler.waited_for_memory else "")
+            task.attempts += (number,)
+            if kind.kind == LAUNCH:
+                self._hold(number, attempt)
+                continue
+            node = claims[0].node
+            payload = task.payload if kind.kind == SHELL else self._payload(task, claims)
+            messages[node].append(("run", number, kind.kind, payload, kind.plain_options, task.line))
+        for node, count in scheduler.recalls():
+            messages[node].append(("recall", count))
+
+    def _payload(self, task: Task, claims: Claims) -> Any:
+        """What a worker needs."""
+        kind = task.kind
+        assert kind.shape is not None
+        bulky = kind.shape.bulky
+        if kind.kind == CALL:
+            payload = (task.name, *task.payload) if len(task.payload) > 2 else (task.name, *task.payload, ())
+        elif kind.kind == CHUNK:
+            mapping, run = task.payload
+            payload, bulky = (mapping.key, mapping.code, run.items), bulky or run.largest >= 1 << 16
+        else:
+            self._scheduler.resize(claims, -1)
+            payload = task.name, task.payload
+        node = claims[0].node
+        return self._stocks[node].lighten(payload, self._actions.messages[node]) if bulky else payload
+
+    def _hold(self, number: int, attempt: Attempt) -> None:
+        attempt.launch, shape = Launch(), attempt.task.kind.shape
+        assert shape is not None
+        largest = max(need.cpus for need in shape.groups)
+        for claim in attempt.claims:
+            options = Options(claim.cpus, claim.gpus, threads=largest, pin=True)
+            self._actions.messages[claim.node].append(("run", number, HOLD, None, tuple(options), 0))
+
+    def held(self, node: int, number: int, slots: list[int], pool: Pool) -> None:
+        if (attempt := self._open.get(number)) is None or (launch := attempt.launch) is None or self.stopping:
+            return
+        launch.pools[node], launch.slots[node] = pool, slots
+        if len(launch.pools) == len(attempt.claims):
+            task, launch.launched = attempt.task, True
+            self.launching.add(number)
+            self._tell(number, ("hold", self._holding_output))
+            self._tell(number, ("run", number, LAUNCH, (task.payload, launch.pools), task.kind.plain_options, 0))
+
+    def hold_launches(self, holding: bool) -> None:
+        """Whether MPI tasks' output must wait."""
+        self._holding_output = holding
+        if self.launching:
+            self._actions.messages[HERE].append(("hold", holding))
+
+    def _tell(self, number: int, message: ToAgent) -> None:
+        """Send a message to whoever runs an attempt."""
+        attempt = self._open[number]
+        self._actions.messages[HERE if attempt.launch else attempt.claims[0].node].append(message)
+
+    def _place(self, attempt: Attempt, node: int, slots: list[int], start: float, end: float) -> Place:
+        if attempt.launch is not None:
+            places = {self._names[node]: own for node, own in sorted(attempt.launch.slots.items())}
+            first = next(iter(places))
+            return Place(end, start, first, places[first][0], places, waited=attempt.waited)
+        name = self._names[node]
+        several = {name: slots} if len(slots) > 1 else None
+        return Place(end, start, name, slots[0] if slots else -1, several, waited=attempt.waited)
+
+    def started(self, node: int, number: int, slots: list[int], start: float) -> None:
+        if (attempt := self._open.get(number)) is None:
+            return
+        task = attempt.task
+        attempt.place = place = self._place(attempt, node, slots, start, start)
+        if task.kind.kind != ACTOR and task.state == RUNNING:
+            self._results.write(records.Start(task.id, place.node, place.slot, start, place.places))
+        if task.sink is not None:
+            self._actions.for_futures.append(("began", task.sink))
+        if (watch := task.kind.watch) is not None:
+            paused, numbers = self._watched.setdefault(watch, (False, set()))
+            numbers.add(number)
+            if paused:
+                self._tell(number, ("pause", number, True))
+        if self._withdrawing:
+            self._answer_withdrawal(task, False)
+
+    def _close(self, number: int, release: bool = True) -> Attempt:
+        """Forget an attempt, and free what it held."""
+        attempt = self._open.pop(number)
+        task = attempt.task
+        task.attempts = () if len(task.attempts) == 1 else tuple(other for other in task.attempts if other != number)
+        if self._watched and task.kind.watch in self._watched:
+            self._watched[task.kind.watch][1].discard(number)
+        if release:
+            if task.kind.kind == ACTOR:
+                self._scheduler.resize(attempt.claims, 1)
+            self._scheduler.release(attempt.claims, attempt.launch is not None)
+            for claim in attempt.claims if attempt.launch is not None else ():
+                self._actions.messages[claim.node].append(("kill", number))
+        return attempt
+
+    def ended(self, node: int, report: Ended) -> None:
+        _, number, slots, start, end, fault, value, family, usage = report
+        if node == HERE:
+            self.launching.discard(number)
+        if (attempt := self._open.get(number)) is None:
+            return
+        task, place = attempt.task, self._place(attempt, node, slots, start, end)
+        place.peak, place.cpu = usage
+        if (launch := attempt.launch) is not None:
+            if dropped := [claim.node for claim in attempt.claims if claim.node in self._fenced]:
+                self._fenced[dropped[0]].append(self._close(number))
+                return
+            if fault is not None and fault.kind == "exit" and not self.stopping:  # it may be a dead node's doing
+                launch.unheard, launch.failure = set(launch.pools), (place, fault)
+                for held in launch.pools:
+                    self._actions.messages[held].append(("ping", number))
+                return
+        self._close(number)
+        self.completed += 1
+        self._mean += (max(end - start, 1e-5) - self._mean) / 4
+        if self._withdrawing:
+            self._answer_withdrawal(task, False)
+        if self.marks_ends:
+            self._actions.for_console.append(("output", task, 1, b""))
+        if task.kind.kind == ACTOR:
+            self._mailboxes.ended(task.name, fault)
+        elif task.state != RUNNING:  # another copy was first
+            self._results.attempt_ended(task, "interrupted", replace(place, start=0))
+        elif fault is not None:
+            self._failed(task, place, fault)
+        else:
+            for other in task.attempts:
+                self._tell(other, ("kill", other))
+            if task.kind.options.outputs:
+                self._files.verify(task, place, value, family)
+            else:
+                self._results.succeed(task, place, value, family)
+
+    def pong(self, node: int, number: int) -> None:
+        attempt = self._open.get(number)
+        if attempt is not None and (launch := attempt.launch) is not None and launch.failure is not None:
+            launch.unheard.discard(node)
+            if not launch.unheard:
+                self._close(number)
+                self._failed(attempt.task, *launch.failure)
+
+    def _failed(self, task: Task, place: Place, fault: Fault) -> None:
+        stopped = self.stopping and fault.kind in ("exit", "crash") and fault.status in _SIGNALLED
+        if fault.kind == "killed" or stopped or task.attempts or self._reprieved(task, place, fault):
+            self._results.attempt_ended(task, "interrupted", place)
+            if not task.attempts:
+                self._results.enqueue(task, again=True)
+        else:
+            self._results.retry_or_fail(task, place, fault)
+
+    def _reprieved(self, task: Task, place: Place, fault: Fault) -> bool:
+        """A task that kept within its reservation was killed for another's use of memory, and loses no retry."""
+        if fault.kind != "memory" or not 0 < place.peak <= task.kind.options.memory:
+            return False
+        trouble = task.troubled()
+        trouble.reprieves += 1
+        if trouble.reprieves <= _MAX_REPRIEVES:
+            self._results.note("retry", task, f"{fault.message}, though within its reservation, and runs again")
+        return trouble.reprieves <= _MAX_REPRIEVES
+
+    def items(self, node: int, report: Items) -> None:
+        _, number, slot, start, end, results, left, usage = report
+        if (attempt := self._open.get(number)) is None:
+            return
+        chunk, place = attempt.task, Place(end, start, self._names[node], slot, None, *usage)
+        mapping, run = chunk.payload
+        done, kept = len(results), len(results) + (left or 0)
+        if chunk.state == RUNNING and results:
+            self._maps.finish(mapping, run.part(0, done), results, place)
+            self.completed += 1
+            self._mean += (max(end - start, 1e-5) - self._mean) / 4
+        elif left is None and attempt.place is not None:
+            self._results.attempt_ended(chunk, "interrupted", replace(place, start=0))
+        if results:
+            attempt.place = None
+        if left is None:
+            self._close(number)
+        if chunk.state != RUNNING or (chunk.attempts not in ((), (number,)) and not results):
+            return
+        chunk.payload = mapping, run.part(done, kept)
+        self._maps.requeue(mapping, run.part(kept, len(run.items)))
+        if kept == done:
+            chunk.move(DONE)
+            for other in chunk.attempts:
+                if other != number:
+                    self._tell(other, ("kill", other))
+
+    def back(self, node: int, numbers: list[int], answers_recall: bool) -> None:
+        if answers_recall:
+            self._scheduler.nodes[node].recalled = False
+        for number in reversed(numbers):
+            if number in self._open and self._open[number].launch is None:
+                self._put_back(self._close(number).task)
+
+    def _put_back(self, task: Task) -> None:
+        if task.state != RUNNING or task.attempts or self._answer_withdrawal(task, True):
+            return
+        if task.is_chunk and not (task.trouble and task.trouble.strikes):
+            task.move(CANCELLED)
+            self._maps.requeue(*task.payload)
+        else:
+            self._results.enqueue(task, again=True)
+
+    def withdraw(self, task: Task, sink: Any) -> None:
+        """Cancel a task unless it has started. Its agent may have to be asked."""
+        attempt = self._open[task.attempts[0]] if task.attempts else None
+        if attempt is not None and attempt.place is None and attempt.launch is None:
+            self._withdrawing.add(task)
+            self._tell(task.attempts[0], ("withdraw", task.attempts[0]))
+            return
+        possible = task.state in UNSTARTED and task not in self._files.verifying
+        self._actions.for_futures.append(("withdrawn", sink, possible))
+        if possible:
+            self._files.forget(task)
+            self._results.cancel(task)
+
+    def _answer_withdrawal(self, task: Task, withdrawn: bool) -> bool:
+        if task not in self._withdrawing:
+            return False
+        self._withdrawing.remove(task)
+        self._actions.for_futures.append(("withdrawn", task.sink, withdrawn))
+        if withdrawn:
+            self._results.cancel(task)
+        return True
+
+    def withdraw_cancelled_chunks(self) -> None:
+        for number, attempt in self._open.items():
+            if attempt.task.is_chunk and attempt.task.payload[0].cancelled:
+                self._tell(number, ("withdraw", number))
+
+    def verdict(self, number: int, verdict: Verdict, reason: str) -> None:
+        if (attempt := self._open.get(number)) is not None:
+            if (watch := attempt.task.kind.watch) is not None:
+                self._actions.for_console.append(("verdict", watch, verdict, reason))
+            if verdict != attempt.verdict:
+                attempt.verdict = verdict
+                self._results.note("verdict", attempt.task, f"{verdict}: {reason}", verdict=verdict)
+
+    def pass_on_pauses(self) -> None:
+        for watch, (paused, numbers) in list(self._watched.items()):
+            if not numbers:
+                del self._watched[watch]
+            elif watch.paused != paused:
+                self._watched[watch] = not paused, numbers
+                for number in numbers:
+                    self._tell(number, ("pause", number, not paused))
+
+    def drop_node(self, node: int) -> None:
+        """One node has stopped answering, and the others go on. Its tasks wait for ``node_fenced``."""
+        self._scheduler.drop(node)
+        lost = self._fenced[node] = []
+        for number, attempt in list(self._open.items()):
+            if any(claim.node == node for claim in attempt.claims):
+                if number in self.launching:  # its other nodes stay reserved until the launch has gone
+                    self._tell(number, ("kill", number))
+                else:
+                    lost.append(self._close(number))
+
+    def node_fenced(self, node: int) -> None:
+        self._requeue(self._fenced.pop(node, []), {node})
+
+    def suspend(self) -> None:
+        """The agents have gone. Hand nothing out, and end the MPI tasks."""
+        for node in self._scheduler.nodes:
+            self._scheduler.drop(node)
+        for number in self.launching:
+            self._actions.messages[HERE].append(("kill", number))
+
+    def lose_all(self, dead: Collection[int] | None) -> None:
+        """``dead`` holds the nodes that went with the agents, or is None if no task is to blame."""
+        lost = [self._close(number, release=False) for number in list(self._open)]
+        self._scheduler.set_nodes({})
+        self._mailboxes.forget_workers()
+        for node in list(self._fenced):
+            self.node_fenced(node)
+        self._requeue(lost, dead)
+
+    def _requeue(self, lost: list[Attempt], dead: Collection[int] | None) -> None:
+        """A task is failed for the deaths that it was there for only as the sole suspect, so no innocent one is."""
+        now = self._actions.now
+        tasks = [attempt for attempt in lost if attempt.task.kind.kind != ACTOR and attempt.task.state == RUNNING]
+        suspects = {a for a in tasks if dead is not None and (not dead or any(each.node in dead for each in a.claims))}
+        for attempt in reversed(lost):
+            task, place = attempt.task, replace(attempt.place or Place(now), end=now)
+            if task.kind.kind == ACTOR:
+                self._mailboxes.ended(task.name, Fault("crash", "was lost with its agent"))
+                continue
+            strikes = task.troubled().strikes = task.troubled().strikes + (attempt in suspects)
+            guilty = attempt in suspects and strikes > (2 if len(suspects) == 1 else 3)
+            if guilty and task.state == RUNNING and not task.attempts:
+                self._answer_withdrawal(task, False)
+                self._give_up(task, place, Fault("crash", f"took its node or agent down {strikes} times"))
+                continue
+            if attempt.place is not None:
+                self._results.attempt_ended(
+                    task, "interrupted", place if task.state != DONE else replace(place, start=0)
+                )
+            self._put_back(task)
+
+    def _give_up(self, task: Task, place: Place, fault: Fault) -> None:
+        self.completed += 1
+        if task.kind.kind == ACTOR:
+            self._mailboxes.ended(task.name, fault)
+        elif not task.is_chunk:
+            self._results.fail(task, place, fault)
+        else:
+            task.move(FAILED)
+            mapping, run = task.payload
+            if run is None:
+                self._maps.fail_unsent(mapping, fault)
+            elif len(run.items) == 1:
+                self._maps.finish(mapping, run, [fault], place, may_retry=False)
+            else:
+                self._maps.suspect(task)
+
+    def fail_misfits(self) -> None:
+        fault = Fault("refused", "no longer fits: nodes were lost or have fewer GPUs, or actors hold the CPUs it needs")
+        for task in self._scheduler.misfits():
+            if task.state == READY:
+                self._give_up(task, Place(self._actions.now), fault)
+
+    def speculate(self, most_copies: int) -> None:
+        """Give idle slots a copy of the tasks that have run the longest, on another node if one has room."""
+        idle, nodes = self._scheduler.idle_nodes(), self._scheduler.nodes
+        oldest = self._actions.now - max(_YOUNGEST_STRAGGLER, 2 * self._mean if self.completed else 0)
+        candidates = [
+            (attempt.place.start, number)
+            for number, attempt in (self._open.items() if idle else ())
+            if attempt.place and attempt.place.start < oldest and _repeatable(attempt.task)
+            if attempt.task.attempts[-1] == number and attempt.task.troubled().copies < most_copies
+        ]
+        for _, number in sorted(candidates)[: len(idle)]:
+            task, own_node = self._open[number].task, self._open[number].claims[0].node
+            shape = task.kind.shape
+            assert shape is not None
+            roomy = [node for node in idle if nodes[node].has_room_for(shape)]
+            if roomy:
+                idle.remove(node := max(roomy, key=lambda node: node != own_node))
+                task.troubled().copies += 1
+                self._scheduler.push(task, shape._replace(node=node))
+
+
+def _repeatable(task: Task) -> bool:
+    single = task.kind.kind in (CALL, SHELL) or (task.is_chunk and len(task.payload[1].items) == 1)
+    return single and task.state == RUNNING

@@ -1,0 +1,317 @@
+"""What became of each task: it keeps the graph and the journal in step, and reuses the results of earlier runs."""
+
+from __future__ import annotations
+
+import collections
+import os.path
+import pickle
+from collections.abc import Sequence
+from hashlib import blake2b
+from typing import TYPE_CHECKING, Any
+
+from mpirun_kit.expr.secrets import without_values
+from mpirun_kit.farm.core.actions import Actions, LoadInputs
+from mpirun_kit.farm.core.graph import Graph, first_cause
+from mpirun_kit.farm.core.scheduler import Scheduler, early
+from mpirun_kit.farm.core.tasks import (
+    CANCELLED,
+    CHECKING,
+    DONE,
+    FAILED,
+    NOW,
+    READY,
+    SKIPPED,
+    Kind,
+    Links,
+    OnDisk,
+    Place,
+    Task,
+    kind_of,
+)
+from mpirun_kit.farm.describe import family as families
+from mpirun_kit.farm.describe.requests import intern
+from mpirun_kit.farm.messages import CALL, WAIT, Fault, Inputs, Options, Result
+from mpirun_kit.farm.packing import names_script_class
+from mpirun_kit.farm.state import records
+from mpirun_kit.farm.state.stored import Past, Stored, difference
+from mpirun_kit.farm.values import Packed, Parts
+from mpirun_kit.units import brief
+
+if TYPE_CHECKING:
+    from mpirun_kit.farm.state.journal import Journal
+
+NONE, ZERO = pickle.dumps(None, 5), pickle.dumps(0, 5)
+
+
+class Results:
+    """Ready tasks go to the scheduler or, if they need an errand first, to ``unprepared``."""
+
+    def __init__(self, actions: Actions, scheduler: Scheduler[Task], journal: Journal | None) -> None:
+        self._actions, self._scheduler, self.journal = actions, scheduler, journal
+        self.past = journal.past if journal else Past()
+        self.open: dict[int, Task] = {}
+        self.counts: collections.Counter[str] = collections.Counter()  # of tasks and items, by state, and "reused"
+        self.failures: list[Task] = []
+        self.unprepared: collections.deque[Task] = collections.deque()
+        self.born_with_files: collections.deque[Task] = collections.deque()
+        self.reused: set[Task] = set()  # of the tasks that have a Future
+        self.redone: set[Task] = set()  # the same, of those that an earlier run had finished in vain
+        self._last_id = 0
+        self._graph = Graph(self._ready, self._skip, self._settled)
+
+    def write(self, record: records.Record) -> None:
+        if self.journal is not None:
+            self.journal.write(record)
+
+    def event(self, kind: str, subject: object, message: str) -> None:
+        self._actions.for_console.append(("event", kind, subject, message))
+
+    def note(self, kind: str, task: Task | None, message: str, host: str = "", verdict: str = "") -> None:
+        self.write(records.Note(self._actions.now, kind, message, task.id if task else 0, host, verdict))
+        self.event(kind, task or "the farm", message)
+
+    def new_id(self) -> int:
+        self._last_id += 1
+        return self._last_id
+
+    def add(self, task: Task, after: Sequence[Task] = ()) -> None:
+        self._enter(task, after)
+        self._graph.add(task, after)
+
+    def wait_also_for(self, task: Task, other: Task) -> None:
+        self._graph.add(task, [other])
+
+    def _enter(self, task: Task, after: Sequence[Task], parent: int = 0, follows: bool = False) -> None:
+        task.id = self._last_id = self._last_id + 1
+        self.open[task.id] = task
+        if self.journal is not None:
+            kind, name = task.kind, "" if task.name is task.key else task.name
+            record = records.Add(
+                task.id, task.key, name, task.digest, kind.file, task.line, parent=parent, kind=task.label
+            )
+            record.memory, record.follows = kind.options.memory, follows
+            if after:
+                record.after = tuple([before.id for before in after])
+            self.journal.add(record)
+
+    def _ready(self, task: Task) -> None:
+        if type(task.payload) is Fault:
+            self.fail(task, Place(self._actions.now), task.payload)
+        elif task.kind.needs_errand:
+            task.move(CHECKING)
+            self.unprepared.append(task)
+        elif not (self.past.finished and self.reuse(task)):
+            self.run(task)
+
+    def run(self, task: Task) -> None:
+        """It has to run. A call first gets the results that are among its arguments."""
+        if task.kind.kind == CALL and task.links is not None and task.links.inputs:
+            inputs = [(str(each.source), _result(each.source)) for each in task.links.inputs]
+            if any(_needs_loading(value) for _, value in inputs):
+                task.move(CHECKING)
+                self._actions.errands.append(LoadInputs(task, inputs))
+                return
+            task.payload = *task.payload, inputs
+        self.enqueue(task)
+
+    def inputs_loaded(self, task: Task, inputs: Inputs | Fault) -> None:
+        if task.state != CHECKING:
+            return
+        if isinstance(inputs, Fault):
+            self.fail(task, Place(self._actions.now), inputs)
+            return
+        if task.kind.shape and any(type(value) is Parts for _, value in inputs):
+            kind = task.kind
+            task.kind = Kind(kind.kind, kind.options, task.kind.shape._replace(bulky=True), watch=kind.watch)
+        task.payload = *task.payload, inputs
+        self.enqueue(task)
+
+    def enqueue(self, task: Task, again: bool = False) -> None:
+        """A task that was there for two deaths next runs alone on its node, and then alone in the farm."""
+        task.move(READY)
+        shape = task.kind.shape
+        assert shape is not None
+        if task.trouble is not None and task.trouble.strikes > 1 and not shape.groups:
+            shape = shape._replace(alone=task.trouble.strikes - 1)
+        self._scheduler.push(task, early(shape) if task.links and task.links.early else shape, again)
+
+    def reuse(self, task: Task, objection: str = "") -> bool:
+        """Take the task's result from an earlier run if it is the same work. If it is not, say why."""
+        if (stored := self.past.finished.pop(task.key, None)) is None or self.journal is None:
+            return False
+        if not objection and stored.digest != task.digest:
+            objection = difference(stored.digest, task.digest)
+        if not objection and stored.position < task.stamp:
+            objection = "a task before it ran again"
+        value = family = None
+        if not objection and (stored.value is not None or stored.family is not None):
+            try:
+                value = None if stored.value is None else self.journal.fetch(stored.value)
+                family = None if stored.family is None else families.unpack(self.journal.fetch(stored.family))
+            except Exception as reason:
+                objection = str(reason)
+        if task.sink is not None:
+            (self.redone if objection else self.reused).add(task)
+        if objection:
+            self.note("rerun", task, f"runs again: {objection}")
+            return False
+        self.journal.reuse(task.id)
+        self.counts["reused"] += 1
+        task.stamp = stored.position
+        self._done(task, value, stored.value, family, stored)
+        return True
+
+    def succeed(self, task: Task, place: Place, value: Packed | None, family: Packed | None) -> None:
+        kept = None
+        if (journal := self.journal) is not None:
+            record = _end_record(task, DONE, place)
+            if value is not None and value != NONE:
+                record.value = kept = journal.keep(value)
+            if family is not None:
+                record.family = journal.keep(family)
+            if task.links is not None:
+                record.inputs = task.links.files
+            journal.write(record)
+        task.stamp = NOW if task.payload is not None or task.kind.kind != WAIT else 0  # a barrier passes no age on
+        self._done(task, value, kept, None if family is None else families.unpack(family))
+
+    def _done(
+        self,
+        task: Task,
+        value: Packed | None,
+        kept: records.Data | None,
+        family: families.Family | None,
+        stored: Stored | None = None,
+    ) -> None:
+        task.move(DONE)
+        task.value = value or (NONE if task.kind.kind == CALL else ZERO)
+        task.payload = None
+        self.counts[DONE] += 1
+        if task.trouble is not None:
+            task.trouble.fault = None
+        if family is not None:
+            self._adopt(task, family, stored.home if stored else None)
+        self._graph.ended(task)
+        if kept is not None and type(value) is Parts:
+            task.value = OnDisk(kept)
+
+    def _adopt(self, parent: Task, family: families.Family, old_home: str | None) -> None:
+        """``old_home`` is the directory of the run that stored the family, or empty if that is not recorded."""
+        born: list[tuple[Task, Sequence[Task], bool]] = []
+        last: tuple[str, dict[str, Any], bool] | None = None
+        stem = parent.key.encode(errors="backslashreplace")
+        for number, (kind, name, payload, options, links, inputs, follows, key) in enumerate(family.entries):
+            if kind == CALL:
+                payload = intern(payload[0]), payload[1]
+            elif kind == families.REFUSED:
+                kind, payload = CALL, Fault(*payload)
+            else:
+                name = without_values(name)
+            if (alike := (kind, options, kind == CALL and type(payload[1]) is bytes)) != last:
+                last, shared = alike, kind_of(kind, payload, self._options(parent, options, old_home))
+            # A digest of the path keeps keys short however deep the tree is.
+            step = b"%d" % number if key is None else repr(key).encode(errors="backslashreplace")
+            short = blake2b(b"%b/%b" % (stem, step), digest_size=12).hexdigest()
+            task = Task(shared, payload, short, key or f"{name if len(name) < 300 else brief(name)}#{short[:6]}")
+            after = tuple([born[index][0] for index in links]) if links else ()
+            task.links = Links(inputs=after[:inputs])
+            task.label = brief(name) if key else ""
+            self._enter(task, after, parent.id, follows)
+            born.append((task, after, follows))
+            if shared.needs_errand:
+                self.born_with_files.append(task)
+        if family.forward is not None:
+            parent.linked().forward = born[family.forward][0]
+        self._graph.adopt(parent, born)
+
+    def _options(self, parent: Task, given: dict[str, Any], old_home: str | None) -> Options:
+        """A stored child's paths move with the farm's directory."""
+        options = Options(**given)
+        if old_home is None or self.journal is None or old_home == self.journal.home:
+            return options
+        home = self.journal.home
+        if not old_home:  # version 1 has only the child's own directory, which was usually its parent's
+            return options._replace(cwd=self.journal.resumed_directory(options.cwd, parent.kind.options.cwd))
+
+        def moved(path: str) -> str:
+            inside = (path + os.path.sep).startswith(os.path.join(old_home, ""))
+            return os.path.normpath(os.path.join(home, os.path.relpath(path, old_home))) if inside else path
+
+        inputs, outputs = tuple(map(moved, options.inputs)), tuple(map(moved, options.outputs))
+        return options._replace(cwd=options.cwd and moved(options.cwd), inputs=inputs, outputs=outputs)
+
+    def attempt_ended(self, task: Task, state: str, place: Place, fault: Fault | None = None) -> None:
+        if self.journal is not None:
+            record = _end_record(task, state, place)
+            if fault is not None:
+                record.status, record.error, record.tail = fault.status, fault.message, evidence(fault)
+                record.cause = fault.cause
+            self.journal.write(record)
+
+    def retry_or_fail(self, task: Task, place: Place, fault: Fault) -> None:
+        trouble, retries = task.troubled(), task.kind.options.retries
+        if trouble.tries < retries:
+            trouble.tries += 1
+            self.attempt_ended(task, "retry", place, fault)
+            self.event("retry", task, f"{fault.message}; retry {trouble.tries} of {retries}")
+            self.enqueue(task)
+        else:
+            self.fail(task, place, fault)
+
+    def fail(self, task: Task, place: Place, fault: Fault, state: str = FAILED) -> None:
+        self.attempt_ended(task, state, place, fault)
+        task.move(state)
+        task.payload, task.stamp = None, NOW
+        trouble = task.troubled()
+        trouble.fault, trouble.host = fault, "" if fault.culprit else place.node
+        self.counts[state] += 1
+        if state == FAILED:
+            self.failures.append(task)
+        if state != CANCELLED:
+            self.event(state, task, fault.message)
+        self._graph.ended(task)
+
+    def cancel(self, task: Task) -> None:
+        self.fail(task, Place(self._actions.now), Fault("skipped", "was cancelled"), CANCELLED)
+
+    def _skip(self, task: Task) -> None:
+        cause = first_cause(task)
+        fault = cause.troubled().fault
+        assert fault is not None
+        if cause.state != SKIPPED:
+            fault = Fault("skipped", f"was skipped, because {brief(str(cause), 120)} {brief(fault.message)}")
+        self.fail(task, Place(self._actions.now), fault, SKIPPED)
+
+    def _settled(self, task: Task) -> None:
+        del self.open[task.id]
+        if task.sink is not None:
+            self._actions.for_futures.append(("settled", task.sink, task, task.source.value))
+            task.sink = None
+
+    def abandon(self, error: BaseException) -> None:
+        """The farm has ended before these tasks."""
+        for task in self.open.values():
+            if task.sink is not None:
+                self._actions.for_futures.append(("abandoned", task.sink, error))
+            task.sink = task.links = task.payload = None
+
+
+def _end_record(task: Task, state: str, place: Place) -> records.End:
+    record = records.End(task.id, state, place.end, place.start, place.node, place.slot, place.places)
+    record.peak, record.cpu, record.waited = place.peak, place.cpu, place.waited
+    return record
+
+
+def _result(task: Task) -> Result | OnDisk:
+    result = task.value or task.troubled().fault
+    assert result is not None
+    return result
+
+
+def _needs_loading(value: Result | OnDisk) -> bool:
+    return names_script_class(value) if isinstance(value, bytes) else not isinstance(value, Fault)
+
+
+def evidence(fault: Fault) -> str:
+    """The end of a failed attempt's output, with its traceback or what its processes were doing."""
+    return "\n".join(filter(None, (fault.tail, fault.detail[-4000:].rstrip())))

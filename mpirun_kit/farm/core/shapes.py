@@ -1,0 +1,121 @@
+"""What tasks take and what nodes offer, and where the one fits into the other."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from mpirun_kit.launch.layout import Need, Room
+from mpirun_kit.launch.planning.spread import spread
+
+
+class Claim(NamedTuple):
+    """What a task takes of one node."""
+
+    node: int
+    cpus: int
+    gpus: int = 0
+    memory: int = 0
+
+
+Claims = tuple[Claim, ...]
+
+
+class Shape(NamedTuple):
+    """What a task takes: CPUs, GPUs and memory on one node, or with ``groups`` the layout of an MPI job."""
+
+    cpus: int = 1
+    gpus: int = 0
+    memory: int = 0
+    priority: int = 0
+    node: int | None = None
+    groups: tuple[Need, ...] = ()
+    isolate: bool = False
+    alone: int = 0  # 1 for a node to itself, and 2 for the whole farm
+    early: bool = False  # it has waited for other tasks already
+    by_card: bool = False  # an MPI job that keeps to the job card's tasks on each node
+    bulky: bool = False  # its arguments are too large to wait in an agent's queue
+
+
+class NodeSize(NamedTuple):
+    """The farm's share of a node. None sets no limit."""
+
+    cpus: int
+    gpus: int = 0
+    cores: int | None = None  # that the CPUs lie on
+    memory: int | None = None
+    tasks: int = 0  # of the job card
+    launches: int | None = None  # MPI jobs at a time
+
+
+class Node:
+    """``load`` exceeds ``cpus`` by the tasks that its agent has queued ahead."""
+
+    def __init__(self, index: int, size: NodeSize) -> None:
+        self.index, self.size = index, size
+        self.cpus, self.gpus = size.cpus, size.gpus
+        self.threads = max(0, size.cpus - (size.cores or size.cpus))  # CPUs that share a core with another
+        self.load = self.gpu_load = self.memory_load = self.launches = 0
+        self.alive = True
+        self.recalled = False
+        self.one: Claims = (Claim(index, 1),)
+
+    def room(self, cpus_taken: int = 0, gpus_taken: int = 0, memory_taken: int = 0) -> Room:
+        free = self.cpus - cpus_taken
+        threads = max(0, min(free, self.threads))
+        memory = self.size.memory and max(0, self.size.memory - memory_taken)
+        return Room(free - threads, max(0, self.gpus - gpus_taken), memory, self.size.tasks, threads)
+
+    def has_room_for(self, shape: Shape) -> bool:
+        return bool(fit(shape, [(self, self.room(self.load, self.gpu_load, self.memory_load))]))
+
+
+def fit(shape: Shape, room: Iterable[tuple[Node, Room]]) -> Claims | None:
+    """Where ``shape`` goes, given the room on each node in order of preference. Idle cores come before threads."""
+    if shape.groups:
+        usable = [(node, free) for node, free in room if free.cpus + free.threads > 0]
+        return _fit_launch(shape, sorted(usable, key=lambda entry: entry[0].index))
+    on_threads: Claims | None = None
+    for node, free in room:
+        if (
+            free.cpus + free.threads >= shape.cpus
+            and (free.gpus or 0) >= shape.gpus
+            and (free.memory is None or free.memory >= shape.memory)
+            and shape.node in (None, node.index)
+        ):
+            claims = (Claim(node.index, shape.cpus, shape.gpus, shape.memory),)
+            if free.cpus >= shape.cpus:
+                return claims
+            on_threads = on_threads or claims
+    return on_threads
+
+
+def _fit_launch(shape: Shape, nodes: list[tuple[Node, Room]]) -> Claims | None:
+    """The tightest single node is best. Failing that, the fewest nodes; launchers want them in the job's order."""
+    if sum(free.cpus + free.threads for _, free in nodes) < shape.cpus:
+        return None
+    on_cores = [(node, free._replace(threads=0)) for node, free in nodes]
+    tightest = sorted((entry for entry in on_cores if entry[1].cpus >= shape.cpus), key=lambda entry: entry[1].cpus)
+    roomy = sorted(on_cores, key=lambda entry: -entry[1].cpus)
+    totals = itertools.accumulate(free.cpus for _, free in roomy)
+    enough = next((count for count, total in enumerate(totals, 1) if total >= shape.cpus), len(roomy))
+    fewest = sorted(roomy[:enough], key=lambda entry: entry[0].index)
+    for choice in (*([entry] for entry in tightest[:8]), fewest, nodes):
+        if spans := spread(shape.groups, [free for _, free in choice], shape.isolate, shape.by_card):
+            taken: dict[int, Claim] = {}
+            for need, own in zip(shape.groups, spans, strict=True):
+                for span in own:
+                    taken[span.node] = Claim(
+                        node=choice[span.node][0].index,
+                        cpus=span.cpu + span.ranks * need.cpus,
+                        gpus=span.gpu + span.ranks * need.gpus,
+                        memory=span.ranks * need.memory + (taken[span.node].memory if span.node in taken else 0),
+                    )
+            used = [choice[position] for position in taken]
+            if not shape.gpus or len(used) == 1 or len({node.size.gpus for node, _ in nodes}) == 1:
+                return tuple(taken.values())
+            # On unlike nodes, a launcher may be able to reach only each node's first GPUs. So all must be free.
+            if all(free.gpus == node.gpus for node, free in used):
+                return tuple(claim._replace(gpus=choice[position][0].gpus) for position, claim in taken.items())
+    return None

@@ -1,0 +1,1 @@
+"""How the caller, the agents and the workers reach each other."""

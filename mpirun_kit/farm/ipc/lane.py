@@ -1,0 +1,69 @@
+"""A thread that runs what it is given in order, so that whoever gives it need not wait."""
+
+from __future__ import annotations
+
+import functools
+import queue
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+Step = Callable[[], object]
+
+
+class Lane:
+    """Its thread starts with the first step. A step that raises is reported, and the next one runs."""
+
+    def __init__(self, name: str) -> None:
+        self._steps: queue.SimpleQueue[Step | None] = queue.SimpleQueue()
+        self.thread = threading.Thread(target=self._run, name=f"mpirun_kit {name}", daemon=True)
+        self._lock = threading.RLock()
+        self._started = self._closed = False
+        self.ended = threading.Event()
+
+    def put(self, step: Step) -> None:
+        """Once the lane is closed, the step runs here and now."""
+        with self._lock:
+            if not self._closed:
+                self._steps.put(step)
+                if not self._started:
+                    self._started = True
+                    self.thread.start()
+                return
+        step()
+
+    def close(self) -> None:
+        """``ended`` is set once the steps so far have run."""
+        with self._lock:
+            self._closed = True
+            self._steps.put(None)
+            if not self._started:
+                self.ended.set()
+
+    def _run(self) -> None:
+        try:
+            while (step := self._steps.get()) is not None:
+                try:
+                    step()
+                except BaseException:  # even sys.exit in a user's callback must not strand the others
+                    traceback.print_exc()
+                del step  # it may hold a large result
+        finally:
+            self.ended.set()
+
+
+class LaneFuture(Future[Any]):
+    """Its done-callbacks run on a lane, where one that waits holds up only other callbacks."""
+
+    def __init__(self, callbacks: Lane) -> None:
+        super().__init__()
+        self._lane = callbacks
+
+    def add_done_callback(self, fn: Callable[[Future[Any]], object]) -> None:
+        if self.done():
+            super().add_done_callback(fn)
+        else:
+            call_now = functools.partial(Future.add_done_callback, self, fn)  # which logs an exception as usual
+            super().add_done_callback(lambda _: self._lane.put(call_now))

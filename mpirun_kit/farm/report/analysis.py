@@ -1,0 +1,134 @@
+"""Where a run's time went: its attempts on slots, the use of the slots, and the critical path."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import time
+from collections.abc import Iterable, Iterator
+from operator import attrgetter
+
+from msgspec import Struct
+
+from mpirun_kit.farm.state.history import History
+
+Slot = tuple[str, int]
+END = attrgetter("end")
+
+
+class Bar(Struct, frozen=True, gc=False):
+    """One attempt, or one batch of a map's items. A wait for a file has no slots."""
+
+    task: int
+    state: str
+    start: float
+    end: float
+    slots: tuple[Slot, ...]
+    waited: str = ""
+
+
+def _slots(node: str, slot: int, places: dict[str, list[int]] | None) -> tuple[Slot, ...]:
+    return tuple((name, each) for name, own in places.items() for each in own) if places else ((node, slot),)
+
+
+def bars(history: History) -> list[Bar]:
+    """This run's attempts and waits, in the order that they ended."""
+    result = []
+    single: dict[Slot, tuple[Slot, ...]] = {}  # shared, since a million tasks use the same few slots
+    for number, row in history.rows.items():
+        for end in () if row.reused else row.attempts:
+            if end.start:
+                slots = None if end.places else single.get((end.node, end.slot))
+                if slots is None:
+                    slots = _slots(end.node, end.slot, end.places) if end.node else ()
+                    single.setdefault((end.node, end.slot), slots[:1])
+                until = end.end if end.end > end.start else end.start
+                result.append(Bar(number, end.state, end.start, until, slots, end.waited))
+    for batch in (batch for batch in history.batches if batch.start):
+        state = "failed" if batch.error else "done"
+        result.append(Bar(batch.id, state, batch.start, batch.end, ((batch.node, batch.slot),)))
+    result.sort(key=END)
+    last = max((*map(END, result[-1:]), *(start.time for start in history.running.values())), default=0)
+    for start in history.running.values():
+        state, until = ("running", max(time.time(), last)) if history.owner else ("interrupted", last)
+        result.append(Bar(start.id, state, start.time, until, _slots(start.node, start.slot, start.places)))
+    return result
+
+
+def occupancy(intervals: Iterable[tuple[float, float, int]], bins: int) -> list[float]:
+    """The mean weight in each bin of intervals on a scale from 0 to ``bins``. Each interval costs the same."""
+    partial, steps = [0.0] * (bins + 1), [0.0] * (bins + 2)
+    for start, end, weight in intervals:
+        first, last = int(start), int(end)
+        partial[first] -= (start - first) * weight
+        partial[last] += (end - last) * weight
+        steps[first] += weight
+        steps[last] -= weight
+    level = 0.0
+    return [partial[index] + (level := level + steps[index]) for index in range(bins)]
+
+
+def critical_path(history: History, ordered: list[Bar]) -> Iterator[tuple[Bar, str]]:
+    """From the last attempt backwards, each with what it had waited for: whichever of those things ended last."""
+    graph, index = _Graph(history, ordered), len(ordered) - 1
+    while index >= 0:
+        bar = ordered[index]
+        limit = min(index, bisect.bisect_right(ordered, bar.start + 0.05, key=END))
+        before, why = graph.last_needed(bar, index), "a task that it needs"
+        if before >= 0 and not ordered[before].slots:
+            why = f"a file: {history.rows[ordered[before].task].short_name}"
+        nodes, on_slots = {node for node, _ in bar.slots}, set(bar.slots)
+        retried = len(history.rows[bar.task].attempts) > 1
+        for earlier in range(limit - 1, before, -1) if bar.slots else ():
+            other = ordered[earlier]
+            if retried and other.task == bar.task:
+                before, why = earlier, "its own earlier attempt"
+            elif bar.waited == "memory" and any(node in nodes for node, _ in other.slots):
+                before, why = earlier, "free memory"
+            elif not on_slots.isdisjoint(other.slots):
+                before, why = earlier, "a free slot"
+            else:
+                continue
+            break
+        index = before
+        yield bar, why if index >= 0 else "the start of the run" if bar.slots else "a file"
+
+
+class _Graph:
+    """Finds attempts by their positions among all, in the order that they ended."""
+
+    def __init__(self, history: History, ordered: list[Bar]) -> None:
+        self._rows, self._ordered = history.rows, ordered
+
+    @functools.cached_property
+    def _own(self) -> dict[int, int]:
+        """Each task's last attempt."""
+        return {bar.task: index for index, bar in enumerate(self._ordered)}
+
+    @functools.cached_property
+    def _below(self) -> dict[int, list[int]]:
+        below: dict[int, list[int]] = {}
+        for number, row in self._rows.items():
+            if row.add.parent:
+                below.setdefault(row.add.parent, []).append(number)
+        return below
+
+    @functools.cached_property
+    def _settled(self) -> dict[int, int]:
+        """The last attempt of each task or of its descendants. For a barrier, that of the lines before it."""
+        settled = dict(self._own)
+        for number in sorted(self._below, reverse=True):
+            settled[number] = max(settled.get(each, -1) for each in (number, *self._below[number]))
+        for number, row in self._rows.items():
+            if row.add.after and number not in settled:
+                settled[number] = max(settled.get(each, -1) for each in row.add.after)
+        return settled
+
+    def last_needed(self, bar: Bar, index: int) -> int:
+        add = self._rows[bar.task].add
+        if not add.after and not add.parent:
+            return -1
+        siblings = self._below.get(add.parent, ()) if add.follows else ()
+        needed = [*add.after, *(number for number in siblings if not self._rows[number].add.follows)]
+        found = [*(self._settled.get(number, -1) for number in needed), self._own.get(add.parent, -1)]
+        return max((each for each in found if each < index), default=-1)

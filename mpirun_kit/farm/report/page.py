@@ -1,0 +1,179 @@
+"""A run as one HTML page with no script and nothing to fetch. Every piece of users' text is escaped."""
+
+from __future__ import annotations
+
+import heapq
+import html
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from importlib import resources
+from typing import NamedTuple
+
+from mpirun_kit.farm.report import analysis
+from mpirun_kit.farm.report.analysis import Bar
+from mpirun_kit.farm.report.charts import Charts
+from mpirun_kit.farm.state import status
+from mpirun_kit.farm.state.history import History, Row
+from mpirun_kit.farm.state.kinds import by_kind
+from mpirun_kit.units import brief, counted, size_text, span
+
+_MAX_INCIDENTS, _MAX_ROWS = 150, 12
+_NOTED = ("node_lost", "relaunch", "verdict", "stopped", "warning")
+_LEGEND = {"done": "done", "failed": "failed", "retry": "failed, then retried", "interrupted": "interrupted"}
+_LEGEND |= {"running": "running", "critical": "critical path", "gone": "node lost"}
+
+
+def _text(value: object, limit: int = 200) -> str:
+    return html.escape(brief(str(value), limit))
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """The cells are HTML already."""
+    body = "".join(f"<tr>{''.join(f'<td>{cell}</td>' for cell in row)}</tr>" for row in rows)
+    head = "".join(f"<th>{heading}</th>" for heading in headings)
+    return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>" if body else "<p>None.</p>"
+
+
+def page(history: History) -> str:
+    steps = analysis.bars(history)
+    bars = [bar for bar in steps if bar.slots]
+    began = history.run.time if history.run else time.time()
+    ends = [bar.end for bar in bars[-1:]] + [note.time for note in history.notes[-1:]]
+    ended = max([began, *ends, *([history.close.time] if history.close else [])])
+    charts, path = Charts(history, bars, began, ended), list(analysis.critical_path(history, steps))[::-1]
+    incidents = sorted(_incidents(history), key=lambda incident: incident.time)
+    started = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(began))
+    legend = "".join(f'<span><i class="{kind}"></i>{text}</span>' for kind, text in _LEGEND.items())
+    shading = "<p>There are too many attempts to draw each: darker is busier.</p>" * charts.aggregated
+    sections = [
+        f"<h1>{_text(history.folder)} <small>run {history.number} of {history.runs}:",
+        f"{_text(status.outcome(history))}</small></h1>",
+        f"<p>Started {started}" + (f" by <code>{_text(history.run.command)}</code></p>" if history.run else "</p>"),
+        _tiles(history, bars, incidents, ended - began, sum(charts.sizes.values())),
+        f"<h2>Timeline</h2><p class='legend'>{legend}</p>{shading}{charts.timeline({bar for bar, _ in path})}",
+        f"<h2>Use of the allocation</h2>{charts.use()}",
+        f"<h2>Failures, retries, relaunches and verdicts</h2>{_incident_table(incidents, began)}",
+        f"<h2>Critical path</h2>{_path_table(history, path, began, ended)}",
+        f"<h2>Time and memory by kind of task</h2>{_kinds(history)}",
+        f"<h2>Slowest tasks</h2>{_slowest(history, bars, began)}",
+    ]
+    style = resources.files(__package__).joinpath("report.css").read_text()
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+        f"<title>Farm report: {_text(history.folder)}</title><style>{style}</style></head>\n"
+        "<body>" + "\n".join(sections) + "</body></html>\n"
+    )
+
+
+class Incident(NamedTuple):
+    time: float
+    kind: str
+    task: Row | None
+    message: str
+    tail: str = ""
+
+
+def _incidents(history: History) -> Iterator[Incident]:
+    for row in history.rows.values():
+        for end in () if row.reused else row.attempts:
+            if end.error and end.state in ("failed", "retry"):
+                yield Incident(end.end, end.state, row, end.error + status.on_host(end.error, end.node), end.tail)
+    for batch in history.batches:
+        if batch.error:
+            yield Incident(batch.end, "failed", history.rows[batch.id], batch.error, batch.tail)
+    for note in history.notes:
+        if note.kind in _NOTED and (note.verdict or note.message.partition(":")[0]) not in ("busy", "progressing"):
+            yield Incident(note.time, note.kind, history.rows.get(note.id), note.message)
+
+
+def _name(row: Row | None) -> str:
+    """The short name, with the whole one for a pointer that rests on it."""
+    return "the farm" if row is None else f'<code title="{_text(row.label, 400)}">{_text(row.short_name, 100)}</code>'
+
+
+def _tiles(history: History, bars: list[Bar], incidents: list[Incident], length: float, slots: int) -> str:
+    counts, kinds = status.counts(history), [incident.kind for incident in incidents]
+    busy = sum((bar.end - bar.start) * len(bar.slots) for bar in bars)
+    tiles = [
+        ("", span(length), "wall time"),
+        ("", f"{busy / (length * slots or 1):.0%}", f"of {counted(slots, 'slot')} in use"),
+    ]
+    tiles += [("", f"{counts['done']:,}", "done" + f", {counts['reused']:,} of them earlier" * bool(counts["reused"]))]
+    others = [("failed", counts["failed"], "failed"), ("retry", kinds.count("retry"), "retried")]
+    others += [("node_lost", (lost := kinds.count("node_lost")), "node lost" if lost == 1 else "nodes lost")]
+    others += [
+        ("relaunch", kinds.count("relaunch"), "relaunched"),
+        ("verdict", kinds.count("verdict"), "hang verdicts"),
+    ]
+    others += [("", counts[name], name) for name in ("skipped", "running", "pending", "cancelled")]
+    tiles += [(kind, f"{count:,}", text) for kind, count, text in others if count]
+    return (
+        f"<div class='tiles'>{''.join(f'<div class={kind!r}><b>{n}</b>{text}</div>' for kind, n, text in tiles)}</div>"
+    )
+
+
+def _incident_table(incidents: list[Incident], began: float) -> str:
+    # The farm's own troubles are few and must not be crowded out by failed tasks.
+    shown = sorted(incidents, key=lambda incident: incident.kind in ("failed", "retry"))[:_MAX_INCIDENTS]
+    shown.sort(key=lambda incident: incident.time)
+    rows = (
+        (
+            span(max(0, when - began)),
+            f"<span class='tag {kind}'>{kind.replace('_', ' ')}</span>",
+            _name(task),
+            _text(message, 400) + f"<pre>{html.escape(tail[-1500:])}</pre>" * bool(tail),
+        )
+        for when, kind, task, message, tail in shown
+    )
+    more = f"<p>And {len(incidents) - len(shown):,} more: see <code>status --csv</code>.</p>" * (
+        len(incidents) > len(shown)
+    )
+    return _table(("At", "What", "Task", "Detail"), rows) + more
+
+
+def _cells(history: History, bar: Bar, began: float) -> tuple[str, ...]:
+    name, node = _name(history.rows[bar.task]), bar.slots[0][0] if bar.slots else ""
+    return span(max(0, bar.start - began)), span(bar.end - bar.start), name, _text(node), _text(bar.state)
+
+
+def _path_table(history: History, path: list[tuple[Bar, str]], began: float, ended: float) -> str:
+    if not path:
+        return "<p>Nothing ran.</p>"
+    starts = [began, *(bar.end for bar, _ in path)]
+    steps = [(bar, why, max(0, bar.start - since)) for (bar, why), since in zip(path, starts, strict=False)]
+    shown = sorted(
+        heapq.nlargest(_MAX_ROWS, steps, key=lambda step: step[0].end - step[0].start + step[2]),
+        key=lambda step: step[0].end,
+    )
+    running, idle = sum(bar.end - bar.start for bar, _ in path), sum(gap for _, _, gap in steps)
+    lead = (
+        f"<p>The chain of {counted(len(path), 'attempt')} that ended last, each of which waited for the one before. "
+        f"Of the run's {span(ended - began)}, they ran for {span(running)}, with {span(idle)} between them."
+        f"{f' The {len(shown)} longest steps:' * (len(shown) < len(path))}</p>"
+    )
+    rows = (
+        (*_cells(history, bar, began), _text(why) + f", then {span(gap)} more" * (gap > 0.1)) for bar, why, gap in shown
+    )
+    return lead + _table(("At", "Took", "Task", "Node", "Ended", "Waited for"), rows)
+
+
+def _kinds(history: History) -> str:
+    rows = (
+        (
+            f"<code>{_text(use.name, 60)}</code>",
+            f"{use.tasks:,}",
+            span(use.seconds),
+            span(use.cpu_seconds) if use.peak_memory else "",
+            size_text(use.peak_memory) if use.peak_memory else "",
+            "more: one ran out" if use.ran_out else use.suggested_memory,
+        )
+        for use in by_kind(history)[: 2 * _MAX_ROWS]
+    )
+    return _table(("Kind", "Tasks", "Time", "CPU time", "Peak memory", "Ask for"), rows)
+
+
+def _slowest(history: History, bars: list[Bar], began: float) -> str:
+    slowest = heapq.nlargest(_MAX_ROWS, bars, key=lambda bar: bar.end - bar.start)
+    return _table(("At", "Took", "Task", "Node", "Ended"), (_cells(history, bar, began) for bar in slowest))

@@ -1,0 +1,93 @@
+"""A run as CSV."""
+
+from __future__ import annotations
+
+import csv
+import time
+from collections.abc import Iterator
+from typing import IO, NamedTuple
+
+from mpirun_kit.farm.state.history import History, ItemCounts, Row
+from mpirun_kit.farm.state.records import End, Items
+
+
+class _Line(NamedTuple):
+    task: str
+    file: str = ""
+    line: int | str = ""
+    state: str = ""
+    reused: int = 0
+    attempts: int = 0
+    host: str = ""
+    slot: int | str = ""
+    start: str = ""
+    end: str = ""
+    seconds: str = ""
+    status: int | str = ""
+    error: str = ""
+    verdict: str = ""
+    peak_memory: int | str = ""
+    cpu_seconds: float | str = ""
+
+
+def write_csv(history: History, file: IO[str]) -> None:
+    """One row for each task and each item of a map. Times are UTC; an item has those of its batch."""
+    writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(_Line._fields)
+    seen: dict[int, set[int]] = {}
+    for batch in history.batches:
+        seen.setdefault(batch.id, set()).update(batch.indexes)
+        writer.writerows(_of_batch(history.rows[batch.id].name, batch))
+    for number, row in history.rows.items():
+        if row.items is None:
+            writer.writerow(_of_task(row))
+        else:
+            writer.writerows(_other_items(row.name, row.items, seen.get(number, set())))
+
+
+def _text(value: str) -> str:
+    """A cell that a spreadsheet cannot take for a formula."""
+    return "'" + value if value.lstrip()[:1] in ("=", "+", "-", "@") or value[:1] in ("\t", "\r", "\n") else value
+
+
+def _time(when: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(when)) + f".{int(when % 1 * 1000):03d}Z"
+
+
+def _placed(task: str, where: End | Items, share: int = 1) -> _Line:
+    line = _Line(_text(task), host=_text(where.node), slot=where.slot if where.node else "")
+    if where.start:
+        line = line._replace(start=_time(where.start), end=_time(where.end), seconds=f"{where.end - where.start:.3f}")
+    return line._replace(peak_memory=where.peak, cpu_seconds=round(where.cpu / share, 6)) if where.peak else line
+
+
+def _of_task(row: Row) -> _Line:
+    end = row.last or End(0, "", 0)
+    return _placed(row.name, end)._replace(
+        file=_text(row.add.file),
+        line=row.add.line or "",
+        state=row.state,
+        reused=int(row.reused),
+        attempts=sum(bool(attempt.start) for attempt in row.attempts),
+        status=0 if row.state == "done" else "" if end.status is None else end.status,
+        error=_text(end.error),
+        verdict=_text(row.verdict),
+    )
+
+
+def _of_batch(name: str, batch: Items) -> Iterator[_Line]:
+    common = _placed(name, batch, len(batch.sizes) or 1)._replace(attempts=1)
+    for index, size in zip(batch.indexes, batch.sizes, strict=False):
+        error = _text(batch.error) if batch.error.startswith(f"item {index} ") else ""
+        yield common._replace(task=_text(f"{name}[{index}]"), state="done" if size else "failed", error=error)
+
+
+def _other_items(name: str, items: ItemCounts, seen: set[int]) -> Iterator[_Line]:
+    """The journal counts these, and does not say which is which."""
+    counts = {"reused": items.reused, "cancelled": items.cancelled, "pending": items.pending}
+    state = " or ".join(each for each, count in counts.items() if count)
+    for index in range(items.all):
+        if index not in seen:
+            yield _Line(
+                _text(f"{name}[{index}]"), state="done" if state == "reused" else state, reused=int(state == "reused")
+            )

@@ -1,0 +1,126 @@
+"""The transport whose agents a launcher starts, one on each node, and its search for the nodes that are left."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+from mpirun_kit.errors import MpirunKitError
+from mpirun_kit.expr.build import mpi, mpirun
+from mpirun_kit.farm.ipc.handshake import SECRET, Gate
+from mpirun_kit.farm.runtime.resources import Resources
+from mpirun_kit.farm.runtime.transports import SocketTransport, Survey
+from mpirun_kit.launch.allocation import Host, Pool
+from mpirun_kit.launch.planning.options import PlanOptions
+from mpirun_kit.launch.runtime.embedding import Embedding
+from mpirun_kit.launch.runtime.supervisor import Supervisor
+from mpirun_kit.process import tree
+from mpirun_kit.units import brief, shell_status, span
+
+_PROBE_TIMEOUT = 20.0
+_PROBES_AT_ONCE = 32
+_KILLED = {each + offset for each in (signal.SIGKILL, signal.SIGTERM) for offset in (0, 128)}
+
+
+class Launched(SocketTransport):
+    def __init__(self, resources: Resources, silence: float) -> None:
+        super().__init__()
+        self._resources = resources
+        self._fence_timeout = max(3.0, min(_PROBE_TIMEOUT, silence))
+        self._gate: Gate | None = None
+        self._agents: Supervisor | None = None
+        self._probes: set[Supervisor] = set()
+        self._killed = False
+
+    def _one_on_each(
+        self, nodes: Sequence[int], words: list[str], timeout: float | None, embedding: Embedding
+    ) -> Supervisor:
+        allocation = self._resources.allocation
+        hosts = [allocation.hosts[node] for node in nodes]
+        share = tuple(Host(host.name, 1, None, 0, host.component, Pool(0, (), ())) for host in hosts)
+        runner = mpirun(mpi(words) * len(hosts), mpiimpl=self._resources.machine.target)
+        options = PlanOptions(allocation=replace(allocation, hosts=share), agents=True)
+        supervisor = Supervisor(runner, None, timeout, None, options, embedding)
+        supervisor.start(capture=False, background=True)
+        return supervisor
+
+    def _launch(self, generation: int, nodes: list[int]) -> None:
+        allocation = self._resources.allocation
+        first = allocation.hosts[nodes[0]]
+        peer = None if first is allocation.this_host() else first.name
+        gate = self._gate = Gate(self._loop, peer, lambda sock: self._connected(generation, sock))
+        self._loop.post(lambda: gate.open() if generation == self._generation else gate.close())
+        words = tree.python_call("farm.node.relay", gate.address)
+        self._agents = self._one_on_each(nodes, words, None, Embedding({**os.environ, SECRET: gate.secret}))
+        threading.Thread(target=self._wait, args=[generation, self._agents], daemon=True).start()
+
+    def _wait(self, generation: int, agents: Supervisor) -> None:
+        self._killed = False
+        agents.done.wait()
+        if generation == self._generation:
+            failure = agents.failure(frozenset({0}))
+            self._killed = failure is not None and (
+                shell_status(failure.status) in _KILLED or failure.failure.cause in ("signal", "out of memory")
+            )
+            self._loop.post(lambda: self._gone(generation, str(failure or "they exited")))
+
+    def _hang_up(self) -> None:
+        super()._hang_up()
+        if self._gate is not None:
+            self._gate.close()
+
+    def close(self, unharmed: bool) -> None:
+        self._closing = True
+        for probe in list(self._probes):
+            probe.terminate()
+        super().close(unharmed)
+        self._hang_up()  # a start that was under way has made a gate
+
+    def _end(self, patience: float) -> None:
+        if self._agents is not None:
+            self._agents.end_within(patience)
+
+    def _trouble(self, nodes: Sequence[int], token: str, timeout: float) -> str:
+        """Why the launcher cannot clear these nodes of ``token``, in its own words. Nothing, if it can."""
+        said = bytearray()
+        embedding = Embedding(dict(os.environ), on_output=lambda _, data: said.extend(data))
+        try:
+            if self._closing:
+                return "the farm has ended"
+            probe = self._one_on_each(nodes, tree.python_call("farm.node.fence", token), timeout, embedding)
+        except MpirunKitError as error:
+            return str(error)
+        self._probes.add(probe)
+        status = probe.finish()
+        self._probes.discard(probe)
+        probe.release(keep_files=False)
+        lines = [line.strip() for line in said.decode(errors="replace").splitlines() if line.strip("- \t")]
+        return "" if status == 0 else brief(" ".join(lines[:3])) or f"no answer within {span(timeout)}"
+
+    def _fence(self, node: int, token: str) -> None:
+        tree.kill(token)
+        if not self._resources.allocation.local:
+            self._trouble([node], token, self._fence_timeout)
+
+    def _probe(self, nodes: list[int], token: str) -> Survey:
+        good: list[int] = []
+        doubtful, reason = [nodes], ""
+        if self._resources.allocation.local:
+            good, doubtful = nodes, []
+        with ThreadPoolExecutor(_PROBES_AT_ONCE) as pool:
+            while doubtful:
+                size = -(-max(map(len, doubtful)) // _PROBES_AT_ONCE)
+                groups = [each[start : start + size] for each in doubtful for start in range(0, len(each), size)]
+                troubles = pool.map(lambda group: self._trouble(group, token, _PROBE_TIMEOUT), groups)
+                doubtful = []
+                for group, trouble in zip(groups, troubles, strict=True):
+                    if not trouble:
+                        good += group
+                    elif len(group) > 1:
+                        doubtful.append(group)
+                    reason = reason or trouble
+        return Survey(sorted(good), reason, self._killed)

@@ -1,0 +1,180 @@
+"""Tasks that name their files, waits for a file, and forgetting."""
+
+import os
+import threading
+import time
+from pathlib import Path
+
+import pytest
+from support.file_tasks import copy
+from support.machines import lines_of, until
+
+from mpirun_kit import InvalidValue, TaskFailed, TaskSkipped, exe
+from mpirun_kit.farm import Farm, current, run_files, status
+
+
+@pytest.fixture(autouse=True)
+def short_lag(clean, monkeypatch):
+    monkeypatch.setenv("MPIRUN_KIT_FILE_LAG", "0.5")
+
+
+def step(farm, source, target):
+    return farm.options(inputs=[source], outputs=[target]).add(copy, source, target)
+
+
+def ran():
+    names = sorted(lines_of("ran"))
+    Path("ran").unlink(missing_ok=True)
+    return names
+
+
+def night():
+    with Farm(state="state") as farm:
+        step(farm, "forcing", "member")
+        step(farm, "member", "mean")
+        step(farm, "terrain", "grid")
+    return ran()
+
+
+def test_exactly_what_a_changed_or_missing_file_touches_runs_again(capfd):
+    for name in ("forcing", "terrain"):
+        Path(name).write_text("old")
+    assert (night(), night()) == (["grid", "mean", "member"], [])
+    Path("forcing").write_text("new!")
+    assert (night(), Path("mean").read_text()) == (["mean", "member"], "new!")
+    assert "its input forcing changed" in capfd.readouterr().err
+    os.unlink("grid")
+    assert night() == ["grid"]
+    assert "its output grid is missing" in capfd.readouterr().err
+    os.utime("terrain", (1, 1))
+    assert (night(), night()) == (["grid"], [])
+
+
+def test_a_reader_that_is_added_just_before_its_maker_still_runs_after_it(monkeypatch):
+    monkeypatch.setenv("MPIRUN_KIT_FILE_LAG", "60")
+    Path("forcing").write_text("new")
+    with Farm() as farm:
+        step(farm, "member", "mean")
+        step(farm, "forcing", "member")
+    assert lines_of("ran") == ["member", "mean"]
+
+
+def test_children_name_files_too():
+    def parent():
+        for source, target in (("member", "mean"), ("forcing", "member")):
+            current().options(inputs=source, outputs=target).add_child(copy, source, target)
+
+    for text, expected in (("a", ["mean", "member"]), (None, []), ("bb", ["mean", "member"])):
+        if text:
+            Path("forcing").write_text(text)
+        with Farm(state="state") as farm:
+            farm.add(parent)
+        assert ran() == expected
+    assert Path("mean").read_text() == "bb"
+
+
+def test_files_that_are_not_as_declared_fail_by_name():
+    Path("stale").touch()
+    with Farm() as farm:
+        idle = farm.options(outputs=["out.nc"]).add(exe("true"))
+        with pytest.raises(InvalidValue, match=r"cannot make .*out\.nc, since exe\('true'\) does"):
+            farm.options(outputs=["./out.nc"]).add(abs, 1)
+        cases = [
+            (idle, TaskFailed, "did not make its output out.nc"),
+            (step(farm, "out.nc", "later"), TaskSkipped, "did not make"),
+            (farm.options(outputs="stale").add(abs, 1), TaskFailed, "stale, of which only an older version is there"),
+            (step(farm, "typo.nml", "never"), TaskFailed, "lacks its input typo.nml"),
+        ]
+        for future, kind, message in cases:
+            with pytest.raises(kind, match=message):
+                future.result()
+
+
+def test_an_output_may_show_late(monkeypatch):
+    monkeypatch.setenv("MPIRUN_KIT_FILE_LAG", "60")
+    with Farm() as farm:
+        made = farm.options(outputs="late").add(exe("touch")["ended"])
+        until(Path("ended").exists)
+        farm.submit(abs, 1).result()
+        Path("late").touch()
+        assert made.result(60) == 0
+
+
+def test_a_thousand_waits_hold_no_slot_and_cost_a_listing_a_round(monkeypatch):
+    calls = []
+    for name, real in (("stat", os.stat), ("listdir", os.listdir)):
+
+        def counting(path, *more, name=name, real=real, **keywords):
+            calls.extend([(name, threading.current_thread().name)] * ("hours" in str(path)))
+            return real(path, *more, **keywords)
+
+        monkeypatch.setattr(os, name, counting)
+    os.mkdir("hours")
+    with Farm(slots=1) as farm:
+        waits = [farm.wait_for(f"hours/f{hour:03}") for hour in range(1000)]
+        assert farm.submit(abs, -1).result(60) == 1
+        Path("hours/f999").touch()
+        assert waits.pop().result(60) == "hours/f999"
+        calls.clear()
+        until(lambda: len(calls) >= 3)
+        assert set(calls) == {("listdir", "mpirun_kit files")}
+        assert len(calls) < 100
+        farm.shutdown(cancel_futures=True)
+    assert all(wait.cancelled() for wait in waits)
+
+
+def test_a_wait_fails_at_its_timeout_or_when_its_maker_ends():
+    with Farm() as farm:
+        forecast = farm.add(exe("touch")["f000"])
+        assert farm.wait_for("f000", until=forecast).result() == "f000"
+        with pytest.raises(TaskFailed, match="ended, and made no f006"):
+            farm.wait_for("f006", until=forecast).result()
+        late = farm.wait_for("f012", timeout=0.2)
+        with pytest.raises(TaskSkipped, match="f012 did not appear within 200 ms"):
+            farm.add(abs, 1, after=late).result()
+        assert isinstance(late.exception(), TimeoutError)
+
+
+def cycle():
+    def forecast():
+        time.sleep(0.5)
+        copy("forcing", "f000")
+
+    with Farm(state="state", slots=2) as farm:
+        model = farm.options(inputs="forcing").add(forecast)
+        farm.add(copy, farm.wait_for("f000", until=model), "product")
+    return ran()
+
+
+def test_a_file_of_the_last_forecast_is_not_taken_for_the_new_one(kit):
+    Path("forcing").write_text("old")
+    assert (cycle(), cycle()) == (["f000", "product"], [])
+    Path("forcing").write_text("new!")
+    assert (cycle(), Path("product").read_text()) == (["f000", "product"], "new!")
+    kit.cli("forget", "state", "forecast")
+    assert (cycle(), cycle()) == (["f000", "product"], [])
+    kit.cli("report", "state", "--run", 1, "-o", "report.html")
+    assert "a file: wait_for(f000)#1" in Path("report.html").read_text()
+
+
+def test_forget_repeats_a_task_and_what_came_after_it(kit):
+    for name in ("forcing", "terrain"):
+        Path(name).touch()
+    night()
+    assert "no task 'cpy', so nothing was forgotten" in kit.cli("forget", "state", "copy#3", "cpy", expect=2).stderr
+    assert kit.cli("forget", "state", "copy#1").stdout == "The next run repeats 2 tasks: copy#1, copy#2\n"
+    assert "forgotten since" in kit.cli("status", "state").stdout
+    assert (night(), night()) == (["mean", "member"], [])
+
+
+def test_forget_takes_lines_and_maps(kit):
+    Path("cmds").write_text("echo 1 >> ran\necho 2 >> ran\nwait\necho 4 >> ran\n")
+    for expected in (["1", "2", "4"], ["2", "4"]):
+        run_files("cmds", state="lines")
+        assert ran() == expected
+        kit.cli("forget", "lines", 2)
+    for _ in range(2):
+        with Farm(state="state") as farm:
+            list(farm.map(abs, range(5)))
+        assert status("state")["reused"] == 0
+        kit.cli("forget", "state", "map(abs)#1")
