@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 import pytest
-from support.machines import ROOT, assert_nothing_left
+from support.machines import ROOT, assert_nothing_left, until
 
 from mpirun_kit.farm import status
 
@@ -93,6 +93,34 @@ def test_the_collector(kit):
     assert kit.run(kit.python, EXAMPLES / "actors.py").stdout == "240 rows\n"
     with open("out.csv") as file:
         assert len({(station, hour) for _, station, hour in csv.reader(file)}) == 240
+
+
+def test_the_cycle_is_cancelled_resubmitted_and_given_new_input(any_mpi, lab):
+    def submit():
+        return lab.sbatch(any_mpi, f"{any_mpi.python} {EXAMPLES / 'cycle.py'}")
+
+    def work_of(job, expected=0):
+        code, log = lab.outcome(job)
+        assert code == expected, log
+        return sorted(re.findall(r"(?m)^(?:wrote|made) (\S+)", log))
+
+    def hours(*numbers):
+        return [f"f{hour:03}.{kind}" for hour in numbers for kind in ("nc", "product")]
+
+    Path("forcing.txt").write_text("280")
+    Path("stations.txt").write_text("Oslo")
+    Path("f003.late").touch()
+    job = submit()
+    until(lambda: os.path.exists("f002.product") and status("cycle.state")["done"] == 6, 120)
+    any_mpi.run("scancel", job, via=lab.login)
+    assert work_of(job, expected=75) == hours(0, 1, 2)
+    Path("f003.late").unlink()
+    assert work_of(submit()) == ["bulletin.txt", *hours(3, 4, 5)]
+    Path("stations.txt").write_text("Oslo Bergen")
+    assert work_of(submit()) == ["bulletin.txt"]
+    Path("forcing.txt").write_text("290.15")
+    assert work_of(submit()) == ["bulletin.txt", *hours(*range(6))]
+    assert Path("bulletin.txt").read_text() == "Oslo: up to 22.0 C\nBergen: up to 22.0 C\n"
 
 
 def test_the_forecast_under_sbatch(any_mpi, lab):
