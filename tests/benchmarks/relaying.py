@@ -4,17 +4,23 @@ import os
 import socket
 import time
 
-from mpirun_kit.farm import wire
-from mpirun_kit.farm.loop import Loop
-from mpirun_kit.farm.protocol import SHELL, Options
+from mpirun_kit.farm.ipc import frames
+from mpirun_kit.farm.ipc.loop import Loop
+from mpirun_kit.farm.messages import SHELL, Options
 
-FRAMES, IN_FLIGHT = 200_000, 500
-FRAME = wire.encode([("run", 1, SHELL, "./post.sh 2026122500 member001 f00001", tuple(Options()))])
+FRAMES, IN_FLIGHT = 100_000, 500
+FRAME = frames.encode([("run", 1, SHELL, "./post.sh 2026122500 member001 f00001", tuple(Options()), 1)])
 
 
 def coordinate(sock):
     loop, heard = Loop(), []
-    channel = wire.Channel(loop, sock, lambda rank, _: rank == 1 and (heard.append(1), channel.queue(1, FRAME)), print)
+
+    def answer(rank, _):
+        if rank == 1:
+            heard.append(rank)
+            channel.queue(1, FRAME)
+
+    channel = frames.Channel(loop, sock, answer, print)
     for _ in range(IN_FLIGHT):
         channel.queue(1, FRAME)
     while len(heard) < FRAMES:
@@ -30,7 +36,8 @@ def main():
     theirs.close()
     from mpi4py import MPI
 
-    from mpirun_kit.farm.node.relay import WHOLE, Peers, Relay
+    from mpirun_kit.farm.node.peers import Peers, Tag
+    from mpirun_kit.farm.node.relay import Relay
 
     if MPI.COMM_WORLD.rank == 0:
         began = time.thread_time()
@@ -38,7 +45,7 @@ def main():
         print(2 * FRAMES / (time.thread_time() - began))
         return
     ended = []
-    peers = Peers(MPI.COMM_WORLD, lambda _, tag, frame: peers.send(0, frame) if tag == WHOLE else ended.append(1))
+    peers = Peers(MPI.COMM_WORLD, lambda _, tag, frame: peers.send(0, [frame]) if tag == Tag.WHOLE else ended.append(1))
     while not ended:
         if not peers.poll(receive=True):
             time.sleep(0.0001)
