@@ -9,7 +9,7 @@ import shlex
 import shutil
 import signal
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from mpirun_kit.plugin import (
     Allocation,
@@ -34,20 +34,18 @@ exec {flux} exec --noinput --rank="$broker" /bin/sh -c "$*"
 """
 
 
-@dataclass(frozen=True, slots=True)
-class Node:
+class Node(NamedTuple):
     """``children`` gives the ids of its cores and GPUs, as Flux writes them."""
 
     name: str
     broker: int
     children: Mapping[str, str]
 
-    def count(self, kind: str) -> int:
+    def amount(self, kind: str) -> int:
         return len(_ids(self.children.get(kind, "")))
 
 
-@dataclass(frozen=True, slots=True)
-class Resources:
+class Resources(NamedTuple):
     nodes: tuple[Node, ...]
     expiration: float
 
@@ -93,7 +91,7 @@ class Flux(Scheduler):
         if not self.in_job(environ):
             return None
         hosts = tuple(
-            Host(node.name, node.count("core"), node.count("gpu") or None, 0, node.broker, cores=node.count("core"))
+            Host(node.name, node.amount("core"), node.amount("gpu") or None, 0, node.broker, cores=node.amount("core"))
             for node in resources(environ).nodes
         )
         return Allocation(self.name, hosts, "the Flux instance")

@@ -5,30 +5,28 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from mpirun_kit.plugin import Host, expand_hosts, output_of
 
 _GPUS = re.compile(r"(?:^|,)gpu(?::[^:(,]+)*(?::|\(CNT:)(\d+)")
 
 
-@dataclass(frozen=True, slots=True)
-class Share:
+class Share(NamedTuple):
     """What a job has of one node."""
 
     gpus: int
     megabytes: int
 
 
-@dataclass(frozen=True, slots=True)
-class Hardware:
+class Hardware(NamedTuple):
     threads_per_core: int  # that Slurm counts as CPUs
     megabytes: int
     has_gpus: bool
 
 
-@dataclass(frozen=True, slots=True)
-class Record:
+class Record(NamedTuple):
     """One job, or one component of a heterogeneous job."""
 
     fields: Mapping[str, str]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from mpirun_kit.plugin import Facts, Host
 
@@ -52,17 +52,16 @@ def gpus_per_task(environ: Mapping[str, str]) -> int:
     return int(count) if count.isdigit() else 0
 
 
-@dataclass(frozen=True, slots=True)
-class AllGpus:
+class AllGpus(NamedTuple):
     """How a step asks for all of the job's GPUs on its nodes: as so many on each, or as a total."""
 
-    count: int
+    number: int
     per_node: bool
     counts_differ: bool
 
     @property
     def option(self) -> str:
-        return f"--gpus-per-node={self.count}" if self.per_node else f"--gpus={self.count}"
+        return f"--gpus-per-node={self.number}" if self.per_node else f"--gpus={self.number}"
 
     @property
     def variable(self) -> str:
@@ -96,7 +95,7 @@ def for_daemons(facts: Facts, hosts: Sequence[Host], overlap: bool) -> Changes:
     changes["SLURM_MEM_PER_NODE"] = "0", why
     changes["SLURM_CPU_BIND"] = "none" if can_bind(facts) else None, why
     if gpus := all_gpus(facts, hosts, overlap):
-        changes[gpus.variable] = str(gpus.count), why
+        changes[gpus.variable] = str(gpus.number), why
     if overlap:
         changes["SLURM_OVERLAP"] = "1", "other steps share these nodes"
     return changes

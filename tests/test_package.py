@@ -86,3 +86,11 @@ def test_an_installed_copy_runs_the_example(any_mpi, source):
     code = "import mpirun_kit as kit; print(kit.plan(kit.mpi('atm'), site='hera').explain())"
     assert f"{env['PYTHONPATH']}/mpirun_kit/site_configs/hera.yaml" in any_mpi.script(code, env=env).stdout
     assert "rank 4 of 5: ocn" in any_mpi.run(any_mpi.python, ROOT / "docs/examples/coupled.py", env=env).stdout
+
+
+def test_a_launch_loads_only_what_it_needs(any_mpi):
+    """Each file is dear on a parallel file system."""
+    code = "import sys; from mpirun_kit.cli.main import main; main(['run', '-n', '2', 'true']); print(*sys.modules)"
+    loaded = any_mpi.script(code, env={"MPIRUN_KIT_SITE": "none"}).stdout.split()
+    assert "mpirun_kit.plugins.hydra" in loaded
+    assert {"yaml", "msgspec", "importlib.metadata", "psutil", "mpi4py", "mpirun_kit.farm"} & set(loaded) == set()

@@ -13,7 +13,7 @@ from mpirun_kit.expr.words import THREADS
 from mpirun_kit.launch import planner, running
 from mpirun_kit.launch.machine.choice import WithOptions
 from mpirun_kit.launch.planning.groups import AS_INHERITED
-from mpirun_kit.launch.sites.parse import options_problem
+from mpirun_kit.launch.sites.options import options_problem
 from mpirun_kit.units import shell_status
 
 _PLAN_FIELDS = ("launcher", "site", "argv", "env", "files", "nodes", "cwd", "warnings")

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import sys
+from collections.abc import Callable
 
 import mpirun_kit
 from mpirun_kit.cli.common import BAD_INPUT, guarded
@@ -35,6 +37,15 @@ def main(argv: list[str] | None = None) -> int:
             f"mpirun-kit: there is no command {name!r}. {choices(name, _COMMANDS)}" if name else _USAGE, file=sys.stderr
         )
         return BAD_INPUT
-    return guarded(
-        "mpirun-kit", lambda: getattr(importlib.import_module(f"mpirun_kit.cli.{_COMMANDS[name][0]}"), name)(words)
-    )
+    return guarded("mpirun-kit", lambda: _load(name, owns_process=argv is None)(words))
+
+
+def _load(name: str, owns_process: bool) -> Callable[[list[str]], int]:
+    """Modules hold no garbage, so the collector is kept from them, both now and when the process ends."""
+    if owns_process:
+        gc.disable()
+    command: Callable[[list[str]], int] = getattr(importlib.import_module(f"mpirun_kit.cli.{_COMMANDS[name][0]}"), name)
+    if owns_process:
+        gc.freeze()
+        gc.enable()
+    return command

@@ -15,7 +15,7 @@ from mpirun_kit.launch.planning.draft import Draft, Kind
 from mpirun_kit.launch.planning.draft import Part as Part
 from mpirun_kit.launch.scheduler import Route
 from mpirun_kit.launch.site import LauncherSettings
-from mpirun_kit.launch.sites.parse import option_words
+from mpirun_kit.launch.sites.options import option_words
 
 
 class Line(Draft):

@@ -12,6 +12,7 @@ import pluggy
 
 from mpirun_kit.errors import MpirunKitError, PluginError, choices, warn
 from mpirun_kit.launch import hookspecs
+from mpirun_kit.launch.entry_points import entry_points
 from mpirun_kit.launch.hookspecs import Event
 
 if TYPE_CHECKING:
@@ -30,8 +31,6 @@ class Registry:
     """The plugins of this process. ``broken`` holds why each one that failed did so."""
 
     def __init__(self) -> None:
-        from importlib.metadata import entry_points
-
         self._manager = pluggy.PluginManager("mpirun_kit")
         self._manager.add_hookspecs(hookspecs)
         self.broken: dict[str, str] = {}
@@ -42,7 +41,7 @@ class Registry:
         loaders: list[tuple[str, Callable[[], object]]] = [
             (name, functools.partial(importlib.import_module, f"mpirun_kit.plugins.{name}")) for name in _BUILT_IN
         ]
-        for name, load in loaders + [(entry.name, entry.load) for entry in entry_points(group="mpirun_kit")]:
+        for name, load in loaders + [(entry.name, entry.load) for entry in entry_points("mpirun_kit")]:
             if name not in disabled:
                 try:
                     self.add(load(), name)

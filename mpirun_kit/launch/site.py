@@ -3,25 +3,17 @@
 from __future__ import annotations
 
 import re
-from typing import Annotated, Literal
-
-import msgspec
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
 
 from mpirun_kit.process.cpus import OPENMP_BINDING
 from mpirun_kit.units import size
 
 FORMAT_VERSION = 1
 
-Count = Annotated[int, msgspec.Meta(ge=1, le=1_000_000)]
-Gpus = Annotated[int, msgspec.Meta(ge=0, le=1024)]
 
-
-class Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    pass
-
-
-class Recognise(Section, frozen=True):
-    variables: dict[str, str] = {}
+class Recognise(NamedTuple):
+    variables: Mapping[str, str] = {}
     hosts: tuple[str, ...] = ()
     paths: tuple[str, ...] = ()
 
@@ -30,9 +22,9 @@ def _bytes(text: str | None) -> int | None:
     return None if text is None else size(text, "memory")
 
 
-class GpuNodes(Section, frozen=True):
-    cores: Count
-    gpus: Gpus
+class GpuNodes(NamedTuple):
+    cores: int
+    gpus: int
     memory: str | None = None
     directives: tuple[str, ...] | None = None
 
@@ -41,14 +33,14 @@ class GpuNodes(Section, frozen=True):
         return _bytes(self.memory)
 
 
-class LauncherSettings(Section, frozen=True):
+class LauncherSettings(NamedTuple):
     path: str | None = None
     add: tuple[str, ...] = ()
     add_with_gpus: tuple[str, ...] = ()
     remove: tuple[str, ...] = ()
 
 
-class Site(Section, frozen=True):
+class Site(NamedTuple):
     """A site's settings, with those that it extends folded in. ``name`` and ``file`` come from the file's path."""
 
     version: int = FORMAT_VERSION
@@ -56,26 +48,26 @@ class Site(Section, frozen=True):
     recognise: Recognise = Recognise()
     scheduler: str | None = None
     launcher: str | None = None
-    cores: Count | None = None
-    hyperthreads: Count = 1
+    cores: int | None = None
+    hyperthreads: int = 1
     count_hyperthreads: bool = False
-    gpus: Gpus | None = None
+    gpus: int | None = None
     gpu_nodes: GpuNodes | None = None
     gpu_variable: str = "CUDA_VISIBLE_DEVICES"
     binding: Literal["depth", "core", "none"] = "depth"
-    launchers: dict[str, LauncherSettings] = {}
-    env: dict[str, str] = {}
+    launchers: Mapping[str, LauncherSettings] = {}
+    env: Mapping[str, str] = {}
     stack: str | None = None
     batch_node: bool = False
     sync: bool = True
-    turbo_khz: Annotated[int, msgspec.Meta(ge=100_000)] | None = None
+    turbo_khz: int | None = None
     serial_runner: Literal["farm", "cfp", "mpiserial"] = "farm"
     name: str = ""
     file: str = ""
     spare_hyperthreads: bool = False
     memory: str | None = None
-    gpu_tiles: Count = 1
-    launches_per_node: Count | None = None
+    gpu_tiles: int = 1
+    launches_per_node: int | None = None
     directives: tuple[str, ...] = ()
 
     def directives_for(self, scheduler: str, gpus: bool) -> tuple[str, ...]:

@@ -55,6 +55,11 @@ def test_a_third_partys_package(kit, installed):
     assert "needs 2 nodes" in kit.cli("plan", "--site", "campus", "-n", 8, "a", env=env).stdout
 
 
+def test_a_package_in_an_archive(kit, installed):
+    archive = shutil.make_archive("plugin", "zip", installed["PYTHONPATH"])
+    assert "REPEAT_SCORE says so" in kit.cli("info", env={"PYTHONPATH": archive}).stdout
+
+
 def test_a_rank_prefix_goes_in_front_of_each_rank(own_plugins, pals):
     class Prefix:
         @hookimpl

@@ -74,6 +74,12 @@ def test_one_setting_changes_the_binding(monkeypatch):
     assert plan(job).env["OMP_PLACES"] == "cores"
 
 
+def test_one_option_needs_no_brackets():
+    assert (
+        "--unbuffered" in plan(mpi("a"), site=site("extends: ursa\nlaunchers: {slurm_srun: {add: --unbuffered}}")).argv
+    )
+
+
 def test_options_belong_to_one_launcher_and_can_be_removed():
     path = site(
         "extends: ursa\nlaunchers:\n  slurm_srun: {add: [--mem=0], remove: [--hint=nomultithread, -K]}\n"
@@ -100,14 +106,18 @@ BOMB = "env:\n  A: &a [x, x, x, x]\n" + "".join(
         ("launchers: {hydra: {ad: [-l]}}", "launchers.hydra.ad: is not a key"),
         ("launchers: {hidra: {add: [-l]}}", "launchers.hidra: There is no launcher"),
         ("cores: 4\ncores: 8", "line 2: cores: is given twice"),
-        ("cores: many", "cores: Expected `int`, not 'many'"),
+        ("cores: many", "cores: takes a whole number from 1 to 1,000,000, not 'many'"),
         ("cores: 010", "cores: .*'010'"),
         ("cores: 4.10", "cores: .*'4.10'"),
         ("cores: 12:30:00", "cores: .*'12:30:00'"),
-        ("cores: 0", "cores: .*>= 1"),
-        ("sync: maybe", "sync: Expected `bool`"),
+        ("cores: 0", "cores: .*from 1"),
+        ("gpu_nodes: {cores: 4}", "gpu_nodes: needs gpus"),
+        ("gpu_nodes: 4", "gpu_nodes: takes indented"),
+        ("memory: 240", "memory: '240' is not an amount of memory"),
+        ("directives: ['#SBATCH -q a']", "directives: .*Leave out the scheduler's prefix"),
+        ("sync: maybe", "sync: takes true or false"),
         ("binding: tight", "binding: .*depth, core or none"),
-        ("env: {A: [1]}", "env.A: Expected `str`"),
+        ("env: {A: [1]}", "env.A: takes text, not a list"),
         ("env:\n  A:", "env.A: has no value"),
         ("stack: 8192", "stack: '8192' is not a size"),
         ("version: 2\nnew_key: 1", "version: .*upgrade"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from mpirun_kit.errors import InvalidValue, MPIDisabled, PluginError, SiteError
 from mpirun_kit.expr.runner import Target
@@ -21,8 +22,7 @@ from mpirun_kit.launch.sites.find import choose_site
 from mpirun_kit.units import whole
 
 
-@dataclass(frozen=True, slots=True)
-class Choice:
+class Choice(NamedTuple):
     """A launcher and why it was chosen. Without a ``program`` it can plan but not run."""
 
     launcher: Launcher

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from mpirun_kit.expr.runner import Target
 from mpirun_kit.launch.allocation import LOCAL, Allocation, Host, count_from
@@ -33,8 +34,7 @@ def this_machine(environ: Mapping[str, str]) -> Allocation:
     return Allocation(LOCAL, (host,), "this machine")
 
 
-@dataclass(frozen=True, slots=True)
-class NodeShape:
+class NodeShape(NamedTuple):
     """What the site and produtil's variables say of a node."""
 
     site: Site

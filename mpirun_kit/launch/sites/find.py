@@ -6,11 +6,8 @@ import fnmatch
 import functools
 import os
 import shlex
-import socket
 from collections.abc import Mapping
 from typing import Any
-
-import msgspec
 
 from mpirun_kit import site_configs
 from mpirun_kit.errors import SiteError, choices
@@ -18,7 +15,7 @@ from mpirun_kit.launch.allocation import LOCAL
 from mpirun_kit.launch.planning import flags
 from mpirun_kit.launch.registry import registry
 from mpirun_kit.launch.site import NO_SITE, Recognise, Site
-from mpirun_kit.launch.sites import parse
+from mpirun_kit.launch.sites.options import option_words
 
 MAX_EXTENDS = 32
 _SUFFIXES = (".yaml", ".yml")
@@ -90,12 +87,15 @@ def _locate(name: str, base: str, files: tuple[tuple[str, str], ...], extended_b
 
 
 def _load(path: str, files: tuple[tuple[str, str], ...]) -> Site:
+    from mpirun_kit.launch.sites import parse
+    from mpirun_kit.launch.sites.convert import site_from
+
     chain, layers = [path], []
     while True:
         layers.append(parse.read(chain[-1]))
         parent = layers[-1].get("extends")
         # A section may be partial until it is merged, but every value must have its type.
-        parse.validate({key: value for key, value in layers[-1].items() if key != "gpu_nodes"}, chain[-1])
+        site_from({key: value for key, value in layers[-1].items() if key != "gpu_nodes"}, chain[-1])
         if not parent:
             break
         chain.append(_locate(parent, os.path.dirname(chain[-1]), files, chain[-1]))
@@ -103,7 +103,7 @@ def _load(path: str, files: tuple[tuple[str, str], ...]) -> Site:
             kind = f"a chain of more than {MAX_EXTENDS}" if len(chain) > MAX_EXTENDS else "a cycle"
             raise SiteError(f"{chain[-2]}: extends: makes {kind}: {' -> '.join(chain)}. Remove one 'extends'.")
     merged = functools.reduce(_merge, reversed(layers))
-    site = msgspec.structs.replace(parse.validate(merged, path), name=_name(path), file=path)
+    site = site_from(merged, path)._replace(name=_name(path), file=path)
     known = [LOCAL, *(scheduler.name for scheduler in registry().schedulers())]
     if site.scheduler not in (None, *known):
         raise SiteError(
@@ -133,9 +133,9 @@ def _merge_launcher(parent: dict[str, Any], child: dict[str, Any]) -> dict[str, 
     result = {**parent, **child, "remove": (parent.get("remove") or []) + remove}
     for key in ("add", "add_with_gpus"):
         own = child.get(key) or []
-        replaced = [word for word in parse.option_words(own) if word.startswith("--") and "=" in word]
-        gone = {flags.option_name(word) for word in (*replaced, *parse.option_words(remove)) if word[:1] == "-"}
-        inherited = flags.split_options(parse.option_words(parent.get(key) or []))
+        replaced = [word for word in option_words(own) if word.startswith("--") and "=" in word]
+        gone = {flags.option_name(word) for word in (*replaced, *option_words(remove)) if word[:1] == "-"}
+        inherited = flags.split_options(option_words(parent.get(key) or []))
         result[key] = [shlex.join(option) for option in inherited if flags.option_name(option[0]) not in gone] + own
     return result
 
@@ -143,10 +143,13 @@ def _merge_launcher(parent: dict[str, Any], child: dict[str, Any]) -> dict[str, 
 @functools.lru_cache(maxsize=8)
 def _rules(folders: Folders) -> tuple[dict[str, Recognise], tuple[str, ...]]:
     """How each site is recognised, and every variable that has a say."""
+    from mpirun_kit.launch.sites import parse
+    from mpirun_kit.launch.sites.convert import site_from
+
     rules: dict[str, Recognise] = {}
     for name, path in _files(folders):
         if name not in rules and (values := parse.read(path).get("recognise")):
-            rules[name] = parse.validate({"recognise": values}, path).recognise
+            rules[name] = site_from({"recognise": values}, path).recognise
     return rules, tuple(sorted({variable for rule in rules.values() for variable in rule.variables}))
 
 
@@ -190,4 +193,8 @@ def _glob(name: str, pattern: str) -> bool:
     return (pattern[:1] in "*?[" or pattern[:1] == name[:1]) and fnmatch.fnmatchcase(name, pattern)
 
 
-_full_name = functools.cache(socket.getfqdn)
+@functools.cache
+def _full_name(host: str) -> str:
+    import socket
+
+    return socket.getfqdn(host)

@@ -1,4 +1,4 @@
-"""Reads and validates one site file.
+"""Reads one site file.
 
 YAML's own guesses at types are never used: each scalar stays the text that was written, and the schema says what it
 must be. So ``12:30:00``, ``no``, ``4.10`` and ``010`` reach a variable unchanged.
@@ -8,16 +8,12 @@ from __future__ import annotations
 
 import functools
 import re
-import shlex
 from typing import Any
 
-import msgspec
 import yaml
 
-from mpirun_kit.errors import InvalidValue, SiteError, choices
-from mpirun_kit.launch.planning import flags
+from mpirun_kit.errors import SiteError, choices
 from mpirun_kit.launch.site import FORMAT_VERSION, GpuNodes, LauncherSettings, Recognise, Site
-from mpirun_kit.units import size
 
 MAX_BYTES = 256 * 1024
 MAX_NESTING = 16
@@ -25,9 +21,6 @@ MAX_VALUES = 20_000
 
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _SECTIONS: dict[str, Any] = {"": Site, "recognise": Recognise, "gpu_nodes": GpuNodes, "launchers.*": LauncherSettings}
-_WORDS = {"scheduler", "launcher", "binding", "serial_runner"}
-_SWITCHES = {"batch_node", "sync", "count_hyperthreads", "spare_hyperthreads"}
-_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _LISTS = {"recognise.hosts", "recognise.paths", "launchers.*.add", "launchers.*.add_with_gpus", "launchers.*.remove"}
 _LISTS |= {"directives", "gpu_nodes.directives"}
 
@@ -96,12 +89,10 @@ class _Reader:
             if len(keys) > 1 and keys[0] != "launchers":
                 raise self.refuse(node, keys, f"has no value. Put it in quotes if you mean the text '{text}'.")
             return None
-        if where in _SWITCHES:
-            return _TRUTH.get(text.lower(), text)
-        return [text] if where in _LISTS else text.lower() if where in _WORDS else text
+        return [text] if where in _LISTS else text
 
     def mapping(self, node: yaml.MappingNode, keys: tuple[str, ...], where: str) -> dict[str, Any]:
-        known = set(_SECTIONS[where].__struct_fields__) - {"name", "file"} if where in _SECTIONS else None
+        known = set(_SECTIONS[where]._fields) - {"name", "file"} if where in _SECTIONS else None
         result: dict[str, Any] = {}
         for key_node, value_node in node.value:
             key = str(key_node.value)[:200]
@@ -114,81 +105,3 @@ class _Reader:
                 raise self.refuse(key_node, (*keys, key), "is not a variable's name. Write NAME: value.")
             result[key] = self.value(value_node, (*keys, key))
         return result
-
-
-def _present(values: Any) -> Any:
-    return {k: _present(v) for k, v in values.items() if v is not None} if isinstance(values, dict) else values
-
-
-def validate(values: dict[str, Any], path: str) -> Site:
-    """``values`` as a site."""
-    for name, settings in values["launchers"].items() if isinstance(values.get("launchers"), dict) else ():
-        _convert(settings or {}, LauncherSettings, path, f"launchers.{name}")
-    for name, value in values["env"].items() if isinstance(values.get("env"), dict) else ():
-        _convert(value, str, path, f"env.{name}")
-    site: Site = _convert(values, Site, path, "")
-    try:
-        site.stack_bytes  # noqa: B018
-    except ValueError as error:
-        raise SiteError(f"{path}: stack: {error}.") from None
-    for key, section in (("memory", site), ("gpu_nodes.memory", site.gpu_nodes)):
-        if section and section.memory is not None:
-            try:
-                size(section.memory, f"{path}: {key}")
-            except InvalidValue as error:
-                raise SiteError(str(error)) from None
-    for name, settings in site.launchers.items():
-        for key in ("add", "add_with_gpus", "remove"):
-            if problem := options_problem(getattr(settings, key)):
-                raise SiteError(f"{path}: launchers.{name}.{key}: {problem}")
-    gpu_directives = site.gpu_nodes.directives if site.gpu_nodes else None
-    for key, directives in (("directives", site.directives), ("gpu_nodes.directives", gpu_directives or ())):
-        for directive in directives:
-            if not directive.startswith("-") or not directive.isprintable():
-                raise SiteError(
-                    f"{path}: {key}: {directive!r} is not one line that starts with a dash. Leave out the scheduler's "
-                    "prefix, and inside [...] quote a directive that holds a comma."
-                )
-    return site
-
-
-def options_problem(entries: tuple[str, ...]) -> str:
-    """What is wrong with options that are to be given to a launcher, if anything."""
-    try:
-        words = option_words(entries)
-    except ValueError as error:
-        return f"{error}. Check the quotes."
-    if words and not words[0].startswith("-"):
-        return f"{words[0]!r} is not an option. Start it with a dash."
-    if split := next((option for option in flags.split_options(words) if "=" in option[0] and option[1:]), None):
-        return (
-            f"{split[1]!r} follows the whole option {split[0]}. Inside [...] "
-            f'YAML splits at commas, so quote it: "{",".join(split)}".'
-        )
-    if word := flags.count_option(words):
-        return (
-            f"{word} sets a count of ranks, nodes or CPUs, and those come from the expression. "
-            "Remove it, and use *, .rpn() or .cpus(); on the command line, -n, --ppn or --cpus."
-        )
-    return ""
-
-
-def option_words(entries: tuple[str, ...] | list[str]) -> list[str]:
-    return [word for entry in entries for word in shlex.split(entry)]
-
-
-def _convert(values: Any, kind: Any, path: str, prefix: str) -> Any:
-    try:
-        return msgspec.convert(_present(values), kind, strict=False)
-    except msgspec.ValidationError as error:
-        problem, _, place = str(error).partition(" - at `$")
-        key = (prefix + place.rstrip("`")).lstrip(".")
-        given = values.get(key.rpartition(".")[2]) if isinstance(values, dict) else None
-        if isinstance(given, str) and "Expected" in problem:
-            problem = f"{problem.partition(', got')[0].replace(' | null', '')}, not {given[:80]!r}"
-        hints = {
-            "binding": "depth, core or none",
-            "serial_runner": "farm, cfp or mpiserial",
-        }
-        hint = f"Use {hints[key]}." if key in hints else "template.yaml shows each key with a right value."
-        raise SiteError(f"{path}: {key}: {problem}. {hint}") from None
