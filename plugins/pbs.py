@@ -69,7 +69,8 @@ class Pbs(Scheduler):
         else:
             hosts = _guessed_hosts(ranks, threads or 1)
             threads = threads if all((threads or 1) * host.tasks <= host.cpus for host in hosts) else None
-        guess = f"qstat -f {job} gave no answer, so each node is assumed to be the job's alone, and like this one."
+        cause = "PBS does not say how large the job's nodes are" if record else f"qstat -f {job} gave no answer"
+        guess = f"{cause}, so each node is assumed to be the job's alone, and like this one."
         return Allocation(
             self.name,
             tuple(hosts),

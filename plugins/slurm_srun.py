@@ -117,7 +117,7 @@ def _step(line: Line, request: Request) -> Step:
     on_card, wanted = slurm_steps.gpus_per_task(request.facts.environ), layout.common("gpus")
     if wanted == 0 and not request.overlap and all(ranks * on_card <= (h.gpus or 0) for h, ranks in layout.hosts):
         wanted = on_card
-    too_many = on_card and (wanted or 0) > on_card  # Slurm refuses a step more for each task than the card has
+    too_many = slurm_steps.refuses_per_task(request.facts, wanted or 0)
     by_slurm = (not request.overlap or uneven) and not too_many and not line.site_removes("--gpus-per-task")
     return Step(request.overlap or not _slurm_can_bind(line, request), overlap, (wanted or 0) if by_slurm else 0)
 

@@ -52,6 +52,12 @@ def gpus_per_task(environ: Mapping[str, str]) -> int:
     return int(count) if count.isdigit() else 0
 
 
+def refuses_per_task(facts: Facts, wanted: int) -> bool:
+    """Slurm gives a task no more GPUs than the card does, and 22.05 no more than the job has on its poorest node."""
+    granted = {host.gpus for host in facts.job.hosts if host.gpus} if facts.job else set()
+    return 0 < gpus_per_task(facts.environ) < wanted or (len(granted) > 1 and min(granted) < wanted)
+
+
 class AllGpus(NamedTuple):
     """How a step asks for all of the job's GPUs on its nodes: as so many on each, or as a total."""
 

@@ -1,5 +1,5 @@
 # Gaea C6, NOAA research
-# Facts from: NOAA's RDHPCS user guides, NOAA-EMC/global-workflow (env/, ush/detect_machine.sh) and UFS_UTILS
+# Facts from: NOAA's RDHPCS user guides, NOAA-EMC/global-workflow (env/, ush/, config.resources) and UFS_UTILS
 # issue tracker.
 # This file has not been run on that machine. Prove it there with: mpirun-kit check
 version: 1
@@ -10,5 +10,6 @@ scheduler: slurm
 launcher: slurm_srun
 cores: 192
 hyperthreads: 2
+memory: 360G  # of 384, with a margin for the system
 gpus: 0
 directives: [--clusters=c6]

@@ -1,5 +1,5 @@
 # Hera, NOAA research
-# Facts from: NOAA's RDHPCS user guides, NOAA-EMC/global-workflow (env/, ush/detect_machine.sh) and HAFS.
+# Facts from: NOAA's RDHPCS user guides, NOAA-EMC/global-workflow (env/, ush/, config.resources) and HAFS.
 # This file has not been run on that machine. Prove it there with: mpirun-kit check
 version: 1
 recognise:
@@ -9,4 +9,5 @@ recognise:
 scheduler: slurm
 launcher: slurm_srun
 cores: 40
+memory: 90G  # of 96, with a margin for the system
 gpus: 0

@@ -1,5 +1,5 @@
 # Hercules, at Mississippi State University
-# Facts from: NOAA's RDHPCS user guides and NOAA-EMC/global-workflow (env/, ush/detect_machine.sh).
+# Facts from: NOAA's RDHPCS user guides and NOAA-EMC/global-workflow (env/, ush/, config.resources).
 # This file has not been run on that machine. Prove it there with: mpirun-kit check
 version: 1
 recognise:
@@ -9,6 +9,7 @@ recognise:
 scheduler: slurm
 launcher: slurm_srun
 cores: 80
+memory: 500G
 gpus: 0
 env:
   KMP_AFFINITY: scatter

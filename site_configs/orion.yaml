@@ -1,5 +1,5 @@
 # Orion, at Mississippi State University
-# Facts from: NOAA's RDHPCS user guides, NOAA-EMC/global-workflow (env/, ush/detect_machine.sh) and HAFS issue
+# Facts from: NOAA's RDHPCS user guides, NOAA-EMC/global-workflow (env/, ush/, config.resources) and HAFS issue
 # 205.
 # This file has not been run on that machine. Prove it there with: mpirun-kit check
 version: 1
@@ -10,6 +10,7 @@ recognise:
 scheduler: slurm
 launcher: slurm_srun
 cores: 40
+memory: 180G
 gpus: 0
 stack: unlimited  # jobs have crashed here on the default limit
 env:

@@ -1,5 +1,5 @@
 # Ursa, NOAA research
-# Facts from: NOAA's RDHPCS user guides and NOAA-EMC/global-workflow (env/, ush/detect_machine.sh).
+# Facts from: NOAA's RDHPCS user guides and NOAA-EMC/global-workflow (env/, ush/, config.resources).
 # This file has not been run on that machine. Prove it there with: mpirun-kit check
 version: 1
 recognise:
@@ -9,6 +9,7 @@ recognise:
 scheduler: slurm
 launcher: slurm_srun
 cores: 192
+memory: 360G
 gpu_nodes: {cores: 192, gpus: 2}  # partition u1-h100. In u1-gh and u1-mi300x, Slurm's counts hold
 launchers:
   slurm_srun:

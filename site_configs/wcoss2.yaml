@@ -1,5 +1,5 @@
 # WCOSS2 (Cactus and Dogwood), NOAA's operational machines
-# Facts from: NOAA-EMC/global-workflow (env/, ush/detect_machine.sh), its pull requests 755 and 4468, and
+# Facts from: NOAA-EMC/global-workflow (env/, ush/, config.resources), its pull requests 755 and 4468, and
 # HAFS's produtil.
 # This file has not been run on that machine. Prove it there with: mpirun-kit check
 version: 1
@@ -11,6 +11,7 @@ scheduler: pbs
 launcher: pbs_cray_intel
 cores: 128
 hyperthreads: 2
+memory: 500G  # that can be reserved, of 512
 gpus: 0
 binding: depth  # core gave threaded programs uneven run times
 batch_node: true  # exe() goes through mpiexec, as with produtil

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 
 from mpirun_kit.cli import options
 from mpirun_kit.errors import InvalidValue, warn
@@ -51,6 +52,7 @@ def _parser(command: str, description: str) -> argparse.ArgumentParser:
         "--add",
         action="append",
         default=[],
+        nargs="?",  # argparse takes the option in "--add --unbuffered" for one of its own
         metavar="WORD",
         help="an option for the launcher, as in --add=--unbuffered",
     )
@@ -79,6 +81,23 @@ def _ranks(group: argparse.Namespace, default: str | None) -> MPIRanks:
     return (ranks.turbo() if group.turbo else ranks) * (1 if group.ranks is None else group.ranks)
 
 
+def _later_group(words: list[str]) -> argparse.Namespace:
+    group, unknown = _later_parser().parse_known_args(words)
+    if unknown:
+        raise InvalidValue(
+            f"{unknown[0]} cannot follow a colon. There each program takes -n, -t, --ppn, --cpus, --gpus, --memory, "
+            "--env, --cd and --turbo. Options of the whole launch go before the first program."
+        )
+    return group
+
+
+@functools.cache
+def _later_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("mpirun-kit", _USAGE, allow_abbrev=False, add_help=False)
+    _add_group(parser)
+    return parser
+
+
 def _parse(
     parser: argparse.ArgumentParser, words: list[str], default: str | None = None, all_by_default: bool = False
 ) -> tuple[Runner, argparse.Namespace]:
@@ -89,11 +108,16 @@ def _parse(
         else:
             segments[-1].append(word)
     _add_group(parser)
-    groups = [first := parser.parse_args(segments[0])]
-    if len(segments) > 1:
-        later = argparse.ArgumentParser(parser.prog, _USAGE, allow_abbrev=False, add_help=False)
-        _add_group(later)
-        groups += map(later.parse_args, segments[1:])
+    first, unknown = parser.parse_known_args(segments[0])
+    if None in first.add:
+        raise InvalidValue("--add needs its word after an equals sign, as in --add=--unbuffered.")
+    if unknown:
+        raise InvalidValue(
+            f"{unknown[0]} is not an option of {parser.prog}; --help lists those. "
+            f"If it is the launcher's, write --add={unknown[0]}."
+        )
+    groups = [first]
+    groups += map(_later_group, segments[1:])
     ranks = sum((_ranks(group, default) for group in groups[1:]), _ranks(first, default))
     unsized = len(groups) == 1 and first.ranks is None
     allranks = first.allranks or (all_by_default and unsized)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass
 
 from mpirun_kit.errors import InvalidValue, Unsupported, warn
@@ -12,7 +13,7 @@ from mpirun_kit.launch.planning.details import Details
 from mpirun_kit.launch.registry import registry
 from mpirun_kit.launch.scheduler import Card, NodeUse
 from mpirun_kit.launch.site import Site
-from mpirun_kit.units import seconds, span
+from mpirun_kit.units import clock_seconds, seconds, span
 
 _MEGABYTE = 1 << 20
 
@@ -89,6 +90,8 @@ def _nodes(layout: Layout, site: Site) -> tuple[NodeUse, ...]:
 
 
 def _time_limit(time: float | str) -> int:
+    if isinstance(time, str) and re.fullmatch(r"\d+-\d+:\d\d:\d\d", time):  # Slurm's way to write days
+        time = clock_seconds(time) or time
     limit = math.ceil(seconds(time, "time"))
     if isinstance(time, str) and time.strip().isdigit():  # which sbatch and flux would read as minutes
         warn(f"The time {time} is taken as seconds: {span(limit)}. For minutes, write {time}m.")

@@ -3,6 +3,7 @@
 import textwrap
 
 import pytest
+from support.hardware import on
 from support.machines import install
 
 
@@ -13,11 +14,6 @@ def mpich():
 
 def script(install, text):
     return f"{install.python} - <<'END'\n{textwrap.dedent(text)}\nEND"
-
-
-def only(machine, numbering):
-    if machine.numbering != numbering:
-        pytest.skip(f"it does not depend on the numbering of CPUs, and runs where they are {numbering}")
 
 
 CHECKS = """
@@ -46,8 +42,8 @@ CHECKS = """
 """
 
 
+@on("apart")
 def test_check_finds_each_fault(machine, mpich):
-    only(machine, "apart")
     output = machine.job("-N2 --exclusive --ntasks-per-node=2", script(mpich, CHECKS))
     for finding in (
         "right OK",
@@ -60,8 +56,8 @@ def test_check_finds_each_fault(machine, mpich):
         assert finding in output
 
 
+@on("adjacent")
 def test_a_spread_rank_has_its_nodes_memory_and_steps_do_not_wait_for_it(machine, mpich):
-    only(machine, "adjacent")
     text = f"""
         from mpirun_kit import *
         checkrun(mpi("{machine.probe}")["big", 0, 400].rpn(1))
@@ -95,11 +91,11 @@ def assert_apart(reports, count):
 
 
 @pytest.mark.parametrize(
-    ("numbering", "card", "gpus"),
+    ("machine", "card", "gpus"),
     [("apart", "-N2 --ntasks-per-node=2 -c4 --gpus-per-task=1", 4), ("adjacent", "-N2 -n12 --gpus=4", 4)],
+    indirect=["machine"],
 )
-def test_a_farms_tasks_get_their_own_gpus(machine, mpich, numbering, card, gpus):
-    only(machine, numbering)
+def test_a_farms_tasks_get_their_own_gpus(machine, mpich, card, gpus):
     body = f"""
         first = [farm.add(exe("env")[held("task"), {gpus}], gpus=1) for _ in range({gpus})]
         pairs = [farm.add(mpi(held("pair"))[2].gpus(1), after=first) for _ in range(2)]
@@ -127,8 +123,8 @@ def test_a_workstation_gives_every_core_before_any_sibling(machine, mpich):
     assert len({core for report in machine.reports(output, "nine") for core in report.cores}) == 8, output
 
 
+@on("adjacent")
 def test_in_the_interactive_step_the_ranks_are_one_world(machine, mpich):
-    only(machine, "adjacent")
     command = f"{mpich.tool('mpirun-kit')} check -n 2 --timeout 400; exit"
     terminal = "import pty; pty.spawn('salloc -N2 --ntasks-per-node=1 --mem=900'.split())"
     output = machine.script(f"(sleep 20; echo '{command}'; sleep 1) | SHELL=/bin/bash {mpich.python} -c \"{terminal}\"")

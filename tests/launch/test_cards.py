@@ -86,3 +86,12 @@ def test_what_a_card_assumes_is_named():
         plan(mpi("a"), launcher="srun").card("1h")
     with pytest.warns(MpirunKitWarning, match="taken as seconds"):
         assert "--time=00:00:30" in plan(mpi("a"), site="hera").card("30")
+
+
+def test_a_time_with_days():
+    assert "#SBATCH --time=36:00:00\n" in plan(mpi("a"), site="hera").card("1-12:00:00")
+
+
+def test_a_bundled_site_knows_its_memory():
+    planned = plan(mpi("upp").memory("6G") * 120, site="wcoss2")
+    assert ([ranks for _, ranks in planned.details.layout.hosts], planned.warnings) == ([83, 37], ())

@@ -8,7 +8,7 @@ import pytest
 from support import machines
 from support.machines import lines_of
 
-WORLD = "from mpi4py import MPI; import os; w = MPI.COMM_WORLD; print(w.size, os.uname().nodename, flush=True)"
+WORLD = "from mpi4py import MPI; import os; w = MPI.COMM_WORLD; print(w.allreduce(1), os.uname().nodename)"
 
 
 def write_job(install):
@@ -102,6 +102,14 @@ def test_every_gpu_of_the_card_is_used_once(any_mpi, card):
         any_mpi.script(text, via=lab.salloc(*card.split()))
     expected = {"--gpus=4": 4, "--gpus-per-task=1": 3, "--gpus-per-node=2": 8}[card.split()[-1]]
     assert [len(set(lines_of(name))) for name in ("launch", "tasks", "job")] == [expected] * 3
+
+
+def test_a_rank_has_more_gpus_than_another_node_of_the_job(any_mpi):
+    show = "sh", "-c", "echo $(uname -n):$CUDA_VISIBLE_DEVICES"
+    with machines.Lab(LAB_GPUS="1") as lab:
+        lab.up()
+        done = any_mpi.cli("run", "--gpus", 2, *show, via=lab.salloc("-N2", "-n9", "--gpus=4"))
+    assert done.stdout == "n1:0,1\n"
 
 
 def test_unpinned_lines_do_not_get_the_sites_openmp_binding(kit):

@@ -14,6 +14,12 @@ import pytest
 from support.machines import SUPPORT, Lab, execute, needs, needs_root
 
 CORES_IN_A_DOMAIN = 4
+NUMBERINGS = ("apart", "adjacent")
+
+
+def on(numbering):
+    """Marks a test that does not depend on the numbering of CPUs, and so runs under one alone."""
+    return pytest.mark.parametrize("machine", [numbering], indirect=True)
 
 
 @dataclass(frozen=True)

@@ -62,3 +62,4 @@ def main() -> None:
         world = MPI.COMM_WORLD
         rank = world.rank if seen.rank < 0 and world.size > 1 else seen.rank
         _say(seen._replace(rank=rank, world=world.size, library=MPI.get_vendor()[0]))
+        world.Barrier()  # a rank that left now could take away memory that a slower one is still connecting to
