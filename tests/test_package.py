@@ -1,6 +1,7 @@
 """What is installed, and what imports what."""
 
 import ast
+import graphlib
 import os
 import shutil
 from pathlib import Path
@@ -40,6 +41,24 @@ def test_the_coordinator_has_no_clock_thread_or_transport():
     folders = {name.split(".")[2] for name in names if name.startswith("mpirun_kit.farm.")}
     assert "messages" in folders
     assert folders & {"client", "ipc", "node", "runtime"} == set()
+
+
+def imports_that_run(node):
+    """Those inside functions too, but not those for annotations alone."""
+    if isinstance(node, ast.Import):
+        yield from (alias.name for alias in node.names)
+    elif isinstance(node, ast.ImportFrom):
+        yield from (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))
+    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        for child in ast.iter_child_nodes(node):
+            yield from imports_that_run(child)
+
+
+def test_no_modules_import_each_other():
+    files = [*(ROOT / "mpirun_kit").rglob("*.py"), *(ROOT / "mpirun_kit/plugins").glob("*.py")]
+    modules = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in files}
+    graph = {name: modules.keys() & imports_that_run(ast.parse(p.read_text())) for name, p in modules.items()}
+    assert sorted(graphlib.TopologicalSorter(graph).static_order()) == sorted(modules)
 
 
 def test_built_in_plugins_use_only_what_others_can():

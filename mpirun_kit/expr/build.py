@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 from mpirun_kit.errors import ComplexProgInput, InvalidRunArgument, MPIAllRanksError, NotSerialProg
 from mpirun_kit.expr import words
-from mpirun_kit.expr.ranks import MPIRank, MPIRanks
-from mpirun_kit.expr.runner import Job, Runner, Stage, Target
+from mpirun_kit.expr.ranks import MPIRank, MPIRanks, change_each
+from mpirun_kit.expr.runner import Job, Runner, Stage, Target, change_last
 from mpirun_kit.expr.secrets import shown
+from mpirun_kit.expr.usage import usage_of
 from mpirun_kit.units import brief, whole
 
 if TYPE_CHECKING:
@@ -85,7 +86,7 @@ def mpi(arg: Program | Sequence[Any] | Runner | MPIRanks) -> MPIRanks:
             f"{brief(shown(arg))} cannot be an MPI rank: ranks have no redirects, pipes or clearenv of their own. "
             "Put those on the launch: mpirun(mpi('prog')*4) > 'file'."
         )
-    arg._usage.run()
+    usage_of(arg).run()
     return MPIRank(stage.argv, environ=stage.environ, cwd=stage.cwd, openmp=stage.threads)
 
 
@@ -96,7 +97,7 @@ def mpiserial(arg: Program | Runner | MPIRanks) -> MPIRanks:
     if isinstance(arg, MPIRanks) or (isinstance(arg, Runner) and any(stage.job for stage in arg.stages)):
         raise NotSerialProg(f"mpiserial() takes serial commands, not {brief(shown(arg))}. Add MPI jobs to a Farm.")
     runner = arg if isinstance(arg, Runner) else exe(arg)
-    runner._usage.run()
+    usage_of(runner).run()
     return MPIRank(runner=runner, openmp=runner.stages[-1].threads)
 
 
@@ -117,7 +118,7 @@ def mpirun(
     """
     require_expression(arg, "mpirun")
     ranks = mpi(arg) if isinstance(arg, Runner) else arg
-    ranks._usage.run()
+    usage_of(ranks).run()
     if allranks and ranks.nranks() != 1:
         raise MPIAllRanksError(
             f"allranks=True repeats one rank, but {brief(shown(ranks))} has {ranks.nranks()}. "
@@ -149,14 +150,14 @@ def openmp(arg: Expression, threads: int | None = None, *, mpiimpl: Target | Non
             inner = {"runner": openmp(rank.runner, threads)} if rank.runner else {}
             return {"openmp": count or rank.openmp or 0, "environ": keep(rank.environ), **inner}
 
-        return arg._each(" with openmp()", change)
+        return change_each(arg, " with openmp()", change)
     last = arg.stages[-1]
     changes: dict[str, Any] = {"environ": keep(last.environ), "target": mpiimpl or last.target}
     if last.job is None:
-        return arg._with(" with openmp()", threads=count or last.threads or 0, **changes)
+        return change_last(arg, " with openmp()", threads=count or last.threads or 0, **changes)
     ranks = openmp(last.job.ranks, threads)
-    ranks._usage.use()
-    return arg._with(" with openmp()", job=replace(last.job, ranks=ranks), **changes)
+    usage_of(ranks).use()
+    return change_last(arg, " with openmp()", job=replace(last.job, ranks=ranks), **changes)
 
 
 def require_expression(arg: object, caller: str) -> None:
@@ -178,7 +179,7 @@ def as_runner(arg: Runner | MPIRanks, caller: str, **launch: Any) -> Runner:
     given = {key: value for key, value in launch.items() if value}
     if isinstance(arg, MPIRanks):
         return mpirun(arg, **given)
-    arg._usage.run()
+    usage_of(arg).run()
     if not given:
         return arg
     if (only := given.keys() - {"launcher", "site", "mpiimpl"}) and not any(stage.job for stage in arg.stages):

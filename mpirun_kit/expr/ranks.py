@@ -10,20 +10,19 @@ from typing import Any
 
 from mpirun_kit.errors import InvalidRunArgument, InvalidValue, MPIMixed
 from mpirun_kit.expr import words
-from mpirun_kit.expr.runner import Runner
+from mpirun_kit.expr.runner import Job, Runner, Stage
 from mpirun_kit.expr.secrets import shown
-from mpirun_kit.expr.usage import Usage
+from mpirun_kit.expr.usage import Tracked, Usage, usage_of
 from mpirun_kit.units import size, size_text, whole
 
 MAX_RANKS = 2**31 - 1  # MPI counts ranks in a C int
 
 
-class MPIRanks:
+class MPIRanks(Tracked):
     """Ranks in order. Every method and operator returns a changed copy, and a setting applies to every rank."""
 
     __slots__ = ()
     __iter__ = None  # or Python would iterate for ever through __getitem__
-    _usage: Usage
 
     def nranks(self) -> int:
         """How many ranks there are."""
@@ -33,17 +32,10 @@ class MPIRanks:
         """Whether there are ``mpiserial`` ranks, and whether there are ``mpi`` ranks."""
         raise NotImplementedError
 
-    def _runs(self) -> list[tuple[MPIRanks, int]]:
-        """Pairs of a rank, or a cycle of several, and its count. Equal neighbours are merged."""
-        raise NotImplementedError
-
-    def _each(self, call: str, change: Callable[[MPIRank], dict[str, Any]]) -> MPIRanks:
-        raise NotImplementedError
-
     def groups(self) -> Iterator[tuple[MPIRank, int]]:
         """Each run of equal ranks, as the rank and its count."""
         current, total = None, 0
-        for part, count in self._runs():
+        for part, count in _runs(self):
             cycle = [(part, count)] if isinstance(part, MPIRank) else list(part.groups())
             for _ in range(1 if isinstance(part, MPIRank) else count):
                 for rank, ranks in cycle:
@@ -83,7 +75,7 @@ class MPIRanks:
 
     def __getitem__(self, args: Any) -> MPIRanks:
         more = words.arguments(args)
-        return self._each("[...]", lambda r: {"runner": r.runner[more]} if r.runner else {"argv": r.argv + more})
+        return change_each(self, "[...]", lambda r: {"runner": r.runner[more]} if r.runner else {"argv": r.argv + more})
 
     def env(self, /, **values: Any) -> MPIRanks:
         """Set variables for these ranks alone."""
@@ -93,15 +85,15 @@ class MPIRanks:
                 return {"runner": rank.runner.env(**values)}
             return {"environ": words.variables(rank.environ, values)}
 
-        return self._each(".env(...)", change)
+        return change_each(self, ".env(...)", change)
 
     def cd(self, directory: str | os.PathLike[str]) -> MPIRanks:
         """Run these ranks in ``directory``."""
         cwd = words.name(directory, "A directory")
-        return self._each(".cd(...)", lambda r: {"runner": r.runner.cd(cwd)} if r.runner else {"cwd": cwd})
+        return change_each(self, ".cd(...)", lambda r: {"runner": r.runner.cd(cwd)} if r.runner else {"cwd": cwd})
 
     def _set(self, call: str, **changes: Any) -> MPIRanks:
-        return self._each(call, lambda _: changes)
+        return change_each(self, call, lambda _: changes)
 
     def rpn(self, ranks_per_node: int) -> MPIRanks:
         """Put this many ranks on a node, and give each group its nodes to itself. 0 removes the setting."""
@@ -126,7 +118,7 @@ class MPIRanks:
     def addlocalopts(self, options: Any) -> MPIRanks:
         """Add words to the launcher's options for these ranks."""
         more = words.options(options)
-        return self._each(".addlocalopts(...)", lambda rank: {"options": rank.options + more})
+        return change_each(self, ".addlocalopts(...)", lambda rank: {"options": rank.options + more})
 
     addlocalopt = addlocalopts
 
@@ -163,19 +155,15 @@ class MPIRanks:
 
     def to_shell(self) -> str:
         """Shell text that launches these ranks on this machine."""
-        from mpirun_kit.expr.build import mpirun
-
-        return mpirun(self).to_shell()
-
-    def _key(self) -> tuple[Any, ...]:
-        return next(distinct(self))._key()
+        self._usage.run()
+        return Runner((Stage("mpirun", job=Job(self)),)).to_shell()
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, MPIRanks) or self.nranks() != other.nranks():
             return False
         if self.nranks() == 1:
-            return self._key() == other._key()
-        mine, theirs = self._runs(), other._runs()
+            return _key(self) == _key(other)
+        mine, theirs = _runs(self), _runs(other)
         if len(mine) == len(theirs) and all(
             a[1] == b[1] > 1 and a[0] == b[0] for a, b in zip(mine, theirs, strict=True)
         ):
@@ -183,7 +171,7 @@ class MPIRanks:
         return all(a == b for a, b in zip(self.groups(), other.groups(), strict=False))
 
     def __hash__(self) -> int:
-        return hash((self.nranks(), self.nranks() and self._key()))
+        return hash((self.nranks(), self.nranks() and _key(self)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -221,19 +209,6 @@ class MPIRank(MPIRanks):
     def check_serial(self) -> tuple[bool, bool]:
         return self.runner is not None, self.runner is None
 
-    def _runs(self) -> list[tuple[MPIRanks, int]]:
-        return [(self, 1)]
-
-    def _each(self, call: str, change: Callable[[MPIRank], dict[str, Any]]) -> MPIRanks:
-        changes = change(self)
-        if "runner" in changes:
-            changes["runner"]._usage.use()
-        return replace(self, _usage=self._usage.derive(call), **changes)
-
-    def _key(self) -> tuple[Any, ...]:
-        resources = (self.openmp, self.per_node, self.cpus_each, self.gpus_each, self.fastest, self.options)
-        return (self.argv, self.runner, self.environ, self.cwd, *resources, self.memory_each)
-
     def __repr__(self) -> str:
         result = f"mpiserial({self.runner!r})" if self.runner else f"mpi({self.argv[0]!r})"
         if self.openmp is not None:
@@ -260,39 +235,55 @@ class _Joined(MPIRanks):
     def check_serial(self) -> tuple[bool, bool]:
         return self.serial, bool(self.size) and not self.serial
 
-    def _runs(self) -> list[tuple[MPIRanks, int]]:
-        runs: list[tuple[MPIRanks, int]] = []
-        todo = list(reversed(self.parts))
-        while todo:
-            part, count = todo.pop()
-            if isinstance(part, _Joined):
-                inner = part.parts if count == 1 else part._runs()
-                if count == 1 or len(inner) == 1:
-                    todo.extend((item, times * count) for item, times in reversed(inner))
-                    continue
-            elif runs and runs[-1][0] == part:
-                count += runs.pop()[1]
-            runs.append((part, count))
-        return runs
-
-    def _each(self, call: str, change: Callable[[MPIRank], dict[str, Any]]) -> MPIRanks:
-        changed = _join(tuple((part._each(call, change), count) for part, count in self._runs()))
-        return replace(changed, _usage=self._usage.derive(call))
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return _join, (tuple(self._runs()),)
+        return _join, (tuple(_runs(self)),)
 
     def __repr__(self) -> str:
         terms = (
             repr(part) if count == 1 else f"{part!r}*{count}" if isinstance(part, MPIRank) else f"({part!r})*{count}"
-            for part, count in self._runs()
+            for part, count in _runs(self)
         )
         return " + ".join(terms) or "mpi('none')*0"
 
 
+def _runs(ranks: MPIRanks) -> list[tuple[MPIRanks, int]]:
+    """Pairs of a rank, or a cycle of several, and its count. Equal neighbours are merged."""
+    runs: list[tuple[MPIRanks, int]] = []
+    todo = [(ranks, 1)]
+    while todo:
+        part, count = todo.pop()
+        if isinstance(part, _Joined):
+            inner = part.parts if count == 1 else _runs(part)
+            if count == 1 or len(inner) == 1:
+                todo.extend((item, times * count) for item, times in reversed(inner))
+                continue
+        elif runs and runs[-1][0] == part:
+            count += runs.pop()[1]
+        runs.append((part, count))
+    return runs
+
+
+def _key(ranks: MPIRanks) -> tuple[Any, ...]:
+    """All that tells the first rank from another."""
+    rank = ranks if isinstance(ranks, MPIRank) else next(distinct(ranks))
+    resources = (rank.openmp, rank.per_node, rank.cpus_each, rank.gpus_each, rank.fastest, rank.options)
+    return (rank.argv, rank.runner, rank.environ, rank.cwd, *resources, rank.memory_each)
+
+
+def change_each(ranks: MPIRanks, call: str, change: Callable[[MPIRank], dict[str, Any]]) -> MPIRanks:
+    """A copy in which each rank has the fields that ``change`` gives it. ``call`` is how the user asked for that."""
+    if not isinstance(ranks, MPIRank):
+        changed = _join(tuple((change_each(part, call, change), count) for part, count in _runs(ranks)))
+        return replace(changed, _usage=usage_of(ranks).derive(call))
+    changes = change(ranks)
+    if "runner" in changes:
+        usage_of(changes["runner"]).use()
+    return replace(ranks, _usage=usage_of(ranks).derive(call), **changes)
+
+
 def distinct(ranks: MPIRanks) -> Iterator[MPIRank]:
     """Each rank as it was written, without its repeats."""
-    for part, _ in ranks._runs():
+    for part, _ in _runs(ranks):
         yield from (part,) if isinstance(part, MPIRank) else distinct(part)
 
 
@@ -307,7 +298,7 @@ for _kind in (MPIRank, _Joined):  # a frozen dataclass may not define this itsel
 
 def _join(parts: tuple[tuple[MPIRanks, int], ...]) -> _Joined:
     for part, _ in parts:
-        part._usage.run()
+        usage_of(part).run()
     parts = tuple((part, count) for part, count in parts if count and part.nranks())
     total = sum(part.nranks() * count for part, count in parts)
     if total > MAX_RANKS:

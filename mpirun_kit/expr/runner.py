@@ -17,12 +17,10 @@ from mpirun_kit.errors import (
 )
 from mpirun_kit.expr import resolve, words
 from mpirun_kit.expr.secrets import shown
-from mpirun_kit.expr.usage import Usage
+from mpirun_kit.expr.usage import Tracked, Usage, usage_of
 
 if TYPE_CHECKING:
     from mpirun_kit.expr.ranks import MPIRanks
-
-KEPT_BY_CLEARENV = ("PATH", "HOME", "USER", "LOGNAME")
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,7 +99,7 @@ class Stage:
 
 
 @dataclass(frozen=True, slots=True)
-class Runner:
+class Runner(Tracked):
     """A command or pipeline. Every method and operator returns a changed copy.
 
     Input goes to the first stage; arguments, environment, directory and output go to the last.
@@ -114,29 +112,23 @@ class Runner:
 
     __iter__ = None  # or Python would iterate for ever through __getitem__
 
-    def _copy(self, call: str, **changes: Any) -> Runner:
-        return replace(self, _usage=self._usage.derive(call), **changes)
-
-    def _with(self, call: str, **changes: Any) -> Runner:
-        return self._copy(call, stages=(*self.stages[:-1], replace(self.stages[-1], **changes)))
-
     def __getitem__(self, args: Any) -> Runner:
         last = self.stages[-1]
         if last.job is None:
-            return self._with("[...]", argv=last.argv + words.arguments(args))
+            return change_last(self, "[...]", argv=last.argv + words.arguments(args))
         if len({rank.argv for rank, _ in last.job.ranks.groups()}) > 1:
             raise MPIProgSyntaxError(
                 "Arguments after mpirun() of several programs could belong to any of them. "
                 "Put them on the rank: mpi('prog')['arg']."
             )
-        return self._with("[...]", job=replace(last.job, ranks=last.job.ranks[args]))
+        return change_last(self, "[...]", job=replace(last.job, ranks=last.job.ranks[args]))
 
     def argins(self, index: int, arg: Any) -> Runner:
         """Insert an argument before word ``index``; the program is word 0."""
         last = self.stages[-1]
         if last.job is not None:
             raise MPIProgSyntaxError("argins() cannot edit a launcher's line. Use .addlocalopts() or a site file.")
-        return self._with(".argins(...)", argv=last.argv[:index] + words.arguments(arg) + last.argv[index:])
+        return change_last(self, ".argins(...)", argv=last.argv[:index] + words.arguments(arg) + last.argv[index:])
 
     def args(self) -> Iterator[str]:
         """The last stage's words. For ``mpirun()``, the launch line on this machine."""
@@ -145,7 +137,7 @@ class Runner:
 
     def env(self, /, **values: Any) -> Runner:
         """Set variables, over the environment as it is at run time."""
-        return self._with(".env(...)", environ=words.variables(self.stages[-1].environ, values))
+        return change_last(self, ".env(...)", environ=words.variables(self.stages[-1].environ, values))
 
     def getenv(self, name: str) -> str:
         """A value set by ``env``. Raises KeyError if there is none."""
@@ -153,32 +145,32 @@ class Runner:
 
     def clearenv(self) -> Runner:
         """Start from an empty environment, but for PATH, HOME, USER and LOGNAME."""
-        return self._with(".clearenv()", environ=(), clear=True)
+        return change_last(self, ".clearenv()", environ=(), clear=True)
 
     def copyenv(self) -> Runner:
         """Undo ``clearenv``."""
-        return self._with(".copyenv()", clear=False)
+        return change_last(self, ".copyenv()", clear=False)
 
     def cd(self, directory: str | os.PathLike[str]) -> Runner:
         """Run in ``directory``. Redirects still name files in the caller's."""
-        return self._with(".cd(...)", cwd=words.name(directory, "A directory"))
+        return change_last(self, ".cd(...)", cwd=words.name(directory, "A directory"))
 
     def inp(self, source: Any, string: bool = False) -> Runner:
         """Read standard input from a file or, with ``string``, from the value itself."""
         if self.stdin is not None:
             raise MultipleStdin(f"{shown(self)} already has its input. Give it only once.")
         if not string:
-            return self._copy(".inp(...)", stdin=Redirect.to(source))
+            return _copy(self, ".inp(...)", stdin=Redirect.to(source))
         if source is None:
             raise InvalidRunArgument("The text for standard input is None. Give '' for no input.")
         data = source if isinstance(source, (bytes, bytearray)) else str(source).encode("utf-8", "surrogateescape")
-        return self._copy(".inp(...)", stdin=bytes(data))
+        return _copy(self, ".inp(...)", stdin=bytes(data))
 
     def out(self, target: Any, append: bool = False) -> Runner:
         """Send standard output to a file."""
         if self.stdout is not None:
             raise MultipleStdout(f"{shown(self)} already has its output redirected. Redirect it only once.")
-        return self._copy(".out(...)", stdout=Redirect.to(target, append))
+        return _copy(self, ".out(...)", stdout=Redirect.to(target, append))
 
     def err(self, target: Any, append: bool = False) -> Runner:
         """Send standard error to a file."""
@@ -191,7 +183,7 @@ class Runner:
     def _stderr(self, call: str, stderr: Redirect | Literal["stdout"]) -> Runner:
         if self.stages[-1].stderr is not None:
             raise MultipleStderr(f"{shown(self)} already has its errors redirected. Redirect them only once.")
-        return self._with(call, stderr=stderr)
+        return change_last(self, call, stderr=stderr)
 
     def __lt__(self, source: Any) -> Runner:
         return self.inp(source)
@@ -221,9 +213,9 @@ class Runner:
         hands_on_text = isinstance(other.stdin, bytes) and self.stdin is None
         if other.stdin is not None and not hands_on_text:
             raise MultipleStdin(f"{shown(other)} cannot read from a pipe: it already has its input.")
-        other._usage.use()
+        usage_of(other).use()
         stdin = other.stdin if hands_on_text else self.stdin
-        return self._copy(".pipeto(...)", stages=self.stages + other.stages, stdin=stdin, stdout=other.stdout)
+        return _copy(self, ".pipeto(...)", stages=self.stages + other.stages, stdin=stdin, stdout=other.stdout)
 
     __or__ = pipeto
 
@@ -238,7 +230,7 @@ class Runner:
         from mpirun_kit.expr.shell import shell_text
 
         self._usage.use()
-        return shell_text(self)
+        return shell_text(self, lambda stage: resolve.planner(Runner((stage,))).to_shell())
 
     def __repr__(self) -> str:
         result = " | ".join(map(repr, self.stages))
@@ -249,3 +241,12 @@ class Runner:
         elif self.stdin:
             result += f".inp({self.stdin!r})"
         return f"{result}.out({self.stdout!r})" if self.stdout else result
+
+
+def _copy(runner: Runner, call: str, **changes: Any) -> Runner:
+    return replace(runner, _usage=usage_of(runner).derive(call), **changes)
+
+
+def change_last(runner: Runner, call: str, **changes: Any) -> Runner:
+    """A copy whose last stage has these fields. ``call`` is how the user asked for that."""
+    return _copy(runner, call, stages=(*runner.stages[:-1], replace(runner.stages[-1], **changes)))

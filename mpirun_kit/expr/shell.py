@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from mpirun_kit.errors import NotValidPosixSh
-from mpirun_kit.expr import resolve
-from mpirun_kit.expr.runner import KEPT_BY_CLEARENV, Redirect, Runner, Stage
-from mpirun_kit.expr.words import THREADS
+from mpirun_kit.expr.words import KEPT_BY_CLEARENV, THREADS
 from mpirun_kit.shell_words import SHELL_WORDS
+
+if TYPE_CHECKING:
+    from mpirun_kit.expr.runner import Redirect, Runner, Stage
 
 
 def with_env(argv: Sequence[str], environ: Iterable[tuple[str, str]], force: bool = False) -> list[str]:
@@ -38,15 +40,15 @@ def command_text(argv: Sequence[str], environ: Iterable[tuple[str, str]], clear:
     return f"env -i -- {kept} {shlex.join(words[2:] if words[1] == '--' else words[1:])}"
 
 
-def shell_text(runner: Runner) -> str:
-    """The whole of a command: input, stages and output."""
+def shell_text(runner: Runner, planned: Callable[[Stage], str]) -> str:
+    """The whole of a command: input, stages and output. ``planned`` gives a stage that depends on the machine."""
     last = runner.stages[-1]
     merged = last.stderr == "stdout" or _same_file(last.stderr, runner.stdout)
-    parts = [_stage(stage) + _stderr(stage) for stage in runner.stages[:-1]]
+    parts = [_stage(stage, planned) + _stderr(stage) for stage in runner.stages[:-1]]
     if len(runner.stages) == 1:
-        text, errors = _stage(last), " 2>&1" if merged else _stderr(last)
+        text, errors = _stage(last, planned), " 2>&1" if merged else _stderr(last)
     else:
-        text, errors = _pipeline([*parts, _stage(last) + (" 2>&1" if merged else _stderr(last))]), ""
+        text, errors = _pipeline([*parts, _stage(last, planned) + (" 2>&1" if merged else _stderr(last))]), ""
     if isinstance(runner.stdin, bytes):
         text = f"{_printf(runner.stdin)} | {text}"
     elif runner.stdin:
@@ -56,18 +58,18 @@ def shell_text(runner: Runner) -> str:
     return text + errors
 
 
-def _stage(stage: Stage) -> str:
+def _stage(stage: Stage, planned: Callable[[Stage], str]) -> str:
     if stage.job is not None or stage.threads == 0:
-        return str(resolve.planner(Runner((stage,))).to_shell())
+        return planned(stage)
     threads = {THREADS: str(stage.threads)} if stage.threads else {}
     text = command_text(stage.argv, {**threads, **dict(stage.environ)}.items(), stage.clear)
     return text if stage.cwd is None else f"( {change_directory(stage.cwd)} && exec {text} )"
 
 
 def _stderr(stage: Stage) -> str:
-    if isinstance(stage.stderr, Redirect):
-        return f" 2{'>>' if stage.stderr.append else '>'} {_file(stage.stderr)}"
-    return " 2>&1" if stage.stderr else ""
+    if stage.stderr is None or isinstance(stage.stderr, str):
+        return " 2>&1" if stage.stderr else ""
+    return f" 2{'>>' if stage.stderr.append else '>'} {_file(stage.stderr)}"
 
 
 def _pipeline(parts: list[str]) -> str:
@@ -84,7 +86,7 @@ def _printf(data: bytes) -> str:
 
 
 def _same_file(stderr: Redirect | str | None, stdout: Redirect | None) -> bool:
-    if not isinstance(stderr, Redirect) or stdout is None:
+    if stderr is None or isinstance(stderr, str) or stdout is None:
         return False
     return os.path.normpath(_file(stderr)) == os.path.normpath(_file(stdout))
 

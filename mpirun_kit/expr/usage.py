@@ -38,6 +38,11 @@ class Usage:
         self.ran = True
         self._complain()
 
+    def discard(self, call: str, where: str) -> None:
+        """Note that the copy which ``call`` made was never used."""
+        self.discarded = call, where
+        self._complain()
+
     def _complain(self) -> None:
         if self.ran and self.discarded:
             (call, where), self.discarded = self.discarded, None
@@ -49,8 +54,18 @@ class Usage:
     def __del__(self, finalizing: Any = sys.is_finalizing) -> None:
         if self.origin is not None and not finalizing():
             frame = sys._getframe().f_back
-            self.origin.discarded = self.call, f"{frame.f_code.co_filename}:{frame.f_lineno}: " if frame else ""
-            self.origin._complain()
+            self.origin.discard(self.call, f"{frame.f_code.co_filename}:{frame.f_lineno}: " if frame else "")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Usage, ()
+
+
+class Tracked:
+    """An expression. Its usage is no part of its public face, and stored expressions hold the field's name."""
+
+    __slots__ = ()
+    _usage: Usage
+
+
+def usage_of(expression: Tracked) -> Usage:
+    return expression._usage  # noqa: SLF001 (this module's own)

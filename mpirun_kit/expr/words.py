@@ -14,6 +14,7 @@ from mpirun_kit.units import brief
 
 Variables = tuple[tuple[str, str], ...]
 THREADS = "OMP_NUM_THREADS"
+KEPT_BY_CLEARENV = ("PATH", "HOME", "USER", "LOGNAME")
 MAX_NESTING = 32
 
 

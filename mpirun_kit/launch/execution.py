@@ -47,4 +47,4 @@ class Execution:
 
 
 def wait_for(executions: list[Execution], timeout: float | str | None) -> bool:
-    return wait_for_all([execution._supervisor for execution in executions], timeout)
+    return wait_for_all([execution._supervisor for execution in executions], timeout)  # noqa: SLF001

@@ -15,7 +15,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mpirun_kit.errors import SiteError
-from mpirun_kit.expr.runner import KEPT_BY_CLEARENV, Redirect
+from mpirun_kit.expr.runner import Redirect
+from mpirun_kit.expr.words import KEPT_BY_CLEARENV
 from mpirun_kit.process import tree
 from mpirun_kit.process.streams import Streams, require_directory
 from mpirun_kit.process.tap import Listener, Taps

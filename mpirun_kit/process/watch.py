@@ -87,7 +87,7 @@ class Watch:
 def record(watch: Watch, verdict: Verdict, reason: str) -> None:
     old = watch.snapshot()
     good, bad = verdict in ("progressing", "busy"), verdict in ("hung", "stalled")
-    watch._snapshot = Snapshot(verdict, reason, time.time(), old.good + good, old.bad + bad)
+    watch._snapshot = Snapshot(verdict, reason, time.time(), old.good + good, old.bad + bad)  # noqa: SLF001
 
 
 def patterns(watch: Watch, runner: Runner) -> tuple[str, ...]:
@@ -103,6 +103,6 @@ def patterns(watch: Watch, runner: Runner) -> tuple[str, ...]:
 
 def lend(watch: Watch) -> dict[str, Any]:
     """The keywords that make a copy of it in another process."""
-    watch._lender = os.getpid()
+    watch._lender = os.getpid()  # noqa: SLF001
     names = ("patience", "on_hang", "files", "probe", "probe_timeout", "threshold", "stall", "max_skips")
     return {name: getattr(watch, name) for name in names}
