@@ -10,6 +10,7 @@ from mpirun_kit.launch.line import Line
 from mpirun_kit.launch.machine.hostlist import MAX_NODES, expand_counts, expand_hosts
 from mpirun_kit.launch.registry import register
 from mpirun_kit.launch.scheduler import Card, NodeUse, Route, Scheduler, child_of
+from mpirun_kit.launch.signs import Sign, signal_described
 from mpirun_kit.process.usage import Sampler
 from mpirun_kit.units import clock_seconds
 
@@ -35,6 +36,7 @@ __all__ = [
     "Route",
     "Sampler",
     "Scheduler",
+    "Sign",
     "Unsupported",
     "child_of",
     "clock_seconds",
@@ -44,4 +46,5 @@ __all__ = [
     "hookimpl",
     "output_of",
     "register",
+    "signal_described",
 ]

@@ -99,6 +99,12 @@ class Flux(Scheduler):
     def end_time(self, environ: Mapping[str, str]) -> float | None:
         return _ask(_flux(environ), environ["FLUX_URI"]).expiration or None
 
+    def lost_hosts(self, environ: Mapping[str, str]) -> list[str]:
+        if output_of(_flux(environ), "overlay", "status", "--summary").strip() == "full":
+            return []  # this answer takes a twentieth of the time
+        down = _ids(output_of(_flux(environ), "resource", "list", "-s", "down", "-no", "{ranks}").strip())
+        return [node.name for node in resources(environ).nodes if node.broker in down]
+
     def route(self, facts: Facts, hosts: Sequence[Host], overlap: bool) -> Route:
         return Route(remote_shell=_REMOTE_SHELL.format(flux=shlex.quote(_flux(facts.environ))))
 

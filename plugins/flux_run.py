@@ -6,9 +6,22 @@ import glob
 import itertools
 import json
 import os
+import re
 import shlex
+from collections.abc import Iterator
 
-from mpirun_kit.plugin import Detection, Facts, Launcher, Line, Program, Request, Unsupported, hookimpl
+from mpirun_kit.plugin import (
+    Detection,
+    Facts,
+    Launcher,
+    Line,
+    Program,
+    Request,
+    Sign,
+    Unsupported,
+    hookimpl,
+    signal_described,
+)
 from mpirun_kit.plugins.flux import resources
 
 _NO_PMIX = "Open MPI 5 needs the flux-pmix plugin, or else each rank is a world of its own"
@@ -24,6 +37,20 @@ class FluxRun(Launcher):
     forwards_limits = True
     names_gpus = True
     mismatch_cure = f"{_NO_PMIX}. Install that, or use --launcher openmpi."
+    failure_marks = ("job.exception",)
+
+    def read_failure(self, text: str) -> Iterator[Sign]:
+        for index, (kind, note) in enumerate(re.findall(r"job\.exception .*type=(\S+) severity=\d+ (.*)", text)):
+            task = re.search(r"task rank (\d+) on host (\S+) failed \((?:Exit (\d+)|(.*))\)", note)
+            if kind == "timeout":
+                yield Sign("wall clock")
+            elif node := re.search(r"(?:node failure|lost contact with job shell) on (\S+)", note):
+                yield Sign("lost node", host=node[1])
+            elif task and not index:  # after another exception, Flux itself has ended the task
+                if task[3]:
+                    yield Sign.of_rank(int(task[1]), task[2], int(task[3]))
+                elif number := signal_described(task[4]):
+                    yield Sign.of_rank(int(task[1]), task[2], -number)
 
     def detect(self, facts: Facts) -> Detection:
         if (program := next(facts.find("flux"), None)) is None:
@@ -60,7 +87,7 @@ class FluxRun(Launcher):
             + "\n"
             for group in groups
         )
-        line.option("/bin/sh", line.file("programs.sh", script), why="picks the program of each rank", kind="other")
+        line.option("/bin/sh", line.file("programs.sh", script), why="picks the program of each rank", kind="program")
         return line
 
 
@@ -97,6 +124,11 @@ def _whole_launch(line: Line, request: Request) -> None:
         line.option("--label-io", why="label_io")
     _shell_option(line, "exit-timeout=none", "a rank that ends early and well is no failure")
     _shell_option(line, "exit-on-error", "a failed rank ends the launch, rather than leave the others waiting")
+    # Flux heeds only the first rank to exit, and if that one has failed it drops the output of the last half second.
+    goes_on = any("exit-on-error=" in word for word in line.given_words)
+    line.call_witness(patience=None if goes_on else 3, linger=1)
+    line.waits_for_room = not request.overlap
+    line.movable = not any("affinity=" in word for word in line.given_words)
     name = os.path.basename(request.folder).lstrip(".")
     line.option(
         f"--job-name={name}", why="a job outlives a killed flux run, and is then cancelled by name", kind="fixed"

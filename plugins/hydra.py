@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
+import signal
 import stat
 from collections.abc import Mapping
 from dataclasses import replace
 
-from mpirun_kit.plugin import Detection, Enclosing, Facts, Launcher, Line, Request, hookimpl
+from mpirun_kit.plugin import Detection, Enclosing, Facts, Launcher, Line, Request, Sign, hookimpl
 
 _MAX_INLINE_HOSTS = 64
 _CHOICES_OF_ROUTE = (
@@ -29,6 +30,12 @@ class Hydra(Launcher):
     launch_variables = ("PMI_", "HYDI_", "MPI_LOCAL", "I_MPI_INFO_", "MPIR_CVAR_CH3_INTERFACE_HOSTNAME")
     own_variables = (*launch_variables, "HYDRA_", "I_MPI_PIN")
     stdin_limit = 32_768  # it ends the launch when a pipe's 64 kB are unread
+    passes_on = (signal.SIGUSR1,)  # SIGUSR2 kills it
+    placing_options = ("-bind-to", "-map-by", "-binding", "-membind", "-gpus-per-proc")
+    failure_marks = ("APPLICATION TIMED OUT",)
+
+    def read_failure(self, text: str) -> list[Sign]:
+        return [Sign("wall clock")] if "APPLICATION TIMED OUT" in text else []
 
     def enclosing(self, environ: Mapping[str, str]) -> Enclosing | None:
         if (found := super().enclosing(environ)) is None:
@@ -44,6 +51,8 @@ class Hydra(Launcher):
     def render(self, request: Request) -> Line:
         line, layout = Line(request), request.layout
         intel = request.program is not None and request.program.flavour == "intel"
+        # It names no rank, and goes on when one fails on another node or outside MPI.
+        line.call_witness(patience=None if line.given("-disable-auto-cleanup") else 1)
         if request.label:
             line.option("-prepend-rank", why="label_io")
         if not layout.allocation.local:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+import signal
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from mpirun_kit.plugin import Detection, Enclosing, Facts, Launcher, Line, Request, expand_hosts, hookimpl
+from mpirun_kit.plugin import Detection, Enclosing, Facts, Launcher, Line, Request, Sign, expand_hosts, hookimpl
 
 _MAX_INLINE_HOSTS = 64
 _NODE_OWN = re.compile(r"(OMPI|PMIX|PRTE|PBS|FLUX)_.*|HOST(NAME)?|PWD|OLDPWD|SHLVL|_|.*\W.*")
@@ -19,6 +20,15 @@ _WITHOUT_SCHEDULER = {
     "PRTE_MCA_ras": "^pbs,slurm",
 }
 _CHOICES_OF_ROUTE = (*_AGENT, "OMPI_MCA_plm", "PRTE_MCA_plm", "OMPI_MCA_orte_rsh_agent")
+_TOLERANCE = re.compile(r"(?i)recover|continuous|with-ft|ft_enable|non[-_]?zero")
+_REPORT = re.compile(
+    r"noticed that process rank (?P<signalled>\d+) with PID \d+ on\s+node (?P<host>\S+)"
+    r" exited on\s+signal (?P<signal>\d+)"
+    r"|Process name: \[.*,(?P<exited>\d+)\]\n.*Exit code: +(?P<code>\d+)"
+    r"|due to process rank (?P<left>\d+) with PID \d+ on\s+node \S+ exiting improperly"
+    r"|Remote daemon: \S+ on node (?P<lost>\S+)"
+    r"|(?P<late>time limit for job execution has been reached)"
+)
 
 
 class OpenMpi(Launcher):
@@ -39,6 +49,18 @@ class OpenMpi(Launcher):
         "PMIX_",
         "PRTE_LAUNCHED",
     )
+    passes_on = (signal.SIGUSR1, signal.SIGUSR2)
+    placing_options = ("--bind-to", "--map-by", "--rank-by", "--cpu-set", "--cpu-list", "--rankfile")
+    failure_marks = (" process rank ", "Process name: [", "Remote daemon: ", "time limit for job execution")
+
+    def read_failure(self, text: str) -> Iterator[Sign]:
+        for found in _REPORT.finditer(text):
+            if found["signalled"]:
+                yield Sign.of_rank(int(found["signalled"]), found["host"], -int(found["signal"]))
+            elif rank := found["exited"] or found["left"]:
+                yield Sign.of_rank(int(rank), None, int(found["code"] or 0))
+            else:
+                yield Sign("lost node", host=found["lost"]) if found["lost"] else Sign("wall clock")
 
     def enclosing(self, environ: Mapping[str, str]) -> Enclosing | None:
         found, rank = super().enclosing(environ), environ.get("PMIX_RANK", "")
@@ -59,6 +81,9 @@ class OpenMpi(Launcher):
         if several:
             _hosts(line)
             _route(line)
+        if not line.given("--path", "--preload-binary", "-s") and not _outlives_failures(line):
+            # It may blame a rank whose connection to the failed one broke, or none. Version 5 may then never exit.
+            line.call_witness(patience=5)
         # Mapping and binding options hold for the whole launch, whichever group they are written in.
         cpus = layout.common("cpus")
         block = layout.groups[0].block if len(layout.groups) == 1 else None
@@ -80,6 +105,13 @@ class OpenMpi(Launcher):
             line.option("-n", group.ranks, why="the number of ranks", kind="fixed")
             line.program(group, pin=request.binding != "none" and not native)
         return line
+
+
+def _outlives_failures(line: Line) -> bool:
+    """Whether the user has told it to go on when a rank fails, for which it must see the ranks themselves."""
+    variables = {**line.request.facts.environ, **line.request.environ}
+    settings = [f"{name}={value}" for name, value in variables.items() if name.startswith(("OMPI_MCA_", "PRTE_MCA_"))]
+    return any(map(_TOLERANCE.search, (*line.given_words, *settings)))
 
 
 def _hosts(line: Line) -> None:

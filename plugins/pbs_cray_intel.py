@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+import signal
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from mpirun_kit.plugin import Detection, Enclosing, Facts, Launcher, Line, Request, hookimpl
+from mpirun_kit.plugin import Detection, Enclosing, Facts, Launcher, Line, Request, Sign, hookimpl
+
+_REPORT = re.compile(
+    r"(?m)^(\S+): (?:rank (\d+)|shepherd(?= died from signal 9)) (exited with code|died from signal) (\d+)"
+)
 
 
 class Pals(Launcher):
@@ -17,6 +23,17 @@ class Pals(Launcher):
     scheduler = "pbs"
     offers = ("label_io",)
     isolation = "PALS takes --ppn for all programs or none, and those that have it are not known to share nodes"
+    passes_on = (signal.SIGUSR1, signal.SIGUSR2)
+    placing_options = ("--cpu-bind", "--mem-bind", "--gpu-bind")
+    failure_marks = ("exited with code", "died from signal")
+
+    def read_failure(self, text: str) -> Iterator[Sign]:
+        for host, rank, how, number in _REPORT.findall(text):
+            status = int(number) if how == "exited with code" else -int(number)
+            if not rank:
+                yield Sign("lost node", host=host)
+            elif status != -signal.SIGTERM:  # which is how PALS, and PBS at the job's end, end every rank
+                yield Sign.of_rank(int(rank), host, status)
 
     def enclosing(self, environ: Mapping[str, str]) -> Enclosing | None:
         found, several = super().enclosing(environ), environ.get("PALS_LOCAL_SIZE", "1") != "1"

@@ -28,7 +28,7 @@ from mpirun_kit.plugin import (
     output_of,
 )
 from mpirun_kit.plugins import slurm_card, slurm_steps
-from mpirun_kit.plugins.slurm_record import Record, records_of
+from mpirun_kit.plugins.slurm_record import Record, nodes_now, records_of
 
 _MAX_COMPONENTS = 1000
 # From 23.11 Slurm puts these in every job, to make each mpiexec start steps.
@@ -96,6 +96,11 @@ class Slurm(Scheduler):
                 return None
         stated = environ.get("SLURM_JOB_END_TIME", "")  # from 23.02
         return float(stated) if stated.isdigit() else None
+
+    def lost_hosts(self, environ: Mapping[str, str]) -> list[str]:
+        left = nodes_now(environ["SLURM_JOB_ID"]) if _can_ask(environ) else ()
+        job = self.read(environ) if left else None
+        return [host.name for host in job.hosts if host.name not in left] if job else []
 
     def submit_host(self, environ: Mapping[str, str]) -> str | None:
         return environ.get("SLURM_SUBMIT_HOST")

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import re
+import time
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 from mpirun_kit.plugin import Host, expand_hosts, output_of
 
+_JUST_NOW = 0.25  # seconds
 _GPUS = re.compile(r"(?:^|,)gpu(?::[^:(,]+)*(?::|\(CNT:)(\d+)")
 
 
@@ -32,6 +34,7 @@ class Record(NamedTuple):
     fields: Mapping[str, str]
     shares: Mapping[str, Share]
     hardware: Mapping[str, Hardware]
+    asked: float  # on the monotonic clock
 
     def _number(self, name: str, part: int = 0) -> int:
         text = self.fields.get(name, "").split(":")[part]
@@ -66,7 +69,20 @@ class Record(NamedTuple):
 @functools.cache
 def records_of(job: str) -> tuple[Record, ...]:
     """The job's components in order, or none if the controller does not answer."""
-    texts = re.split(r"(?m)^(?=JobId=)", output_of("scontrol", "show", "job", "--details", job))[1:]
+    return _ask(job, "--details")
+
+
+def nodes_now(job: str) -> set[str]:
+    """The job's nodes, from which Slurm takes those that die. Empty if the controller does not answer."""
+    records = records_of(job)
+    if records and time.monotonic() - records[0].asked > _JUST_NOW:
+        records = _ask(job)
+    lists = (record.fields.get("NodeList", "").replace("(null)", "") for record in records)
+    return {name for names in lists if names for name in expand_hosts(names, "the job's nodes")}
+
+
+def _ask(job: str, *options: str) -> tuple[Record, ...]:
+    texts = re.split(r"(?m)^(?=JobId=)", output_of("scontrol", "show", "job", *options, job))[1:]
     records = [_record(text) for text in texts]
     # The id of an array's last task is also that of the whole array.
     return tuple(each for each in records if job in (each.fields.get("JobId"), each.fields.get("HetJobId")))
@@ -78,7 +94,7 @@ def _record(text: str) -> Record:
     for names, megabytes, gres in re.findall(r"(?m)^\s+Nodes=(\S+) CPU_IDs=\S* Mem=(\d+) GRES(?:_IDX)?=(\S*)", text):
         share = Share(sum(map(int, _GPUS.findall(gres))), int(megabytes))
         shares.update(dict.fromkeys(expand_hosts(names, "the job's nodes"), share))
-    return Record(fields, shares, _hardware(fields["NodeList"]) if shares else {})
+    return Record(fields, shares, _hardware(fields["NodeList"]) if shares else {}, time.monotonic())
 
 
 def _hardware(nodes: str) -> dict[str, Hardware]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import shlex
-from collections.abc import Mapping
+import signal
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from mpirun_kit.plugin import (
@@ -16,10 +17,11 @@ from mpirun_kit.plugin import (
     Launcher,
     Line,
     Request,
+    Sign,
     Unsupported,
     hookimpl,
 )
-from mpirun_kit.plugins import slurm_steps
+from mpirun_kit.plugins import slurm_failures, slurm_steps
 
 _MAX_FILE, _MAX_LINE = 60_000, 16_000  # of a --multi-prog file, before Slurm 25.05
 _SPECIAL_STEPS = 0xFFFFFFF0  # Slurm numbers its batch, extern and interactive steps above this
@@ -60,6 +62,15 @@ class Srun(Launcher):
         "SLURM_UNBUFFEREDIO",
     )
     mismatch_cure = "Give the right --mpi= (pmix for Open MPI, pmi2 for MPICH and Intel) in SLURM_MPI_TYPE or the site."
+    passes_on = (signal.SIGUSR1, signal.SIGUSR2)
+    placing_options = ("--cpu-bind", "--mem-bind", "--gpu-bind", "--ntasks-per-gpu", "--distribution", "--exclusive")
+    failure_marks = slurm_failures.MARKS
+
+    def read_failure(self, text: str) -> Iterator[Sign]:
+        return slurm_failures.signs_in(text)
+
+    def cancel_orphans(self, environ: Mapping[str, str], pids: Collection[int]) -> None:
+        slurm_steps.cancel_steps_of(environ, pids)
 
     def enclosing(self, environ: Mapping[str, str]) -> Enclosing | None:
         step, rank, size = (environ.get(name, "") for name in ("SLURM_STEP_ID", "SLURM_PROCID", self.size_variable))
@@ -82,6 +93,9 @@ class Srun(Launcher):
                 "groups. Apply them to the whole sum, or use an mpiexec (launcher='hydra' or 'openmpi')."
             )
         step = _step(line, request)
+        overlaps = step.overlap or line.given("--overlap") or "SLURM_OVERLAP" in request.facts.environ
+        line.waits_for_room = not overlaps
+        line.movable = not step.gpus_per_task or any(group.gpus for group in groups)  # the card's are Slurm's to give
         line.env.update(slurm_steps.job_defaults(request.facts.environ))
         if (step.whole or request.binding == "none") and "SLURM_CPU_BIND" in request.facts.environ:
             line.setenv("SLURM_CPU_BIND", None, "the job's default would override the layout")

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import os
+import re
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from mpirun_kit.plugin import Facts, Host
+from mpirun_kit.plugin import Facts, Host, output_of
 
 Changes = dict[str, tuple[str | None, str]]
 
@@ -105,3 +107,14 @@ def for_daemons(facts: Facts, hosts: Sequence[Host], overlap: bool) -> Changes:
     if overlap:
         changes["SLURM_OVERLAP"] = "1", "other steps share these nodes"
     return changes
+
+
+def cancel_steps_of(environ: Mapping[str, str], pids: Collection[int]) -> None:
+    """Kill the job's steps whose srun was one of these processes."""
+    if not (job := environ.get("SLURM_JOB_ID")):
+        return
+    here = os.uname().nodename.partition(".")[0]
+    listing = output_of("scontrol", "--oneliner", "show", "step", job)
+    steps = re.findall(r"(?m)^StepId=(\S+) .* SrunHost:Pid=([^\s.:]+)\S*:(\d+)", listing)
+    if ours := [step for step, host, pid in steps if host == here and int(pid) in pids]:
+        output_of("scancel", "--signal=KILL", *ours)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from mpirun_kit.launch.facts import Facts, Program
 from mpirun_kit.launch.layout import Layout
 from mpirun_kit.launch.planning.draft import Draft
 from mpirun_kit.launch.scheduler import Scheduler
+from mpirun_kit.launch.signs import Sign
 from mpirun_kit.launch.site import NO_SITE, Site
 from mpirun_kit.process.tree import python_call
 
@@ -90,6 +91,9 @@ class Launcher:
     offers: tuple[str, ...] = ()  # which of "turbo", "label_io" and "scheduler_distribution" it renders
     isolation = ""  # a reason why one group with .rpn() gives every group nodes of its own
     forwards_limits = False  # whether ranks on other nodes inherit its stack limit
+    failure_marks: tuple[str, ...] = ()  # one of these texts is in each line that ``read_failure`` needs
+    passes_on: tuple[int, ...] = ()  # the signals that it sends to its ranks when it gets them
+    placing_options: tuple[str, ...] = ()  # by which a user takes the choice of nodes, cores or GPUs from the kit
 
     def detect(self, facts: Facts) -> Detection:
         raise NotImplementedError
@@ -97,6 +101,16 @@ class Launcher:
     def render(self, request: Request) -> Draft:
         """Build a ``Line``. It must not touch the system."""
         raise NotImplementedError
+
+    def read_failure(self, text: str) -> Iterable[Sign]:
+        """What a failed launch's standard error says, in order, without the ranks that the launcher itself ended.
+
+        ``text`` has the lines that hold one of ``failure_marks``, and the two after each.
+        """
+        return ()
+
+    def cancel_orphans(self, environ: Mapping[str, str], pids: Collection[int]) -> None:
+        """These processes of this host were killed. Have the scheduler end what any of them had launched."""
 
     def enclosing(self, environ: Mapping[str, str]) -> Enclosing | None:
         """The launch that these variables belong to a rank of, if it is one of this launcher's."""

@@ -11,7 +11,7 @@ from mpirun_kit.expr.words import THREADS
 from mpirun_kit.launch.launcher import Request
 from mpirun_kit.launch.layout import Group
 from mpirun_kit.launch.planning import flags, rank_words
-from mpirun_kit.launch.planning.draft import Draft, Kind
+from mpirun_kit.launch.planning.draft import Draft, Kind, Witness
 from mpirun_kit.launch.planning.draft import Part as Part
 from mpirun_kit.launch.scheduler import Route
 from mpirun_kit.launch.site import LauncherSettings
@@ -82,6 +82,14 @@ class Line(Draft):
         self.env.update(route.environ)
         return route
 
+    def call_witness(self, *, patience: float | None = None, linger: int = 0) -> None:
+        """Have a shell in front of each rank report its failure, for a launcher whose own report will not do.
+
+        If the launcher is still running ``patience`` seconds later, the kit ends it. The shell waits ``linger`` seconds
+        before it exits.
+        """
+        self.witness = Witness(bool(self.request.launcher.rank_variable), patience, linger)
+
     def separator(self, repeat_site_options: bool = False) -> None:
         """Start the next program's part of the line."""
         self.parts.append(Part((":",), "the next program"))
@@ -115,7 +123,7 @@ class Line(Draft):
         why = f"ranks {group.first}-{group.first + group.ranks - 1}" if group.ranks > 1 else f"rank {group.first}"
         if self.request.layout.common_threads is None:
             why += f"; {THREADS}: {group.why_threads}"
-        self.parts.append(Part(tuple(self.words(group, pin=pin, gpus=gpus)), why + "; pins itself" * pin))
+        self.parts.append(Part(tuple(self.words(group, pin=pin, gpus=gpus)), why + "; pins itself" * pin, "program"))
 
     def finish(self) -> None:
         """Apply the site's options, and make sure that no group was left out."""
@@ -128,6 +136,8 @@ class Line(Draft):
                 raise SiteError(
                     f"{site.file}: launchers.{name}.remove: {part.words[0]} cannot be removed: it gives {part.why}."
                 )
+        if self.request.distribution or self.given(*self.request.launcher.placing_options):
+            self.movable = False
         fresh: list[Part] = []
         from_user = flags.split_options(self._from_user)
         overruled = {flags.option_name(option[0]) for option in from_user if "=" in option[0]}

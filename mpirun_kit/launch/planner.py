@@ -55,7 +55,7 @@ def plan_stage(stage: Stage, options: PlanOptions, environ: Mapping[str, str] = 
     if stage.job is None:
         return _serial(stage, options, environ)
     machine = Machine.find(stage.target, environ)
-    folder = scratch_folder(stage.cwd, environ)
+    folder = options.folder or scratch_folder(stage.cwd, environ)
     if stage.job.ranks.check_serial()[0]:
         return _batch(stage, machine, options, folder)
     return plan_launch(stage, machine, machine.choose(), options, folder)
@@ -77,7 +77,8 @@ def _serial(stage: Stage, options: PlanOptions, environ: Mapping[str, str]) -> P
         machine = Machine.find(stage.target, environ)
         threads = serial_threads(stage, environ, machine.allocation().hosts[0].cpus)
         wrapped = replace(stage, job=Job(MPIRank(stage.argv, openmp=threads)), argv=(), threads=None)
-        result = plan_launch(wrapped, machine, machine.choose(), options, scratch_folder(stage.cwd, environ))
+        folder = options.folder or scratch_folder(stage.cwd, environ)
+        result = plan_launch(wrapped, machine, machine.choose(), options, folder)
         result.env.setdefault(DEPTH, "1")
         return result
     env = {} if stage.clear else site.unpinned_env

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -101,6 +101,10 @@ class Scheduler:
     def end_time(self, environ: Mapping[str, str]) -> float | None:
         """When the job will be ended, in seconds since 1970. It is asked again near that time, which may have moved."""
         return None
+
+    def lost_hosts(self, environ: Mapping[str, str]) -> Collection[str]:
+        """The names of the job's hosts that have died while the job goes on. Ask anew at each call."""
+        return ()
 
     def submit_host(self, environ: Mapping[str, str]) -> str | None:
         """The host that the job was submitted from, by which a site may be recognised."""

@@ -10,7 +10,7 @@ import sys
 import tempfile
 from collections.abc import Iterable, Sequence
 
-from mpirun_kit.process import tree
+from mpirun_kit.process import forks, tree
 
 # A shell costs a millisecond and little memory. Python starts only if the pipe closes without a line.
 _SCRIPT = "trap '' HUP INT TERM; read -r _ || exec \"$@\""
@@ -35,6 +35,8 @@ class Guardian:
             start_new_session=True,
             env={key: value for key, value in os.environ.items() if key != tree.MARK},
         )
+        assert self._process.stdin is not None
+        self._pipe = forks.private(self._process.stdin.fileno())
 
     def track(self, pids: Iterable[int]) -> None:
         """Name the living children, which may have cleared the token from their environment."""
@@ -42,6 +44,7 @@ class Guardian:
             os.pwrite(self._roots.fileno(), " ".join(map(str, pids)).encode() + b"\n", 0)
 
     def dismiss(self) -> None:
+        forks.release(self._pipe)
         self._process.communicate(b"\n")
         self._roots.close()
 

@@ -47,3 +47,12 @@ def kills() -> int:
         except (OSError, KeyError):
             continue
     return 0
+
+
+def kills_on_node() -> int:
+    """How many processes the kernel has killed on this node for want of memory."""
+    try:
+        with open("/proc/vmstat", "rb") as file:
+            return int(file.read().partition(b"\noom_kill ")[2].partition(b"\n")[0])
+    except (OSError, ValueError):
+        return 0

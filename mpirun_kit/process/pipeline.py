@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mpirun_kit.errors import SiteError
-from mpirun_kit.expr.runner import Redirect
+from mpirun_kit.expr.runner import Redirect, Runner
 from mpirun_kit.expr.words import KEPT_BY_CLEARENV
 from mpirun_kit.process import tree
 from mpirun_kit.process.streams import Streams, require_directory
@@ -43,49 +43,68 @@ class Command:
     on_errors: Listener | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class _Ends:
+    """The descriptors that a pipeline's redirects have been opened as. None is this process's own stream."""
+
+    source: int | None
+    final: int | None
+    errors: Sequence[int | None]
+
+
 class Pipeline:
     """The processes of one command. ``divert`` takes the place of this process's streams 1 and 2."""
 
     def __init__(
-        self, token: str, environ: Mapping[str, str] = os.environ, divert: Callable[[int, bytes], None] | None = None
+        self, token: str, runner: Runner, environ: Mapping[str, str], divert: Callable[[int, bytes], None] | None
     ) -> None:
         self.token = token
+        self.environ = environ
         self.listeners: list[Listener] = []  # hear all output, wherever it goes
         self.output = b""
         self.complaints: list[str] = []
-        self._environ = environ
+        self._runner = runner
         self._divert = divert
+        self._streams = Streams()
+        self._ends: _Ends | None = None
         self._taps: Taps | None = None
         self._stages: list[subprocess.Popen[bytes] | int] = []
         self._captured: int | None = None
 
-    def start(
-        self, commands: Sequence[Command], stdin: Redirect | bytes | None, stdout: Redirect | None, capture: bool
-    ) -> None:
-        for command in commands:
-            if command.cwd is not None:
-                require_directory(command.cwd)
-        with Streams() as streams:
-            source = streams.input(stdin)
-            final = streams.output(stdout) if stdout else None
-            errors = [streams.output(c.stderr) if isinstance(c.stderr, Redirect) else None for c in commands]
+    def open(self, capture: bool) -> _Ends:
+        """Open the redirects, if that is not yet done."""
+        if self._ends is None:
+            streams, runner = self._streams, self._runner
+            for stage in runner.stages:
+                if stage.cwd is not None:
+                    require_directory(stage.cwd)
+            source = streams.input(runner.stdin)
+            final = streams.output(runner.stdout) if runner.stdout else None
+            errors = [streams.output(s.stderr) if isinstance(s.stderr, Redirect) else None for s in runner.stages]
             if capture and final is None:
                 self._captured, final = os.pipe()
                 streams.own(final)
-            for index, (command, error) in enumerate(zip(commands, errors, strict=True), 1):
+            self._ends = _Ends(source, final, errors)
+        return self._ends
+
+    def start(self, commands: Sequence[Command], capture: bool) -> None:
+        with self._streams as streams:
+            ends = self.open(capture)
+            source = ends.source
+            for index, (command, error) in enumerate(zip(commands, ends.errors, strict=True), 1):
                 last = index == len(commands)
-                following, target = (None, final) if last else map(streams.own, os.pipe())
-                sink = self._tapped(streams, 1, target) if last else target
+                following, target = (None, ends.final) if last else map(streams.own, os.pipe())
+                sink = self._tapped(1, target) if last else target
                 if command.stderr != "stdout":
-                    error = self._tapped(streams, 2, error, command.on_errors)
+                    error = self._tapped(2, error, command.on_errors)
                 elif command.on_errors:
-                    error = self._tapped(streams, 1, target, command.on_errors)
+                    error = self._tapped(1, target, command.on_errors)
                 else:
                     error = 1 if sink is None else sink
                 self._stages.append(self._spawn(command, source, sink, error))
                 source = following
 
-    def _tapped(self, streams: Streams, number: int, target: int | None, own: Listener | None = None) -> int | None:
+    def _tapped(self, number: int, target: int | None, own: Listener | None = None) -> int | None:
         """What a command writes to so that it reaches ``target``, or with None our stream ``number``."""
         listeners = [*self.listeners, own] if own else list(self.listeners)
         if target is None and self._divert:
@@ -95,7 +114,7 @@ class Pipeline:
         elif target is None:
             target = number
         self._taps = self._taps or Taps()
-        return streams.own(self._taps.open(target, listeners))
+        return self._streams.own(self._taps.open(target, listeners))
 
     def _spawn(
         self, command: Command, stdin: int | None, stdout: int | None, stderr: int | None
@@ -127,10 +146,10 @@ class Pipeline:
                 os.write(2 if stderr is None else stderr, line)
 
     def _environment(self, command: Command) -> dict[bytes, bytes]:
-        if self._environ is os.environ:
+        if self.environ is os.environ:
             env = tree.raw_environ().copy()
         else:
-            env = {os.fsencode(key): os.fsencode(value) for key, value in self._environ.items()}
+            env = {os.fsencode(key): os.fsencode(value) for key, value in self.environ.items()}
         if command.clear:
             env = {key: env[key] for key in map(os.fsencode, KEPT_BY_CLEARENV) if key in env}
         for key, value in command.env.items():
@@ -139,7 +158,7 @@ class Pipeline:
             else:
                 env[os.fsencode(key)] = os.fsencode(value)
         if not command.clear:
-            env[tree.MARK.encode()] = tree.marked(self._environ, self.token).encode()
+            env[tree.MARK.encode()] = tree.marked(self.environ, self.token).encode()
         return env
 
     @property
@@ -147,21 +166,27 @@ class Pipeline:
         """The stages that have not been waited for."""
         return [stage.pid for stage in self._stages if not isinstance(stage, int) and stage.returncode is None]
 
-    def collect(self) -> int:
-        """Block until the command has ended and all its output has gone where it should. Return its status."""
+    def pid_of(self, index: int) -> int | None:
+        """The process of a stage, while it runs."""
+        stage = self._stages[index] if index < len(self._stages) else 0
+        return None if isinstance(stage, int) or stage.returncode is not None else stage.pid
+
+    def collect(self) -> list[int]:
+        """Block until the command has ended and all its output has gone where it should. Return each status."""
+        self._streams.close()
         if self._taps is None or self._captured is None:
             self._read()
-            status = self._wait()
-            self.close_taps()
-            return status
+            statuses = self._wait()
+            self._close_taps()
+            return statuses
         reader = threading.Thread(target=self._read, daemon=True)
         reader.start()
-        status = self._wait()
-        self.close_taps()
+        statuses = self._wait()
+        self._close_taps()
         reader.join()
-        return status
+        return statuses
 
-    def close_taps(self) -> None:
+    def _close_taps(self) -> None:
         taps, self._taps = self._taps, None
         if taps is not None:
             taps.close()
@@ -173,10 +198,8 @@ class Pipeline:
             with open(descriptor, "rb", buffering=0) as pipe:
                 self.output = pipe.readall()
 
-    def _wait(self) -> int:
-        """Block until every stage has ended. Return the highest status; an upstream SIGPIPE is no failure."""
-        *upstream, last = [stage if isinstance(stage, int) else stage.wait() for stage in self._stages] or [0]
-        return max([last, *(status for status in upstream if status not in _BROKEN_PIPE)], key=shell_status)
+    def _wait(self) -> list[int]:
+        return [stage if isinstance(stage, int) else stage.wait() for stage in self._stages]
 
     def stop(self) -> None:
         """End every process that the command started."""
@@ -189,12 +212,20 @@ class Pipeline:
 
     def abandon(self) -> None:
         """Stop, and release what ``collect`` would have."""
+        self._streams.close()
         self.stop()
         self._wait()
         if self._captured is not None:
             os.close(self._captured)
             self._captured = None
-        self.close_taps()
+        self._close_taps()
+
+
+def deciding_stage(statuses: Sequence[int]) -> int:
+    """The stage with the highest status. An upstream SIGPIPE is no failure."""
+    last = len(statuses) - 1
+    counted = [last, *(index for index in range(last) if statuses[index] not in _BROKEN_PIPE)]
+    return max(counted, key=lambda index: shell_status(statuses[index]))
 
 
 def cannot_run(program: str, code: int | None) -> tuple[int, str]:

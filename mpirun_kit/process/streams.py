@@ -42,7 +42,7 @@ class Streams(contextlib.ExitStack):
         if not isinstance(source.target, str):
             with contextlib.suppress(OSError):  # Python may have read ahead of where its user stands
                 os.lseek(source.target.fileno(), source.target.tell(), os.SEEK_SET)
-            return source.target.fileno()
+            return self.own(os.dup(source.target.fileno()))
         descriptor = self.enter_context(open(source.target, "rb", buffering=0)).fileno()
         self._input = _identity(descriptor)
         return descriptor
@@ -51,7 +51,7 @@ class Streams(contextlib.ExitStack):
         """Open a file for writing. Two names for one file share a descriptor, so neither overwrites the other."""
         if not isinstance(redirect.target, str):
             redirect.target.flush()
-            return redirect.target.fileno()
+            return self.own(os.dup(redirect.target.fileno()))
         flags = os.O_WRONLY | os.O_CREAT | (os.O_APPEND if redirect.append else 0)
         descriptor = self.own(os.open(redirect.target, flags, 0o666))
         if (identity := _identity(descriptor)) is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from mpirun_kit.launch.layout import Layout
-from mpirun_kit.launch.planning.draft import Part
+from mpirun_kit.launch.planning.draft import Part, Witness
 from mpirun_kit.launch.site import NO_SITE, Site
 
 
@@ -27,4 +27,9 @@ class Details:
     needs_folder: bool = False  # even if there is no file to write in it
     before: tuple[str, ...] = ()  # see Draft
     cancel: tuple[str, ...] = ()
+    witness: Witness = field(default_factory=Witness)
+    movable: bool = True
+    waits_for_room: bool = False
+    isolate: str = ""  # why its groups have nodes of their own
+    in_order: bool = True  # the ranks lie on the hosts as the layout has them
     site: Site = NO_SITE

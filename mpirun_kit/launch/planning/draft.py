@@ -7,12 +7,12 @@ from typing import Literal
 
 from mpirun_kit.launch.planning import flags
 
-Kind = Literal["default", "required", "fixed", "local", "other"]
+Kind = Literal["default", "required", "fixed", "local", "program", "other"]
 
 
 @dataclass(frozen=True, slots=True)
 class Part:
-    """Some words and why they are there. A local part is a group's own option."""
+    """Some words and why they are there. A local part is a group's own option, and a program starts ranks."""
 
     words: tuple[str, ...]
     why: str
@@ -20,7 +20,16 @@ class Part:
 
     @property
     def name(self) -> str:
-        return "" if self.kind == "other" else flags.option_name(self.words[0])
+        return "" if self.kind in ("program", "other") else flags.option_name(self.words[0])
+
+
+@dataclass(frozen=True, slots=True)
+class Witness:
+    """Whether a shell in front of each rank is to report its failure, when the kit runs the line."""
+
+    wanted: bool = False
+    patience: float | None = None  # seconds after a failure at which the kit ends the other ranks, if it is to
+    linger: int = 0  # seconds that it waits after a failure, for a launcher that would lose the last output
 
 
 class Draft:
@@ -35,6 +44,9 @@ class Draft:
         self.subcommand: tuple[str, ...] = ()  # words between the launcher's name and its options
         self.before: tuple[str, ...] = ()  # a command that must have run once before the launch
         self.cancel: tuple[str, ...] = ()  # a command that ends the ranks, where they outlive a killed launcher
+        self.witness = Witness()
+        self.movable = True  # the kit may choose its nodes, cores and GPUs, to keep it apart from other work
+        self.waits_for_room = False  # the scheduler holds it back while other launches have its CPUs
 
     def finish(self) -> None:
         """Called once ``render`` has returned."""

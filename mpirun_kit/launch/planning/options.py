@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from mpirun_kit.launch.allocation import Allocation
-from mpirun_kit.launch.layout import Group
+from mpirun_kit.launch.layout import Group, Layout
+from mpirun_kit.launch.machine.choice import Machine
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,3 +27,6 @@ class PlanOptions:
     substitute: Callable[[Group], tuple[str, ...]] | None = None  # a probe in place of each program
     watch_token: str = ""
     stdin: Input = Input()
+    lost_hosts: Callable[[Machine], Collection[str]] | None = None  # which are left out of the job
+    layout: Layout | None = None  # to plan a launch again, for the place that it has been given
+    folder: str = ""  # that it was first planned with

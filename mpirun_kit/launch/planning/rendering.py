@@ -26,6 +26,7 @@ from mpirun_kit.launch.planning.groups import groups_of, layout_of
 from mpirun_kit.launch.planning.options import Input, PlanOptions
 from mpirun_kit.launch.registry import registry
 from mpirun_kit.process import devices
+from mpirun_kit.units import brief
 
 Settings = dict[str, tuple[str | None, str]]  # each variable's value, or None to remove it, and the reason
 
@@ -33,7 +34,14 @@ Settings = dict[str, tuple[str | None, str]]  # each variable's value, or None t
 def allocation_for(stage: Stage, machine: Machine, choice: Choice | None, options: PlanOptions) -> Allocation:
     assert stage.job is not None
     gpus = any(rank.gpus_each for rank in distinct(stage.job.ranks))
-    return options.allocation or machine.allocation(choice.launcher.scheduler if choice else "", options.nodes, gpus)
+    if options.allocation:
+        return options.allocation
+    whole = machine.allocation(choice.launcher.scheduler if choice else "", options.nodes, gpus)
+    lost = options.lost_hosts(machine) if options.lost_hosts else ()
+    left = tuple(host for host in whole.hosts if host.name not in lost)
+    if len(left) in (0, len(whole.hosts)):
+        return whole
+    return replace(whole, hosts=left, source=f"{whole.source}, which has lost {brief(', '.join(sorted(lost)), 60)}")
 
 
 def arrange(stage: Stage, machine: Machine, choice: Choice, options: PlanOptions) -> tuple[Layout, str]:
@@ -50,7 +58,7 @@ def arrange(stage: Stage, machine: Machine, choice: Choice, options: PlanOptions
                 f"The launcher {launcher.name} cannot do {name}. Leave it out, or use {' or '.join(able)}."
             )
     isolate = launcher.isolation if len(groups) > 1 and any(group.per_node for group in groups) else ""
-    return layout_of(stage, groups, allocation, isolate), isolate
+    return options.layout or layout_of(stage, groups, allocation, isolate), isolate
 
 
 def plan_launch(stage: Stage, machine: Machine, choice: Choice, options: PlanOptions, folder: str) -> Plan:
@@ -123,6 +131,11 @@ def plan_launch(stage: Stage, machine: Machine, choice: Choice, options: PlanOpt
         needs_folder=any(word.startswith("spool=") for word in feeder),
         before=line.before,
         cancel=line.cancel,
+        witness=line.witness,
+        movable=line.movable,
+        waits_for_room=line.waits_for_room,
+        isolate=isolate,
+        in_order=(stage.job.scheduler_distribution or "block").startswith("block"),
         site=site,
     )
     return Plan(

@@ -2,89 +2,49 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
-import shlex
-import shutil
-import sys
+import signal
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from mpirun_kit.errors import CommandTimeout, ExitStatusException, InvalidValue, JobHung, NestedLaunch, warn
-from mpirun_kit.expr.runner import Redirect, Runner, Stage
+from mpirun_kit.errors import CommandTimeout, ExitStatusException, Failure, InvalidValue, JobHung
+from mpirun_kit.expr.runner import Redirect, Runner
 from mpirun_kit.expr.secrets import shown
-from mpirun_kit.launch.facts import output_of
-from mpirun_kit.launch.machine.nesting import enclosing_launch
 from mpirun_kit.launch.plan import Plan
-from mpirun_kit.launch.planner import plan_stage, require_runnable
 from mpirun_kit.launch.planning.options import PlanOptions
 from mpirun_kit.launch.registry import registry
-from mpirun_kit.launch.runtime import scratch
+from mpirun_kit.launch.runtime import notices, outcome, scratch
+from mpirun_kit.launch.runtime.account import account
+from mpirun_kit.launch.runtime.commands import missing_program
 from mpirun_kit.launch.runtime.embedding import Embedding
+from mpirun_kit.launch.runtime.outcome import Outcome
+from mpirun_kit.launch.runtime.stages import StageRun
 from mpirun_kit.launch.runtime.stdin import input_of
+from mpirun_kit.launch.runtime.transcript import FileEnd, Tail
 from mpirun_kit.process import signals, tree
 from mpirun_kit.process.guardian import Guardian
-from mpirun_kit.process.pipeline import Command, Pipeline, cannot_run
-from mpirun_kit.process.streams import require_directory
+from mpirun_kit.process.pipeline import Pipeline
 from mpirun_kit.units import brief, ending, seconds, span
 
 if TYPE_CHECKING:
     from logging import Logger
 
-    from mpirun_kit.process.verdict import Verdict
     from mpirun_kit.process.watch import Watch
-    from mpirun_kit.process.watcher import Gauge, Watcher
+    from mpirun_kit.process.watcher import Watcher
+
+_VISIT_TIMEOUT = 120.0  # seconds for the launch that takes a signal to each node
 
 
-def missing_program(planned: Plan, environ: Mapping[str, str] = os.environ) -> tuple[int, str] | None:
-    """The status and message for a rank's program that cannot be run from this host."""
-    layout = planned.details.layout
-    if layout is None or registry().has("rank_prefix"):  # a container has files of its own
-        return None
-    for group in layout.groups:
-        program, cwd = group.argv[0], group.cwd or planned.cwd or "."
-        path = dict(group.environ).get("PATH") or planned.env.get("PATH") or environ.get("PATH", os.defpath)
-        folders = [""] if os.sep in program else path.split(os.pathsep)
-        found = [file for folder in folders if os.path.exists(file := os.path.join(cwd, folder, program))]
-        if not any(map(shutil.which, found)):
-            return cannot_run(program, 13 if found else 2)
-    return None
+class _Cut(NamedTuple):
+    """Why a command was stopped. ``reason`` ends a sentence about it, and is empty if its owner asked for that."""
 
-
-def command_for(stage: Stage, planned: Plan, environ: Mapping[str, str], agents: bool) -> Command:
-    """A plan as a command, once it is known to be runnable here."""
-    details, refusal = planned.details, None
-    if details.layout is not None:
-        if not agents and (variable := enclosing_launch(environ)):
-            raise NestedLaunch(
-                f"Cannot launch {brief(shown(stage))}: this process is itself a rank of a launch ({variable} is set), "
-                "and a nested launch would hang or fail. Start the script without srun or mpiexec, or use a Farm."
-            )
-        require_runnable(planned)
-        if details.layout.allocation.this_host():  # elsewhere the nodes may have programs that this host lacks
-            refusal = missing_program(planned, environ)
-            for group in details.layout.groups:
-                require_directory(group.cwd or ".")
-    for warning in planned.warnings:
-        warn(warning)
-    env = {**planned.env, **dict.fromkeys(details.unset)}
-    return Command(planned.argv, env, details.clear, planned.cwd, stage.stderr, details.stack, refusal)
-
-
-def _line_without_values(planned: Plan) -> str:
-    groups = planned.details.layout.groups if planned.details.layout else ()
-    hidden = {f"{name}={value}": f"{name}=..." for group in groups for name, value in group.environ}
-    return shlex.join(hidden.get(word, word) for word in planned.argv)
-
-
-def _log_launch_line(planned: Plan, logger: Logger | None) -> None:
-    """With no logger it goes to the one that produtil uses, if the script logs at all."""
-    if logger is not None:
-        logger.info("Launch line: %s", brief(planned.to_shell(), 2000))
-    elif logging := sys.modules.get("logging"):
-        logging.getLogger("mpi_impl").info("Launch line: %s", brief(_line_without_values(planned), 2000))
+    error: type[ExitStatusException] = ExitStatusException
+    reason: str = ""
 
 
 class Supervisor:
@@ -99,121 +59,158 @@ class Supervisor:
         options: PlanOptions,
         embedding: Embedding | None = None,
     ) -> None:
-        self.runner, self._logger, self._timeout, self._watch = runner, logger, timeout, watch
+        self.runner = runner
+        self._logger = logger
+        self._timeout = timeout
+        self._watch = watch
         self._token = tree.new_token()
         self._embedding = embedding
-        self._environ = environ = embedding.environ if embedding else os.environ
+        environ = embedding.environ if embedding else os.environ
         if embedding and runner.stdin is None:
             runner = Runner(runner.stages, Redirect(os.devnull), runner.stdout)
-        self._stdin = runner.stdin
         if watch is not None:
             from mpirun_kit.process.watch import Watch
 
             if not isinstance(watch, Watch):
                 raise InvalidValue(f"watch= takes a Watch, such as Watch('10m'), not {watch!r}.")
             options = replace(options, watch_token=self._token)
-        self.plans = [
-            plan_stage(stage, replace(options, stdin=input_of(runner, index)) if stage.job else options, environ)
+        shares = not (embedding or options.allocation or options.substitute)
+        self._runs = [
+            StageRun(stage, replace(options, stdin=input_of(runner, index)) if stage.job else options, environ, shares)
             for index, stage in enumerate(runner.stages)
         ]
-        self._commands = [
-            command_for(stage, planned, environ, options.agents)
-            for stage, planned in zip(runner.stages, self.plans, strict=True)
-        ]
-        self._pipeline = Pipeline(self._token, environ, embedding.on_output if embedding else None)
-        self._killed = False
+        self._diverted = Tail()
+        divert = self._divert if embedding and embedding.on_output else None
+        self._pipeline = Pipeline(self._token, runner, environ, divert)
+        self._file: FileEnd | None = None
         self._guardian: Guardian | None = None
         self._watcher: Watcher | None = None
         self._thread: threading.Thread | None = None
-        self.done = threading.Event()
-        self._stopping = threading.Lock()
-        self._cut_short: tuple[type[ExitStatusException], str] | None = None
-        self._verdict: Verdict = "progressing"
+        self._reapers: dict[StageRun, threading.Timer] = {}  # for the launches in which a rank has failed
+        self._stopping = threading.RLock()
+        self._queued = False
+        self._killed = False
+        self._cut_short: _Cut | None = None
+        self._late_error: Exception | None = None  # from a start that had to wait
+        self._accepted: frozenset[int] | None = None
+        self._outcome = Outcome(0)
+        self._output_ends: Mapping[str, bytes] = {}
         self._began = time.monotonic()
+        self.done = threading.Event()
         self.returncode: int | None = None
+
+    @property
+    def plans(self) -> list[Plan]:
+        return [run.plan for run in self._runs]
 
     def start(self, capture: bool, background: bool) -> None:
         if self._logger is not None:
             self._logger.info("Starting: %s", self.runner)
-        for planned in self.plans:
-            if planned.launcher:
-                _log_launch_line(planned, self._logger)
         if self._embedding is None:
             registry().emit("start", self.runner, "started")
-        launches = any(planned.launcher for planned in self.plans)
-        if background or launches or threading.current_thread() is not threading.main_thread():
-            self._guardian = Guardian(
-                self._token, [planned.details.cancel for planned in self.plans if planned.details.cancel]
-            )
-        for planned in self.plans:
-            scratch.prepare(planned)
-        if self._watch is not None:
-            self._prepare_watch(self._watch)
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        launches = [run for run in self._runs if run.plan.launcher]
+        if background or launches or not in_main_thread:
+            self._guardian = Guardian(self._token, list(_cleaning_up(self.plans)))
         if not capture and self._embedding is None:
-            for stream in (sys.stdout, sys.stderr):  # what the script has printed comes first in the log
-                if stream is not None and not stream.closed:
-                    stream.flush()
-        self._pipeline.start(self._commands, self._stdin, self.runner.stdout, capture)
+            notices.flush_own_streams()
+        if launches and self.runner.stdout:
+            self._file = FileEnd(self.runner.stdout)
+        only_launch = len(launches) == 1  # stages of one pipeline must not wait for each other
+        alone = only_launch and in_main_thread and not background
+        if all(run.claim(alone, may_wait=only_launch) for run in self._runs):
+            self._launch(capture)
+        else:
+            launches[0].say_crowded("It waits for room.")
+            self._queue(capture)
+        # The main thread must not block in a system call while another thread could take a signal meant for it.
+        if background or self._queued or self._timeout is not None or signals.other_threads():
+            self._thread = threading.Thread(target=self._supervise, name="mpirun_kit wait", daemon=True)
+            self._thread.start()
+
+    def _queue(self, capture: bool) -> None:
+        """Keep the script's files, directory and variables as they are now, for a later start."""
+        self._pipeline.open(capture)
+        self._pipeline.environ = environ = dict(os.environ)
+        for run in self._runs:
+            run.freeze(environ)
+        self._queued = True
+
+    def _launch_when_there_is_room(self) -> None:
+        def has_room() -> bool:
+            return all(run.claim(alone=False, may_wait=True) for run in self._runs)
+
+        with account.changed:
+            account.changed.wait_for(lambda: self._cut_short or has_room())
+        if self._cut_short:
+            return
+        try:
+            self._launch(capture=False)
+        except Exception as error:
+            self._late_error = error
+            self._cut(ExitStatusException, f"could not be started: {error}")
+
+    def _launch(self, capture: bool) -> None:
+        for run in self._runs:
+            run.settle()
+            if run.plan.launcher:
+                notices.log_launch_line(run.plan, self._logger)
+            scratch.prepare(run.plan)
+        if self._watch is not None:
+            self._watcher = self._watcher_for(self._watch)
+        self._pipeline.start([run.command(self._token, self._rank_failed) for run in self._runs], capture)
+        if self._guardian is not None:
+            self._guardian.track(self._pipeline.pids)
         if self._killed:  # by another thread, meanwhile
             self.kill()
         elif self._cut_short:
             self._pipeline.stop()
-        if self._guardian is not None:
-            self._guardian.track(self._pipeline.pids)
         if self._watcher is not None:
             self._watcher.start()
-        # The main thread must not block in a system call while another thread could take a signal meant for it.
-        if background or self._timeout is not None or signals.other_threads():
-            self._thread = threading.Thread(target=self._supervise, name="mpirun_kit wait", daemon=True)
-            self._thread.start()
 
-    def _prepare_watch(self, watch: Watch) -> None:
-        from mpirun_kit.launch.runtime.gauges import gauge_for
-        from mpirun_kit.process.usage import Meter
-        from mpirun_kit.process.watch import patterns
-        from mpirun_kit.process.watcher import Watcher
+    def _divert(self, number: int, data: bytes) -> None:
+        assert self._embedding is not None and self._embedding.on_output is not None
+        if number == 1:
+            self._diverted.add(data)
+        self._embedding.on_output(number, data)
 
-        samplers = registry().samplers()
-        remote = [gauge_for(planned, watch, samplers) for planned in self.plans]
-        gauges: list[Gauge] = [gauge for gauge in remote if gauge is not None]
-        if None in remote:
-            gauges.append(Meter(self._token, lambda: self._pipeline.pids, samplers))
-        self._watcher = watcher = Watcher(watch, gauges, self._hear, files=patterns(watch, self.runner))
-        self._pipeline.listeners.append(lambda _: watcher.progressed())
+    def _watcher_for(self, watch: Watch) -> Watcher:
+        from mpirun_kit.launch.runtime.watching import Watching
 
-    def _hear(self, verdict: Verdict, reason: str, evidence: str | None) -> None:
-        from mpirun_kit.process.watch import record
+        stop = functools.partial(self._cut, JobHung)
+        return Watching(watch, self.runner, self._logger, self._embedding, stop).watcher_for(self._runs, self._pipeline)
 
-        assert self._watch is not None
-        changed, self._verdict = verdict != self._verdict, verdict
-        record(self._watch, verdict, reason)
-        if self._embedding and self._embedding.on_verdict:
-            self._embedding.on_verdict(verdict, reason)
-        elif changed or evidence is not None:
-            message = f"{brief(shown(self.runner), 120)} is {verdict}: {reason}"
-            registry().emit("verdict", self.runner, f"{verdict}: {reason}")
-            alarming = verdict in ("hung", "stalled", "unknown")
-            if self._logger is not None:
-                (self._logger.warning if alarming else self._logger.info)("%s", message)
-            elif alarming and evidence is None:
-                print(f"mpirun_kit: {message}", file=sys.stderr, flush=True)
-        if evidence is not None:
-            self._cut(JobHung, f"was {verdict} and was stopped: {reason}. Its processes were:\n{evidence}")
+    def _rank_failed(self, run: StageRun, status: int) -> None:
+        patience = run.plan.details.witness.patience
+        if patience is not None and run not in self._reapers and status not in (self._accepted or ()):
+            self._reapers[run] = _timer(patience, self._end_other_ranks, run)
+
+    def _end_other_ranks(self, run: StageRun) -> None:
+        with self._stopping:
+            launcher = self._pipeline.pid_of(self._runs.index(run))
+            if launcher is not None and self._cut_short is None:
+                run.end_other_ranks(launcher)
 
     def _cut(self, kind: type[ExitStatusException], message: str) -> None:
         with self._stopping:
             if self.returncode is None and self._cut_short is None:
-                self._cut_short = kind, message
+                self._cut_short = _Cut(kind, message)
                 self._pipeline.stop()
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._queued:
+            with account.changed:
+                account.changed.notify_all()
 
     def _supervise(self) -> None:
         timer = None
         if self._timeout is not None:
             message = f"was stopped at its timeout of {span(self._timeout)}"
-            timer = threading.Timer(self._timeout, self._cut, (CommandTimeout, message))
-            timer.daemon = True
-            timer.start()
+            timer = _timer(self._timeout, self._cut, CommandTimeout, message)
         try:
+            if self._queued:
+                self._launch_when_there_is_room()
             self._collect()
         finally:
             if timer is not None:
@@ -221,29 +218,62 @@ class Supervisor:
             self.done.set()
 
     def _collect(self) -> None:
-        status = self._pipeline.collect()
+        statuses = self._pipeline.collect()
+        for reaper in self._reapers.values():
+            reaper.cancel()
         with self._stopping:  # a stop that is under way ends first
-            if status and any(planned.launcher for planned in self.plans) and not self._cut_short:
-                self._pipeline.stop()  # a launcher that was killed may have left ranks
-                refusals = (missing_program(planned, self._environ) for planned in self.plans)
-                if refusal := next(filter(None, refusals), None):
-                    status = refusal[0]
-                    self._pipeline.complain(refusal[1], None)
-            if status < 0 or self._cut_short:
+            self._outcome = self._stopped(statuses) if self._cut_short else self._judge(statuses)
+            if self._cut_short or self._reapers or min(statuses) < 0:
                 self._cancel()
-            self.release(keep_files=bool(status) and not self._pipeline.complaints)
-            self.returncode = -15 if self._cut_short and not status else status
-        took = f"{ending(self.returncode)} after {span(time.monotonic() - self._began)}"
+            files_may_explain = self._outcome.status != 0 and not self._cut_short and not self._pipeline.complaints
+            self.release(keep_files=files_may_explain)
+            self.returncode = self._outcome.status
+        self._announce_end(self._outcome)
+
+    def _announce_end(self, ended: Outcome) -> None:
+        took = f"{ending(ended.status)} after {span(time.monotonic() - self._began)}"
         if self._embedding is None:
             registry().emit("exit", self.runner, took)
+        will_raise = self._accepted is not None and ended.status not in self._accepted
+        is_accepted = self._accepted is not None and not will_raise
+        if ended.sentence and not is_accepted:
+            if self._logger is not None:
+                self._logger.error("%s", ended.sentence)
+            elif not will_raise and self._embedding is None:
+                notices.tell_user(ended.sentence)
         if self._logger is not None:
             self._logger.info("%s %s", self.runner, took)
 
-    def _cancel(self) -> None:
-        """Have the scheduler end ranks that have outlived their launcher."""
-        for planned in self.plans:
-            if planned.details.cancel:
-                output_of(*planned.details.cancel)
+    def _stopped(self, statuses: Sequence[int]) -> Outcome:
+        timed_out = self._cut_short is not None and self._cut_short.error is CommandTimeout
+        if timed_out and self.has_ranks:
+            self._output_ends = self._ends_of_output()
+        failure = Failure(cause="wall clock" if timed_out else None)
+        return Outcome(outcome.plain_status(statuses) or -signal.SIGTERM, failure)
+
+    def _judge(self, statuses: Sequence[int]) -> Outcome:
+        judged = outcome.judge(self._runs, statuses)
+        if not judged.status or not any(planned.launcher for planned in self.plans):
+            return judged
+        self._pipeline.stop()  # a launcher that was killed may have left ranks
+        account.doubt_hosts()
+        for run in self._runs:
+            if refusal := missing_program(run.plan, run.environ):
+                self._pipeline.complain(refusal[1], None)
+                return Outcome(refusal[0])
+        if judged.sentence:
+            self._output_ends = self._ends_of_output()
+        return judged
+
+    def _ends_of_output(self) -> dict[str, bytes]:
+        output = self._file.read() if self._file else self._pipeline.output[-Tail.SIZE :] or self._diverted.data
+        merged = bool(output) and self._runs[-1].stage.stderr == "stdout"
+        inquiries = [run.inquiry for run in (self._runs[:-1] if merged else self._runs) if run.inquiry]
+        return {"output": output, "standard error": b"".join(inquiry.errors.data for inquiry in inquiries)}
+
+    def _cancel(self, killed: Sequence[int] = ()) -> None:
+        for run in self._runs:
+            run.cancel(killed)
 
     def release(self, keep_files: bool) -> None:
         if self._watcher is not None:
@@ -251,8 +281,10 @@ class Supervisor:
         guardian, self._guardian = self._guardian, None
         if guardian is not None:
             guardian.dismiss()
-        for planned in () if keep_files else self.plans:
-            scratch.remove(planned)
+        for run in self._runs:
+            run.release()
+            if not keep_files:
+                scratch.remove(run.plan)
 
     def finish(self) -> int:
         if self._thread is None:
@@ -274,18 +306,31 @@ class Supervisor:
     def failure(self, accepted: frozenset[int] | None) -> ExitStatusException | None:
         """The exception to raise, if any. With ``accepted`` None, any status of the command's own will do."""
         assert self.returncode is not None
-        if self._cut_short and self._cut_short[1]:
-            return self._cut_short[0](f"{brief(shown(self.runner))} {self._cut_short[1]}", self.returncode)
+        if self._cut_short and self._cut_short.reason:
+            lines = [f"{brief(shown(self.runner))} {self._cut_short.reason}", *outcome.ends_of(self._output_ends)]
+            error = self._cut_short.error("\n".join(lines), self.returncode, self._outcome.failure)
+            error.__cause__ = self._late_error
+            return error
         if accepted is None or self.returncode in accepted:
             return None
-        lines = [f"{brief(shown(self.runner))} {ending(self.returncode)}.", *self._pipeline.complaints]
+        lines = [*outcome.headline(self._outcome, brief(shown(self.runner))), *self._pipeline.complaints]
         if accepted != {0}:
             lines.append(f"Accepted statuses: {sorted(accepted)}.")
-        for planned in self.plans:
-            if planned.launcher and not self._pipeline.complaints:
-                lines.append(f"Launch line: {brief(_line_without_values(planned), 600)}")
-                lines += [f"Its generated files are kept in {planned.details.folder}"] if planned.files else []
-        return ExitStatusException("\n".join(lines), self.returncode)
+        if not self._pipeline.complaints:
+            lines += outcome.about_launches(self.plans)
+        lines += outcome.ends_of(self._output_ends)
+        return ExitStatusException("\n".join(lines), self.returncode, self._outcome.failure)
+
+    @property
+    def culprit(self) -> Outcome:
+        """Once it has ended: the status, the facts and, unless it succeeded, a sentence that says what happened."""
+        assert self.returncode is not None
+        if self._outcome.sentence or not self.returncode:
+            return self._outcome
+        if self._pipeline.complaints:
+            return self._outcome._replace(sentence=self._pipeline.complaints[0])
+        stopped = self._cut_short.reason if self._cut_short else ""
+        return self._outcome._replace(sentence=f"{brief(shown(self.runner))} {stopped or ending(self.returncode)}")
 
     @property
     def output(self) -> bytes:
@@ -300,9 +345,9 @@ class Supervisor:
         """Send SIGKILL to all that it started, with no warning, and have the scheduler end the ranks elsewhere."""
         self._killed = True
         if self.returncode is None:
-            self._cut_short = self._cut_short or (ExitStatusException, "")
-            self._pipeline.kill()
-            self._cancel()
+            self._cut_short = self._cut_short or _Cut()
+            self._cancel(self._pipeline.kill())
+            self._wake()
 
     def end_within(self, patience: float) -> None:
         """Wait so long for a command in the background, stop it if need be, and keep none of its files."""
@@ -313,9 +358,26 @@ class Supervisor:
         with self._stopping:
             self.release(keep_files=False)
 
+    @property
+    def has_ranks(self) -> bool:
+        return any(run.runs_users_ranks for run in self._runs)
+
+    def pass_on(self, number: int) -> None:
+        """Send a signal to the ranks. It may take as long as a launch."""
+        from mpirun_kit.launch.runtime.relay import relay
+
+        def visit(runner: Runner, options: PlanOptions) -> None:
+            quiet = Embedding(self._pipeline.environ, on_output=lambda *_: None)
+            Supervisor(runner, None, _VISIT_TIMEOUT, None, options, quiet).complete(frozenset({0}))
+
+        for index, run in enumerate(self._runs):
+            if run.inquiry is not None and (pid := self._pipeline.pid_of(index)):
+                relay(number, run, pid, self._token, visit)
+
     def complete(self, accepted: frozenset[int] | None, capture: bool = False) -> int:
         """Run it to its end, and return its status."""
-        with signals.cleanup_first():
+        self._accepted = accepted
+        with signals.cleanup_first(), _passing_signals_on([self]):
             try:
                 self.start(capture, background=False)
                 status = self.finish()
@@ -330,10 +392,36 @@ class Supervisor:
 def wait_for_all(supervisors: Sequence[Supervisor], timeout: float | str | None) -> bool:
     """Wait for commands in the background. Return whether all ended in time. An exception here stops them."""
     deadline = None if timeout is None else time.monotonic() + (seconds(timeout, "timeout") if timeout else 0)
-    with signals.cleanup_first():
+    with signals.cleanup_first(), _passing_signals_on(supervisors):
         try:
             return all(signals.wait(each.done, deadline) for each in supervisors)
         except BaseException:
             for supervisor in supervisors:
                 supervisor.terminate()
             raise
+
+
+def _passing_signals_on(supervisors: Sequence[Supervisor]) -> contextlib.AbstractContextManager[None]:
+    launches = [supervisor for supervisor in supervisors if supervisor.has_ranks]
+
+    def pass_on(number: int, _: object) -> None:
+        for supervisor in launches:
+            threading.Thread(target=supervisor.pass_on, args=(number,), name="mpirun_kit signal", daemon=True).start()
+
+    return signals.handling(pass_on, signal.SIGUSR1, signal.SIGUSR2) if launches else contextlib.nullcontext()
+
+
+def _timer(delay: float, action: Callable[..., None], *arguments: object) -> threading.Timer:
+    timer = threading.Timer(delay, action, arguments)
+    timer.daemon = True
+    timer.start()
+    return timer
+
+
+def _cleaning_up(plans: Sequence[Plan]) -> Iterator[Sequence[str]]:
+    """The commands for a guardian to run if this process is killed."""
+    for planned in plans:
+        if planned.details.cancel:
+            yield planned.details.cancel
+        if planned.details.folder:
+            yield "rm", "-rf", planned.details.folder

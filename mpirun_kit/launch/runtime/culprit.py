@@ -1,0 +1,106 @@
+"""Decides from a failed launch's messages who failed first, and why. Pure."""
+
+from __future__ import annotations
+
+import re
+import signal
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from mpirun_kit.launch.signs import OF_THE_JOB, PUT_DOWN, Sign
+
+Reader = Callable[[str], Sequence[Sign]]
+
+_NOT_LOADED = 127  # the dynamic loader's status
+_MPICH_RANK = r"(?:Abort\(-?\d+\) on node |\[Rank )(?P<rank>\d+)\b"
+_ABORTS = (
+    _MPICH_RANK + r".*application called MPI_Abort\(.*, (?P<code>-?\d+)\)",
+    r"application called MPI_Abort\(MPI_COMM_WORLD, (?P<code>-?\d+)\) - process (?P<rank>\d+)",
+    r"MPI_ABORT was invoked.*\n.*Proc: \[\[\d+,\d+\],(?P<rank>\d+)\]\n.*Errorcode: (?P<code>-?\d+)",
+    r"MPI_ABORT was invoked on rank (?P<rank>\d+) in communicator MPI_COMM_WORLD.*\n.*errorcode (?P<code>-?\d+)",
+    r"MPI_ABORT was invoked.*\n.*errorcode (?P<code>-?\d+)",  # the rank is one of another communicator
+)
+_FAILED_CALLS = (
+    _MPICH_RANK + r".*Fatal error in (?P<call>\w+)",
+    r"An error occurred in (?P<call>.+)\n.*reported by process \[\d+,(?P<rank>\d+)\]",
+)
+
+
+class Finding(NamedTuple):
+    """The failure that the others followed from, and what more the messages say of it."""
+
+    sign: Sign
+    library: str = ""  # that could not be loaded
+    abort_code: int | None = None
+    call: str = ""  # the function in which MPI found an error
+
+
+def first_failure(text: str, read: Reader) -> Finding | None:
+    """``read`` gives the signs in a part of ``text``, the most trusted first."""
+    signs = read(text)
+    calls = {int(found["rank"]): found["call"] for found in _matches(_FAILED_CALLS, text)}
+    first = next(iter(_endings(signs, calls)), None)
+    return (
+        _of_the_job(signs)
+        or _abort(text, read, calls)
+        or _out_of_memory(signs, first)
+        or _missing_library(text, first)
+        or _failed_call(calls, first)
+        or (first and Finding(first))
+    )
+
+
+def _matches(patterns: Sequence[str], text: str) -> list[re.Match[str]]:
+    found = (match for pattern in patterns for match in re.finditer(pattern, text))
+    return sorted(found, key=lambda match: match.start())
+
+
+def _endings(signs: Sequence[Sign], calls: Mapping[int, str]) -> list[Sign]:
+    """When a rank dies, MPI aborts those that were talking to it. They may be reported sooner, and are left out."""
+    return [sign for sign in signs if sign.cause in ("exit status", "signal", None) and sign.rank not in calls]
+
+
+def _of_the_job(signs: Sequence[Sign]) -> Finding | None:
+    general = [sign for sign in signs if sign.cause in OF_THE_JOB]
+    with_host = [sign for sign in general if sign.host]
+    return Finding((with_host or general)[0]) if general else None
+
+
+def _abort(text: str, read: Reader, calls: Mapping[int, str]) -> Finding | None:
+    """The first call of MPI_Abort, unless another rank had already failed."""
+    if not (aborts := _matches(_ABORTS, text)):
+        return None
+    abort = aborts[0]
+    rank = int(abort["rank"]) if "rank" in abort.groupdict() else None
+    earlier = _endings(read(text[: abort.start()]), calls)
+    if any(sign.rank != rank and sign.status not in PUT_DOWN for sign in earlier):
+        return None
+    code = int(abort["code"])
+    return Finding(Sign("MPI_Abort", rank, status=code % 256), abort_code=code)
+
+
+def _out_of_memory(signs: Sequence[Sign], first: Sign | None) -> Finding | None:
+    shortage = next((sign for sign in signs if sign.cause == "out of memory"), None)
+    if shortage is None:
+        return None
+    if first is None or first.status == -signal.SIGTERM:
+        return Finding(shortage._replace(status=-signal.SIGKILL))
+    return Finding(first._replace(cause="out of memory")) if first.status == -signal.SIGKILL else None
+
+
+def _missing_library(text: str, first: Sign | None) -> Finding | None:
+    found = re.search(r"loading shared libraries: ([^:\s]+)", text)
+    if found is None or (first and first.status != _NOT_LOADED):
+        return None
+    rank, host = (first.rank, first.host) if first else (None, None)
+    return Finding(Sign("missing library", rank, host, _NOT_LOADED), library=found[1])
+
+
+def _failed_call(calls: Mapping[int, str], first: Sign | None) -> Finding | None:
+    """MPI aborts a rank whose call fails. That is the cause only if no rank is known to have ended otherwise."""
+    if first and first.rank is not None:
+        return None
+    for rank, call in calls.items():
+        if call.isidentifier():  # Open MPI has "Socket closed" here for a rank that has lost another
+            return Finding(Sign("MPI_Abort", rank), call=re.sub(r"^(internal|PMPI)_", "MPI_", call))
+    return None

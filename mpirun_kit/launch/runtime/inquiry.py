@@ -1,0 +1,115 @@
+"""Listens to one launch while it runs, so that it can say who failed."""
+
+from __future__ import annotations
+
+import signal
+import time
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+from mpirun_kit.errors import Failure
+from mpirun_kit.launch.allocation import same_host
+from mpirun_kit.launch.plan import Plan
+from mpirun_kit.launch.registry import registry
+from mpirun_kit.launch.runtime import witness
+from mpirun_kit.launch.runtime.transcript import Tail, Transcript
+from mpirun_kit.launch.signs import OF_THE_JOB, PUT_DOWN, Sign
+from mpirun_kit.process import memory
+
+if TYPE_CHECKING:
+    from mpirun_kit.launch.runtime.culprit import Finding
+
+_LIBRARY_MARKS = ("MPI_Abort(", "MPI_ABORT was", "Fatal error in", "An error occurred in", "loading shared libraries")
+_CLOCK_SLACK = 5  # seconds by which a scheduler's idea of the job's end may differ from ours
+
+
+class Inquiry:
+    """``on_failure`` hears the status of each rank that a witness reports, as it comes."""
+
+    def __init__(
+        self, planned: Plan, token: str, environ: Mapping[str, str], on_failure: Callable[[int], None]
+    ) -> None:
+        assert planned.launcher and planned.details.layout
+        self._planned = planned
+        self._layout = planned.details.layout
+        self._token = token
+        self._environ = environ
+        self._on_failure = on_failure
+        self.launcher = registry().launcher(planned.launcher)
+        # The scheduler's own launcher may start this one's daemons, and then speaks of nodes, time and memory.
+        scheduler = self._layout.allocation.scheduler
+        self._carriers = [each for each in registry().launchers() if each.scheduler == scheduler]
+        marks = {mark for each in (self.launcher, *self._carriers) for mark in each.failure_marks}
+        self._transcript = Transcript({*marks, *_LIBRARY_MARKS, witness.mark(token)}, self._read)
+        self._reports: dict[str, Sign] = {}  # by the line that held each
+        self._listening = True
+        self._kills_before = memory.kills_on_node()
+        self.errors = Tail()
+        self.witnessed = False
+
+    def call_witnesses(self) -> list[str]:
+        """The plan's words, with witnesses if there is a shell for them."""
+        words = witness.with_witnesses(self._planned, self.launcher.rank_variable, self._token, self._environ)
+        self.witnessed = words is not None
+        return words or self._planned.argv
+
+    def hear(self, data: bytes) -> None:
+        """Take some of the launcher's standard error."""
+        if self._listening:
+            self.errors.add(data)
+            self._transcript.add(data)
+
+    def stop_listening(self) -> None:
+        """The kit is ending the launch, so whatever fails from now on is no culprit."""
+        self._listening = False
+
+    def _read(self, line: str) -> None:
+        if report := witness.report_in(line, self._token, self.errors.data, self._environ):
+            self._reports[line] = report
+            self._on_failure(report.status or 0)
+
+    def _signs(self, text: str) -> list[Sign]:
+        """With witnesses, a launcher sees only shells exit, and would take a rank's signal for an exit status."""
+        reports = [self._reports[line] for line in text.split("\n") if line in self._reports]
+        own = [sign for sign in self.launcher.read_failure(text) if not self.witnessed or sign.cause != "exit status"]
+        carried = [
+            Sign(sign.cause, host=sign.host)
+            for carrier in self._carriers
+            if carrier is not self.launcher
+            for sign in carrier.read_failure(text)
+            if sign.cause in ("out of memory", *OF_THE_JOB)
+        ]
+        return [*reports, *own, *carried]
+
+    def conclude(self) -> Finding | None:
+        """Who failed first, and why. None if nothing is known."""
+        from mpirun_kit.launch.runtime.culprit import Finding, first_failure
+
+        finding = first_failure(self._transcript.text, self._signs)
+        unexplained = finding is None or (finding.sign.cause == "signal" and finding.sign.status in PUT_DOWN)
+        if unexplained and (sign := self._from_scheduler()):
+            return Finding(sign)
+        if finding and self._killed_here_for_memory(finding.sign):
+            return Finding(finding.sign._replace(cause="out of memory"))
+        return finding
+
+    def identify(self, sign: Sign) -> Failure:
+        from mpirun_kit.launch.runtime.naming import identify
+
+        return identify(sign, self._layout, self._planned.details.in_order)
+
+    def _killed_here_for_memory(self, sign: Sign) -> bool:
+        here, host = self._layout.allocation.this_host(), self.identify(sign).host
+        if sign.status != -signal.SIGKILL or here is None or host is None:
+            return False
+        return same_host(here.name, host) and memory.kills_on_node() > self._kills_before
+
+    def _from_scheduler(self) -> Sign | None:
+        scheduler = registry().job_scheduler(self._environ)
+        if scheduler is None:
+            return None
+        lost = scheduler.lost_hosts(self._environ)
+        if name := next((host.name for host, _ in self._layout.hosts if host.name in lost), None):
+            return Sign("lost node", host=name)
+        end = scheduler.end_time(self._environ)
+        return Sign("wall clock") if end is not None and end < time.time() + _CLOCK_SLACK else None

@@ -1,0 +1,81 @@
+"""What became of a command that has ended: its status, who failed, and the words to say it in."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from mpirun_kit.errors import Failure
+from mpirun_kit.launch.plan import Plan
+from mpirun_kit.launch.runtime.commands import line_without_values
+from mpirun_kit.launch.runtime.inquiry import Inquiry
+from mpirun_kit.launch.runtime.stages import StageRun
+from mpirun_kit.launch.signs import Sign
+from mpirun_kit.process.pipeline import deciding_stage
+from mpirun_kit.units import brief, ending
+
+_LINES = 20
+_WIDTH = 300
+
+
+class Outcome(NamedTuple):
+    """``sentence`` names the culprit where a launch's ranks have failed, or says that it is unknown."""
+
+    status: int
+    failure: Failure = Failure()
+    sentence: str = ""
+
+
+def plain_status(statuses: Sequence[int]) -> int:
+    return statuses[deciding_stage(statuses)] if statuses else 0
+
+
+def judge(runs: Sequence[StageRun], statuses: Sequence[int]) -> Outcome:
+    """A launch's status is that of the rank that failed first."""
+    statuses = [status or int(run.ended_by_kit) for run, status in zip(runs, statuses, strict=True)]
+    index = deciding_stage(statuses)
+    run, status = runs[index], statuses[index]
+    if not status:
+        return Outcome(0)
+    if run.inquiry is not None:
+        return _of_ranks(run.inquiry, status)
+    if run.stage.job is not None:
+        return Outcome(status)
+    cause = Sign.of_rank(None, None, status).cause
+    return Outcome(status, Failure(run.stage.argv[0], None, os.uname().nodename, cause))
+
+
+def _of_ranks(inquiry: Inquiry, launchers_status: int) -> Outcome:
+    from mpirun_kit.launch.runtime.naming import sentence
+
+    finding = inquiry.conclude()
+    if finding is None:
+        return Outcome(launchers_status, sentence="The launch failed. Which rank failed first, and why, is unknown.")
+    failure = inquiry.identify(finding.sign)
+    return Outcome(finding.sign.status or launchers_status, failure, sentence(failure, finding))
+
+
+def headline(outcome: Outcome, command: str) -> list[str]:
+    ended = f"{command} {ending(outcome.status)}."
+    return [outcome.sentence, ended] if outcome.sentence else [ended]
+
+
+def about_launches(plans: Sequence[Plan]) -> Iterator[str]:
+    for planned in plans:
+        if planned.launcher:
+            yield f"Launch line: {brief(line_without_values(planned), 600)}"
+            if planned.files:
+                yield f"Its generated files are kept in {planned.details.folder}"
+
+
+def ends_of(streams: Mapping[str, bytes]) -> Iterator[str]:
+    """The last lines of each stream that has any. A line that many ranks print in a row is shown once."""
+    for name, data in streams.items():
+        lines = [line for line in data.decode(errors="replace").splitlines() if line.strip("-= \t")]
+        repeats = [(line, len(list(same))) for line, same in itertools.groupby(lines)]
+        if repeats:
+            yield f"The end of its {name}:"
+        for line, count in repeats[-_LINES:]:
+            yield f"  {brief(line, _WIDTH)}" + (f" ({count} times)" if count > 1 else "")

@@ -1,0 +1,65 @@
+"""A shell in front of each rank that reports the rank's failure, for launchers that do not or get it wrong.
+
+It costs one fork, and prints nothing for a rank that succeeds, or that fails after it was told to end.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import signal
+from collections.abc import Mapping
+
+from mpirun_kit.launch.plan import Plan
+from mpirun_kit.launch.signs import Sign
+
+# A launcher signals a rank's whole process group, so the shell only has to outlive the signals.
+_SCRIPT = (
+    "trap : USR1 USR2; trap MPIRUN_KIT_TOLD=1 HUP INT QUIT ALRM TERM; "
+    '(exec "$@") && exit; s=$?; '
+    '[ "$MPIRUN_KIT_TOLD" ] || echo "mpirun_kit: rank ${rank} ended with status $s ({mark})" >&2; '
+    "{linger}exit $s"
+)
+_UNANNOUNCED = (signal.SIGINT, signal.SIGPIPE, signal.SIGTERM)
+_LAST_SIGNAL = 31
+
+
+def mark(token: str) -> str:
+    """What tells this launch's witnesses, and their reports, from any other."""
+    return f"launch {token[:8]}"
+
+
+def with_witnesses(planned: Plan, rank_variable: str, token: str, environ: Mapping[str, str]) -> list[str] | None:
+    """The plan's words with a witness in front of each program, or None if no shell here will do."""
+    # dash drops variables whose names are not identifiers, such as those of exported functions.
+    plain = all(name.isidentifier() and name.isascii() for name in (*environ, *planned.env))
+    if not plain and not os.access("/bin/bash", os.X_OK):
+        return None
+    shell = ("/bin/sh",) if plain else ("/bin/bash", "-p")
+    linger = f"trap '' TERM; sleep {planned.details.witness.linger}; " if planned.details.witness.linger else ""
+    script = _SCRIPT.format(rank=rank_variable, mark=mark(token), linger=linger)
+    argv: list[str] = []
+    for part in planned.details.parts:
+        if part.kind == "program":
+            argv += (*shell, "-c", script, "mpirun_kit")
+        argv += part.words
+    return argv
+
+
+def report_in(line: str, token: str, output: bytes, environ: Mapping[str, str]) -> Sign | None:
+    """The report in a line of standard error, if there is one. ``output`` is what came with it."""
+    found = re.search(rf"rank (\d+) ended with status (\d+) \({mark(token)}\)", line)
+    if found is None:
+        return None
+    rank, status = map(int, found.groups())
+    return Sign.of_rank(rank, None, 128 - status if _by_signal(status - 128, output, environ) else status)
+
+
+def _by_signal(number: int, output: bytes, environ: Mapping[str, str]) -> bool:
+    """A shell gives exit(139) and SIGSEGV the same status, but it announces the signal."""
+    if not 0 < number <= _LAST_SIGNAL:
+        return False
+    language = environ.get("LC_ALL") or environ.get("LC_MESSAGES") or environ.get("LANG") or "C"
+    if number in _UNANNOUNCED or not language.startswith(("C", "POSIX", "en")):
+        return True
+    return (signal.strsignal(number) or "").encode() in output

@@ -1,0 +1,59 @@
+"""Reads what srun and Slurm's daemons say of a step that failed."""
+
+from __future__ import annotations
+
+import re
+import signal
+from collections.abc import Iterator
+
+from mpirun_kit.plugin import Sign, signal_described
+
+MARKS = ("srun: ", "slurmstepd", "CANCELLED AT", "oom-kill", "oom_kill")
+_TASKS = re.compile(r"srun: error: (?P<host>\S+): task(?P<several>s)? (?P<first>\d+)\S*: (?P<how>.*)")
+_NODE = re.compile(r"srun: error: Node failure on (?P<host>[\w.-]+)(?:\s|$)|DUE TO NODE FAILURE")
+_MEMORY = re.compile(r"(?:slurmstepd-(?P<host>[^\s:]+))?: .*Detected \d+ oom[-_]kill")
+_EXIT = re.compile(r"Exited with exit code (\d+)")
+_ABORTED = "Job step aborted"
+_ENDING = (_ABORTED, "CANCELLED AT", "Terminating StepId", "forcing job termination")
+_PUT_DOWN = (signal.SIGTERM, signal.SIGKILL)
+_KILLED = "Killed"
+_LOST_A_PEER = "Exited with exit code 14"  # Open MPI 5 aborts the step so when a connection to another rank breaks
+
+
+def signs_in(text: str) -> Iterator[Sign]:
+    aborted = _ABORTED in text
+    ending = False  # from here on, Slurm is ending the tasks itself
+    for line in text.splitlines():
+        if "DUE TO TIME LIMIT" in line:
+            yield Sign("wall clock")
+        elif node := _NODE.search(line):
+            yield Sign("lost node", host=node["host"])
+        elif memory := _MEMORY.search(line):
+            yield Sign("out of memory", host=memory["host"])
+        elif tasks := _TASKS.search(line):
+            follows_another = aborted and tasks["how"] == _LOST_A_PEER
+            if not follows_another and (sign := _of_tasks(tasks, ending)):
+                yield sign
+        ending = ending or any(words in line for words in _ENDING)
+    if aborted:
+        yield from _only_task_that_exited(text)
+
+
+def _of_tasks(tasks: re.Match[str], ending: bool) -> Sign | None:
+    host, how, rank = tasks["host"], tasks["how"], int(tasks["first"])
+    if how.startswith("Out Of Memory"):
+        return Sign("out of memory", None if tasks["several"] else rank, host)
+    if code := _EXIT.match(how):
+        return None if ending else Sign.of_rank(rank, host, int(code[1]))
+    number = signal_described(how)
+    if number is None or (number in _PUT_DOWN and ending):
+        return None
+    return Sign.of_rank(None if tasks["several"] and number in _PUT_DOWN else rank, host, -number)
+
+
+def _only_task_that_exited(text: str) -> Iterator[Sign]:
+    """An abort kills every task with no warning, so one that has a status of its own went first."""
+    reports = list(_TASKS.finditer(text))
+    own = [tasks for tasks in reports if tasks["how"] not in (_KILLED, _LOST_A_PEER)]
+    if len(reports) > len(own) == 1 and not own[0]["several"] and (code := _EXIT.match(own[0]["how"])):
+        yield Sign(None, int(own[0]["first"]), own[0]["host"], int(code[1]))
