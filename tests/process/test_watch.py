@@ -102,7 +102,7 @@ def test_healthy_jobs_are_left_alone(command, settings, verdict):
 
 def test_the_probe_is_skipped_while_busy_but_not_for_ever():
     rounds = []
-    watch = Watch(0.5, probe=lambda: rounds.append(watch.snapshot().good), max_skips=2)
+    watch = Watch(0.5, probe=lambda: rounds.append(watch.snapshot().good), max_skips=2, threshold=0.001)
     with runbg(sh[SPIN], watch=watch):
         until(lambda: len(rounds) >= 2)
     assert rounds[:2] == [2, 5]

@@ -1,0 +1,183 @@
+"""A failed launch names its culprit. tests/schedulers has the rest of the table."""
+
+import os
+import pickle
+import shutil
+from pathlib import Path
+
+import pytest
+from support import failures
+from support.machines import assert_nothing_left, install
+
+from mpirun_kit import CommandTimeout, ExitStatusException, checkrun, exe, mpi, mpirun, plan, run
+from mpirun_kit.launch.planning.options import PlanOptions
+from mpirun_kit.launch.runtime.embedding import Embedding
+from mpirun_kit.launch.runtime.inquiry import Inquiry
+from mpirun_kit.launch.runtime.naming import sentence
+from mpirun_kit.launch.runtime.supervisor import Supervisor
+from mpirun_kit.launch.runtime.transcript import Transcript
+
+HERE = os.uname().nodename
+
+
+@pytest.mark.parametrize(
+    ("library", "launcher", "ways"),
+    [
+        ("mpich", "slurm_srun", ("exit", "segfault", "abort", "library")),
+        ("mpich", "hydra", ("_exit", "exit139", "segfault", "abort", "mistake", "library")),
+        ("openmpi4", "openmpi", ("abort",)),
+        ("openmpi5", "openmpi", ("segfault",)),
+    ],
+)
+def test_the_table_across_nodes(lab, library, launcher, ways):
+    for cell in failures.table(install(library), launcher, lab.salloc(), ways):
+        failures.assert_named(cell)
+    assert_nothing_left()
+
+
+@pytest.fixture
+def hydra(monkeypatch):
+    """Launches of this process go to MPICH's mpiexec."""
+    mpich = install("mpich")
+    monkeypatch.setenv("PATH", os.path.dirname(mpich.tool("mpiexec")) + os.pathsep + os.environ["PATH"])
+    monkeypatch.setenv("MPIRUN_KIT_LAUNCHER", "hydra")
+
+
+def one_fails(status=7):
+    """Neither rank uses MPI, so Hydra alone would wait for the first."""
+    return mpirun(mpi("sleep")[200] + mpi("sh")["-c", f"echo my last words; echo my complaint >&2; exit {status}"])
+
+
+def test_the_error_has_the_end_of_this_runs_output_and_survives_pickling(hydra):
+    Path("log").write_text("an earlier run\n")
+    with pytest.raises(ExitStatusException) as raised:
+        checkrun(one_fails().out("log", append=True).err("errors"), timeout=100)
+    error = pickle.loads(pickle.dumps(raised.value))
+    assert (error.status, error.failure) == (7, ("sh", 1, HERE, "exit status"))
+    assert "The end of its output:\n  my last words\n" in str(error)
+    assert "The end of its standard error:\n  my complaint\n" in str(error)
+    assert "an earlier run" not in str(error)
+    assert "my complaint" in Path("errors").read_text()
+
+
+def test_run_says_who_failed_and_the_rest_of_a_pipeline_finishes(hydra, capfd):
+    assert run(one_fails() | exe("sh")["-c", "cat > log; touch finished"], timeout=100) == 7
+    assert f"mpirun_kit: sh (rank 1, on {HERE}) exited with status 7.\n" in capfd.readouterr().err
+    assert Path("finished").exists()
+
+
+def test_an_accepted_status_ends_no_other_rank(hydra):
+    ranks = mpi("sh")["-c", "exit 7"] + mpi("sh")["-c", "sleep 1.5; touch finished"]
+    assert checkrun(ranks, ret=[0, 7], timeout=100) == 7
+    assert Path("finished").exists()
+
+
+def test_an_embedded_launch_has_its_culprit_and_prints_nothing(hydra, capfd):
+    embedding = Embedding(dict(os.environ), on_output=lambda *_: None)
+    supervisor = Supervisor(one_fails(), None, 100, None, PlanOptions(), embedding)
+    supervisor.start(capture=False, background=True)
+    assert supervisor.done.wait(200)
+    culprit = supervisor.culprit
+    assert (culprit.status, culprit.failure) == (7, ("sh", 1, HERE, "exit status"))
+    assert culprit.sentence == f"sh (rank 1, on {HERE}) exited with status 7."
+    assert "my last words\n" in str(supervisor.failure(frozenset({0})))
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_timeout_is_the_wall_clock_and_a_serial_program_has_no_rank():
+    with pytest.raises(CommandTimeout) as late:
+        run(exe("sleep")[100], timeout=0.05)
+    with pytest.raises(ExitStatusException) as killed:
+        checkrun(exe("sh")["-c", "kill -SEGV $$"])
+    assert late.value.failure == (None, None, None, "wall clock")
+    assert killed.value.failure == ("sh", None, HERE, "signal")
+
+
+def test_a_healthy_launch_loads_nothing_that_explains_failures(any_mpi):
+    loaded = any_mpi.script("import sys; from mpirun_kit import *; checkrun(mpi('true')); print(*sys.modules)").stdout
+    runtime = {name.rpartition(".")[2] for name in loaded.split() if name.startswith("mpirun_kit.launch.runtime.")}
+    assert "supervisor" in runtime and runtime.isdisjoint({"culprit", "naming", "relay", "watching"})
+    assert "psutil" not in loaded.split()
+
+
+def test_the_first_report_outlasts_a_flood_and_may_come_in_pieces():
+    transcript = Transcript(["srun: "], lambda _: None)
+    for piece in (b"noise\nsr", b"un: first", b"\n", b"srun: more\n" * 50_000, b"srun: last\n"):
+        transcript.add(piece)
+    lines = transcript.text.splitlines()
+    assert (lines[0], lines[-1]) == ("srun: first", "srun: last") and len(lines) <= 4000
+
+
+# Where no launcher is at hand, or the event takes minutes: its words, for atm * 8 on the first node and ocn * 8 on the
+# second. PALS's are in the form that its client prints and that users of Aurora have reported.
+RECORDED = [
+    (
+        "pbs_cray_intel",
+        "nid2.hsn.example: rank 9 died from signal 11 and dumped core\nnid1.hsn.example: rank 0 died from signal 15\n",
+        "ocn (rank 9, on nid2) was killed by SIGSEGV.",
+    ),
+    (
+        "pbs_cray_intel",
+        "nid1: rank 0 died from signal 15\nnid2: rank 9 exited with code 17\n",
+        "ocn (rank 9, on nid2) exited with status 17.",
+    ),
+    (
+        "pbs_cray_intel",
+        "MPICH ERROR [Rank 9] [job id 1] [nid2] - Abort(19) (rank 9 in comm 0): application called "
+        "MPI_Abort(MPI_COMM_WORLD, 19) - process 9\n\nnid2: rank 9 exited with code 255\n",
+        "ocn (rank 9, on nid2) called MPI_Abort(19).",
+    ),
+    (
+        "pbs_cray_intel",
+        "ocn: error while loading shared libraries: libnetcdf.so.19: cannot open shared object file\n"
+        "nid2: rank 8 exited with code 127\n",
+        "ocn (rank 8, on nid2) could not load the library libnetcdf.so.19.",
+    ),
+    ("pbs_cray_intel", "nid2: shepherd died from signal 9\nnid1: rank 1 died from signal 15\n", "The node nid2 was"),
+    ("pbs_cray_intel", "nid1: rank 0 died from signal 15\n", None),
+    (
+        "slurm_srun",
+        "slurmstepd: error: *** STEP 7.0 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE TO TIME LIMIT ***\n"
+        "srun: error: n1: tasks 0-7: Terminated\n",
+        "The launch reached its time limit.",
+    ),
+    (
+        "slurm_srun",
+        "slurmstepd: error: *** STEP 7.0 ON n1 CANCELLED AT 2026-01-01T00:00:00 ***\n"
+        "srun: Job step aborted: Waiting up to 32 seconds for job step to finish.\n"
+        "srun: error: n1: task 0: Exited with exit code 1\nsrun: error: n2: tasks 8-15: Terminated\n",
+        None,  # scancel, and a rank that handles SIGTERM
+    ),
+    (
+        "slurm_srun",
+        "srun: Job step aborted: Waiting up to 32 seconds for job step to finish.\n"
+        "srun: error: n1: task 0: Exited with exit code 14\nsrun: error: n2: tasks 10-15: Killed\n"
+        "srun: error: n2: task 9: Exited with exit code 17\n",
+        "ocn (rank 9, on n2) exited with status 17. Whether it called MPI_Abort is unknown.",
+    ),
+    (
+        "slurm_srun",
+        "Abort(15) on node 0 (rank 0 in comm 0): Fatal error in internal_Barrier: Other MPI error\n"
+        "srun: error: n1: task 0: Exited with exit code 15\n"
+        "srun: error: n2: task 9: Segmentation fault (core dumped)\n",
+        "ocn (rank 9, on n2) was killed by SIGSEGV.",
+    ),
+]
+
+
+@pytest.mark.parametrize(("launcher", "text", "expected"), RECORDED)
+def test_recorded_messages(request, launcher, text, expected):
+    request.getfixturevalue("slurm_job" if launcher == "slurm_srun" else "pals")
+    inquiry = Inquiry(plan(mpi("atm") * 8 + mpi("ocn") * 8, launcher=launcher), "token", {}, lambda _: None)
+    inquiry.hear(text.encode())
+    finding = inquiry.conclude()
+    said = finding and sentence(inquiry.identify(finding.sign), finding)
+    assert said.startswith(expected) if expected else said is None
+
+
+def test_what_is_not_known_is_said_to_be_unknown(pals):
+    """The stand-in for PALS reports nothing."""
+    shutil.copy("/bin/false", "atm")
+    with pytest.raises(ExitStatusException, match="Which rank failed first, and why, is unknown") as raised:
+        checkrun(mpi("./atm") * 2, timeout=100)
+    assert (raised.value.status, raised.value.failure) == (1, (None, None, None, None))
