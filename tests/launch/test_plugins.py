@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from support import machines
+from support.farms import SHORT_JOB
 
 from mpirun_kit import MpirunKitWarning, PluginError, exe, mpi, plan, run, runstr
 from mpirun_kit.plugin import Allocation, Host, hookimpl, register
@@ -27,8 +28,8 @@ def test_a_third_partys_scheduler(any_mpi, lab, installed):
     options = {"via": lab.on("n1"), "env": env}
     ranks = any_mpi.cli("run", "--site", "site.yaml", "-n", 3, "sh", "-c", "echo $(uname -n)$FROM_SITE", **options)
     assert sorted(ranks.stdout.split()) == ["n1site", "n1site", "n3site"]
-    Path("cmds").write_text("echo $(uname -n)$ROSTER; sleep 60\n" * 3)
-    env["ROSTER_END"] = time.time() + 12
+    Path("cmds").write_text("echo $(uname -n)$ROSTER; sleep 300\n" * 3)
+    env["ROSTER_END"] = time.time() + SHORT_JOB
     stopped = any_mpi.cli("farm", "cmds", expect=75, **options)
     assert sorted(stopped.stdout.split()) == ["n1", "n1", "n3"]
     assert "before the allocation ends" in stopped.stderr

@@ -1,22 +1,26 @@
 """Real Flux, with three nodes on this machine, and inside a Slurm job."""
 
+import contextlib
 import json
 import os
 import signal
 import subprocess
 from pathlib import Path
 
+import psutil
 import pytest
 from support import launches, machines
 from support.cards import HARD_TEXT, LAUNCHES, assert_card_fits, site_for
-from support.farms import FARM, assert_each_ran, notes, wait_for, write_lines
-from support.machines import assert_nothing_left, lines_of, processes_here, until
+from support.farms import FARM, MPI_TASKS, SHORT_JOB, assert_each_ran, copies, notes, wait_for, write_lines
+from support.machines import assert_nothing_left, lines_of, until
 from support.schedulers import built, flux_instance
 
 from mpirun_kit import mpi, plan
 from mpirun_kit.farm import status
 
 HOSTS = ["n1", "n2", "n3"]
+# The cores are made up, so a job's own instance must neither bind to them nor look for them.
+BATCH = "flux", "batch", "-ocpu-affinity=off", "--conf=resource.noverify=true"
 
 
 @pytest.fixture
@@ -74,11 +78,9 @@ def test_no_job_outlives_a_killed_caller(mpich, flux):
 
 
 def batch(install, flux, script):
-    """The cores are made up, so the job's own instance must neither bind to them nor look for them."""
     Path("job.sh").write_text(script)
     Path("job.log").unlink(missing_ok=True)
-    words = "flux", "batch", "-ocpu-affinity=off", "--conf=resource.noverify=true", "--output=job.log", "job.sh"
-    job = install.run(*words, via=flux).stdout.strip()
+    job = install.run(*BATCH, "--output=job.log", "job.sh", via=flux).stdout.strip()
     install.run("flux", "job", "wait-event", job, "clean", via=flux)
     return job
 
@@ -103,58 +105,51 @@ def test_a_card_takes_the_users_text_as_text(kit, flux):
 
 
 def test_a_farm_with_mpi_tasks(mpich, flux):
-    text = """
-        import sys
-        from mpirun_kit import mpi
-        from mpirun_kit.farm import Farm
-        size = "from mpi4py import MPI; w = MPI.COMM_WORLD; w.rank or print(w.size)"
-        with Farm() as farm:
-            for ranks in (2, 10, 24):
-                farm.add(mpi(sys.executable)["-c", size] * ranks if ranks < 24 else mpi("true") * ranks)
-            print(sum(farm.map(abs, range(-100, 0))))
-    """
-    assert sorted(mpich.script(text, via=flux).stdout.split()) == ["10", "2", "5050"]
+    assert sorted(mpich.script(MPI_TASKS, via=flux).stdout.split()) == ["10", "2", "5050"]
+
+
+def crash_n3(install, flux):
+    broker = psutil.Process(int(install.run("flux", "exec", "-r2", "flux", "getattr", "broker.pid", via=flux).stdout))
+    for process in (broker, *broker.children(recursive=True)):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 def test_a_farm_survives_a_lost_node(mpich, flux):
     write_lines(18, 6)
     with mpich.start(mpich.tool("mpirun-kit"), *FARM, "-j", 6, via=flux, env={"MPIRUN_KIT_SILENCE": 6}) as farm:
         wait_for(6, 6)
-        broker = machines.psutil.Process(
-            int(mpich.run("flux", "exec", "-r2", "flux", "getattr", "broker.pid", via=flux).stdout)
-        )
-        for process in (broker, *broker.children(recursive=True)):
-            process.kill()
+        crash_n3(mpich, flux)
         assert "n3" in until(lambda: notes("node_lost"), 90)[0]
         Path("go").touch()
         assert farm.wait(90) == 0
     assert_each_ran(18, once=6)
 
 
+def test_a_node_that_is_lost_before_the_farm_is_in_the_summary(mpich, flux):
+    crash_n3(mpich, flux)
+    until(lambda: mpich.run("flux", "resource", "list", "-sdown", "-no{nodelist}", via=flux).stdout.strip())
+    Path("cmds").write_text("true\n")
+    *_, absent, counts = mpich.cli(*FARM, via=flux).stderr.splitlines()
+    assert absent.startswith("n3 could not be reached at the start: ")
+    assert counts.endswith("1 done, 0 failed.")
+
+
 @pytest.mark.parametrize("end", ["time limit", "SIGALRM", "cancel"])
 def test_a_farm_stops_with_75(mpich, flux, end):
     write_lines(12, 3)
-    command = f"trap : TERM HUP ALRM; {mpich.tool('mpirun-kit')} {' '.join(FARM)} -j 6; echo $? > status"
-    limit = "25s" if end == "time limit" else "10m"
-    job = mpich.run(
-        "flux",
-        "batch",
-        "-N3",
-        "-x",
-        f"-t{limit}",
-        "-ocpu-affinity=off",
-        "--conf=resource.noverify=true",
-        "--wrap",
-        command,
-        via=flux,
-    ).stdout
-    wait_for(3, 6)
+    command = f"trap : TERM HUP ALRM; {mpich.tool('mpirun-kit')} {' '.join(FARM)} -j 6 2> log; echo $? > status"
+    limit = SHORT_JOB if end == "time limit" else 600
+    job = mpich.run(*BATCH, "-N3", "-x", f"-t{limit}s", "--wrap", command, via=flux).stdout.strip()
+    if end != "time limit":
+        wait_for(3, 6)
     if end == "cancel":
-        mpich.run("flux", "cancel", job.strip(), via=flux)
+        mpich.run("flux", "cancel", job, via=flux)
     elif end == "SIGALRM":
-        [farm] = [p for p in processes_here() if "".join(p.words[1:2]).endswith("/mpirun-kit")]
+        [farm] = copies()
         farm.send_signal(signal.SIGALRM)
     assert until(lambda: lines_of("status")) == ["75"]
+    assert ("before the allocation ends" in Path("log").read_text()) == (end == "time limit")
     assert (status("state")["outcome"], status("state")["failed"]) == ("stopped", 0)
     assert_nothing_left()
 

@@ -4,13 +4,12 @@ import json
 import os
 import shlex
 import shutil
-import time
 from pathlib import Path
 
 import pytest
 from support import launches, machines
 from support.cards import HARD_TEXT, LAUNCHES, assert_card_fits, site_for
-from support.farms import FARM, assert_each_ran, notes, wait_for, write_lines
+from support.farms import FARM, MPI_TASKS, SHORT_JOB, assert_each_ran, notes, wait_for, write_lines
 from support.machines import assert_nothing_left, lines_of, until
 from support.schedulers import PbsLab
 
@@ -71,6 +70,12 @@ SHAPES = {
         [[2, 4], [2, 1]],
     ),
     "select=12:ncpus=1": ({"n1": [8, 8], "n2": [4, 4]}, [[12, 1]]),
+    "select=2:ncpus=3:mpiprocs=3:ngpus=1:mem=512mb+1:ncpus=5": (
+        {"n1": [6, 6], "n2": [5, 1]},
+        [[6, 1], [1, 5]],
+        1 << 30,
+    ),
+    "select=2:ncpus=2:mpiprocs=2,place=pack:excl": ({"n1": [8, 4]}, [[4, 1]]),
     "nodes=2:ppn=4": ({"n1": [4, 4], "n2": [4, 4]}, [[8, 1]]),
 }
 
@@ -120,7 +125,7 @@ def test_a_first_chunk_with_no_ranks(mpi_install, pbs):
     Path("cmds").write_text("sleep 0.3; uname -n\n" * 4)
     kit = f"timeout 60 {mpi_install.tool('mpirun-kit')}"
     card = "-l", "select=1:ncpus=8:mpiprocs=0+2:ncpus=2:mpiprocs=2,place=scatter"
-    log = pbs.job(mpi_install, f"{kit} run --allranks uname -n && {kit} farm cmds 2> /dev/null", *card)
+    log = pbs.job(mpi_install, f"({kit} run --allranks uname -n && {kit} farm cmds) 2> errors", *card)
     assert sorted(log.split()) == ["n2"] * 4 + ["n3"] * 4
     assert_nothing_left()
 
@@ -167,6 +172,11 @@ def farm_command(install):
     return f"{install.tool('mpirun-kit')} {' '.join(FARM)} -j 6"
 
 
+def test_a_farm_with_mpi_tasks(mpi_install, inside):
+    printed = mpi_install.script(MPI_TASKS, via=inside("-l", "select=3:ncpus=8")).stdout
+    assert sorted(printed.split()) == ["10", "2", "5050"]
+
+
 def test_a_farm_survives_a_lost_node(any_mpi, pbs):
     write_lines(18, 6)
     card = "-l", "select=3:ncpus=8", "-W", "tolerate_node_failures=all"
@@ -183,14 +193,15 @@ def test_a_farm_survives_a_lost_node(any_mpi, pbs):
 @pytest.mark.parametrize("end", ["wall clock", "qdel"])
 def test_a_farm_stops_with_75(any_mpi, pbs, end):
     write_lines(12, 3)
-    limit = 24 if end == "wall clock" else 600
-    job = pbs.qsub(any_mpi, f"date +%s > began; {farm_command(any_mpi)}", "-l", f"select=3:ncpus=8,walltime={limit}")
-    wait_for(3, 6)
+    limit = SHORT_JOB if end == "wall clock" else 600
+    job = pbs.qsub(any_mpi, f"touch began; {farm_command(any_mpi)}", "-l", f"select=3:ncpus=8,walltime={limit}")
     if end == "qdel":
+        wait_for(3, 6)
         any_mpi.run("qdel", job, via=pbs.login)
     code, log = pbs.outcome(job)
     assert (code, status("state")["failed"]) == (75, 0), log
-    assert time.time() - int(lines_of("began")[0]) < limit
+    assert ("before the allocation ends" in log) == (end == "wall clock")
+    assert end == "qdel" or os.path.getmtime(f"job.{job}.status") < os.path.getmtime("began") + limit
     assert_nothing_left()
 
 
@@ -200,5 +211,6 @@ def test_nodes_that_are_lost_at_the_start_are_in_the_summary(any_mpi, pbs):
     Path("cmds").write_text("true\n")
     agents = ("OMPI_MCA_plm_rsh_agent", "PRTE_MCA_plm_ssh_agent", "HYDRA_LAUNCHER_EXEC")
     env = {**dict.fromkeys(agents, os.path.abspath("refuse")), "HYDRA_LAUNCHER": "ssh"}
-    summary = pbs.job(any_mpi, farm_command(any_mpi), env=env).partition("1 line in")[2]
-    assert "n2,n3 could not be reached at the start" in summary and "Connection refused" in summary
+    *_, absent, counts = pbs.job(any_mpi, farm_command(any_mpi), env=env).splitlines()
+    assert absent.startswith("n2,n3 could not be reached at the start") and "Connection refused" in absent
+    assert counts.endswith("1 done, 0 failed.")

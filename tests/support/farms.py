@@ -10,6 +10,18 @@ from support.machines import assert_nothing_left, lines_of, processes_here, unti
 from mpirun_kit.farm import status
 
 FARM = ("farm", "cmds", "--state", "state")
+SHORT_JOB = 45  # seconds. A farm works for 15 of them, and has the rest to stop in
+MPI_TASKS = """
+    import sys
+    from mpirun_kit import mpi
+    from mpirun_kit.farm import Farm
+    size = "from mpi4py import MPI; w = MPI.COMM_WORLD; size = w.allreduce(1); w.rank or print(size)"
+    with Farm() as farm:
+        for ranks in (2, 10):
+            farm.add(mpi(sys.executable)["-c", size] * ranks)
+        farm.add(mpi("true") * 24)
+        print(sum(farm.map(abs, range(-100, 0))))
+"""
 
 
 def write_lines(count, gate_from):
