@@ -342,12 +342,11 @@ class Attempts:
         """One node has stopped answering, and the others go on. Its tasks wait for ``node_fenced``."""
         self._scheduler.drop(node)
         lost = self._fenced[node] = []
-        for number, attempt in list(self._open.items()):
-            if any(claim.node == node for claim in attempt.claims):
-                if number in self.launching:  # its other nodes stay reserved until the launch has gone
-                    self._tell(number, ("kill", number))
-                else:
-                    lost.append(self._close(number))
+        for number in [number for number, each in self._open.items() for claim in each.claims if claim.node == node]:
+            if number in self.launching:  # its other nodes stay reserved until the launch has gone
+                self._tell(number, ("kill", number))
+            else:
+                lost.append(self._close(number))
 
     def node_fenced(self, node: int) -> None:
         self._requeue(self._fenced.pop(node, []), {node})

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 
-from mpirun_kit.farm.core.tasks import DONE, WAITING, Task
+from mpirun_kit.farm.core.tasks import DONE, WAITING, Links, Task
 
 
 class Graph:
@@ -46,16 +46,17 @@ class Graph:
         links.open += len(family) + 1  # so that it cannot settle before ``ended``
         links.children += 1 + sum(not follows for _, _, follows in family)
         stamp = parent.stamp  # it rises as children settle
+        steps, release, ready = self._steps, self._release, self._ready
         for task, after, follows in family:
-            own = task.linked()
+            own = task.links or task.linked()
             task.stamp, own.parent = stamp, parent
             if follows:
                 own.waits += 1
                 links.follow_ons = _with(links.follow_ons, task)
             if after:
                 self._link(task, after)
-            if not own.waits:
-                self._steps.append((self._release, task))  # a child that is reused adopts its own in turn
+            if not own.waits:  # it is only a step, since a child that is reused adopts its own in turn
+                steps.append((release if after else ready, task))
         self._take_steps()
 
     def ended(self, task: Task) -> None:
@@ -64,7 +65,9 @@ class Graph:
             task.settled = True
             self._settled(task)
         elif task.links.open:
-            self._child_ended(task, follows=False)
+            self._child_ended(task, task.links, follows=False)
+        elif not task.links.dependants:
+            self._settle(task)
         else:
             self._do(self._settle, task)
 
@@ -83,7 +86,8 @@ class Graph:
                 self._busy = False
 
     def _inherit(self, task: Task, other: Task) -> None:
-        task.stamp = max(task.stamp, other.stamp)
+        if other.stamp > task.stamp:
+            task.stamp = other.stamp
         if not other.ok:
             task.linked().causes = _with(task.linked().causes, other)
 
@@ -105,7 +109,8 @@ class Graph:
         self._ready(task)
 
     def _settle(self, task: Task) -> None:
-        links = task.linked()
+        links = task.links
+        assert links is not None
         task.settled = True
         if links.forward is not None:
             links.forward = links.forward.source
@@ -116,12 +121,11 @@ class Graph:
             if dependant.state == WAITING:
                 self._inherit(dependant, task)
                 self._one_less(dependant)
-        if parent is not None:
+        if parent is not None and (family := parent.links) is not None:
             self._inherit(parent, task)
-            self._child_ended(parent, follows=not parent.linked().children)
+            self._child_ended(parent, family, follows=not family.children)
 
-    def _child_ended(self, parent: Task, follows: bool) -> None:
-        links = parent.linked()
+    def _child_ended(self, parent: Task, links: Links, follows: bool) -> None:
         links.open -= 1
         if not links.open:
             self._do(self._settle, parent)

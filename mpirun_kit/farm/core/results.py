@@ -57,6 +57,7 @@ class Results:
         self.reused: set[Task] = set()  # of the tasks that have a Future
         self.redone: set[Task] = set()  # the same, of those that an earlier run had finished in vain
         self._last_id = 0
+        self._last_kind: tuple[object, Kind] | None = None  # of the latest child, with what it was made from
         self._graph = Graph(self._ready, self._skip, self._settled)
 
     def write(self, record: records.Record) -> None:
@@ -198,24 +199,33 @@ class Results:
     def _adopt(self, parent: Task, family: families.Family, old_home: str | None) -> None:
         """``old_home`` is the directory of the run that stored the family, or empty if that is not recorded."""
         born: list[tuple[Task, Sequence[Task], bool]] = []
-        last: tuple[str, dict[str, Any], bool] | None = None
-        stem = parent.key.encode(errors="backslashreplace")
+        stem = blake2b(parent.key.encode(errors="backslashreplace") + b"/", digest_size=12)
+        if old_home is not None:  # paths then depend on the parent
+            self._last_kind = None
+        code = None
         for number, (kind, name, payload, options, links, inputs, follows, key) in enumerate(family.entries):
             if kind == CALL:
-                payload = intern(payload[0]), payload[1]
+                code = code if payload[0] == code else intern(payload[0])
+                payload = code, payload[1]
             elif kind == families.REFUSED:
                 kind, payload = CALL, Fault(*payload)
             else:
                 name = without_values(name)
-            if (alike := (kind, options, kind == CALL and type(payload[1]) is bytes)) != last:
-                last, shared = alike, kind_of(kind, payload, self._options(parent, options, old_home))
-            # A digest of the path keeps keys short however deep the tree is.
-            step = b"%d" % number if key is None else repr(key).encode(errors="backslashreplace")
-            short = blake2b(b"%b/%b" % (stem, step), digest_size=12).hexdigest()
+            alike = kind, options, type(code) is type(payload[1]) is bytes if kind == CALL else False, old_home
+            if self._last_kind is None or alike != self._last_kind[0]:
+                self._last_kind = alike, kind_of(kind, payload, self._options(parent, options, old_home))
+            shared = self._last_kind[1]
+            path = stem.copy()  # a digest of the path keeps keys short however deep the tree is
+            path.update(b"%d" % number if key is None else repr(key).encode(errors="backslashreplace"))
+            short = path.hexdigest()
             task = Task(shared, payload, short, key or f"{name if len(name) < 300 else brief(name)}#{short[:6]}")
-            after = tuple([born[index][0] for index in links]) if links else ()
-            task.links = Links(inputs=after[:inputs])
-            task.label = brief(name) if key else ""
+            after: Sequence[Task] = ()
+            task.links = Links()
+            if links:
+                after = tuple([born[index][0] for index in links])
+                task.links.inputs = after[:inputs]
+            if key:
+                task.label = brief(name)
             self._enter(task, after, parent.id, follows)
             born.append((task, after, follows))
             if shared.needs_errand:

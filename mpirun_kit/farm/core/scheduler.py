@@ -271,11 +271,14 @@ class Scheduler(Generic[T]):
         others = [node for node in nodes if node is not first] if shape.alone > 1 else []
         return tuple(Claim(node.index, node.cpus, node.gpus) for node in (first, *others))
 
+    def _could_fit(self, shape: Shape) -> bool:
+        return bool(fit(shape, ((node, node.room()) for node in self.nodes.values() if node.alive)))
+
     def misfits(self) -> list[T]:
         """Remove and return ready tasks, from the heads of their lines, that the nodes as they are can never hold."""
         found = []
         for queue in list(self._ready.values()):
-            fits = functools.cache(self._fit_empty)
+            fits = functools.cache(self._could_fit)
             while queue and not fits(queue.head()[1]):
                 found.append(queue.pop())
             if not queue:

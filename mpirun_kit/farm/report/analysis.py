@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import functools
+import itertools
 import time
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
@@ -34,14 +35,17 @@ def _slots(node: str, slot: int, places: dict[str, list[int]] | None) -> tuple[S
 def bars(history: History) -> list[Bar]:
     """This run's attempts and waits, in the order that they ended."""
     result = []
-    single: dict[Slot, tuple[Slot, ...]] = {}  # shared, since a million tasks use the same few slots
+    single: dict[str, dict[int, tuple[Slot, ...]]] = {}  # shared, since a million tasks use the same few slots
     for number, row in history.rows.items():
         for end in () if row.reused else row.attempts:
             if end.start:
-                slots = None if end.places else single.get((end.node, end.slot))
-                if slots is None:
+                if end.places or not end.node:
                     slots = _slots(end.node, end.slot, end.places) if end.node else ()
-                    single.setdefault((end.node, end.slot), slots[:1])
+                else:
+                    try:
+                        slots = single[end.node][end.slot]
+                    except KeyError:
+                        slots = single.setdefault(end.node, {})[end.slot] = ((end.node, end.slot),)
                 until = end.end if end.end > end.start else end.start
                 result.append(Bar(number, end.state, end.start, until, slots, end.waited))
     for batch in (batch for batch in history.batches if batch.start):
@@ -55,17 +59,19 @@ def bars(history: History) -> list[Bar]:
     return result
 
 
-def occupancy(intervals: Iterable[tuple[float, float, int]], bins: int) -> list[float]:
-    """The mean weight in each bin of intervals on a scale from 0 to ``bins``. Each interval costs the same."""
-    partial, steps = [0.0] * (bins + 1), [0.0] * (bins + 2)
-    for start, end, weight in intervals:
+def occupancy(bars: Iterable[Bar], began: float, length: float, bins: int) -> list[float]:
+    """How many of the bars run, on average, in each of so many equal parts of the time. Each bar costs the same."""
+    partial, steps, scale = [0.0] * (bins + 1), [0] * (bins + 1), bins / length
+    for bar in bars:
+        start, end = (bar.start - began) * scale, (bar.end - began) * scale
+        if start < 0 or end > bins:  # a node's clock may differ
+            start, end = min(max(start, 0), bins), min(max(end, 0), bins)
         first, last = int(start), int(end)
-        partial[first] -= (start - first) * weight
-        partial[last] += (end - last) * weight
-        steps[first] += weight
-        steps[last] -= weight
-    level = 0.0
-    return [partial[index] + (level := level + steps[index]) for index in range(bins)]
+        partial[first] -= start - first
+        partial[last] += end - last
+        steps[first] += 1
+        steps[last] -= 1
+    return [part + whole for part, whole in zip(partial[:bins], itertools.accumulate(steps), strict=False)]
 
 
 def critical_path(history: History, ordered: list[Bar]) -> Iterator[tuple[Bar, str]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import html
 import itertools
 import math
@@ -116,15 +117,26 @@ class Charts:
             boxes = "".join(f'<rect x="{x}" y="{self._y(self._lane(slot))}" {size}/>' for slot in bar.slots)
             yield f'<g class="bar {html.escape(kind)}">{self._title(bar)}{boxes}</g>'
 
-    def _shading(self) -> Iterator[str]:
-        lanes: list[list[tuple[float, float, int]]] = [[] for _ in range(self._lanes)]
+    @functools.cached_property
+    def _busy(self) -> list[list[float]]:
+        """For each lane, how many of its slots are in use at each point of the chart's width."""
+        lanes: list[list[Bar]] = [[] for _ in range(self._lanes or 1)]
+        of_node = {name: lanes[first] for name, first in self._first.items()}
         for bar in self._bars:
-            interval = self._share(bar.start) * BINS, self._share(bar.end) * BINS, 1
             for slot in bar.slots:
-                lanes[min(self._lane(slot), self._lanes - 1)].append(interval)
-        for lane, intervals in enumerate(lanes):
+                if self._by_slot:
+                    lanes[min(self._lane(slot), len(lanes) - 1)].append(bar)
+                else:
+                    of_node.get(slot[0], lanes[0]).append(bar)
+        return [occupancy(bars, self._began, self._length, WIDTH) for bars in lanes]
+
+    def _shading(self) -> Iterator[str]:
+        step = WIDTH // BINS
+        for lane, busy in enumerate(self._busy[: self._lanes]):
             size = 1 if self._by_slot else sum(self.sizes[name] for name in self._groups[lane])
-            levels, at = [min(8, math.ceil(8 * use / size - 0.01)) for use in occupancy(intervals, BINS)], 0
+            shares = (sum(busy[start : start + step]) / step / size for start in range(0, WIDTH, step))
+            levels = [min(8, math.ceil(8 * share - 0.01)) for share in shares]
+            at = 0
             for level, run in itertools.groupby(levels):
                 count = len(list(run))
                 if level > 0:
@@ -134,8 +146,7 @@ class Charts:
 
     def use(self) -> str:
         total, bottom = max(sum(self.sizes.values()), 1), TOP + 110
-        intervals = ((self._share(b.start) * WIDTH, self._share(b.end) * WIDTH, len(b.slots)) for b in self._bars)
-        heights = (bottom - 110 * min(use / total, 1) for use in occupancy(intervals, WIDTH))
+        heights = (bottom - 110 * min(sum(lanes) / total, 1) for lanes in zip(*self._busy, strict=True))
         outline = "".join(f"V{y:.1f}h1" for y in heights)
         parts = [f'<path class="shade" opacity=".75" d="M{LEFT} {bottom}{outline}V{bottom}z"/>']
         for y, text in ((TOP, f"{total:,} slots"), (bottom, "0")):

@@ -42,6 +42,7 @@ class Row(Struct, gc=False, eq=False):
     verdict: str = ""
     output: list[tuple[int, int]] | None = None  # where each piece is, and its size
     items: ItemCounts | None = None
+    started: Start | None = None  # its first attempt that has not ended
 
     @property
     def name(self) -> str:
@@ -129,21 +130,29 @@ class _Player:
         self._last_run: dict[int, Add] = {}
 
     def play(self, journal: records.Reader) -> None:
-        """A million tasks make two million records of two kinds, so those are dealt with in the loop."""
+        """A million tasks make three million records of three kinds, so those are dealt with in the loop."""
         rows, running = self.history.rows, self.history.running
         stream = iter(journal)
         for record in stream:
             kind = type(record)
-            if kind is Add and not record.map:
+            if kind is End:
+                if (row := rows.get(record.id)) is None:
+                    continue
+                if (start := row.started) is not None and start.slot == record.slot and start.node == record.node:
+                    row.started = None
+                elif running:
+                    self._ended_on_slot(record)
+                record.value = record.family = None
+                row.attempts += (record,)
+                if record.state not in _UNDECIDED:
+                    row.state = record.state
+            elif kind is Start:
+                if (row := rows.get(record.id)) is not None and row.started is None and row.items is None:
+                    row.started = record
+                elif row is not None:
+                    running[record.node, record.slot] = record
+            elif kind is Add and not record.map:
                 rows[record.id] = Row(record)
-            elif kind is End:
-                if running and (start := running.get(place := (record.node, record.slot))) and start.id == record.id:
-                    del running[place]  # the slot's next task may have started before this end was recorded
-                if (row := rows.get(record.id)) is not None:
-                    record.value = record.family = None
-                    row.attempts += (record,)
-                    if record.state not in _UNDECIDED:
-                        row.state = record.state
             elif kind is not records.Run:
                 self._apply(record)
             elif self.runs == self._wanted:
@@ -151,6 +160,14 @@ class _Player:
             else:
                 self._begin(record)
                 rows, running = self.history.rows, self.history.running
+        unended = sorted([row.started for row in rows.values() if row.started], key=lambda start: start.time)
+        running.update(((start.node, start.slot), start) for start in unended)
+
+    def _ended_on_slot(self, record: End | Items) -> None:
+        """The slot's next task may have started before this end was recorded."""
+        running, place = self.history.running, (record.node, record.slot)
+        if place in running and running[place].id == record.id:
+            del running[place]
 
     def _begin(self, run: records.Run) -> None:
         rows = self.history.rows
@@ -195,9 +212,7 @@ class _Player:
                 row.attempts, row.output = before.attempts, before.output
 
     def _about(self, row: Row, record: records.Record) -> None:
-        if isinstance(record, Start):
-            self.history.running[record.node, record.slot] = record
-        elif isinstance(record, records.Output):
+        if isinstance(record, records.Output):
             row.output = row.output or []
             row.output.append((record.at, record.size))
         elif isinstance(record, records.More) and row.items:
@@ -206,8 +221,7 @@ class _Player:
             row.items.reused += record.reused
             row.items.cancelled += record.cancelled
         elif isinstance(record, Items) and row.items:
-            if (start := self.history.running.get((record.node, record.slot))) and start.id == record.id:
-                del self.history.running[record.node, record.slot]
+            self._ended_on_slot(record)
             record.values = record.digests = b""
             self.history.batches.append(record)
             row.items.failed += (failed := record.sizes.count(0))
