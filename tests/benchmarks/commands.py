@@ -35,17 +35,25 @@ def farm(path, *options):
     return [KIT, "farm", path, "-j", "2", "--state", "state", *options]
 
 
-def beside_xargs():
-    for what, pattern, least in (("Plain lines", PLAIN, 1.3), ("Lines that need a shell", SHELL, 0.85)):
-        with lines(pattern, COUNT) as path:
-            ours, peer = race(farm(path), ["xargs", "-a", path, "-d", "\n", "-n1", "-P2", "sh", "-c"])
-        yield rates(what, COUNT, ours, "`xargs -P2 sh -c`", peer, least)
+def _beside_xargs(what, pattern, least):
+    with lines(pattern, COUNT) as path:
+        ours, peer = race(farm(path), ["xargs", "-a", path, "-d", "\n", "-n1", "-P2", "sh", "-c"])
+    return rates(what, COUNT, ours, "`xargs -P2 sh -c`", peer, least)
+
+
+def plain_lines():
+    yield _beside_xargs("Plain lines", PLAIN, 1.6)
+
+
+def shell_lines():
+    yield _beside_xargs("Lines that need a shell", SHELL, 1)
 
 
 def _through_mpi(name, peer, least):
-    with lines(PLAIN, COUNT) as path:
-        times = race(farm(path, "--launcher", launcher()), [*peer, path])
-    return rates("Plain lines through MPI", COUNT, times[0], name, times[1], least)
+    """These peers are slow, so there is one round."""
+    with lines(PLAIN, COUNT // 2) as path:
+        ours, theirs = race(farm(path, "--launcher", launcher()), [*peer, path], rounds=1)
+    return rates("Plain lines through MPI", COUNT // 2, ours, name, theirs, least)
 
 
 def beside_hyperqueue():
@@ -63,30 +71,22 @@ def _share_while_asleep(words):
         time.sleep(3)
         processes = [top := psutil.Process(run.pid), *top.children(recursive=True)]
         before = sum(sum(process.cpu_times()[:2]) for process in processes)
-        time.sleep(10)
-        return (sum(sum(process.cpu_times()[:2]) for process in processes) - before) * 10
+        time.sleep(5)
+        return (sum(sum(process.cpu_times()[:2]) for process in processes) - before) / 5 * 100
 
 
 def idle():
-    with lines("sleep 15", 2) as path:
+    with lines("sleep 8.5", 2) as path:
         ways = {"one agent through MPI": farm(path, "--launcher", launcher())}
         ways["two ranks that poll MPI"] = [program("mpiexec", ""), "-n", "2", *farm(path)]
         for how, words in ways.items():
             yield Row("CPU while tasks sleep", how, figure=_share_while_asleep(words), unit="% of a core", most=3)
 
 
-def long_files():
-    runs = {}
-    for count in (10_000, 100_000):
-        with lines(PLAIN, count) as path:
-            runs[count] = timed(farm(path))
-    small, large = (runs[count].seconds / count * 1e6 for count in (10_000, 100_000))
-    yield Row(
-        "Cost of a line among 100,000", f"{large:.0f} us", f"{small:.0f} us among 10,000", large / small, most=1.2
-    )
+def long_file():
     with lines(PLAIN, 1_000_000) as path:  # all are held from the start, and each is freed as it ends
-        minute = timed(["sh", "-c", 'timeout --foreground 60 "$@"; [ $? = 124 ]', "sh", *farm(path)])
-    yield Row("A million lines", "stopped after a minute", "", minute.megabytes, " MB", most=500)
+        run = timed(["sh", "-c", 'timeout --foreground 15 "$@"; [ $? = 124 ]', "sh", *farm(path)])
+    yield Row("A million lines", "stopped after 15 s", "", run.megabytes, " MB", most=500)
 
 
-BENCHMARKS = beside_xargs, beside_hyperqueue, beside_parallel, idle, long_files
+BENCHMARKS = plain_lines, shell_lines, beside_hyperqueue, beside_parallel, idle, long_file

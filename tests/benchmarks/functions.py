@@ -7,7 +7,7 @@ import time
 from measure import Row, launcher, mpiexec, race, rates, timed
 
 DEPTH = 13
-SIZES = {"map": 200_000, "submit": 20_000, "tree": 2 ** (DEPTH + 1) - 1}
+SIZES = {"map": 200_000, "submit": 10_000, "tree": 2 ** (DEPTH + 1) - 1}
 
 
 def nothing(value):
@@ -71,7 +71,7 @@ def mapping():
     alone, through_mpi, default, chunked, processes = race(*commands, printed=True)
     yield rates("`map`", count, alone, "mpi4py.futures", default * count / few, 20)
     yield rates("`map` through MPI", count, through_mpi, "mpi4py.futures", default * count / few, 10)
-    yield rates("`map`", count, alone, "mpi4py.futures, `chunksize=256`", chunked)
+    yield rates("`map`", count, alone, "mpi4py.futures, `chunksize=256`", chunked, 0.5)
     yield rates("`map`", count, alone, "`ProcessPoolExecutor`", processes * count / few)
 
 

@@ -8,11 +8,11 @@ WATCH = """
     import time
     from mpirun_kit import Watch, exe, runbg
     watch = Watch(5)
-    with runbg(exe("sh")["-c", "for _ in $(seq 127); do sleep 40 & done; wait"], watch=watch):
+    with runbg(exe("sh")["-c", "for _ in $(seq 127); do sleep 15 & done; wait"], watch=watch):
         time.sleep(3)
         before = time.process_time()
-        time.sleep(20)
-        print((time.process_time() - before) / 20 * 100)
+        time.sleep(11)
+        print((time.process_time() - before) / 11 * 100)
     assert watch.snapshot().verdict == "hung"
 """
 

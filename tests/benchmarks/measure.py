@@ -83,6 +83,7 @@ class Timing:
     seconds: float
     megabytes: float  # the peak of its largest process
     output: str
+    cpu_seconds: float
 
 
 def timed(argv):
@@ -100,7 +101,7 @@ def timed(argv):
         if process.returncode:
             raise RuntimeError(f"{argv} failed:\n{errors.read_text()[-3000:]}")
         out.seek(0)
-        return Timing(seconds, usage.ru_maxrss / 1024, out.read())
+        return Timing(seconds, usage.ru_maxrss / 1024, out.read(), usage.ru_utime + usage.ru_stime)
 
 
 def race(*commands, rounds=ROUNDS, printed=False):

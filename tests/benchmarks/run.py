@@ -9,7 +9,7 @@ import sys
 
 from measure import Missing
 
-GROUPS = ("launching", "commands", "functions", "helpers", "scale")
+GROUPS = ("launching", "commands", "functions", "large_values", "helpers", "scale")
 
 
 def main(wanted):

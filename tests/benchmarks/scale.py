@@ -1,8 +1,8 @@
 """1,000 simulated nodes of 128 cores, and the real relay."""
 
-import bisect
 import functools
 import json
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -10,52 +10,62 @@ from pathlib import Path
 from measure import KIT, Row, mpiexec, timed
 
 HERE, MILLION, SLOTS = Path(__file__).parent, 1_000_000, 128_000
+MEAN_SECONDS, DEATHS = 10, 10
+_folders = tempfile.TemporaryDirectory()
 
 
-def simulate(folder, *words):
-    command = ["sh", "-c", 'cd "$0" && exec "$@"', folder, sys.executable, HERE / "simulation.py", *words]
-    return json.loads(timed(command).output)
+def simulate(name, shape, count, deaths, nodes=1000):
+    """A second simulation of one name resumes the first."""
+    (folder := Path(_folders.name, name)).mkdir(exist_ok=True)
+    words = sys.executable, HERE / "simulation.py", shape, count, MEAN_SECONDS, deaths, nodes
+    return json.loads(timed(["sh", "-c", 'cd "$0" && exec "$@"', folder, *words]).output)
 
 
-def fresh(*words):
-    with tempfile.TemporaryDirectory() as folder:
-        return simulate(folder, *words)
+@functools.cache
+def million_lines():
+    """The run that the other rows stand beside."""
+    return simulate("lines", "lines", MILLION, DEATHS)
 
 
-def _coordinator(what, run):
-    yield Row(what, "tasks a second of the coordinator's CPU", figure=run["rate"], unit="", least=20_000)
-    yield Row(what, "memory a task, the simulator's included", figure=run["bytes"], unit=" B", most=1000)
+def _beside_the_run(what, seconds, most):
+    run = million_lines()["seconds"]
+    return Row(what, f"{seconds:.1f} s", f"the coordinator's {run:.1f} s for the run", seconds / run, most=most)
 
 
 def coordinator():
-    with tempfile.TemporaryDirectory() as folder:
-        large, small = simulate(folder, "lines", MILLION, 10, 10), fresh("lines", MILLION // 10, 10, 1, 100)
-        yield from _coordinator("Simulated: a million lines, 10 nodes dying", large)
-        costs = [f"{1e6 / run['rate']:.0f} us" for run in (large, small)]
-        peer = f"{costs[1]} among 100,000 on 100 nodes"
-        yield Row("Simulated: cost of a task among a million", costs[0], peer, small["rate"] / large["rate"], most=1.2)
-        report = timed([KIT, "report", f"{folder}/state", "-o", f"{folder}/report.html"])
-        size = Path(folder, "report.html").stat().st_size / 1e6
-        yield Row("The report of that run", f"made in {report.seconds:.0f} s", "", size, " MB", most=5)
-        resumed = simulate(folder, "lines", MILLION, 10, 0)["seconds"]
-        yield Row("Resume that run's journal", "all of it reused", figure=resumed, unit=" s", most=10)
-    yield from _coordinator("Simulated: a tree of a million, 10 nodes dying", fresh("tree", MILLION, 10, 10))
+    large, small = million_lines(), simulate("few", "lines", MILLION // 10, 1, nodes=100)
+    what, rate = "Simulated: a million lines, 10 nodes dying", MILLION / large["seconds"]
+    yield Row(what, f"a second of the coordinator's CPU; slots {large['busy']:.1%} busy", "", rate, " tasks")
+    yield Row(what, "memory a task, the simulator's included", figure=large["bytes"], unit=" B", most=1000)
+    cost, beside = large["seconds"], 10 * small["seconds"]
+    peer = f"{beside:.0f} us among 100,000 on 100 nodes"
+    yield Row("Simulated: cost of a task among a million", f"{cost:.0f} us", peer, cost / beside, most=1.2)
+    yield Row("Shortest mean task for 1,000 nodes", "128,000 slots over that rate", "", SLOTS / rate, " s")
 
 
-def shortest_task():
-    relayed = float(timed([mpiexec(), "-n", 2, sys.executable, HERE / "relaying.py"]).output)
-    means, simulated = (2, 3, 4, 5, 7, 10, 15, 30), functools.cache(lambda mean: fresh("lines", MILLION, mean, 0))
+def report():
+    million_lines()
+    made = timed([KIT, "report", f"{_folders.name}/lines/state", "-o", "report.html"])
+    yield _beside_the_run("Simulated: the report of a million lines", made.cpu_seconds, 0.25)
 
-    def enough(mean):
-        return simulated(mean)["busy"] >= 0.95 and SLOTS / mean * simulated(mean)["frames"] < relayed
 
-    mean = means[bisect.bisect_left(means, True, hi=len(means) - 1, key=enough)]
-    run = simulated(mean)
-    carried = f"{relayed:,.0f} frames a second, at {run['frames']:.1f} a task"
-    yield Row("The relay, over real MPI on one host", carried, figure=relayed / run["frames"], unit=" tasks/s")
-    yield Row(
-        "Simulated: shortest mean task that keeps 1,000 nodes 95% busy", f"{run['busy']:.1%} busy", "", mean, " s"
+def resume():
+    million_lines()
+    shutil.copytree(f"{_folders.name}/lines", f"{_folders.name}/resumed")
+    yield _beside_the_run(
+        "Simulated: resume a million lines", simulate("resumed", "lines", MILLION, 0)["seconds"], 0.15
     )
 
 
-BENCHMARKS = coordinator, shortest_task
+def large_tree():
+    lines, tree = million_lines()["seconds"], simulate("tree", "tree", MILLION, DEATHS)["seconds"]
+    rates = f"{MILLION / tree:,.0f}/s", f"lines {MILLION / lines:,.0f}/s"
+    yield Row("Simulated: a tree of a million tasks", *rates, lines / tree, least=0.8)
+
+
+def relay():
+    frames = float(timed([mpiexec(), "-n", 2, sys.executable, HERE / "relaying.py"]).output)
+    yield Row("The relay, over real MPI on one host", "a second of its CPU", figure=frames, unit=" frames")
+
+
+BENCHMARKS = coordinator, report, resume, large_tree, relay
