@@ -67,7 +67,7 @@ class Farm(Executor):
             raise InvalidValue(f"shared, setup and teardown must be picklable to reach the nodes: {error}") from error
         copies = whole(int(speculate) if speculate in (True, False) else speculate, "speculate", 0)
         self._sizes, self._resumable = resources.sizes, state is not None
-        self._slots = self._max_workers = resources.slots  # dask reads the second
+        self._slots = resources.slots
         python = WorkerSettings([os.path.abspath(entry) for entry in sys.path], *packed, self._sizes, {})
         self._notifier = Notifier(Console(("log", "rerun", "stopped"), unit="task"))
         members = resources.members(requests.samplers())
@@ -84,8 +84,10 @@ class Farm(Executor):
 
     @property
     def slots(self) -> int:
-        """How many CPUs the farm has."""
-        return self._slots
+        """How many CPUs the farm has, less those that it is leaving to the script's launches."""
+        return (self._engine.sharing and self._engine.sharing.free_slots) or self._slots
+
+    _max_workers = slots  # dask reads it
 
     def options(self, **settings: Any) -> View:
         """A view of the farm whose ``add``, ``submit`` and ``map`` use these settings.

@@ -93,6 +93,14 @@ class Settings(NamedTuple):
     silence: float  # seconds after which the coordinator gives a node up
 
 
+class Withheld(NamedTuple):
+    """What other work of the caller has of a node. CPUs and GPUs are positions in the lists of its ``Settings``."""
+
+    cpus: frozenset[int] = frozenset()
+    gpus: frozenset[int] = frozenset()
+    memory: int = 0
+
+
 class WorkerSettings(NamedTuple):
     path: list[str]
     shared: Packed
@@ -140,7 +148,7 @@ ToAgent = (
     | tuple[Literal["ping"], int]  # attempt
     | tuple[Literal["mail"], int, FromMailboxes]  # worker
     | tuple[Literal["hold"], bool]  # whether to stop passing on output
-    | tuple[Literal["confine"]]  # other work has the node's other CPUs
+    | tuple[Literal["withhold"], Withheld | None]  # None once no other work is on the node
     | tuple[Literal["finish"]]  # end when idle
     | tuple[Literal["abort"], int]  # end now; the first signal for what runs
 )

@@ -19,7 +19,7 @@ from mpirun_kit.farm.core.maps import Mapping, Run
 from mpirun_kit.farm.core.shapes import NodeSize, Shape
 from mpirun_kit.farm.core.tasks import Kind, Task
 from mpirun_kit.farm.describe import family
-from mpirun_kit.farm.messages import CALL, CHUNK, LAUNCH, Fault, Options
+from mpirun_kit.farm.messages import CALL, CHUNK, LAUNCH, Fault, Options, Withheld
 from mpirun_kit.farm.state.journal import Journal
 from mpirun_kit.launch.layout import Need
 
@@ -162,6 +162,16 @@ class Night(Cluster):
             self.dead.add(node := chance.choice(others))
             self.agents[node].die()
 
+    def share_the_job(self):
+        """Other work takes some of the CPUs and memory, and may never give them back."""
+        chance, withheld = self.chance, {}
+        for node, size in enumerate(self.sizes):
+            cpus = frozenset(chance.sample(range(size.cpus), chance.randint(0, size.cpus)))
+            withheld[node] = Withheld(cpus, memory=chance.choice([0, size.memory // 2]))
+        self.tell(self.coordinator.withhold, withheld)
+        if chance.random() < 0.5:
+            self.later(chance.uniform(0, 4), self.tell, self.coordinator.withhold, {})
+
     def cancel_something(self):
         work = self.chance.choice(self.graph)
         self.tell(self.coordinator.cancel, self.tasks[work], work)
@@ -209,6 +219,8 @@ def test_nothing_is_overbooked_lost_early_doubled_or_starved(seed):
                     night.later(chance.uniform(0, 6), night.disturb)
                 for _ in range(chance.choice([0, 0, 3]) if ending == "finished" else 0):
                     night.later(chance.uniform(0, 6), night.cancel_something)
+                for _ in range(chance.choice([0, 0, 2])):
+                    night.later(chance.uniform(0, 4), night.share_the_job)
                 if ending == "stopped":
                     night.later(chance.uniform(0, 8), night.tell, night.coordinator.stop, FarmStopped("was stopped"))
                 if ending == "killed":

@@ -3,17 +3,13 @@
 import textwrap
 
 import pytest
-from support.hardware import on
+from support.hardware import on, script
 from support.machines import install
 
 
 @pytest.fixture
 def mpich():
     return install("mpich")
-
-
-def script(install, text):
-    return f"{install.python} - <<'END'\n{textwrap.dedent(text)}\nEND"
 
 
 CHECKS = """

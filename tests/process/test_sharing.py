@@ -9,7 +9,7 @@ from support import together
 from support.machines import assert_nothing_left, install, until
 
 from mpirun_kit.launch.allocation import Allocation, Host, Pool
-from mpirun_kit.launch.runtime.account import Account
+from mpirun_kit.launch.runtime.account import Account, Holding
 
 JOB = Allocation("any", (Host("n1", 8, gpus=2, cores=4), Host("n2", 8, gpus=2, cores=4)), "the job")
 
@@ -23,7 +23,7 @@ def test_whoever_holds_a_thread_holds_its_core():
     whole = free(account)
     holding = account.hold({"n1": Pool(8, (0, 5), (1,))})
     assert free(account) == {"n1": ((2, 3, 6, 7), (0,)), "n2": whole["n2"]}
-    assert free(account, besides=holding) == whole
+    assert free(account, besides=[holding]) == whole
     account.release(holding)
     assert account.idle and free(account) == whole
 
@@ -31,10 +31,10 @@ def test_whoever_holds_a_thread_holds_its_core():
 def test_a_function_is_asked_each_time_and_listeners_hear_the_rest():
     account, busy, heard = Account(), {}, []
     account.listen(listener := lambda: heard.append(free(account)))
-    holding = account.hold(lambda: busy)
+    holding = account.add(Holding(lambda: busy))
     busy["n1"] = Pool(8, (0, 1, 2, 3), (0, 1))
     assert free(account)["n1"] == ((), ())
-    account.change(holding, {})
+    account.release(holding)
     account.mark_dead("n2")
     account.ignore(listener)
     account.mark_dead("n2", dead=False)

@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +21,11 @@ NUMBERINGS = ("apart", "adjacent")
 def on(numbering):
     """Marks a test that does not depend on the numbering of CPUs, and so runs under one alone."""
     return pytest.mark.parametrize("machine", [numbering], indirect=True)
+
+
+def script(install, text):
+    """Bash text that runs Python text."""
+    return f"{install.python} - <<'END'\n{textwrap.dedent(text)}\nEND"
 
 
 @dataclass(frozen=True)

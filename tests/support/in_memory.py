@@ -47,6 +47,7 @@ class Agent:
         self.cluster, self.node = cluster, node
         self.queue, self.running = collections.deque(), {}
         self.free, self.gpus = list(range(size.cpus)), size.gpus
+        self.withheld = frozenset()
         self.outbox, self.fresh, self.ends = [], {}, 0
         self.alive, self.gathering, self.closing = True, False, False
         self.held_up = None  # while it is stalled: what it has yet to do
@@ -97,6 +98,10 @@ class Agent:
                 self.end(self.running[rest[0]], KILLED)
             elif kind in ("kill", "withdraw"):
                 self.give_back([job for job in self.queue if job.attempt == rest[0]], False)
+            elif kind == "withhold":
+                self.advance()
+                self.withheld = rest[0].cpus if rest[0] else frozenset()
+                self.give_back([job for job in self.queue if job.kind != HOLD], False)
             elif kind == "ping":
                 self.send(("pong", rest[0]))
             elif kind in ("finish", "abort"):
@@ -114,7 +119,12 @@ class Agent:
 
     def advance(self):
         cluster = self.cluster
-        while self.queue and len(self.free) >= (options := self.queue[0].options).cpus and self.gpus >= options.gpus:
+        usable = len(self.free)
+        if self.withheld:
+            self.free.sort(key=lambda slot: slot not in self.withheld)
+            usable -= len(self.withheld.intersection(self.free))
+        while self.queue and usable >= (options := self.queue[0].options).cpus and self.gpus >= options.gpus:
+            usable -= options.cpus
             job = self.queue.popleft()
             job.slots, job.start = [self.free.pop() for _ in range(options.cpus)], cluster.now
             self.gpus -= options.gpus

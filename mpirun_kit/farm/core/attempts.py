@@ -15,7 +15,7 @@ from mpirun_kit.farm.core.mailboxes import Mailboxes
 from mpirun_kit.farm.core.maps import Maps
 from mpirun_kit.farm.core.results import Results
 from mpirun_kit.farm.core.scheduler import Scheduler
-from mpirun_kit.farm.core.shapes import Claims, NodeSize
+from mpirun_kit.farm.core.shapes import Claims, InUse, NodeSize
 from mpirun_kit.farm.core.stock import Stock
 from mpirun_kit.farm.core.tasks import (
     CANCELLED,
@@ -77,6 +77,26 @@ class Attempts:
 
     def task_of(self, number: int) -> Task | None:
         return self._open[number].task if number in self._open else None
+
+    def in_use(self) -> dict[int, InUse]:
+        found: dict[int, InUse] = {}
+        for attempt in self._open.values():
+            for claim in attempt.claims:
+                so_far = found.get(claim.node, InUse())
+                found[claim.node] = InUse(
+                    slots=so_far.slots.union(self._named_slots(attempt, claim.node)),
+                    cpus=so_far.cpus + claim.cpus,
+                    gpus=so_far.gpus + claim.gpus,
+                    memory=so_far.memory + claim.memory,
+                )
+        return found
+
+    def _named_slots(self, attempt: Attempt, node: int) -> list[int]:
+        if attempt.launch is not None:
+            return attempt.launch.slots.get(node, [])
+        if (place := attempt.place) is None or place.slot < 0:
+            return []
+        return place.places[self._names[node]] if place.places else [place.slot]
 
     def dispatch(self, queue_ahead: bool) -> None:
         scheduler, messages = self._scheduler, self._actions.messages

@@ -17,9 +17,9 @@ from mpirun_kit.farm.core.mailboxes import Mailboxes
 from mpirun_kit.farm.core.maps import Mapping, Maps, Run
 from mpirun_kit.farm.core.results import Results
 from mpirun_kit.farm.core.scheduler import Scheduler
-from mpirun_kit.farm.core.shapes import Shape
+from mpirun_kit.farm.core.shapes import InUse, Shape
 from mpirun_kit.farm.core.tasks import DONE, FAILED, Task
-from mpirun_kit.farm.messages import Fault, FromAgent, Inputs, ToMailboxes, Unopened, WorkerSettings, unknown
+from mpirun_kit.farm.messages import Fault, FromAgent, Inputs, ToMailboxes, Unopened, Withheld, WorkerSettings, unknown
 from mpirun_kit.farm.state import records
 from mpirun_kit.launch.allocation import Pool
 from mpirun_kit.process.tree import GRACE
@@ -29,6 +29,10 @@ if TYPE_CHECKING:
 
 _HOLD_OUTPUT = 8 << 20  # bytes that wait for a reader, past which tasks that print must wait too
 _HOLD_TASKS = 64 << 20  # and past which none starts, since each that ends brings its last output
+_CROWDED = (
+    "shares cores with other work of this script, since too little of the job is free for its tasks. "
+    "Let that work end first, or ask for a larger job"
+)
 
 
 class Phase(enum.Enum):
@@ -82,7 +86,8 @@ class Coordinator:
         self._attempts.marks_ends = policy.marks_ends
         self._agents = Agents(actions, results, self._attempts, members, python, policy.replaceable)
         self._error: BaseException | None = None
-        self._failed_fast = self._holding_output = self._confined = False
+        self._failed_fast = self._holding_output = self._said_crowded = False
+        self._withheld: dict[int, Withheld] = {}
         self._unread = 0
         self._leave_by = float("inf")
         self._late_errors: list[BaseException] = []
@@ -155,10 +160,26 @@ class Coordinator:
         if self._attempts.launching:
             self._actions.messages[HERE].append(("abort", first))
 
-    def confine(self) -> None:
-        """Other work of this process now runs on the CPUs that are not the farm's."""
-        self._confined = True
-        self._agents.tell_all(("confine",))
+    def withhold(self, withheld: dict[int, Withheld]) -> None:
+        """Other work of this process now has this much of these nodes, and nothing of the others."""
+        before, self._withheld = self._withheld, withheld
+        for node in self._agents.quiet:
+            if withheld.get(node) != before.get(node):
+                self._tell_withheld(node)
+
+    def _tell_withheld(self, node: int) -> None:
+        self._scheduler.withhold(node, self._withheld.get(node, Withheld()))
+        self._actions.messages[node].append(("withhold", self._withheld.get(node)))
+
+    def _crowd_in(self) -> None:
+        """The other work may be waiting for the task that does not fit, so that task must not wait for it."""
+        self.withhold({})
+        if not self._said_crowded:
+            self._said_crowded = True
+            self._results.note("warning", None, _CROWDED)
+
+    def in_use(self) -> dict[int, InUse]:
+        return self._attempts.in_use()
 
     def output_unread(self, size: int) -> None:
         """So many bytes of output wait for their reader."""
@@ -204,7 +225,7 @@ class Coordinator:
             elif message[0] == "record":
                 self._actions.for_console.append(message)
             elif message[0] == "gpus":
-                self._scheduler.nodes[node].gpus = message[1]
+                self._scheduler.nodes[node].gpus = message[1] - len(self._scheduler.nodes[node].withheld.gpus)
             elif message[0] == "signalled":
                 self.stop(FarmStopped(f"was stopped by {signal.Signals(message[1]).name}"))
             elif message[0] == "teardown":
@@ -229,8 +250,8 @@ class Coordinator:
             self._agents.greet()
             if self._holding_output:
                 self._agents.tell_all(("hold", True))
-            if self._confined:
-                self.confine()
+            for node in self._withheld.keys() & self._agents.quiet.keys():
+                self._tell_withheld(node)
 
     def agents_gone(self, why: str) -> None:
         if self._phase in (Phase.OPEN, Phase.DRAINING):
@@ -276,6 +297,8 @@ class Coordinator:
         self._stop_if(error)
         self._files.tick()
         if self._agents.up:
+            if self._withheld and self._scheduler.has_misfit:
+                self._crowd_in()
             self._attempts.fail_misfits()
             self._attempts.pass_on_pauses()
             if self._policy.speculate:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from mpirun_kit.farm.core.shapes import Claim, Claims, Node, NodeSize, Shape, fit
+from mpirun_kit.farm.messages import Withheld
 from mpirun_kit.launch.layout import Room
 
 SMALL = Shape()
@@ -110,6 +111,14 @@ class Scheduler(Generic[T]):
             self._book(node, sign * claim.cpus)
         self._reserved = _NO_RESERVATION
 
+    def withhold(self, index: int, withheld: Withheld) -> None:
+        """Leave that much of a node to other work. Nothing is then queued ahead there."""
+        node = self.nodes[index]
+        node.withhold(withheld)
+        self._cool.pop(index, None)
+        self._book(node, 0)
+        self._reserved = _NO_RESERVATION
+
     @property
     def waiting(self) -> bool:
         return bool(self._ready)
@@ -165,7 +174,7 @@ class Scheduler(Generic[T]):
                 self._cool.pop(index, None)
                 if node.load < node.cpus - node.threads:
                     self._cool[index] = node
-            if node.load > node.cpus:
+            if node.load > node.cpus and not node.withheld.cpus:
                 self._queued[index] = node
             else:
                 self._queued.pop(index, None)
@@ -193,7 +202,7 @@ class Scheduler(Generic[T]):
             share = -(-len(queue) // len(hungry))
             node = hungry.popitem(last=False)[1]
             room = node.cpus * (1 + self.ahead) - node.load
-            if room > 0:
+            if room > 0 and not node.withheld.cpus:
                 self._book(node, count := min(room, share))
                 for task in [queue.popleft() for _ in range(count)]:
                     yield task, node.one
@@ -273,6 +282,11 @@ class Scheduler(Generic[T]):
 
     def _could_fit(self, shape: Shape) -> bool:
         return bool(fit(shape, ((node, node.room()) for node in self.nodes.values() if node.alive)))
+
+    @property
+    def has_misfit(self) -> bool:
+        """Whether ``misfits`` would find any."""
+        return not all(self._could_fit(queue.head()[1]) for queue in self._ready.values())
 
     def misfits(self) -> list[T]:
         """Remove and return ready tasks, from the heads of their lines, that the nodes as they are can never hold."""

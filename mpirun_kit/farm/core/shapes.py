@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from mpirun_kit.farm.messages import Withheld
 from mpirun_kit.launch.layout import Need, Room
 from mpirun_kit.launch.planning.spread import spread
 
@@ -49,22 +50,43 @@ class NodeSize(NamedTuple):
     launches: int | None = None  # MPI jobs at a time
 
 
+class InUse(NamedTuple):
+    """What a node's attempts have claimed. ``slots`` are those that its agent has named so far."""
+
+    slots: frozenset[int] = frozenset()
+    cpus: int = 0
+    gpus: int = 0
+    memory: int = 0
+
+
 class Node:
     """``load`` exceeds ``cpus`` by the tasks that its agent has queued ahead."""
 
     def __init__(self, index: int, size: NodeSize) -> None:
         self.index, self.size = index, size
         self.cpus, self.gpus = size.cpus, size.gpus
-        self.threads = max(0, size.cpus - (size.cores or size.cpus))  # CPUs that share a core with another
+        self.threads = self._threads_without(frozenset())  # CPUs that share a core with another
         self.load = self.gpu_load = self.memory_load = self.launches = 0
+        self.withheld = Withheld()  # taken off ``cpus`` and ``gpus`` already
         self.alive = True
         self.recalled = False
         self.one: Claims = (Claim(index, 1),)
 
+    def _threads_without(self, slots: frozenset[int]) -> int:
+        cores = self.size.cores or self.size.cpus
+        return max(0, self.size.cpus - cores) - sum(slot >= cores for slot in slots)
+
+    def withhold(self, withheld: Withheld) -> None:
+        """In place of what was withheld before."""
+        self.cpus += len(self.withheld.cpus) - len(withheld.cpus)
+        self.gpus += len(self.withheld.gpus) - len(withheld.gpus)
+        self.threads = self._threads_without(withheld.cpus)
+        self.withheld = withheld
+
     def room(self, cpus_taken: int = 0, gpus_taken: int = 0, memory_taken: int = 0) -> Room:
         free = self.cpus - cpus_taken
         threads = max(0, min(free, self.threads))
-        memory = self.size.memory and max(0, self.size.memory - memory_taken)
+        memory = self.size.memory and max(0, self.size.memory - self.withheld.memory - memory_taken)
         return Room(free - threads, max(0, self.gpus - gpus_taken), memory, self.size.tasks, threads)
 
     def has_room_for(self, shape: Shape) -> bool:

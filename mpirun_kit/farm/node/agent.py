@@ -24,6 +24,7 @@ from mpirun_kit.farm.messages import (
     Settings,
     ToAgent,
     Usage,
+    Withheld,
     WorkerSettings,
     unknown,
 )
@@ -97,8 +98,8 @@ class Agent:
                 self.outbox.tell(("pong", message[1]), urgent=True)
             elif message[0] == "hold":
                 self.outbox.holding = message[1]
-            elif message[0] == "confine":
-                self._confine()
+            elif message[0] == "withhold":
+                self._withhold(message[1])
             elif message[0] == "python":
                 self._python = message[1]
             elif message[0] == "finish":
@@ -130,11 +131,21 @@ class Agent:
         else:
             job.stop(INTERRUPTED)
 
-    def _confine(self) -> None:
-        self._node.slots.confine()
+    def _withhold(self, withheld: Withheld | None) -> None:
+        """What was handed out for the slots as they were is started or given back, and then moved out of the way."""
+        slots = self._node.slots
+        if any(job.kind == HOLD for job in self._queue):
+            self._advance()
+        slots.withhold(withheld)
+        if withheld is None:
+            return
+        self._give_back([job for job in self._queue if job.kind != HOLD])
         for job in self._running.values():
-            if job.pid and not job.pinned and (mask := job.mask):
-                self._node.children.move(job.token, job.pid, mask)
+            if job.pid and slots.shared and (not job.pinned or withheld.cpus.intersection(job.cpus)):
+                job.pinned = False
+                self._node.children.move(job.token, job.pid, slots.shared)
+        if self._pool is not None:
+            self._pool.forget_masks()
 
     def abort(self, first: int = signal.SIGTERM) -> None:
         """Start nothing more, and stop what runs. Idle workers still get their teardown, for as long as the grace."""

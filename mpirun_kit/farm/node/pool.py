@@ -88,6 +88,11 @@ class Pool:
         while self.idle:
             self.idle.pop().retire()
 
+    def forget_masks(self) -> None:
+        """Workers have been moved to other CPUs."""
+        for worker in self.workers.values():
+            worker.mask = None
+
     def take_back_items(self, job: Job) -> None:
         for worker in self.workers.values():
             if worker.job is job:
@@ -102,7 +107,7 @@ class Worker:
         self.flavour = _flavour(job)
         self.job: Job | None = None
         self._ready = self._retiring = self._begun = False
-        self._mask = job.mask
+        self.mask = job.mask
         self._slice: Timer | None = None
         self._cpu = 0.0  # seconds that it has reported
         jobs, mail = self._spawn(job)
@@ -145,8 +150,8 @@ class Worker:
             self._begin(job)
 
     def _begin(self, job: Job) -> None:
-        if (mask := job.mask) is not self._mask and mask != self._mask and mask:
-            self._mask = mask
+        if (mask := job.mask) is not self.mask and mask != self.mask and mask:
+            self.mask = mask
             with contextlib.suppress(OSError):
                 for thread in os.listdir(f"/proc/{self.pid}/task"):
                     os.sched_setaffinity(int(thread), mask)

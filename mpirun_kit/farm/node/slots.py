@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Sequence
 
-from mpirun_kit.farm.messages import Settings
+from mpirun_kit.farm.messages import Settings, Withheld
 from mpirun_kit.process import cpus
 
 
@@ -15,6 +15,9 @@ class Slots:
     def __init__(self, settings: Settings) -> None:
         self.allowed = cpus.allowed()
         self.free_cpus, self.free_gpus = list(range(len(settings.slots))), list(range(len(settings.gpus)))  # heaps
+        self.withheld = Withheld()
+        self._idle_cpus: list[int] = []  # that are withheld
+        self._idle_gpus: list[int] = []
         machine = cpus.domains(self.allowed) if settings.pinnable and len(self.allowed) >= settings.divisions else []
         whole = cpus.slots(settings.divisions, machine) if machine else None
         self._table = whole and [whole[slot] for slot in settings.slots]
@@ -29,10 +32,15 @@ class Slots:
     def pinnable(self) -> bool:
         return self._table is not None
 
-    def confine(self) -> None:
-        """Keep unpinned tasks to the farm's own CPUs."""
+    def withhold(self, withheld: Withheld | None) -> None:
+        """While other work is on the node, unpinned tasks keep to the slots that are left to the farm."""
+        self.withheld = withheld or Withheld()
+        idle_cpus, idle_gpus = [*self.free_cpus, *self._idle_cpus], [*self.free_gpus, *self._idle_gpus]
+        self.free_cpus, self.free_gpus, self._idle_cpus, self._idle_gpus = [], [], [], []
+        self.give_back(idle_cpus, idle_gpus)
         if self._table:
-            self.shared = self.mask(range(len(self._table)))
+            left = [slot for slot in range(len(self._table)) if slot not in self.withheld.cpus]
+            self.shared = self.mask(left) if withheld is not None and left else self.allowed
 
     def mask(self, slots: Sequence[int]) -> list[int]:
         assert self._table is not None
@@ -65,6 +73,6 @@ class Slots:
 
     def give_back(self, cpu_slots: Sequence[int], gpu_slots: Sequence[int]) -> None:
         for slot in cpu_slots:
-            heapq.heappush(self.free_cpus, slot)
+            heapq.heappush(self._idle_cpus if slot in self.withheld.cpus else self.free_cpus, slot)
         for slot in gpu_slots:
-            heapq.heappush(self.free_gpus, slot)
+            heapq.heappush(self._idle_gpus if slot in self.withheld.gpus else self.free_gpus, slot)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import queue
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -17,21 +18,24 @@ from mpirun_kit.farm.core.coordinator import Coordinator
 from mpirun_kit.farm.core.coordinator import Outcome as Outcome
 from mpirun_kit.farm.core.coordinator import Policy as Policy
 from mpirun_kit.farm.core.maps import Mapping, Run
+from mpirun_kit.farm.core.shapes import InUse
 from mpirun_kit.farm.core.tasks import OnDisk, Task
 from mpirun_kit.farm.ipc.lane import Step
 from mpirun_kit.farm.ipc.loop import Loop
-from mpirun_kit.farm.messages import ToMailboxes, WorkerSettings
+from mpirun_kit.farm.messages import ToMailboxes, Withheld, WorkerSettings
 from mpirun_kit.farm.runtime import transports, under_launcher
 from mpirun_kit.farm.runtime.deadline import Deadline
 from mpirun_kit.farm.runtime.driver import Driver
 from mpirun_kit.farm.runtime.errands import Errands
 from mpirun_kit.farm.runtime.resources import Resources, Way
+from mpirun_kit.farm.runtime.sharing import Sharing
 from mpirun_kit.farm.state.journal import Journal
 from mpirun_kit.farm.state.stored import Past
 from mpirun_kit.farm.values import Packed
 from mpirun_kit.units import seconds
 
 TICK = 0.2
+_ANSWER_WITHIN = 2.0
 _BATCH = 4096  # tasks that are added between two turns
 Entry = tuple[Task, Sequence[Task]]  # a task, and those that it comes after
 
@@ -88,6 +92,7 @@ class Engine:
         self.closed, self.ended = threading.Event(), threading.Event()
         transport.attach(self._loop, coordinator)
         audience.attach(lambda: self._loop.post(lambda: None))
+        self.sharing = Sharing(resources, self._in_use, self._withhold) if resources.divides_nodes else None
         threading.Thread(target=self._main, name="mpirun_kit farm", daemon=True).start()
 
     @property
@@ -139,8 +144,17 @@ class Engine:
     def mail(self, messages: list[ToMailboxes]) -> None:
         self._loop.post(partial(self._coordinator.mail, messages))
 
-    def confine(self) -> None:
-        self._loop.post(self._coordinator.confine)
+    def _withhold(self, withheld: dict[int, Withheld]) -> None:
+        self._loop.post(partial(self._coordinator.withhold, withheld))
+
+    def _in_use(self) -> dict[int, InUse] | None:
+        """This one waits for its answer, which comes at once unless the journal's disk has stalled."""
+        answer: queue.SimpleQueue[dict[int, InUse]] = queue.SimpleQueue()
+        self._post(lambda: answer.put(self._coordinator.in_use()))
+        try:
+            return answer.get(timeout=_ANSWER_WITHIN)
+        except queue.Empty:
+            return None
 
     def finish(self) -> None:
         """End once all work has."""
@@ -214,6 +228,8 @@ class Engine:
         self.outcome = outcome._replace(error=outcome.error or next(iter(failures), None))
         self.closed.set()
         attempt(self._answer_late)
+        if self.sharing is not None:
+            attempt(self.sharing.close)
         self._audience.close(self.outcome.error)
 
 

@@ -16,6 +16,7 @@ from mpirun_kit.farm.runtime.resources import Resources
 from mpirun_kit.farm.runtime.transports import SocketTransport, Survey
 from mpirun_kit.launch.allocation import Host, Pool
 from mpirun_kit.launch.planning.options import PlanOptions
+from mpirun_kit.launch.runtime.account import account
 from mpirun_kit.launch.runtime.embedding import Embedding
 from mpirun_kit.launch.runtime.supervisor import Supervisor
 from mpirun_kit.process import tree
@@ -123,4 +124,6 @@ class Launched(SocketTransport):
                     elif len(group) > 1:
                         doubtful.append(group)
                     reason = reason or trouble
+        for node in () if self._closing or not good else nodes:
+            account.mark_dead(self._resources.allocation.hosts[node].name, node not in good)
         return Survey(sorted(good), reason, self._killed)

@@ -19,6 +19,7 @@ from mpirun_kit.farm.node.job import INTERRUPTED, last_lines
 from mpirun_kit.farm.node.output import TAIL, whole_lines
 from mpirun_kit.farm.runtime.mpi_shapes import anchored
 from mpirun_kit.farm.runtime.resources import Resources
+from mpirun_kit.farm.state.records import CULPRIT
 from mpirun_kit.launch.allocation import Host, Pool
 from mpirun_kit.launch.planning.options import PlanOptions
 from mpirun_kit.launch.runtime.embedding import Embedding
@@ -127,7 +128,10 @@ class _Launch:
             return Fault("timeout", f"was stopped at its timeout of {span(self._options.timeout or 0)}", status, tail)
         if isinstance(failure, JobHung):
             return Fault("hung", self._verdict, status, tail, detail=failure.message.partition("\n")[2])
-        return Fault("exit", ending(status), status, tail)
+        if not failure.failure.cause and failure.failure.rank is None:
+            return Fault("exit", ending(status), status, tail)
+        message = CULPRIT + supervisor.culprit.sentence.removesuffix(".")
+        return Fault("exit", message, status, tail, culprit=tuple(failure.failure))
 
     def _output(self, stream: int, data: bytes) -> None:
         while not self._tasks.readable.wait(0.1) and not self.interrupted.is_set():

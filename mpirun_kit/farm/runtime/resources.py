@@ -22,8 +22,9 @@ from mpirun_kit.launch.machine import nesting
 from mpirun_kit.launch.machine.choice import Machine
 from mpirun_kit.launch.machine.sizing import this_machine
 from mpirun_kit.launch.registry import registry
+from mpirun_kit.launch.runtime.account import account
 from mpirun_kit.process import cpus, devices, signals, tree
-from mpirun_kit.units import counted, seconds, whole
+from mpirun_kit.units import brief, counted, seconds, whole
 
 MAX_LOCAL_SLOTS = 4096
 NodeVariables = Callable[[int], Mapping[str, str]]
@@ -39,16 +40,23 @@ class Way(enum.Enum):
 
 @dataclass(frozen=True, slots=True)
 class Resources:
-    """``pools`` holds the farm's share of each of the allocation's hosts."""
+    """``pools`` holds the farm's share of each of the allocation's hosts. ``partial``: it leaves some CPUs out."""
 
     machine: Machine
     allocation: Allocation
     pools: tuple[Pool, ...]
     way: Way
+    partial: bool = False
 
     @property
     def slots(self) -> int:
         return sum(len(pool.cpus) for pool in self.pools)
+
+    @property
+    def divides_nodes(self) -> bool:
+        """Whether each slot stands for CPUs of its own, so that other work can be kept off them."""
+        shares = zip(self.allocation.hosts, self.pools, strict=True)
+        return self.way is not Way.UNDER_LAUNCHER and all(pool.slots <= host.cpus for host, pool in shares)
 
     @property
     def sizes(self) -> list[tuple[int, int, int | None]]:
@@ -102,8 +110,8 @@ class Resources:
         )
 
 
-def _pool(slots: int, gpus: int = 0) -> Pool:
-    return Pool(slots, tuple(range(slots)), tuple(range(gpus)))
+def _pool(slots: int) -> Pool:
+    return Pool(slots, tuple(range(slots)), ())
 
 
 def survey(slots: int | None, launcher: str | None, site: str | os.PathLike[str] | None) -> Resources:
@@ -129,19 +137,50 @@ def survey(slots: int | None, launcher: str | None, site: str | os.PathLike[str]
     allocation = machine.job if allocation.imagined else allocation
     if machine.site.gpu_nodes and devices.count(os.environ) and not allocation.local:
         allocation = machine.allocation(gpus=True)
-    shares = _spread(count, allocation)
-    hosts = allocation.hosts[: len(shares)]
+    allocation = _without_dead_nodes(allocation, count)
+    partial = count is not None and count < sum(host.cpus for host in allocation.hosts)
+    shares = _beside_other_work(count, allocation) if count and partial and account.holdings else None
+    shares = shares or dict(zip(allocation.hosts, map(_pool, _spread(count, allocation)), strict=False))
+    hosts, first_share = tuple(shares), len(next(iter(shares.values())).cpus)
     here = allocation.this_host()
-    confined = not allocation.local and len(cpus.allowed()) < min(shares[0], os.cpu_count() or 1)  # by a small step
+    confined = not allocation.local and len(cpus.allowed()) < min(first_share, os.cpu_count() or 1)  # by a small step
     alone = len(hosts) == 1 and hosts[0] is here and not named and not (confined and machine.job.interactive)
     if allocation.assumed:
         warn(allocation.assumed)
     if not alone and (absent := (choice := machine.choose()).absent):
         raise MPIDisabled(f"The farm cannot start its agents with {choice.launcher.name}: {absent}. Load its module.")
     guess = devices.count(os.environ) if here else 0
-    gpus = [guess if host.gpus is None else host.gpus for host in hosts]
-    pools = tuple(map(_pool, shares, gpus))
-    return Resources(machine, replace(allocation, hosts=hosts), pools, Way.LOCAL if alone else Way.LAUNCHED)
+    gpus = {host: guess if host.gpus is None else host.gpus for host in hosts}
+    pools = tuple(pool._replace(gpus=tuple(range(gpus[host]))) for host, pool in shares.items())
+    return Resources(machine, replace(allocation, hosts=hosts), pools, Way.LOCAL if alone else Way.LAUNCHED, partial)
+
+
+def _without_dead_nodes(allocation: Allocation, count: int | None) -> Allocation:
+    """Those that an earlier launch or farm has found dead. Where too few would be left, the farm tries them again."""
+    dead = account.dead
+    alive = tuple(host for host in allocation.hosts if host.name not in dead)
+    if len(alive) == len(allocation.hosts) or sum(host.cpus for host in alive) < (count or 1):
+        return allocation
+    lost = ",".join(host.name for host in allocation.hosts if host.name in dead)
+    warn(f"The farm runs on {counted(len(alive), 'node')}, since the job has lost {brief(lost)}.")
+    return replace(allocation, hosts=alive)
+
+
+def _beside_other_work(count: int, allocation: Allocation) -> dict[Host, Pool] | None:
+    """So many slots of those that are free, on whole cores if there are enough."""
+    free = tuple(host for host in account.free(allocation) if host.cpus)
+    if sum(host.cpus for host in free) < count:
+        warn(
+            f"Too little of the job is free for a farm of {counted(count, 'slot')} beside the other launches and farms "
+            "of this script, so it shares their cores. Let those end first, or ask for a larger job."
+        )
+        return None
+    whole, shares = {host.name: host for host in allocation.hosts}, {}
+    for rest, share in zip(free, _spread(count, replace(allocation, hosts=free)), strict=False):
+        assert rest.pool is not None
+        host = whole[rest.name]
+        shares[host] = Pool(host.core_count if share <= rest.core_count else host.cpus, rest.pool.cpus[:share], ())
+    return shares
 
 
 def _spread(count: int | None, allocation: Allocation) -> tuple[int, ...]:

@@ -1,14 +1,6 @@
 """What this process's launches and farms are using of the job, and which of its nodes are dead.
 
-There is one ``account``, and any thread may call it. Only ``ask_scheduler`` can take long. A farm uses it like this::
-
-    account.ask_scheduler(machine)
-    hosts = account.free(allocation)            # each live host, with a Pool of what nobody holds
-    holding = account.hold({host.name: host.pool for host in hosts})
-    account.listen(wake)                        # then look again, with free(allocation, besides=holding)
-    ...
-    account.ignore(wake)
-    account.release(holding)
+There is one ``account``, and any thread may call it. Only ``ask_scheduler`` can take long.
 
 A Pool's ``cpus`` are slots as ``process.cpus.slots`` numbers them. Whoever holds one thread of a core holds the core.
 """
@@ -33,7 +25,10 @@ _ASK_EVERY = 2.0  # seconds
 
 @dataclass(eq=False, slots=True)
 class Holding:
-    """What one launch or farm is using. ``ranks`` and ``memory``, in bytes, are by the host's name."""
+    """What one launch or farm is using. ``ranks`` and ``memory``, in bytes, are by the host's name.
+
+    ``pools`` is asked whenever somebody looks. Listeners do not hear when its answer changes.
+    """
 
     pools: Callable[[], Pools]
     ranks: Mapping[str, int] = field(default_factory=dict)
@@ -63,37 +58,29 @@ class Account:
     def holdings(self) -> tuple[Holding, ...]:
         return tuple(self._holdings)
 
-    def free(self, allocation: Allocation, besides: Holding | Collection[Holding] = ()) -> tuple[Host, ...]:
+    @property
+    def dead(self) -> frozenset[str]:
+        return self._lost | self._dead
+
+    def free(self, allocation: Allocation, besides: Collection[Holding] = ()) -> tuple[Host, ...]:
         """The live hosts in order, each cut down to what is not held, which may be nothing.
 
         Give the hosts at their full size. What ``besides`` holds counts as free.
         """
-        ignored = [besides] if isinstance(besides, Holding) else besides
         with self.changed:
-            held = [(holding, holding.pools()) for holding in self._holdings if holding not in ignored]
-            gone = self._dead | self._lost
+            held = [(holding, holding.pools()) for holding in self._holdings if holding not in besides]
+            gone = self.dead
         return tuple(_rest(host, held) for host in allocation.hosts if host.name not in gone)
 
-    def hold(self, pools: Pools | Callable[[], Pools]) -> Holding:
-        """Take ``pools``, whether or not they are free.
-
-        A function is asked whenever somebody looks, on that thread, so it must be quick and wait for nothing. It suits
-        a farm that holds only its busy slots. Listeners do not hear when its answer changes.
-        """
-        return self.add(Holding(pools if callable(pools) else lambda: pools))
+    def hold(self, pools: Pools) -> Holding:
+        """Take ``pools``, whether or not they are free."""
+        return self.add(Holding(lambda: pools))
 
     def add(self, holding: Holding) -> Holding:
         with self.changed:
             self._holdings.append(holding)
             self._tell()
         return holding
-
-    def change(self, holding: Holding, pools: Pools) -> None:
-        """Hold ``pools`` in place of what it held."""
-        with self.changed:
-            if pools != holding.pools():
-                holding.pools = lambda: pools
-                self._tell()
 
     def release(self, holding: Holding) -> None:
         with self.changed:
@@ -127,7 +114,7 @@ class Account:
         self._asked = None
 
     def listen(self, listener: Callable[[], None]) -> None:
-        """Call ``listener`` after each change. The account is locked meanwhile, so it should only wake a thread."""
+        """Call ``listener`` after each change. The account is locked meanwhile, so it must be quick."""
         with self.changed:
             self._listeners.append(listener)
 

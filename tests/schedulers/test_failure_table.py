@@ -1,0 +1,138 @@
+"""Every cause under every launcher, launches side by side, and signals, where the default tests have a sample."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+from support import failures, together
+from support.machines import MPIS, install, lines_of, processes_here, until
+from support.schedulers import flux_instance
+
+HELPS_ITSELF = "openmpi5"  # its other ranks abort a Slurm step at once, and it leaves its reports to its own mpiexec
+
+
+@pytest.mark.parametrize("others", ["sleep", "talk"])
+def test_under_an_mpiexec(mpi_install, lab, others):
+    for cell in failures.table(mpi_install, mpi_install.launcher, lab.salloc(), failures.CAUSES, others):
+        failures.assert_named(cell)
+
+
+def test_on_one_machine(mpi_install):
+    for cell in failures.table(mpi_install, mpi_install.launcher, (), failures.CAUSES):
+        failures.assert_named(cell, host=os.uname().nodename)
+
+
+@pytest.mark.parametrize("library", [name for name in MPIS if name != HELPS_ITSELF])
+def test_under_srun(lab, library):
+    for cell in failures.table(install(library), "slurm_srun", lab.salloc(), failures.CAUSES):
+        failures.assert_named(cell)
+
+
+def test_under_srun_open_mpi_5_leaves_some_facts_unknown_and_none_wrong(lab):
+    ways = [how for how in failures.CAUSES if how != "mistake"]
+    for cell in failures.table(install(HELPS_ITSELF), "slurm_srun", lab.salloc(), ways):
+        if None not in cell["failure"]:
+            failures.assert_named(cell)
+            continue
+        assert "unknown" in cell["message"].splitlines()[0]
+        assert cell["failure"] in ([None] * 4, ["./ocn", 5, "n2", None])
+
+
+@pytest.mark.parametrize("library", ["mpich", "openmpi4"])
+def test_under_flux(library):
+    for cell in failures.table(install(library), "flux", flux_instance(), failures.CAUSES):
+        failures.assert_named(cell)
+
+
+REPORT = """
+    def report(job):
+        try:
+            checkrun(job, timeout=150)
+        except ExitStatusException as error:
+            print(json.dumps([type(error).__name__, *error.failure, str(error).splitlines()[0]]), flush=True)
+"""
+
+
+def test_flux_goes_on_after_an_early_success_and_the_kit_does_not():
+    text = "    report(mpi('true') + mpi('sleep')[200] + mpi('sh')['-c', 'sleep 2; exit 3'])"
+    done = install("mpich").script(together.PRELUDE + REPORT + text, via=flux_instance())
+    assert json.loads(done.stdout)[:5] == ["ExitStatusException", "sh", 2, "n1", "exit status"]
+
+
+@pytest.mark.parametrize(
+    ("library", "launcher", "limit"),
+    [
+        ("mpich", "hydra", "env(MPIEXEC_TIMEOUT=2)"),
+        ("openmpi4", "openmpi", "env(MPIEXEC_TIMEOUT=2)"),
+        ("openmpi5", "openmpi", "env(MPIEXEC_TIMEOUT=2)"),
+        ("mpich", "flux", ""),
+    ],
+)
+def test_a_launchers_own_time_limit(library, launcher, limit):
+    job = f"mpirun(mpi('sleep')[200] * 2).{limit}" if limit else "mpi('sleep')[200].addlocalopts('--time-limit=2s')"
+    via = flux_instance() if launcher == "flux" else ()
+    done = install(library).script(f"{together.PRELUDE}{REPORT}    report({job})", via=via)
+    expected = ["ExitStatusException", None, None, None, "wall clock", "The launch reached its time limit."]
+    assert json.loads(done.stdout.splitlines()[-1]) == expected
+
+
+LOSES_A_NODE = """
+    report(ranks("first", until="never") * 24)
+    checkrun(ranks("next") * 16, timeout=100)
+    print(json.dumps(hosts("next")))
+"""
+
+
+def assert_n2_was_lost(printed):
+    failure, hosts = (json.loads(line) for line in printed.splitlines() if line.startswith(('["', '{"')))
+    assert failure == ["ExitStatusException", None, None, "n2", "lost node", "The node n2 was lost."], printed
+    assert hosts == {"n1": 8, "n3": 8}
+
+
+@pytest.mark.parametrize(
+    ("library", "launcher"),
+    [("mpich", "slurm_srun"), ("mpich", "hydra"), ("openmpi4", "openmpi"), ("openmpi5", "openmpi")],
+)
+def test_a_lost_node_is_named_and_the_next_launch_uses_the_rest(lab, library, launcher):
+    python = install(library)
+    Path("script.py").write_text(f"if True:{together.PRELUDE}{REPORT}{LOSES_A_NODE}")
+    job = lab.sbatch(python, f"{python.python} script.py", env={"MPIRUN_KIT_LAUNCHER": launcher})
+    until(lambda: len(lines_of("first.hosts")) == 24)
+    lab.kill("n2")
+    status, log = lab.outcome(job, timeout=200)
+    assert status == 0, log
+    assert_n2_was_lost(log)
+
+
+def test_a_lost_node_under_flux():
+    mpich = install("mpich")
+    Path("script.py").write_text(f"if True:{together.PRELUDE}{REPORT}{LOSES_A_NODE}")
+    with open("log", "w") as log, mpich.start(mpich.python, "script.py", via=flux_instance(), stdout=log) as instance:
+        until(lambda: len(lines_of("first.hosts")) == 24)
+        ours = psutil.Process(instance.pid).children(recursive=True)
+        brokers = [each for each in processes_here() if each in ours and each.name() == "flux-broker-1"]
+        for process in (*brokers, *brokers[0].children(recursive=True)):
+            process.send_signal(signal.SIGKILL)
+        instance.wait(200)
+    assert_n2_was_lost(Path("log").read_text())
+
+
+def test_launches_take_what_is_free_under_flux():
+    together.assert_launches_take_what_is_free(install("mpich"), "flux", flux_instance(), "It waits for room")
+
+
+@pytest.mark.parametrize("library", ["openmpi4", "openmpi5"])
+def test_launches_take_what_is_free_under_open_mpi(lab, library):
+    together.assert_launches_take_what_is_free(install(library), "openmpi", lab.salloc(), "as it would alone")
+
+
+def test_signals_under_flux():
+    together.assert_signals_arrive(install("mpich"), "flux", flux_instance())
+
+
+@pytest.mark.parametrize("library", ["openmpi4", "openmpi5"])
+def test_signals_across_nodes_under_open_mpi(lab, library):
+    together.assert_signals_arrive(install(library), "openmpi", lab.salloc())
