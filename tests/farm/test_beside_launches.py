@@ -114,4 +114,4 @@ def test_a_failed_mpi_task_names_its_culprit_everywhere(lab):
     with open("report.html") as report:
         for shown in (summary, mpich.cli("status", "state", expect=None).stdout, report.read()):
             assert "sh (rank 9, on n2) was killed by SIGSEGV" in shown
-            assert "on n1" not in shown
+            assert "SIGSEGV on" not in shown and "SIGSEGV (on" not in shown
