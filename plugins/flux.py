@@ -102,8 +102,9 @@ class Flux(Scheduler):
     def lost_hosts(self, environ: Mapping[str, str]) -> list[str]:
         if output_of(_flux(environ), "overlay", "status", "--summary").strip() == "full":
             return []  # this answer takes a twentieth of the time
-        down = _ids(output_of(_flux(environ), "resource", "list", "-s", "down", "-no", "{ranks}").strip())
-        return [node.name for node in resources(environ).nodes if node.broker in down]
+        # A node whose broker has died is taken off the list, and so is not among those that are down.
+        up = _ids(output_of(_flux(environ), "resource", "list", "-s", "up", "-no", "{ranks}").strip())
+        return [node.name for node in resources(environ).nodes if node.broker not in up] if up else []
 
     def route(self, facts: Facts, hosts: Sequence[Host], overlap: bool) -> Route:
         return Route(remote_shell=_REMOTE_SHELL.format(flux=shlex.quote(_flux(facts.environ))))

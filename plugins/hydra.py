@@ -32,7 +32,8 @@ class Hydra(Launcher):
     stdin_limit = 32_768  # it ends the launch when a pipe's 64 kB are unread
     passes_on = (signal.SIGUSR1,)  # SIGUSR2 kills it
     placing_options = ("-bind-to", "-map-by", "-binding", "-membind", "-gpus-per-proc")
-    failure_marks = ("APPLICATION TIMED OUT",)
+    failure_marks = ("APPLICATION TIMED OUT",)  # on standard output, so it is heard only where the two are merged
+    lost_daemon_marks = ("assert (!closed) failed",)
 
     def read_failure(self, text: str) -> list[Sign]:
         return [Sign("wall clock")] if "APPLICATION TIMED OUT" in text else []

@@ -162,6 +162,12 @@ RECORDED = [
         "srun: error: n2: task 9: Segmentation fault (core dumped)\n",
         "ocn (rank 9, on n2) was killed by SIGSEGV.",
     ),
+    (
+        "slurm_srun",
+        "[n1:00000] *** An error occurred in Socket closed\n[n1:00000] *** reported by process [1368784897,1]\n"
+        "srun: error: n1: task 0: Exited with exit code 14\nsrun: error: n2: task 9: Segmentation fault\n",
+        "ocn (rank 9, on n2) was killed by SIGSEGV.",
+    ),
 ]
 
 

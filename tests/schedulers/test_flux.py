@@ -128,7 +128,9 @@ def test_a_farm_survives_a_lost_node(mpich, flux):
 
 def test_a_node_that_is_lost_before_the_farm_is_in_the_summary(mpich, flux):
     crash_n3(mpich, flux)
-    until(lambda: mpich.run("flux", "resource", "list", "-sdown", "-no{nodelist}", via=flux).stdout.strip())
+    until(lambda: mpich.run("flux", "resource", "list", "-sup", "-no{ranks}", via=flux).stdout.strip() == "0-1")
+    assert set(mpich.cli("run", "--ppn", 1, "-n", 2, "hostname", via=flux).stdout.split()) == {"n1", "n2"}
+    assert "has lost n3" in mpich.cli("run", "-n", 24, "true", via=flux, expect=2).stderr
     Path("cmds").write_text("true\n")
     *_, absent, counts = mpich.cli(*FARM, via=flux).stderr.splitlines()
     assert absent.startswith("n3 could not be reached at the start: ")

@@ -212,5 +212,6 @@ def test_nodes_that_are_lost_at_the_start_are_in_the_summary(any_mpi, pbs):
     agents = ("OMPI_MCA_plm_rsh_agent", "PRTE_MCA_plm_ssh_agent", "HYDRA_LAUNCHER_EXEC")
     env = {**dict.fromkeys(agents, os.path.abspath("refuse")), "HYDRA_LAUNCHER": "ssh"}
     *_, absent, counts = pbs.job(any_mpi, farm_command(any_mpi), env=env).splitlines()
-    assert absent.startswith("n2,n3 could not be reached at the start") and "Connection refused" in absent
+    assert absent.startswith("n2,n3 could not be reached at the start")
+    assert "Connection refused" in absent or "Launch proxy failed" in absent  # Hydra may end before it passes ssh's on
     assert counts.endswith("1 done, 0 failed.")

@@ -3,27 +3,23 @@
 from __future__ import annotations
 
 import os
+import re
 import signal
 import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 from mpirun_kit.errors import MpirunKitError
-from mpirun_kit.expr.build import mpi, mpirun
 from mpirun_kit.farm.ipc.handshake import SECRET, Gate
 from mpirun_kit.farm.runtime.resources import Resources
 from mpirun_kit.farm.runtime.transports import SocketTransport, Survey
-from mpirun_kit.launch.allocation import Host, Pool
-from mpirun_kit.launch.planning.options import PlanOptions
+from mpirun_kit.launch.runtime import visits
 from mpirun_kit.launch.runtime.account import account
 from mpirun_kit.launch.runtime.embedding import Embedding
 from mpirun_kit.launch.runtime.supervisor import Supervisor
 from mpirun_kit.process import tree
 from mpirun_kit.units import brief, shell_status, span
 
-_PROBE_TIMEOUT = 20.0
-_PROBES_AT_ONCE = 32
+_OWN_TRACE = re.compile(r"\.c:\d+\)")  # a launcher's places in its own source say less than its other lines
 _KILLED = {each + offset for each in (signal.SIGKILL, signal.SIGTERM) for offset in (0, 128)}
 
 
@@ -31,7 +27,7 @@ class Launched(SocketTransport):
     def __init__(self, resources: Resources, silence: float) -> None:
         super().__init__()
         self._resources = resources
-        self._fence_timeout = max(3.0, min(_PROBE_TIMEOUT, silence))
+        self._fence_timeout = max(3.0, min(visits.ANSWER_WITHIN, silence))
         self._gate: Gate | None = None
         self._agents: Supervisor | None = None
         self._probes: set[Supervisor] = set()
@@ -40,11 +36,8 @@ class Launched(SocketTransport):
     def _one_on_each(
         self, nodes: Sequence[int], words: list[str], timeout: float | None, embedding: Embedding
     ) -> Supervisor:
-        allocation = self._resources.allocation
-        hosts = [allocation.hosts[node] for node in nodes]
-        share = tuple(Host(host.name, 1, None, 0, host.component, Pool(0, (), ())) for host in hosts)
-        runner = mpirun(mpi(words) * len(hosts), mpiimpl=self._resources.machine.target)
-        options = PlanOptions(allocation=replace(allocation, hosts=share), agents=True)
+        allocation, target = self._resources.allocation, self._resources.machine.target
+        runner, options = visits.visit(words, [allocation.hosts[node] for node in nodes], allocation, target)
         supervisor = Supervisor(runner, None, timeout, None, options, embedding)
         supervisor.start(capture=False, background=True)
         return supervisor
@@ -100,7 +93,8 @@ class Launched(SocketTransport):
         self._probes.discard(probe)
         probe.release(keep_files=False)
         lines = [line.strip() for line in said.decode(errors="replace").splitlines() if line.strip("- \t")]
-        return "" if status == 0 else brief(" ".join(lines[:3])) or f"no answer within {span(timeout)}"
+        telling = [line for line in lines if not _OWN_TRACE.search(line)][:3] or lines[:1]
+        return "" if status == 0 else brief(" ".join(telling)) or f"no answer within {span(timeout)}"
 
     def _fence(self, node: int, token: str) -> None:
         tree.kill(token)
@@ -108,22 +102,11 @@ class Launched(SocketTransport):
             self._trouble([node], token, self._fence_timeout)
 
     def _probe(self, nodes: list[int], token: str) -> Survey:
-        good: list[int] = []
-        doubtful, reason = [nodes], ""
-        if self._resources.allocation.local:
-            good, doubtful = nodes, []
-        with ThreadPoolExecutor(_PROBES_AT_ONCE) as pool:
-            while doubtful:
-                size = -(-max(map(len, doubtful)) // _PROBES_AT_ONCE)
-                groups = [each[start : start + size] for each in doubtful for start in range(0, len(each), size)]
-                troubles = pool.map(lambda group: self._trouble(group, token, _PROBE_TIMEOUT), groups)
-                doubtful = []
-                for group, trouble in zip(groups, troubles, strict=True):
-                    if not trouble:
-                        good += group
-                    elif len(group) > 1:
-                        doubtful.append(group)
-                    reason = reason or trouble
-        for node in () if self._closing or not good else nodes:
-            account.mark_dead(self._resources.allocation.hosts[node].name, node not in good)
-        return Survey(sorted(good), reason, self._killed)
+        allocation = self._resources.allocation
+        if allocation.local:
+            return Survey(nodes, "", self._killed)
+        silent = visits.silent_among(nodes, lambda group: self._trouble(group, token, visits.ANSWER_WITHIN))
+        good = [node for node in nodes if node not in silent]
+        for node in nodes if good and not self._closing else ():
+            account.mark_dead(allocation.hosts[node].name, node in silent)
+        return Survey(good, next(iter(silent.values()), ""), self._killed)

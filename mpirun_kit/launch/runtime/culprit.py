@@ -12,6 +12,7 @@ from mpirun_kit.launch.signs import OF_THE_JOB, PUT_DOWN, Sign
 Reader = Callable[[str], Sequence[Sign]]
 
 _NOT_LOADED = 127  # the dynamic loader's status
+_PEER_LOST = 14  # that of a rank which Open MPI 5 aborts when a connection breaks
 _MPICH_RANK = r"(?:Abort\(-?\d+\) on node |\[Rank )(?P<rank>\d+)\b"
 _ABORTS = (
     _MPICH_RANK + r".*application called MPI_Abort\(.*, (?P<code>-?\d+)\)",
@@ -57,7 +58,10 @@ def _matches(patterns: Sequence[str], text: str) -> list[re.Match[str]]:
 
 def _endings(signs: Sequence[Sign], calls: Mapping[int, str]) -> list[Sign]:
     """When a rank dies, MPI aborts those that were talking to it. They may be reported sooner, and are left out."""
-    return [sign for sign in signs if sign.cause in ("exit status", "signal", None) and sign.rank not in calls]
+    endings = [sign for sign in signs if sign.cause in ("exit status", "signal", None) and sign.rank not in calls]
+    others = [sign for sign in endings if sign.status != _PEER_LOST]
+    peer_lost = not all(map(str.isidentifier, calls.values()))  # Open MPI names only the first of those ranks
+    return others if peer_lost or any(sign.status not in PUT_DOWN for sign in others) else endings
 
 
 def _of_the_job(signs: Sequence[Sign]) -> Finding | None:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import signal
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from mpirun_kit.errors import Failure
-from mpirun_kit.launch.allocation import same_host
+from mpirun_kit.errors import Failure, MpirunKitError
+from mpirun_kit.expr.runner import Target
+from mpirun_kit.launch.allocation import Host, same_host
 from mpirun_kit.launch.plan import Plan
 from mpirun_kit.launch.registry import registry
 from mpirun_kit.launch.runtime import witness
@@ -18,6 +19,7 @@ from mpirun_kit.process import memory
 
 if TYPE_CHECKING:
     from mpirun_kit.launch.runtime.culprit import Finding
+    from mpirun_kit.launch.runtime.visits import Visit
 
 _LIBRARY_MARKS = ("MPI_Abort(", "MPI_ABORT was", "Fatal error in", "An error occurred in", "loading shared libraries")
 _CLOCK_SLACK = 5  # seconds by which a scheduler's idea of the job's end may differ from ours
@@ -42,6 +44,7 @@ class Inquiry:
         marks = {mark for each in (self.launcher, *self._carriers) for mark in each.failure_marks}
         self._transcript = Transcript({*marks, *_LIBRARY_MARKS, witness.mark(token)}, self._read)
         self._reports: dict[str, Sign] = {}  # by the line that held each
+        self._silent_hosts: list[str] = []
         self._listening = True
         self._kills_before = memory.kills_on_node()
         self.errors = Tail()
@@ -81,10 +84,34 @@ class Inquiry:
         ]
         return [*reports, *own, *carried]
 
+    @property
+    def lost_a_node(self) -> bool:
+        """Whether the launcher says so. One that needs witnesses, such as Open MPI 5, may exit 0 all the same."""
+        signs = self.launcher.read_failure(self._transcript.text) if self.witnessed else ()
+        return any(sign.cause == "lost node" for sign in signs)
+
+    def call_the_roll(self, target: Target, launch: Callable[[Visit, float], None]) -> None:
+        """If the launcher has lost a daemon and does not say where, see which node no longer answers."""
+        from mpirun_kit.launch.runtime import visits
+
+        def trouble(some: Sequence[Host]) -> str:
+            try:
+                launch(visits.visit(["true"], some, self._layout.allocation, target), visits.ANSWER_WITHIN)
+            except (MpirunKitError, OSError) as error:
+                return str(error)
+            return ""
+
+        hosts = [host for host, _ in self._layout.hosts]
+        if len(hosts) > 1 and any(mark.encode() in self.errors.data for mark in self.launcher.lost_daemon_marks):
+            silent = visits.silent_among(hosts, trouble)
+            self._silent_hosts = [host.name for host in silent] if len(silent) < len(hosts) else []
+
     def conclude(self) -> Finding | None:
         """Who failed first, and why. None if nothing is known."""
         from mpirun_kit.launch.runtime.culprit import Finding, first_failure
 
+        if self._silent_hosts:
+            return Finding(Sign("lost node", host=self._silent_hosts[0]))
         finding = first_failure(self._transcript.text, self._signs)
         unexplained = finding is None or (finding.sign.cause == "signal" and finding.sign.status in PUT_DOWN)
         if unexplained and (sign := self._from_scheduler()):

@@ -34,7 +34,7 @@ def plain_status(statuses: Sequence[int]) -> int:
 
 def judge(runs: Sequence[StageRun], statuses: Sequence[int]) -> Outcome:
     """A launch's status is that of the rank that failed first."""
-    statuses = [status or int(run.ended_by_kit) for run, status in zip(runs, statuses, strict=True)]
+    statuses = [status or int(_failed_all_the_same(run)) for run, status in zip(runs, statuses, strict=True)]
     index = deciding_stage(statuses)
     run, status = runs[index], statuses[index]
     if not status:
@@ -45,6 +45,10 @@ def judge(runs: Sequence[StageRun], statuses: Sequence[int]) -> Outcome:
         return Outcome(status)
     cause = Sign.of_rank(None, None, status).cause
     return Outcome(status, Failure(run.stage.argv[0], None, os.uname().nodename, cause))
+
+
+def _failed_all_the_same(run: StageRun) -> bool:
+    return run.ended_by_kit or (run.inquiry is not None and run.inquiry.lost_a_node)
 
 
 def _of_ranks(inquiry: Inquiry, launchers_status: int) -> Outcome:

@@ -34,6 +34,7 @@ from mpirun_kit.units import brief, ending, seconds, span
 if TYPE_CHECKING:
     from logging import Logger
 
+    from mpirun_kit.launch.runtime.visits import Visit
     from mpirun_kit.process.watch import Watch
     from mpirun_kit.process.watcher import Watcher
 
@@ -252,11 +253,16 @@ class Supervisor:
         return Outcome(outcome.plain_status(statuses) or -signal.SIGTERM, failure)
 
     def _judge(self, statuses: Sequence[int]) -> Outcome:
+        for run in self._runs if any(statuses) and self._embedding is None else ():
+            if run.inquiry is not None:
+                run.inquiry.call_the_roll(run.stage.target, self._visit)
         judged = outcome.judge(self._runs, statuses)
         if not judged.status or not any(planned.launcher for planned in self.plans):
             return judged
         self._pipeline.stop()  # a launcher that was killed may have left ranks
         account.doubt_hosts()
+        if judged.failure.cause == "lost node" and judged.failure.host:  # the scheduler may take minutes to notice
+            account.mark_dead(judged.failure.host)
         for run in self._runs:
             if refusal := missing_program(run.plan, run.environ):
                 self._pipeline.complain(refusal[1], None)
@@ -366,13 +372,13 @@ class Supervisor:
         """Send a signal to the ranks. It may take as long as a launch."""
         from mpirun_kit.launch.runtime.relay import relay
 
-        def visit(runner: Runner, options: PlanOptions) -> None:
-            quiet = Embedding(self._pipeline.environ, on_output=lambda *_: None)
-            Supervisor(runner, None, _VISIT_TIMEOUT, None, options, quiet).complete(frozenset({0}))
-
         for index, run in enumerate(self._runs):
             if run.inquiry is not None and (pid := self._pipeline.pid_of(index)):
-                relay(number, run, pid, self._token, visit)
+                relay(number, run, pid, self._token, self._visit)
+
+    def _visit(self, visit: Visit, timeout: float = _VISIT_TIMEOUT) -> None:
+        quiet = Embedding(self._pipeline.environ, on_output=lambda *_: None)
+        Supervisor(visit.runner, None, timeout, None, visit.options, quiet).complete(frozenset({0}))
 
     def complete(self, accepted: frozenset[int] | None, capture: bool = False) -> int:
         """Run it to its end, and return its status."""
