@@ -5,7 +5,7 @@ import itertools
 from typing import NamedTuple
 
 import pytest
-from support.hardware import CORES_IN_A_DOMAIN
+from support.hardware import CORES_IN_A_DOMAIN, NUMBERINGS
 from support.hardware_requests import REQUESTS
 from support.machines import SUPPORT, install
 
@@ -106,7 +106,13 @@ def assert_row(machine, card, mpi_name, launcher, names):
             raise AssertionError(f"{name}: {error}\n{output}") from None
 
 
-@pytest.mark.parametrize("card", CARDS)
+def rows():
+    """Every card under each numbering. Those that are not exhaustive have every card once."""
+    for (position, card), (turn, numbering) in itertools.product(enumerate(CARDS), enumerate(NUMBERINGS)):
+        yield pytest.param(numbering, card, marks=[] if position % 2 == turn else [pytest.mark.exhaustive])
+
+
+@pytest.mark.parametrize(("machine", "card"), list(rows()), indirect=["machine"])
 def test_srun(machine, card):
     assert_row(machine, card, "mpich", "srun", list(REQUESTS))
 

@@ -26,7 +26,10 @@ CHECKS = """
     judge("threads", openmp(rank, 4) * 2, "{remove: [--threads-per-core]}")
     judge("memory", rank.rpn(1), "{remove: [--mem], add: [--mem-per-cpu=200]}")
     judge("domains", openmp(rank, 3) * 2, "{add: [--cpu-bind=cores, '--distribution=block:block']}")
-    judge("card", rank * 3, "{add: [--distribution=cyclic]}")
+    wrapper = pathlib.Path("srun").absolute()
+    wrapper.write_text('#!/bin/bash\\nexec srun "${@/plane=2/cyclic}"\\n')
+    wrapper.chmod(0o755)
+    judge("card", rank * 3, f"{{path: {wrapper}}}")
 
     class Invent:
         @hookimpl

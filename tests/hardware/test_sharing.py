@@ -52,7 +52,8 @@ def test_reserved_memory_is_never_overbooked_and_a_glutton_is_named(machine):
         farm, probe = Farm(), exe({str(machine.probe)!r})
         mixed = [farm.options(memory=f"{{size + 20}}M").add(probe["mixed", 2, size]) for size in (400, 100, 300, 150)]
         print("errors", [task.exception() for task in mixed])
-        print("cause", farm.add(probe["glutton", 0, 1200]).exception().failure.cause)
+        error = farm.add(probe["glutton", 0, 1200]).exception()
+        print("cause", error.failure.cause, error)
     """
     output = machine.job("-N1 --exclusive --mem=700", script(install("mpich"), text))
     assert "errors [None, None, None, None]" in output

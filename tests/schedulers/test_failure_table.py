@@ -90,7 +90,8 @@ LOSES_A_NODE = """
 
 
 def assert_n2_was_lost(printed):
-    failure, hosts = (json.loads(line) for line in printed.splitlines() if line.startswith(('["', '{"')))
+    lines = printed.replace("\0", "").splitlines()  # Open MPI 5 ends a message with one
+    failure, hosts = (json.loads(line) for line in lines if line.startswith(('["', '{"')))
     assert failure == ["ExitStatusException", None, None, "n2", "lost node", "The node n2 was lost."], printed
     assert hosts == {"n1": 8, "n3": 8}
 
