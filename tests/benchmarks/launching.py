@@ -1,8 +1,10 @@
-"""What it costs to start a command, and to plan a large one."""
+"""What it costs to start a command and to plan a large one, and what placement is worth."""
 
 import sys
+import tempfile
+from pathlib import Path
 
-from measure import KIT, Row, mpiexec, python, race, timed
+from measure import BIN, KIT, Row, mpiexec, program, python, race, timed
 
 CALLS = """
     import statistics, subprocess, time
@@ -36,8 +38,18 @@ def launch():
     ours, launcher, bare = race(*commands, rounds=21)
     peer = f"`mpiexec` {launcher * 1e3:.0f} ms; Python starts in {bare * 1e3:.0f} ms"
     yield Row(
-        "`mpirun-kit run -n 2 true`", f"{ours * 1e3:.0f} ms", peer, (ours - launcher) / bare, " starts more", most=10
+        "`mpirun-kit run -n 2 true`", f"{ours * 1e3:.0f} ms", peer, (ours - launcher) / bare, " starts more", most=6
     )
+
+
+def placement():
+    """Left alone, each rank starts a thread for every CPU of the machine."""
+    with tempfile.TemporaryDirectory() as folder:
+        model, source = Path(folder, "diffusion"), Path(__file__).with_name("diffusion.c")
+        flags = "-O2", "-fopenmp", f"-Wl,-rpath,{BIN.parent / 'lib'}"
+        timed([program("mpicc", "pip install mpich"), *flags, source, "-o", model])
+        ours, bare = race([KIT, "run", "-n", 2, model], [mpiexec(), "-n", 2, model], printed=True)
+    yield Row("An OpenMP model on 2 ranks", f"{ours:.2f} s", f"a bare `mpiexec` {bare:.2f} s", bare / ours, least=1)
 
 
 def large_plan():
@@ -47,4 +59,4 @@ def large_plan():
     yield Row(what, "memory", figure=max(run.megabytes for run in runs), unit=" MB", most=100)
 
 
-BENCHMARKS = serial_call, launch, large_plan
+BENCHMARKS = serial_call, launch, placement, large_plan

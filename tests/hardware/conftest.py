@@ -1,7 +1,4 @@
-"""A test runs under both numberings of CPUs, unless ``support.hardware.on`` names one.
-
-With ``-n 2 --dist loadgroup``, each numbering has a machine of its own.
-"""
+"""A test runs under both numberings of CPUs, unless ``support.hardware.on`` names one."""
 
 import pytest
 from support.hardware import NUMBERINGS, Machine
@@ -13,9 +10,11 @@ def machine(request):
         yield machine
 
 
-@pytest.hookimpl(tryfirst=True)
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
-    for item in items:
-        if "machine" in item.fixturenames:
-            item.add_marker(pytest.mark.timeout(1500))
-            item.add_marker(pytest.mark.xdist_group(item.callspec.params["machine"]))
+    """Puts the tests of one numbering together, so that each machine boots once."""
+    places = [place for place, item in enumerate(items) if "machine" in item.fixturenames]
+    by_numbering = sorted((items[place] for place in places), key=lambda item: item.callspec.params["machine"])
+    for place, item in zip(places, by_numbering, strict=True):
+        item.add_marker(pytest.mark.timeout(1500))
+        items[place] = item
