@@ -1,13 +1,31 @@
 """A test runs under both numberings of CPUs, unless ``support.hardware.on`` names one."""
 
+import contextlib
+
 import pytest
 from support.hardware import NUMBERINGS, Machine
 
 
-@pytest.fixture(scope="session", params=NUMBERINGS)
-def machine(request):
-    with Machine(request.param) as machine:
-        yield machine
+@pytest.fixture(scope="session")
+def boot():
+    """Gives the machine with a numbering, and keeps it up until another is wanted. Two at once would starve."""
+    machine = None
+
+    def with_numbering(numbering):
+        nonlocal machine
+        if machine is None or machine.numbering != numbering:
+            machine = None
+            running.close()
+            machine = running.enter_context(Machine(numbering))
+        return machine
+
+    with contextlib.ExitStack() as running:
+        yield with_numbering
+
+
+@pytest.fixture(params=NUMBERINGS)
+def machine(request, boot):
+    return boot(request.param)
 
 
 @pytest.hookimpl(trylast=True)

@@ -16,6 +16,7 @@ from support.machines import SUPPORT, Lab, execute, needs, needs_root
 
 CORES_IN_A_DOMAIN = 4
 NUMBERINGS = ("apart", "adjacent")
+_WANTED = bool(os.environ.get("MPIRUN_KIT_TEST_HARDWARE"))  # read now, since each test clears our variables
 
 
 def on(numbering):
@@ -60,7 +61,7 @@ class Machine:
         self.numbering = numbering
 
     def __enter__(self):
-        if not os.environ.get("MPIRUN_KIT_TEST_HARDWARE"):
+        if not _WANTED:
             pytest.skip("the emulated machine is slow; set MPIRUN_KIT_TEST_HARDWARE=1 to use it")
         needs("qemu-system-x86_64", "busybox", "cpio", "depmod", "cc", *Lab.programs)
         needs_root("the emulated machine")
