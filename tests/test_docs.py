@@ -95,6 +95,7 @@ def test_the_collector(kit):
         assert len({(station, hour) for _, station, hour in csv.reader(file)}) == 240
 
 
+@pytest.mark.slow
 def test_the_cycle_is_cancelled_resubmitted_and_given_new_input(any_mpi, lab):
     def submit():
         return lab.sbatch(any_mpi, f"{any_mpi.python} {EXAMPLES / 'cycle.py'}")

@@ -35,6 +35,7 @@ def test_sigkill_on_one_host(mpi_install, victim):
 
 
 @pytest.mark.parametrize("own_launcher", [False, True], ids=["srun", "mpiexec"])
+@pytest.mark.slow
 def test_an_agent_and_then_a_node_die(mpi_install, lab, own_launcher):
     write_lines(30, 12)
     launcher = f" --launcher {mpi_install.launcher}" * own_launcher
@@ -68,6 +69,7 @@ def test_sigkill_of_the_coordinator_under_srun_from_the_login_host(any_mpi, lab)
 
 
 @pytest.mark.parametrize("host", ["n1", "n3"], ids=["the relay", "another"])
+@pytest.mark.slow
 def test_a_node_that_stops_answering_is_dropped(any_mpi, lab, host):
     write_lines(12, 3)
     env = {"MPIRUN_KIT_SILENCE": 5}
@@ -80,6 +82,7 @@ def test_a_node_that_stops_answering_is_dropped(any_mpi, lab, host):
     assert_each_ran(12, once=3)
 
 
+@pytest.mark.slow
 def test_post_processing_cut_off_by_the_scheduler(any_mpi, lab):
     """400 lines on 24 slots. One input is corrupt and one line hangs; the job is cancelled and submitted again."""
     lines = [f"{'[ -e go ] || sleep 300 && ' * (n >= 260)}echo product {n // 2} | tee -a ran" for n in range(398)]
@@ -120,6 +123,7 @@ HELLO = (
 
 
 @pytest.mark.parametrize("place", ["here", "srun", "mpiexec in a job"])
+@pytest.mark.slow
 def test_a_line_may_call_mpiexec_or_leave_a_daemon(mpi_install, place, request):
     via = () if place == "here" else request.getfixturevalue("lab").salloc()
     own = f"{mpi_install.tool('mpiexec')} -n 2 {mpi_install.python} {HELLO} > own"

@@ -19,6 +19,7 @@ from mpirun_kit.plugin import hookimpl, register
 
 
 @pytest.mark.parametrize("how", ["signal", "deadline"])
+@pytest.mark.slow
 def test_a_reader_who_has_paused_holds_back_only_the_lines_that_print(kit, how):
     Path("cmds").write_text("yes\n" + "sleep 0.5\n" * 3)
     env = {"MPIRUN_KIT_END_TIME": time.time() + 12} if how == "deadline" else {}

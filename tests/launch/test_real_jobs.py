@@ -27,6 +27,7 @@ def write_job(install):
     ],
     ids=["a terminal", "a rank", "a job"],
 )
+@pytest.mark.slow
 def test_a_job_submitted_from_inside_another(any_mpi, lab, outer):
     write_job(any_mpi)
     any_mpi.run(*outer, "sbatch", "-W", "-N2", "--exclusive", "--ntasks-per-node=2", "job.sh", via=lab.login)

@@ -157,6 +157,7 @@ REMOTE = """
 """
 
 
+@pytest.mark.slow
 def test_every_node_reports(kit, lab):
     import textwrap
 
