@@ -5,7 +5,7 @@ import itertools
 from typing import NamedTuple
 
 import pytest
-from support.hardware import CORES_IN_A_DOMAIN, NUMBERINGS
+from support.hardware import CORES_IN_A_DOMAIN, NUMBERINGS, essential
 from support.hardware_requests import REQUESTS
 from support.machines import SUPPORT, install
 
@@ -106,10 +106,17 @@ def assert_row(machine, card, mpi_name, launcher, names):
             raise AssertionError(f"{name}: {error}\n{output}") from None
 
 
+ESSENTIAL = {
+    ("apart", "-N1 --exclusive"),
+    ("apart", "-N2 --ntasks-per-node=4 -c2 --mem-per-cpu=100 --gres=gpu:2"),
+    ("adjacent", "-N3 --ntasks-per-node=2 -c4 --mem=450"),
+    ("adjacent", "-N2 --ntasks-per-node=4 --gpus-per-task=1"),
+}
+
+
 def rows():
-    """Every card under each numbering. Those that are not exhaustive have every card once."""
-    for (position, card), (turn, numbering) in itertools.product(enumerate(CARDS), enumerate(NUMBERINGS)):
-        yield pytest.param(numbering, card, marks=[] if position % 2 == turn else [pytest.mark.exhaustive])
+    for row in itertools.product(NUMBERINGS, CARDS):
+        yield essential(*row) if row in ESSENTIAL else row
 
 
 @pytest.mark.parametrize(("machine", "card"), list(rows()), indirect=["machine"])
@@ -117,7 +124,11 @@ def test_srun(machine, card):
     assert_row(machine, card, "mpich", "srun", list(REQUESTS))
 
 
-@pytest.mark.parametrize("mpi_name", ["mpich", "openmpi4"])
+@pytest.mark.parametrize(
+    ("machine", "mpi_name"),
+    [("apart", "mpich"), ("apart", "openmpi4"), ("adjacent", "mpich"), essential("adjacent", "openmpi4")],
+    indirect=["machine"],
+)
 def test_an_mpiexec(machine, mpi_name):
     """Each numbering takes other cards."""
     cards = {

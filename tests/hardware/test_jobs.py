@@ -3,7 +3,7 @@
 import textwrap
 
 import pytest
-from support.hardware import on, script
+from support.hardware import essential, on, script
 from support.machines import install
 
 
@@ -41,6 +41,7 @@ CHECKS = """
 """
 
 
+@pytest.mark.essential
 @on("apart")
 def test_check_finds_each_fault(machine, mpich):
     output = machine.job("-N2 --exclusive --ntasks-per-node=2", script(mpich, CHECKS))
@@ -91,7 +92,7 @@ def assert_apart(reports, count):
 
 @pytest.mark.parametrize(
     ("machine", "card", "gpus"),
-    [("apart", "-N2 --ntasks-per-node=2 -c4 --gpus-per-task=1", 4), ("adjacent", "-N2 -n12 --gpus=4", 4)],
+    [("apart", "-N2 --ntasks-per-node=2 -c4 --gpus-per-task=1", 4), essential("adjacent", "-N2 -n12 --gpus=4", 4)],
     indirect=["machine"],
 )
 def test_a_farms_tasks_get_their_own_gpus(machine, mpich, card, gpus):

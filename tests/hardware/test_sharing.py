@@ -4,7 +4,7 @@ import json
 
 import pytest
 from support import failures
-from support.hardware import on, script
+from support.hardware import essential, on, script
 from support.machines import install
 
 BESIDE = """
@@ -31,7 +31,7 @@ BESIDE = """
 
 @pytest.mark.parametrize(
     ("machine", "forecast_first", "card"),
-    [("apart", True, "-N1 --exclusive"), ("adjacent", False, "-N1 --exclusive"), ("adjacent", True, None)],
+    [essential("apart", True, "-N1 --exclusive"), ("adjacent", False, "-N1 --exclusive"), ("adjacent", True, None)],
     indirect=["machine"],
 )
 def test_a_forecast_and_its_post_processing_never_share_a_core(machine, forecast_first, card):
@@ -44,6 +44,7 @@ def test_a_forecast_and_its_post_processing_never_share_a_core(machine, forecast
     assert taken.isdisjoint(core for task in post for core in task.cores), output
 
 
+@pytest.mark.essential
 @on("apart")
 def test_reserved_memory_is_never_overbooked_and_a_glutton_is_named(machine):
     text = f"""
@@ -61,7 +62,7 @@ def test_reserved_memory_is_never_overbooked_and_a_glutton_is_named(machine):
 
 
 @on("adjacent")
-@pytest.mark.parametrize(("library", "launcher"), [("mpich", "slurm_srun"), ("mpich", "hydra")])
+@pytest.mark.parametrize(("library", "launcher"), [essential("mpich", "slurm_srun"), ("mpich", "hydra")])
 def test_a_rank_that_the_kernel_kills_for_memory_is_named(machine, library, launcher):
     python, folder = install(library), machine.work / launcher
     folder.mkdir()

@@ -168,6 +168,18 @@ RECORDED = [
         "srun: error: n1: task 0: Exited with exit code 14\nsrun: error: n2: task 9: Segmentation fault\n",
         "ocn (rank 9, on n2) was killed by SIGSEGV.",
     ),
+    (
+        "slurm_srun",
+        "slurmstepd-n2: error: Detected 1 oom-kill event(s) in StepId=7.0.\nsrun: error: n2: task 9: Out Of Memory\n"
+        "srun: launch/slurm: _step_signal: Terminating StepId=7.0\nsrun: error: n1: tasks 0-7: Terminated\n",
+        "ocn (rank 9, on n2) ran out of memory",
+    ),
+    (
+        "slurm_srun",  # the last task to end on the node gets the blame
+        "srun: error: n2: task 9: Killed\nsrun: launch/slurm: _step_signal: Terminating StepId=7.0\n"
+        "slurmstepd-n2: error: Detected 1 oom-kill event(s) in StepId=7.0.\nsrun: error: n2: task 8: Out Of Memory\n",
+        "ocn (rank 9, on n2) ran out of memory",
+    ),
 ]
 
 

@@ -24,6 +24,11 @@ def on(numbering):
     return pytest.mark.parametrize("machine", [numbering], indirect=True)
 
 
+def essential(*values):
+    """The one setting of a test that CI runs."""
+    return pytest.param(*values, marks=pytest.mark.essential)
+
+
 def script(install, text):
     """Bash text that runs Python text."""
     return f"{install.python} - <<'END'\n{textwrap.dedent(text)}\nEND"

@@ -84,11 +84,12 @@ def _abort(text: str, read: Reader, calls: Mapping[int, str]) -> Finding | None:
 
 
 def _out_of_memory(signs: Sequence[Sign], first: Sign | None) -> Finding | None:
-    shortage = next((sign for sign in signs if sign.cause == "out of memory"), None)
-    if shortage is None:
+    shortages = [sign for sign in signs if sign.cause == "out of memory"]
+    if not shortages:
         return None
     if first is None or first.status == -signal.SIGTERM:
-        return Finding(shortage._replace(status=-signal.SIGKILL))
+        with_rank = [sign for sign in shortages if sign.rank is not None]
+        return Finding((with_rank or shortages)[0]._replace(status=-signal.SIGKILL))
     return Finding(first._replace(cause="out of memory")) if first.status == -signal.SIGKILL else None
 
 
