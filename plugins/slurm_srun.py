@@ -6,7 +6,7 @@ import itertools
 import shlex
 import signal
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from mpirun_kit.plugin import (
     Detection,
@@ -28,8 +28,7 @@ _SPECIAL_STEPS = 0xFFFFFFF0  # Slurm numbers its batch, extern and interactive s
 _GPU_OPTIONS = ("--gres", "--gpus", "-G", "--gpus-per-node", "--gpus-per-task", "--ntasks-per-gpu", "--tres-per-task")
 
 
-@dataclass(frozen=True, slots=True)
-class Step:
+class Step(NamedTuple):
     """Who hands out what."""
 
     whole: bool  # the step has all the job's CPUs on its nodes, and the ranks pin themselves

@@ -39,7 +39,7 @@ def plan(
     planned = plan_stage(stage, PlanOptions(nodes))
     if runner.stages[1:] or runner.stdin is not None or runner.stdout or stage.stderr:
         note = "Redirects and pipes are no part of a plan. The expression's own to_shell() has them."
-        planned = replace(planned, details=replace(planned.details, notes=(*planned.details.notes, note)))
+        planned = replace(planned, details=planned.details._replace(notes=(*planned.details.notes, note)))
     return planned
 
 
@@ -124,7 +124,7 @@ def _batch(stage: Stage, machine: Machine, options: PlanOptions, folder: str) ->
     assert stage.job is not None
     job = replace(stage.job, ranks=replace(rank, environ=()) * count, allranks=False)
     stage = replace(stage, job=job, environ=words.variables(stage.environ, dict(rank.environ)))
-    result = plan_launch(stage, machine, choice, replace(options, allocation=allocation), folder)
+    result = plan_launch(stage, machine, choice, options._replace(allocation=allocation), folder)
     result.files.update(files)
     return result
 

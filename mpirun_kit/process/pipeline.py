@@ -12,7 +12,7 @@ import subprocess
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from mpirun_kit.errors import SiteError
 from mpirun_kit.expr.runner import Redirect, Runner
@@ -43,8 +43,7 @@ class Command:
     on_errors: Listener | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class _Ends:
+class _Ends(NamedTuple):
     """The descriptors that a pipeline's redirects have been opened as. None is this process's own stream."""
 
     source: int | None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import NamedTuple
 
 from mpirun_kit.expr.runner import Target
@@ -164,4 +164,6 @@ def _cores_by_this_node(count: int, here: Host | None) -> int:
 
 
 def numbered(like: Host, count: int) -> tuple[Host, ...]:
-    return tuple(replace(like, name=f"node{number}", tasks=0, threads=()) for number in range(1, count + 1))
+    shape = {field.name: getattr(like, field.name) for field in fields(like) if field.name != "name"}
+    shape |= {"tasks": 0, "threads": ()}
+    return tuple(Host(f"node{number}", **shape) for number in range(1, count + 1))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from mpirun_kit.launch.launcher import Launcher
 from mpirun_kit.launch.layout import Layout
@@ -13,8 +13,7 @@ from mpirun_kit.process import cpus
 from mpirun_kit.units import counted
 
 
-@dataclass(frozen=True, slots=True)
-class Binding:
+class Binding(NamedTuple):
     """``style`` is the site's binding, or none. ``Request`` describes the two flags."""
 
     style: str

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from mpirun_kit.launch.layout import Layout
 from mpirun_kit.launch.planning.draft import Part, Witness
 from mpirun_kit.launch.site import NO_SITE, Site
 
 
-@dataclass(frozen=True, slots=True)
-class Details:
+class Details(NamedTuple):
     why_site: str = ""
     why_launcher: str = ""
     parts: tuple[Part, ...] = ()
-    why_env: dict[str, str] = field(default_factory=dict)
+    why_env: Mapping[str, str] = {}
     notes: tuple[str, ...] = ()
     layout: Layout | None = None
     unset: tuple[str, ...] = ()
@@ -27,7 +27,7 @@ class Details:
     needs_folder: bool = False  # even if there is no file to write in it
     before: tuple[str, ...] = ()  # see Draft
     cancel: tuple[str, ...] = ()
-    witness: Witness = field(default_factory=Witness)
+    witness: Witness = Witness()
     movable: bool = True
     waits_for_room: bool = False
     isolate: str = ""  # why its groups have nodes of their own

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from mpirun_kit.launch.planning import flags
 
 Kind = Literal["default", "required", "fixed", "local", "program", "other"]
 
 
-@dataclass(frozen=True, slots=True)
-class Part:
+class Part(NamedTuple):
     """Some words and why they are there. A local part is a group's own option, and a program starts ranks."""
 
     words: tuple[str, ...]
@@ -23,8 +21,7 @@ class Part:
         return "" if self.kind in ("program", "other") else flags.option_name(self.words[0])
 
 
-@dataclass(frozen=True, slots=True)
-class Witness:
+class Witness(NamedTuple):
     """Whether a shell in front of each rank is to report its failure, when the kit runs the line."""
 
     wanted: bool = False

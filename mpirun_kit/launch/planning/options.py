@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from mpirun_kit.launch.allocation import Allocation
 from mpirun_kit.launch.layout import Group, Layout
 from mpirun_kit.launch.machine.choice import Machine
 
 
-@dataclass(frozen=True, slots=True)
-class Input:
+class Input(NamedTuple):
     """What a launch has on its standard input."""
 
     size: int | None = 0  # None for a pipe
@@ -19,8 +18,7 @@ class Input:
     finite: bool = True
 
 
-@dataclass(frozen=True, slots=True)
-class PlanOptions:
+class PlanOptions(NamedTuple):
     nodes: int | None = None
     allocation: Allocation | None = None  # a farm's share of the job
     agents: bool = False  # the ranks are a farm's agents: unbound, beside other steps, with no prefix

@@ -16,7 +16,7 @@ from mpirun_kit.errors import Unsupported
 from mpirun_kit.expr.shell import change_directory, with_env
 from mpirun_kit.expr.words import THREADS
 from mpirun_kit.launch.launcher import Request
-from mpirun_kit.launch.layout import Group
+from mpirun_kit.launch.layout import Group, Layout, Span
 from mpirun_kit.process import rank_start, tree
 from mpirun_kit.process.cpus import OPENMP_BINDING
 
@@ -89,21 +89,30 @@ def _blocks(request: Request, group: Group) -> str:
     order = {node: position for position, node in enumerate(layout.load)} if request.watch_token else {}
     blocks: list[str] = []
     rank, previous = group.first, ""
+    described = None  # what ``previous`` was made from: thousands of nodes in a row may be alike
     for span in group.spans:
         host, runs = layout.allocation.hosts[span.node], layout.sizes[span.node]
-        gpus = range(span.gpu, span.gpu + span.ranks * group.gpus)
-        shape = (
-            span.ranks,
-            _ranks_before(span.cpu, runs),
-            host.pool.slots if host.pool else max(host.core_count, layout.load[span.node][1]),
-            "+".join(f"{count}x{size}" for count, size in runs),
-            "+".join(map(str, host.pool.cpus if host.pool else ())),
-            "+".join(str(host.pool.gpus[index] if host.pool else index) for index in gpus),
-        )
-        if (text := ",".join(map(str, shape))) != previous:
-            blocks.append(f"{rank},{order.get(span.node, 0)},{text}")
-        rank, previous = rank + span.ranks, text
+        if (node := (span.ranks, span.cpu, span.gpu, host.core_count, host.pool, runs)) != described:
+            described, text = node, _block(layout, group, span)
+            if text != previous:
+                blocks.append(f"{rank},{order.get(span.node, 0)},{text}")
+            previous = text
+        rank += span.ranks
     return "/".join(blocks)
+
+
+def _block(layout: Layout, group: Group, span: Span) -> str:
+    host, runs = layout.allocation.hosts[span.node], layout.sizes[span.node]
+    gpus = range(span.gpu, span.gpu + span.ranks * group.gpus)
+    shape = (
+        span.ranks,
+        _ranks_before(span.cpu, runs),
+        host.pool.slots if host.pool else max(host.core_count, layout.load[span.node][1]),
+        "+".join(f"{count}x{size}" for count, size in runs),
+        "+".join(map(str, host.pool.cpus if host.pool else ())),
+        "+".join(str(host.pool.gpus[index] if host.pool else index) for index in gpus),
+    )
+    return ",".join(map(str, shape))
 
 
 def _ranks_before(cpus: int, runs: Sequence[tuple[int, int]]) -> int:

@@ -104,7 +104,7 @@ def plan_launch(stage: Stage, machine: Machine, choice: Choice, options: PlanOpt
     line = launcher.render(request)
     line.finish()
     if line.unpinned:
-        binding = replace(binding, style="none")
+        binding = binding._replace(style="none")
         for name in site.env.keys() - site.unpinned_env.keys() - dict(stage.environ).keys():
             env.pop(name, None)
     env.update(line.env)

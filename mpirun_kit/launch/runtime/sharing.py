@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from mpirun_kit.launch.allocation import Pool
 from mpirun_kit.launch.layout import Layout
@@ -16,8 +17,7 @@ class _LaunchHolding(Holding):
     unseen: bool = False  # by the scheduler, which would let another launch have the same cores
 
 
-@dataclass(frozen=True, slots=True)
-class Place:
+class Place(NamedTuple):
     """``layout`` is None where the usual plan stands. ``crowded`` says that it may meet other work on its cores."""
 
     holding: Holding

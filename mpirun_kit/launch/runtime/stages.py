@@ -29,7 +29,7 @@ class StageRun:
     def __init__(self, stage: Stage, options: PlanOptions, environ: Mapping[str, str], shares: bool) -> None:
         self.stage = stage
         self.environ = environ
-        self._options = replace(options, lost_hosts=account.ask_scheduler) if shares else options
+        self._options = options._replace(lost_hosts=account.ask_scheduler) if shares else options
         self.plan = plan_stage(stage, self._options, environ)
         require_startable(stage, self.plan, environ, options.agents)
         layout = self.plan.details.layout
@@ -68,7 +68,7 @@ class StageRun:
         )
 
     def _move(self, layout: Layout) -> None:
-        options = replace(self._options, layout=layout, folder=self.plan.details.folder)
+        options = self._options._replace(layout=layout, folder=self.plan.details.folder)
         try:
             moved = plan_stage(self.stage, options, self.environ)
         except (MPIConfigError, SiteError) as error:

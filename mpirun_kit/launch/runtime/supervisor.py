@@ -9,7 +9,6 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from mpirun_kit.errors import CommandTimeout, ExitStatusException, Failure, InvalidValue, JobHung
@@ -74,10 +73,10 @@ class Supervisor:
 
             if not isinstance(watch, Watch):
                 raise InvalidValue(f"watch= takes a Watch, such as Watch('10m'), not {watch!r}.")
-            options = replace(options, watch_token=self._token)
+            options = options._replace(watch_token=self._token)
         shares = not (embedding or options.allocation or options.substitute)
         self._runs = [
-            StageRun(stage, replace(options, stdin=input_of(runner, index)) if stage.job else options, environ, shares)
+            StageRun(stage, options._replace(stdin=input_of(runner, index)) if stage.job else options, environ, shares)
             for index, stage in enumerate(runner.stages)
         ]
         self._diverted = Tail()
