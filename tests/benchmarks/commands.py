@@ -51,9 +51,9 @@ def shell_lines():
 
 def _through_mpi(name, peer, least):
     """These peers are slow, so there is one round."""
-    with lines(PLAIN, COUNT // 2) as path:
+    with lines(PLAIN, COUNT // 3) as path:
         ours, theirs = race(farm(path, "--launcher", launcher()), [*peer, path], rounds=1)
-    return rates("Plain lines through MPI", COUNT // 2, ours, name, theirs, least)
+    return rates("Plain lines through MPI", COUNT // 3, ours, name, theirs, least)
 
 
 def beside_hyperqueue():

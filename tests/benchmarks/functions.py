@@ -85,7 +85,7 @@ def submitting():
 
 
 def uneven():
-    [took] = race([sys.executable, __file__, "farm", "uneven", 10_000], printed=True)
+    [took] = race([sys.executable, __file__, "farm", "uneven", 10_000], rounds=1, printed=True)
     yield Row("`map` of 10,000 no-ops and 20 tasks of 1 s", f"{took:.1f} s", "the ideal 10 s", took / 10, most=1.15)
 
 

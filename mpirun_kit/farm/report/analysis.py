@@ -36,18 +36,18 @@ def bars(history: History) -> list[Bar]:
     """This run's attempts and waits, in the order that they ended."""
     result = []
     single: dict[str, dict[int, tuple[Slot, ...]]] = {}  # shared, since a million tasks use the same few slots
-    for number, row in history.rows.items():
-        for end in () if row.reused else row.attempts:
-            if end.start:
-                if end.places or not end.node:
-                    slots = _slots(end.node, end.slot, end.places) if end.node else ()
-                else:
-                    try:
-                        slots = single[end.node][end.slot]
-                    except KeyError:
-                        slots = single.setdefault(end.node, {})[end.slot] = ((end.node, end.slot),)
-                until = end.end if end.end > end.start else end.start
-                result.append(Bar(number, end.state, end.start, until, slots, end.waited))
+    for end in history.ends:
+        if not end.start:
+            continue
+        if end.places or not end.node:
+            slots = _slots(end.node, end.slot, end.places) if end.node else ()
+        else:
+            try:
+                slots = single[end.node][end.slot]
+            except KeyError:
+                slots = single.setdefault(end.node, {})[end.slot] = ((end.node, end.slot),)
+        until = end.end if end.end > end.start else end.start
+        result.append(Bar(end.id, end.state, end.start, until, slots, end.waited))
     for batch in (batch for batch in history.batches if batch.start):
         state = "failed" if batch.error else "done"
         result.append(Bar(batch.id, state, batch.start, batch.end, ((batch.node, batch.slot),)))

@@ -76,10 +76,10 @@ class Incident(NamedTuple):
 
 
 def _incidents(history: History) -> Iterator[Incident]:
-    for row in history.rows.values():
-        for end in () if row.reused else row.attempts:
-            if end.error and end.state in ("failed", "retry"):
-                yield Incident(end.end, end.state, row, end.error + status.on_host(end.error, end.node), end.tail)
+    for end in history.ends:
+        if end.error and end.state in ("failed", "retry"):
+            message = end.error + status.on_host(end.error, end.node)
+            yield Incident(end.end, end.state, history.rows[end.id], message, end.tail)
     for batch in history.batches:
         if batch.error:
             yield Incident(batch.end, "failed", history.rows[batch.id], batch.error, batch.tail)

@@ -96,6 +96,7 @@ class History:
     runs: int = 0
     rows: dict[int, Row] = field(default_factory=dict)
     running: dict[tuple[str, int], Start] = field(default_factory=dict)
+    ends: list[End] = field(default_factory=list)  # of this run's own attempts, as they were recorded
     nodes: list[records.Nodes] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
     batches: list[Items] = field(default_factory=list)
@@ -131,7 +132,7 @@ class _Player:
 
     def play(self, journal: records.Reader) -> None:
         """A million tasks make three million records of three kinds, so those are dealt with in the loop."""
-        rows, running = self.history.rows, self.history.running
+        rows, running, ends = self.history.rows, self.history.running, self.history.ends
         stream = iter(journal)
         for record in stream:
             kind = type(record)
@@ -144,6 +145,7 @@ class _Player:
                     self._ended_on_slot(record)
                 record.value = record.family = None
                 row.attempts += (record,)
+                ends.append(record)
                 if record.state not in _UNDECIDED:
                     row.state = record.state
             elif kind is Start:
@@ -159,7 +161,7 @@ class _Player:
                 self.runs += 1 + sum(type(later) is records.Run for later in stream)
             else:
                 self._begin(record)
-                rows, running = self.history.rows, self.history.running
+                rows, running, ends = self.history.rows, self.history.running, self.history.ends
         unended = sorted([row.started for row in rows.values() if row.started], key=lambda start: start.time)
         running.update(((start.node, start.slot), start) for start in unended)
 
