@@ -52,8 +52,11 @@ def own_plugins():
     registry.cache_clear()
 
 
-@pytest.fixture(params=machines.MPIS)
+@pytest.fixture(
+    params=[pytest.param(name, marks=() if name == "mpich" else pytest.mark.slow) for name in machines.MPIS]
+)
 def mpi_install(request):
+    """Each MPI in turn. The README's command takes only the one that it installs."""
     return machines.install(request.param)
 
 

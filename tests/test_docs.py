@@ -38,6 +38,7 @@ def test_a_page(page, any_mpi, activated):
     assert_nothing_left()
 
 
+@pytest.mark.slow
 def test_the_job_scripts(any_mpi, lab, activated):
     logs = ""
     for _, text in (block for page in PAGES for block in blocks(page, submitted=True)):

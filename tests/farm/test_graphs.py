@@ -210,6 +210,7 @@ ENSEMBLE = """
 """
 
 
+@pytest.mark.slow
 def test_an_ensemble_is_killed_half_way_and_resumed(any_mpi, lab):
     """20 members of 3 ranks and 2 threads, four at a time on 24 CPUs. One always fails, and one fails once."""
     import json
