@@ -8,7 +8,7 @@ import time
 import psutil
 from measure import KIT, Row, launcher, module, program, python, race, rates, timed
 
-COUNT = 10_000
+COUNT, FEWER = 6_000, 3_000
 PLAIN, SHELL = "/bin/true {}", "/bin/true {} > /dev/null"
 
 HYPERQUEUE = """
@@ -51,9 +51,9 @@ def shell_lines():
 
 def _through_mpi(name, peer, least):
     """These peers are slow, so there is one round."""
-    with lines(PLAIN, COUNT // 3) as path:
+    with lines(PLAIN, FEWER) as path:
         ours, theirs = race(farm(path, "--launcher", launcher()), [*peer, path], rounds=1)
-    return rates("Plain lines through MPI", COUNT // 3, ours, name, theirs, least)
+    return rates("Plain lines through MPI", FEWER, ours, name, theirs, least)
 
 
 def beside_hyperqueue():

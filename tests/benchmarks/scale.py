@@ -58,7 +58,8 @@ def resume():
 
 
 def large_tree():
-    lines, tree = million_lines()["seconds"], simulate("tree", "tree", MILLION, DEATHS)["seconds"]
+    tree = simulate("tree", "tree", MILLION, DEATHS)["seconds"]
+    lines = million_lines()["seconds"]  # second, since the other core may be working it out
     rates = f"{MILLION / tree:,.0f}/s", f"lines {MILLION / lines:,.0f}/s"
     yield Row("Simulated: a tree of a million tasks", *rates, lines / tree, least=0.8)
 

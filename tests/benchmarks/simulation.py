@@ -5,6 +5,7 @@ Usage: simulation.py lines|tree TASKS MEAN_SECONDS DEATHS [NODES]. It prints JSO
 """
 
 import functools
+import gc
 import json
 import os
 import pickle
@@ -73,6 +74,7 @@ class Simulation(Cluster):
         while not self.coordinator.idle:
             took, before = self.turn(), self.now
             self.advance(max(took + pause, LATENCY))
+            gc.freeze()  # or the coordinator would pay for walking the objects of a thousand agents
             if (window or self.busy > slots / 2) and self.begun < count - slots:
                 used += (self.now - before) * self.busy
                 window += self.now - before
