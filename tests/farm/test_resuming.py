@@ -72,3 +72,19 @@ def test_slips_are_refused_with_the_cure():
             farm.submit(lambda: farm.submit(abs, 1)).result()
         with pytest.raises(InvalidValue, match="in the script"):
             farm.add(Watch.pause, watch, watch=watch).result()
+
+
+def test_a_map_of_mixed_items_repeats_only_those_that_changed():
+    def noted(item):
+        with open("ran", "a") as file:
+            print(item, file=file)
+        return item
+
+    first = [number if number % 3 else [number] for number in range(40)]
+    second = [*first[:20], [20], 21, *first[22:]]
+    for items in (first, iter(second)):
+        Path("ran").write_text("")
+        with Farm(state="state") as farm:
+            results = list(farm.map(noted, items))
+    assert results == second
+    assert sorted(Path("ran").read_text().split()) == ["21", "[20]"]

@@ -83,29 +83,40 @@ class Source:
         if self._fixed:
             rows = list(rows)
             if packing.small(list(itertools.chain.from_iterable(rows))):
-                self._hand_over(rows, self._digests.of_atoms(rows) if self._digests else [], 0)
+                self._hand_over(rows, [], 0)
                 return
         items: list[Any] = []
-        digests: list[bytes] = []
+        digests: list[bytes] = []  # of the items that are pickled. Atoms cannot change, so theirs can wait
         largest = 0
         try:
             for args in rows:  # each is packed as it is now
-                item = args if packing.small(args) else _packed(args)
+                if packing.small(args):
+                    items.append(args)
+                    continue
+                item = _packed(args)
                 if self._digests is not None:
-                    digests += self._digests.of_atoms([args]) if item is args else [self._digests.of(args)]
+                    digests.append(self._digests.of(args))
                 items.append(item)
-                if item is not args:
-                    largest = max(largest, len(item))
-                    if time.monotonic() - began > _SLOW:
-                        self._hand_over(items, digests, largest)
-                        items, digests, largest, began = [], [], 0, time.monotonic()
+                largest = max(largest, len(item))
+                if time.monotonic() - began > _SLOW:
+                    self._hand_over(items, digests, largest)
+                    items, digests, largest, began = [], [], 0, time.monotonic()
         finally:  # what was read before the input raised still runs
             self._hand_over(items, digests, largest)
 
-    def _hand_over(self, items: list[Any], digests: list[bytes], largest: int) -> None:
+    def _hand_over(self, items: list[Any], of_pickled: list[bytes], largest: int) -> None:
         if items:
-            self._submit(Run(self.read, items, b"".join(digests), largest))
+            self._submit(Run(self.read, items, b"".join(self._all_digests(items, of_pickled)), largest))
             self.read += len(items)
+
+    def _all_digests(self, items: list[Any], of_pickled: list[bytes]) -> list[bytes]:
+        if self._digests is None:
+            return []
+        if not of_pickled:
+            return self._digests.of_atoms(items)
+        of_atoms = iter(self._digests.of_atoms([item for item in items if type(item) is tuple]))
+        others = iter(of_pickled)
+        return [next(of_atoms if type(item) is tuple else others) for item in items]
 
     def finish(self, slots: int) -> None:
         """An endless input cannot be finished, so it is read to its end only if it has one or was never used."""
