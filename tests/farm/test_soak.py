@@ -1,4 +1,4 @@
-"""On demand: MPIRUN_KIT_TEST_SOAK=600 pytest -s tests/farm/test_soak.py"""
+"""On demand: MPIRUN_KIT_TEST_SOAK=360 pytest -s tests/farm/test_soak.py"""
 
 import collections
 import contextlib
@@ -50,7 +50,7 @@ def stall_a_node_until_it_is_dropped():
     stall([agent, *agent.children(recursive=True)], 2 * SILENCE)
 
 
-@pytest.mark.skipif(not SECONDS, reason="it runs on demand, with MPIRUN_KIT_TEST_SOAK=600")
+@pytest.mark.skipif(not SECONDS, reason="it runs on demand, with MPIRUN_KIT_TEST_SOAK=360")
 @pytest.mark.timeout(SECONDS + 300)
 def test_mixed_work_with_random_kills(any_mpi, lab):
     chance, kills, end = random.Random(1), collections.Counter(), time.monotonic() + SECONDS
