@@ -25,7 +25,7 @@ def on(numbering):
 
 
 def essential(*values):
-    """The one setting of a test that CI runs."""
+    """A setting of a test that CI runs."""
     return pytest.param(*values, marks=pytest.mark.essential)
 
 
