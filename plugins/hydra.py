@@ -34,6 +34,8 @@ class Hydra(Launcher):
     placing_options = ("-bind-to", "-map-by", "-binding", "-membind", "-gpus-per-proc")
     failure_marks = ("APPLICATION TIMED OUT",)  # on standard output, so it is heard only where the two are merged
     lost_daemon_marks = ("assert (!closed) failed",)
+    # It exits as soon as it hears of an abort, and the rank's message may still be on its way.
+    silent_failure = "Hydra sometimes loses the message of MPI_Abort, or of an error in an MPI call."
 
     def read_failure(self, text: str) -> list[Sign]:
         return [Sign("wall clock")] if "APPLICATION TIMED OUT" in text else []

@@ -93,6 +93,7 @@ class Launcher:
     forwards_limits = False  # whether ranks on other nodes inherit its stack limit
     failure_marks: tuple[str, ...] = ()  # one of these texts is in each line that ``read_failure`` needs
     lost_daemon_marks: tuple[str, ...] = ()  # texts by which it says that it has lost a daemon, but not where
+    silent_failure = ""  # a sentence on what to suspect when it fails and nothing says why
     passes_on: tuple[int, ...] = ()  # the signals that it sends to its ranks when it gets them
     placing_options: tuple[str, ...] = ()  # by which a user takes the choice of nodes, cores or GPUs from the kit
 

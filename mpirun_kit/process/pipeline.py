@@ -22,7 +22,7 @@ from mpirun_kit.process.streams import Streams, require_directory
 from mpirun_kit.process.tap import Listener, Taps
 from mpirun_kit.units import shell_status
 
-_BROKEN_PIPE = (-signal.SIGPIPE, 128 + signal.SIGPIPE)
+BROKEN_PIPE = (-signal.SIGPIPE, 128 + signal.SIGPIPE)
 _stack_lock = threading.Lock()
 
 
@@ -223,7 +223,7 @@ class Pipeline:
 def deciding_stage(statuses: Sequence[int]) -> int:
     """The stage with the highest status. An upstream SIGPIPE is no failure."""
     last = len(statuses) - 1
-    counted = [last, *(index for index in range(last) if statuses[index] not in _BROKEN_PIPE)]
+    counted = [last, *(index for index in range(last) if statuses[index] not in BROKEN_PIPE)]
     return max(counted, key=lambda index: shell_status(statuses[index]))
 
 

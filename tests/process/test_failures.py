@@ -9,7 +9,7 @@ import pytest
 from support import failures
 from support.machines import assert_nothing_left, install
 
-from mpirun_kit import CommandTimeout, ExitStatusException, checkrun, exe, mpi, mpirun, plan, run
+from mpirun_kit import CommandTimeout, ExitStatusException, checkrun, exe, mpi, mpirun, plan, run, runstr
 from mpirun_kit.launch.planning.options import PlanOptions
 from mpirun_kit.launch.runtime.embedding import Embedding
 from mpirun_kit.launch.runtime.inquiry import Inquiry
@@ -64,6 +64,25 @@ def test_run_says_who_failed_and_the_rest_of_a_pipeline_finishes(hydra, capfd):
     assert run(one_fails() | exe("sh")["-c", "cat > log; touch finished"], timeout=100) == 7
     assert f"mpirun_kit: sh (rank 1, on {HERE}) exited with status 7.\n" in capfd.readouterr().err
     assert Path("finished").exists()
+
+
+@pytest.mark.parametrize("ending", ["exit 0", "kill -PIPE $$"])
+def test_a_failed_rank_counts_though_its_launcher_ends_as_if_none_had_failed(hydra, monkeypatch, ending):
+    """Hydra sometimes ends in these ways when it is stopped. Upstream in a pipeline, neither is a failure of itself."""
+    mpiexec = Path("mpiexec").absolute()
+    mpiexec.write_text(f'#!/bin/sh\n{install("mpich").tool("mpiexec")} "$@" && exit\n{ending}\n')
+    mpiexec.chmod(0o755)
+    site = Path("site.yaml").absolute()
+    site.write_text(f"launchers:\n  hydra:\n    path: {mpiexec}\n")
+    monkeypatch.setenv("MPIRUN_KIT_SITE", str(site))
+    launch = mpirun(mpi("sh")["-c", "exit 7"])
+    assert plan(launch).argv[0] == str(mpiexec)
+    assert run(launch, timeout=100) == 7
+    assert run(launch | exe("cat"), timeout=100) == 7
+
+
+def test_a_launch_whose_reader_has_had_enough_has_not_failed(hydra):
+    assert runstr(mpirun(mpi("yes")) | exe("head")["-1"], timeout=100) == "y\n"
 
 
 def test_an_accepted_status_ends_no_other_rank(hydra):

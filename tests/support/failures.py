@@ -19,6 +19,8 @@ CAUSES = {
     "library": (127, "missing library", "could not load the library libgone.so."),
 }
 
+_TRIES = 8
+
 DRIVER = """
     import json, sys
     from mpirun_kit import ExitStatusException, checkrun, mpi, mpirun
@@ -49,13 +51,27 @@ def build(install, folder="."):
 
 
 def table(install, launcher, via, ways, others="sleep"):
-    """What the error says for each way to fail."""
+    """What the error says for each way to fail. Where Hydra has lost MPI's message, that cell is run again."""
     build(install)
     env = {"MPIRUN_KIT_LAUNCHER": launcher}
-    printed = install.script(DRIVER, others, *ways, via=via, env=env, timeout=230).stdout
-    cells = [json.loads(line) for line in printed.splitlines()]
-    assert [cell["how"] for cell in cells] == list(ways)
-    return cells
+    cells, wanted = {}, list(ways)
+    for _ in range(_TRIES):
+        printed = install.script(DRIVER, others, *wanted, via=via, env=env, timeout=230).stdout
+        latest = [json.loads(line) for line in printed.splitlines()]
+        assert [cell["how"] for cell in latest] == wanted
+        cells |= {cell["how"]: cell for cell in latest}
+        if not (wanted := [cell["how"] for cell in latest if launcher == "hydra" and _abort_was_lost(cell)]):
+            break
+    return list(cells.values())
+
+
+def _abort_was_lost(cell):
+    """Hydra alone loses it in about one launch in ten. The error must then blame nobody, and say what to suspect."""
+    if CAUSES[cell["how"]][1] != "MPI_Abort" or "Abort(" in Path(f"{cell['how']}.log").read_text():
+        return False
+    assert cell["failure"] == [None] * 4 and cell["status"] != 0, cell["message"]
+    assert "is unknown. Hydra sometimes loses the message of MPI_Abort" in cell["message"]
+    return True
 
 
 def assert_named(cell, host="n2"):

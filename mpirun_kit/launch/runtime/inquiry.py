@@ -16,6 +16,7 @@ from mpirun_kit.launch.runtime import witness
 from mpirun_kit.launch.runtime.transcript import Tail, Transcript
 from mpirun_kit.launch.signs import OF_THE_JOB, PUT_DOWN, Sign
 from mpirun_kit.process import memory
+from mpirun_kit.process.pipeline import BROKEN_PIPE
 
 if TYPE_CHECKING:
     from mpirun_kit.launch.runtime.culprit import Finding
@@ -84,11 +85,20 @@ class Inquiry:
         ]
         return [*reports, *own, *carried]
 
-    @property
-    def lost_a_node(self) -> bool:
-        """Whether the launcher says so. One that needs witnesses, such as Open MPI 5, may exit 0 all the same."""
-        signs = self.launcher.read_failure(self._transcript.text) if self.witnessed else ()
-        return any(sign.cause == "lost node" for sign in signs)
+    def true_status(self, launchers_status: int) -> int:
+        """The launcher's status, unless that would pass for success though a rank has failed or a node is lost.
+
+        A launcher that needs witnesses may exit with 0 then. It may also die of SIGPIPE in writing to a daemon that has
+        gone, and a pipeline would take that for a reader that had had enough.
+        """
+        if not self.witnessed or launchers_status not in (0, *BROKEN_PIPE):
+            return launchers_status
+        signs = self.launcher.read_failure(self._transcript.text)
+        if self._silent_hosts or any(sign.cause == "lost node" for sign in signs):
+            return 1
+        reported = [report.status for report in self._reports.values() if report.status]
+        failures = [status for status in reported if status not in BROKEN_PIPE]
+        return next(iter(failures or reported), launchers_status)
 
     def call_the_roll(self, target: Target, launch: Callable[[Visit, float], None]) -> None:
         """If the launcher has lost a daemon and does not say where, see which node no longer answers."""

@@ -34,7 +34,9 @@ def plain_status(statuses: Sequence[int]) -> int:
 
 def judge(runs: Sequence[StageRun], statuses: Sequence[int]) -> Outcome:
     """A launch's status is that of the rank that failed first."""
-    statuses = [status or int(_failed_all_the_same(run)) for run, status in zip(runs, statuses, strict=True)]
+    statuses = [
+        run.inquiry.true_status(status) if run.inquiry else status for run, status in zip(runs, statuses, strict=True)
+    ]
     index = deciding_stage(statuses)
     run, status = runs[index], statuses[index]
     if not status:
@@ -47,16 +49,13 @@ def judge(runs: Sequence[StageRun], statuses: Sequence[int]) -> Outcome:
     return Outcome(status, Failure(run.stage.argv[0], None, os.uname().nodename, cause))
 
 
-def _failed_all_the_same(run: StageRun) -> bool:
-    return run.ended_by_kit or (run.inquiry is not None and run.inquiry.lost_a_node)
-
-
 def _of_ranks(inquiry: Inquiry, launchers_status: int) -> Outcome:
     from mpirun_kit.launch.runtime.naming import sentence
 
     finding = inquiry.conclude()
     if finding is None:
-        return Outcome(launchers_status, sentence="The launch failed. Which rank failed first, and why, is unknown.")
+        unknown = f"The launch failed. Which rank failed first, and why, is unknown. {inquiry.launcher.silent_failure}"
+        return Outcome(launchers_status, sentence=unknown.rstrip())
     failure = inquiry.identify(finding.sign)
     return Outcome(finding.sign.status or launchers_status, failure, sentence(failure, finding))
 

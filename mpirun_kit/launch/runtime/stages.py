@@ -37,7 +37,6 @@ class StageRun:
         self._shares = shares and layout is not None and not layout.allocation.imagined
         self.runs_users_ranks = layout is not None and not (self._batch or options.agents or options.substitute)
         self.inquiry: Inquiry | None = None
-        self.ended_by_kit = False  # a rank failed and the launcher went on; once stopped, it may exit with 0
         self._place: sharing.Place | None = None
 
     def freeze(self, environ: Mapping[str, str]) -> None:
@@ -97,7 +96,6 @@ class StageRun:
     def end_other_ranks(self, launcher: int) -> None:
         """Stop the launcher's process and those under it. The other stages of the pipeline read on to their end."""
         assert self.inquiry is not None
-        self.ended_by_kit = True
         self.inquiry.stop_listening()
         tree.stop(tree.new_token(), [launcher])
 
