@@ -85,6 +85,12 @@ def test_a_launch_whose_reader_has_had_enough_has_not_failed(hydra):
     assert runstr(mpirun(mpi("yes")) | exe("head")["-1"], timeout=100) == "y\n"
 
 
+def test_a_lost_daemon_is_not_taken_for_a_rank(hydra):
+    daemon = "$(ps -o ppid= -p $PPID)"  # the parent of the rank's witness
+    with pytest.raises(ExitStatusException, match="The launcher lost one of its daemons"):
+        checkrun(mpi("sh")["-c", f"kill -KILL {daemon}"], timeout=100)
+
+
 def test_an_accepted_status_ends_no_other_rank(hydra):
     ranks = mpi("sh")["-c", "exit 7"] + mpi("sh")["-c", "sleep 1.5; touch finished"]
     assert checkrun(ranks, ret=[0, 7], timeout=100) == 7

@@ -85,6 +85,10 @@ class Inquiry:
         ]
         return [*reports, *own, *carried]
 
+    @property
+    def lost_a_daemon(self) -> bool:
+        return any(mark.encode() in self.errors.data for mark in self.launcher.lost_daemon_marks)
+
     def true_status(self, launchers_status: int) -> int:
         """The launcher's status, unless that would pass for success though a rank has failed or a node is lost.
 
@@ -94,7 +98,7 @@ class Inquiry:
         if not self.witnessed or launchers_status not in (0, *BROKEN_PIPE):
             return launchers_status
         signs = self.launcher.read_failure(self._transcript.text)
-        if self._silent_hosts or any(sign.cause == "lost node" for sign in signs):
+        if self.lost_a_daemon or any(sign.cause == "lost node" for sign in signs):
             return 1
         reported = [report.status for report in self._reports.values() if report.status]
         failures = [status for status in reported if status not in BROKEN_PIPE]
@@ -112,7 +116,7 @@ class Inquiry:
             return ""
 
         hosts = [host for host, _ in self._layout.hosts]
-        if len(hosts) > 1 and any(mark.encode() in self.errors.data for mark in self.launcher.lost_daemon_marks):
+        if len(hosts) > 1 and self.lost_a_daemon:
             silent = visits.silent_among(hosts, trouble)
             self._silent_hosts = [host.name for host in silent] if len(silent) < len(hosts) else []
 

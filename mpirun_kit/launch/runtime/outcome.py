@@ -53,6 +53,8 @@ def _of_ranks(inquiry: Inquiry, launchers_status: int) -> Outcome:
     from mpirun_kit.launch.runtime.naming import sentence
 
     finding = inquiry.conclude()
+    if finding is None and inquiry.lost_a_daemon:
+        return Outcome(launchers_status, sentence="The launcher lost one of its daemons. Where, and why, is unknown.")
     if finding is None:
         unknown = f"The launch failed. Which rank failed first, and why, is unknown. {inquiry.launcher.silent_failure}"
         return Outcome(launchers_status, sentence=unknown.rstrip())
