@@ -62,7 +62,9 @@ def test_reserved_memory_is_never_overbooked_and_a_glutton_is_named(machine):
 
 
 @on("adjacent")
-@pytest.mark.parametrize(("library", "launcher"), [essential("mpich", "slurm_srun"), ("mpich", "hydra")])
+@pytest.mark.parametrize(
+    ("library", "launcher"), [essential("mpich", "slurm_srun"), ("mpich", "hydra"), ("openmpi4", "openmpi")]
+)
 def test_a_rank_that_the_kernel_kills_for_memory_is_named(machine, library, launcher):
     python, folder = install(library), machine.work / launcher
     folder.mkdir()
