@@ -157,6 +157,100 @@ def test_a_file_of_the_last_forecast_is_not_taken_for_the_new_one(kit):
     assert "a file: wait_for(f000)#1" in Path("report.html").read_text()
 
 
+def hours(command, count=2):
+    """What the products hold, or why there is none."""
+    with Farm(state="state", slots=2) as farm:
+        model = farm.options(inputs="forcing").add(exe("sh")["-c", command])
+        waits = [farm.wait_for(f"f{hour}", until=model) for hour in range(count)]
+        products = [farm.add(lambda path: Path(path).read_text(), wait) for wait in waits]
+        model.exception()
+        return [str(product.exception() or product.result()) for product in products]
+
+
+EACH_HOUR = "sleep 0.5; for h in $(cat forcing); do cp forcing new; mv new f$h || exit; done; ! grep -q crash forcing"
+
+
+def test_the_files_of_an_unfinished_forecast_count_only_while_it_is_the_same():
+    Path("forcing").write_text("0 crash")
+    assert hours(EACH_HOUR)[0] == "0 crash"
+    hours(EACH_HOUR)
+    assert status("state")["reused"] == 2
+    Path("forcing").write_text("0 1")
+    assert hours(EACH_HOUR) == ["0 1", "0 1"]
+
+
+def test_a_file_from_other_inputs_never_counts_until_it_is_touched():
+    Path("forcing").write_text("0 1")
+    hours(EACH_HOUR)
+    Path("forcing").write_text("0")
+    for _ in range(2):
+        first, second = hours(EACH_HOUR)
+        assert first == "0" and "ended, and made no new f1. The one that is there was made from other inputs" in second
+    os.utime("f1", (1, 1))
+    assert hours(EACH_HOUR) == ["0", "0 1"]
+
+
+def test_a_forecast_that_is_made_longer_may_keep_its_first_hours(capfd):
+    Path("forcing").touch()
+    hours("printf a > new; mv new f0", count=1)
+    assert hours("printf b > new; mv new f1") == ["a", "b"]
+    assert "takes the f0 of an earlier run" in capfd.readouterr().err
+
+
+def test_a_wait_lasts_until_the_maker_of_its_file_ends():
+    def run():
+        with Farm(state="state", slots=2) as farm:
+            slowly = exe("sh")["-c", "sleep 0.5; cp forcing new; mv new f0"]
+            farm.options(inputs="forcing", outputs="f0").add(slowly).add_done_callback(lambda made: made.exception())
+            read = farm.add(lambda path: Path(path).read_text(), farm.wait_for("f0", timeout=100))
+            return str(read.exception() or read.result())
+
+    for text in ("old", "new!"):
+        Path("forcing").write_text(text)
+        assert run() == text
+    os.unlink("forcing")
+    os.unlink("f0")
+    assert "did not succeed, and made no f0" in run()
+
+
+def test_a_file_is_the_same_through_a_link_to_the_working_directory(tmp_path):
+    os.makedirs("lustre/case")
+    os.symlink("lustre", "scratch")
+    os.chdir("scratch/case")
+    with Farm() as farm:
+        farm.options(outputs="out/f0").add(exe("mkdir")["-p", "out/f0"])
+        with pytest.raises(InvalidValue, match="Give each file one maker"):
+            farm.options(outputs=tmp_path / "scratch/case/out/f0").add(abs, 1)
+
+
+@pytest.mark.parametrize(("named", "late"), [("folder/file", False), ("folder", True)])
+def test_a_reader_runs_again_after_the_maker_of_its_folder(named, late):
+    for text in ("old", "new!"):
+        Path("forcing").write_text(text)
+        with Farm(state="state") as farm:
+            slowly = exe("sh")["-c", "sleep 0.5; mkdir -p folder; cp forcing folder/file"]
+            maker = farm.options(inputs="forcing", outputs="folder").add(slowly)
+            if late:
+                maker.result()
+            assert farm.options(inputs=named).add(Path("folder/file").read_text).result() == text
+
+
+def test_a_change_in_place_is_made_once_though_an_earlier_task_reads_the_file():
+    Path("analysis").write_text("1")
+    for _ in range(2):
+        with Farm(state="state") as farm:
+            farm.options(inputs="analysis").add(exe("true")).result()
+            farm.options(inputs="analysis", outputs="analysis").add(exe("printf")["+1"] >> "analysis")
+    assert (Path("analysis").read_text(), status("state")["reused"]) == ("1+1", 2)
+
+
+def test_a_link_that_is_made_again_is_a_new_output():
+    Path("terrain").touch()
+    for _ in range(2):
+        with Farm() as farm:
+            assert farm.options(outputs="fort.11").add(exe("ln")["-sf", "terrain", "fort.11"]).result() == 0
+
+
 def test_forget_repeats_a_task_and_what_came_after_it(kit):
     for name in ("forcing", "terrain"):
         Path(name).touch()

@@ -17,6 +17,7 @@ from mpirun_kit.farm.client.environment import Environment
 from mpirun_kit.farm.client.futures import Home, TaskFuture
 from mpirun_kit.farm.core import maps as core_maps
 from mpirun_kit.farm.core.tasks import Kind, Task, kind_of
+from mpirun_kit.farm.core.waits import Awaited
 from mpirun_kit.farm.describe import requests
 from mpirun_kit.farm.describe.keys import Call, Digests, Keys
 from mpirun_kit.farm.describe.requests import Request
@@ -118,7 +119,8 @@ class Intake:
     def wait_for(self, path: str | os.PathLike[str], timeout: float | str | None, until: object) -> TaskFuture:
         if not isinstance(path, (str, os.PathLike)):
             raise InvalidValue(f"wait_for() takes the name of one file, not {brief(repr(path))}.")
-        requests.paths(path, "wait_for()")
+        [absolute] = requests.paths(path, "wait_for()")
+        awaited = Awaited(absolute, given=os.fsdecode(path))
         if until is not None and not isinstance(until, TaskFuture):
             raise InvalidRunArgument(f"until= takes what add() or submit() returned, not {brief(repr(until))}.")
         maker = None if until is None else self._task_of(until, "wait_for()")
@@ -126,7 +128,7 @@ class Intake:
         with self.lock:
             self.require_open()
             key = self._keys.next(f"wait_for({os.fsdecode(path)})")
-            future.task = Task(kind, os.fsdecode(path), key, key, sink=future, label="wait_for")
+            future.task = Task(kind, awaited, key, key, sink=future, label="wait_for")
             self._engine.add(future.task, until=maker)
         return future
 

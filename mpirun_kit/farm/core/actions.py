@@ -101,6 +101,7 @@ class Actions:
 
     def __init__(self) -> None:
         self.now = 0.0
+        self.began = 0.0  # when the farm did
         self.messages: defaultdict[int, list[ToAgent]] = defaultdict(list)
         self.for_futures: list[ForFutures] = []
         self.for_console: list[ForConsole] = []

@@ -324,7 +324,7 @@ class Attempts:
         possible = task.state in UNSTARTED and task not in self._files.verifying
         self._actions.for_futures.append(("withdrawn", sink, possible))
         if possible:
-            self._files.forget(task)
+            self._files.lookups.call_off(task)
             self._results.cancel(task)
 
     def _answer_withdrawal(self, task: Task, withdrawn: bool) -> bool:

@@ -12,7 +12,8 @@ from mpirun_kit.errors import FarmError, FarmStopped
 from mpirun_kit.farm.core.actions import HERE, Actions, ForConsole, ForFutures, Progress
 from mpirun_kit.farm.core.agents import Agents, Member
 from mpirun_kit.farm.core.attempts import Attempts
-from mpirun_kit.farm.core.files import Files, Seen
+from mpirun_kit.farm.core.files import Files
+from mpirun_kit.farm.core.lookups import Seen
 from mpirun_kit.farm.core.mailboxes import Mailboxes
 from mpirun_kit.farm.core.maps import Mapping, Maps, Run
 from mpirun_kit.farm.core.results import Results
@@ -277,7 +278,7 @@ class Coordinator:
 
     def looked(self, ticket: int, seen: Seen) -> None:
         if self._phase is not Phase.CLOSED:
-            self._files.looked(ticket, seen)
+            self._files.lookups.answered(ticket, seen)
 
     def _stop_if(self, error: BaseException | None) -> None:
         if error is not None:
@@ -288,6 +289,7 @@ class Coordinator:
     def set_time(self, now: float) -> None:
         """Before the events of that time."""
         self._actions.now = now
+        self._actions.began = self._actions.began or now
 
     def tick(self, passed: float) -> None:
         """A few times a second."""
@@ -295,7 +297,7 @@ class Coordinator:
         if self._phase not in (Phase.OPEN, Phase.DRAINING):
             return
         self._stop_if(error)
-        self._files.tick()
+        self._files.waits.tick()
         if self._agents.up:
             if self._withheld and self._scheduler.has_misfit:
                 self._crowd_in()

@@ -106,6 +106,8 @@ class Results:
 
     def run(self, task: Task) -> None:
         """It has to run. A call first gets the results that are among its arguments."""
+        if task.stamp and task.sink is not None:
+            task.linked().basis = task.stamp
         if task.kind.kind == CALL and task.links is not None and task.links.inputs:
             inputs = [(str(each.source), _result(each.source)) for each in task.links.inputs]
             if any(_needs_loading(value) for _, value in inputs):
@@ -162,7 +164,9 @@ class Results:
         self._done(task, value, stored.value, family, stored)
         return True
 
-    def succeed(self, task: Task, place: Place, value: Packed | None, family: Packed | None) -> None:
+    def succeed(
+        self, task: Task, place: Place, value: Packed | None, family: Packed | None, rewritten: tuple[str, ...] = ()
+    ) -> None:
         kept = None
         if (journal := self.journal) is not None:
             record = _end_record(task, DONE, place)
@@ -171,7 +175,7 @@ class Results:
             if family is not None:
                 record.family = journal.keep(family)
             if task.links is not None:
-                record.inputs = task.links.files
+                record.inputs, record.rewritten = task.links.files, rewritten
             journal.write(record)
         task.stamp = NOW if task.payload is not None or task.kind.kind != WAIT else 0  # a barrier passes no age on
         self._done(task, value, kept, None if family is None else families.unpack(family))

@@ -88,6 +88,7 @@ class Links(Struct, eq=False, gc=False):
     follow_ons: Sequence[Task] = ()
     forward: Task | None = None  # the task whose result it returned as its own
     files: Stamps | None = None  # its input files, as they were when it became ready
+    basis: int = 0  # its stamp when it began to run
 
 
 class Trouble(Struct, eq=False):

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mpirun_kit.errors import InvalidRunArgument, InvalidValue, MPITooManyRanks, choices
+from mpirun_kit.expr.secrets import shown
 from mpirun_kit.farm import packing
 from mpirun_kit.farm.messages import CALL, LAUNCH, SHELL, Options
 from mpirun_kit.farm.values import Packed
@@ -72,17 +73,41 @@ def options_from(settings: Mapping[str, Any], pin: bool = True) -> Options:
         cwd=os.getcwd(),
         memory=0 if get("memory") is None else size(settings["memory"], "memory"),
         priority=int(priority),
-        inputs=paths(get("inputs") or (), "inputs"),
-        outputs=paths(get("outputs") or (), "outputs"),
+        inputs=paths(get("inputs"), "inputs"),
+        outputs=paths(get("outputs"), "outputs"),
     )
 
 
 def paths(given: Any, what: str) -> tuple[str, ...]:
+    if given is None:
+        return ()
     names = list(given) if isinstance(given, Iterable) and not isinstance(given, (str, bytes)) else [given]
     for name in names:
         if not isinstance(name, (str, os.PathLike)) or not os.fspath(name) or "\0" in os.fsdecode(name):
             raise InvalidValue(f"{what} takes names of files, not {brief(repr(name))}. Give a task in after=.")
-    return tuple(dict.fromkeys(os.path.abspath(os.fsdecode(name)) for name in names))
+    return tuple(dict.fromkeys(absolute(os.fsdecode(name)) for name in names))
+
+
+def absolute(name: str) -> str:
+    """One spelling for a file, whether it is named from the working directory or through a link on the way to that."""
+    folder, file = os.path.split(os.path.abspath(name))
+    return os.path.join(_beside(folder, os.getcwd()), file)
+
+
+@functools.lru_cache(maxsize=4096)
+def _beside(folder: str, here: str) -> str:
+    """Other links stay, since a task may make or move them."""
+    head, tail = folder, ""
+    while not _holds(head, here):
+        if _holds(real := os.path.realpath(head), here):
+            return os.path.normpath(os.path.join(real, tail))
+        head, last = os.path.split(head)
+        tail = os.path.join(last, tail)
+    return folder
+
+
+def _holds(folder: str, path: str) -> bool:
+    return os.path.join(path, "").startswith(os.path.join(folder, ""))
 
 
 def handles(after: Any) -> list[packing.Handle]:
@@ -107,7 +132,7 @@ def name_of(function: Any) -> str:
 
 def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> Request:
     if hasattr(function, "to_shell"):
-        raise InvalidRunArgument(f"submit() and map() take functions. Give {brief(repr(function))} to add().")
+        raise InvalidRunArgument(f"submit() and map() take functions. Give {brief(shown(function))} to add().")
     if not callable(function):
         raise InvalidRunArgument(
             f"A task is a callable or an expression, not {brief(repr(function))}. "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import stat
 import threading
@@ -10,8 +11,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from mpirun_kit.farm.core.actions import FileState, Look
+from mpirun_kit.farm.core.lookups import Seen
 
-Seen = dict[str, FileState]
 _ROUND = 0.2  # seconds between looks for files that are not there yet, or more if a look is slow
 _FEW = 8  # new files in a folder that are asked for by name, which is quicker than listing a large one
 
@@ -76,14 +77,17 @@ def _states(paths: Iterable[str], listing: bool) -> Seen:
     seen = {}
     for folder, own in folders.items():
         for path in _listed(folder, own) if listing or len(own) > _FEW else own:
-            try:
-                found = os.stat(path)
-            except OSError:
-                continue
-            seen[path] = FileState(
-                found.st_size, found.st_mtime_ns, -1 if stat.S_ISDIR(found.st_mode) else found.st_ctime_ns
-            )
+            with contextlib.suppress(OSError):
+                seen[path] = _state(path)
     return seen
+
+
+def _state(path: str) -> FileState:
+    """A link that is made anew has changed, though its target has not."""
+    entry = os.stat(path, follow_symlinks=False)
+    found = os.stat(path) if stat.S_ISLNK(entry.st_mode) else entry
+    changed = -1 if stat.S_ISDIR(found.st_mode) else max(entry.st_ctime_ns, found.st_ctime_ns)
+    return FileState(found.st_size, found.st_mtime_ns, changed)
 
 
 def _listed(folder: str, paths: list[str]) -> list[str]:

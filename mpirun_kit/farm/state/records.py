@@ -132,6 +132,7 @@ class End(Record):
     peak: int = 0  # bytes of memory
     cpu: float = 0  # seconds
     inputs: Stamps | None = None
+    rewritten: tuple[str, ...] = ()  # the inputs that it changed in place
     cause: str = ""  # of a failure, as in ``Failure``
     waited: str = ""  # for memory or a file, if it did
 

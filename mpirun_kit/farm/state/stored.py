@@ -17,7 +17,7 @@ _WHY = (
     "its code changed",
     "its arguments changed",
     "the shared data or setup changed",
-    "the order of a dict's keys changed",
+    "the order of a dict's keys, or some code that it uses, changed",
 )
 
 
@@ -55,6 +55,7 @@ class Past:
         self.items: dict[str, list[Items]] = {}
         self.plain_maps: set[str] = set()  # the keys of maps whose items' digests were not made by content
         self.stale: dict[str, Stamps] = {}  # for a wait: the file as it was before its maker ran again
+        self.rewritten: dict[str, Stored] = {}  # for a file: the last task to change it in place
         self.last_run: dict[int, Add] = {}
         self.output_size = 0
 
@@ -68,6 +69,8 @@ class Past:
             elif kind is End and record.state == "done":
                 if (task := tasks.get(record.id)) is not None:
                     finished[task.key] = Stored(position, task.digest, record.value, record.family, record.inputs, home)
+                    if record.rewritten:
+                        self.rewritten.update(dict.fromkeys(record.rewritten, finished[task.key]))
                     if self.stale:
                         self.stale.pop(task.key, None)
             elif kind is Start or kind is End:
@@ -84,7 +87,7 @@ class Past:
 
     def _ran_again(self, key: str, record: Start | End) -> None:
         """It may have overwritten what it had made."""
-        if isinstance(record, Start) or record.start:
+        if isinstance(record, Start) or (record.start and record.waited != "file"):
             self.finished.pop(key, None)
         elif record.state == "stale" and record.inputs:
             self.stale[key] = record.inputs
