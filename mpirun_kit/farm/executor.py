@@ -68,7 +68,8 @@ class Farm(Executor):
         copies = whole(int(speculate) if speculate in (True, False) else speculate, "speculate", 0)
         self._sizes, self._resumable = resources.sizes, state is not None
         self._slots = resources.slots
-        python = WorkerSettings([os.path.abspath(entry) for entry in sys.path], *packed, self._sizes, {})
+        path = [os.path.abspath(entry) for entry in sys.path]
+        python = WorkerSettings(path, list(sys.argv), *packed, self._sizes, {})
         self._notifier = Notifier(Console(("log", "rerun", "stopped"), unit="task"))
         members = resources.members(requests.samplers())
         self._engine = engine = Engine(resources, members, state, self._notifier, Policy(speculate=copies), python)

@@ -103,6 +103,7 @@ class Withheld(NamedTuple):
 
 class WorkerSettings(NamedTuple):
     path: list[str]
+    argv: list[str]
     shared: Packed
     hooks: Packed  # setup and teardown
     sizes: list[tuple[int, int, int | None]]  # the CPUs, GPUs and memory of each kind of node

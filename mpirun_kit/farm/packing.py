@@ -44,12 +44,20 @@ def _cached(function: Any, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
 
 
+def _cached_property(function: Any, name: str | None) -> Any:
+    member = functools.cached_property(function)
+    member.attrname = name
+    return member
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Also carries the script's cached functions, which would go by a name that no worker has."""
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is CACHED and not imported(value):
             return _cached, (value.__wrapped__, value.cache_parameters())
+        if type(value) is functools.cached_property:  # which holds a lock before Python 3.12
+            return _cached_property, (value.func, value.attrname)
         return super().reducer_override(value)
 
 

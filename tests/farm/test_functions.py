@@ -92,6 +92,15 @@ def test_buffersize_bounds_the_reading_of_an_endless_input():
     assert next(source) <= 116
 
 
+def test_a_cancelled_map_does_not_end_as_if_its_input_had():
+    with Farm() as farm:
+        results = farm.map(abs, range(100), buffersize=1)
+        assert next(results) == 0
+        results.cancel()
+        with pytest.raises(cf.CancelledError):
+            list(results)
+
+
 def test_a_slow_item_does_not_hold_its_batch():
     with Farm(slots=2, state="state") as farm:
         results = farm.map(lambda n: wait_for("go") if n == 5 else n, range(2000), timeout=100)

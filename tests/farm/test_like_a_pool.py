@@ -1,5 +1,7 @@
 """What runs under ProcessPoolExecutor runs on a farm, with the same answer."""
 
+import fractions
+import logging
 import os
 import time
 from concurrent.futures import BrokenExecutor, CancelledError
@@ -117,6 +119,28 @@ def test_tasks_may_use_processes_threads_and_pickle(kit):
     assert kit.script(script).stdout.split() == ["True"] * 5
 
 
+def test_what_an_initializer_does_to_the_scripts_globals_holds(kit):
+    script = """
+        import multiprocessing, sys
+        from mpirun_kit.farm import Farm
+        SCALE, OFFSETS, LARGE = 1, {}, bytes(1 << 20)
+        def start(scale):
+            global SCALE
+            SCALE, OFFSETS["first"] = scale, 1
+        def work(x):
+            return x * SCALE + OFFSETS["first"]
+        def with_pool(method):
+            with multiprocessing.get_context(method).Pool(1, start, (10,)) as pool:
+                return pool.map(work, [2])[0]
+        with Farm(slots=1) as farm:
+            print(*farm.map(with_pool, ["spawn", "forkserver", "fork"]))
+            print(farm.submit(lambda: LARGE and with_pool("fork")).result())
+        with Farm(slots=1, shared=10, setup=start) as farm:
+            print(farm.submit(work, 2).result(), farm.submit(lambda: sys.argv[1]).result())
+    """
+    assert kit.script(script, 21).stdout.split() == ["21"] * 6
+
+
 def test_the_size_is_told_as_dask_reads_it():
     with Farm(slots=2) as farm:
         assert farm.slots == farm._max_workers == 2
@@ -202,6 +226,15 @@ def test_records_reach_the_scripts_handlers_once(kit):
     assert done.stdout.splitlines()[:3] == ["post INFO f006", "library WARNING from the library", "post ERROR caught"]
     assert ("ZeroDivisionError" in done.stdout, done.stderr) == (True, "")
     assert lines_of("library.log") == ["from the library"]
+
+
+def test_a_number_in_a_record_stays_one(caplog):
+    def score():
+        logging.getLogger("score").warning("done", extra={"error": fractions.Fraction(1, 4)})
+
+    with Farm() as farm:
+        farm.submit(score)
+    assert logging.Formatter("%(error).2f").format(caplog.records[0]) == "0.25"
 
 
 def test_a_library_that_sets_a_variable_as_it_is_imported_is_no_cause_for_a_warning(kit):

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 from support.farms import FARM, agents, copies, wait_for, write_lines
-from support.machines import assert_nothing_left, lines_of, needs_root, processes_here, until
+from support.machines import assert_nothing_left, lines_of, needs_root, processes_here, signal_tree, until
 
 from mpirun_kit import InvalidValue, exe, mpi
 from mpirun_kit.farm import Farm, run_files, status
@@ -153,13 +153,6 @@ def test_the_values_of_variables_are_neither_stored_nor_shown(any_mpi):
     assert "hunter2" not in shown + Path("report.html").read_text() + Path("state/journal.jsonl").read_text()
 
 
-def stall(agent, number):
-    """The agent and its tasks, as when their node swaps."""
-    for process in (agent, *agent.children(recursive=True)):
-        if process.is_running():
-            process.send_signal(number)
-
-
 def test_a_dropped_node_that_wakes_spoils_nothing(any_mpi):
     write = "rm -f f{0}; echo $PPID >> runs{0}; for k in 1 2 3 4 5; do echo $k >> f{0}; sleep 0.2; done"
     Path("cmds").write_text("".join(write.format(n) + "\n" for n in range(9)) + "until [ -e go ]; do sleep 0.1; done\n")
@@ -168,10 +161,10 @@ def test_a_dropped_node_that_wakes_spoils_nothing(any_mpi):
         until(lambda: len(list(Path().glob("runs*"))) >= 3)
         rank = {"PMI_RANK": "2", "OMPI_COMM_WORLD_RANK": "2"}.items()
         [agent] = [p for p in copies() if rank & p.environ().items()]
-        stall(agent, signal.SIGSTOP)
+        signal_tree(agent, signal.SIGSTOP)
         wait_for(done=9, running=1)
         recorded = {path: path.read_text() for path in Path().glob("[fr]*")}
-        stall(agent, signal.SIGCONT)
+        signal_tree(agent, signal.SIGCONT)
         Path("go").touch()
         assert farm.wait(100) == 0
     assert {path: path.read_text() for path in Path().glob("[fr]*")} == recorded
@@ -190,3 +183,20 @@ def test_a_caller_that_is_suspended_for_long_loses_no_task(kit):
         farm.send_signal(signal.SIGCONT)
         assert farm.wait(60) == 0
     assert "interrupted" not in Path("state/journal.jsonl").read_text()
+
+
+def test_a_failed_batch_shows_no_value_either(any_mpi):
+    script = """
+        from mpirun_kit import exe, mpirun, mpiserial, run
+        failing = exe("false")["dt=3"].env(TOKEN="hunter2 it's", KEY="hunter2")
+        run(mpirun(mpiserial(failing) + mpiserial(exe("false").clearenv().env(KEY="hunter2"))))
+    """
+    said = any_mpi.script(script).stderr
+    assert "KEY=... TOKEN=... false dt=3" in said and "hunter2" not in said
+
+
+def test_stored_output_that_was_cut_short_is_not_passed_off_as_whole(kit):
+    Path("cmds").write_text("seq 100\n")
+    kit.cli(*FARM)
+    os.truncate("state/output.log", 10)
+    assert "has been cut short" in kit.cli("status", "state", "--output", 1, expect=2).stderr

@@ -3,6 +3,8 @@
 import csv
 import io
 import os
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -64,6 +66,26 @@ def test_each_task_has_its_own_peak_and_cpu_time(kit):
         True,
         True,
     )
+
+
+def test_a_subprocess_counts_though_its_worker_has_run_a_larger_one():
+    def fill(megabytes):
+        subprocess.run([sys.executable, "-c", f"b'x' * ({megabytes} << 20)"], check=True)
+
+    with Farm(state="state", slots=1) as farm:
+        farm.submit(fill, 250).result()
+        farm.submit(lambda: fill(200)).result()
+    assert min(kind["peak_memory"] for kind in status("state")["kinds"]) > 200 << 20
+
+
+def test_an_mpi_task_knows_its_nodes_memory(any_mpi):
+    script = """
+        from mpirun_kit import mpi
+        from mpirun_kit.farm import Farm
+        with Farm() as farm:
+            farm.add(mpi("true").memory("10M"))
+    """
+    assert "memory" not in any_mpi.script(script).stderr
 
 
 def test_a_large_value_is_stored_once_and_seen_to_change():

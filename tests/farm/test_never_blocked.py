@@ -40,6 +40,25 @@ def test_a_slow_reader_gets_all_the_output(kit):
         assert farm.communicate(timeout=100)[0] == "".join(f"{n + 1}\n" for n in range(3000000))
 
 
+def test_output_that_a_paused_reader_never_got_is_a_failure(kit):
+    Path("cmds").write_text("seq 100000\n")
+    with kit.start(kit.tool("mpirun-kit"), *FARM, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as farm:
+        wait_for(done=1, running=0)
+        farm.terminate()
+        assert farm.wait(60) == 1
+        assert "ended before all of its tasks' output had been read" in farm.stderr.read()
+
+
+@pytest.mark.slow
+def test_a_timeout_does_not_count_the_wait_for_a_reader(kit):
+    Path("cmds").write_text("head -c 60000000 /dev/zero\n")
+    with kit.start(kit.tool("mpirun-kit"), *FARM, "--timeout", 15, stdout=subprocess.PIPE) as farm:
+        wait_for(done=0, running=1)
+        time.sleep(17)
+        assert farm.communicate(timeout=100)[0].count("\0") == 60_000_000
+        assert farm.returncode == 0
+
+
 def test_a_callback_may_wait_for_other_work_and_for_actors():
     class Echo(Actor):
         def handle(self, message):

@@ -53,6 +53,42 @@ def test_private_constants_attributes_and_cached_functions_are_code(kit):
     assert Path("ran").read_text() == "." * 6
 
 
+WRAPPED = """
+    import functools, math
+    from mpirun_kit.farm import Farm, status
+    class Cached:
+        @functools.cache
+        def step(self):
+            return {0}
+    class Lazy:
+        @functools.cached_property
+        def step(self):
+            return {0}
+    class Partial:
+        step = functools.partialmethod(lambda self, step: step, {0})
+    class Scaled:
+        step = property(lambda self: self.value, lambda self, value: vars(self).update(value=value * {0}))
+    def scaled():
+        model = Scaled()
+        model.step = 1
+        return model.step
+    def helper():
+        return {0}
+    @functools.wraps(math.sqrt)
+    def wrapped():
+        return helper()
+    with Farm(state="state") as farm:
+        calls = lambda: Cached().step(), lambda: Lazy().step, lambda: Partial().step(), scaled, wrapped
+        print(*[farm.submit(call).result() for call in calls])
+    print(status("state")["reused"])
+"""
+
+
+def test_wrapped_methods_and_functions_are_code(kit):
+    printed = [kit.script(WRAPPED.format(value)).stdout for value in (1, 2, 2)]
+    assert printed == ["1 1 1 1 1\n0\n", "2 2 2 2 2\n0\n", "2 2 2 2 2\n5\n"]
+
+
 def test_a_later_change_of_the_environment_is_named(monkeypatch):
     with Farm() as farm:
         farm.submit(abs, 1)

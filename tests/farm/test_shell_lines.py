@@ -83,6 +83,26 @@ def test_a_line_that_ends_in_an_ampersand_is_waited_for_and_wait_is_a_barrier():
     assert run_files("cmds", state="state").reused == 2
 
 
+def test_a_word_in_a_files_name_changes_nothing_and_a_wait_may_name_processes():
+    summary = run("(sleep 0.3; touch made; exit 9) > nohup.out &\nwait $!\nls made > after\n")
+    assert ([failure.status for failure in summary.failures], lines_of("after")) == ([9], ["made"])
+
+
+def test_finished_lines_after_a_wait_are_named_when_an_earlier_one_runs_again(capfd):
+    assert run("cp source part\nwait\ntouch merged\n", state="state").failed == 1
+    assert "mpirun-kit forget" not in capfd.readouterr().err
+    Path("source").touch()
+    assert run_files("cmds", state="state").returncode == 0
+    assert "cmds:2 follows a line that ran again" in capfd.readouterr().err
+    run_files("cmds", state="state")
+    assert "ran again" not in capfd.readouterr().err
+
+
+def test_a_here_document_may_end_with_a_sign():
+    assert run("cat > deck <<!\n &namelist /\n!\n").done == 1
+    assert lines_of("deck") == [" &namelist /"]
+
+
 def test_a_command_of_several_lines_is_one_task():
     text = "echo a \\\n  b > joined\ncat > deck <<'END'\n touch $not_run\n\n# kept\nEND\necho c |\n  tr c d > piped\n"
     assert run(text + "echo $((1 << 2)) '<<x' > shifted\n").done == 4
@@ -112,6 +132,15 @@ def test_disbatch_directives_are_followed():
         ("#DISBATCH REPEAT 3 start 1", "REPEAT 3 start 1 is not followed"),
         ("sleep 0 & true", "background"),
         ("nohup true > /dev/null 2>&1 &", "background"),
+        ("true ./wait-for-data.sh & true", "background"),
+        ("echo x > >(cat)", "background"),
+        ("false & true &", "only the status of the last"),
+        ("wait; cat parts", "does not wait for other lines"),
+        ("echo {1}", "GNU parallel"),
+        ("cd /tmp || exit 1", "no effect on other lines"),
+        (". ./env.sh", "no effect on other lines"),
+        ('OUT="my folder"', "no effect on other lines"),
+        ("export DAY=$(date +%d) HOUR=`date +%H`", "no effect on other lines"),
         ("for hour in 0 6; do", "block"),
     ],
 )
@@ -132,7 +161,8 @@ def test_what_cannot_be_run_is_refused_before_anything_is(line, named):
 
 def test_lines_that_only_look_odd_pass_in_silence():
     lines = ["echo 'a & b' \"{#}\"", "find . -name none -exec echo {} +", "true 2>&1 && true", "true & true & wait"]
-    assert run("\n".join(lines)).done == 4
+    lines += ["cd /tmp && true", "A='x y' true", "A=$(true) true", "echo | awk '{print $1}'"]
+    assert run("\n".join(lines)).done == len(lines)
 
 
 def test_a_line_knows_its_number_and_its_slot():

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -47,9 +48,7 @@ def started(argv, **options):
         finally:
             if process.poll() is None:
                 with contextlib.suppress(psutil.Error):
-                    for child in psutil.Process(process.pid).children(recursive=True):
-                        child.kill()
-                process.kill()
+                    signal_tree(psutil.Process(process.pid), signal.SIGKILL)
 
 
 def execute(argv, expect=0, timeout=120, input=None, **options):
@@ -227,6 +226,13 @@ def processes_here(folder=None):
                 process.words = process.cmdline()
                 found += [] if process.status() == psutil.STATUS_ZOMBIE else [process]
     return found
+
+
+def signal_tree(root, number):
+    """Signal a process and its descendants, of which some may end meanwhile."""
+    for process in (root, *root.children(recursive=True)):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
 
 
 def assert_nothing_left(timeout=30):

@@ -18,7 +18,8 @@ MAX_LINE = 500_000  # characters; with the environment it must fit the kernel's 
 BARRIER = "wait"  # later lines start when all earlier ones have ended
 
 _SHEBANG = re.compile(r"#! ?(?:/usr/bin/env +(?:-S +)?)?(\S*\b(?:ba|da|k|z|)sh[\d.]*)(?!\S)((?:\s+-*\w+)*)")
-_BARRIER = re.compile(r"wait[ \t]*;?(?:[ \t]+#.*)?")
+_BARRIER = re.compile(r"""wait(?:[ \t]+"?\$[!\w{}\[\]@*]+"?)*[ \t]*;?(?:[ \t]+#.*)?""")
+_STARTS_WITH_WAIT = re.compile(r"wait(?![^\s;&|])")
 Line = tuple[int, str]
 
 
@@ -135,6 +136,8 @@ class Reader:
         command = text.rstrip(" \t")
         if "sets up" not in self._cautioned:
             self._caution(number, "sets up", dialects.only_sets_up(command))
+        if text[0] == "w" and _STARTS_WITH_WAIT.match(text):
+            self._caution(number, "wait", "this wait does not wait for other lines. Put it on a line of its own.")
         if not dialects.NEEDS_A_LOOK.search(command):
             return command
         while (found := shell_text.outline(text)).continued:
@@ -147,9 +150,12 @@ class Reader:
             self._caution(number, kind, message)
         if found.ends_in_background:
             self.file.background.add(number)
-        elif found.abandons_work:
+        if found.loses_a_status:
+            self._caution(number, "& &", "only the status of the last command counts. Give each a line of its own.")
+        if found.abandons_work:
             advice = "The line counts as done without it. End the line with '; wait'."
-            self._caution(number, "&", f"work is left in the background by &. {advice}")
+            by = ">(...)" if ">(" in found.bare else "&"
+            self._caution(number, by, f"work is left in the background by {by}. {advice}")
         if not text.rstrip(" \t").endswith("\\"):
             text = text.rstrip(" \t")
         return "\n".join([text, *(line for each in found.documents for line in self._document(number, each, lines))])

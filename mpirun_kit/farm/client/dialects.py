@@ -13,13 +13,17 @@ OTHER_RANKS = re.compile(r"\*[ \t]+\S")
 DISBATCH = re.compile(r"#DISBATCH[ \t]+(\w+)[ \t]?(.*)", re.IGNORECASE)
 _THEIR_VARIABLE = re.compile(
     r"\$\{?(LAUNCHER_(?:JID|TSK_ID|NPROCS|NJOBS|PPN|NHOSTS)|DISBATCH_\w+|PARALLEL_(?:SEQ|JOBSLOT)"
-    r"|SLURM_(?:PROC|LOCAL)ID|PMI_RANK|OMPI_COMM_WORLD_RANK|ALPS_APP_PE|PALS_RANKID|MP_CHILD)\b"
+    r"|SLURM_(?:PROC|LOCAL)ID|PMIX?_RANK|OMPI_COMM_WORLD_RANK|ALPS_APP_PE|PALS_RANKID|MP_CHILD)\b"
 )
-_PARALLEL = re.compile(r"(?<!\$)\{(?:[#%.]|/[/.]?|)\}|\s::::?\s")
+_PARALLEL = re.compile(r"(?<!\$)\{(?:[#%]|[1-9]?(?:\.|/[/.]?|))\}|\s::::?\s")
 _TAKES_BRACES = re.compile(r"\b(?:parallel|xargs|find|fd|sem)\b")
 _OPENS_BLOCK = re.compile(r"(?:(?:^|;)\s*(?:do|then|else)|(?:^|[\s)])\{|^case\s.*\sin)\s*$")
-_SETS_UP = re.compile(r"(?:(?:cd|export|set|module|ulimit)[ \t][^;&|<>`(]*|[A-Za-z_]\w*=[^\s;&|<>`(]*)$")
-NEEDS_A_LOOK = re.compile(r"[$\\&|<{]|:::|(?:do|then|else|in)$")  # any other line is simply a command
+_WORD = r"""(?:[^\s;&|<>`('"]|'[^']*'|"[^"]*"|`[^`]*`|(?<=\$)\([^()]*\))"""
+_SETS_UP = re.compile(
+    rf"(?:(?:cd|pushd|export|set|unset|module|ulimit|umask|source|\.)[ \t](?:[ \t]|{_WORD})*"
+    rf"|[A-Za-z_]\w*={_WORD}*[ \t]*)(?:\|\|[ \t]*exit[ \t\d$?]*)?$"
+)
+NEEDS_A_LOOK = re.compile(r"[$\\&|<{(]|:::|(?:do|then|else|in)$")  # any other line is simply a command
 
 
 def ranks_of(text: str) -> tuple[list[range], str]:

@@ -68,6 +68,10 @@ class Source:
     def exhausted(self) -> bool:
         return self._items is None or self.closed
 
+    @property
+    def cut_short(self) -> bool:
+        return self.closed and self._items is not None
+
     def feed(self, upto: float) -> None:
         """Read until ``upto`` items have been, or the input ends."""
         with self._lock:
@@ -187,6 +191,8 @@ class Results(Iterator[Any]):
         if self._buffersize and not source.exhausted:
             with contextlib.suppress(FarmError) if index < source.read else contextlib.nullcontext():
                 source.feed(index + self._buffersize)
+        if self._inbox.runs is not None and index >= source.read and source.cut_short:
+            raise concurrent.futures.CancelledError(f"{self._key}[{index}] was cancelled")
         if self._inbox.runs is None or index >= source.read:
             raise StopIteration
         self._run = self._run or self._wait_for(index)[::-1]

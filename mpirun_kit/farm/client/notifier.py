@@ -129,6 +129,8 @@ class Notifier:
             while not lane.ended.wait(0.1) and time.monotonic() < leave_by:
                 if impatient():
                     leave_by = min(leave_by, time.monotonic() + _LAST_CHANCE)
+        if not self._printer.ended.is_set() and not self.console.lost:
+            self.console.lost = "ended before all of its tasks' output had been read"
 
 
 def _resolve(notices: list[ForFutures]) -> None:

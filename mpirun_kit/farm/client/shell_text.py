@@ -6,13 +6,14 @@ import re
 from typing import NamedTuple
 
 _PIECE = re.compile(
-    r"""<<< | <<(?P<tabs>-?)[ \t]*(?:'(?P<single>[^']+)' | "(?P<double>[^"]+)" | \\?(?P<bare>[A-Za-z_][\w.-]*))
+    r"""<<< | <<(?P<tabs>-?)[ \t]*(?:'(?P<single>[^']+)' | "(?P<double>[^"]+)" | \\?(?P<bare>[A-Za-z_!+%@.][\w!+%@.-]*))
     | '[^']*' | "(?:[^"\\]|\\.)*" | \\. | \(\(.*?\)\) | (?P<comment>(?<!\S)\#[^\n]*)""",
     re.VERBOSE | re.DOTALL,
 )
 _BACKGROUND = re.compile(r"(?<![&<>|;])&(?![&>])")
-_WAITS = re.compile(r"\bwait\b")
-_DAEMON = re.compile(r"\b(?:nohup|setsid|disown)\b")
+_AS_COMMAND = r"(?:^|[;&|({\n]|\b(?:do|then|else|exec)\s)\s*(?:\w+=\S*\s+)*(?:/\S*/)?(?:%s)(?![^\s;&|)])"
+_WAITS = re.compile(_AS_COMMAND % "wait")
+_DAEMON = re.compile(_AS_COMMAND % "nohup|setsid|disown")
 _THEN_WAIT = "\nwait $!; status=$?; wait; exit $status"
 
 
@@ -39,7 +40,13 @@ class Outline(NamedTuple):
     @property
     def abandons_work(self) -> bool:
         """Whether it starts something that nobody will wait for."""
-        return bool(_BACKGROUND.search(self.bare)) and not self.ends_in_background and not _WAITS.search(self.bare)
+        starts_work = _BACKGROUND.search(self.bare) or ">(" in self.bare
+        return bool(starts_work) and not self.ends_in_background and not _WAITS.search(self.bare)
+
+    @property
+    def loses_a_status(self) -> bool:
+        """Whether it ends in the background after it has started other work there."""
+        return self.ends_in_background and len(_BACKGROUND.findall(self.bare)) > 1 and not _WAITS.search(self.bare)
 
 
 def outline(text: str) -> Outline:

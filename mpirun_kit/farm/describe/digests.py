@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copyreg
 import functools
 import marshal
@@ -21,10 +22,11 @@ _METHODS = (types.FunctionType, classmethod, staticmethod, property)
 _MACHINERY = re.compile(r"_.*_|_abc_impl")  # what Python itself keeps in a class
 _BUFFERS = frozenset({bytes, pickle.PickleBuffer})
 CACHED = type(functools.cache(abs))
+_WRAPPERS = (CACHED, functools.partialmethod, functools.cached_property)
 
 
 class Digest(NamedTuple):
-    """``value`` ignores the order of dicts, as release 0.1.0's did. ``order`` is empty if no dict has two keys."""
+    """``value`` is as release 0.1.0 made it. ``order`` covers what that leaves out, chiefly the order of dicts."""
 
     value: bytes
     order: bytes = b""
@@ -40,7 +42,7 @@ def digest(value: Any, salt: bytes = b"", by_content: bool = False) -> Digest:
         described = blake2b(describer.describe(value), digest_size=8, salt=salt).digest()
     except Exception:
         return Digest(os.urandom(8), UNKNOWN)
-    return Digest(described, joint_order(describer.orders))
+    return Digest(described, joint_order(describer.left_out()))
 
 
 def joint_order(orders: Iterable[bytes]) -> bytes:
@@ -68,7 +70,7 @@ def function_digest(function: Any) -> Digest:
     except Exception:  # an imported function may close over things that cannot be described
         code = digest(own.__code__).value
     whole = digest((code, function))
-    return Digest(whole.value, joint_order([whole.order, *describer.orders]))
+    return Digest(whole.value, joint_order([whole.order, *describer.left_out()]))
 
 
 def bound_values(function: Any) -> Any:
@@ -106,10 +108,11 @@ class Named:
 
 
 class _Describer:
-    """``orders`` gathers the order of the keys of each dict whose order a task could depend on."""
+    """What ``describe`` gives must never change, since stored digests were made from it."""
 
     def __init__(self, by_content: bool) -> None:
-        self.orders: list[bytes] = []
+        self._orders: list[bytes] = []  # of the keys of each dict whose order a task could depend on
+        self._passed_over: list[Any] = []
         self._by_content = by_content
         self._unordered: list[Any] = []  # the members of classes
         self._open: dict[int, int] = {}
@@ -131,6 +134,14 @@ class _Describer:
         self._done[id(value)] = value, result
         return result
 
+    def left_out(self) -> list[bytes]:
+        """Digests of the rest. Ask last, since the order in which a cycle is met shows in its description."""
+        more = []
+        for value in self._passed_over:  # grows as it is walked
+            with contextlib.suppress(Exception):
+                more.append(blake2b(self.describe(value, ordered=False), digest_size=8).digest())
+        return self._orders + more
+
     def _is_flat(self, items: Any) -> bool:
         kinds = set(map(type, items))
         return kinds <= ATOMS and not (self._by_content and bytes in kinds)
@@ -146,9 +157,10 @@ class _Describer:
         if kind in (dict, types.MappingProxyType):
             pairs = [[describe(key), describe(item)] for key, item in value.items()]
             if ordered and len(pairs) > 1 and not any(value is other for other in self._unordered):
-                self.orders.append(blake2b(marshal.dumps(pairs, 2), digest_size=8).digest())
+                self._orders.append(blake2b(marshal.dumps(pairs, 2), digest_size=8).digest())
             return sorted(pairs)
         if isinstance(value, (set, frozenset)):
+            self._passed_over += [vars(value)] if getattr(value, "__dict__", None) else []
             return sorted(map(describe, value))
         if kind is types.CodeType:  # not its line numbers, so that an edit above it changes nothing
             names = value.co_names, value.co_varnames, value.co_argcount, value.co_kwonlyargcount
@@ -158,6 +170,8 @@ class _Describer:
         if isinstance(value, (type, types.FunctionType)):
             return [value.__module__, value.__qualname__, b"" if imported(value) else self._definition(value)]
         if kind in (classmethod, staticmethod, property):
+            if kind is property and (value.fset or value.fdel):
+                self._passed_over.append((value.fset, value.fdel))
             return describe(value.fget if kind is property else value.__func__)
         if kind is CACHED and not imported(value):
             return describe(value.__wrapped__)
@@ -178,11 +192,22 @@ class _Describer:
             generated = ("__repr__", "__replace__", "__annotate_func__")
             own = {k: v for k, v in plain.items() if k not in generated}
             self._unordered.append(own)
+            self._passed_over += [(k, _wrapped(v)) for k, v in members.items() if isinstance(v, _WRAPPERS)]
             return self.describe((value.__bases__, own))
-        used = global_names(value.__code__) & value.__globals__.keys() if value.__module__ == "__main__" else ()
+        used = global_names(value.__code__) & value.__globals__.keys()
+        if value.__module__ != "__main__":
+            if used and value.__globals__.get("__name__") == "__main__":  # functools.wraps has given it another's name
+                self._passed_over.append({name: value.__globals__[name] for name in used})
+            used = frozenset()
         attributes = self.describe(vars(value), ordered=False) if vars(value) else b""
         return (
             self.body(value)
             + self.describe({name: value.__globals__[name] for name in used}, ordered=False)
             + attributes
         )
+
+
+def _wrapped(member: Any) -> Any:
+    if isinstance(member, functools.partialmethod):
+        return member.func, member.args, member.keywords
+    return member.func if isinstance(member, functools.cached_property) else member

@@ -58,6 +58,8 @@ class Job:
     tail = b""  # the end of its output
     cut: Fault | None = None  # why it is being stopped
     watcher: Watcher | None = None
+    _held = 0.0  # seconds that its timeout has yet to allow for
+    _held_until = 0.0
     _timer: Timer | None = None
     _at_once = False
 
@@ -100,10 +102,21 @@ class Job:
         """Start the clock and the watch, now that the task's own code is about to run."""
         options = self.options
         if options.timeout is not None:
-            fault = Fault("timeout", f"was stopped at its timeout of {span(options.timeout)}")
-            self._timer = self.node.loop.later(options.timeout, lambda: self.stop(fault))
+            self._timer = self.node.loop.later(options.timeout, self._time_is_up)
         if options.watch is not None:
             self._watch(options.watch)
+
+    def hold(self, since: float, until: float) -> None:
+        """One of its streams has waited for the farm's output to be read. Its timeout does not count that time."""
+        self._held += until - max(since, self._held_until)
+        self._held_until = until
+
+    def _time_is_up(self) -> None:
+        if self._held:
+            self._timer = self.node.loop.later(self._held, self._time_is_up)
+            self._held = 0.0
+        else:
+            self.stop(Fault("timeout", f"was stopped at its timeout of {span(self.options.timeout or 0)}"))
 
     def _watch(self, settings: dict[str, Any]) -> None:
         from mpirun_kit.process.usage import Meter

@@ -13,7 +13,8 @@ _SLACK = 8 << 10  # kB that a task may inherit of an earlier one's peak
 class Meter:
     def __init__(self) -> None:
         self._cpu = 0.0
-        self._floor = self._children_peak = 0  # kB
+        self._floor = 0  # kB
+        self._children_faults = 0
         self.read()
 
     def read(self) -> Usage:
@@ -25,7 +26,7 @@ class Meter:
             with contextlib.suppress(OSError), open("/proc/self/clear_refs", "w") as file:
                 file.write("5")  # the peak starts again from what is in use now
             self._floor = min(self._floor or peak, getrusage(RUSAGE_SELF).ru_maxrss)
-        if children.ru_maxrss > self._children_peak:  # the kernel keeps only the largest ever
-            self._children_peak = children.ru_maxrss
+        if children.ru_minflt > self._children_faults:  # it ran some, and the kernel keeps only the largest ever
+            self._children_faults = children.ru_minflt
             peak += children.ru_maxrss
         return peak * 1024, round(self._cpu - before, 3)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import time
 
 from mpirun_kit.farm.node.job import Job, Node
 
 TAIL = 2000  # bytes kept for a failure's message
 _LONGEST_LINE = 1 << 20
 _READ = 1 << 16
+_PAUSE = 0.02  # seconds
 
 
 def whole_lines(data: bytes) -> tuple[bytes, bytes]:
@@ -39,11 +42,12 @@ class Output:
             self._read()
             return
         self._node.loop.forget(self.source)  # the child then waits on its full pipe, which is no sign of a hang
-        self._node.loop.later(0.02, self._resume)
+        self._node.loop.later(_PAUSE, functools.partial(self._resume, time.monotonic()))
         if self.owner.watcher is not None:
             self.owner.watcher.progressed()
 
-    def _resume(self) -> None:
+    def _resume(self, paused_at: float) -> None:
+        self.owner.hold(paused_at, time.monotonic())
         if self.source >= 0:
             self._node.loop.watch(self.source, self._ready)
 

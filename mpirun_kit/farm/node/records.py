@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import numbers
 import os
 import sys
 from collections.abc import Callable
@@ -22,11 +23,20 @@ class _Forwarder(logging.Handler):
                 print(self.format(record), file=sys.stderr)
                 return
             self.format(record)  # which fills in its message and the text of its exception
-            fields = {name: value if type(value) in ATOMS else str(value) for name, value in vars(record).items()}
+            fields = {name: _plain(value) for name, value in vars(record).items()}
             fields.update(msg=record.message, args=None, exc_info=None)
             self._tell(("record", fields, _handled_here(record.name)))
         except Exception:
             self.handleError(record)
+
+
+def _plain(value: object) -> object:
+    """A number stays one, so that a format such as ``%(error).2f`` works for numpy's too."""
+    if type(value) in ATOMS:
+        return value
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    return float(value) if isinstance(value, numbers.Real) else str(value)
 
 
 def _handled_here(name: str) -> list[str]:

@@ -107,6 +107,7 @@ class Worker:
     def _set_up(self, settings: WorkerSettings, is_actor: bool) -> Any:
         """Return the teardown."""
         sys.path[:] = settings.path
+        sys.argv[:] = settings.argv
         self._context = context.Worker(settings.sizes, self._log, self.post)
         context.enter(self._context)
         if settings.log_levels:
@@ -116,7 +117,7 @@ class Worker:
         me = self._context.current
         me.name, me.shared = "setup", loads(settings.shared)
         setup, teardown = (None, None) if is_actor else loads(settings.hooks)
-        me.local = setup(me.shared) if setup else None
+        me.local = self._functions.set_up(setup, me.shared) if setup else None
         return teardown
 
     def _run(self, message: ToWorker) -> tuple[Result | None, Packed | None]:

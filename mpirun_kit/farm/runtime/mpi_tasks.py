@@ -102,7 +102,9 @@ class _Launch:
         allocation, hosts = self._tasks.resources.allocation, []
         for node, pool in sorted(self._pools.items()):
             host = allocation.hosts[node]
-            hosts.append(Host(host.name, len(pool.cpus), len(pool.gpus), 0, host.component, pool))
+            hosts.append(
+                Host(host.name, len(pool.cpus), len(pool.gpus), component=host.component, pool=pool, memory=host.memory)
+            )
         return PlanOptions(allocation=replace(allocation, hosts=tuple(hosts)))
 
     def _run(self) -> Fault | None:

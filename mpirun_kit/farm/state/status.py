@@ -153,7 +153,9 @@ def stored_output(history: History, which: str) -> Iterator[bytes]:
         if rows[0].output:
             with open(path, "rb") as file:
                 for at, size in rows[0].output:
-                    yield os.pread(file.fileno(), size, at)
+                    yield (piece := os.pread(file.fileno(), size, at))
+                    if len(piece) < size:
+                        raise StateError(f"{path} has been cut short, so the rest of this output is gone.")
     except OSError as error:
         raise StateError(f"Cannot read the stored output in {path}: {error.strerror}.") from None
 
