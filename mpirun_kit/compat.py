@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import os
-import runpy
 import sys
 from collections.abc import Iterator
 from types import ModuleType
@@ -52,7 +51,11 @@ def _run_script(words: list[str]) -> int:
         sys.path[0] = os.path.dirname(os.path.realpath(words[0]))  # as python SCRIPT has it
     sys.argv = words
     stand_in_for_produtil()
-    runpy.run_path(words[0], run_name="__main__")
+    script = sys.modules["__main__"] = ModuleType("__main__")  # runpy's would be gone before the handlers of atexit
+    script.__file__ = os.path.abspath(words[0])
+    with open(words[0], "rb") as file:
+        code = compile(file.read(), script.__file__, "exec", dont_inherit=True)
+    exec(code, vars(script))
     return 0
 
 

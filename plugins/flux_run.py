@@ -37,6 +37,7 @@ class FluxRun(Launcher):
     forwards_limits = True
     names_gpus = True
     mismatch_cure = f"{_NO_PMIX}. Install that, or use --launcher openmpi."
+    host_options = ("--requires", "--taskmap")
     failure_marks = ("job.exception",)
 
     def read_failure(self, text: str) -> Iterator[Sign]:

@@ -51,6 +51,7 @@ class OpenMpi(Launcher):
     )
     passes_on = (signal.SIGUSR1, signal.SIGUSR2)
     placing_options = ("--bind-to", "--map-by", "--rank-by", "--cpu-set", "--cpu-list", "--rankfile")
+    host_options = ("--map-by", "--rank-by", "--rankfile")
     failure_marks = (" process rank ", "Process name: [", "Remote daemon: ", "time limit for job execution")
 
     def read_failure(self, text: str) -> Iterator[Sign]:
@@ -83,7 +84,8 @@ class OpenMpi(Launcher):
             _route(line)
         if not line.given("--path", "--preload-binary", "-s") and not _outlives_failures(line):
             # It may blame a rank whose connection to the failed one broke, or none. Version 5 may then never exit.
-            line.call_witness(patience=5)
+            # Across nodes, version 5 often waits for ever if a rank ends while it is still starting the others.
+            line.call_witness(patience=5, least=0.5 if len(layout.hosts) > 1 else 0)
         # Mapping and binding options hold for the whole launch, whichever group they are written in.
         cpus = layout.common("cpus")
         block = layout.groups[0].block if len(layout.groups) == 1 else None

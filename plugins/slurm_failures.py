@@ -13,15 +13,15 @@ _TASKS = re.compile(r"srun: error: (?P<host>\S+): task(?P<several>s)? (?P<first>
 _NODE = re.compile(r"srun: error: Node failure on (?P<host>[\w.-]+)(?:\s|$)|DUE TO NODE FAILURE")
 _MEMORY = re.compile(r"(?:slurmstepd-(?P<host>[^\s:]+))?: .*Detected \d+ oom[-_]kill")
 _EXIT = re.compile(r"Exited with exit code (\d+)")
-_ABORTED = "Job step aborted"
-_ENDING = (_ABORTED, "CANCELLED AT", "Terminating StepId", "forcing job termination")
+ABORTED = "Job step aborted"
+_ENDING = (ABORTED, "CANCELLED AT", "Terminating StepId", "forcing job termination")
 _PUT_DOWN = (signal.SIGTERM, signal.SIGKILL)
 _KILLED = "Killed"
 _LOST_A_PEER = "Exited with exit code 14"  # Open MPI 5 aborts the step so when a connection to another rank breaks
 
 
 def signs_in(text: str) -> Iterator[Sign]:
-    aborted = _ABORTED in text
+    aborted = ABORTED in text
     ending = False  # from here on, Slurm is ending the tasks itself
     for line in text.splitlines():
         if "DUE TO TIME LIMIT" in line:

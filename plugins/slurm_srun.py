@@ -63,7 +63,20 @@ class Srun(Launcher):
     mismatch_cure = "Give the right --mpi= (pmix for Open MPI, pmi2 for MPICH and Intel) in SLURM_MPI_TYPE or the site."
     passes_on = (signal.SIGUSR1, signal.SIGUSR2)
     placing_options = ("--cpu-bind", "--mem-bind", "--gpu-bind", "--ntasks-per-gpu", "--distribution", "--exclusive")
+    host_options = (
+        "--exclude",
+        "-x",
+        "--relative",
+        "-r",
+        "--nodelist",
+        "-w",
+        "--constraint",
+        "-C",
+        "--distribution",
+        "-m",
+    )
     failure_marks = slurm_failures.MARKS
+    abort_marks = (slurm_failures.ABORTED,)
 
     def read_failure(self, text: str) -> Iterator[Sign]:
         return slurm_failures.signs_in(text)

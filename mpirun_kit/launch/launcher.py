@@ -93,9 +93,11 @@ class Launcher:
     forwards_limits = False  # whether ranks on other nodes inherit its stack limit
     failure_marks: tuple[str, ...] = ()  # one of these texts is in each line that ``read_failure`` needs
     lost_daemon_marks: tuple[str, ...] = ()  # texts by which it says that it has lost a daemon, but not where
+    abort_marks: tuple[str, ...] = ()  # texts by which it says that it was aborted, though it may exit with 0
     silent_failure = ""  # a sentence on what to suspect when it fails and nothing says why
     passes_on: tuple[int, ...] = ()  # the signals that it sends to its ranks when it gets them
     placing_options: tuple[str, ...] = ()  # by which a user takes the choice of nodes, cores or GPUs from the kit
+    host_options: tuple[str, ...] = ()  # after which a rank's host cannot be told from the layout
 
     def detect(self, facts: Facts) -> Detection:
         raise NotImplementedError

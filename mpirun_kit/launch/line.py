@@ -82,13 +82,13 @@ class Line(Draft):
         self.env.update(route.environ)
         return route
 
-    def call_witness(self, *, patience: float | None = None, linger: int = 0) -> None:
+    def call_witness(self, *, patience: float | None = None, linger: int = 0, least: float = 0) -> None:
         """Have a shell in front of each rank report its failure, for a launcher whose own report will not do.
 
         If the launcher is still running ``patience`` seconds later, the kit ends it. The shell waits ``linger`` seconds
-        before it exits.
+        before it exits. After a success it exits no sooner than ``least`` seconds from its start.
         """
-        self.witness = Witness(bool(self.request.launcher.rank_variable), patience, linger)
+        self.witness = Witness(bool(self.request.launcher.rank_variable), patience, linger, least)
 
     def separator(self, repeat_site_options: bool = False) -> None:
         """Start the next program's part of the line."""
@@ -138,6 +138,7 @@ class Line(Draft):
                 )
         if self.request.distribution or self.given(*self.request.launcher.placing_options):
             self.movable = False
+        self.redirected = self.given(*self.request.launcher.host_options)
         fresh: list[Part] = []
         from_user = flags.split_options(self._from_user)
         overruled = {flags.option_name(option[0]) for option in from_user if "=" in option[0]}

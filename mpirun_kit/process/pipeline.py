@@ -68,6 +68,7 @@ class Pipeline:
         self._ends: _Ends | None = None
         self._taps: Taps | None = None
         self._stages: list[subprocess.Popen[bytes] | int] = []
+        self._spawned = False  # set first, since a signal may unwind a start that has already made its process
         self._captured: int | None = None
 
     def open(self, capture: bool) -> _Ends:
@@ -123,6 +124,7 @@ class Pipeline:
             try:
                 with stack_limit(command.stack):
                     env = self._environment(command)
+                    self._spawned = True
                     return subprocess.Popen(
                         command.argv, stdin=stdin, stdout=stdout, stderr=stderr, cwd=command.cwd, env=env
                     )
@@ -202,12 +204,12 @@ class Pipeline:
 
     def stop(self) -> None:
         """End every process that the command started."""
-        if self._stages:
+        if self._spawned:
             tree.stop(self.token, self.pids)
 
     def kill(self) -> list[int]:
         """End them at once, with SIGKILL alone. Return who got it."""
-        return tree.kill(self.token, self.pids) if self._stages else []
+        return tree.kill(self.token, self.pids) if self._spawned else []
 
     def abandon(self) -> None:
         """Stop, and release what ``collect`` would have."""

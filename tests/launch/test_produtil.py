@@ -84,3 +84,8 @@ def test_a_script_runs_with_no_edit(any_mpi):
     assert done.stdout == "__main__ ['-h'] True True\n"
     assert "mpi_impl: Launch line: " in done.stderr
     assert "no script absent.py" in any_mpi.run(*command, "absent.py", expect=2).stderr
+
+
+def test_a_script_under_the_stand_in_has_an_absolute_name_and_stays_main(kit):
+    Path("job.py").write_text("import atexit, sys\natexit.register(lambda: print(sys.modules['__main__'].__file__))\n")
+    assert kit.run(kit.python, "-m", "mpirun_kit.compat", "job.py").stdout == f"{Path('job.py').absolute()}\n"

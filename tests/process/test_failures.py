@@ -97,6 +97,36 @@ def test_an_accepted_status_ends_no_other_rank(hydra):
     assert Path("finished").exists()
 
 
+def test_an_accepted_status_hides_no_other_failure(hydra):
+    ranks = mpi("sh")["-c", "exit 3"] + mpi("sh")["-c", "sleep 0.5; exit 1"]
+    with pytest.raises(ExitStatusException, match=r"^sh \(rank 1, .* exited with status 1"):
+        checkrun(ranks, ret=[0, 3], timeout=100)
+
+
+def test_an_accepted_status_does_not_hide_that_srun_ended_the_rest(any_mpi, lab):
+    script = "from mpirun_kit import *; checkrun(mpi('sh')['-c', 'exit 3'] + mpi('sleep')[200], ret=[0, 3])"
+    said = any_mpi.script(script, via=lab.salloc(), expect=1).stderr
+    assert "exited with status 3. That status is accepted, but not the launcher's own" in said
+
+
+def test_a_rank_gets_the_shell_options_that_were_exported(hydra, monkeypatch):
+    monkeypatch.setenv("SHELLOPTS", "errexit:nounset")
+    monkeypatch.setenv("BASH_FUNC_module%%", "() { :; }")
+    with pytest.raises(ExitStatusException, match=r"^bash \(rank 0, .* exited with status 1"):
+        checkrun(mpi("bash")["-c", "module; false; true"], timeout=100)
+
+
+def test_an_exit_that_a_witness_cannot_tell_from_a_signal_is_not_called_one(hydra):
+    with pytest.raises(ExitStatusException, match="was killed by SIGINT, or exited with status 130"):
+        checkrun(mpi("sh")["-c", "exit 130"], timeout=100)
+
+
+@pytest.mark.slow
+def test_open_mpi_5_sees_the_end_of_ranks_that_are_over_at_once(lab):
+    script = "from mpirun_kit import *\nfor _ in range(8): checkrun(mpi('true') * 24, timeout=100)"
+    install("openmpi5").script(script, via=lab.salloc(), env={"MPIRUN_KIT_LAUNCHER": "openmpi"}, timeout=200)
+
+
 def test_an_embedded_launch_has_its_culprit_and_prints_nothing(hydra, capfd):
     embedding = Embedding(dict(os.environ), on_output=lambda *_: None)
     supervisor = Supervisor(one_fails(), None, 100, None, PlanOptions(), embedding)
@@ -216,6 +246,25 @@ def test_recorded_messages(request, launcher, text, expected):
     finding = inquiry.conclude()
     said = finding and sentence(inquiry.identify(finding.sign), finding)
     assert said.startswith(expected) if expected else said is None
+
+
+ABORT = "Abort(9) on node 1 (rank 1 in comm 0): application called MPI_Abort(MPI_COMM_WORLD, 9) - process 1\n"
+STEP_ABORTED = "srun: Job step aborted: Waiting up to 32 seconds for job step to finish.\n"
+
+
+@pytest.mark.parametrize(("text", "failed"), [(ABORT + STEP_ABORTED, True), (ABORT, False), (STEP_ABORTED, False)])
+def test_srun_may_exit_with_0_after_an_abort(slurm_job, text, failed):
+    inquiry = Inquiry(plan(mpi("atm") * 2), "token", {}, lambda _: None)
+    inquiry.hear(text.encode())
+    assert bool(inquiry.true_status(0)) == failed
+
+
+@pytest.mark.parametrize(("added", "host"), [("--unbuffered", "n1"), ("--exclude=n1", None)])
+def test_a_host_is_not_guessed_where_an_option_may_have_moved_the_ranks(slurm_job, added, host):
+    Path("site.yaml").write_text(f"launchers:\n  slurm_srun:\n    add: [{added}]\n")
+    inquiry = Inquiry(plan(mpi("atm") * 2, site="site.yaml"), "token", {}, lambda _: None)
+    inquiry.hear(ABORT.encode())
+    assert inquiry.identify(inquiry.conclude().sign) == ("atm", 1, host, "MPI_Abort")
 
 
 def test_what_is_not_known_is_said_to_be_unknown(pals):

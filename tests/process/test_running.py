@@ -2,6 +2,7 @@ import logging
 import os
 import pickle
 import signal
+import subprocess
 import threading
 from pathlib import Path
 
@@ -130,3 +131,17 @@ def test_the_callers_end_is_the_commands_end(kit, prelude, call, number, status)
         caller.send_signal(number)
         assert caller.wait(60) == status
     assert_nothing_left()
+
+
+def test_an_interrupt_in_the_middle_of_a_start_leaves_nothing(monkeypatch):
+    real = subprocess.Popen
+
+    def interrupted(*arguments, **options):
+        unclaimed.append(real(*arguments, **options))
+        raise KeyboardInterrupt
+
+    unclaimed = []
+    monkeypatch.setattr(subprocess, "Popen", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        run(exe("sleep")[300])
+    assert unclaimed[0].wait(30) == -signal.SIGTERM

@@ -100,10 +100,16 @@ def test_healthy_jobs_are_left_alone(command, settings, verdict):
         assert job.wait() == 0
 
 
-def test_the_probe_is_skipped_while_busy_but_not_for_ever():
+def test_the_probe_is_skipped_while_busy_but_not_for_ever(own_plugins):
+    class BusyDevice:  # a CPU may go to others for a whole round
+        @hookimpl
+        def mpirun_kit_samplers(self):
+            return [SimpleNamespace(name="TPU", sample=lambda pids: 0.9)]
+
+    register(BusyDevice())
     rounds = []
-    watch = Watch(0.5, probe=lambda: rounds.append(watch.snapshot().good), max_skips=2, threshold=0.001)
-    with runbg(sh[SPIN], watch=watch):
+    watch = Watch(0.5, probe=lambda: rounds.append(watch.snapshot().good), max_skips=2)
+    with runbg(sleeper, watch=watch):
         until(lambda: len(rounds) >= 2)
     assert rounds[:2] == [2, 5]
 
@@ -136,8 +142,9 @@ def test_other_devices_come_by_the_hook_and_unknown_never_kills(own_plugins):
 
 
 def test_a_real_deadlock_is_stalled(mpi_install):
-    words = ("--watch", 1, "--stall", 4, "--on-hang", "kill", "-n", 2, mpi_install.python, "-c")
-    said = mpi_install.cli("run", *words, "from mpi4py import MPI; MPI.COMM_WORLD.recv()", expect=124).stderr
+    words = ("--watch", 3, "--stall", 7, "--on-hang", "kill", "-n", 2, mpi_install.python, "-c")
+    spins = {"OMPI_MCA_mpi_yield_when_idle": 0}  # or on a busy machine its ranks would get next to no CPU
+    said = mpi_install.cli("run", *words, "from mpi4py import MPI; MPI.COMM_WORLD.recv()", env=spins, expect=124).stderr
     assert "was stalled" in said
     assert "MPI.COMM_WORLD.recv()" in said.partition("Its processes were")[2]
     assert_nothing_left()

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 from support import failures, together
-from support.machines import MPIS, install, lines_of, processes_here, until
+from support.machines import MPIS, install, lines_of, signal_tree, until
 from support.schedulers import flux_instance
 
 HELPS_ITSELF = "openmpi5"  # its other ranks abort a Slurm step at once, and it leaves its reports to its own mpiexec
@@ -117,9 +117,10 @@ def test_a_lost_node_under_flux():
     with open("log", "w") as log, mpich.start(mpich.python, "script.py", via=flux_instance(), stdout=log) as instance:
         until(lambda: len(lines_of("first.hosts")) == 24)
         ours = psutil.Process(instance.pid).children(recursive=True)
-        brokers = [each for each in processes_here() if each in ours and each.name() == "flux-broker-1"]
-        for process in (*brokers, *brokers[0].children(recursive=True)):
-            process.send_signal(signal.SIGKILL)
+        [broker] = [
+            each for each in psutil.process_iter(["name"]) if each.info["name"] == "flux-broker-1" and each in ours
+        ]
+        signal_tree(broker, signal.SIGKILL)
         instance.wait(200)
     assert_n2_was_lost(Path("log").read_text())
 

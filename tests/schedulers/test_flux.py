@@ -1,6 +1,5 @@
 """Real Flux, with three nodes on this machine, and inside a Slurm job."""
 
-import contextlib
 import json
 import os
 import signal
@@ -12,7 +11,7 @@ import pytest
 from support import launches, machines
 from support.cards import HARD_TEXT, LAUNCHES, assert_card_fits, site_for
 from support.farms import FARM, MPI_TASKS, SHORT_JOB, assert_each_ran, copies, notes, wait_for, write_lines
-from support.machines import assert_nothing_left, lines_of, until
+from support.machines import assert_nothing_left, lines_of, signal_tree, until
 from support.schedulers import built, flux_instance
 
 from mpirun_kit import mpi, plan
@@ -110,9 +109,7 @@ def test_a_farm_with_mpi_tasks(mpich, flux):
 
 def crash_n3(install, flux):
     broker = psutil.Process(int(install.run("flux", "exec", "-r2", "flux", "getattr", "broker.pid", via=flux).stdout))
-    for process in (broker, *broker.children(recursive=True)):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
+    signal_tree(broker, signal.SIGKILL)
 
 
 def test_a_farm_survives_a_lost_node(mpich, flux):

@@ -65,6 +65,7 @@ def flux_instance(*inside, gpus=False):
     needs_root("a Flux instance with host names")
     rename = 'unshare,-u,sh,-c,hostname n$((PMI_RANK+1)); exec "$@",sh'
     start = ("flux", "start", "-s3", "-Stbon.interface-hint=lo", "--test-exit-mode=leader", "--test-exit-timeout=1h")
+    start += ("--conf=exec.kill-timeout=60s",)  # on a busy machine, the usual 5 s are too few to end a cancelled job
     if gpus:
         nodes = '[{"hosts":"n[1-3]","cores":"0-7","gpus":"0-3"}]'
         start += ("--conf=resource.noverify=true", f"--conf=resource.config={nodes}")

@@ -27,11 +27,13 @@ class Witness(NamedTuple):
     wanted: bool = False
     patience: float | None = None  # seconds after a failure at which the kit ends the other ranks, if it is to
     linger: int = 0  # seconds that it waits after a failure, for a launcher that would lose the last output
+    least: float = 0  # seconds that it lasts after a success, for a launcher that would miss a quicker end
 
 
 class Draft:
     def __init__(self) -> None:
         self.parts: list[Part] = []
+        self.redirected = False  # a user's option may put ranks on other hosts than the layout does
         self.env: dict[str, tuple[str | None, str]] = {}
         self.files: dict[str, str] = {}
         self.notes: list[str] = []

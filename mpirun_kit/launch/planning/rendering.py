@@ -135,7 +135,7 @@ def plan_launch(stage: Stage, machine: Machine, choice: Choice, options: PlanOpt
         movable=line.movable,
         waits_for_room=line.waits_for_room,
         isolate=isolate,
-        in_order=(stage.job.scheduler_distribution or "block").startswith("block"),
+        in_order=(stage.job.scheduler_distribution or "block").startswith("block") and not line.redirected,
         site=site,
     )
     return Plan(

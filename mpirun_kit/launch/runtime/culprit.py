@@ -34,6 +34,7 @@ class Finding(NamedTuple):
     library: str = ""  # that could not be loaded
     abort_code: int | None = None
     call: str = ""  # the function in which MPI found an error
+    may_have_exited: bool = False  # with the status that a shell gives for its signal
 
 
 def first_failure(text: str, read: Reader) -> Finding | None:

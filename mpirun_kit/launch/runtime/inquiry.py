@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from mpirun_kit.errors import Failure, MpirunKitError
@@ -93,8 +93,10 @@ class Inquiry:
         """The launcher's status, unless that would pass for success though a rank has failed or a node is lost.
 
         A launcher that needs witnesses may exit with 0 then. It may also die of SIGPIPE in writing to a daemon that has
-        gone, and a pipeline would take that for a reader that had had enough.
+        gone, and a pipeline would take that for a reader that had had enough. srun may exit with 0 after MPI_Abort.
         """
+        if not launchers_status and self._was_aborted():
+            return 1
         if not self.witnessed or launchers_status not in (0, *BROKEN_PIPE):
             return launchers_status
         signs = self.launcher.read_failure(self._transcript.text)
@@ -103,6 +105,15 @@ class Inquiry:
         reported = [report.status for report in self._reports.values() if report.status]
         failures = [status for status in reported if status not in BROKEN_PIPE]
         return next(iter(failures or reported), launchers_status)
+
+    def _was_aborted(self) -> bool:
+        """Both must say so, since a rank may print anything, and a launch that is cancelled may end in good order."""
+        text = self._transcript.text
+        if not any(mark in text for mark in self.launcher.abort_marks):
+            return False
+        return (
+            (finding := self.conclude()) is not None and finding.sign.cause == "MPI_Abort" and finding.abort_code != 0
+        )
 
     def call_the_roll(self, target: Target, launch: Callable[[Visit, float], None]) -> None:
         """If the launcher has lost a daemon and does not say where, see which node no longer answers."""
@@ -120,18 +131,22 @@ class Inquiry:
             silent = visits.silent_among(hosts, trouble)
             self._silent_hosts = [host.name for host in silent] if len(silent) < len(hosts) else []
 
-    def conclude(self) -> Finding | None:
-        """Who failed first, and why. None if nothing is known."""
+    def conclude(self, excused: Container[int | None] = ()) -> Finding | None:
+        """Who failed first, and why, of those whose status is not ``excused``. None if nothing is known."""
         from mpirun_kit.launch.runtime.culprit import Finding, first_failure
 
         if self._silent_hosts:
             return Finding(Sign("lost node", host=self._silent_hosts[0]))
-        finding = first_failure(self._transcript.text, self._signs)
+        finding = first_failure(
+            self._transcript.text, lambda text: [sign for sign in self._signs(text) if sign.status not in excused]
+        )
         unexplained = finding is None or (finding.sign.cause == "signal" and finding.sign.status in PUT_DOWN)
         if unexplained and (sign := self._from_scheduler()):
             return Finding(sign)
         if finding and self._killed_here_for_memory(finding.sign):
             return Finding(finding.sign._replace(cause="out of memory"))
+        if finding and finding.sign.cause == "signal" and finding.sign in self._reports.values():
+            return finding._replace(may_have_exited=witness.cannot_tell(-(finding.sign.status or 0), self._environ))
         return finding
 
     def identify(self, sign: Sign) -> Failure:

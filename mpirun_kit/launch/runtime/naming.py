@@ -63,6 +63,8 @@ def _what_happened(finding: Finding) -> str:
         return "failed."
     if status == 0:
         return "exited without calling MPI_Finalize."
+    if finding.may_have_exited:
+        return f"{ending(status)}, or {ending(128 - status)}. Which is unknown."
     if status == -signal.SIGKILL:
         return "was killed by SIGKILL. Who sent it is unknown; a shortage of memory is a common reason."
     return f"{ending(status)}." + (" Whether it called MPI_Abort is unknown." if cause is None else "")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from mpirun_kit.errors import Failure
@@ -32,8 +32,8 @@ def plain_status(statuses: Sequence[int]) -> int:
     return statuses[deciding_stage(statuses)] if statuses else 0
 
 
-def judge(runs: Sequence[StageRun], statuses: Sequence[int]) -> Outcome:
-    """A launch's status is that of the rank that failed first."""
+def judge(runs: Sequence[StageRun], statuses: Sequence[int], accepted: Container[int]) -> Outcome:
+    """A launch's status is that of the rank that failed first. One that is ``accepted`` hides no other failure."""
     statuses = [
         run.inquiry.true_status(status) if run.inquiry else status for run, status in zip(runs, statuses, strict=True)
     ]
@@ -42,14 +42,14 @@ def judge(runs: Sequence[StageRun], statuses: Sequence[int]) -> Outcome:
     if not status:
         return Outcome(0)
     if run.inquiry is not None:
-        return _of_ranks(run.inquiry, status)
+        return _of_ranks(run.inquiry, status, accepted)
     if run.stage.job is not None:
         return Outcome(status)
     cause = Sign.of_rank(None, None, status).cause
     return Outcome(status, Failure(run.stage.argv[0], None, os.uname().nodename, cause))
 
 
-def _of_ranks(inquiry: Inquiry, launchers_status: int) -> Outcome:
+def _of_ranks(inquiry: Inquiry, launchers_status: int, accepted: Container[int]) -> Outcome:
     from mpirun_kit.launch.runtime.naming import sentence
 
     finding = inquiry.conclude()
@@ -58,7 +58,12 @@ def _of_ranks(inquiry: Inquiry, launchers_status: int) -> Outcome:
     if finding is None:
         unknown = f"The launch failed. Which rank failed first, and why, is unknown. {inquiry.launcher.silent_failure}"
         return Outcome(launchers_status, sentence=unknown.rstrip())
+    if finding.sign.status in accepted:
+        finding = inquiry.conclude(excused=accepted) or finding
     failure = inquiry.identify(finding.sign)
+    if finding.sign.status in accepted and launchers_status not in accepted:
+        others = "That status is accepted, but not the launcher's own. It may have ended the other ranks."
+        return Outcome(launchers_status, failure, f"{sentence(failure, finding)} {others}")
     return Outcome(finding.sign.status or launchers_status, failure, sentence(failure, finding))
 
 

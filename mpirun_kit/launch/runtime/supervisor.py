@@ -255,7 +255,7 @@ class Supervisor:
         for run in self._runs if any(statuses) and self._embedding is None else ():
             if run.inquiry is not None:
                 run.inquiry.call_the_roll(run.stage.target, self._visit)
-        judged = outcome.judge(self._runs, statuses)
+        judged = outcome.judge(self._runs, statuses, (self._accepted or frozenset()) - {0})
         if not judged.status or not any(planned.launcher for planned in self.plans):
             return judged
         self._pipeline.stop()  # a launcher that was killed may have left ranks

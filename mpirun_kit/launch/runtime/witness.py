@@ -10,13 +10,14 @@ import re
 import signal
 from collections.abc import Mapping
 
+from mpirun_kit.expr.shell import with_env
 from mpirun_kit.launch.plan import Plan
 from mpirun_kit.launch.signs import Sign
 
 # A launcher signals a rank's whole process group, so the shell only has to outlive the signals.
 _SCRIPT = (
     "trap : USR1 USR2; trap MPIRUN_KIT_TOLD=1 HUP INT QUIT ALRM TERM; "
-    '(exec "$@") && exit; s=$?; '
+    '{timer}(exec "$@") && {{ {wait}exit 0; }}; s=$?; '
     '[ "$MPIRUN_KIT_TOLD" ] || echo "mpirun_kit: rank ${rank} ended with status $s ({mark})" >&2; '
     "{linger}exit $s"
 )
@@ -31,18 +32,28 @@ def mark(token: str) -> str:
 
 def with_witnesses(planned: Plan, rank_variable: str, token: str, environ: Mapping[str, str]) -> list[str] | None:
     """The plan's words with a witness in front of each program, or None if no shell here will do."""
+    variables = {**environ, **planned.env}
+    # bash would obey these itself, or pass its own on in their place.
+    options = [(name, variables[name]) for name in ("SHELLOPTS", "BASHOPTS") if name in variables]
     # dash drops variables whose names are not identifiers, such as those of exported functions.
-    plain = all(name.isidentifier() and name.isascii() for name in (*environ, *planned.env))
+    plain = not options and all(name.isidentifier() and name.isascii() for name in variables)
     if not plain and not os.access("/bin/bash", os.X_OK):
         return None
     shell = ("/bin/sh",) if plain else ("/bin/bash", "-p")
-    linger = f"trap '' TERM; sleep {planned.details.witness.linger}; " if planned.details.witness.linger else ""
-    script = _SCRIPT.format(rank=rank_variable, mark=mark(token), linger=linger)
+    wanted = planned.details.witness
+    script = _SCRIPT.format(
+        rank=rank_variable,
+        mark=mark(token),
+        timer=f"sleep {wanted.least} >&- 2>&- & " if wanted.least else "",
+        wait="wait; " if wanted.least else "",
+        linger=f"trap '' TERM; sleep {wanted.linger}; " if wanted.linger else "",
+    )
     argv: list[str] = []
     for part in planned.details.parts:
         if part.kind == "program":
-            argv += (*shell, "-c", script, "mpirun_kit")
-        argv += part.words
+            argv += (*shell, "-c", script, "mpirun_kit", *with_env(part.words, options))
+        else:
+            argv += part.words
     return argv
 
 
@@ -59,7 +70,10 @@ def _by_signal(number: int, output: bytes, environ: Mapping[str, str]) -> bool:
     """A shell gives exit(139) and SIGSEGV the same status, but it announces the signal."""
     if not 0 < number <= _LAST_SIGNAL:
         return False
+    return cannot_tell(number, environ) or (signal.strsignal(number) or "").encode() in output
+
+
+def cannot_tell(number: int, environ: Mapping[str, str]) -> bool:
+    """Whether a witness may report this signal for an exit with 128 more."""
     language = environ.get("LC_ALL") or environ.get("LC_MESSAGES") or environ.get("LANG") or "C"
-    if number in _UNANNOUNCED or not language.startswith(("C", "POSIX", "en")):
-        return True
-    return (signal.strsignal(number) or "").encode() in output
+    return number in _UNANNOUNCED or not language.startswith(("C", "POSIX", "en"))
