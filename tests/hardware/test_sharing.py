@@ -1,11 +1,13 @@
 """A farm beside a forecast, and memory that runs out, on the emulated machine."""
 
 import json
+import textwrap
 
 import pytest
 from support import failures
 from support.hardware import essential, on, script
 from support.machines import install
+from support.schedulers import built
 
 BESIDE = """
     import pathlib, time
@@ -63,7 +65,8 @@ def test_reserved_memory_is_never_overbooked_and_a_glutton_is_named(machine):
 
 @on("adjacent")
 @pytest.mark.parametrize(
-    ("library", "launcher"), [essential("mpich", "slurm_srun"), ("mpich", "hydra"), ("openmpi4", "openmpi")]
+    ("library", "launcher"),
+    [essential("mpich", "slurm_srun"), ("mpich", "hydra"), ("openmpi4", "openmpi"), ("mpich", "flux")],
 )
 def test_a_rank_that_the_kernel_kills_for_memory_is_named(machine, library, launcher):
     python, folder = install(library), machine.work / launcher
@@ -77,6 +80,11 @@ def test_a_rank_that_the_kernel_kills_for_memory_is_named(machine, library, laun
         except ExitStatusException as error:
             print("FAILURE", json.dumps([error.status, *error.failure]))
     """
-    job = f"cp {folder}/* .; export MPIRUN_KIT_LAUNCHER={launcher}\n{script(python, text)}"
+    inside = ""
+    if launcher == "flux":
+        programs = built("flux", "bin/flux") / "bin"
+        inside = f"PATH={programs}:$PATH srun --mpi=pmi2 flux start "
+    (folder / "fails.py").write_text(textwrap.dedent(text))
+    job = f"cp {folder}/* .; {inside}env MPIRUN_KIT_LAUNCHER={launcher} {python.python} fails.py"
     output = machine.job("-N2 --ntasks-per-node=1 --mem=300", job)
-    assert "FAILURE " + json.dumps([-9, "./ocn", 1, "n2", "out of memory"]) in output
+    assert "FAILURE " + json.dumps([-9, "./ocn", 1, "n2", "out of memory"]) in output, output

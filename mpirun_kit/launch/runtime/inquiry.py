@@ -143,7 +143,7 @@ class Inquiry:
         unexplained = finding is None or (finding.sign.cause == "signal" and finding.sign.status in PUT_DOWN)
         if unexplained and (sign := self._from_scheduler()):
             return Finding(sign)
-        if finding and self._killed_here_for_memory(finding.sign):
+        if finding and self._killed_for_memory(finding.sign):
             return Finding(finding.sign._replace(cause="out of memory"))
         if finding and finding.sign.cause == "signal" and finding.sign in self._reports.values():
             return finding._replace(may_have_exited=witness.cannot_tell(-(finding.sign.status or 0), self._environ))
@@ -154,7 +154,9 @@ class Inquiry:
 
         return identify(sign, self._layout, self._planned.details.in_order)
 
-    def _killed_here_for_memory(self, sign: Sign) -> bool:
+    def _killed_for_memory(self, sign: Sign) -> bool:
+        if any(report == sign and witness.tells_of_shortage(line) for line, report in self._reports.items()):
+            return True
         here, host = self._layout.allocation.this_host(), self.identify(sign).host
         if sign.status != -signal.SIGKILL or here is None or host is None:
             return False

@@ -1,6 +1,6 @@
 """A shell in front of each rank that reports the rank's failure, for launchers that do not or get it wrong.
 
-It costs one fork, and prints nothing for a rank that succeeds, or that fails after it was told to end.
+It costs a fork or two, and prints nothing for a rank that succeeds, or that fails after it was told to end.
 """
 
 from __future__ import annotations
@@ -17,10 +17,12 @@ from mpirun_kit.launch.signs import Sign
 # A launcher signals a rank's whole process group, so the shell only has to outlive the signals.
 _SCRIPT = (
     "trap : USR1 USR2; trap MPIRUN_KIT_TOLD=1 HUP INT QUIT ALRM TERM; "
-    '{timer}(exec "$@") && {{ {wait}exit 0; }}; s=$?; '
-    '[ "$MPIRUN_KIT_TOLD" ] || echo "mpirun_kit: rank ${rank} ended with status $s ({mark})" >&2; '
+    '{timer}{count}(exec "$@") && {{ {wait}exit 0; }}; s=$?; {recount}'
+    '[ "$MPIRUN_KIT_TOLD" ] || echo "mpirun_kit: rank ${rank} ended with status $s ({mark})$MPIRUN_KIT_WHY" >&2; '
     "{linger}exit $s"
 )
+_KILLS = "$(grep oom_kill /proc/vmstat 2>&-)"  # the kernel's count for the node
+_SHORTAGE = ", for lack of memory"
 _UNANNOUNCED = (signal.SIGINT, signal.SIGPIPE, signal.SIGTERM)
 _LAST_SIGNAL = 31
 
@@ -41,7 +43,12 @@ def with_witnesses(planned: Plan, rank_variable: str, token: str, environ: Mappi
         return None
     shell = ("/bin/sh",) if plain else ("/bin/bash", "-p")
     wanted = planned.details.witness
+    layout = planned.details.layout
+    remote = layout is not None and [host for host, _ in layout.hosts] != [layout.allocation.this_host()]
+    recount = f'[ $s != 137 ] || [ "$MPIRUN_KIT_KILLS" = "{_KILLS}" ] || MPIRUN_KIT_WHY="{_SHORTAGE}"; '
     script = _SCRIPT.format(
+        count=f"MPIRUN_KIT_KILLS={_KILLS}; " if remote else "",
+        recount=recount if remote else "",
         rank=rank_variable,
         mark=mark(token),
         timer=f"sleep {wanted.least} >&- 2>&- & " if wanted.least else "",
@@ -64,6 +71,11 @@ def report_in(line: str, token: str, output: bytes, environ: Mapping[str, str]) 
         return None
     rank, status = map(int, found.groups())
     return Sign.of_rank(rank, None, 128 - status if _by_signal(status - 128, output, environ) else status)
+
+
+def tells_of_shortage(report: str) -> bool:
+    """Whether the rank got SIGKILL, and the kernel of its node had killed something for memory since it began."""
+    return _SHORTAGE in report
 
 
 def _by_signal(number: int, output: bytes, environ: Mapping[str, str]) -> bool:
