@@ -85,6 +85,16 @@ def test_a_launch_whose_reader_has_had_enough_has_not_failed(hydra):
     assert runstr(mpirun(mpi("yes")) | exe("head")["-1"], timeout=100) == "y\n"
 
 
+def test_a_failure_that_hydra_is_silent_about_says_what_to_suspect(hydra):
+    """The rank asks Hydra to abort, as MPI does, and no message goes with that."""
+    aborts = mpi("bash")["-c", "echo cmd=abort exitcode=6 >&$PMI_FD; sleep 200"]
+    with pytest.raises(
+        ExitStatusException, match=r"unknown\. Hydra sometimes loses the message of MPI_Abort"
+    ) as raised:
+        checkrun(aborts, timeout=100)
+    assert (raised.value.status, raised.value.failure) == (6, (None, None, None, None))
+
+
 def test_a_lost_daemon_is_not_taken_for_a_rank(hydra):
     daemon = "$(ps -o ppid= -p $PPID)"  # the parent of the rank's witness
     with pytest.raises(ExitStatusException, match="The launcher lost one of its daemons"):
@@ -190,6 +200,12 @@ RECORDED = [
     ),
     ("pbs_cray_intel", "nid2: shepherd died from signal 9\nnid1: rank 1 died from signal 15\n", "The node nid2 was"),
     ("pbs_cray_intel", "nid1: rank 0 died from signal 15\n", None),
+    (
+        "slurm_srun",
+        "[n2:1] [[8,0],0] ORTE_ERROR_LOG: Out of resource in file ../../../orte/util/show_help.c at line 501\n"
+        "srun: error: n2: task 9: Exited with exit code 19\n",
+        "ocn (rank 9, on n2) exited with status 19. Whether it called MPI_Abort is unknown.",
+    ),
     (
         "slurm_srun",
         "slurmstepd: error: *** STEP 7.0 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE TO TIME LIMIT ***\n"

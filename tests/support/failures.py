@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -51,7 +52,7 @@ def build(install, folder="."):
 
 
 def table(install, launcher, via, ways, others="sleep"):
-    """What the error says for each way to fail. Where Hydra has lost MPI's message, that cell is run again."""
+    """What the error says for each way to fail. Where the launcher has lost MPI's message, that cell is run again."""
     build(install)
     env = {"MPIRUN_KIT_LAUNCHER": launcher}
     cells, wanted = {}, list(ways)
@@ -60,17 +61,17 @@ def table(install, launcher, via, ways, others="sleep"):
         latest = [json.loads(line) for line in printed.splitlines()]
         assert [cell["how"] for cell in latest] == wanted
         cells |= {cell["how"]: cell for cell in latest}
-        if not (wanted := [cell["how"] for cell in latest if launcher == "hydra" and _abort_was_lost(cell)]):
+        if not (wanted := [cell["how"] for cell in latest if launcher != "slurm_srun" and _abort_was_lost(cell)]):
             break
     return list(cells.values())
 
 
 def _abort_was_lost(cell):
-    """Hydra alone loses it in about one launch in ten. The error must then blame nobody, and say what to suspect."""
-    if CAUSES[cell["how"]][1] != "MPI_Abort" or "Abort(" in Path(f"{cell['how']}.log").read_text():
+    """Hydra alone loses it in about one launch in ten, and Open MPI more seldom. No other rank may then be blamed."""
+    said = Path(f"{cell['how']}.log").read_text()
+    if CAUSES[cell["how"]][1] != "MPI_Abort" or re.search(r"Abort\(|MPI_ABORT was|An error occurred in", said):
         return False
-    assert cell["failure"] == [None] * 4 and cell["status"] != 0, cell["message"]
-    assert "is unknown. Hydra sometimes loses the message of MPI_Abort" in cell["message"]
+    assert cell["failure"][1] in (None, 5) and cell["status"] != 0, cell["message"]
     return True
 
 

@@ -48,7 +48,7 @@ def first_failure(text: str, read: Reader) -> Finding | None:
         or _out_of_memory(signs, first)
         or _missing_library(text, first)
         or _failed_call(calls, first)
-        or (first and Finding(first))
+        or (first and _plain(text, first))
     )
 
 
@@ -110,3 +110,9 @@ def _failed_call(calls: Mapping[int, str], first: Sign | None) -> Finding | None
         if call.isidentifier():  # Open MPI has "Socket closed" here for a rank that has lost another
             return Finding(Sign("MPI_Abort", rank), call=re.sub(r"^(internal|PMPI)_", "MPI_", call))
     return None
+
+
+def _plain(text: str, first: Sign) -> Finding:
+    """Open MPI 4 sometimes fails to pass on a message, which may have been that of an abort."""
+    lost_message = first.cause == "exit status" and "show_help.c at line" in text
+    return Finding(first._replace(cause=None) if lost_message else first)

@@ -22,7 +22,14 @@ if TYPE_CHECKING:
     from mpirun_kit.launch.runtime.culprit import Finding
     from mpirun_kit.launch.runtime.visits import Visit
 
-_LIBRARY_MARKS = ("MPI_Abort(", "MPI_ABORT was", "Fatal error in", "An error occurred in", "loading shared libraries")
+_LIBRARY_MARKS = (
+    "MPI_Abort(",
+    "MPI_ABORT was",
+    "Fatal error in",
+    "An error occurred in",
+    "loading shared libraries",
+    "show_help.c at line",
+)
 _CLOCK_SLACK = 5  # seconds by which a scheduler's idea of the job's end may differ from ours
 
 
