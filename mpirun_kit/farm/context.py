@@ -34,6 +34,16 @@ class Worker:
         self.entries: list[Entry] | None = None
         self.keys: set[str] = set()
         self.current = Current(self)
+        self._last_options: tuple[Options, dict[str, Any]] = _DEFAULTS, {}
+
+    def stored_form(self, options: Options) -> dict[str, Any]:
+        """The options that are not defaults. Siblings that are alike share one dict, which is pickled once."""
+        last, form = self._last_options
+        if options != last:
+            fields = zip(Options._fields, options, _DEFAULTS, strict=True)
+            form = {name: value for name, value, default in fields if value != default}
+            self._last_options = options, form
+        return form
 
     def begin(self, name: str) -> None:
         self.current.name, self.entries = name, []
@@ -79,14 +89,12 @@ class Children:
                 raise InvalidRunArgument("A child cannot wait for a follow-on, since follow-ons wait for all children.")
             after.append(handle.number)
         child, refused = Child(entries), isinstance(request.payload, Fault)
-        changed = zip(Options._fields, request.options, _DEFAULTS, strict=True)
-        options = {name: value for name, value, default in changed if value != default}
         entries.append(
             Entry(
                 kind=REFUSED if refused else request.kind,
                 name=request.name,
                 payload=tuple(request.payload) if refused else request.payload,
-                options=entries[-1].options if entries and entries[-1].options == options else options,
+                options=worker.stored_form(request.options),
                 after=after,
                 inputs=len(request.inputs),
                 follows=follows,

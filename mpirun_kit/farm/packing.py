@@ -68,14 +68,17 @@ def _dumps(value: Any, pickler: type[_Pickler] = _Pickler, borrow: bool = False)
 
 
 _NUMBERS = ATOMS - {str, bytes}
+_FEW = 8  # values that a plain loop looks at more quickly than a set does
 
 
 def small(values: Sequence[Any], limit: int = 256) -> bool:
     """Whether they are atoms, and none is longer than ``limit``."""
-    kinds = set(map(type, values))
-    if kinds <= _NUMBERS:
+    if len(values) > _FEW and _NUMBERS.issuperset(map(type, values)):
         return True
-    return kinds <= ATOMS and all(type(value) in _NUMBERS or len(value) <= limit for value in values)
+    for value in values:
+        if type(value) not in _NUMBERS and (type(value) not in ATOMS or len(value) > limit):
+            return False
+    return True
 
 
 def pack_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Packed, Packed, list[Handle]]:

@@ -48,15 +48,17 @@ def checked_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {**settings, **read}
 
 
-def split_keywords(keywords: dict[str, Any], settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+def split_keywords(keywords: dict[str, Any], settings: Mapping[str, Any]) -> tuple[Mapping[str, Any], dict[str, Any]]:
     """The farm's settings, and the function's keywords."""
+    if not keywords:
+        return settings, keywords
     own = {name: keywords[name] for name in KEYWORDS if name in keywords}
     return {**settings, **own}, {name: value for name, value in keywords.items() if name not in own}
 
 
 def options_from(settings: Mapping[str, Any], pin: bool = True) -> Options:
     if not settings:
-        return Options(pin=pin, cwd=os.getcwd())
+        return _plain_options(pin, os.getcwd())
     get = settings.get
     cpus = 1 if get("cpus") is None else whole(get("cpus"), "cpus")
     if not hasattr(priority := get("priority", 0), "__index__"):
@@ -76,6 +78,11 @@ def options_from(settings: Mapping[str, Any], pin: bool = True) -> Options:
         inputs=paths(get("inputs"), "inputs"),
         outputs=paths(get("outputs"), "outputs"),
     )
+
+
+@functools.lru_cache(maxsize=16)
+def _plain_options(pin: bool, cwd: str) -> Options:
+    return Options(pin=pin, cwd=cwd)
 
 
 def paths(given: Any, what: str) -> tuple[str, ...]:
@@ -154,7 +161,8 @@ def make(
     sizes: Sizes,
     pin: bool = True,
 ) -> Request:
-    before, options = handles(settings.get("after", ())), options_from(settings, pin)
+    before = handles(settings["after"]) if "after" in settings else ()
+    options = options_from(settings, pin)
     if not hasattr(work, "to_shell"):
         request = call(work, args, kwargs, options)
     elif args or kwargs:
