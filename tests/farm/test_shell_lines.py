@@ -142,6 +142,8 @@ def test_disbatch_directives_are_followed():
         ('OUT="my folder"', "no effect on other lines"),
         ("export DAY=$(date +%d) HOUR=`date +%H`", "no effect on other lines"),
         ("for hour in 0 6; do", "block"),
+        ('python -c "', 'a " is not closed'),
+        ("awk -v f=$HOME 'BEGIN {", "a ' is not closed"),
     ],
 )
 def test_what_is_not_honoured_is_named(line, named):
@@ -151,7 +153,12 @@ def test_what_is_not_honoured_is_named(line, named):
 
 @pytest.mark.parametrize(
     ("line", "named"),
-    [("* ./model", r"other ranks, \*"), ("5-2 ./model", "runs backwards"), ("cat <<END", "no line END ends it")],
+    [
+        ("* ./model", r"other ranks, \*"),
+        ("5-2 ./model", "runs backwards"),
+        ("cat <<END", "no line END ends it"),
+        ("cat <<END\n deck\nEND ", "Remove the spaces around it on line 4"),
+    ],
 )
 def test_what_cannot_be_run_is_refused_before_anything_is(line, named):
     with pytest.raises(InvalidValue, match=f"line 2 .*{named}"):
@@ -162,6 +169,7 @@ def test_what_cannot_be_run_is_refused_before_anything_is(line, named):
 def test_lines_that_only_look_odd_pass_in_silence():
     lines = ["echo 'a & b' \"{#}\"", "find . -name none -exec echo {} +", "true 2>&1 && true", "true & true & wait"]
     lines += ["cd /tmp && true", "A='x y' true", "A=$(true) true", "echo | awk '{print $1}'"]
+    lines += ['echo "it\'s"', r"echo it\'s", "true # it's", 'echo "$(echo "it\'s")"', r"true $'it\'s'"]
     assert run("\n".join(lines)).done == len(lines)
 
 

@@ -138,7 +138,7 @@ class Reader:
             self._caution(number, "sets up", dialects.only_sets_up(command))
         if text[0] == "w" and _STARTS_WITH_WAIT.match(text):
             self._caution(number, "wait", "this wait does not wait for other lines. Put it on a line of its own.")
-        if not dialects.NEEDS_A_LOOK.search(command):
+        if not dialects.needs_a_look(command):
             return command
         while (found := shell_text.outline(text)).continued:
             if (following := next(lines, None)) is None:
@@ -161,16 +161,17 @@ class Reader:
         return "\n".join([text, *(line for each in found.documents for line in self._document(number, each, lines))])
 
     def _document(self, number: int, document: shell_text.HereDocument, lines: Iterator[Line]) -> Iterator[str]:
-        size = 0
-        for _, line in lines:
+        size, advice = 0, ""
+        for later, line in lines:
             yield line
             if (line.lstrip("\t") if document.strips_tabs else line) == document.end:
                 return
+            if not advice and line.strip() == document.end:
+                advice = f". Remove the spaces around it on line {later}"
             if (size := size + len(line) + 1) > MAX_LINE:
                 break
-        raise self._refusal(
-            number, f"starts a here-document, and no line {document.end} ends it within {MAX_LINE:,} characters"
-        )
+        problem = f"starts a here-document, and no line {document.end} ends it"
+        raise self._refusal(number, problem + (advice or f" within {MAX_LINE:,} characters"))
 
 
 def _problem(text: str) -> str:

@@ -23,7 +23,14 @@ _SETS_UP = re.compile(
     rf"(?:(?:cd|pushd|export|set|unset|module|ulimit|umask|source|\.)[ \t](?:[ \t]|{_WORD})*"
     rf"|[A-Za-z_]\w*={_WORD}*[ \t]*)(?:\|\|[ \t]*exit[ \t\d$?]*)?$"
 )
-NEEDS_A_LOOK = re.compile(r"[$\\&|<{(]|:::|(?:do|then|else|in)$")  # any other line is simply a command
+_NOT_SIMPLE = re.compile(r"[$\\&|<{(]|:::|(?:do|then|else|in)$")
+_QUOTE = re.compile("['\"]")
+_MAY_NEST_QUOTES = re.compile(r"\$[({']|`")
+
+
+def needs_a_look(text: str) -> bool:
+    """Any other line is simply a command."""
+    return bool(_NOT_SIMPLE.search(text) or text.count("'") % 2 or text.count('"') % 2)
 
 
 def ranks_of(text: str) -> tuple[list[range], str]:
@@ -62,6 +69,8 @@ def cautions(text: str, bare: str) -> Iterator[tuple[str, str]]:
                 "Let 'parallel --dry-run' write the lines, or use $MPIRUN_KIT_LINE."
             ),
         )
+    if (found := _QUOTE.search(bare)) and not _MAY_NEST_QUOTES.search(text):
+        yield "quote", f"a {found[0]} is not closed, and each line is run by itself. Close it, or use a script."
     if _OPENS_BLOCK.search(bare):
         yield (
             "block",
