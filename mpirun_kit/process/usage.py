@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import re
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -10,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 _TICKS = os.sysconf("SC_CLK_TCK")
+_SLEEPS = re.compile(rb"\nvoluntary_ctxt_switches:\s*(\d+)")
 
 
 class Sampler(Protocol):
@@ -40,6 +43,7 @@ class _Table:
     time: float = 0.0
     cost: float = 0.0
     ticks: dict[int, int] = field(default_factory=dict)
+    runnable: set[int] = field(default_factory=set)  # on a CPU, or waiting for one
     children: dict[int, list[int]] = field(default_factory=dict)
     marks: dict[tuple[int, bytes], list[bytes]] = field(default_factory=dict)
     marked: dict[bytes, list[int]] = field(default_factory=dict)
@@ -51,7 +55,7 @@ _table, _lock = _Table(), threading.Lock()
 def _read(path: str) -> bytes:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        return os.read(descriptor, 1 << 20 if path.endswith("environ") else 1024)
+        return os.read(descriptor, 1024 if path.endswith("stat") else 1 << 20)
     finally:
         os.close(descriptor)
 
@@ -69,6 +73,8 @@ def _processes(max_age: float) -> _Table:
                 fields = rest.split(None, 20)
                 identity = pid, fields[19] + name  # the name changes on exec, and the environment with it
                 table.ticks[pid] = sum(map(int, fields[11:15]))  # its own time and its reaped children's
+                if fields[0] == b"R":
+                    table.runnable.add(pid)
                 table.children.setdefault(int(fields[1]), []).append(pid)
                 table.marks[identity] = _table.marks.get(identity, [])
                 if identity not in _table.marks:
@@ -83,12 +89,23 @@ def _processes(max_age: float) -> _Table:
         return table
 
 
+def _sleeps(pids: Iterable[int]) -> set[tuple[int, bytes]]:
+    """Each process, with how often it has given up its CPU of its own accord."""
+    counts = set()
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            if count := _SLEEPS.search(_read(f"/proc/{pid}/status")):
+                counts.add((pid, count[1]))
+    return counts
+
+
 class Meter:
     """Samples the processes that carry ``token``, are among ``roots()``, or descend from one that is."""
 
     def __init__(self, token: str, roots: Callable[[], Iterable[int]], samplers: Sequence[Sampler]) -> None:
         self._token, self._roots, self._samplers = token, roots, samplers
         self._last: tuple[float, int] | None = None
+        self._runnable: set[tuple[int, bytes]] = set()  # at the last sample, as ``_sleeps`` gives them
         self.pids: set[int] = set()
 
     def pace(self, patience: float) -> float:
@@ -112,6 +129,8 @@ class Meter:
         self._last = table.time, ticks
         # One tick may stand for any small amount, so it proves nothing.
         reading = Reading(max(0, ticks - before - 1) / _TICKS / (table.time - then) if table.time > then else 0.0)
+        if table.time > then and reading.utilisation < 1 and self._never_slept(table):
+            reading.utilisation = 1.0
         for sampler in self._samplers:
             try:
                 if (use := sampler.sample(self.pids)) is not None and use > reading.utilisation:
@@ -119,6 +138,11 @@ class Meter:
             except Exception as error:
                 reading.blind = f"the {sampler.name} sampler failed: {error}"
         return reading
+
+    def _never_slept(self, table: _Table) -> bool:
+        """Whether a process has wanted a CPU ever since the last sample. On a crowded node it may have got little."""
+        before, self._runnable = self._runnable, _sleeps(self.pids & table.runnable)
+        return not before.isdisjoint(self._runnable)
 
     def evidence(self) -> str:
         """What each process is doing."""

@@ -100,6 +100,22 @@ def test_healthy_jobs_are_left_alone(command, settings, verdict):
         assert job.wait() == 0
 
 
+def test_a_job_that_waits_for_a_crowded_cpu_is_busy():
+    spinner = exe("taskset")["-c", min(os.sched_getaffinity(0)), "sh", "-c", SPIN]
+    watch = Watch(1.5, on_hang="kill", threshold=0.9)  # more than either of the two can get
+    with runbg(spinner), runbg(spinner, watch=watch) as job:
+        until(lambda: watch.snapshot().good >= 2 or watch.snapshot().bad)
+        assert watch.snapshot().verdict == "busy"
+        Path("go").touch()
+        assert job.wait() == 0
+
+
+def test_a_job_that_only_polls_is_hung():
+    poller = exe(sys.executable)["-c", "import time\nwhile True: time.sleep(0.05)"]
+    with pytest.raises(JobHung, match="was hung"):
+        checkrun(poller, watch=Watch(1, on_hang="kill"), timeout=100)
+
+
 def test_the_probe_is_skipped_while_busy_but_not_for_ever(own_plugins):
     class BusyDevice:  # a CPU may go to others for a whole round
         @hookimpl
