@@ -45,9 +45,11 @@ def stall(processes, seconds):
         time.sleep(pause)
 
 
-def stall_a_node_until_it_is_dropped():
-    [agent] = until(lambda: agents("n3"))
-    stall([agent, *agent.children(recursive=True)], 2 * SILENCE)
+def stall_the_last_node():
+    """It is dropped, unless its agent was about to be replaced or had yet to report."""
+    [agent, *_] = until(lambda: agents("n3"))
+    with contextlib.suppress(psutil.NoSuchProcess):
+        stall([agent, *agent.children(recursive=True)], 2 * SILENCE)
 
 
 @pytest.mark.skipif(not SECONDS, reason="it runs on demand, with MPIRUN_KIT_TEST_SOAK=360")
@@ -63,8 +65,8 @@ def test_mixed_work_with_random_kills(any_mpi, lab):
             time.sleep(chance.uniform(1, 9))
             kills[harm_one(chance)] += 1
             if not dropped and time.monotonic() > end - SECONDS / 4:
-                stall_a_node_until_it_is_dropped()
-                dropped = True
+                stall_the_last_node()
+                dropped = bool(notes("node_lost"))
         assert farm.wait(200) == 0
     assert_nothing_left()
     rounds, counts = [json.loads(line) for line in lines_of("rounds")], status("state")
