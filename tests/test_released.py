@@ -76,9 +76,35 @@ def test_only_what_failed_in_a_stored_graph_runs_again(any_mpi):
 
 @pytest.mark.skipif(not SAME_PYTHON, reason="the sample's functions were stored by Python 3.11")
 def test_only_what_was_forgotten_in_version_2_runs_again(kit):
-    shutil.copytree(SAMPLES / "state_v2", ".", dirs_exist_ok=True)
+    shutil.copytree(SAMPLES / "state_v2/functions", ".", dirs_exist_ok=True)
     os.utime("in.txt", (1_700_000_000, 1_700_000_000))  # git keeps no times
     printed = kit.run(kit.python, "script.py").stdout
     assert printed == "[70000, 70000] [{'b': 2, 'a': 1}, None, 'in.txt', 1, 0] [{'y': 1, 'x': 2}, 3]\n"
     assert lines_of("ran") == ["forgotten"]
     assert [status("state")[name] for name in ("reused", "done", "run")] == [10, 11, 3]
+
+
+@pytest.mark.skipif(not SAME_PYTHON, reason="the sample's functions were stored by Python 3.11")
+def test_every_public_name_in_version_2_is_read_and_only_what_failed_runs_again(any_mpi):
+    shutil.copytree(SAMPLES / "state_v2/rich", ".", dirs_exist_ok=True)
+    for name, nanoseconds in (("in.txt", 1_700_000_000 * 10**9), ("out.txt", 1_798_539_641_882_831_028)):
+        os.utime(name, ns=(nanoseconds, nanoseconds))
+    Path("open").touch()
+    env = {"CASE": os.getcwd(), "MPIRUN_KIT_SCRATCH": os.getcwd()}
+    assert any_mpi.run(any_mpi.python, "script.py", env=env).stdout.splitlines() == [
+        "[] [Point(x=0, y=0), Point(x=2, y=1)] [70000] 70000 7",
+        "True True",
+        "1 exit status 3600.0 unknown hydra 4 log",
+        "pbs_cray_intel 2 ['mpiexec', '--hostfile', '/tmp/case/.mpirun_kit.aabec901149740c9/hosts'] True True",
+        "True True",
+    ]
+    late = ["late command", "late follow-on", "late job", "late large", "late mpi", "late names"]
+    assert sorted(lines_of("ran")) == late
+    assert [status("state")[name] for name in ("reused", "done", "failed")] == [15, 21, 0]
+
+
+def test_only_the_failed_line_of_version_2_runs_again():
+    shutil.copytree(SAMPLES / "state_v2/commands", ".", dirs_exist_ok=True)
+    Path("open").touch()
+    assert run_files("cmds", state="state").reused == 7
+    assert lines_of("ran") == ["late"]
