@@ -110,7 +110,8 @@ class WrongSymlink(MpirunKitError):
 class Failure(NamedTuple):
     """Who failed first, and why. What is not known is None.
 
-    ``cause`` is one of: exit status, signal, MPI_Abort, out of memory, lost node, wall clock, missing library.
+    ``cause`` is one of: exit status, signal, left early, MPI_Abort, out of memory, lost node, wall clock, missing
+    library.
     """
 
     program: str | None = None

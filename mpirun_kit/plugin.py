@@ -6,15 +6,18 @@ from mpirun_kit.launch.facts import Facts, Program, output_of
 from mpirun_kit.launch.hookspecs import Event, hookimpl
 from mpirun_kit.launch.launcher import Batch, BatchRunner, Detection, Enclosing, Launcher, Request
 from mpirun_kit.launch.layout import Group, Layout
+from mpirun_kit.launch.libraries import MpiLibrary
 from mpirun_kit.launch.line import Line
 from mpirun_kit.launch.machine.hostlist import MAX_NODES, expand_counts, expand_hosts
 from mpirun_kit.launch.registry import register
-from mpirun_kit.launch.scheduler import Card, NodeUse, Route, Scheduler, child_of
+from mpirun_kit.launch.scheduler import CARD_REQUESTS, Card, NodeUse, Route, Scheduler, child_of
 from mpirun_kit.launch.signs import Sign, signal_described
 from mpirun_kit.process.usage import Sampler
+from mpirun_kit.terms import term
 from mpirun_kit.units import clock_seconds
 
 __all__ = [
+    "CARD_REQUESTS",
     "MAX_NODES",
     "Allocation",
     "Batch",
@@ -30,6 +33,7 @@ __all__ = [
     "Layout",
     "Line",
     "MPIEnvironmentInvalid",
+    "MpiLibrary",
     "NodeUse",
     "Program",
     "Request",
@@ -47,4 +51,5 @@ __all__ = [
     "output_of",
     "register",
     "signal_described",
+    "term",
 ]

@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from mpirun_kit.plugin import (
+    CARD_REQUESTS,
     Allocation,
     Card,
     Facts,
@@ -20,9 +21,11 @@ from mpirun_kit.plugin import (
     NodeUse,
     Route,
     Scheduler,
+    Unsupported,
     expand_hosts,
     hookimpl,
     output_of,
+    term,
 )
 
 _REMOTE_SHELL = """\
@@ -81,6 +84,7 @@ def resources(environ: Mapping[str, str]) -> Resources:
 
 class Flux(Scheduler):
     name = "flux"
+    offers = CARD_REQUESTS
     job_variables = ("FLUX_URI", "FLUX_JOB_", "FLUX_TASK_", "FLUX_PMI_", "FLUX_KVS_NAMESPACE")
     ending_signals = (signal.SIGALRM,)
 
@@ -118,7 +122,12 @@ class Flux(Scheduler):
         ]
         if gpus := max(node.gpus for node in card.nodes):
             options.append(f"--gpus-per-slot={gpus}")
-        if card.whole_nodes or any(node.needs_memory for node in card.nodes):
+        needs_memory = any(node.needs_memory for node in card.nodes)
+        if needs_memory and card.exclusive is False:
+            raise Unsupported(f"Flux can give ranks their {term('memory')} only on whole nodes. Drop {term('shared')}.")
+        if card.qos:
+            raise Unsupported(f"Flux has no quality of service for {term('qos')} to name. Give a queue.")
+        if card.whole_nodes or needs_memory:
             options.append("--exclusive")
         options.append(f"--time-limit={card.seconds}s")
         for option, text in (("--bank", card.account), ("--queue", card.queue), ("--job-name", card.name)):
@@ -131,6 +140,7 @@ class Flux(Scheduler):
                 "-B|--bank": card.account,
                 "-q|--queue": card.queue,
                 "--job-name": card.name,
+                "-x|--exclusive": card.exclusive is False,
             },
         )
         return [f"#flux: {option}" for option in (*from_site, *options)]

@@ -7,7 +7,6 @@ import itertools
 import json
 import os
 import re
-import shlex
 from collections.abc import Iterator
 
 from mpirun_kit.plugin import (
@@ -21,6 +20,7 @@ from mpirun_kit.plugin import (
     Unsupported,
     hookimpl,
     signal_described,
+    term,
 )
 from mpirun_kit.plugins.flux import resources
 
@@ -33,9 +33,10 @@ class FluxRun(Launcher):
     rank_variable = "FLUX_TASK_RANK"
     size_variable = "FLUX_JOB_SIZE"
     scheduler = "flux"
-    offers = ("label_io",)
+    offers = ("placement", "binding", "label_io")
     forwards_limits = True
     names_gpus = True
+    signals_children = True
     mismatch_cure = f"{_NO_PMIX}. Install that, or use --launcher openmpi."
     host_options = ("--requires", "--taskmap")
     failure_marks = ("job.exception",)
@@ -82,13 +83,8 @@ class FluxRun(Launcher):
             return line
         line.local_options(groups[0])
         # flux multi-prog would expand % in users' words, and costs a start of Python for each rank.
-        script = "".join(
-            f'[ "$FLUX_TASK_RANK" -ge {group.first + group.ranks} ] || exec '
-            + shlex.join(line.words(group, pin=pin, gpus=not by_flux))
-            + "\n"
-            for group in groups
-        )
-        line.option("/bin/sh", line.file("programs.sh", script), why="picks the program of each rank", kind="program")
+        words = [line.words(group, pin=pin, gpus=not by_flux) for group in groups]
+        line.option(*line.by_rank(words), why="picks the program of each rank", kind="program")
         return line
 
 
@@ -107,7 +103,10 @@ def _has_pmix(facts: Facts, flux: Program) -> bool:
 def _pmi(line: Line, request: Request) -> None:
     if request.program is None or request.layout.ranks == 1 or any("pmi=" in word for word in line.given_words):
         return
-    if _is_open_mpi_5(request.facts.mpiexec("openmpi")) and request.library() == "openmpi":
+    library = request.likely_mpi()
+    if library is None or library.family != "openmpi":
+        return
+    if library.only_protocol if library.files else _is_open_mpi_5(request.facts.mpiexec("openmpi")):
         if not _has_pmix(request.facts, request.program):
             raise Unsupported(f"flux run cannot start this program: {FluxRun.mismatch_cure}")
         _shell_option(line, "pmi=pmix", "Open MPI 5 speaks nothing else")
@@ -122,12 +121,12 @@ def _shell_option(line: Line, setting: str, why: str) -> None:
 
 def _whole_launch(line: Line, request: Request) -> None:
     if request.label:
-        line.option("--label-io", why="label_io")
+        line.option("--label-io", why=term("label_io"))
     _shell_option(line, "exit-timeout=none", "a rank that ends early and well is no failure")
     _shell_option(line, "exit-on-error", "a failed rank ends the launch, rather than leave the others waiting")
     # Flux heeds only the first rank to exit, and if that one has failed it drops the output of the last half second.
     goes_on = any("exit-on-error=" in word for word in line.given_words)
-    line.call_witness(patience=None if goes_on else 3, linger=1)
+    line.tune_wrapper(patience=None if goes_on else 3, linger=1)
     line.waits_for_room = not request.overlap
     line.movable = not any("affinity=" in word for word in line.given_words)
     name = os.path.basename(request.folder).lstrip(".")
@@ -150,20 +149,21 @@ def _flux_can_place(request: Request) -> bool:
         and layout.from_start
         and layout.on_cores
         and request.whole_domains
+        and not request.near_gpus
         and not request.overlap
     )
 
 
 def _by_flux(line: Line, request: Request) -> None:
     group = request.layout.groups[0]
-    why = ".cpus()" if group.cpus != group.threads else f"a core for each thread; {group.why_threads}"
+    why = term("cpus") if group.cpus != group.threads else f"a core for each thread; {group.why_threads}"
     line.option(f"--cores-per-task={group.cpus}", why=why, kind="fixed")
     if request.binding == "none":
         _shell_option(line, "cpu-affinity=off", "Flux leaves the binding alone")
     else:
         _shell_option(line, "cpu-affinity=per-task", "each rank keeps to its own cores")
     if group.gpus:
-        line.option(f"--gpus-per-task={group.gpus}", why=".gpus()", kind="fixed")
+        line.option(f"--gpus-per-task={group.gpus}", why=term("gpus"), kind="fixed")
         _shell_option(line, "gpu-affinity=per-task", "each rank sees its own GPUs")
 
 

@@ -8,7 +8,7 @@ import stat
 from collections.abc import Mapping
 from dataclasses import replace
 
-from mpirun_kit.plugin import Detection, Enclosing, Facts, Launcher, Line, Request, Sign, hookimpl
+from mpirun_kit.plugin import Detection, Enclosing, Facts, Launcher, Line, Request, Sign, hookimpl, term
 
 _MAX_INLINE_HOSTS = 64
 _CHOICES_OF_ROUTE = (
@@ -26,16 +26,15 @@ class Hydra(Launcher):
     rank_variable = "PMI_RANK"
     size_variable = "PMI_SIZE"
     aliases = ("mpich", "impi")
-    offers = ("label_io",)
-    launch_variables = ("PMI_", "HYDI_", "MPI_LOCAL", "I_MPI_INFO_", "MPIR_CVAR_CH3_INTERFACE_HOSTNAME")
-    own_variables = (*launch_variables, "HYDRA_", "I_MPI_PIN")
+    offers = ("placement", "binding", "label_io")
+    launch_variables = ("PMI_", "HYDI_", "MPI_LOCAL*", "I_MPI_INFO_", "MPIR_CVAR_CH3_INTERFACE_HOSTNAME")
+    own_variables = (*launch_variables, "HYDRA_", "I_MPI_PIN*")
     stdin_limit = 32_768  # it ends the launch when a pipe's 64 kB are unread
     passes_on = (signal.SIGUSR1,)  # SIGUSR2 kills it
     placing_options = ("-bind-to", "-map-by", "-binding", "-membind", "-gpus-per-proc")
     failure_marks = ("APPLICATION TIMED OUT",)  # on standard output, so it is heard only where the two are merged
     lost_daemon_marks = ("assert (!closed) failed",)
-    # It exits as soon as it hears of an abort, and the rank's message may still be on its way.
-    silent_failure = "Hydra sometimes loses the message of MPI_Abort, or of an error in an MPI call."
+    signals_children = True
 
     def read_failure(self, text: str) -> list[Sign]:
         return [Sign("wall clock")] if "APPLICATION TIMED OUT" in text else []
@@ -54,10 +53,11 @@ class Hydra(Launcher):
     def render(self, request: Request) -> Line:
         line, layout = Line(request), request.layout
         intel = request.program is not None and request.program.flavour == "intel"
-        # It names no rank, and goes on when one fails on another node or outside MPI.
-        line.call_witness(patience=None if line.given("-disable-auto-cleanup") else 1)
+        # It goes on when a rank fails on another node, or outside MPI.
+        line.tune_wrapper(patience=None if line.given("-disable-auto-cleanup") else 1)
+        line.refuse_mpi(lambda library: library.family == "openmpi", self.mismatch_cure)
         if request.label:
-            line.option("-prepend-rank", why="label_io")
+            line.option("-prepend-rank", why=term("label_io"))
         if not layout.allocation.local:
             hosts = [f"{name}:{ranks}" for name, ranks in line.host_names()]
             if len(hosts) <= _MAX_INLINE_HOSTS and not intel:  # Intel's -hosts ignores the counts

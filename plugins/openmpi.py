@@ -8,7 +8,7 @@ import signal
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from mpirun_kit.plugin import Detection, Enclosing, Facts, Launcher, Line, Request, Sign, expand_hosts, hookimpl
+from mpirun_kit.plugin import Detection, Enclosing, Facts, Launcher, Line, Request, Sign, expand_hosts, hookimpl, term
 
 _MAX_INLINE_HOSTS = 64
 _NODE_OWN = re.compile(r"(OMPI|PMIX|PRTE|PBS|FLUX)_.*|HOST(NAME)?|PWD|OLDPWD|SHLVL|_|.*\W.*")
@@ -20,12 +20,13 @@ _WITHOUT_SCHEDULER = {
     "PRTE_MCA_ras": "^pbs,slurm",
 }
 _CHOICES_OF_ROUTE = (*_AGENT, "OMPI_MCA_plm", "PRTE_MCA_plm", "OMPI_MCA_orte_rsh_agent")
+_OF_THE_PROGRAM = ("--path", "--preload-binary", "-s")  # which would apply to the wrapper in its place
 _TOLERANCE = re.compile(r"(?i)recover|continuous|with-ft|ft_enable|non[-_]?zero")
 _REPORT = re.compile(
     r"noticed that process rank (?P<signalled>\d+) with PID \d+ on\s+node (?P<host>\S+)"
     r" exited on\s+signal (?P<signal>\d+)"
     r"|Process name: \[.*,(?P<exited>\d+)\]\n.*Exit code: +(?P<code>\d+)"
-    r"|due to process rank (?P<left>\d+) with PID \d+ on\s+node \S+ exiting improperly"
+    r"|due to process rank (?P<left>\d+) with PID \d+ on\s+node \S+ exiting"
     r"|Remote daemon: \S+ on node (?P<lost>\S+)"
     r"|(?P<late>time limit for job execution has been reached)"
 )
@@ -35,21 +36,22 @@ class OpenMpi(Launcher):
     name = "openmpi"
     rank_variable = "OMPI_COMM_WORLD_RANK"
     size_variable = "OMPI_COMM_WORLD_SIZE"
-    offers = ("label_io",)
+    offers = ("placement", "binding", "label_io")
     own_variables = ("OMPI_", "PMIX_", "PRTE_", "OPAL_", "ORTE_")
-    kept_variables = ("OMPI_ALLOW_RUN_AS_ROOT",)
+    kept_variables = ("OMPI_ALLOW_RUN_AS_ROOT*",)
     launch_variables = (
         "OMPI_APP_CTX_",
         "OMPI_COMM_WORLD_",
-        "OMPI_MCA_ess",
-        "OMPI_MCA_mca_base_env_list",
+        "OMPI_MCA_ess*",
+        "OMPI_MCA_mca_base_env_list*",
         "OMPI_MCA_orte_",
-        "OMPI_MCA_pmix",
+        "OMPI_MCA_pmix*",
         "OMPI_UNIVERSE_SIZE",
         "PMIX_",
         "PRTE_LAUNCHED",
     )
     passes_on = (signal.SIGUSR1, signal.SIGUSR2)
+    signals_children = True
     placing_options = ("--bind-to", "--map-by", "--rank-by", "--cpu-set", "--cpu-list", "--rankfile")
     host_options = ("--map-by", "--rank-by", "--rankfile")
     failure_marks = (" process rank ", "Process name: [", "Remote daemon: ", "time limit for job execution")
@@ -58,8 +60,10 @@ class OpenMpi(Launcher):
         for found in _REPORT.finditer(text):
             if found["signalled"]:
                 yield Sign.of_rank(int(found["signalled"]), found["host"], -int(found["signal"]))
-            elif rank := found["exited"] or found["left"]:
-                yield Sign.of_rank(int(rank), None, int(found["code"] or 0))
+            elif found["exited"]:
+                yield Sign.of_rank(int(found["exited"]), None, int(found["code"]))
+            elif found["left"]:
+                yield Sign("left early", int(found["left"]), status=1)
             else:
                 yield Sign("lost node", host=found["lost"]) if found["lost"] else Sign("wall clock")
 
@@ -77,15 +81,19 @@ class OpenMpi(Launcher):
         if request.facts.root:
             line.option("--allow-run-as-root", why="the user is root")
         if request.label:
-            line.option("--tag-output", why="label_io")
+            line.option("--tag-output", why=term("label_io"))
         several = not layout.allocation.local
         if several:
             _hosts(line)
             _route(line)
-        if not line.given("--path", "--preload-binary", "-s") and not _outlives_failures(line):
-            # It may blame a rank whose connection to the failed one broke, or none. Version 5 may then never exit.
-            # Across nodes, version 5 often waits for ever if a rank ends while it is still starting the others.
-            line.call_witness(patience=5, least=0.5 if len(layout.hosts) > 1 else 0)
+        # After a failure, version 5 may never exit.
+        # Across nodes, it often waits for ever if a rank ends while it is still starting the others.
+        line.tune_wrapper(patience=5, least=0.5 if len(layout.hosts) > 1 else 0)
+        if line.given(*_OF_THE_PROGRAM):
+            line.omit_wrapper(*_OF_THE_PROGRAM)
+        if _outlives_failures(line):
+            line.omit_wrapper("recovery from failures")
+        line.refuse_mpi(lambda library: library.protocol == "pmi" and library.only_protocol, self.mismatch_cure)
         # Mapping and binding options hold for the whole launch, whichever group they are written in.
         cpus = layout.common("cpus")
         block = layout.groups[0].block if len(layout.groups) == 1 else None

@@ -11,6 +11,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from mpirun_kit.plugin import (
+    CARD_REQUESTS,
     MAX_NODES,
     Allocation,
     Card,
@@ -49,6 +50,7 @@ kill -0 $task 2> /dev/null || {{ cat "$0.$$" >&2 2> /dev/null; wait $task; exit;
 
 class Pbs(Scheduler):
     name = "pbs"
+    offers = CARD_REQUESTS
     job_variables = ("PBS_NODEFILE", "PBS_ENVIRONMENT")
 
     def in_job(self, environ: Mapping[str, str]) -> bool:
@@ -62,6 +64,8 @@ class Pbs(Scheduler):
         chunks = record.chunks if record else _chunks_by_variables(environ, ranks)
         hosts = _hosts(ranks, chunks, record)
         counted = bool(hosts)
+        whole_nodes = record is not None and all(record.sharing(chunk.host) != "shared" for chunk in chunks)
+        is_given_nodes = whole_nodes and record is not None and not record.asked_sharing.startswith("excl")
         # NCPUS is the first chunk's ompthreads or, where the card has none, all of its CPUs.
         threads = count_from(environ, "NCPUS")
         if counted:
@@ -77,7 +81,8 @@ class Pbs(Scheduler):
             f"PBS job {job}".strip(),
             threads=threads,
             counted=counted,
-            whole_nodes=bool(record and record.exclusive),
+            whole_nodes=whole_nodes,
+            default_tasks=is_given_nodes and not any(chunk.states_size for chunk in chunks),
             overdraft=_own_cpus() if record else 0,
             sets_threads=environ.get("OMP_NUM_THREADS") == environ.get("NCPUS", ""),
             assumed=f"{guess} Set PRODUTIL_RUN_NODESIZE to give its CPUs." if job and not counted else "",
@@ -161,15 +166,17 @@ def _hosts(ranks: Mapping[str, int], chunks: Sequence[Chunk], record: Record | N
     for name, tasks in ranks.items():
         if not (own := by_host.get(pbs_record.short(name))):
             return []
-        sizes = own
-        if record and record.exclusive:
+        sizes, sharing = own, record.sharing(own[0].host) if record else "shared"
+        if record and sharing != "shared":
             if (whole := record.whole_node(own[0].host)) is None:
                 return []
             sizes = [whole]
         cpus = max(sum(size.cpus for size in sizes), sum(chunk.ranks * (chunk.threads or 1) for chunk in own))
         gpus = [size.gpus for size in sizes if size.gpus is not None]
         threads = tuple(chunk.threads_of_a_rank for chunk in own for _ in range(chunk.ranks))
-        memory = sum(size.memory for size in sizes) if all(size.memory for size in sizes) else None
+        # Where cgroups confine jobs, only exclhost brings more memory than was granted.
+        parts = own if sharing == "excl" and all(chunk.memory for chunk in own) else sizes
+        memory = sum(part.memory for part in parts) if all(part.memory for part in parts) else None
         hosts.append(Host(name, cpus, sum(gpus) if gpus else None, tasks, memory=memory, threads=threads))
     return hosts
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 
-from mpirun_kit.plugin import Card, NodeUse, Unsupported
+from mpirun_kit.plugin import Card, NodeUse, Unsupported, term
 
 _COUNTS = r"-l\s*(\S+,)?(select|nodes|ncpus|mpiprocs)="
 
@@ -14,16 +14,30 @@ def lines(card: Card) -> list[str]:
     chunks = (_chunk(node, card.whole_nodes) for node in card.nodes)
     select = "+".join(f"{len(list(alike))}:{chunk}" for chunk, alike in itertools.groupby(chunks))
     options = [f"-l select={select}"]
-    if card.whole_nodes and not card.site_gives(r"-l\s*(\S+,)?place="):
-        options.append("-l place=scatter:excl")
+    if card.qos:
+        raise Unsupported(f"PBS has no quality of service for {term('qos')} to name. Give a queue.")
+    if card.exclusive is not None or not card.site_gives(r"-l\s*(\S+,)?place="):
+        options += _placement(card)
     options.append(f"-l walltime={card.clock}")
     if card.name and not re.fullmatch(r"[\w+.-]{1,236}", card.name, re.ASCII):
         raise Unsupported(f"PBS cannot name a job {card.name!r}. Use up to 236 letters, digits and _+.-")
     for option, text in (("-A", card.account), ("-q", card.queue), ("-N", card.name)):
         if text:
             options.append(f"{option} {_escaped(text)}")
-    overruled = {r"-l\s*walltime=(?!.*,)": True, "-A": card.account, "-q": card.queue, "-N": card.name}
+    overruled = {
+        r"-l\s*walltime=(?!.*,)": True,
+        r"-l\s*place=(?!.*,)": card.exclusive is not None,
+        "-A": card.account,
+        "-q": card.queue,
+        "-N": card.name,
+    }
     return [f"#PBS {option}" for option in (*card.site_lines(_COUNTS, overruled), *options)]
+
+
+def _placement(card: Card) -> list[str]:
+    if card.whole_nodes:  # where cgroups confine jobs, plain excl does not bring the node's memory
+        return ["-l place=scatter:exclhost"]
+    return ["-l place=scatter:shared"] if card.exclusive is False else []
 
 
 def _chunk(node: NodeUse, whole: bool) -> str:

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import os
 import re
 import signal
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from mpirun_kit.plugin import Detection, Enclosing, Facts, Launcher, Line, Request, Sign, hookimpl
+from mpirun_kit.plugin import Detection, Enclosing, Facts, Launcher, Line, Request, Sign, hookimpl, term
 
 _REPORT = re.compile(
     r"(?m)^(\S+): (?:rank (\d+)|shepherd(?= died from signal 9)) (exited with code|died from signal) (\d+)"
+)
+# Daemons ping each other in a tree. Where a message names two nodes, the dead one is the second.
+_LOST_NODE = re.compile(
+    r"(?:ping failed on \S+: (?:Couldn't forward RPC ping\S* to child|No reply from)|ping RPC timeout from) ([\w.-]+)"
+    r"|ping failed on ([\w.-]+): Application \S+ not found"
 )
 
 
@@ -19,15 +25,18 @@ class Pals(Launcher):
     rank_variable = "PALS_RANKID"
     aliases = ("pals",)
     own_variables = ("PALS_",)
-    launch_variables = ("PALS_AP", "PALS_DEPTH", "PALS_LOCAL_", "PALS_NODEID", "PALS_RANKID", "PALS_SPOOL_DIR")
+    launch_variables = ("PALS_AP*", "PALS_DEPTH", "PALS_LOCAL_", "PALS_NODEID", "PALS_RANKID", "PALS_SPOOL_DIR")
     scheduler = "pbs"
-    offers = ("label_io",)
+    offers = ("placement", "binding", "label_io")
     isolation = "PALS takes --ppn for all programs or none, and those that have it are not known to share nodes"
     passes_on = (signal.SIGUSR1, signal.SIGUSR2)
     placing_options = ("--cpu-bind", "--mem-bind", "--gpu-bind")
-    failure_marks = ("exited with code", "died from signal")
+    failure_marks = ("exited with code", "died from signal", "ping failed on", "ping RPC timeout from")
+    replaced_variables = ("TMPDIR",)  # by a path that is too long for a socket
 
     def read_failure(self, text: str) -> Iterator[Sign]:
+        for peer, restarted in _LOST_NODE.findall(text):
+            yield Sign("lost node", host=peer or restarted)
         for host, rank, how, number in _REPORT.findall(text):
             status = int(number) if how == "exited with code" else -int(number)
             if not rank:
@@ -50,27 +59,32 @@ class Pals(Launcher):
 
     def render(self, request: Request) -> Line:
         line, layout = Line(request), request.layout
+        line.tune_wrapper(patience=10)  # it may hang once it has lost a node
+        line.omit_wrapper()  # PALS names a failed rank itself, and would copy the wrapper in place of the model
         count = request.facts.environ.get("INSIDE_APRUN", "0")
         line.setenv("INSIDE_APRUN", int(count) + 1 if count.isdigit() else 1, "how many launches deep the ranks are")
         if request.label:
-            line.option("--label", why="label_io")
+            line.option("--label", why=term("label_io"))
         apart = sum(len(group.spans) for group in layout.groups) == len(layout.hosts)
         by_count = apart and all(group.block for group in layout.groups)
-        if not layout.from_start or not (by_count or len(layout.hosts) == 1):
+        job = layout.allocation if layout.allocation.imagined else request.facts.job or layout.allocation
+        job_has_one_node = len(job.hosts) == 1
+        if not layout.from_start or not (by_count or job_has_one_node):  # told nothing, it deals ranks over all nodes
             names = "".join(f"{name}\n" * (1 if by_count else ranks) for name, ranks in line.host_names())
             line.option("--hostfile", line.file("hosts", names), why="where each rank goes", kind="fixed")
         if not by_count and "PALS_PPN" in request.facts.environ:
             line.setenv("PALS_PPN", None, "it would override the placement")
-        # Past the cores, PALS's depth would fill one socket's hardware threads and leave the other idle.
-        pin = request.binding != "none" and (layout.reserved or not layout.on_cores)
+        # PALS's depth takes no heed of NUMA domains. Past the cores, it fills one socket's hardware threads first.
+        in_order = (request.whole_domains and not request.near_gpus) or line.given("--cpu-bind")
+        pin = request.binding != "none" and not (in_order and layout.on_cores and not layout.reserved)
         for index, group in enumerate(layout.groups):
             if index:
                 line.separator()
             line.option("-n", group.ranks, why="the number of ranks", kind="fixed")
             if by_count:
-                why = ".rpn()" if group.per_node else "the ranks that go on each node"
+                why = term("rpn") if group.per_node else "the ranks that go on each node"
                 line.option("--ppn", group.per_node or group.block, why=why, kind="fixed")
-            why = ".cpus()" if group.cpus != group.threads else f"a CPU for each thread; {group.why_threads}"
+            why = term("cpus") if group.cpus != group.threads else f"a CPU for each thread; {group.why_threads}"
             line.option("--depth", group.cpus, why=why, kind="fixed")
             # Depth without a binding leaves threads on too few CPUs, so a site may change this but never drop it.
             binding = "core" if group.threads > group.cpus and request.binding == "depth" else request.binding
@@ -79,7 +93,21 @@ class Pals(Launcher):
             )
             line.option("--cpu-bind", "none" if pin else binding, why=why, kind="fixed" if pin else "required")
             line.program(group, pin=pin)
+        if not _copies_will_run(line) and not line.given("--transfer"):
+            why = "PALS would run a copy of each first word, and only a compiled model runs anywhere"
+            line.option("--no-transfer", why=why)
+            line.parts.insert(0, line.parts.pop())  # it is an option of the whole launch
         return line
+
+
+def _copies_will_run(line: Line) -> bool:
+    """By default PALS copies each program to the nodes, under its last name, which spares the shared disk."""
+    request = line.request
+    firsts = [part.words[0] for part in line.parts if part.kind == "program"]
+    programs = [group.argv[0] for group in request.layout.groups]
+    if firsts != programs or len(set(programs)) != len(set(map(os.path.basename, programs))):
+        return False
+    return all(map(request.runs_from_anywhere, dict.fromkeys(programs)))
 
 
 @hookimpl

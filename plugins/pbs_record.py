@@ -20,6 +20,7 @@ from typing import NamedTuple
 from mpirun_kit.plugin import clock_seconds, output_of
 
 _KEPT = re.compile(r"exec_host|exec_vnode|stime|Resource_List\.(select|place|walltime)")
+_KEPT_OF_NODE = re.compile(r"(?:resources_available\.)?(ncpus|ngpus|mem|sharing)")
 _MAX_CHUNKS = 1_000_000
 
 
@@ -30,6 +31,7 @@ class Chunk(NamedTuple):
     threads: int | None = None  # ompthreads, if the card gives it
     gpus: int | None = None
     memory: int = 0
+    states_size: bool = True  # false where the card leaves both its CPUs and its ranks at 1
 
     @property
     def threads_of_a_rank(self) -> int:
@@ -39,7 +41,7 @@ class Chunk(NamedTuple):
 
 @dataclass(frozen=True)
 class Record:
-    """Some attributes of the job and, if it has whole nodes, those of one node of each kind."""
+    """Some attributes of the job, and those of one node of each kind."""
 
     job: Mapping[str, str]
     nodes: Mapping[str, Mapping[str, str]]
@@ -50,8 +52,19 @@ class Record:
         return time.time() - self.time
 
     @property
-    def exclusive(self) -> bool:
-        return "excl" in self.job.get("Resource_List.place", "")
+    def asked_sharing(self) -> str:
+        found = re.search(r"exclhost|excl|shared", self.job.get("Resource_List.place", ""))
+        return found[0] if found else ""
+
+    def sharing(self, host: str) -> str:
+        """``exclhost``, ``excl`` or ``shared``. A node's own attribute may overrule the card, or be its default."""
+        asked = self.asked_sharing
+        rule, _, own = self.nodes.get(self.samples[host], {}).get("sharing", "default_shared").partition("_")
+        if rule == "ignore":
+            return "shared"
+        if rule == "force":
+            return "exclhost" if asked == "exclhost" else own
+        return asked or own or "shared"
 
     @functools.cached_property
     def chunks(self) -> list[Chunk]:
@@ -120,6 +133,7 @@ def chunks_of(select: str) -> list[Chunk]:
         ranks = _count(values.get("mpiprocs"))
         default = int(values.get("ncpus") != "0")
         chunk = Chunk(ranks=default if ranks is None else ranks, threads=_count(values.get("ompthreads")) or None)
+        chunk = chunk._replace(states_size=ranks is not None or values.get("ncpus", "1") != "1")
         if len(chunks) + repeat > _MAX_CHUNKS:
             return []
         chunks += [_sized(chunk, [values])] * repeat
@@ -169,11 +183,10 @@ def ask(environ: Mapping[str, str]) -> Record | None:
     if "exec_host" not in answer or "exec_vnode" not in answer:
         return None
     record = Record({name: value for name, value in answer.items() if _KEPT.fullmatch(name)}, {}, time.time())
-    if record.exclusive and pbsnodes:
+    if pbsnodes:
         answers = {host: _attributes(output_of(pbsnodes, host)) for host in set(record.samples.values())}
-        prefix = "resources_available."
         nodes = {
-            host: {name.removeprefix(prefix): value for name, value in node.items() if name.startswith(prefix)}
+            host: {match[1]: value for name, value in node.items() if (match := _KEPT_OF_NODE.fullmatch(name))}
             for host, node in answers.items()
         }
         record = Record(record.job, nodes, record.time)

@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from mpirun_kit.plugin import (
+    CARD_REQUESTS,
     Allocation,
     Card,
     Facts,
@@ -44,12 +45,14 @@ _FOR_MPIEXEC = (
 
 class Slurm(Scheduler):
     name = "slurm"
+    offers = CARD_REQUESTS
+    job_options = slurm_card.JOB_OPTIONS
     counts_threads = True
     job_variables = ("SLURM_", "SRUN_", *_FOR_MPIEXEC)
     kept_variables = (
         "SLURM_ARRAY_",
         "SLURM_CLUSTER_NAME",
-        "SLURM_CONF",
+        "SLURM_CONF*",
         "SLURM_JOB_ACCOUNT",
         "SLURM_JOB_ID",
         "SLURM_JOB_NAME",

@@ -4,8 +4,23 @@ from __future__ import annotations
 
 import re
 
-from mpirun_kit.plugin import Card
+from mpirun_kit.plugin import Card, Unsupported, term
 
+JOB_OPTIONS = (
+    "--account",
+    "--constraint",
+    "-C",
+    "--exclusive",
+    "--gres",
+    "--licenses",
+    "--mem",
+    "--mem-per-cpu",
+    "--mem-per-gpu",
+    "--partition",
+    "-p",
+    "--qos",
+    "--reservation",
+)
 _COUNTS = r"-[NncG]|--(nodes|ntasks|cpus-per-task|gpus|gres=gpu)\b"
 
 
@@ -17,11 +32,14 @@ def lines(card: Card) -> list[str]:
         options.append(f"--gpus-per-node={gpus}")
     if needs_memory := any(node.needs_memory for node in card.nodes):
         megabytes = max(node.megabytes for node in card.nodes)
+        if not megabytes and card.exclusive is False:
+            raise Unsupported(f"With {term('shared')}, every rank needs {term('memory')} if any has it.")
         options.append(f"--mem={megabytes}M" if megabytes else "--mem=0")  # which is all of it
     if card.whole_nodes and not card.site_gives("--exclusive"):
         options.append("--exclusive")
     options.append(f"--time={card.clock}")
-    for option, text in (("--account", card.account), ("--partition", card.queue), ("--job-name", card.name)):
+    texts = {"--account": card.account, "--partition": card.queue, "--qos": card.qos, "--job-name": card.name}
+    for option, text in texts.items():
         if text:
             options.append(f"{option}={_quoted(text)}")
     overruled = {
@@ -29,7 +47,9 @@ def lines(card: Card) -> list[str]:
         "--mem[= ]|--mem-per-[cg]pu": needs_memory,
         "-A|--account": card.account,
         "-p|--partition": card.queue,
+        "-q|--qos": card.qos,
         "-J|--job-name": card.name,
+        "--exclusive": card.exclusive is False,
     }
     return [f"#SBATCH {option}" for option in (*card.site_lines(_COUNTS, overruled), *options)]
 

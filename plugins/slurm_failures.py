@@ -16,7 +16,6 @@ _EXIT = re.compile(r"Exited with exit code (\d+)")
 ABORTED = "Job step aborted"
 _ENDING = (ABORTED, "CANCELLED AT", "Terminating StepId", "forcing job termination")
 _PUT_DOWN = (signal.SIGTERM, signal.SIGKILL)
-_KILLED = "Killed"
 _LOST_A_PEER = "Exited with exit code 14"  # Open MPI 5 aborts the step so when a connection to another rank breaks
 
 
@@ -35,8 +34,6 @@ def signs_in(text: str) -> Iterator[Sign]:
             if not follows_another and (sign := _of_tasks(tasks, ending)):
                 yield sign
         ending = ending or any(words in line for words in _ENDING)
-    if aborted:
-        yield from _only_task_that_exited(text)
 
 
 def _of_tasks(tasks: re.Match[str], ending: bool) -> Sign | None:
@@ -49,11 +46,3 @@ def _of_tasks(tasks: re.Match[str], ending: bool) -> Sign | None:
     if number is None or (number in _PUT_DOWN and ending):
         return None
     return Sign.of_rank(None if tasks["several"] and number in _PUT_DOWN else rank, host, -number)
-
-
-def _only_task_that_exited(text: str) -> Iterator[Sign]:
-    """An abort kills every task with no warning, so one that has a status of its own went first."""
-    reports = list(_TASKS.finditer(text))
-    own = [tasks for tasks in reports if tasks["how"] not in (_KILLED, _LOST_A_PEER)]
-    if len(reports) > len(own) == 1 and not own[0]["several"] and (code := _EXIT.match(own[0]["how"])):
-        yield Sign(None, int(own[0]["first"]), own[0]["host"], int(code[1]))

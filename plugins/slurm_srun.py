@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import shlex
 import signal
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
@@ -16,15 +15,19 @@ from mpirun_kit.plugin import (
     Host,
     Launcher,
     Line,
+    MpiLibrary,
     Request,
     Sign,
     Unsupported,
     hookimpl,
+    term,
 )
 from mpirun_kit.plugins import slurm_failures, slurm_steps
 
 _MAX_FILE, _MAX_LINE = 60_000, 16_000  # of a --multi-prog file, before Slurm 25.05
 _SPECIAL_STEPS = 0xFFFFFFF0  # Slurm numbers its batch, extern and interactive steps above this
+# These would copy the wrapper in place of the program, or look for it in a container.
+_OF_THE_PROGRAM = ("--bcast", "--container", "--container-image")
 _GPU_OPTIONS = ("--gres", "--gpus", "-G", "--gpus-per-node", "--gpus-per-task", "--ntasks-per-gpu", "--tres-per-task")
 
 
@@ -41,19 +44,20 @@ class Srun(Launcher):
     command = "srun"
     rank_variable = "SLURM_PROCID"
     scheduler = "slurm"
-    offers = ("turbo", "label_io", "scheduler_distribution")
+    offers = ("placement", "binding", "turbo", "label_io", "scheduler_distribution")
     forwards_limits = True
     names_gpus = True
+    signals_children = True
     aliases = ("srun",)
     size_variable = "SLURM_STEP_NUM_TASKS"
     launch_variables = (
-        "SLURM_CPU_BIND",
+        "SLURM_CPU_BIND*",
         "SLURM_CPU_FREQ_REQ",
         "SLURM_LABELIO",
         "SLURM_LAUNCH_NODE_IPADDR",
-        "SLURM_MEM_BIND",
+        "SLURM_MEM_BIND*",
         "SLURM_OVERCOMMIT",
-        "SLURM_PMI",
+        "SLURM_PMI*",
         "SLURM_PTY_",
         "SLURM_SRUN_COMM_",
         "SLURM_STEPID",
@@ -101,8 +105,8 @@ class Srun(Launcher):
         line, layout, groups = Line(request), request.layout, request.layout.groups
         if len({(group.options, group.turbo) for group in groups}) > 1:
             raise Unsupported(
-                "srun takes one set of options for all programs, so local options and .turbo() cannot differ between "
-                "groups. Apply them to the whole sum, or use an mpiexec (launcher='hydra' or 'openmpi')."
+                f"srun takes one set of options for all programs, so local options and {term('turbo')} cannot differ "
+                f"between groups. Give them to every group, or choose hydra or openmpi with {term('launcher')}."
             )
         step = _step(line, request)
         overlaps = step.overlap or line.given("--overlap") or "SLURM_OVERLAP" in request.facts.environ
@@ -145,6 +149,9 @@ def _step(line: Line, request: Request) -> Step:
         wanted = on_card
     too_many = slurm_steps.refuses_per_task(request.facts, wanted or 0)
     by_slurm = (not request.overlap or uneven) and not too_many and not line.site_removes("--gpus-per-task")
+    # Slurm gives a task its CPUs in order, wherever its GPU is.
+    if request.near_gpus and not uneven and not line.given("--gpu-bind", "--cpu-bind", *_GPU_OPTIONS):
+        return Step(True, overlap, 0)
     return Step(request.overlap or not _slurm_can_bind(line, request), overlap, (wanted or 0) if by_slurm else 0)
 
 
@@ -165,18 +172,46 @@ def _whole_launch(line: Line, request: Request) -> None:
     line.option("--export=ALL", why="ranks get the environment even after sbatch --export=NONE")
     line.option("--kill-on-bad-exit=1", why="a failed rank ends the launch, rather than leave the others waiting")
     if request.label:
-        line.option("--label", why="label_io")
+        line.option("--label", why=term("label_io"))
     if request.site.stack is not None:
         line.option("--propagate=ALL", why="ranks get the site's stack limit")
-    unset = facts.slurm_config and facts.slurm_config.get("mpidefault", "none") == "none"
-    chosen = facts.environ.get("SLURM_MPI_TYPE", "")
-    if chosen == "none" and (request.scheduler.first_environ(facts.environ) or {}).get("SLURM_MPI_TYPE") == "none":
+    line.tune_wrapper(patience=None)  # Slurm ends the other ranks itself
+    if line.given(*_OF_THE_PROGRAM) or "SLURM_BCAST" in facts.environ:
+        line.omit_wrapper(*_OF_THE_PROGRAM)
+    if facts.scheduler == "slurm":
+        _mpi_type(line, request)
+
+
+def _mpi_type(line: Line, request: Request) -> None:
+    """With the wrong --mpi=, each rank may take itself for the whole world, and succeed."""
+    facts = request.facts
+    chosen = line.value_of("--mpi") or request.environ.get("SLURM_MPI_TYPE") or facts.environ.get("SLURM_MPI_TYPE", "")
+    first = request.scheduler.first_environ(facts.environ) or {}
+    if chosen == first.get("SLURM_MPI_TYPE") == "none" and not line.given("--mpi"):
         chosen = ""  # salloc's interactive step has this from Slurm itself, and passes it to the jobs that it submits
-    if unset and facts.scheduler == "slurm" and not chosen and not line.given("--mpi"):
-        library = "SLURM_MPI_TYPE" not in request.environ and request.library()
-        if library == "mpich" or (library == "openmpi" and facts.slurm_has_pmix()):
-            why = f"the cluster has no default, and without this {library} makes each rank a world of its own"
-            line.option(f"--mpi={'pmi2' if library == 'mpich' else 'pmix'}", why=why)
+    in_force = chosen or (facts.slurm_config.get("mpidefault", "none") if facts.slurm_config else "")
+    if not chosen and in_force:
+        wanted = _better_mpi_type(request, in_force)
+        if wanted == "pmi2" or (wanted and facts.slurm_has_pmix()):
+            line.option(f"--mpi={wanted}", why=f"with the cluster's default, {in_force}, ranks may not form one world")
+            in_force = wanted
+    line.refuse_mpi(lambda library: _is_unsuited(library, in_force), f"It has --mpi={in_force}. {Srun.mismatch_cure}")
+
+
+def _better_mpi_type(request: Request, default: str) -> str:
+    """Nothing, if the cluster's default will do."""
+    if default == "none":
+        library = request.likely_mpi()
+        protocol = library.protocol if library else "pmi"  # which every Slurm has, for an MPI that is not seen
+    else:
+        protocol = next((each.protocol for each in request.libraries() if _is_unsuited(each, default)), "")
+    return {"pmi": "pmi2", "pmix": "pmix"}.get(protocol, "")
+
+
+def _is_unsuited(library: MpiLibrary, mpi_type: str) -> bool:
+    """Nothing is known of a type that is a vendor's own."""
+    spoken = {"none": "", "pmi2": "pmi", "pmix": "pmix"}.get(mpi_type.partition("_v")[0])
+    return library.only_protocol and spoken not in (None, library.protocol)
 
 
 def _placement(line: Line, request: Request, hosts: list[tuple[Host, int]], index: int) -> None:
@@ -188,7 +223,9 @@ def _placement(line: Line, request: Request, hosts: list[tuple[Host, int]], inde
         asked = any(group.per_node for group in layout.groups)
         by_gpus = line.given("--ntasks-per-gpu")  # which cannot stand beside a count for each node
         if (asked or counts[-1] == counts[0]) and not by_gpus:  # with a short last node, Slurm 22.05 warns of it
-            line.option(f"--ntasks-per-node={counts[0]}", why=".rpn()" if asked else "ranks on each node", kind="fixed")
+            line.option(
+                f"--ntasks-per-node={counts[0]}", why=term("rpn") if asked else "ranks on each node", kind="fixed"
+            )
         if request.distribution:
             line.option(f"--distribution={request.distribution}", why="scheduler_distribution", kind="fixed")
         elif counts[-1] != counts[0]:
@@ -210,7 +247,7 @@ def _cpus(line: Line, request: Request, step: Step) -> None:
         line.option("--cpus-per-task=1", why="overrides the job's own; see --overcommit", kind="fixed")
         line.option("--overcommit", why="the step has all the job's CPUs on its nodes", kind="fixed")
     else:
-        why = ".cpus()" if group.cpus != group.threads else f"a CPU for each thread; {group.why_threads}"
+        why = term("cpus") if group.cpus != group.threads else f"a CPU for each thread; {group.why_threads}"
         line.option(f"--cpus-per-task={group.cpus}", why=why, kind="fixed")
     one_thread = request.facts.environ.get("SLURM_THREADS_PER_CORE") == "1"
     if by_cores and not step.whole and (per_core > 1 or one_thread) and not line.given("--hint"):
@@ -228,7 +265,9 @@ def _cpus(line: Line, request: Request, step: Step) -> None:
         line.option(f"--cpu-bind={'threads' if halves else 'cores'}", why="each rank keeps to its own CPUs")
     if group.turbo:
         khz, source = (site.turbo_khz, "the site") if site.turbo_khz else (request.facts.highest_khz, "cpufreq")
-        line.option(f"--cpu-freq={khz or 'high'}", why=f".turbo(), from {source}" if khz else ".turbo()", kind="fixed")
+        line.option(
+            f"--cpu-freq={khz or 'high'}", why=term("turbo") + (f", from {source}" if khz else ""), kind="fixed"
+        )
 
 
 def _memory(line: Line) -> None:
@@ -239,7 +278,9 @@ def _memory(line: Line) -> None:
 def _gpus(line: Line, request: Request, step: Step, hosts: list[Host]) -> None:
     asked = any(group.gpus for group in request.layout.groups)
     if step.gpus_per_task and (asked or not line.given(*_GPU_OPTIONS)):
-        line.option(f"--gpus-per-task={step.gpus_per_task}", why=".gpus()" if asked else "the job card", kind="fixed")
+        line.option(
+            f"--gpus-per-task={step.gpus_per_task}", why=term("gpus") if asked else "the job card", kind="fixed"
+        )
         return
     if asked and line.given("--gpu-bind"):
         line.option("--gpu-bind=none", why="each rank chooses among the GPUs of its node", kind="fixed")
@@ -255,9 +296,7 @@ def _several(line: Line, groups: tuple[Group, ...], words: list[list[str]], hete
     if not heterogeneous and len(text.encode()) < _MAX_FILE and all(len(argv.encode()) < _MAX_LINE for argv in quoted):
         line.option("--multi-prog", line.file("programs", text), why="the program of each rank", kind="fixed")
         return
-    tests = (f'[ "$SLURM_PROCID" -ge {g.first + g.ranks} ] || exec ' for g in groups)
-    script = "".join(f"{test}{shlex.join(argv)}\n" for test, argv in zip(tests, words, strict=True))
-    line.option("/bin/sh", line.file("programs.sh", script), why="picks the program of each rank", kind="other")
+    line.option(*line.by_rank(words), why="picks the program of each rank", kind="other")
 
 
 @hookimpl

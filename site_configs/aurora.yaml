@@ -9,7 +9,10 @@ scheduler: pbs
 launcher: pbs_cray_intel
 cores: 102  # cores 0 and 52 of the 104 are reserved
 hyperthreads: 2
+numa_domains: 2
 gpus: 6
 gpu_tiles: 2  # the frameworks module sets ZE_FLAT_DEVICE_HIERARCHY=FLAT, which makes each tile a device
 gpu_variable: ZE_AFFINITY_MASK
 binding: depth
+directives: ["-l filesystems=home:flare"]  # name others with --directive
+card_needs: [-l filesystems=]

@@ -8,5 +8,6 @@ recognise:
 scheduler: pbs
 launcher: pbs_cray_intel
 cores: 128
+hyperthreads: 2
 gpu_nodes: {cores: 64, gpus: 4}
 binding: depth

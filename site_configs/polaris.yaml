@@ -8,5 +8,8 @@ scheduler: pbs
 launcher: pbs_cray_intel
 cores: 32
 hyperthreads: 2
-gpus: 4  # ALCF advises giving local rank i the GPU 3 - i, which needs a rank prefix
+numa_domains: 4
+gpus: 4
 binding: depth
+directives: ["-l filesystems=home:eagle"]  # name others with --directive
+card_needs: [-l filesystems=]

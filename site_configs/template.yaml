@@ -14,6 +14,7 @@ launcher: slurm_srun          # slurm_srun, pbs_cray_intel, flux, openmpi, hydra
 
 cores: 64                     # usable cores a node
 hyperthreads: 2               # hardware threads a core
+numa_domains: 1               # of a node, for a plan that is made elsewhere
 count_hyperthreads: false     # true makes each hardware thread count as a core
 spare_hyperthreads: false     # true lets a launch that has filled every core go on to hardware threads
 memory: 240G                  # that jobs may use on a node, where the scheduler does not say
@@ -32,8 +33,9 @@ launchers:                    # each launcher gets only its own options
     remove: [--hint]          # options of the kit's own, or of the extended site
 
 directives: [--qos=normal]    # for every job card that the kit writes; gpu_nodes may have its own
+card_needs: [--qos]           # a card without one of these is refused; gpu_nodes may have its own
 
-env:                          # for every program; .env() wins over it
+env:                          # for every program; an export or .env() wins over it
   OMP_STACKSIZE: 512M
 stack: unlimited              # or a size such as 512M
 

@@ -10,7 +10,11 @@ scheduler: slurm
 launcher: slurm_srun
 cores: 192
 memory: 360G
-gpu_nodes: {cores: 192, gpus: 2}  # partition u1-h100. In u1-gh and u1-mi300x, Slurm's counts hold
+gpu_nodes:  # of the partition u1-h100. In u1-gh and u1-mi300x, Slurm's counts hold
+  cores: 192
+  gpus: 2
+  directives: [--partition=u1-h100, --qos=gpu]  # a project with no share of the GPUs needs --qos gpuwf
+  card_needs: [--partition, --qos]
 launchers:
   slurm_srun:
     add: [--hint=nomultithread, "--distribution=block:block"]

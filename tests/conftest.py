@@ -35,11 +35,12 @@ _OUTSIDE = (
 
 
 @pytest.fixture(autouse=True)
-def clean(tmp_path, monkeypatch):
+def clean(tmp_path, tmp_path_factory, monkeypatch):
     for name in list(os.environ):
         if name.startswith(_OUTSIDE):
             monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / ".config"))
+    monkeypatch.setenv("MPIRUN_KIT_CLAIMS", str(tmp_path_factory.mktemp("claims")))  # tests run side by side
     monkeypatch.chdir(tmp_path)
     errors._shown.clear()
 

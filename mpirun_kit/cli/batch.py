@@ -7,11 +7,9 @@ import itertools
 import json
 import os
 import sys
-from dataclasses import replace
 
 from mpirun_kit.cli.common import guarded
 from mpirun_kit.errors import FarmError
-from mpirun_kit.expr.secrets import shell_without_values
 from mpirun_kit.farm.client import mpiserial
 from mpirun_kit.farm.client.command_files import CommandFile
 from mpirun_kit.farm.runtime import under_launcher
@@ -43,10 +41,9 @@ def _run() -> int:
     batch = CommandFile("batch", numbers=numbers[first::step], commands=commands[first::step])
     summary, status = mpiserial.run_serial([batch], slots=int(sys.argv[2]) if sys.argv[2:] else 1)
     if status:
-        failures = tuple(replace(each, command=shell_without_values(each.command)) for each in summary.failures)
-        print(replace(summary, failures=failures), file=sys.stderr)
+        print(summary, file=sys.stderr)
     return status
 
 
 def main() -> None:
-    sys.exit(guarded("mpirun_kit", _run))
+    sys.exit(guarded("mpirun-kit", _run))

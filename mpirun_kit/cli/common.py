@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable
 
 from mpirun_kit.errors import CommandTimeout, JobHung, MpirunKitError, MpirunKitWarning, StateLost
+from mpirun_kit.terms import on_command_line
 
 BAD_INPUT, TIMED_OUT = 2, 124
 
@@ -24,7 +25,7 @@ def guarded(name: str, action: Callable[[], int]) -> int:
             setattr(sys, stream, open(os.devnull, "w"))
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding != "utf-8":
         sys.stdout.reconfigure(errors="backslashreplace")
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), on_command_line():
         warnings.simplefilter("default", MpirunKitWarning)
         warnings.showwarning = show
         try:

@@ -8,7 +8,7 @@ import mpirun_kit
 from mpirun_kit.cli import options
 from mpirun_kit.errors import MpirunKitError
 from mpirun_kit.expr.runner import Target
-from mpirun_kit.launch.facts import mpi4py_library
+from mpirun_kit.launch.libraries import mpi4py_library
 from mpirun_kit.launch.machine.choice import Machine
 from mpirun_kit.launch.machine.hostlist import summary
 from mpirun_kit.launch.planning.explain import table

@@ -14,6 +14,7 @@ from mpirun_kit.expr.words import THREADS
 from mpirun_kit.launch import planner, running
 from mpirun_kit.launch.machine.choice import WithOptions
 from mpirun_kit.launch.planning.groups import AS_INHERITED
+from mpirun_kit.launch.runtime.notices import LINE_LOGGER
 from mpirun_kit.launch.sites.options import options_problem
 from mpirun_kit.units import shell_status
 
@@ -130,9 +131,22 @@ def _parse(
 def run(words: list[str]) -> int:
     parser = _parser("run", "Launch programs as one MPI world. The exit status is the launch's.")
     parser.add_argument("--timeout", metavar="T", help="stop it after T, and exit 124")
+    parser.add_argument("-v", "--verbose", action="store_true", help="print the launcher's line before it runs")
     options.add_watch(parser)
     job, given = _parse(parser, words)
+    if given.verbose:
+        _print_launch_lines()
     return shell_status(running.run(job, timeout=given.timeout, watch=options.watch_from(given)))
+
+
+def _print_launch_lines() -> None:
+    import logging
+
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("mpirun-kit: %(message)s"))
+    logger = logging.getLogger(LINE_LOGGER)
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
 
 
 def _add_nodes(parser: argparse.ArgumentParser) -> None:
@@ -160,10 +174,22 @@ def card(words: list[str]) -> int:
     parser.add_argument("--time", metavar="T", required=True, help="the job's time limit, such as 30m or 01:30:00")
     parser.add_argument("--account", metavar="A", help="the account or project to charge")
     parser.add_argument("--queue", metavar="Q", help="the queue or partition")
+    parser.add_argument("--qos", metavar="Q", help="the quality of service")
     parser.add_argument("--name", metavar="N", help="the job's name")
+    nodes = parser.add_mutually_exclusive_group()
+    nodes.add_argument("--exclusive", action="store_const", const=True, help="ask for whole nodes")
+    nodes.add_argument("--shared", action="store_const", const=False, dest="exclusive", help="share nodes with others")
+    parser.add_argument(
+        "--directive",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="a line of the card, as in --directive=--no-kill",
+    )
     job, given = _parse(parser, words, default="program")
     planned = planner.plan(job, nodes=given.nodes)
-    text = planned.card(given.time, account=given.account, queue=given.queue, name=given.name)
+    texts = {name: getattr(given, name) for name in ("account", "queue", "qos", "name", "exclusive")}
+    text = planned.card(given.time, directives=given.directive, **texts)
     for warning in planned.warnings:
         warn(warning)
     print(text, end="")
@@ -175,6 +201,6 @@ def check(words: list[str]) -> int:
 
     parser = _parser("check", "Launch a probe in place of each program, which may be left out. Exit 1 on a problem.")
     parser.add_argument("--timeout", metavar="T", default="120", help="give up after T (default: 120)")
-    job, given = _parse(parser, words, default="probe", all_by_default=True)
+    job, given = _parse(parser, words, default=checking.NO_PROGRAM, all_by_default=True)
     print(result := checking.check(job, timeout=given.timeout))
     return 0 if result.ok else 1

@@ -227,10 +227,14 @@ class Runner(Tracked):
 
     def to_shell(self) -> str:
         """POSIX shell text with the same effect. ``mpirun()`` is planned for this machine."""
-        from mpirun_kit.expr.shell import shell_text
+        from mpirun_kit.expr.shell import serial_text, shell_text
+
+        def stage_text(stage: Stage) -> str:
+            depends_on_machine = stage.job is not None or stage.threads == 0
+            return resolve.planner(Runner((stage,))).to_shell() if depends_on_machine else serial_text(stage)
 
         self._usage.use()
-        return shell_text(self, lambda stage: resolve.planner(Runner((stage,))).to_shell())
+        return shell_text(self, stage_text)
 
     def __repr__(self) -> str:
         result = " | ".join(map(repr, self.stages))

@@ -6,7 +6,6 @@ import re
 
 _TEXT = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _PIECE = re.compile(rf"\.env\((?:{_TEXT}|[^'\")])*\)|{_TEXT}")
-_SHELL_WORD = r"""(?:[^\s'"]|'[^']*'|"[^"]*")+"""
 _VALUE = re.compile(rf"(=|: )(?:{_TEXT})|{_TEXT}")
 
 
@@ -20,13 +19,3 @@ def without_values(text: str) -> str:
         return _VALUE.sub(lambda text: text[1] + "..." if text[1] else text[0], call[0])
 
     return _PIECE.sub(lambda piece: hide(piece) if piece[0][0] == "." else piece[0], text) if ".env(" in text else text
-
-
-def shell_without_values(text: str) -> str:
-    """The same for an expression's shell text, in which each value follows ``env``."""
-    words, in_env = [], False
-    for word in re.findall(_SHELL_WORD, text):
-        name, assigns, _ = word.lstrip("'").partition("=")
-        words.append(f"{name}=..." if in_env and assigns and not word.startswith("${") else word)
-        in_env = word == "env" or (in_env and (bool(assigns) or word in ("-i", "--")))
-    return " ".join(words)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from mpirun_kit.errors import NotValidPosixSh
 from mpirun_kit.expr.words import KEPT_BY_CLEARENV, THREADS
@@ -14,16 +15,59 @@ from mpirun_kit.shell_words import SHELL_WORDS
 if TYPE_CHECKING:
     from mpirun_kit.expr.runner import Redirect, Runner, Stage
 
+# Every user of a node can read its command lines. So the text that the kit runs holds no value that was given to
+# .env(). It names a variable that carries the value, from which ``env -S`` takes it.
+Carriers = Mapping[tuple[str, str], str]  # by the name and the value
 
-def with_env(argv: Sequence[str], environ: Iterable[tuple[str, str]], force: bool = False) -> list[str]:
+
+class PrivateCommand(NamedTuple):
+    """Shell text, and the variables to run it with."""
+
+    text: str
+    variables: dict[str, str]
+
+
+def carriers_for(environ: Iterable[tuple[str, str]]) -> Carriers:
+    pairs = dict.fromkeys(pair for pair in environ if pair[0] != THREADS)
+    return {pair: f"MPIRUN_KIT_VALUE_{number}" for number, pair in enumerate(pairs)}
+
+
+def carried(carriers: Carriers) -> dict[str, str]:
+    return {variable: value for (_, value), variable in carriers.items()}
+
+
+def exports(variables: Mapping[str, str]) -> str:
+    return "export " + " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
+
+
+def with_env(
+    argv: Sequence[str], environ: Iterable[tuple[str, str]], force: bool = False, carriers: Carriers | None = None
+) -> list[str]:
     """Words that run ``argv`` with variables set, through ``env`` if there are any."""
-    assignments = [f"{key}={value}" for key, value in environ]
-    if not assignments and not force:
+    pairs = list(environ)
+    if not (pairs or force or carriers):
         return list(argv)
+    options, operands = _env_words(argv, pairs, carriers or {})
+    return ["env", *options, *operands]
+
+
+def _env_words(
+    argv: Sequence[str], pairs: list[tuple[str, str]], carriers: Carriers, clear: bool = False
+) -> tuple[list[str], list[str]]:
     if "=" in argv[0]:  # env would take the program for one more variable
         argv = ["/bin/sh", "-c", 'exec "$0" "$@"', *argv]
-    words = [*assignments, *argv]
-    return ["env", *(["--"] if words[0].startswith("-") else []), *words]
+    operands = [*(f"{name}={value}" for name, value in pairs if (name, value) not in carriers), *argv]
+    if carriers:
+        removals = ["-i"] if clear else [f"-u {variable}" for variable in carriers.values()]
+        assignments = [f"{_name_for_env(pair[0])}=${{{carriers[pair]}}}" for pair in pairs if pair in carriers]
+        return ["-S", " ".join([*removals, "--", *assignments])], operands
+    if clear:
+        return ["-i", "--"], operands
+    return ["--"] if operands[0].startswith("-") else [], operands
+
+
+def _name_for_env(name: str) -> str:
+    return name if name.isidentifier() else "'" + re.sub(r"['\\]", r"\\\g<0>", name) + "'"
 
 
 def change_directory(directory: str) -> str:
@@ -31,24 +75,34 @@ def change_directory(directory: str) -> str:
     return "cd -P " + shlex.quote(os.path.join(".", directory))
 
 
-def command_text(argv: Sequence[str], environ: Iterable[tuple[str, str]], clear: bool = False) -> str:
+def command_text(
+    argv: Sequence[str], environ: Iterable[tuple[str, str]], clear: bool = False, carriers: Carriers | None = None
+) -> str:
     """One simple command."""
-    words = with_env(argv, environ, force=clear or argv[0] in SHELL_WORDS or "=" in argv[0] or argv[0][0] == "%")
+    pairs = list(environ)
     if not clear:
-        return shlex.join(words)
-    kept = " ".join(f'${{{key}+"{key}=${key}"}}' for key in KEPT_BY_CLEARENV)
-    return f"env -i -- {kept} {shlex.join(words[2:] if words[1] == '--' else words[1:])}"
+        misleads_a_shell = argv[0] in SHELL_WORDS or "=" in argv[0] or argv[0][0] == "%"
+        return shlex.join(with_env(argv, pairs, misleads_a_shell, carriers))
+    options, operands = _env_words(argv, pairs, carriers or {}, clear=True)
+    kept = [f'${{{name}+"{name}=${name}"}}' for name in KEPT_BY_CLEARENV if name not in dict(pairs)]
+    return " ".join(["env", shlex.join(options), *kept, shlex.join(operands)])
 
 
-def shell_text(runner: Runner, planned: Callable[[Stage], str]) -> str:
-    """The whole of a command: input, stages and output. ``planned`` gives a stage that depends on the machine."""
+def private_command(runner: Runner) -> PrivateCommand:
+    """A serial command, for the kit's own use."""
+    carriers = carriers_for(pair for stage in runner.stages for pair in stage.environ)
+    return PrivateCommand(shell_text(runner, lambda stage: serial_text(stage, carriers)), carried(carriers))
+
+
+def shell_text(runner: Runner, stage_text: Callable[[Stage], str]) -> str:
+    """The whole of a command: input, stages and output."""
     last = runner.stages[-1]
     merged = last.stderr == "stdout" or _same_file(last.stderr, runner.stdout)
-    parts = [_stage(stage, planned) + _stderr(stage) for stage in runner.stages[:-1]]
+    parts = [stage_text(stage) + _stderr(stage) for stage in runner.stages[:-1]]
     if len(runner.stages) == 1:
-        text, errors = _stage(last, planned), " 2>&1" if merged else _stderr(last)
+        text, errors = stage_text(last), " 2>&1" if merged else _stderr(last)
     else:
-        text, errors = _pipeline([*parts, _stage(last, planned) + (" 2>&1" if merged else _stderr(last))]), ""
+        text, errors = _pipeline([*parts, stage_text(last) + (" 2>&1" if merged else _stderr(last))]), ""
     if isinstance(runner.stdin, bytes):
         text = f"{_printf(runner.stdin)} | {text}"
     elif runner.stdin:
@@ -58,11 +112,9 @@ def shell_text(runner: Runner, planned: Callable[[Stage], str]) -> str:
     return text + errors
 
 
-def _stage(stage: Stage, planned: Callable[[Stage], str]) -> str:
-    if stage.job is not None or stage.threads == 0:
-        return planned(stage)
+def serial_text(stage: Stage, carriers: Carriers | None = None) -> str:
     threads = {THREADS: str(stage.threads)} if stage.threads else {}
-    text = command_text(stage.argv, {**threads, **dict(stage.environ)}.items(), stage.clear)
+    text = command_text(stage.argv, {**threads, **dict(stage.environ)}.items(), stage.clear, carriers)
     return text if stage.cwd is None else f"( {change_directory(stage.cwd)} && exec {text} )"
 
 

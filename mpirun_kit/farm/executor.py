@@ -249,7 +249,7 @@ class Farm(Executor):
                 self._stop(KeyboardInterrupt())
             self.shutdown()
             if failure := self._failure():
-                print(f"mpirun_kit: {failure}", file=sys.stderr)
+                print(f"mpirun-kit: {failure}", file=sys.stderr)
 
 
 def _terminated(reference: weakref.ref[Engine], pid: int, number: int, frame: object) -> None:

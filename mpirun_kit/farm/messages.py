@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 # The kinds of task. Stored tasks hold these strings.
 SHELL, CALL, CHUNK, LAUNCH, HOLD, ACTOR, WAIT = "shell", "call", "chunk", "launch", "hold", "actor", "wait"
 MAX_CHUNK = 4096  # items of a map that travel together
+CommandPayload = str | bytes | tuple[bytes, dict[bytes, bytes]]  # shell text, and any variables that it needs
 
 
 class Options(NamedTuple):
@@ -84,8 +85,8 @@ class Settings(NamedTuple):
     gpu_variable: str
     env: tuple[tuple[str, str], ...]
     pinned_env: tuple[tuple[str, str], ...]  # more variables, for tasks that have CPUs of their own
-    hidden_variables: tuple[str, ...]  # prefixes of those that tasks do not inherit
-    kept_variables: tuple[str, ...]  # prefixes of those among them that they do
+    hidden_variables: tuple[str, ...]  # that tasks do not inherit, as ``is_listed`` reads them
+    kept_variables: tuple[str, ...]  # those among them that they do
     stack: int | None
     inherit_streams: bool
     samplers: bytes

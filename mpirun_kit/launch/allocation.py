@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from mpirun_kit.errors import MPIEnvironmentInvalid
@@ -58,11 +58,28 @@ class Allocation:
     interactive: bool = False  # this process is in a shell that holds some of the job's CPUs
     sets_threads: bool = False  # OMP_NUM_THREADS is the scheduler's, and not the user's
     assumed: str = ""  # what had to be guessed, and why
+    default_tasks: bool = False  # the card gives no count of tasks, and the hosts have the scheduler's default
 
     @property
     def tasks(self) -> int:
         """The number of tasks on the job card, or 0."""
         return sum(host.tasks for host in self.hosts)
+
+    @property
+    def stated_tasks(self) -> int:
+        return 0 if self.default_tasks else self.tasks
+
+    def with_each_host_once(self) -> Allocation:
+        """A scheduler may name a host for each queue or chunk that the job has there. Those are added up."""
+        if not self.hosts:
+            raise MPIEnvironmentInvalid(
+                f"The scheduler {self.scheduler} gives no host for {self.source}. Check the job's variables."
+            )
+        merged: dict[tuple[str, int], Host] = {}
+        for host in self.hosts:
+            earlier = merged.get((host.name, host.component))
+            merged[host.name, host.component] = _added(earlier, host) if earlier else host
+        return self if len(merged) == len(self.hosts) else replace(self, hosts=tuple(merged.values()))
 
     @property
     def local(self) -> bool:
@@ -75,6 +92,22 @@ class Allocation:
             return self.hosts[0]
         name = os.uname().nodename
         return next((host for host in self.hosts if same_host(host.name, name)), None)
+
+
+def _added(one: Host, other: Host) -> Host:
+    def total(name: str) -> int | None:
+        amounts = getattr(one, name), getattr(other, name)
+        return None if None in amounts else sum(amounts)
+
+    return replace(
+        one,
+        cpus=one.cpus + other.cpus,
+        gpus=total("gpus"),
+        tasks=one.tasks + other.tasks,
+        cores=total("cores"),
+        memory=total("memory"),
+        threads=one.threads + other.threads,
+    )
 
 
 def same_host(one: str, other: str) -> bool:

@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import math
 import re
+import shlex
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from mpirun_kit.errors import InvalidValue, Unsupported, warn
 from mpirun_kit.launch.allocation import LOCAL
 from mpirun_kit.launch.layout import Group, Layout
+from mpirun_kit.launch.planning import flags
 from mpirun_kit.launch.planning.details import Details
 from mpirun_kit.launch.registry import registry
-from mpirun_kit.launch.scheduler import Card, NodeUse
+from mpirun_kit.launch.scheduler import Card, NodeUse, Scheduler
 from mpirun_kit.launch.site import Site
+from mpirun_kit.launch.sites.options import option_words
+from mpirun_kit.terms import term
 from mpirun_kit.units import clock_seconds, seconds, span
 
 _MEGABYTE = 1 << 20
@@ -26,7 +32,19 @@ class Ranks:
     count: int
 
 
-def header(details: Details, time: float | str, account: str | None, queue: str | None, name: str | None) -> str:
+class Wishes(NamedTuple):
+    """What the user asks of a card, beyond the launch."""
+
+    time: float | str
+    account: str | None
+    queue: str | None
+    name: str | None
+    qos: str | None
+    exclusive: bool | None
+    directives: tuple[str, ...]
+
+
+def header(details: Details, wishes: Wishes) -> str:
     layout = details.layout
     if layout is None:
         raise Unsupported("A card is for a launch, and this runs where the script does. Give ranks, as in mpi('prog').")
@@ -34,23 +52,94 @@ def header(details: Details, time: float | str, account: str | None, queue: str 
     if scheduler is None:
         which = "no scheduler" if layout.allocation.scheduler == LOCAL else "a scheduler that no plugin offers"
         raise Unsupported(
-            f"A card is for a scheduler, and this plan is for a machine with {which}. Name a site (site=, --site), "
+            f"A card is for a scheduler, and this plan is for a machine with {which}. Name a site with {term('site')}, "
             "or write a site file that gives 'scheduler' and 'cores'."
         )
     if not layout.allocation.counted:
         warn(f"The card is for {layout.allocation.source}. Give 'cores' in a site file, or set PRODUTIL_RUN_NODESIZE.")
-    gpus = any(group.gpus for group in layout.groups)
+    if details.nodes_asked and details.nodes_asked > len(layout.load):
+        raise Unsupported(
+            f"{term('nodes')} asks for {details.nodes_asked} nodes, and the launch fills {len(layout.load)}. "
+            f"Spread its ranks with {term('rpn')}, or leave {term('nodes')} out."
+        )
+    if wishes.exclusive not in (None, True, False):
+        raise InvalidValue(f"exclusive= takes True, False or None, not {wishes.exclusive!r}.")
+    site, gpus = details.site, any(group.gpus for group in layout.groups)
+    own = (*map(_directive, wishes.directives), *_from_added_options(details, scheduler))
+    replaced = set(map(_option_of, own))
+    from_site = [line for line in site.directives_for(scheduler.name, gpus) if _option_of(line) not in replaced]
     card = Card(
-        nodes=_nodes(layout, details.site),
-        whole_nodes=_needs_whole_nodes(layout),
+        nodes=_nodes(layout, site),
+        whole_nodes=_needs_whole_nodes(layout) if wishes.exclusive is None else wishes.exclusive,
         on_cores=layout.on_cores and not layout.allocation.by_threads,
-        seconds=_time_limit(time),
-        account=_one_line(account, "account"),
-        queue=_one_line(queue, "queue"),
-        name=_one_line(name, "name"),
-        directives=details.site.directives_for(scheduler.name, gpus),
+        seconds=_time_limit(wishes.time),
+        account=_one_line(wishes.account, "account"),
+        queue=_one_line(wishes.queue, "queue"),
+        name=_one_line(wishes.name, "name"),
+        directives=(*from_site, *own),
+        qos=_one_line(wishes.qos, "qos"),
+        exclusive=wishes.exclusive,
+        users_directives=own,
     )
-    return "".join(f"{line}\n" for line in ("#!/bin/bash", *scheduler.card(card)))
+    lines = list(scheduler.card(card))
+    _refuse_what_is_dropped(scheduler, card, lines)
+    for needed in site.card_needs_for(scheduler.name, gpus):
+        if not any(all(word in line for word in needed.split()) for line in lines):
+            raise Unsupported(
+                f"The site {site.name} takes no job card without {needed!r}, and this one lacks it. "
+                f"Give that by its option, or with {term('directives')}."
+            )
+    return "".join(f"{line}\n" for line in ("#!/bin/bash", *lines))
+
+
+def _directive(text: str) -> str:
+    if not (isinstance(text, str) and text.strip().startswith("-") and text.isprintable()):
+        raise InvalidValue(
+            f"The directive {text!r} is not one line that starts with a dash. Leave out the scheduler's prefix."
+        )
+    return text.strip()
+
+
+def _option_of(directive: str) -> str:
+    """What a directive sets: ``--qos`` for ``--qos=a`` and ``--qos a``, and ``-lplace`` for ``-l place=excl``."""
+    option, has_value, _ = directive.partition("=")
+    return "".join(option.split()) if has_value else directive.split()[0]
+
+
+def _from_added_options(details: Details, scheduler: Scheduler) -> Iterator[str]:
+    """The launcher's added options that the job must be given too."""
+    for option in flags.split_options(option_words(details.added)):
+        if details.of_scheduler and option[0].partition("=")[0] in scheduler.job_options:
+            yield shlex.join(option)
+        else:
+            warn(f"--add={' '.join(option)} is for the launcher. To put it on the card too, give --directive.")
+
+
+def _refuse_what_is_dropped(scheduler: Scheduler, card: Card, lines: list[str]) -> None:
+    """A request that the plugin does not declare must be seen to change its card."""
+    no_memory = tuple(node._replace(megabytes=0, needs_memory=False) for node in card.nodes)
+    without = {
+        "time": card._replace(seconds=card.seconds + 3600),
+        "account": card._replace(account=None),
+        "queue": card._replace(queue=None),
+        "name": card._replace(name=None),
+        "qos": card._replace(qos=None),
+        "directives": card._replace(directives=(), users_directives=()),
+        "gpus": card._replace(nodes=tuple(node._replace(gpus=0) for node in card.nodes)),
+        "memory": card._replace(nodes=no_memory),
+        "exclusive": card._replace(whole_nodes=False, exclusive=None) if card.exclusive else card,
+        "shared": card._replace(whole_nodes=True, exclusive=None) if card.exclusive is False else card,
+    }
+    dropped = [
+        request
+        for request, other in without.items()
+        if request not in scheduler.offers and other != card and list(scheduler.card(other)) == lines
+    ]
+    if dropped:
+        raise Unsupported(
+            f"The plugin of the scheduler {scheduler.name} does not put these on a card: {', '.join(dropped)}. "
+            "Leave them out, or have the plugin write them."
+        )
 
 
 def _needs_whole_nodes(layout: Layout) -> bool:

@@ -9,19 +9,21 @@ import re
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from mpirun_kit.errors import CommandTimeout, InvalidRunArgument
 from mpirun_kit.expr.build import as_runner
 from mpirun_kit.expr.ranks import MPIRanks
-from mpirun_kit.expr.runner import Redirect, Runner
+from mpirun_kit.expr.runner import Redirect, Runner, Stage
 from mpirun_kit.launch.allocation import same_host
-from mpirun_kit.launch.facts import mpi4py_library
 from mpirun_kit.launch.launcher import Launcher
 from mpirun_kit.launch.layout import Group, Layout
+from mpirun_kit.launch.libraries import loaded_by, locate, mpi4py_library, mpi_of
 from mpirun_kit.launch.machine.choice import Machine
 from mpirun_kit.launch.plan import Plan
 from mpirun_kit.launch.planner import launch_stage, plan_stage
 from mpirun_kit.launch.planning.options import PlanOptions
+from mpirun_kit.launch.planning.rendering import rank_environ
 from mpirun_kit.launch.proof import probe
 from mpirun_kit.launch.proof.probe import Seen
 from mpirun_kit.launch.proof.resources import Fault, Node, Rank
@@ -29,6 +31,8 @@ from mpirun_kit.launch.runtime import scratch
 from mpirun_kit.launch.runtime.supervisor import Supervisor
 from mpirun_kit.process import tree
 from mpirun_kit.units import counted, ending, seconds
+
+NO_PROGRAM = "probe"  # stands for a program that the command line leaves out
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,14 +69,17 @@ def check(
     if stage.job is None or stage.job.ranks.check_serial()[0]:
         raise InvalidRunArgument("check() proves an MPI launch. Give it ranks, such as openmp(mpi('prog'), 2)*4.")
     machine = Machine.find(stage.target, os.environ)
-    layout = plan_stage(stage, PlanOptions()).details.layout
-    assert layout is not None
-    ours, unchecked = mpi4py_library(), []
-    theirs = {machine.facts.mpi_library(group.argv[0], group.cwd or stage.cwd) for group in layout.groups} - {""}
+    details = plan_stage(stage, PlanOptions()).details
+    assert details.layout is not None
+    if details.mismatch:
+        return Check(0, (details.mismatch,), ("where the ranks land, since they cannot be launched.",))
+    programs = _programs(stage, machine, details.layout)
+    ours, theirs, unchecked = mpi4py_library(), programs.families, []
     if not ours or theirs - {ours}:
         cause = f"the programs use {min(theirs - {ours})} and mpi4py {ours}" if ours else "mpi4py finds no MPI library"
         unchecked.append(f"the size of the MPI world, since {cause}.")
-    settings = machine.choose().launcher.rank_variable or "-", machine.site.gpu_variable, "-" if unchecked else "mpi"
+    gpus = machine.site.gpu_variable, str(machine.site.tiles_shown(machine.environ))
+    settings = machine.choose().launcher.rank_variable or "-", *gpus, "-" if unchecked else "mpi"
 
     def substitute(group: Group) -> tuple[str, ...]:
         return tuple(tree.python_call("launch.proof.probe", str(group.first), *settings))
@@ -87,7 +94,31 @@ def check(
         scratch.remove(supervisor.plans[0])
         output.seek(0)
         text = output.read().decode(errors="replace")
-    return _compare(supervisor.plans[0], machine, text, outcome, unchecked)
+    found = _compare(supervisor.plans[0], machine, text, outcome, unchecked)
+    return Check(found.ranks, (*programs.problems, *found.problems), (*programs.unchecked, *found.unchecked))
+
+
+class _Programs(NamedTuple):
+    """What is known of the user's own programs, which are looked at and not run."""
+
+    families: set[str]  # of their MPIs
+    problems: list[str]
+    unchecked: list[str]
+
+
+def _programs(stage: Stage, machine: Machine, layout: Layout) -> _Programs:
+    found = _Programs(set(), [], [])
+    for group in {(group.argv[0], group.cwd, group.environ): group for group in layout.groups}.values():
+        name, cwd, environ = group.argv[0], group.cwd or stage.cwd, rank_environ(group, stage, machine)
+        if (path := locate(name, cwd, environ)) is None:
+            if name != NO_PROGRAM:
+                found.unchecked.append(f"the program {name}, since this host has none of that name that can be run.")
+            continue
+        if missing := loaded_by(path, cwd, environ).missing:
+            found.problems.append(f"{name} cannot load {', '.join(missing)}. Load its module, or set LD_LIBRARY_PATH.")
+        if library := mpi_of(group.argv, cwd, environ):
+            found.families.add(library.family)
+    return found
 
 
 def _compare(planned: Plan, machine: Machine, output: str, outcome: str, unchecked: list[str]) -> Check:

@@ -11,7 +11,7 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from mpirun_kit.launch.allocation import Allocation
@@ -20,51 +20,39 @@ from mpirun_kit.launch.allocation import Allocation
 _IN_FILE = {b"I_MPI_": "intel", b"HYDRA_": "hydra", b"libopen-rte": "openmpi", b"OPAL_PREFIX": "openmpi"}
 _IN_BANNER = {"Intel(R) MPI": "intel", "HYDRA": "hydra", "Open MPI": "openmpi", "OpenRTE": "openmpi"}
 _IN_BANNER |= {"mpiexec version": "pals"}
-_LIBRARIES = {b"libmpi.so.40": "openmpi", b"libmpi.so.12": "mpich", b"libmpich.so": "mpich"}
+_MOST_BYTES = 1 << 26  # that are searched in one file
 _FREQUENCIES = "/sys/devices/system/cpu/cpu0/cpufreq/scaling_available_frequencies"
 
 
-def output_of(*argv: str, timeout: float = 10) -> str:
+def output_of(*argv: str, timeout: float = 10, env: Mapping[str, str] | None = None, cwd: str | None = None) -> str:
     """What a program prints, or nothing if it cannot be asked."""
     try:
-        done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout, check=False)
+        done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout, env=env, cwd=cwd)
     except (OSError, subprocess.TimeoutExpired):
         return ""
     return done.stdout.decode(errors="replace")
 
 
-def _search(path: str, markers: Mapping[bytes, str], limit: int) -> str:
-    """The meaning of the first marker in a compiled program."""
+def first_marker(path: str, markers: Iterable[bytes]) -> bytes | None:
+    """The first of the markers that a compiled file holds."""
     with (
         contextlib.suppress(OSError, ValueError),
         open(path, "rb") as file,
         mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
     ):
         if data[:4] == b"\x7fELF":
-            return next((meaning for marker, meaning in markers.items() if data.find(marker, 0, limit) >= 0), "")
-    return ""
+            return next((marker for marker in markers if data.find(marker, 0, _MOST_BYTES) >= 0), None)
+    return None
 
 
 @functools.lru_cache(maxsize=64)
 def _flavour(path: str, changed: int) -> str:
     if "/pals/" in os.path.realpath(path):
         return "pals"
-    if flavour := _search(path, _IN_FILE, 1 << 24):
-        return flavour
+    if marker := first_marker(path, _IN_FILE):
+        return _IN_FILE[marker]
     banner = output_of(path, "--version")
     return next((flavour for text, flavour in _IN_BANNER.items() if text in banner), "")
-
-
-@functools.cache
-def mpi4py_library() -> str:
-    """``openmpi``, ``mpich`` (its relatives too), or nothing if mpi4py finds no MPI. MPI is not initialised."""
-    if not os.environ.get("MPI4PY_MPIABI") and not os.environ.get("MPI4PY_LIBMPI"):
-        for name, family in _LIBRARIES.items():
-            if os.path.exists(os.path.join(sys.prefix, "lib", name.decode())):
-                return family
-    code = "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI; print(MPI.get_vendor()[0])"
-    vendor = output_of(sys.executable, "-c", code, timeout=60)
-    return "openmpi" if "Open MPI" in vendor else "mpich" if vendor else ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,14 +108,16 @@ class Facts:
         found = self.find("mpiexec", "mpirun", "mpiexec.hydra", "mpiexec.openmpi")
         return next((program for program in found if program.flavour in flavours), None)
 
-    def mpi_library(self, program: str, cwd: str | None) -> str:
-        """``openmpi`` or ``mpich``, as a program links it. A script is taken to use mpi4py's."""
-        path = os.path.join(cwd or "", program) if os.sep in program else shutil.which(program) or ""
-        if family := _search(path, _LIBRARIES, 1 << 26):
-            return family
-        compiled = _search(path, {b"": "yes"}, 1)
-        runs_others = re.fullmatch(r"python[\d.]*|env|sh|bash", os.path.basename(program))
-        return mpi4py_library() if runs_others or (os.path.isfile(path) and not compiled) else ""
+    @property
+    def mpiexec_family(self) -> str:
+        """``openmpi`` or ``mpich``, by the best ``mpiexec``. Nothing, if there is none."""
+        program = self.mpiexec("openmpi", "hydra", "intel")
+        return "" if program is None else "openmpi" if program.flavour == "openmpi" else "mpich"
+
+    @property
+    def perl(self) -> str | None:
+        """The system's own comes first, since it is on each node's disk."""
+        return "/usr/bin/perl" if os.access("/usr/bin/perl", os.X_OK) else self.on_path("perl")
 
     @functools.cached_property
     def slurm_config(self) -> dict[str, str]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from mpirun_kit.launch.facts import Facts, Program
 from mpirun_kit.launch.layout import Layout
+from mpirun_kit.launch.libraries import MpiLibrary, guessed, is_interpreted, mpi4py_library, runs_from_anywhere
 from mpirun_kit.launch.planning.draft import Draft
 from mpirun_kit.launch.scheduler import Scheduler
 from mpirun_kit.launch.signs import Sign
@@ -50,7 +51,7 @@ class Request:
     overlap: bool = False
     label: bool = False
     distribution: str | None = None
-    library: Callable[[], str] = str  # the programs' MPI: openmpi, mpich or unknown
+    libraries: Callable[[], Sequence[MpiLibrary]] = tuple  # of the programs that are known to have an MPI
     prefixes: Mapping[int, Sequence[str]] = field(default_factory=dict)  # by a group's first rank
     watch_token: str = ""
     scheduler: Scheduler = field(default_factory=Scheduler)  # of the job
@@ -59,6 +60,25 @@ class Request:
     own_stdin: bool = False  # rank 0 opens its input itself
     agents: bool = False  # the ranks are a farm's agents, which need all that the job has on their nodes
     added: tuple[str, ...] = ()  # options from the command line, which ``Line`` treats as it does the site's
+    cwd: str | None = None  # of the launcher
+    near_gpus: bool = False  # ranks are to choose their GPUs, and pin themselves to the cores nearest to those
+    wrapped: bool = False  # each rank is to run under the wrapper that reports its end
+    reports: bool = False  # the wrappers report to ``folder``
+    accepted: frozenset[int] = frozenset()  # statuses that are no failure
+
+    def runs_from_anywhere(self, program: str) -> bool:
+        """Whether a copy of it in another folder would do the same."""
+        return runs_from_anywhere(program, self.cwd, {**self.facts.environ, **self.environ})
+
+    def likely_mpi(self) -> MpiLibrary | None:
+        """The programs' MPI. For an interpreter, which loads one as it runs, mpi4py's or that of the best mpiexec."""
+        if libraries := self.libraries():
+            return libraries[0]
+        for group in self.layout.groups:
+            if is_interpreted(group.argv, group.cwd or self.cwd, self.facts.environ):
+                family = mpi4py_library() or self.facts.mpiexec_family
+                return guessed(group.argv[0], family) if family else None
+        return None
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,14 +101,16 @@ class Launcher:
     rank_variable = ""  # holds each rank's number; needed to pin ranks or give them GPUs
     size_variable = ""  # holds the number of ranks
     aliases: tuple[str, ...] = ()
-    own_variables: tuple[str, ...] = ()  # prefixes of all its variables, which must not reach a farm's tasks
-    kept_variables: tuple[str, ...] = ()  # prefixes of those among them that do
-    launch_variables: tuple[str, ...] = ()  # prefixes of those that describe one launch, as opposed to settings
+    # In these lists of variables, an entry that ends in _ or * is a prefix.
+    own_variables: tuple[str, ...] = ()  # all of its own, which must not reach a farm's tasks
+    kept_variables: tuple[str, ...] = ()  # those among them that do
+    launch_variables: tuple[str, ...] = ()  # those that describe one launch, as opposed to settings
+    replaced_variables: tuple[str, ...] = ()  # the user's that it changes for its ranks. A farm's tasks get them back
     names_gpus = False  # whether it sets the variable of visible GPUs on each node, numbering each rank's from 0
     stdin_limit: int | None = None  # bytes of input that it can hold for a rank that is slow to read
     mismatch_cure = "Use the mpiexec that came with that library: load its module, or choose with --launcher."
     scheduler = ""  # set if it works only in this scheduler's jobs
-    offers: tuple[str, ...] = ()  # which of "turbo", "label_io" and "scheduler_distribution" it renders
+    offers: tuple[str, ...] = ()  # which it renders of: placement, binding, turbo, label_io, scheduler_distribution
     isolation = ""  # a reason why one group with .rpn() gives every group nodes of its own
     forwards_limits = False  # whether ranks on other nodes inherit its stack limit
     failure_marks: tuple[str, ...] = ()  # one of these texts is in each line that ``read_failure`` needs
@@ -96,6 +118,7 @@ class Launcher:
     abort_marks: tuple[str, ...] = ()  # texts by which it says that it was aborted, though it may exit with 0
     silent_failure = ""  # a sentence on what to suspect when it fails and nothing says why
     passes_on: tuple[int, ...] = ()  # the signals that it sends to its ranks when it gets them
+    signals_children = False  # whether its signals reach the children of a rank too, as by their process group
     placing_options: tuple[str, ...] = ()  # by which a user takes the choice of nodes, cores or GPUs from the kit
     host_options: tuple[str, ...] = ()  # after which a rank's host cannot be told from the layout
 

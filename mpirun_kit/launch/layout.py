@@ -63,11 +63,12 @@ class Group:
     cwd: str | None = None
     turbo: bool = False
     options: tuple[str, ...] = ()
-    why_threads: str = "ranks without openmp() have one thread"
+    why_threads: str = ""
     first: int = 0
     spans: tuple[Span, ...] = ()
     memory: int = 0  # bytes for each rank
     sets_threads: bool = True  # false leaves OMP_NUM_THREADS unset, and OpenMP takes a thread for each CPU
+    has_default_threads: bool = False  # nobody has asked for a number of threads
 
     @property
     def need(self) -> Need:
@@ -114,15 +115,15 @@ class Layout:
         return [(self.allocation.hosts[node], ranks) for node, (ranks, _) in self.load.items()]
 
     @cached_property
-    def sizes(self) -> dict[int, list[tuple[int, int]]]:
-        """For each node in use, runs of its ranks: how many, and the CPUs of each."""
-        sizes: dict[int, list[tuple[int, int]]] = {}
+    def shapes(self) -> dict[int, list[tuple[int, int, int]]]:
+        """For each node in use, runs of its ranks: how many, and the CPUs and GPUs of each."""
+        shapes: dict[int, list[tuple[int, int, int]]] = {}
         for group in self.groups:
             for span in group.spans:
-                runs = sizes.setdefault(span.node, [])
-                earlier = runs.pop()[0] if runs and runs[-1][1] == group.cpus else 0
-                runs.append((earlier + span.ranks, group.cpus))
-        return sizes
+                runs = shapes.setdefault(span.node, [])
+                earlier = runs.pop()[0] if runs and runs[-1][1:] == (group.cpus, group.gpus) else 0
+                runs.append((earlier + span.ranks, group.cpus, group.gpus))
+        return shapes
 
     @property
     def on_cores(self) -> bool:

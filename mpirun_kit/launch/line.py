@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from mpirun_kit.errors import SiteError, Unsupported
 from mpirun_kit.expr.words import THREADS
 from mpirun_kit.launch.launcher import Request
 from mpirun_kit.launch.layout import Group
+from mpirun_kit.launch.libraries import MpiLibrary
 from mpirun_kit.launch.planning import flags, rank_words
 from mpirun_kit.launch.planning.draft import Draft, Kind, Witness
 from mpirun_kit.launch.planning.draft import Part as Part
 from mpirun_kit.launch.scheduler import Route
 from mpirun_kit.launch.site import LauncherSettings
 from mpirun_kit.launch.sites.options import option_words
+from mpirun_kit.terms import term
 
 
 class Line(Draft):
@@ -30,6 +32,7 @@ class Line(Draft):
         self._from_user = option_words(request.added)
         self._added = self._from_site + self._from_user
         self._removed = {flags.option_name(word) for word in option_words(self._settings.remove) if word[:1] == "-"}
+        self.witness = Witness(request.wrapped, patience=5)
         self.rank_steps: list[str] = []  # shell commands for each rank to run first
         self._segments = [0]
         self._done: set[int] = set()
@@ -45,6 +48,10 @@ class Line(Draft):
     def file(self, name: str, text: str) -> str:
         """Generate a file where all nodes see it, and return its path. One that starts with #! is executable."""
         self.files[path := os.path.join(self.request.folder, name)] = text
+        return path
+
+    def _rank_file(self, name: str, text: str) -> str:
+        self.rank_files.add(path := self.file(name, text))
         return path
 
     def host_names(self) -> list[tuple[str, int]]:
@@ -70,6 +77,12 @@ class Line(Draft):
         names = {flags.option_name(word) for word in self.given_words if word.startswith("-")}
         return not names.isdisjoint(map(flags.option_name, options))
 
+    def value_of(self, option: str) -> str:
+        """The value that the site or a group gives an option, or nothing."""
+        words = [*self._added, *(word for group in self.request.layout.groups for word in group.options)]
+        named = [each for each in flags.split_options(words) if flags.option_name(each[0]) == flags.option_name(option)]
+        return (named[-1][0].partition("=")[2] or " ".join(named[-1][1:])) if named else ""
+
     def route(self, with_this_host: bool) -> Route:
         """Ask the job's scheduler how the launcher's daemons reach their nodes, and set the variables that it names.
 
@@ -82,13 +95,30 @@ class Line(Draft):
         self.env.update(route.environ)
         return route
 
-    def call_witness(self, *, patience: float | None = None, linger: int = 0, least: float = 0) -> None:
-        """Have a shell in front of each rank report its failure, for a launcher whose own report will not do.
+    def tune_wrapper(self, *, patience: float | None, linger: int = 0, least: float = 0) -> None:
+        """Say what this launcher needs of the wrapper in front of each rank. Call it before ``program``.
 
-        If the launcher is still running ``patience`` seconds later, the kit ends it. The shell waits ``linger`` seconds
-        before it exits. After a success it exits no sooner than ``least`` seconds from its start.
+        If the launcher is still running ``patience`` seconds after a failure, the kit ends it. After a failure the
+        wrapper waits ``linger`` seconds. After a success it exits no sooner than ``least`` seconds from its start.
         """
-        self.witness = Witness(bool(self.request.launcher.rank_variable), patience, linger, least)
+        self.witness = Witness(self.witness.wanted, patience, linger, least)
+
+    def omit_wrapper(self, *options: str) -> None:
+        """Start the programs themselves. ``options`` are the user's, if it is they that call for that."""
+        if self.witness.wanted and options:
+            self.warnings.append(
+                f"With {' or '.join(options)} the ranks run without the kit's wrapper, "
+                "so only the launcher tells whether they succeeded."
+            )
+        self.witness = Witness(False, self.witness.patience)
+
+    def refuse_mpi(self, is_unsuited: Callable[[MpiLibrary], bool], cure: str) -> None:
+        """Keep the line from being run if a program's MPI would make each rank a world of its own."""
+        for library in self.request.libraries() if self.request.layout.ranks > 1 else ():
+            if is_unsuited(library) and library.is_called:
+                launcher = self.request.launcher.name
+                self.mismatch = f"{library}, and the launcher {launcher} cannot join its ranks into one world. {cure}"
+                return
 
     def separator(self, repeat_site_options: bool = False) -> None:
         """Start the next program's part of the line."""
@@ -104,7 +134,7 @@ class Line(Draft):
             if flags.count_option(option) or any(p.name == name and p.kind == "fixed" for p in self.parts[start:]):
                 raise Unsupported(
                     f"The local option {' '.join(option)} of {group.argv[0]} contradicts the layout, which comes "
-                    "from the expression. Remove it, and use *, .rpn(), .cpus() or .gpus()."
+                    f"from the launch. Remove it, and use {term('counts')}."
                 )
             self.parts[start:] = [part for part in self.parts[start:] if part.name != name]
         self.parts += [Part(option, "a local option", "local") for option in flags.split_options(group.options)]
@@ -115,7 +145,18 @@ class Line(Draft):
         With ``pin`` the rank binds itself. Give ``gpus=False`` if the launcher hands out the GPUs.
         """
         self._done.add(group.first)
-        return rank_words.words(self.request, group, self.file, pin, gpus, self.rank_steps)
+        self.pins_ranks = self.pins_ranks or pin
+        words = rank_words.words(self.request, group, self._rank_file, pin, gpus, self.rank_steps)
+        return [*rank_words.wrapper(self.request, self.witness), *words]
+
+    def by_rank(self, words: Sequence[Sequence[str]]) -> list[str]:
+        """One command that picks each rank's program, given the ``words`` of each group."""
+        variable = self.request.launcher.rank_variable
+        script = "".join(
+            f'[ "${variable}" -ge {group.first + group.ranks} ] || {rank_words.become(self.request, argv)}\n'
+            for group, argv in zip(self.request.layout.groups, words, strict=True)
+        )
+        return [*rank_words.shell(), self.file("programs.sh", script)]
 
     def program(self, group: Group, *, pin: bool = False, gpus: bool = True) -> None:
         """Add a group's local options and its ``words``."""
@@ -128,9 +169,12 @@ class Line(Draft):
     def finish(self) -> None:
         """Apply the site's options, and make sure that no group was left out."""
         name, site = self.request.launcher.name, self.request.site
+        words = {word for part in self.parts for word in part.words}
         for group in self.request.layout.groups:
             if group.first not in self._done:
                 raise Unsupported(f"The launcher {name} left out {group}. Its render() must call line.program().")
+            if not words.issuperset(group.options):
+                raise Unsupported(f"The launcher {name} does not pass on the local options of {group}. Leave them out.")
         for part in self.parts:
             if part.name in self._removed and part.kind not in ("default", "local"):
                 raise SiteError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from mpirun_kit.expr.shell import change_directory, command_text
@@ -34,12 +35,25 @@ class Plan:
         return explain(self.launcher, self.site, self.argv, self.env, self.files, self.cwd, self.warnings, self.details)
 
     def card(
-        self, time: float | str, *, account: str | None = None, queue: str | None = None, name: str | None = None
+        self,
+        time: float | str,
+        *,
+        account: str | None = None,
+        queue: str | None = None,
+        name: str | None = None,
+        qos: str | None = None,
+        exclusive: bool | None = None,
+        directives: Iterable[str] = (),
     ) -> str:
-        """The header of a job script, for the site's scheduler, that asks for what this launch needs."""
-        from mpirun_kit.launch.card import header
+        """The header of a job script, for the site's scheduler, that asks for what this launch needs.
 
-        return header(self.details, time, account, queue, name)
+        ``exclusive`` asks for whole nodes, or with False for shared ones. ``directives`` are further lines, written as
+        on the card but without the scheduler's prefix.
+        """
+        from mpirun_kit.launch.card import Wishes, header
+
+        lines = (directives,) if isinstance(directives, str) else tuple(directives)
+        return header(self.details, Wishes(time, account, queue, name, qos, exclusive, lines))
 
     def to_shell(self) -> str:
         """POSIX shell text that writes the files, runs the command, and removes them after a success."""

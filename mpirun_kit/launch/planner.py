@@ -81,7 +81,7 @@ def _serial(stage: Stage, options: PlanOptions, environ: Mapping[str, str]) -> P
         result = plan_launch(wrapped, machine, machine.choose(), options, folder)
         result.env.setdefault(DEPTH, "1")
         return result
-    env = {} if stage.clear else site.unpinned_env
+    env = {} if stage.clear else site.variables(environ, pinned=False)
     warnings = []
     if stage.threads is not None:
         threads = serial_threads(stage, environ, stage.threads or _node_size(stage, environ))
@@ -117,14 +117,14 @@ def _batch(stage: Stage, machine: Machine, options: PlanOptions, folder: str) ->
     allocation = allocation_for(stage, machine, choice, options)
     rank, count, files = batch.render(stage, runner, machine, allocation, folder, alone=choice is None)
     if choice is None:
-        env = {**machine.site.unpinned_env, **dict(stage.environ), **dict(rank.environ)}
+        env = {**machine.site.variables(machine.environ, pinned=False), **dict(stage.environ), **dict(rank.environ)}
         why = "a batch on one host needs no launcher"
         details = Details(machine.why_site, why, clear=stage.clear, stack=machine.site.stack_bytes, folder=folder)
         return Plan(runner.name, machine.site.name or None, list(rank.argv), env, files, 1, stage.cwd, (), details)
     assert stage.job is not None
     job = replace(stage.job, ranks=replace(rank, environ=()) * count, allranks=False)
     stage = replace(stage, job=job, environ=words.variables(stage.environ, dict(rank.environ)))
-    result = plan_launch(stage, machine, choice, options._replace(allocation=allocation), folder)
+    result = plan_launch(stage, machine, choice, options._replace(allocation=allocation, batch=True), folder)
     result.files.update(files)
     return result
 

@@ -86,7 +86,7 @@ class Registry:
         job: Allocation | None = self.call("allocation", environ=environ)
         if job is None and (scheduler := self.job_scheduler(environ)):
             job = _ask(scheduler, scheduler.read, environ)
-        return job
+        return job and job.with_each_host_once()
 
     def in_job(self, environ: Mapping[str, str]) -> bool:
         return bool(self.job_scheduler(environ) or self.call("allocation", environ=environ))

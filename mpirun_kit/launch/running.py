@@ -23,12 +23,12 @@ if TYPE_CHECKING:
     from mpirun_kit.process.watch import Watch
 
 _LAUNCH_KEYWORDS = ("allranks", "launcher", "site", "label_io", "scheduler_distribution", "mpiimpl")
-_PLAIN = PlanOptions()
 _background: dict[Execution, int] = {}
 
 
-def prepare(
+def _prepare(
     caller: str,
+    accepted: frozenset[int] | None,
     command: Runner | MPIRanks,
     logger: Logger | None = None,
     sleeptime: float | None = None,
@@ -41,7 +41,9 @@ def prepare(
         known = ", ".join(("logger", "timeout", "watch", "ret (checkrun and runstr)", *_LAUNCH_KEYWORDS))
         raise InvalidRunArgument(f"{caller}() has no keyword {min(unknown)}=. It takes {known}.")
     limit = None if timeout is None else seconds(timeout, "timeout")
-    return Supervisor(as_runner(command, caller, **launch), logger, limit, watch, _PLAIN)
+    return Supervisor(
+        as_runner(command, caller, **launch), logger, limit, watch, PlanOptions(accepted=accepted or frozenset())
+    )
 
 
 def _accepted(ret: int | Iterable[int] | None) -> frozenset[int]:
@@ -60,7 +62,7 @@ def run(
     apply to its launches. ``sleeptime`` has no effect, since nothing polls.
     """
     accepted = None if (ret := options.pop("ret", None)) is None else _accepted(ret)
-    return prepare("run", command, logger, **options).complete(accepted)
+    return _prepare("run", accepted, command, logger, **options).complete(accepted)
 
 
 def checkrun(
@@ -68,7 +70,7 @@ def checkrun(
 ) -> int:
     """Like ``run``, but raise ``ExitStatusException`` unless the status is 0, or is in ``ret`` if that is given."""
     accepted = _accepted(ret)
-    return prepare("checkrun", command, logger, **options).complete(accepted)
+    return _prepare("checkrun", accepted, command, logger, **options).complete(accepted)
 
 
 def runstr(
@@ -76,14 +78,14 @@ def runstr(
 ) -> str:
     """Like ``checkrun``, but return standard output. Bytes that are not valid text come back as U+FFFD."""
     accepted = _accepted(ret)
-    supervisor = prepare("runstr", command, logger, **options)
+    supervisor = _prepare("runstr", accepted, command, logger, **options)
     supervisor.complete(accepted, capture=True)
     return supervisor.output.decode(locale.getpreferredencoding(False), "replace")
 
 
 def runbg(command: Runner | MPIRanks, logger: Logger | None = None, **options: Any) -> Execution:
     """Start a command and return a handle with ``poll``, ``wait`` and ``terminate``. It ends when the script does."""
-    supervisor = prepare("runbg", command, logger, **options)
+    supervisor = _prepare("runbg", None, command, logger, **options)
     try:
         supervisor.start(capture=False, background=True)
     except BaseException:

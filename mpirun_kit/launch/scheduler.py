@@ -12,6 +12,9 @@ from typing import NamedTuple
 from mpirun_kit.errors import Unsupported
 from mpirun_kit.launch.allocation import Allocation, Host
 from mpirun_kit.launch.facts import Facts
+from mpirun_kit.terms import term
+
+CARD_REQUESTS = ("time", "account", "queue", "name", "qos", "directives", "gpus", "memory", "exclusive", "shared")
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +55,10 @@ class Card(NamedTuple):
     account: str | None
     queue: str | None
     name: str | None
-    directives: tuple[str, ...]  # the site's own, in the scheduler's syntax and without its prefix
+    directives: tuple[str, ...]  # the site's and then the user's, in the scheduler's syntax and without its prefix
+    qos: str | None = None
+    exclusive: bool | None = None  # what the user said of ``whole_nodes``, if anything
+    users_directives: tuple[str, ...] = ()  # among ``directives``
 
     @property
     def clock(self) -> str:
@@ -61,23 +67,25 @@ class Card(NamedTuple):
         return f"{minutes // 60:02}:{minutes % 60:02}:{seconds:02}"
 
     def site_gives(self, option: str) -> bool:
-        """Whether one of the site's directives has an option that matches this regular expression."""
+        """Whether one of the directives has an option that matches this regular expression."""
         return any(re.search(rf"(^|\s)({option})", directive) for directive in self.directives)
 
     def site_lines(self, refused: str, overruled: Mapping[str, object]) -> list[str]:
-        """The site's directives, but for those whose option, a regular expression, has a value in ``overruled``.
+        """The directives, without those of the site whose option, a regular expression, has a value in ``overruled``.
 
-        An option that matches ``refused`` would contradict the layout.
+        Such a directive of the user's is refused. So is any whose option matches ``refused``, as it sets a count.
         """
         lines = []
         for directive in self.directives:
             if re.search(rf"(^|\s)({refused})", directive):
                 raise Unsupported(
-                    f"The site's directive {directive!r} sets a count that comes from the expression. "
-                    "Remove it from 'directives', and use *, .rpn(), .cpus() or .gpus()."
+                    f"The directive {directive!r} sets a count that comes from the launch. "
+                    f"Remove it, and use {term('counts')}."
                 )
             if not any(value and re.fullmatch(rf"({option})\s*\S*", directive) for option, value in overruled.items()):
                 lines.append(directive)
+            elif directive in self.users_directives:
+                raise Unsupported(f"The directive {directive!r} sets what another option of the card does. Keep one.")
         return lines
 
 
@@ -85,8 +93,10 @@ class Scheduler:
     """Answers for one batch system. Only ``name`` and ``read`` are required."""
 
     name: str
-    job_variables: tuple[str, ...] = ()  # prefixes of those that a farm's tasks must not inherit
-    kept_variables: tuple[str, ...] = ()  # prefixes of those among them that they do inherit
+    job_variables: tuple[str, ...] = ()  # that a farm's tasks must not inherit. One that ends in _ or * is a prefix
+    kept_variables: tuple[str, ...] = ()  # those among them that they do inherit
+    offers: tuple[str, ...] = ()  # the requests that ``card`` honours or refuses; see ``CARD_REQUESTS``
+    job_options: tuple[str, ...] = ()  # of its own launcher, which ask for what the job's card must ask for too
     ending_signals: tuple[int, ...] = ()  # that announce the job's end, beside SIGTERM and SIGHUP
     counts_threads = False  # whether its CPUs are hardware threads, where ``read`` does not give a host's cores
 

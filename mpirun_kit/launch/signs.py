@@ -5,8 +5,11 @@ from __future__ import annotations
 import signal
 from typing import Literal, NamedTuple
 
-Cause = Literal["exit status", "signal", "MPI_Abort", "out of memory", "lost node", "wall clock", "missing library"]
+Cause = Literal[
+    "exit status", "signal", "left early", "MPI_Abort", "out of memory", "lost node", "wall clock", "missing library"
+]
 OF_THE_JOB: tuple[Cause, ...] = ("lost node", "wall clock")  # no rank is to blame
+OWN_STATUS: tuple[Cause, ...] = ("exit status", "signal")  # the rank ended with a status that a caller may accept
 PUT_DOWN = (-signal.SIGTERM, -signal.SIGKILL)  # the statuses of ranks that a launcher has ended
 
 
@@ -17,6 +20,7 @@ class Sign(NamedTuple):
     rank: int | None = None
     host: str | None = None
     status: int | None = None
+    abort_code: int | None = None  # that was given to MPI_Abort
 
     @classmethod
     def of_rank(cls, rank: int | None, host: str | None, status: int) -> Sign:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Literal, NamedTuple
 
 from mpirun_kit.process.cpus import OPENMP_BINDING
@@ -27,6 +27,8 @@ class GpuNodes(NamedTuple):
     gpus: int
     memory: str | None = None
     directives: tuple[str, ...] | None = None
+    card_needs: tuple[str, ...] | None = None
+    numa_domains: int = 1
 
     @property
     def memory_bytes(self) -> int | None:
@@ -69,6 +71,8 @@ class Site(NamedTuple):
     gpu_tiles: int = 1
     launches_per_node: int | None = None
     directives: tuple[str, ...] = ()
+    card_needs: tuple[str, ...] = ()
+    numa_domains: int = 1
 
     def directives_for(self, scheduler: str, gpus: bool) -> tuple[str, ...]:
         """What a job card adds. No other scheduler than the site's own could read it."""
@@ -78,14 +82,27 @@ class Site(NamedTuple):
             return self.gpu_nodes.directives
         return self.directives
 
+    def card_needs_for(self, scheduler: str, gpus: bool) -> tuple[str, ...]:
+        """The options without which the site takes no job card."""
+        if self.scheduler not in (None, scheduler):
+            return ()
+        if gpus and self.gpu_nodes and self.gpu_nodes.card_needs is not None:
+            return self.gpu_nodes.card_needs
+        return self.card_needs
+
     @property
     def memory_bytes(self) -> int | None:
         return _bytes(self.memory)
 
-    @property
-    def unpinned_env(self) -> dict[str, str]:
-        """``env`` for a process that has no CPUs of its own."""
-        return {name: value for name, value in self.env.items() if name not in OPENMP_BINDING}
+    def variables(self, exported: Container[str], pinned: bool) -> dict[str, str]:
+        """``env``, without what the user has exported, nor OpenMP's binding for a process with no CPUs of its own."""
+        left_out = () if pinned else OPENMP_BINDING
+        return {name: value for name, value in self.env.items() if name not in exported and name not in left_out}
+
+    def tiles_shown(self, environ: Mapping[str, str]) -> int:
+        """How many devices one GPU is."""
+        name = "ZE_FLAT_DEVICE_HIERARCHY"
+        return self.gpu_tiles if environ.get(name, self.env.get(name)) == "FLAT" else 1
 
     @property
     def stack_bytes(self) -> int | None:

@@ -37,10 +37,20 @@ def siblings(cpu: int) -> list[int]:
     return _listed(f"{_SYSTEM}/cpu/cpu{cpu}/topology/thread_siblings_list") or [cpu]
 
 
+def of_numa_node(node: int) -> list[int]:
+    return _listed(f"{_SYSTEM}/node/node{node}/cpulist")
+
+
+def domain_at(node: int | None, machine: Sequence[Domain]) -> int | None:
+    """Which of the machine's domains is that NUMA node, if any is."""
+    own = set() if node is None else set(of_numa_node(node))
+    return next((index for index, domain in enumerate(machine) if domain[0][0] in own), None)
+
+
 def domains(cpus: Iterable[int]) -> list[Domain]:
     """``cpus`` grouped into cores, and those into domains."""
     nodes = _listed(f"{_SYSTEM}/node/online")
-    node_of = {cpu: node for node in nodes[1:] for cpu in _listed(f"{_SYSTEM}/node/node{node}/cpulist")}
+    node_of = {cpu: node for node in nodes[1:] for cpu in of_numa_node(node)}
     found: dict[int, Domain] = {}
     left = set(cpus)
     for cpu in sorted(left):
@@ -67,16 +77,21 @@ def slots(count: int, machine: Sequence[Domain]) -> list[list[int]] | None:
     return threads[:count] if count <= len(threads) else None
 
 
-def share_out(sizes: Sequence[int], machine: Sequence[Domain]) -> list[list[int]] | None:
+def share_out(
+    sizes: Sequence[int], machine: Sequence[Domain], wishes: Sequence[int | None] = ()
+) -> list[list[int]] | None:
     """The CPUs of ranks that want this many each, or None if there are too few.
 
     No core is shared while another is idle. Within that, as few ranks as can be are split over domains.
+    Within that, each is in the domain that it ``wishes`` for, if it names one.
     """
     every = cores(machine)
     if sum(sizes) <= len(every):
         in_order = range(len(sizes))
         largest_first = sorted(in_order, key=lambda rank: -sizes[rank])
-        tries = [_whole_cores(sizes, order, machine) for order in (in_order, largest_first)]
+        wished = {rank: domain for rank, domain in enumerate(wishes) if domain is not None}
+        tries = [_whole_cores(sizes, largest_first, machine, wished)] if wished else []
+        tries += [_whole_cores(sizes, order, machine, {}) for order in (in_order, largest_first)]
         return min(tries, key=lambda masks: splits(masks, machine))
     if sum(sizes) > sum(map(len, every)):
         return None
@@ -85,7 +100,7 @@ def share_out(sizes: Sequence[int], machine: Sequence[Domain]) -> list[list[int]
 
 def in_order(sizes: Sequence[int], machine: Sequence[Domain]) -> list[list[int]]:
     """The CPUs of ranks that simply take the next cores, as launchers give them."""
-    return _whole_cores(sizes, range(len(sizes)), [cores(machine)])
+    return _whole_cores(sizes, range(len(sizes)), [cores(machine)], {})
 
 
 def splits(masks: Iterable[Iterable[int]], machine: Sequence[Domain]) -> int:
@@ -94,25 +109,36 @@ def splits(masks: Iterable[Iterable[int]], machine: Sequence[Domain]) -> int:
     return sum(len({domain_of.get(cpu) for cpu in mask}) > 1 for mask in masks)
 
 
-def _whole_cores(sizes: Sequence[int], order: Iterable[int], machine: Sequence[Domain]) -> list[list[int]]:
-    """Each rank takes cores of the first domain that has enough. Those that fit in none then share what is left."""
+def _whole_cores(
+    sizes: Sequence[int], order: Iterable[int], machine: Sequence[Domain], wished: dict[int, int]
+) -> list[list[int]]:
+    """Each rank takes cores of the domain that it wishes for, or else of the first that has enough.
+
+    Those that fit in none then share what is left, each beginning with the domain that it wishes for.
+    """
     free = [list(domain) for domain in machine]
-    masks: list[list[int]] = [[] for _ in sizes]
-    homeless = []
+    taken: list[list[Core]] = [[] for _ in sizes]
 
     def take(rank: int, source: list[Core]) -> None:
-        masks[rank] = [cpu for core in source[: sizes[rank]] for cpu in core]
-        del source[: sizes[rank]]
+        count = sizes[rank] - len(taken[rank])
+        taken[rank] += source[:count]
+        del source[:count]
 
-    for rank in order:
+    for rank, domain in wished.items():
+        if len(free[domain]) >= sizes[rank]:
+            take(rank, free[domain])
+    too_large = []
+    for rank in [rank for rank in order if not taken[rank]]:
         if home := next((domain for domain in free if len(domain) >= sizes[rank]), None):
             take(rank, home)
         else:
-            homeless.append(rank)
+            too_large.append(rank)
+    for rank in filter(wished.__contains__, too_large):
+        take(rank, free[wished[rank]])
     rest = cores(free)
-    for rank in homeless:
+    for rank in too_large:
         take(rank, rest)
-    return masks
+    return [[cpu for core in own for cpu in core] for own in taken]
 
 
 def _threads_by_domain(sizes: Sequence[int], machine: Sequence[Domain]) -> list[list[int]] | None:

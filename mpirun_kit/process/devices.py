@@ -15,6 +15,7 @@ _FILES = {
     "HIP_VISIBLE_DEVICES": ("/dev/dri", "renderD"),
 }
 _NO_DEVICE = ("", "-1", "NoDevFiles")
+_NVIDIA, _SYS = "/proc/driver/nvidia/gpus", "/sys"
 
 
 def openable(variable: str) -> list[str] | None:
@@ -56,6 +57,52 @@ def select(indexes: Iterable[int], variable: str, environ: Mapping[str, str]) ->
             "Ask for GPUs on the job card, and check 'gpus' in the site file."
         )
     return ",".join(names[index] for index in wanted)
+
+
+def numa_nodes(variable: str, environ: Mapping[str, str], tiles: int = 1) -> list[int | None]:
+    """The NUMA node of each of this process's GPUs, or None for one of which the kernel does not say.
+
+    ``tiles`` is how many devices one GPU shows.
+    """
+    if variable == "CUDA_VISIBLE_DEVICES":
+        gpus = _nvidia_gpus()
+    else:
+        files = openable("ROCR_VISIBLE_DEVICES") or ()  # Intel's are render nodes too
+        gpus = [("", _numa_node(f"{_SYS}/class/drm/{os.path.basename(file)}/device")) for file in files]
+    names = visible(variable, environ)
+    found: list[int | None] = []
+    for name in map(str, range(len(gpus) * tiles)) if names is None else names:
+        number = name.partition(".")[0]
+        if number.isdigit():
+            named_gpus = gpus[int(number) // tiles :]
+        else:
+            named_gpus = [gpu for gpu in gpus if gpu[0].startswith(name)]
+        found.append(named_gpus[0][1] if named_gpus else None)
+    return found
+
+
+def _nvidia_gpus() -> list[tuple[str, int | None]]:
+    """The UUID and NUMA node of each that can be opened. CUDA numbers like GPUs in the order of their buses."""
+    files, gpus = openable("CUDA_VISIBLE_DEVICES") or (), []
+    for bus in sorted(os.listdir(_NVIDIA)) if files and os.path.isdir(_NVIDIA) else ():
+        lines = (line.partition(":") for line in _text(f"{_NVIDIA}/{bus}/information").splitlines())
+        facts = {key: value.strip() for key, _, value in lines}
+        if f"nvidia{facts.get('Device Minor')}" in map(os.path.basename, files):
+            gpus.append((facts.get("GPU UUID", ""), _numa_node(f"{_SYS}/bus/pci/devices/{bus}")))
+    return gpus
+
+
+def _numa_node(device: str) -> int | None:
+    text = _text(f"{device}/numa_node").strip()
+    return int(text) if text.isdigit() else None  # -1 where the firmware does not say
+
+
+def _text(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            return file.read().decode(errors="replace")
+    except OSError:
+        return ""
 
 
 def count(environ: Mapping[str, str]) -> int:

@@ -70,6 +70,7 @@ class Pipeline:
         self._stages: list[subprocess.Popen[bytes] | int] = []
         self._spawned = False  # set first, since a signal may unwind a start that has already made its process
         self._captured: int | None = None
+        self._pipes: dict[int, str] = {}  # that only its own processes can have, by the descriptor in which they would
 
     def open(self, capture: bool) -> _Ends:
         """Open the redirects, if that is not yet done."""
@@ -84,6 +85,7 @@ class Pipeline:
             if capture and final is None:
                 self._captured, final = os.pipe()
                 streams.own(final)
+                self._pipes[1] = tree.pipe_name(final)
             self._ends = _Ends(source, final, errors)
         return self._ends
 
@@ -124,9 +126,16 @@ class Pipeline:
             try:
                 with stack_limit(command.stack):
                     env = self._environment(command)
+                    marks = [self._mark()] if command.clear else []
                     self._spawned = True
                     return subprocess.Popen(
-                        command.argv, stdin=stdin, stdout=stdout, stderr=stderr, cwd=command.cwd, env=env
+                        command.argv,
+                        stdin=stdin,
+                        stdout=stdout,
+                        stderr=stderr,
+                        cwd=command.cwd,
+                        env=env,
+                        pass_fds=marks,
                     )
             except OSError as error:
                 if error.filename is None:  # out of processes or descriptors: no fault of the program
@@ -135,11 +144,17 @@ class Pipeline:
         self.complain(refusal[1], stderr)
         return refusal[0]
 
+    def _mark(self) -> int:
+        """A descriptor by which to find the processes of a command whose environment cannot hold the token."""
+        descriptor, _ = map(self._streams.own, os.pipe())
+        self._pipes[descriptor] = tree.pipe_name(descriptor)
+        return descriptor
+
     def complain(self, message: str, stderr: int | None) -> None:
         """Say, once, why a program could not be run."""
         if message not in self.complaints:
             self.complaints.append(message)
-            line = os.fsencode(f"mpirun_kit: {message}\n")
+            line = os.fsencode(f"mpirun-kit: {message}\n")
             if stderr is None and self._divert:
                 self._divert(2, line)
                 return
@@ -205,7 +220,7 @@ class Pipeline:
     def stop(self) -> None:
         """End every process that the command started."""
         if self._spawned:
-            tree.stop(self.token, self.pids)
+            tree.stop(self.token, [*self.pids, *tree.holders(self._pipes)])
 
     def kill(self) -> list[int]:
         """End them at once, with SIGKILL alone. Return who got it."""

@@ -7,21 +7,19 @@ import os
 import sys
 
 
-def send(mark: str, number: int) -> None:
-    """Signal the programs under each shell whose script holds ``mark``."""
+def send(folder: str, number: int) -> None:
+    """Signal the programs under each wrapper that reports to ``folder``."""
     import psutil
 
-    shells = {}
     for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error):
-            if any(f"({mark})" in word for word in process.cmdline()[2:4]) and _on_this_host(process.pid):
-                shells[process.pid] = process
-    for pid, shell in shells.items():
         with contextlib.suppress(psutil.Error, OSError):
-            if os.getpgid(pid) == pid:
-                os.killpg(pid, number)
-            elif shell.ppid() not in shells:
-                for child in shell.children():
+            words = process.cmdline()
+            if len(words) < 4 or not words[3].endswith(f",reports={folder}") or not _on_this_host(process.pid):
+                continue
+            if os.getpgid(process.pid) == process.pid:
+                os.killpg(process.pid, number)
+            else:
+                for child in process.children():
                     child.send_signal(number)
 
 

@@ -5,7 +5,7 @@ It runs as ``python -I -S rank_start.py KEY=VALUE... -- PROGRAM ARG...``, to tou
 rank          the variable that holds the rank's number
 blocks        runs of nodes that hold this group's ranks alike, with ``/`` between them; see ``Block``
 cpus          pin the rank, which has this many. ``if_pinned`` names variables to drop where that cannot be done
-gpus          show the rank this many GPUs, in ``gpu_variable``
+gpu_tiles     show the rank its GPUs in ``gpu_variable``, where a GPU is this many devices. Its CPUs are near them
 home          a host on which ``gpu_variable`` is ``home_gpus``, though the launcher was not to pass it on
 stdin         rank 0 reads the file that this variable names
 watch         start the watch's ``reporter`` on each node, with this token and ``folder``
@@ -28,9 +28,11 @@ class Block:
         *counts, sizes, cpu_slots, gpu_slots = text.split(",")
         self.first_rank, self.first_node, self.per_node, self.ranks_before, self.capacity = map(int, counts)
         runs = [map(int, run.split("x")) for run in sizes.split("+")]
-        self.sizes = [size for count, size in runs for _ in range(count)]  # the CPUs of all ranks of the node
+        ranks = [(cpus, gpus) for count, cpus, gpus in runs for _ in range(count)]  # all those of the node
+        self.sizes = [cpus for cpus, _ in ranks]
         self.cpu_slots = [int(slot) for slot in cpu_slots.split("+") if slot]  # none if the node is not shared
-        self.gpu_slots = [int(slot) for slot in gpu_slots.split("+") if slot]  # of this group's ranks, in order
+        slots = iter(gpu_slots.split("+"))
+        self.gpu_slots = [[int(next(slots)) for _ in range(gpus)] for _, gpus in ranks]
 
 
 def _environment() -> dict[str, str]:
@@ -43,7 +45,7 @@ def _environment() -> dict[str, str]:
     return {key: value for key, _, value in entries if key}
 
 
-def _pin(block: Block, local: int) -> bool:
+def _pin(block: Block, local: int, gpu_nodes: list[int | None]) -> bool:
     usable = cpus.allowed()
     if len(usable) < block.capacity or not hasattr(os, "sched_setaffinity"):
         return False
@@ -51,7 +53,9 @@ def _pin(block: Block, local: int) -> bool:
     if block.cpu_slots:
         table = cpus.slots(block.capacity, machine) or []
         machine = cpus.domains(cpu for slot in block.cpu_slots for cpu in table[slot])
-    if masks := cpus.share_out(block.sizes, machine):
+    nearest = [cpus.domain_at(node, machine) for node in gpu_nodes]
+    wishes = [nearest[own[0]] if own and own[0] < len(nearest) else None for own in block.gpu_slots]
+    if masks := cpus.share_out(block.sizes, machine, wishes):
         os.sched_setaffinity(0, masks[block.ranks_before + local])
     return bool(masks)
 
@@ -71,20 +75,22 @@ def _prepare(settings: dict[str, str], env: dict[str, str]) -> None:
     rank = int(env[settings["rank"]])
     block = Block([text for text in settings["blocks"].split("/") if int(text.partition(",")[0]) <= rank][-1])
     nodes_before, local = divmod(rank - block.first_rank, block.per_node)
-    if "cpus" in settings and not _pin(block, local):
+    variable = settings.get("gpu_variable", "")
+    if settings.get("home") == os.uname().nodename:
+        env.setdefault(variable, settings["home_gpus"])
+    hands_out_gpus = "gpu_tiles" in settings
+    gpu_nodes = devices.numa_nodes(variable, env, int(settings["gpu_tiles"])) if hands_out_gpus else []
+    if "cpus" in settings and not _pin(block, local, gpu_nodes):
         for name in settings.get("if_pinned", "").split(","):
             env.pop(name, None)
         if rank == 0:
             message = f"{block.capacity} CPUs are counted, but fewer can be used. Ranks run unpinned."
-            sys.stderr.write(f"mpirun_kit: {message}\n")
-    if settings.get("home") == os.uname().nodename:
-        env.setdefault(settings["gpu_variable"], settings["home_gpus"])
-    if "gpus" in settings:
-        each, variable = int(settings["gpus"]), settings["gpu_variable"]
+            sys.stderr.write(f"mpirun-kit: {message}\n")
+    if hands_out_gpus and (own := block.gpu_slots[block.ranks_before + local]):
         try:
-            env[variable] = devices.select(block.gpu_slots[local * each : (local + 1) * each], variable, env)
+            env[variable] = devices.select(own, variable, env)
         except LookupError as error:
-            sys.stderr.write(f"mpirun_kit: rank {rank} cannot start: {error}\n")
+            sys.stderr.write(f"mpirun-kit: rank {rank} cannot start: {error}\n")
             sys.exit(126)
     if "stdin" in settings and (path := env.pop(settings["stdin"], None)) and rank == 0:
         os.dup2(os.open(path, os.O_RDONLY), 0)
@@ -121,7 +127,7 @@ def main() -> None:
     try:
         os.execvpe(argv[0], argv, env)
     except OSError as error:
-        sys.stderr.write(f"mpirun_kit: {argv[0]}: {error.strerror}\n")
+        sys.stderr.write(f"mpirun-kit: {argv[0]}: {error.strerror}\n")
         sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
 
 

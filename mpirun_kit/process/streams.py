@@ -10,13 +10,14 @@ import tempfile
 
 from mpirun_kit.errors import InvalidRunArgument
 from mpirun_kit.expr.runner import Redirect
+from mpirun_kit.terms import term
 
 
 def require_directory(path: str) -> None:
     """Raise unless a program could be started in ``path``."""
     if not (os.path.isdir(path) and os.access(path, os.X_OK)):
         code = errno.EACCES if os.path.isdir(path) else errno.ENOTDIR if os.path.exists(path) else errno.ENOENT
-        raise OSError(code, f"Cannot run in the directory given to .cd(): {os.strerror(code)}", path)
+        raise OSError(code, f"Cannot run in the directory given to {term('cd')}: {os.strerror(code)}", path)
 
 
 class Streams(contextlib.ExitStack):

@@ -53,6 +53,21 @@ def members(token: str, roots: Iterable[int] = ()) -> list[psutil.Process]:
     return list(dict.fromkeys(found))
 
 
+def pipe_name(descriptor: int) -> str:
+    return f"pipe:[{os.fstat(descriptor).st_ino}]"
+
+
+def holders(pipes: Mapping[int, str]) -> list[int]:
+    """The other processes that have one of these pipes as the descriptor of that number."""
+    found = []
+    for pid in filter(str.isdigit, os.listdir("/proc") if pipes else ()):
+        for descriptor, name in pipes.items():
+            with contextlib.suppress(OSError):
+                if os.readlink(f"/proc/{pid}/fd/{descriptor}") == name and int(pid) != os.getpid():
+                    found.append(int(pid))
+    return found
+
+
 def stop(token: str, roots: Iterable[int] = (), grace: float = GRACE) -> None:
     """Send SIGTERM to a tree, and SIGKILL to what is left of it after ``grace`` seconds."""
     import psutil
@@ -120,5 +135,7 @@ def describe(processes: Iterable[psutil.Process]) -> str:
 def python_call(module: str, *args: str) -> list[str]:
     """Words that run ``main()`` of one of the kit's modules, whatever files lie in the working directory."""
     root = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-    path = "del sys.path[0]" if os.path.basename(root).endswith("-packages") else f"sys.path[0] = {root!r}"
+    # Python puts "" first, for the working directory, unless PYTHONSAFEPATH is set.
+    first = [] if os.path.basename(root).endswith("-packages") else [root]
+    path = f"sys.path[:not sys.path[0]] = {first!r}"
     return [sys.executable, "-c", f"import sys; {path}; from mpirun_kit.{module} import main; main()", *args]

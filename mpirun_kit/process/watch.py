@@ -13,6 +13,7 @@ from mpirun_kit.errors import InvalidValue
 from mpirun_kit.expr import words
 from mpirun_kit.expr.ranks import distinct
 from mpirun_kit.expr.runner import Runner
+from mpirun_kit.expr.shell import PrivateCommand, private_command
 from mpirun_kit.process.verdict import Verdict
 from mpirun_kit.units import seconds, whole
 
@@ -42,7 +43,7 @@ class Watch:
         *,
         on_hang: Literal["warn", "kill"] = "warn",
         files: Iterable[str | os.PathLike[str]] | str | os.PathLike[str] = (),
-        probe: Runner | str | Callable[[], object] | None = None,
+        probe: Runner | PrivateCommand | str | Callable[[], object] | None = None,
         probe_timeout: float | str = 10,
         threshold: float = 0.05,
         stall: float | str | None = None,
@@ -59,10 +60,10 @@ class Watch:
             raise InvalidValue(f"threshold is a share of one CPU or GPU, between 0 and 1, not {threshold!r}.")
         if self.stall is not None and self.stall <= self.patience:
             raise InvalidValue(f"stall ({stall}) must be longer than the patience ({patience}).")
-        if not (probe is None or isinstance(probe, (Runner, str)) or callable(probe)):
+        if not (probe is None or isinstance(probe, (Runner, PrivateCommand, str)) or callable(probe)):
             raise InvalidValue(f"probe must be a command, shell text or a callable, not {probe!r}.")
         self.on_hang, self.threshold = on_hang, threshold
-        self.probe = probe.to_shell() if isinstance(probe, Runner) else probe
+        self.probe = _for_a_shell(probe) if isinstance(probe, Runner) else probe
         self.paused = False
         self._lender: int | None = None  # the process that gave it to a farm
         self._snapshot = Snapshot("unknown", "nothing has been watched yet", time.time())
@@ -82,6 +83,11 @@ class Watch:
     def snapshot(self) -> Snapshot:
         """The last verdict, on whichever job this watch looked at last."""
         return self._snapshot
+
+
+def _for_a_shell(probe: Runner) -> PrivateCommand | str:
+    is_serial = all(stage.job is None and stage.threads != 0 for stage in probe.stages)
+    return private_command(probe) if is_serial and any(stage.environ for stage in probe.stages) else probe.to_shell()
 
 
 def record(watch: Watch, verdict: Verdict, reason: str) -> None:

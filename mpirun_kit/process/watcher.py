@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Literal, Protocol
 
+from mpirun_kit.expr.shell import PrivateCommand
 from mpirun_kit.process import tree
 from mpirun_kit.process.usage import Reading
 from mpirun_kit.process.verdict import Round, Verdict, judge
@@ -106,11 +107,12 @@ class Watcher(threading.Thread):
             self._skips += 1
             return "skipped"
         self._skips = 0
-        return self._run_command(watch.probe) if isinstance(watch.probe, str) else self._call(watch.probe)
+        probe = PrivateCommand(watch.probe, {}) if isinstance(watch.probe, str) else watch.probe
+        return self._run_command(*probe) if isinstance(probe, PrivateCommand) else self._call(probe)
 
-    def _run_command(self, text: str) -> Probed:
+    def _run_command(self, text: str, variables: dict[str, str]) -> Probed:
         token, null = tree.new_token(), subprocess.DEVNULL
-        env = {**os.environ, tree.MARK: token}
+        env = {**os.environ, **variables, tree.MARK: token}
         process = subprocess.Popen(["/bin/sh", "-c", text], stdin=null, stdout=null, cwd=self._cwd, env=env)
         try:
             return "failed" if process.wait(self.watch.probe_timeout) else "passed"

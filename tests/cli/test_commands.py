@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -103,3 +104,21 @@ def test_an_exported_number_of_threads_is_not_overruled_in_silence(capsys, monke
     assert "OMP_NUM_THREADS=4 is overruled: a gets 1 thread" in planned(capsys, "--site", "hera")["warnings"][0]
     assert planned(capsys, "--site", "hera", "-t", "1")["warnings"] == []
     assert "--cpus-per-task=4" in planned(capsys, "--site", "hera", "-t", "env")["argv"]
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "plan --site wcoss2 --ppn 4 --cpus 2 -n 8 --env A=b a : -t 2 b",
+        "plan --site perlmutter --label --turbo --gpus 1 --memory 1G --cd x -n 8 a",
+        "plan --site hera --nodes 1 --ppn 2 -n 8 a",
+        "plan --site hera --allranks a",
+        "plan --launcher hydra --turbo a",
+        "plan --add=-n --add=3 a",
+        "run --timeout 0.5 -n 1 sleep 100",
+    ],
+)
+def test_the_command_line_is_answered_in_its_own_words(any_mpi, words):
+    done = any_mpi.cli(*words.split(), expect=None)
+    said = done.stdout + done.stderr
+    assert said and re.findall(r"\.\w+\(|openmp\(|mpi\(|allranks=|label_io|mpirun_kit:", said) == []

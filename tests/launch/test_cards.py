@@ -41,7 +41,7 @@ def test_a_pbs_card_has_a_chunk_for_each_kind_of_node():
     assert plan(job, site="derecho").card("1h", account="x", queue="main", name="fcst").splitlines() == [
         "#!/bin/bash",
         "#PBS -l select=2:ncpus=128:mpiprocs=32:ompthreads=4+1:ncpus=128:mpiprocs=8:ompthreads=1",
-        "#PBS -l place=scatter:excl",
+        "#PBS -l place=scatter:exclhost",
         "#PBS -l walltime=01:00:00",
         "#PBS -A x",
         "#PBS -q main",
@@ -95,3 +95,69 @@ def test_a_time_with_days():
 def test_a_bundled_site_knows_its_memory():
     planned = plan(mpi("upp").memory("6G") * 120, site="wcoss2")
     assert ([ranks for _, ranks in planned.details.layout.hosts], planned.warnings) == ([83, 37], ())
+
+
+def directives(site, job=None, **options):
+    return plan(job or mpi("a"), site=site).card("1h", **options).splitlines()[1:]
+
+
+def test_slurm_takes_a_qos_whole_nodes_and_directives(kit, gpu_lab):
+    words = "--site", site_for("slurm"), "--time", "5m", "--exclusive", "--directive=--comment=mine", "--qos", "normal"
+    card = kit.cli("card", *words).stdout
+    assert "#SBATCH --qos=normal\n" in card
+    assert sbatch(kit, gpu_lab, card + 'squeue -h -j $SLURM_JOB_ID -o "%k|%C"\n') == "mine|8\n"
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "of_site", "whole", "shared"),
+    [
+        ("slurm", "--exclusive", "#SBATCH --exclusive", None),
+        ("pbs", "-l place=free:excl", "#PBS -l place=scatter:exclhost", "#PBS -l place=scatter:shared"),
+        ("flux", "--exclusive", "#flux: --exclusive", None),
+    ],
+)
+def test_exclusive_and_shared_beat_the_launch_and_the_site(scheduler, of_site, whole, shared):
+    def sharing(site, job, exclusive):
+        return [line for line in directives(site, job, exclusive=exclusive) if "excl" in line or "shared" in line]
+
+    assert sharing(site_for(scheduler), mpi("a"), True) == [whole]
+    assert sharing(site_for(scheduler, f"directives: [{of_site}]"), mpi("a") * 16, False) == [shared] * bool(shared)
+
+
+@pytest.mark.parametrize(
+    ("site", "job", "options", "message"),
+    [
+        ("wcoss2", mpi("a"), {"qos": "debug"}, "PBS has no quality of service"),
+        ("hera", mpi("a"), {"directives": ["--time=5"]}, "sets what another option"),
+        ("hera", mpi("a"), {"directives": ["--nodes=3"]}, "sets a count"),
+        ("hera", mpi("a").memory("1G") + mpi("b"), {"exclusive": False}, "every rank needs"),
+    ],
+    ids=range(4),
+)
+def test_an_option_that_cannot_be_honoured_is_refused(site, job, options, message):
+    with pytest.raises(Unsupported, match=message):
+        directives(site, job, **options)
+    with pytest.raises(InvalidValue, match="starts with a dash"):
+        directives(site, directives=["--comment=a\nrm -r b"])
+
+
+def test_the_centres_get_what_they_require():
+    assert "#PBS -l filesystems=home:flare" in directives("aurora")
+    own = directives("polaris", directives=["-l filesystems=grand"])
+    assert [line for line in own if "filesystems" in line] == ["#PBS -l filesystems=grand"]
+    on_gpus = directives("ursa", mpi("a").gpus(1), qos="gpuwf")
+    assert [line for line in on_gpus if "qos" in line or "part" in line] == [
+        "#SBATCH --partition=u1-h100",
+        "#SBATCH --qos=gpuwf",
+    ]
+    Path("mine.yaml").write_text("extends: polaris\ndirectives: [-k doe]\n")
+    with pytest.raises(Unsupported, match="no job card without '-l filesystems='"):
+        directives("mine.yaml")
+
+
+def test_options_of_the_launch_reach_the_card_or_are_named(kit):
+    words = "card", "--site", "hera", "--time", "10m", "-n", 8
+    added = kit.cli(*words, "--add=--constraint=big", "--add=--unbuffered")
+    assert "#SBATCH --constraint=big\n" in added.stdout and "--add=--unbuffered is for the launcher" in added.stderr
+    assert "--nodes asks for 2 nodes" in kit.cli(*words, "--nodes", 2, expect=2).stderr
+    assert "--nodes=2" in kit.cli(*words, "--nodes", 2, "--ppn", 4).stdout

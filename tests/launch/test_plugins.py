@@ -7,8 +7,9 @@ import pytest
 from support import machines
 from support.farms import SHORT_JOB
 
-from mpirun_kit import MpirunKitWarning, PluginError, exe, mpi, plan, run, runstr
-from mpirun_kit.plugin import Allocation, Host, hookimpl, register
+from mpirun_kit import MPIEnvironmentInvalid, MpirunKitWarning, PluginError, Unsupported, exe, mpi, plan, run, runstr
+from mpirun_kit.farm import Farm
+from mpirun_kit.plugin import Allocation, Detection, Host, Launcher, Line, Scheduler, hookimpl, register
 
 
 @pytest.fixture(scope="module")
@@ -106,3 +107,101 @@ def test_events_are_heard_and_a_failing_hook_is_named(own_plugins):
     assert heard == [("start", "exe('true')"), ("exit", "exe('true')")]
     with pytest.raises(PluginError, match=r"of Deaf.*IMAGE"):
         plan(mpi("a"), site="hera")
+
+
+class Unplaced(Launcher):
+    """It declares nothing, and renders only the number of ranks."""
+
+    name = command = "unplaced"
+
+    def detect(self, facts):
+        return Detection(0, "it is not installed")
+
+    def render(self, request):
+        line = Line(request)
+        for group in request.layout.groups:
+            line.option("-n", group.ranks, why="the number of ranks")
+            self.place(line, group)
+            line.option(*line.words(group), why="the program", kind="program")
+        return line
+
+    def place(self, line, group):
+        pass
+
+
+class Placed(Unplaced):
+    name = "placed"
+
+    def place(self, line, group):
+        line.option("--per-node", group.block, "--cpus", group.cpus, why="the layout")
+
+
+class Roster(Scheduler):
+    name = "roster"
+    job_variables = ("PE", "ROSTER_")
+
+    def read(self, environ):
+        if "ROSTER" not in environ:
+            return None
+        return Allocation(self.name, tuple(Host(name, 4) for name in environ["ROSTER"].split()), "the roster")
+
+    def card(self, card):
+        return [f"#ROSTER nodes={len(card.nodes)} time={card.clock} queue={card.queue}"]
+
+
+@pytest.fixture
+def undeclared(own_plugins):
+    class Plugin:
+        @hookimpl
+        def mpirun_kit_launchers(self):
+            return [Unplaced(), Placed()]
+
+        @hookimpl
+        def mpirun_kit_schedulers(self):
+            return [Roster()]
+
+    register(Plugin())
+
+
+@pytest.mark.parametrize(
+    ("job", "message"),
+    [
+        (mpi("a").rpn(2) * 8, "does not say which node"),
+        (mpi("a") * 41, "does not say which node"),
+        (mpi("a").cpus(2), r"cannot do \.cpus"),
+        (mpi("a").addlocalopts("--own"), "local options"),
+    ],
+    ids=range(4),
+)
+def test_what_a_launcher_does_not_render_is_refused(undeclared, job, message):
+    with pytest.raises(Unsupported, match=message):
+        plan(job, site="hera", launcher="unplaced")
+
+
+def test_a_launcher_that_renders_more_than_it_declares_still_works(undeclared):
+    assert plan(mpi("a").rpn(2).cpus(2) * 8, site="hera", launcher="placed").nodes == 4
+    assert "OMP_PLACES" not in plan(mpi("a") * 8, site="wcoss2", launcher="unplaced").env  # its ranks are unpinned
+
+
+def test_what_a_scheduler_does_not_put_on_a_card_is_refused(undeclared):
+    Path("uni.yaml").write_text("scheduler: roster\ncores: 4\ngpus: 2\n")
+    assert "queue=fast" in plan(mpi("a") * 6, site="uni.yaml", launcher="hydra").card("30m", queue="fast")
+    with pytest.raises(Unsupported, match="on a card: account, directives, gpus, exclusive"):
+        planned = plan(mpi("a").gpus(1), site="uni.yaml", launcher="hydra")
+        planned.card("30m", account="physics", directives=["-cwd"], exclusive=True)
+
+
+def test_a_host_that_is_named_twice_is_one_and_no_host_is_refused(undeclared, monkeypatch):
+    monkeypatch.setenv("ROSTER", "left right left")
+    assert "left:8,right:1" in plan(mpi("a") * 9, launcher="hydra").argv
+    monkeypatch.setenv("ROSTER", "")
+    with pytest.raises(MPIEnvironmentInvalid, match="roster gives no host"):
+        plan(mpi("a"), launcher="hydra")
+
+
+def test_a_jobs_variables_are_whole_names_or_prefixes(undeclared, monkeypatch):
+    for name in ("PE", "PETSC_DIR", "ROSTER_END"):
+        monkeypatch.setenv(name, "set")
+    with Farm(slots=1) as farm:
+        farm.add(exe("sh")["-c", "echo $PE:$PETSC_DIR:$ROSTER_END"] > "seen").result()
+    assert Path("seen").read_text() == ":set:\n"

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -143,7 +144,7 @@ def test_the_stated_threads_beat_the_inherited_ones(pals, monkeypatch):
 def test_pals_has_global_options_once_and_a_binding_with_every_depth(pals):
     planned = plan(mpirun(mpi("a") * 10 + openmp(mpi("b"), 2) * 2, label_io=True))
     assert planned.launcher == "pbs_cray_intel"
-    assert planned.argv[1:3] == ["--label", "--hostfile"]
+    assert planned.argv[1:4] == ["--no-transfer", "--label", "--hostfile"]
     assert [planned.argv.count(word) for word in ("--label", "--hostfile", "-n", "--depth", "--cpu-bind", "--ppn")] == [
         1,
         1,
@@ -152,7 +153,7 @@ def test_pals_has_global_options_once_and_a_binding_with_every_depth(pals):
         2,
         0,
     ]
-    assert planned.files[planned.argv[3]] == "nid1\n" * 8 + "nid2\n" * 4
+    assert planned.files[planned.argv[4]] == "nid1\n" * 8 + "nid2\n" * 4
 
 
 def test_pals_takes_ranks_per_node_for_all_programs_or_refuses(pals, monkeypatch):
@@ -214,7 +215,8 @@ def test_what_srun_cannot_do_is_refused_by_name(slurm_job, job, message):
 def test_every_multi_prog_rank_has_one_line_and_a_long_list_becomes_a_script():
     planned = plan(mpi("a")["100%", "it's"] * 3 + mpi("b") * 0 + mpi("c"), site="hera")
     assert "--ntasks=4" in planned.argv
-    assert planned.files[planned.argv[-1]] == "0-2 'a' '100%' 'it'\\''s'\n3-3 'c'\n"
+    programs = re.sub(r"\S*perl' '-t' \S+ 'rank=SLURM_PROCID' ", "", planned.files[planned.argv[-1]])
+    assert programs == "0-2 'a' '100%' 'it'\\''s'\n3-3 'c'\n"
     assert "--multi-prog" not in plan(sum(mpi("p")[n, "x" * 60] for n in range(1000)), site="hera").argv
 
 
@@ -250,6 +252,6 @@ def test_explain():
         "OMP_PLACES=cores the site wcoss2",
     ):
         assert expected in text
-    assert "0-0 '/bin/sh'" in plan(job, site="hera", nodes=12).explain()
+    assert "'rank=SLURM_PROCID' '/bin/bash'" in plan(job, site="hera", nodes=12).explain()
     assert len(plan(mpi("a") * 1_000_000, site="wcoss2").explain()) < 2000
     assert not os.listdir()

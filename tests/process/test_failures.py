@@ -62,7 +62,7 @@ def test_the_error_has_the_end_of_this_runs_output_and_survives_pickling(hydra):
 
 def test_run_says_who_failed_and_the_rest_of_a_pipeline_finishes(hydra, capfd):
     assert run(one_fails() | exe("sh")["-c", "cat > log; touch finished"], timeout=100) == 7
-    assert f"mpirun_kit: sh (rank 1, on {HERE}) exited with status 7.\n" in capfd.readouterr().err
+    assert f"mpirun-kit: sh (rank 1, on {HERE}) exited with status 7.\n" in capfd.readouterr().err
     assert Path("finished").exists()
 
 
@@ -85,18 +85,8 @@ def test_a_launch_whose_reader_has_had_enough_has_not_failed(hydra):
     assert runstr(mpirun(mpi("yes")) | exe("head")["-1"], timeout=100) == "y\n"
 
 
-def test_a_failure_that_hydra_is_silent_about_says_what_to_suspect(hydra):
-    """The rank asks Hydra to abort, as MPI does, and no message goes with that."""
-    aborts = mpi("bash")["-c", "echo cmd=abort exitcode=6 >&$PMI_FD; sleep 200"]
-    with pytest.raises(
-        ExitStatusException, match=r"unknown\. Hydra sometimes loses the message of MPI_Abort"
-    ) as raised:
-        checkrun(aborts, timeout=100)
-    assert (raised.value.status, raised.value.failure) == (6, (None, None, None, None))
-
-
 def test_a_lost_daemon_is_not_taken_for_a_rank(hydra):
-    daemon = "$(ps -o ppid= -p $PPID)"  # the parent of the rank's witness
+    daemon = "$(ps -o ppid= -p $PPID)"  # the parent of the rank's wrapper
     with pytest.raises(ExitStatusException, match="The launcher lost one of its daemons"):
         checkrun(mpi("sh")["-c", f"kill -KILL {daemon}"], timeout=100)
 
@@ -113,10 +103,10 @@ def test_an_accepted_status_hides_no_other_failure(hydra):
         checkrun(ranks, ret=[0, 3], timeout=100)
 
 
-def test_an_accepted_status_does_not_hide_that_srun_ended_the_rest(any_mpi, lab):
-    script = "from mpirun_kit import *; checkrun(mpi('sh')['-c', 'exit 3'] + mpi('sleep')[200], ret=[0, 3])"
-    said = any_mpi.script(script, via=lab.salloc(), expect=1).stderr
-    assert "exited with status 3. That status is accepted, but not the launcher's own" in said
+def test_srun_ends_no_rank_for_an_accepted_status(any_mpi, lab):
+    job = "mpi('sh')['-c', 'exit 3'] + mpi('sh')['-c', 'sleep 1; echo finished']"
+    script = f"from mpirun_kit import *; print(checkrun({job}, ret=[0, 3]))"
+    assert any_mpi.script(script, via=lab.salloc()).stdout == "finished\n3\n"
 
 
 def test_a_rank_gets_the_shell_options_that_were_exported(hydra, monkeypatch):
@@ -126,9 +116,14 @@ def test_a_rank_gets_the_shell_options_that_were_exported(hydra, monkeypatch):
         checkrun(mpi("bash")["-c", "module; false; true"], timeout=100)
 
 
-def test_an_exit_that_a_witness_cannot_tell_from_a_signal_is_not_called_one(hydra):
-    with pytest.raises(ExitStatusException, match="was killed by SIGINT, or exited with status 130"):
-        checkrun(mpi("sh")["-c", "exit 130"], timeout=100)
+@pytest.mark.parametrize(("command", "words"), [("exit 130", "exited with status 130."), ("kill -INT $$", "SIGINT.")])
+def test_an_exit_is_told_from_a_signal_in_any_language(hydra, monkeypatch, capfd, command, words):
+    monkeypatch.setenv("LANG", "xx_XX.UTF-8")
+    monkeypatch.setenv("PERL5OPT", "-MAbsent")
+    with pytest.raises(ExitStatusException) as raised:
+        checkrun(mpi("sh")["-c", command], timeout=100)
+    assert str(raised.value).splitlines()[0].endswith(words)
+    assert "perl:" not in capfd.readouterr().err
 
 
 @pytest.mark.slow
@@ -199,13 +194,14 @@ RECORDED = [
         "ocn (rank 8, on nid2) could not load the library libnetcdf.so.19.",
     ),
     ("pbs_cray_intel", "nid2: shepherd died from signal 9\nnid1: rank 1 died from signal 15\n", "The node nid2 was"),
-    ("pbs_cray_intel", "nid1: rank 0 died from signal 15\n", None),
     (
-        "slurm_srun",
-        "[n2:1] [[8,0],0] ORTE_ERROR_LOG: Out of resource in file ../../../orte/util/show_help.c at line 501\n"
-        "srun: error: n2: task 9: Exited with exit code 19\n",
-        "ocn (rank 9, on n2) exited with status 19. Whether it called MPI_Abort is unknown.",
+        "pbs_cray_intel",
+        "ping failed on nid1: Couldn't forward RPC ping(24c9-3434) to child nid2.hostmgmt.example: Resource "
+        "temporarily unavailable\n",
+        "The node nid2 was lost.",
     ),
+    ("pbs_cray_intel", "ping RPC timeout from nid2.hostmgmt.example after 120s\n", "The node nid2 was lost."),
+    ("pbs_cray_intel", "nid1: rank 0 died from signal 15\n", None),
     (
         "slurm_srun",
         "slurmstepd: error: *** STEP 7.0 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE TO TIME LIMIT ***\n"
@@ -218,13 +214,6 @@ RECORDED = [
         "srun: Job step aborted: Waiting up to 32 seconds for job step to finish.\n"
         "srun: error: n1: task 0: Exited with exit code 1\nsrun: error: n2: tasks 8-15: Terminated\n",
         None,  # scancel, and a rank that handles SIGTERM
-    ),
-    (
-        "slurm_srun",
-        "srun: Job step aborted: Waiting up to 32 seconds for job step to finish.\n"
-        "srun: error: n1: task 0: Exited with exit code 14\nsrun: error: n2: tasks 10-15: Killed\n"
-        "srun: error: n2: task 9: Exited with exit code 17\n",
-        "ocn (rank 9, on n2) exited with status 17. Whether it called MPI_Abort is unknown.",
     ),
     (
         "slurm_srun",
@@ -257,7 +246,7 @@ RECORDED = [
 @pytest.mark.parametrize(("launcher", "text", "expected"), RECORDED)
 def test_recorded_messages(request, launcher, text, expected):
     request.getfixturevalue("slurm_job" if launcher == "slurm_srun" else "pals")
-    inquiry = Inquiry(plan(mpi("atm") * 8 + mpi("ocn") * 8, launcher=launcher), "token", {}, lambda _: None)
+    inquiry = Inquiry(plan(mpi("atm") * 8 + mpi("ocn") * 8, launcher=launcher), {}, lambda _: None)
     inquiry.hear(text.encode())
     finding = inquiry.conclude()
     said = finding and sentence(inquiry.identify(finding.sign), finding)
@@ -269,22 +258,23 @@ STEP_ABORTED = "srun: Job step aborted: Waiting up to 32 seconds for job step to
 
 
 @pytest.mark.parametrize(("text", "failed"), [(ABORT + STEP_ABORTED, True), (ABORT, False), (STEP_ABORTED, False)])
-def test_srun_may_exit_with_0_after_an_abort(slurm_job, text, failed):
-    inquiry = Inquiry(plan(mpi("atm") * 2), "token", {}, lambda _: None)
-    inquiry.hear(text.encode())
+def test_srun_may_exit_with_0_after_an_abort_that_no_wrapper_sees(slurm_job, text, failed):
+    inquiry = Inquiry(planned := plan(mpi("atm") * 2), {}, lambda _: None)
+    ended = "".join(f"rank={rank} host=n1 pid=9 end=outside launch={planned.details.folder[-8:]}\n" for rank in (0, 1))
+    inquiry.hear((text + ended).encode())
     assert bool(inquiry.true_status(0)) == failed
 
 
 @pytest.mark.parametrize(("added", "host"), [("--unbuffered", "n1"), ("--exclude=n1", None)])
 def test_a_host_is_not_guessed_where_an_option_may_have_moved_the_ranks(slurm_job, added, host):
     Path("site.yaml").write_text(f"launchers:\n  slurm_srun:\n    add: [{added}]\n")
-    inquiry = Inquiry(plan(mpi("atm") * 2, site="site.yaml"), "token", {}, lambda _: None)
+    inquiry = Inquiry(plan(mpi("atm") * 2, site="site.yaml"), {}, lambda _: None)
     inquiry.hear(ABORT.encode())
     assert inquiry.identify(inquiry.conclude().sign) == ("atm", 1, host, "MPI_Abort")
 
 
 def test_what_is_not_known_is_said_to_be_unknown(pals):
-    """The stand-in for PALS reports nothing."""
+    (pals / "mpiexec").write_text("#!/bin/sh\necho mpiexec version 1.8.0\nexit 1\n")
     shutil.copy("/bin/false", "atm")
     with pytest.raises(ExitStatusException, match="Which rank failed first, and why, is unknown") as raised:
         checkrun(mpi("./atm") * 2, timeout=100)

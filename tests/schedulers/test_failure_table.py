@@ -8,46 +8,38 @@ from pathlib import Path
 import psutil
 import pytest
 from support import failures, together
-from support.machines import MPIS, install, lines_of, signal_tree, until
+from support.machines import install, lines_of, signal_tree, until
 from support.schedulers import flux_instance
 
-HELPS_ITSELF = "openmpi5"  # its other ranks abort a Slurm step at once, and it leaves its reports to its own mpiexec
+TABLES = pytest.mark.parametrize("ways", [failures.CAUSES, failures.FORTRAN_CAUSES], ids=["c", "fortran"])
 
 
+@TABLES
 @pytest.mark.parametrize("others", ["sleep", "talk"])
-def test_under_an_mpiexec(mpi_install, lab, others):
-    for cell in failures.table(mpi_install, mpi_install.launcher, lab.salloc(), failures.CAUSES, others):
-        outrun = mpi_install.name == HELPS_ITSELF and others == "talk" and cell["failure"] == [None] * 4
-        if outrun:
-            assert "unknown" in cell["message"].splitlines()[0]
-        else:
-            failures.assert_named(cell)
-
-
-def test_on_one_machine(mpi_install):
-    for cell in failures.table(mpi_install, mpi_install.launcher, (), failures.CAUSES):
-        failures.assert_named(cell, host=os.uname().nodename)
-
-
-@pytest.mark.parametrize("library", [name for name in MPIS if name != HELPS_ITSELF])
-def test_under_srun(lab, library):
-    for cell in failures.table(install(library), "slurm_srun", lab.salloc(), failures.CAUSES):
+def test_under_an_mpiexec(mpi_install, lab, others, ways):
+    for cell in failures.table(mpi_install, mpi_install.launcher, lab.salloc(), ways, others):
         failures.assert_named(cell)
 
 
-def test_under_srun_open_mpi_5_leaves_some_facts_unknown_and_none_wrong(lab):
-    ways = [how for how in failures.CAUSES if how != "mistake"]
-    for cell in failures.table(install(HELPS_ITSELF), "slurm_srun", lab.salloc(), ways):
-        if None not in cell["failure"]:
-            failures.assert_named(cell)
-            continue
-        assert "unknown" in cell["message"].splitlines()[0]
-        assert cell["failure"] in ([None] * 4, ["./ocn", 5, "n2", None])
+@TABLES
+def test_on_one_machine(mpi_install, ways):
+    for cell in failures.table(mpi_install, mpi_install.launcher, (), ways):
+        failures.assert_named(cell, host=os.uname().nodename)
 
 
+@TABLES
+@pytest.mark.parametrize("others", ["sleep", "talk"])
+def test_under_srun(mpi_install, lab, others, ways):
+    if mpi_install.name == "openmpi5":  # whose messages only its own mpiexec prints, so that it seems to be an abort
+        ways = [how for how in ways if how != "mistake"]
+    for cell in failures.table(mpi_install, "slurm_srun", lab.salloc(), ways, others):
+        failures.assert_named(cell)
+
+
+@TABLES
 @pytest.mark.parametrize("library", ["mpich", "openmpi4"])
-def test_under_flux(library):
-    for cell in failures.table(install(library), "flux", flux_instance(), failures.CAUSES):
+def test_under_flux(library, ways):
+    for cell in failures.table(install(library), "flux", flux_instance(), ways, "talk"):
         failures.assert_named(cell)
 
 

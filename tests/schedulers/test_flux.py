@@ -161,3 +161,22 @@ def test_flux_inside_a_slurm_job(mpich, lab):
     ranks = launches.launch(mpich, job, via, PATH=f"{programs}:{mpich.env()['PATH']}")
     launches.assert_coupled(ranks, launches.THREE_NODES)
     assert "FLUX" not in mpich.cli("info", via=lab.salloc()).stdout
+
+
+SUITES = """
+import os, pytest
+from mpirun_kit import testing
+class TestLauncher(testing.LauncherSuite):
+    launcher = "flux"
+class TestScheduler(testing.SchedulerSuite):
+    scheduler, hosts = "flux", ["n1", "n2", "n3"]
+    @pytest.fixture
+    def job(self):
+        return dict(os.environ)
+"""
+
+
+def test_the_suites_for_plugins(kit):
+    Path("test_it.py").write_text(SUITES)
+    words = "-m", "pytest", "-q", "-p", "no:cacheprovider", f"--basetemp={Path.cwd()}/base", "test_it.py"
+    assert "skipped" not in kit.run(kit.python, *words, via=flux_instance(), timeout=230).stdout

@@ -65,6 +65,8 @@ SHAPES = {
     "select=2:ncpus=4:mpiprocs=2:mem=1gb,place=pack": ({"n1": [8, 4]}, [[4, 1]], 2 << 30),
     "select=3:ncpus=2:mpiprocs=2,place=scatter": ({name: [2, 2] for name in WHOLE}, [[6, 1]]),
     "select=2:ncpus=1,place=scatter:excl": ({"n1": [8, 1], "n2": [8, 1]}, [[2, 1]], 4 << 30),
+    "select=1:ncpus=2:mem=1gb,place=excl": ({"n1": [8, 1]}, [[1, 2]], 1 << 30),
+    "select=1:ncpus=2:mem=1gb,place=exclhost": ({"n1": [8, 1]}, [[1, 2]], 4 << 30),
     "select=1:ncpus=4:mpiprocs=1+1:ncpus=8:mpiprocs=2+1:ncpus=4:mpiprocs=1": (
         {"n1": [8, 2], "n2": [8, 2]},
         [[2, 4], [2, 1]],
@@ -215,3 +217,15 @@ def test_nodes_that_are_lost_at_the_start_are_in_the_summary(any_mpi, pbs):
     assert absent.startswith("n2,n3 could not be reached at the start")
     assert "Connection refused" in absent or "Launch proxy failed" in absent  # Hydra may end before it passes ssh's on
     assert counts.endswith("1 done, 0 failed.")
+
+
+def test_a_node_that_is_always_exclusive_is_the_jobs_whole(pbs, kit):
+    """ALCF sets this, and its cards say only select=N."""
+    try:
+        for host in WHOLE:
+            machines.execute([*pbs.login, "qmgr", "-c", f"set node {host} sharing = force_exclhost"])
+        Path("read.py").write_text(READ)
+        log = pbs.job(kit, f"{kit.python} read.py", "-l", "select=2", "-l", "place=scatter")
+    finally:
+        pbs._crashed = True  # the next test gets a new cluster
+    assert json.loads(log) == [{"n1": [8, 1], "n2": [8, 1]}, [[16, 1]], 4 << 30]

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 from pathlib import Path
 
@@ -20,7 +19,16 @@ CAUSES = {
     "library": (127, "missing library", "could not load the library libgone.so."),
 }
 
-_TRIES = 8
+_LEFT_EARLY = (1, "left early", "left early: it exited with status 0 before MPI_Finalize")
+FORTRAN_CAUSES = {
+    "stop": _LEFT_EARLY,
+    "stop_text": _LEFT_EARLY,
+    "error_stop": (1, "exit status", "exited with status 1."),
+    "abort0": (1, "MPI_Abort", "called MPI_Abort(0)."),
+    "abort256": (1, "MPI_Abort", "called MPI_Abort(256)."),
+    "before_init": (1, "left early", "left early: it exited before MPI_Init"),
+}
+ROUNDS = int(os.environ.get("MPIRUN_KIT_TEST_ROUNDS", 1))  # these are races
 
 DRIVER = """
     import json, sys
@@ -28,8 +36,8 @@ DRIVER = """
 
     others, *ways = sys.argv[1:]
     for how in ways:
-        atm, ocn = (mpi(name)[how, 5, others] for name in ("./atm", "./ocn"))
-        last = mpi("./unloadable") if how == "library" else ocn
+        atm, ocn = (mpi(name)["stop" if how == "before_init" else how, 5, others] for name in ("./atm", "./ocn"))
+        last = mpi("./unloadable") if how == "library" else mpi("./ocn")[how, 5, others]
         try:
             checkrun(mpirun(atm.cpus(2) * 3 + ocn.cpus(3) + ocn.cpus(2) + last.cpus(2)) >= how + ".log", timeout=100)
         except ExitStatusException as error:
@@ -51,34 +59,27 @@ def build(install, folder="."):
     os.remove(folder / "libgone.so")
 
 
+def build_fortran(install):
+    """Compile atm and ocn. As a model does, they name only the MPI's library for Fortran."""
+    shutil.copy(install.compiled_fortran(), "atm")
+    shutil.copy("atm", "ocn")
+
+
 def table(install, launcher, via, ways, others="sleep"):
-    """What the error says for each way to fail. Where the launcher has lost MPI's message, that cell is run again."""
-    build(install)
-    env = {"MPIRUN_KIT_LAUNCHER": launcher}
-    cells, wanted = {}, list(ways)
-    for _ in range(_TRIES):
-        printed = install.script(DRIVER, others, *wanted, via=via, env=env, timeout=230).stdout
-        latest = [json.loads(line) for line in printed.splitlines()]
-        assert [cell["how"] for cell in latest] == wanted
-        cells |= {cell["how"]: cell for cell in latest}
-        if not (wanted := [cell["how"] for cell in latest if launcher != "slurm_srun" and _abort_was_lost(cell)]):
-            break
-    return list(cells.values())
-
-
-def _abort_was_lost(cell):
-    """Hydra alone loses it in about one launch in ten, and Open MPI more seldom. No other rank may then be blamed."""
-    said = Path(f"{cell['how']}.log").read_text()
-    if CAUSES[cell["how"]][1] != "MPI_Abort" or re.search(r"Abort\(|MPI_ABORT was|An error occurred in", said):
-        return False
-    assert cell["failure"][1] in (None, 5) and cell["status"] != 0, cell["message"]
-    return True
+    """What the error says for each way to fail. The ways are all C's, or all Fortran's."""
+    (build_fortran if FORTRAN_CAUSES.keys() >= set(ways) else build)(install)
+    cells = []
+    for _ in range(ROUNDS):
+        printed = install.script(DRIVER, others, *ways, via=via, env={"MPIRUN_KIT_LAUNCHER": launcher}, timeout=230)
+        cells += map(json.loads, printed.stdout.splitlines())
+    assert [cell["how"] for cell in cells] == list(ways) * ROUNDS
+    return cells
 
 
 def assert_named(cell, host="n2"):
-    status, cause, words = CAUSES[cell["how"]]
+    status, cause, words = (CAUSES | FORTRAN_CAUSES)[cell["how"]]
     program = "./unloadable" if cell["how"] == "library" else "./ocn"
     assert cell["failure"] == [program, 5, host, cause], cell["message"]
-    assert cell["message"].startswith(f"{program} (rank 5, on {host}) {words}")
+    assert cell["message"].startswith(f"{program} (rank 5, on {host}) {words}"), cell["message"]
     assert cell["status"] == status if status else cell["status"] != 0
-    assert "The end of its output:" in cell["message"]
+    assert cell["how"] == "before_init" or "The end of its output:" in cell["message"]

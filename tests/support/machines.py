@@ -23,6 +23,7 @@ import pytest
 
 SUPPORT = Path(__file__).parent
 ROOT = SUPPORT.parent.parent
+BUILDS = Path(os.environ.get("MPIRUN_KIT_TEST_BUILDS", "/opt"))  # MPIs with Fortran's bindings, each in its folder
 _STRICT = bool(os.environ.get("MPIRUN_KIT_TEST_STRICT"))
 _PYTHONS = dict(pair.split("=") for pair in os.environ.get("MPIRUN_KIT_TEST_PYTHONS", "").split(",") if pair)
 MPIS = list(dict.fromkeys(["mpich", "openmpi4", "openmpi5", *_PYTHONS]))
@@ -106,6 +107,23 @@ class Install:
         library = Path(self.python).parent.parent / "lib"
         words = "-fopenmp", SUPPORT / "report.c", "-o", target, f"-Wl,-rpath,{library}"
         self.run(self.tool("mpicc"), *words, env={"I_MPI_ROOT": library.parent})
+        return target
+
+    @functools.cache  # noqa: B019
+    def compiled_fortran(self):
+        """failing.f90. The MPIs on PyPI have no bindings for Fortran, so those of another build are used."""
+        needs("gfortran")
+        target = Path(_builds.name) / f"failing-{self.name}"
+        words = "-w", SUPPORT / "failing.f90", "-o", target, "-Wl,--as-needed"
+        prefix = BUILDS / self.name
+        library = "mpi_mpifh" if self.launcher == "openmpi" else "mpifort"
+        if (prefix / "lib" / f"lib{library}.so").exists():
+            options = f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", f"-l{library}", "-lmpi"
+            execute(["gfortran", *words, *options])
+        elif self.name == "openmpi4" and self.tool("mpif90"):
+            self.run(self.tool("mpif90"), *words)
+        else:
+            missing(f"there is no {self.name} with Fortran's bindings in {prefix}; .ci/run shows how to get one")
         return target
 
 

@@ -57,7 +57,7 @@ class Console:
         self,
         shown: tuple[str, ...] = (),
         unit: str = "",
-        prefix: str = "mpirun_kit",
+        prefix: str = "mpirun-kit",
         label: str = "",
         logs: Logs | None = None,
     ) -> None:

@@ -11,8 +11,9 @@ from mpirun_kit.expr.build import as_runner
 from mpirun_kit.expr.ranks import distinct
 from mpirun_kit.expr.runner import Runner, Stage
 from mpirun_kit.expr.secrets import shown
+from mpirun_kit.expr.shell import private_command
 from mpirun_kit.expr.words import THREADS
-from mpirun_kit.farm.messages import Options
+from mpirun_kit.farm.messages import CommandPayload, Options
 from mpirun_kit.process.watch import Watch, patterns
 
 
@@ -20,7 +21,7 @@ class Described(NamedTuple):
     name: str
     programs: str
     launches: bool
-    payload: Runner | str | bytes  # an MPI job, or shell text
+    payload: Runner | CommandPayload  # the former for an MPI job
     options: Options
 
 
@@ -40,8 +41,11 @@ def describe(work: Any, options: Options, cpus: int | None, watch: Watch | None)
     own = [dict(stage.environ).get(THREADS, "") for stage in runner.stages if stage.threads is not None]
     threads = max([*(stage.threads or 1 for stage in runner.stages), *(int(n) for n in own if n.isdigit())])
     stages = tuple(replace(stage, threads=stage.threads or None) for stage in runner.stages)
-    text = Runner(stages, runner.stdin, runner.stdout).to_shell()
-    payload = text if text.isascii() else os.fsencode(text)  # a node's locale may not be this one
+    text, variables = private_command(Runner(stages, runner.stdin, runner.stdout))
+    # A node's locale may not be this one.
+    payload: CommandPayload = text if text.isascii() else os.fsencode(text)
+    if variables:
+        payload = os.fsencode(text), {name.encode(): os.fsencode(value) for name, value in variables.items()}
     return Described(shown(work), programs, False, payload, options._replace(cpus=cpus or threads))
 
 

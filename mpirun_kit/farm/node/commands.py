@@ -53,6 +53,9 @@ class Commands:
 
     def _spawn(self, job: Job, streams: Sequence[int]) -> int:
         text, cwd, env = job.payload, job.options.cwd, job.variables()
+        if isinstance(text, tuple):
+            text, own = text
+            env = {**env, **own}
         if isinstance(text, str):  # a command file's own bytes, whatever the locale
             text = text.encode("utf-8", "surrogateescape")
         if cwd is not None and cwd != _working_directory():

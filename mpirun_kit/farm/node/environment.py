@@ -10,13 +10,14 @@ from collections.abc import Iterable, Mapping
 from mpirun_kit.farm.messages import Settings
 from mpirun_kit.process import tree
 from mpirun_kit.process.cpus import OPENMP_BINDING
+from mpirun_kit.process.variables import is_listed
 
 _SPARE_DESCRIPTORS = 48  # for the agent itself, and for a start that is under way
 
 
 def for_tasks(environ: Mapping[str, str], settings: Settings) -> dict[str, str]:
     hidden, kept = settings.hidden_variables, settings.kept_variables
-    env = {name: value for name, value in environ.items() if name.startswith(kept) or not name.startswith(hidden)}
+    env = {name: value for name, value in environ.items() if is_listed(name, kept) or not is_listed(name, hidden)}
     env.update(settings.env)
     env[tree.MARK] = tree.marked(env, settings.token)
     if settings.in_job and "TMPDIR" in env:  # the scheduler may have made it on the first node only

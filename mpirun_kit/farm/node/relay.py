@@ -163,5 +163,5 @@ def main() -> None:
         hide_descriptors()
         Relay(sock, comm).serve(names)
     except BaseException as error:
-        print(f"mpirun_kit: the agent on {os.uname().nodename} failed: {error!r}", file=sys.stderr, flush=True)
+        print(f"mpirun-kit: the agent on {os.uname().nodename} failed: {error!r}", file=sys.stderr, flush=True)
         os._exit(70)  # MPI_Finalize would wait for the others

@@ -92,6 +92,7 @@ class Engine:
         self.closed, self.ended = threading.Event(), threading.Event()
         transport.attach(self._loop, coordinator)
         audience.attach(lambda: self._loop.post(lambda: None))
+        self._claim = resources.claim
         self.sharing = Sharing(resources, self._in_use, self._withhold) if resources.divides_nodes else None
         threading.Thread(target=self._main, name="mpirun_kit farm", daemon=True).start()
 
@@ -230,6 +231,8 @@ class Engine:
         attempt(self._answer_late)
         if self.sharing is not None:
             attempt(self.sharing.close)
+        if self._claim is not None:
+            self._claim.release()
         self._audience.close(self.outcome.error)
 
 

@@ -102,6 +102,7 @@ class _Launch:
         allocation, hosts = self._tasks.resources.allocation, []
         for node, pool in sorted(self._pools.items()):
             host = allocation.hosts[node]
+            pool = pool if self._tasks.resources.pinned else pool._replace(slots=0)
             hosts.append(
                 Host(host.name, len(pool.cpus), len(pool.gpus), component=host.component, pool=pool, memory=host.memory)
             )

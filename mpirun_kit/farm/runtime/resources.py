@@ -22,8 +22,10 @@ from mpirun_kit.launch.machine import nesting
 from mpirun_kit.launch.machine.choice import Machine
 from mpirun_kit.launch.machine.sizing import this_machine
 from mpirun_kit.launch.registry import registry
-from mpirun_kit.launch.runtime.account import account
+from mpirun_kit.launch.runtime.account import Pools, account
+from mpirun_kit.launch.runtime.claims import OwnClaim, claims_in
 from mpirun_kit.process import cpus, devices, signals, tree
+from mpirun_kit.process.variables import GPU_AWARE_MPI, is_listed
 from mpirun_kit.units import brief, counted, seconds, whole
 
 MAX_LOCAL_SLOTS = 4096
@@ -40,13 +42,18 @@ class Way(enum.Enum):
 
 @dataclass(frozen=True, slots=True)
 class Resources:
-    """``pools`` holds the farm's share of each of the allocation's hosts. ``partial``: it leaves some CPUs out."""
+    """``pools`` holds the farm's share of each of the allocation's hosts. ``partial``: it leaves some CPUs out.
+
+    ``pinned`` is false where another process has pinned its work to some of them.
+    """
 
     machine: Machine
     allocation: Allocation
     pools: tuple[Pool, ...]
     way: Way
     partial: bool = False
+    pinned: bool = True
+    claim: OwnClaim | None = None
 
     @property
     def slots(self) -> int:
@@ -87,19 +94,22 @@ class Resources:
         environ, site, ranks = self.machine.environ, self.machine.site, self.way is Way.UNDER_LAUNCHER
         launchers, schedulers = registry().launchers(), registry().schedulers()
         of_launchers = tuple(name for each in launchers for name in (*each.own_variables, each.rank_variable) if name)
+        if self.way is Way.LAUNCHED:
+            of_launchers += (*self.machine.choose().launcher.replaced_variables, GPU_AWARE_MPI)
         of_jobs = tuple(prefix for each in schedulers for prefix in each.job_variables)
         kept = [each.kept_variables for each in launchers] + [each.kept_variables for each in schedulers]
         # The MPI settings of a caller that is not itself a rank are the user's own, so tasks get them back.
-        own = {k: v for k, v in environ.items() if k.startswith(of_launchers) and not k.startswith(of_jobs)}
+        own = {k: v for k, v in environ.items() if is_listed(k, of_launchers) and not is_listed(k, of_jobs)}
+        from_site = site.variables(environ, pinned=False)
         return Settings(
             token=tree.new_token(),
             slots=(),
             divisions=0,
-            pinnable=not ranks,
+            pinnable=self.pinned and not ranks,
             gpus=(),
             gpu_variable=site.gpu_variable,
-            env=tuple({**({} if ranks else own), **site.unpinned_env, nesting.TASK: "1"}.items()),
-            pinned_env=tuple(site.env.items() - site.unpinned_env.items()),
+            env=tuple({**({} if ranks else own), **from_site, nesting.TASK: "1"}.items()),
+            pinned_env=tuple(site.variables(environ, pinned=True).items() - from_site.items()),
             hidden_variables=(*of_launchers, *of_jobs, nesting.DEPTH, nesting.RANKS, SECRET, "TOTAL_TASKS"),
             kept_variables=sum(kept, ()),
             stack=site.stack_bytes,
@@ -139,8 +149,12 @@ def survey(slots: int | None, launcher: str | None, site: str | os.PathLike[str]
         allocation = machine.allocation(gpus=True)
     allocation = _without_dead_nodes(allocation, count)
     partial = count is not None and count < sum(host.cpus for host in allocation.hosts)
-    shares = _beside_other_work(count, allocation) if count and partial and account.holdings else None
-    shares = shares or dict(zip(allocation.hosts, map(_pool, _spread(count, allocation)), strict=False))
+    with account.changed, claims_in(allocation) as claims:
+        others = [claim.pools for claim in claims.of_others()]
+        shares = _beside_other_work(count, allocation, others) if count and partial else None
+        pinned = shares is not None or not any(pool.cpus for pools in others for pool in pools.values())
+        shares = shares or dict(zip(allocation.hosts, map(_pool, _spread(count, allocation)), strict=False))
+        claim = claims.make({host.name: pool for host, pool in shares.items()}) if pinned else None
     hosts, first_share = tuple(shares), len(next(iter(shares.values())).cpus)
     here = allocation.this_host()
     confined = not allocation.local and len(cpus.allowed()) < min(first_share, os.cpu_count() or 1)  # by a small step
@@ -152,7 +166,8 @@ def survey(slots: int | None, launcher: str | None, site: str | os.PathLike[str]
     guess = devices.count(os.environ) if here else 0
     gpus = {host: guess if host.gpus is None else host.gpus for host in hosts}
     pools = tuple(pool._replace(gpus=tuple(range(gpus[host]))) for host, pool in shares.items())
-    return Resources(machine, replace(allocation, hosts=hosts), pools, Way.LOCAL if alone else Way.LAUNCHED, partial)
+    way = Way.LOCAL if alone else Way.LAUNCHED
+    return Resources(machine, replace(allocation, hosts=hosts), pools, way, partial, pinned, claim)
 
 
 def _without_dead_nodes(allocation: Allocation, count: int | None) -> Allocation:
@@ -166,14 +181,17 @@ def _without_dead_nodes(allocation: Allocation, count: int | None) -> Allocation
     return replace(allocation, hosts=alive)
 
 
-def _beside_other_work(count: int, allocation: Allocation) -> dict[Host, Pool] | None:
-    """So many slots of those that are free, on whole cores if there are enough."""
-    free = tuple(host for host in account.free(allocation) if host.cpus)
+def _beside_other_work(count: int, allocation: Allocation, others: list[Pools]) -> dict[Host, Pool] | None:
+    """So many slots of those that are free, on whole cores if there are enough. None if there is no other work."""
+    if not (others or account.holdings):
+        return None
+    free = tuple(host for host in account.free(allocation, others=others) if host.cpus)
     if sum(host.cpus for host in free) < count:
-        warn(
-            f"Too little of the job is free for a farm of {counted(count, 'slot')} beside the other launches and farms "
-            "of this script, so it shares their cores. Let those end first, or ask for a larger job."
-        )
+        if not others:
+            warn(
+                f"Too little of the job is free for a farm of {counted(count, 'slot')} beside the other launches and "
+                "farms of this script, so it shares their cores. Let those end first, or ask for a larger job."
+            )
         return None
     whole, shares = {host.name: host for host in allocation.hosts}, {}
     for rest, share in zip(free, _spread(count, replace(allocation, hosts=free)), strict=False):

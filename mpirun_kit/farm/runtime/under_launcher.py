@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import os
 import signal
@@ -10,11 +11,13 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from mpirun_kit.errors import FarmError
 from mpirun_kit.launch.machine import nesting
 from mpirun_kit.launch.registry import registry
+from mpirun_kit.process.variables import GPU_AWARE_MPI
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -62,6 +65,18 @@ def stay_alone() -> None:
     os.environ[nesting.RANKS] = "1"
 
 
+@contextlib.contextmanager
+def _without_gpu_aware_mpi() -> Iterator[None]:
+    """MPI reads the variable as it starts. Tasks get the user's value."""
+    if (value := os.environ.get(GPU_AWARE_MPI)) is not None:
+        os.environ[GPU_AWARE_MPI] = "0"
+    try:
+        yield
+    finally:
+        if value is not None:
+            os.environ[GPU_AWARE_MPI] = value
+
+
 @functools.cache
 def join() -> World | None:
     """None if no launcher started this process. Ranks other than 0 serve, and then exit."""
@@ -74,7 +89,8 @@ def join() -> World | None:
         hide_descriptors()
         return World(None, [os.uname().nodename])
     try:
-        from mpi4py import MPI
+        with _without_gpu_aware_mpi():
+            from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise FarmError(
             f"This process is a rank ({rank.variable} is set), but mpi4py cannot load MPI: {error}"

@@ -19,6 +19,7 @@ from mpirun_kit.launch.registry import registry
 from mpirun_kit.launch.scheduler import Scheduler
 from mpirun_kit.launch.site import Site
 from mpirun_kit.launch.sites.find import choose_site
+from mpirun_kit.terms import term
 from mpirun_kit.units import whole
 
 
@@ -122,7 +123,7 @@ class Machine:
             )
         if len(ranked) > 1 and ranked[0][1].score == ranked[1][1].score:
             both = " and ".join(f"{launcher.name} ({found.reason})" for launcher, found in ranked[:2])
-            raise PluginError(f"{both} suit equally. Choose with launcher=, --launcher or MPIRUN_KIT_LAUNCHER.")
+            raise PluginError(f"{both} suit equally. Choose with {term('launcher')} or MPIRUN_KIT_LAUNCHER.")
         return registry().launcher(ranked[0][0].name), ranked[0][1]
 
     def allocation(self, scheduler: str = "", nodes: int | None = None, gpus: bool = False) -> Allocation:

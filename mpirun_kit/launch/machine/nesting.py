@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from mpirun_kit.launch.launcher import Enclosing, Launcher
 from mpirun_kit.launch.registry import registry
+from mpirun_kit.process.variables import is_listed
 
 RANKS = "MPIRUN_KIT_RANKS"  # the size of a launch whose launcher does not tell its ranks
 TASK = "MPIRUN_KIT_TASK"  # set in a farm's tasks
@@ -22,8 +23,8 @@ def left_over(environ: Mapping[str, str]) -> list[str]:
     if first is None:
         return []
     stale = [launcher for launcher in marked if _inherited(launcher, environ, first)]
-    prefixes = tuple(prefix for launcher in stale for prefix in _marks(launcher))
-    return [name for name in environ if (name in own or name.startswith(prefixes)) and first.get(name) == environ[name]]
+    listed = (*own, *(entry for launcher in stale for entry in _marks(launcher)))
+    return [name for name in environ if is_listed(name, listed) and first.get(name) == environ[name]]
 
 
 def _inherited(launcher: Launcher, environ: Mapping[str, str], first: Mapping[str, str]) -> bool:

@@ -49,14 +49,13 @@ class NodeShape(NamedTuple):
     def of(cls, site: Site, target: Target, environ: Mapping[str, str], gpu_nodes: bool) -> NodeShape:
         kind = site.gpu_nodes if gpu_nodes and site.gpu_nodes else site
         stated = target.nodesize or count_from(environ, "PRODUTIL_RUN_NODESIZE")
-        flat = environ.get("ZE_FLAT_DEVICE_HIERARCHY", site.env.get("ZE_FLAT_DEVICE_HIERARCHY")) == "FLAT"
         return cls(
             site=site,
             cores=stated or kind.cores or 0,
             stated=bool(stated),
             threads=target.hyperthreads or count_from(environ, "PRODUTIL_RUN_HYPERTHREADS") or 0,
             gpus=kind.gpus if kind.gpus is not None or not site.gpu_nodes else 0,
-            gpu_tiles=site.gpu_tiles if flat else 1,
+            gpu_tiles=site.tiles_shown(environ),
             memory=kind.memory_bytes,
         )
 

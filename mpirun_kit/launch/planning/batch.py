@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import shlex
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from mpirun_kit.errors import MPIConfigError, Unsupported
 from mpirun_kit.expr.ranks import MPIRank, distinct
 from mpirun_kit.expr.runner import Runner, Stage
+from mpirun_kit.expr.shell import PrivateCommand, exports, private_command
 from mpirun_kit.expr.words import THREADS
 from mpirun_kit.launch.allocation import Allocation, count_from
 from mpirun_kit.launch.launcher import Batch, BatchRunner
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from mpirun_kit.launch.machine.choice import Machine
 
 MAX_COMMANDS = 10_000_000
+_CASES_IN_A_FILE = 256
 
 
 def needs_launcher(stage: Stage) -> bool:
@@ -46,11 +49,23 @@ def render(
     per_node, turbo, options = settings.pop()
     size = min(host.core_count for host in allocation.hosts)
     share = max(1, size // (per_node or -(-ranks.nranks() // len(allocation.hosts))))
+    files: dict[str, str] = {}
+
+    def file(name: str, text: str) -> str:
+        files[path := os.path.join(folder, name)] = text
+        return path
+
     commands: list[str] = []
+    cases: list[str] = []  # that give commands their variables
     cpus, gpus, memory = 1, 0, 0
     for rank, count in ranks.groups():
         assert rank.runner is not None
-        text, threads = _command(rank.runner, {**environ, **dict(stage.environ)}, dict(stage.environ), share)
+        command, threads = _command(rank.runner, {**environ, **dict(stage.environ)}, dict(stage.environ), share)
+        text = command.text
+        if command.variables:
+            source = shlex.quote(os.path.join(folder, f"values{len(cases) // _CASES_IN_A_FILE}.sh"))
+            text = f"set -- {len(cases)}; . {source} || exit 126; {text}"
+            cases.append(f"{len(cases)}) {exports(command.variables)} ;;\n")
         commands += [text] * count
         cpus, gpus = max(cpus, rank.cpus_each or threads), max(gpus, rank.gpus_each)
         memory = max(memory, rank.memory_each)
@@ -58,14 +73,10 @@ def render(
     if not room and memory:
         lay_out([Group(("a command of the batch",), 1, cpus=cpus, gpus=gpus, memory=memory)], allocation)  # refuses
     if stage.job.allranks:
-        commands *= stage.target.total_tasks or count_from(environ, "TOTAL_TASKS") or allocation.tasks or room
+        commands *= stage.target.total_tasks or count_from(environ, "TOTAL_TASKS") or allocation.stated_tasks or room
     count = len(commands) if allocation.elastic else max(1, min(len(commands), room))
-    files: dict[str, str] = {}
-
-    def file(name: str, text: str) -> str:
-        files[path := os.path.join(folder, name)] = text
-        return path
-
+    for number, start in enumerate(range(0, len(cases), _CASES_IN_A_FILE)):
+        file(f"values{number}.sh", "".join(["case $1 in\n", *cases[start : start + _CASES_IN_A_FILE], "esac\n"]))
     argv, env = runner.render(Batch(commands, machine.site.serial_runner, file, count if alone else None))
     if alone and THREADS not in dict(stage.environ):
         env = {**env, THREADS: "1"}
@@ -83,12 +94,12 @@ def render(
     return rank, count, files
 
 
-def _command(runner: Runner, environ: dict[str, str], outer: dict[str, str], share: int) -> tuple[str, int]:
-    """A command's shell text, with its threads decided here, and the most threads that a stage of it has."""
+def _command(runner: Runner, environ: dict[str, str], outer: dict[str, str], share: int) -> tuple[PrivateCommand, int]:
+    """A command for a shell, with its threads decided here, and the most threads that a stage of it has."""
     stages, most = [], 1
     for stage in runner.stages:
         threads = serial_threads(stage, environ, share + 1)
         stated = dict(stage.environ).get(THREADS) or outer.get(THREADS, "1")
         most = max(most, threads or thread_count(stated))
         stages.append(replace(stage, threads=threads))
-    return Runner(tuple(stages), runner.stdin, runner.stdout).to_shell(), most
+    return private_command(Runner(tuple(stages), runner.stdin, runner.stdout)), most

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -51,13 +52,22 @@ def _narrowed(free: Host, whole: Host, layout: Layout, node: int, pinned: bool) 
     assert free.pool is not None
     if node not in layout.load:
         return replace(free, tasks=0)
-    sizes = [size for count, size in layout.sizes[node] for _ in range(count)]
+    sizes = [size for count, size, _ in layout.shapes[node] for _ in range(count)]
     cores = _best_cores([slot for slot in free.pool.cpus if slot < whole.core_count], sizes, whole.core_count)
     slots = tuple(slot for slot in free.pool.cpus if slot % whole.core_count in cores)
     count = sum(span.ranks * group.gpus for group in layout.groups for span in group.spans if span.node == node)
     gpus = tuple(range(count)) if free.gpus is None else free.pool.gpus[:count]
     pool = Pool(whole.cpus if pinned else 0, slots, gpus)
     return replace(free, cpus=len(slots), cores=len(cores), gpus=count, tasks=0, pool=pool)
+
+
+@functools.lru_cache(maxsize=16)
+def first_cores(runs: tuple[tuple[int, int, int], ...], core_count: int) -> tuple[int, ...]:
+    """The cores that such ranks take of a node that is free. Those with GPUs go wherever their GPUs are."""
+    every = list(range(core_count))
+    if any(gpus for _, _, gpus in runs) and len(own_domains()) > 1:
+        return tuple(every)
+    return tuple(sorted(_best_cores(every, [size for count, size, _ in runs for _ in range(count)], core_count)))
 
 
 def _best_cores(free: list[int], sizes: list[int], core_count: int) -> set[int]:

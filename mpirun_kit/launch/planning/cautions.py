@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from mpirun_kit.expr.ranks import distinct
 from mpirun_kit.expr.runner import Stage
 from mpirun_kit.expr.words import THREADS
-from mpirun_kit.launch.layout import Group, Layout
+from mpirun_kit.launch.layout import Layout
 from mpirun_kit.launch.machine.choice import Machine
 from mpirun_kit.launch.planning.groups import stated_threads
 from mpirun_kit.launch.planning.spread import keeps_to_card
+from mpirun_kit.terms import term
 from mpirun_kit.units import counted
 
 
@@ -24,12 +25,12 @@ def warnings(stage: Stage, machine: Machine, layout: Layout) -> Iterator[str]:
             "Ask for more CPUs on the job card, or for whole nodes."
         )
     if any(group.memory for group in groups) and any(host.memory is None for host, _ in layout.hosts):
-        yield "The nodes' memory is not known, so .memory() spreads nothing. Give 'memory' in a site file."
+        yield f"The nodes' memory is not known, so {term('memory')} spreads nothing. Give 'memory' in a site file."
     by_card = keeps_to_card([group.need for group in groups], allocation.tasks)
     if by_card and (crowded := next(((host, ranks) for host, ranks in layout.hosts if ranks > host.tasks), None)):
         yield (
             f"{crowded[0].name} gets {counted(crowded[1], 'rank')}, and the job card puts {crowded[0].tasks} there: "
-            "the launch fits no other way. Give .rpn() to choose for yourself."
+            f"the launch fits no other way. Give {term('rpn')} to choose for yourself."
         )
     asked = by_card or allocation.local or layout.reserved or any(group.per_node for group in groups)
     if not asked and not (stage.job and stage.job.allranks):
@@ -55,12 +56,13 @@ def _overruled_threads(stage: Stage, machine: Machine) -> str:
     """A warning if a value of OMP_NUM_THREADS for the whole launch does not reach some of its ranks."""
     assert stage.job is not None
     own, site = dict(stage.environ).get(THREADS), machine.site
-    value, source = (own, ".env()") if own else (site.env.get(THREADS), f"the site {site.name}")
-    for rank in distinct(stage.job.ranks) if value else ():
+    value, source = (own, term("env")) if own else (site.env.get(THREADS), f"the site {site.name}")
+    is_exported = not own and THREADS in machine.environ
+    for rank in distinct(stage.job.ranks) if value and not is_exported else ():
         lost = bool(rank.openmp) if own else rank.openmp is None and not stage.job.allranks
         if lost and not stated_threads(rank, stage) and str(rank.openmp or 1) != value:
             gets = f"{rank.argv[0]} gets {counted(rank.openmp or 1, 'thread')}"
-            return f"{THREADS}={value} from {source} is overruled: {gets}. Give the count to openmp()."
+            return f"{THREADS}={value} from {source} is overruled: {gets}. Give the count to {term('threads')}."
     return ""
 
 
@@ -70,9 +72,9 @@ def _overruled_export(machine: Machine, layout: Layout) -> str:
     if value in ("", "1") or machine.job.sets_threads:
         return ""
     for group in layout.groups:
-        if group.why_threads == Group.why_threads:
+        if group.has_default_threads:
             return (
                 f"The exported {THREADS}={value} is overruled: {group.argv[0]} gets 1 thread. "
-                "To use it, write openmp(ranks), or -t env; to say that one is meant, openmp(ranks, 1), or -t 1."
+                f"To use it, write {term('inherited threads')}. To say that one is meant, write {term('one thread')}."
             )
     return ""

@@ -33,3 +33,7 @@ class Details(NamedTuple):
     isolate: str = ""  # why its groups have nodes of their own
     in_order: bool = True  # the ranks lie on the hosts as the layout has them
     site: Site = NO_SITE
+    mismatch: str = ""  # see Draft
+    nodes_asked: int | None = None
+    added: tuple[str, ...] = ()  # options from the command line
+    of_scheduler: bool = False  # the launcher is a scheduler's own

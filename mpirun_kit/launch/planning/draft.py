@@ -22,7 +22,7 @@ class Part(NamedTuple):
 
 
 class Witness(NamedTuple):
-    """Whether a shell in front of each rank is to report its failure, when the kit runs the line."""
+    """Whether each rank runs under process/rank_wrapper.pl, and what the launcher needs of that."""
 
     wanted: bool = False
     patience: float | None = None  # seconds after a failure at which the kit ends the other ranks, if it is to
@@ -39,6 +39,9 @@ class Draft:
         self.notes: list[str] = []
         self.warnings: list[str] = []
         self.names_hosts = False
+        self.mismatch = ""  # why the launcher cannot make one MPI world of the programs
+        self.pins_ranks = False  # some ranks pin themselves
+        self.rank_files: set[str] = set()  # the files that hold nothing but a group's own words
         self.unpinned = False  # the launcher cannot bind here
         self.subcommand: tuple[str, ...] = ()  # words between the launcher's name and its options
         self.before: tuple[str, ...] = ()  # a command that must have run once before the launch
@@ -46,6 +49,12 @@ class Draft:
         self.witness = Witness()
         self.movable = True  # the kit may choose its nodes, cores and GPUs, to keep it apart from other work
         self.waits_for_room = False  # the scheduler holds it back while other launches have its CPUs
+
+    @property
+    def requests(self) -> object:
+        """All that the launcher itself is asked for, to compare two lines by."""
+        options = [part.words for part in self.parts if part.kind != "program"]
+        return options, self.env, {path: text for path, text in self.files.items() if path not in self.rank_files}
 
     def finish(self) -> None:
         """Called once ``render`` has returned."""

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from mpirun_kit.launch.layout import Layout
 from mpirun_kit.launch.machine.hostlist import summary
 from mpirun_kit.launch.planning.details import Details
+from mpirun_kit.terms import term
 from mpirun_kit.units import brief, counted, size_text
 
 _MAX_ROWS = 60
@@ -50,7 +51,7 @@ def explain(
         lines += ["", "Why", *table([(brief(shlex.join(part.words), 100), part.why) for part in details.parts[1:]])]
     settings = [(f"{k}={brief(shlex.quote(v), 100)}", details.why_env.get(k, "")) for k, v in env.items()]
     settings += [(f"unset {name}", details.why_env[name]) for name in details.unset]
-    settings += [(f"cd {shlex.quote(cwd)}", ".cd()")] if cwd else []
+    settings += [(f"cd {shlex.quote(cwd)}", term("cd"))] if cwd else []
     if details.stack is not None:
         limit = "unlimited" if details.stack < 0 else details.stack // 1024
         settings.append((f"ulimit -s {limit}", f"the site {site}"))

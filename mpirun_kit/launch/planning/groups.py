@@ -17,6 +17,7 @@ from mpirun_kit.expr.words import THREADS, without
 from mpirun_kit.launch.allocation import Allocation, Host, count_from
 from mpirun_kit.launch.layout import Group, Layout, fill, placed
 from mpirun_kit.launch.planning.spread import lay_out, room_of
+from mpirun_kit.terms import term
 
 MAX_GROUPS = 10_000
 AS_INHERITED = "(as inherited)"  # a rank's OMP_NUM_THREADS under -t env
@@ -25,7 +26,9 @@ AS_INHERITED = "(as inherited)"  # a rank's OMP_NUM_THREADS under -t env
 def thread_count(text: str) -> int:
     """The threads that a value of OMP_NUM_THREADS stands for. ``4,2`` is two nested levels."""
     if not re.fullmatch(r"\s*[1-9]\d{0,5}(\s*,\s*[1-9]\d{0,5})*\s*", text):
-        raise InvalidValue(f"{THREADS}={text!r} is not a number of threads. Correct it, or give openmp() a count.")
+        raise InvalidValue(
+            f"{THREADS}={text!r} is not a number of threads. Correct it, or give {term('threads')} a count."
+        )
     return math.prod(map(int, text.split(",")))
 
 
@@ -74,11 +77,11 @@ def _group(rank: MPIRank, count: int, stage: Stage, environ: Mapping[str, str], 
         stated = inherited
         threads, why = thread_count(inherited), f"-t env takes the inherited {THREADS}"
     elif stated:
-        threads, why = thread_count(stated), f".env({THREADS}=...)"
+        threads, why = thread_count(stated), f"{THREADS} in {term('env')}"
     elif rank.openmp:
-        threads, why = rank.openmp, "openmp()"
+        threads, why = rank.openmp, term("threads")
     elif rank.openmp is None:
-        threads, why = 1, Group.why_threads
+        threads, why = 1, f"ranks without {term('threads')} have one thread"
     elif environ.get(THREADS):
         threads, why = thread_count(environ[THREADS]), f"openmp() with no count takes the inherited {THREADS}"
     else:
@@ -98,6 +101,7 @@ def _group(rank: MPIRank, count: int, stage: Stage, environ: Mapping[str, str], 
         options=rank.options,
         why_threads=why,
         sets_threads=not left_unset,
+        has_default_threads=not stated and rank.openmp is None,
     )
 
 
@@ -115,15 +119,19 @@ def _all_ranks(
 ) -> list[Group]:
     """One group, or one for each run of the card's tasks that have the same threads."""
     hosts = allocation.hosts
-    count = stage.target.total_tasks or count_from(environ, "TOTAL_TASKS") or allocation.tasks
+    count = stage.target.total_tasks or count_from(environ, "TOTAL_TASKS") or allocation.stated_tasks
     if not count and allocation.elastic:
-        raise MPIConfigError("allranks=True takes its size from the job card. Outside a job, give nodes= (--nodes).")
+        raise MPIConfigError(
+            f"{term('allranks')} takes its size from the job card. Outside a job, give {term('nodes')}."
+        )
 
     def with_threads(threads: int) -> Group:
         decided = rank.openmp is not None or stated_threads(rank, stage) if group.sets_threads else rank.cpus_each
         if decided or threads == 1:
             return group
-        return replace(group, threads=threads, cpus=rank.cpus_each or threads, why_threads="the job card, by allranks")
+        why = f"the job card, by {term('allranks')}"
+        cpus = rank.cpus_each or threads
+        return replace(group, threads=threads, cpus=cpus, why_threads=why, has_default_threads=False)
 
     each = [threads for host in hosts for threads in host.threads]
     if each and len(each) == count:

@@ -28,3 +28,7 @@ class PlanOptions(NamedTuple):
     lost_hosts: Callable[[Machine], Collection[str]] | None = None  # which are left out of the job
     layout: Layout | None = None  # to plan a launch again, for the place that it has been given
     folder: str = ""  # that it was first planned with
+    unpinned: bool = False  # other work may be pinned to its cores
+    batch: bool = False  # the ranks work through a list of serial commands
+    is_run: bool = False  # the kit will run the plan, and read its ranks' reports
+    accepted: frozenset[int] = frozenset()  # statuses that are no failure

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from mpirun_kit.launch.allocation import Allocation, Host
 from mpirun_kit.launch.layout import Group, Room, fill
 from mpirun_kit.launch.machine.hostlist import MAX_NODES
+from mpirun_kit.terms import term
 from mpirun_kit.units import counted, size_text
 
 _MAX_GROUPS_SHOWN = 12
@@ -50,7 +51,9 @@ def arithmetic(groups: Sequence[Group], allocation: Allocation, isolate: str) ->
     room = Room(largest.cpus, largest.gpus, largest.memory)
     spans = fill([group.need for group in groups], [room] * MAX_NODES, bool(isolate))
     needed = counted(spans[-1][-1].node + 1, "node") if spans else f"more than the limit of {MAX_NODES:,} nodes"
-    apart = isolate or ("a group with .rpn() has its nodes to itself" if any(g.per_node for g in groups) else "")
+    apart = isolate
+    if not apart and any(group.per_node for group in groups):
+        apart = f"a group with {term('rpn')} has its nodes to itself"
     lines.append(f"It needs {total} on {needed}{'' if alike else ' like the largest'}{f' ({apart})' if apart else ''}.")
     lines.append(
         f"Ask the scheduler for more nodes{' or memory' if with_memory else ''}, or use fewer ranks or threads."

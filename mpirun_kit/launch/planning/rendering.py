@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
 
-from mpirun_kit.errors import Unsupported
+from mpirun_kit.errors import InvalidValue, PluginError, Unsupported
 from mpirun_kit.expr import words
 from mpirun_kit.expr.ranks import distinct
 from mpirun_kit.expr.runner import Stage
 from mpirun_kit.launch.allocation import Allocation
-from mpirun_kit.launch.facts import mpi4py_library
 from mpirun_kit.launch.launcher import Launcher, Request
-from mpirun_kit.launch.layout import Layout
+from mpirun_kit.launch.layout import Group, Layout, Span
+from mpirun_kit.launch.libraries import MpiLibrary, mpi_of
 from mpirun_kit.launch.machine import nesting
 from mpirun_kit.launch.machine.choice import Choice, Machine
 from mpirun_kit.launch.plan import Plan
@@ -26,9 +26,15 @@ from mpirun_kit.launch.planning.groups import groups_of, layout_of
 from mpirun_kit.launch.planning.options import Input, PlanOptions
 from mpirun_kit.launch.registry import registry
 from mpirun_kit.process import devices
+from mpirun_kit.process.cpus import OPENMP_BINDING
+from mpirun_kit.process.variables import GPU_AWARE_MPI
+from mpirun_kit.terms import term
 from mpirun_kit.units import brief
 
 Settings = dict[str, tuple[str | None, str]]  # each variable's value, or None to remove it, and the reason
+_WRAPPER_SWITCH = "MPIRUN_KIT_WRAPPER"
+_BADLANG = "PERL_BADLANG"
+_MOST_PROGRAMS = 32  # of one launch, whose libraries are looked at
 
 
 def allocation_for(stage: Stage, machine: Machine, choice: Choice | None, options: PlanOptions) -> Allocation:
@@ -55,7 +61,7 @@ def arrange(stage: Stage, machine: Machine, choice: Choice, options: PlanOptions
         if wanted and name not in launcher.offers:
             able = [other.name for other in registry().launchers() if name in other.offers]
             raise Unsupported(
-                f"The launcher {launcher.name} cannot do {name}. Leave it out, or use {' or '.join(able)}."
+                f"The launcher {launcher.name} cannot do {term(name)}. Leave it out, or use {' or '.join(able)}."
             )
     isolate = launcher.isolation if len(groups) > 1 and any(group.per_node for group in groups) else ""
     return options.layout or layout_of(stage, groups, allocation, isolate), isolate
@@ -65,7 +71,7 @@ def plan_launch(stage: Stage, machine: Machine, choice: Choice, options: PlanOpt
     assert stage.job is not None
     site, launcher = machine.site, choice.launcher
     layout, isolate = arrange(stage, machine, choice, options)
-    binding = Binding("none") if options.agents else binding_for(layout, machine, launcher)
+    binding = Binding("none") if options.agents or options.unpinned else binding_for(layout, machine, launcher)
     env = _environment(stage, machine, layout, binding, options)
     hidden_gpus = _hidden_gpus(machine, layout, launcher, env)
     if hidden_gpus is not None:
@@ -74,10 +80,12 @@ def plan_launch(stage: Stage, machine: Machine, choice: Choice, options: PlanOpt
         env[nesting.RANKS] = str(layout.ranks), "the launcher does not tell its ranks how many they are"
     feeder = _feeder(launcher, layout, options.stdin, folder)
     prefixes = {} if options.agents else _prefixes(layout, site.name or None)
-    library = mpi4py_library if options.agents else functools.partial(_library, layout, machine, stage.cwd)
+    wrapped = not (options.agents or options.batch) and _wrapper_is_on(machine.environ)
+    if wrapped and _may_lack_locale({**machine.environ, **dict(stage.environ)}):
+        env[_BADLANG] = "0", "on a node without this locale, each rank's wrapper would print a warning"
+    libraries = functools.partial(_libraries, layout, machine, stage, options)  # before a probe takes their place
     if options.substitute:
         layout = replace(layout, groups=tuple(replace(g, argv=options.substitute(g)) for g in layout.groups))
-        library = functools.partial(lambda real: real() or mpi4py_library(), library)
     request = Request(
         layout=layout,
         facts=machine.facts,
@@ -92,7 +100,7 @@ def plan_launch(stage: Stage, machine: Machine, choice: Choice, options: PlanOpt
         overlap=options.agents or layout.reserved or machine.job.interactive,
         label=stage.job.label_io,
         distribution=stage.job.scheduler_distribution,
-        library=library,
+        libraries=functools.cache(libraries),
         prefixes=prefixes,
         watch_token="" if layout.allocation.local else options.watch_token,
         scheduler=machine.scheduler,
@@ -100,16 +108,25 @@ def plan_launch(stage: Stage, machine: Machine, choice: Choice, options: PlanOpt
         own_stdin=bool(feeder),
         agents=options.agents,
         added=machine.added,
+        cwd=stage.cwd,
+        near_gpus=binding.near_gpus,
+        wrapped=wrapped,
+        reports=options.is_run,
+        accepted=options.accepted,
     )
-    line = launcher.render(request)
-    line.finish()
-    if line.unpinned:
+    line = _render(request)
+    _refuse_what_is_dropped(request, line)
+    if line.unpinned or not _binds(launcher, line):
         binding = binding._replace(style="none")
-        for name in site.env.keys() - site.unpinned_env.keys() - dict(stage.environ).keys():
+        for name in (site.env.keys() & OPENMP_BINDING) - dict(stage.environ).keys():
             env.pop(name, None)
+    if wrapped and not line.witness.wanted:
+        env.pop(_BADLANG, None)
     env.update(line.env)
-    warnings = [binding.warning, *line.warnings]
+    warnings = [binding.warning, *line.warnings, line.mismatch]
     notes = [binding.note, *line.notes, isolate and f"Each group has nodes of its own: {isolate}."]
+    if line.witness.wanted:
+        notes.append(f"Each rank runs under {os.path.basename(rank_words.WRAPPER)}, which reports how it ended.")
     if not options.agents:
         warnings += cautions.warnings(stage, machine, layout)
         notes += cautions.notes(layout)
@@ -125,7 +142,7 @@ def plan_launch(stage: Stage, machine: Machine, choice: Choice, options: PlanOpt
         clear=stage.clear,
         stack=site.stack_bytes,
         folder=folder,
-        obstacle=_obstacle(choice, layout, line),
+        obstacle=_obstacle(choice, machine, layout, line),
         binding=binding.style,
         names_hosts=line.names_hosts or layout.allocation.local,
         needs_folder=any(word.startswith("spool=") for word in feeder),
@@ -137,6 +154,10 @@ def plan_launch(stage: Stage, machine: Machine, choice: Choice, options: PlanOpt
         isolate=isolate,
         in_order=(stage.job.scheduler_distribution or "block").startswith("block") and not line.redirected,
         site=site,
+        mismatch=line.mismatch,
+        nodes_asked=options.nodes,
+        added=machine.added,
+        of_scheduler=bool(launcher.scheduler),
     )
     return Plan(
         launcher=launcher.name,
@@ -151,12 +172,56 @@ def plan_launch(stage: Stage, machine: Machine, choice: Choice, options: PlanOpt
     )
 
 
+def _render(request: Request) -> Draft:
+    line = request.launcher.render(request)
+    if not isinstance(line, Draft):
+        raise PluginError(f"render() of the launcher {request.launcher.name} returned {line!r}, and not its Line.")
+    line.finish()
+    return line
+
+
+def _binds(launcher: Launcher, line: Draft) -> bool:
+    return "binding" in launcher.offers or line.pins_ranks
+
+
+def _refuse_what_is_dropped(request: Request, line: Draft) -> None:
+    """A request that the launcher does not declare must be seen to change its line."""
+    launcher, layout = request.launcher, request.layout
+
+    def is_dropped(groups: Iterable[Group]) -> bool:
+        try:
+            other = _render(replace(request, layout=replace(layout, groups=tuple(groups))))
+        except Unsupported:
+            return False
+        return other.requests == line.requests
+
+    if "placement" not in launcher.offers and not line.names_hosts and len(layout.hosts) > 1:
+        together = (replace(group, per_node=0, spans=(Span(0, group.ranks),)) for group in layout.groups)
+        if is_dropped(together):
+            raise Unsupported(
+                f"The launch is planned for {len(layout.hosts)} nodes, and the launcher {launcher.name} does not say "
+                f"which node each rank goes on. Choose another with {term('launcher')}."
+            )
+    spaced = any(group.cpus != group.threads for group in layout.groups)
+    if spaced and not _binds(launcher, line) and is_dropped(replace(g, cpus=g.threads) for g in layout.groups):
+        raise Unsupported(
+            f"The launcher {launcher.name} does not give ranks CPUs of their own, so it cannot do {term('cpus')}. "
+            f"Leave that out, or choose another with {term('launcher')}."
+        )
+
+
+def _exported(stage: Stage, machine: Machine) -> Container[str]:
+    return words.KEPT_BY_CLEARENV if stage.clear else machine.environ
+
+
 def _environment(stage: Stage, machine: Machine, layout: Layout, binding: Binding, options: PlanOptions) -> Settings:
     site = machine.site
     env: Settings = dict.fromkeys(machine.left_over, (None, "another launch left it"))
-    from_site = site.unpinned_env if binding.style == "none" else site.env
+    from_site = site.variables(_exported(stage, machine), pinned=binding.style != "none")
     env.update({key: (value, f"the site {site.name}") for key, value in from_site.items()})
-    env.update({key: (value, ".env()") for key, value in stage.environ})
+    env.update({key: (value, term("env")) for key, value in stage.environ})
+    if (options.agents or options.substitute) and (GPU_AWARE_MPI in env or GPU_AWARE_MPI in machine.environ):
+        env[GPU_AWARE_MPI] = "0", "Cray MPICH would abort the kit's own ranks, which use no GPU"
     env.pop(words.THREADS, None)
     if (threads := layout.common_threads) and not options.agents:
         env[words.THREADS] = str(threads), layout.groups[0].why_threads
@@ -191,10 +256,32 @@ def _prefixes(layout: Layout, site: str | None) -> dict[int, tuple[str, ...]]:
     return {g.first: words.arguments(registry().call("rank_prefix", group=g, site=site)) for g in layout.groups}
 
 
-def _library(layout: Layout, machine: Machine, cwd: str | None) -> str:
-    programs = dict.fromkeys((group.argv[0], group.cwd or cwd) for group in layout.groups)
-    libraries: Iterator[str] = (machine.facts.mpi_library(*program) for program in programs)
-    return next(filter(None, libraries), "")
+def _wrapper_is_on(environ: Mapping[str, str]) -> bool:
+    value = environ.get(_WRAPPER_SWITCH, "").strip().lower()
+    if value not in ("", "on", "off"):
+        raise InvalidValue(f"{_WRAPPER_SWITCH}={value!r} is not understood. Use on or off.")
+    return value != "off"
+
+
+def _may_lack_locale(environ: Mapping[str, str]) -> bool:
+    locales = {value for name, value in environ.items() if name == "LANG" or name.startswith("LC_")}
+    return _BADLANG not in environ and not locales <= {"", "C", "POSIX", "C.UTF-8"}
+
+
+def rank_environ(group: Group, stage: Stage, machine: Machine) -> dict[str, str]:
+    """The variables by which a rank's program and its libraries are found."""
+    return {**machine.site.env, **machine.environ, **dict(stage.environ), **dict(group.environ)}
+
+
+def _libraries(layout: Layout, machine: Machine, stage: Stage, options: PlanOptions) -> list[MpiLibrary]:
+    """The MPI of each program that is known to have one. What Python will load cannot be told."""
+    found = []
+    distinct_groups = {(group.argv[0], group.cwd, group.environ): group for group in layout.groups}
+    for group in list(distinct_groups.values())[:_MOST_PROGRAMS]:
+        is_python = options.agents or os.path.basename(group.argv[0]).startswith("python")
+        library = None if is_python else mpi_of(group.argv, group.cwd or stage.cwd, rank_environ(group, stage, machine))
+        found += [library] if library else []
+    return found
 
 
 def _program_word(choice: Choice, machine: Machine, env: Mapping[str, object]) -> str:
@@ -206,7 +293,7 @@ def _program_word(choice: Choice, machine: Machine, env: Mapping[str, object]) -
     return name if on_path == choice.program.path and "PATH" not in env else choice.program.path
 
 
-def _obstacle(choice: Choice, layout: Layout, line: Draft) -> str:
+def _obstacle(choice: Choice, machine: Machine, layout: Layout, line: Draft) -> str:
     name = choice.launcher.name
     if choice.absent:
         return (
@@ -217,4 +304,9 @@ def _obstacle(choice: Choice, layout: Layout, line: Draft) -> str:
         return (
             f"This launch must name its hosts, and this is not a {layout.allocation.scheduler} job. Submit it as one."
         )
-    return ""
+    if line.witness.wanted and machine.facts.perl is None:
+        return (
+            "Each rank runs under a wrapper in Perl, which tells whether it succeeded, and there is no perl here. "
+            f"Put one on PATH, or rely on the launcher's own status with {_WRAPPER_SWITCH}=off."
+        )
+    return line.mismatch

@@ -27,11 +27,12 @@ class Seen(NamedTuple):
     gpus: str | None  # the variable
     openable: list[str] | None  # see ``devices.openable``
     memory: int
+    gpu_cores: list[str | None]  # of each GPU's NUMA domain, if the node says which that is
     world: int | None = None
     library: str = ""
 
 
-def _look(group: int, rank_variable: str, gpu_variable: str) -> Seen:
+def _look(group: int, rank_variable: str, gpu_variable: str, gpu_tiles: int) -> Seen:
     mask, count = cpus.allowed(), os.cpu_count() or 1
     return Seen(
         group=group,
@@ -46,7 +47,13 @@ def _look(group: int, rank_variable: str, gpu_variable: str) -> Seen:
         gpus=os.environ.get(gpu_variable),
         openable=devices.openable(gpu_variable),
         memory=memory.limit(),
+        gpu_cores=[_cores_at(node) for node in devices.numa_nodes(gpu_variable, os.environ, gpu_tiles)],
     )
+
+
+def _cores_at(node: int | None) -> str | None:
+    own = [] if node is None else cpus.of_numa_node(node)
+    return cpus.ranges({cpus.siblings(cpu)[0] for cpu in own}) or None
 
 
 def _say(seen: Seen) -> None:
@@ -54,8 +61,8 @@ def _say(seen: Seen) -> None:
 
 
 def main() -> None:
-    group, rank_variable, gpu_variable, use_mpi = sys.argv[1:]
-    _say(seen := _look(int(group), rank_variable, gpu_variable))
+    group, rank_variable, gpu_variable, gpu_tiles, use_mpi = sys.argv[1:]
+    _say(seen := _look(int(group), rank_variable, gpu_variable, int(gpu_tiles)))
     if use_mpi == "mpi":
         from mpi4py import MPI
 

@@ -12,6 +12,7 @@ from mpirun_kit.launch.layout import Group, Layout
 from mpirun_kit.launch.planning.groups import thread_count
 from mpirun_kit.launch.proof.probe import Seen
 from mpirun_kit.process import cpus, devices
+from mpirun_kit.terms import term
 from mpirun_kit.units import counted, size_text
 
 _BINDING_CURE = "Look for a binding option in the site file or the local options, and for the launcher's variables."
@@ -56,6 +57,7 @@ class Node:
         yield from self._threads()
         yield from self._cpus()
         yield from self._gpus()
+        yield from self._far_gpus()
         yield from self._memory()
 
     @property
@@ -84,7 +86,7 @@ class Node:
                 yield Fault(
                     f"Threads squeezed: {rank} has {rank.group.threads} threads on {counted(len(rank.mask), 'CPU')} "
                     f"({rank.seen.mask})",
-                    f"Give it as many CPUs as threads: leave out .cpus(), or raise it. {_BINDING_CURE}",
+                    f"Give it as many CPUs as threads: leave out {term('cpus')}, or raise it. {_BINDING_CURE}",
                 )
         if crowded:
             yield Fault("shared cores, since there are fewer real CPUs than planned and the ranks run unpinned.")
@@ -152,6 +154,25 @@ class Node:
                 if [device for device in real if owners.setdefault(device, rank) is not rank]:
                     text = f"Shared GPUs: {rank} shares one on {self.name}"
                     yield Fault(text, "Look for a rank prefix that sets the visible devices.")
+
+    def _far_gpus(self) -> Iterator[Fault]:
+        with_gpus = [rank for rank in self.ranks if rank.group.gpus and rank.seen.gpu_cores]
+        if len(self.ranks[0].seen.node_domains) < 2:
+            return
+        wanted: collections.Counter[str | None] = collections.Counter()
+        for rank in with_gpus:
+            wanted[rank.seen.gpu_cores[0]] += rank.group.cpus
+        for rank in with_gpus:
+            nearest = rank.seen.gpu_cores[0]
+            if nearest is None:
+                yield Fault("whether each rank is near its GPU, since the node does not say where its GPUs are.")
+            elif set(rank.cores).isdisjoint(cpus.numbers(nearest)):
+                has_whole_node = self.host.core_count >= sum(rank.seen.node_domains)
+                if has_whole_node and wanted[nearest] <= len(cpus.numbers(nearest)):
+                    text = f"Far GPU: {rank} has CPUs {rank.seen.mask} of {self.name}, and its GPU is by {nearest}"
+                    yield Fault(text, f"Look for a GPU option, or a rank prefix that sets the devices. {_BINDING_CURE}")
+                else:
+                    yield Fault("whether each rank could be near its GPU, since the job has too few cores there.")
 
     def _memory(self) -> Iterator[Fault]:
         for rank in self.ranks:

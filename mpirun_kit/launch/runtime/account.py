@@ -62,14 +62,17 @@ class Account:
     def dead(self) -> frozenset[str]:
         return self._lost | self._dead
 
-    def free(self, allocation: Allocation, besides: Collection[Holding] = ()) -> tuple[Host, ...]:
+    def free(
+        self, allocation: Allocation, besides: Collection[Holding] = (), others: Collection[Pools] = ()
+    ) -> tuple[Host, ...]:
         """The live hosts in order, each cut down to what is not held, which may be nothing.
 
-        Give the hosts at their full size. What ``besides`` holds counts as free.
+        Give the hosts at their full size. What ``besides`` holds counts as free. ``others`` are of other processes.
         """
         with self.changed:
             held = [(holding, holding.pools()) for holding in self._holdings if holding not in besides]
             gone = self.dead
+        held += [(Holding(dict), pools) for pools in others]
         return tuple(_rest(host, held) for host in allocation.hosts if host.name not in gone)
 
     def hold(self, pools: Pools) -> Holding:

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import os
-import shlex
 import shutil
 from collections.abc import Mapping
 
 from mpirun_kit.errors import NestedLaunch
 from mpirun_kit.expr.runner import Stage
-from mpirun_kit.expr.secrets import shown
 from mpirun_kit.launch.machine.nesting import enclosing_launch
 from mpirun_kit.launch.plan import Plan
 from mpirun_kit.launch.planner import require_runnable
 from mpirun_kit.launch.registry import registry
+from mpirun_kit.launch.runtime.notices import subject
 from mpirun_kit.process.pipeline import Command, cannot_run
 from mpirun_kit.process.streams import require_directory
-from mpirun_kit.units import brief
 
 
 def missing_program(planned: Plan, environ: Mapping[str, str] = os.environ) -> tuple[int, str] | None:
@@ -40,7 +38,7 @@ def require_startable(stage: Stage, planned: Plan, environ: Mapping[str, str], a
         return
     if not agents and (variable := enclosing_launch(environ)):
         raise NestedLaunch(
-            f"Cannot launch {brief(shown(stage))}: this process is itself a rank of a launch ({variable} is set), "
+            f"Cannot launch {subject(stage)}: this process is itself a rank of a launch ({variable} is set), "
             "and a nested launch would hang or fail. Start the script without srun or mpiexec, or use a Farm."
         )
     require_runnable(planned)
@@ -54,10 +52,3 @@ def command_for(stage: Stage, planned: Plan, environ: Mapping[str, str]) -> Comm
     refusal = missing_program(planned, environ) if here else None
     env = {**planned.env, **dict.fromkeys(details.unset)}
     return Command(planned.argv, env, details.clear, planned.cwd, stage.stderr, details.stack, refusal)
-
-
-def line_without_values(planned: Plan) -> str:
-    """The launch line, with ``...`` for each value that was given to a rank's ``.env()``."""
-    groups = planned.details.layout.groups if planned.details.layout else ()
-    hidden = {f"{name}={value}": f"{name}=..." for group in groups for name, value in group.environ}
-    return shlex.join(hidden.get(word, word) for word in planned.argv)

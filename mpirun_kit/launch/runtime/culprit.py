@@ -11,6 +11,7 @@ from mpirun_kit.launch.signs import OF_THE_JOB, PUT_DOWN, Sign
 
 Reader = Callable[[str], Sequence[Sign]]
 
+_ENDINGS = ("exit status", "signal", "left early", "MPI_Abort", None)
 _NOT_LOADED = 127  # the dynamic loader's status
 _PEER_LOST = 14  # that of a rank which Open MPI 5 aborts when a connection breaks
 _MPICH_RANK = r"(?:Abort\(-?\d+\) on node |\[Rank )(?P<rank>\d+)\b"
@@ -32,9 +33,9 @@ class Finding(NamedTuple):
 
     sign: Sign
     library: str = ""  # that could not be loaded
-    abort_code: int | None = None
     call: str = ""  # the function in which MPI found an error
-    may_have_exited: bool = False  # with the status that a shell gives for its signal
+    before_init: bool = False  # it left early, without having called MPI_Init
+    stack: int | None = None  # the rank's limit in bytes, if it had one
 
 
 def first_failure(text: str, read: Reader) -> Finding | None:
@@ -44,11 +45,12 @@ def first_failure(text: str, read: Reader) -> Finding | None:
     first = next(iter(_endings(signs, calls)), None)
     return (
         _of_the_job(signs)
+        or (Finding(first) if first and first.cause == "MPI_Abort" else None)
         or _abort(text, read, calls)
         or _out_of_memory(signs, first)
         or _missing_library(text, first)
         or _failed_call(calls, first)
-        or (first and _plain(text, first))
+        or (first and Finding(first))
     )
 
 
@@ -59,10 +61,12 @@ def _matches(patterns: Sequence[str], text: str) -> list[re.Match[str]]:
 
 def _endings(signs: Sequence[Sign], calls: Mapping[int, str]) -> list[Sign]:
     """When a rank dies, MPI aborts those that were talking to it. They may be reported sooner, and are left out."""
-    endings = [sign for sign in signs if sign.cause in ("exit status", "signal", None) and sign.rank not in calls]
+    endings = [sign for sign in signs if sign.cause in _ENDINGS and sign.rank not in calls]
     others = [sign for sign in endings if sign.status != _PEER_LOST]
-    peer_lost = not all(map(str.isidentifier, calls.values()))  # Open MPI names only the first of those ranks
-    return others if peer_lost or any(sign.status not in PUT_DOWN for sign in others) else endings
+    if not all(map(str.isidentifier, calls.values())):  # Open MPI names only the first of those ranks
+        return others
+    by_wrappers = any(sign.cause == "MPI_Abort" for sign in endings)  # which report no rank that a launcher has ended
+    return others if any(by_wrappers or sign.status not in PUT_DOWN for sign in others) else endings
 
 
 def _of_the_job(signs: Sequence[Sign]) -> Finding | None:
@@ -72,7 +76,7 @@ def _of_the_job(signs: Sequence[Sign]) -> Finding | None:
 
 
 def _abort(text: str, read: Reader, calls: Mapping[int, str]) -> Finding | None:
-    """The first call of MPI_Abort, unless another rank had already failed."""
+    """The first call of MPI_Abort that MPI tells of, unless another rank had already failed."""
     if not (aborts := _matches(_ABORTS, text)):
         return None
     abort = aborts[0]
@@ -81,7 +85,7 @@ def _abort(text: str, read: Reader, calls: Mapping[int, str]) -> Finding | None:
     if any(sign.rank != rank and sign.status not in PUT_DOWN for sign in earlier):
         return None
     code = int(abort["code"])
-    return Finding(Sign("MPI_Abort", rank, status=code % 256), abort_code=code)
+    return Finding(Sign("MPI_Abort", rank, status=code % 256 or 1, abort_code=code))
 
 
 def _out_of_memory(signs: Sequence[Sign], first: Sign | None) -> Finding | None:
@@ -110,9 +114,3 @@ def _failed_call(calls: Mapping[int, str], first: Sign | None) -> Finding | None
         if call.isidentifier():  # Open MPI has "Socket closed" here for a rank that has lost another
             return Finding(Sign("MPI_Abort", rank), call=re.sub(r"^(internal|PMPI)_", "MPI_", call))
     return None
-
-
-def _plain(text: str, first: Sign) -> Finding:
-    """Open MPI 4 sometimes fails to pass on a message, which may have been that of an abort."""
-    lost_message = first.cause == "exit status" and "show_help.c at line" in text
-    return Finding(first._replace(cause=None) if lost_message else first)

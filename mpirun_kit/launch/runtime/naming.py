@@ -9,7 +9,11 @@ from mpirun_kit.launch.allocation import same_host
 from mpirun_kit.launch.layout import Group, Layout
 from mpirun_kit.launch.runtime.culprit import Finding
 from mpirun_kit.launch.signs import OF_THE_JOB, Sign
-from mpirun_kit.units import brief, ending
+from mpirun_kit.terms import term
+from mpirun_kit.units import brief, ending, size_text
+
+_BAD_ADDRESS = (-signal.SIGSEGV, 174)  # Intel's Fortran catches SIGSEGV, and exits with 174
+_AMPLE_STACK = 1 << 30  # bytes
 
 
 def identify(sign: Sign, layout: Layout, in_order: bool) -> Failure:
@@ -52,19 +56,24 @@ def sentence(failure: Failure, finding: Finding) -> str:
 def _what_happened(finding: Finding) -> str:
     cause, status = finding.sign.cause, finding.sign.status
     if cause == "out of memory":
-        return "ran out of memory. Ask for more, or spread the ranks with .memory() or .rpn()."
+        return f"ran out of memory. Ask for more, or spread the ranks with {term('memory')} or {term('rpn')}."
     if finding.library:
         return f"could not load the library {finding.library}. Load its module, or check LD_LIBRARY_PATH."
     if finding.call:
         return f"was aborted by an error in {finding.call}."
-    if finding.abort_code is not None:
-        return f"called MPI_Abort({finding.abort_code})."
+    if finding.sign.abort_code is not None:
+        return f"called MPI_Abort({finding.sign.abort_code})."
+    if finding.before_init:
+        return "left early: it exited before MPI_Init, where the other ranks waited for it."
+    if cause == "left early":
+        return "left early: it exited with status 0 before MPI_Finalize, as after a STOP in Fortran."
     if status is None:
         return "failed."
-    if status == 0:
-        return "exited without calling MPI_Finalize."
-    if finding.may_have_exited:
-        return f"{ending(status)}, or {ending(128 - status)}. Which is unknown."
     if status == -signal.SIGKILL:
         return "was killed by SIGKILL. Who sent it is unknown; a shortage of memory is a common reason."
-    return f"{ending(status)}." + (" Whether it called MPI_Abort is unknown." if cause is None else "")
+    if status in _BAD_ADDRESS and finding.stack is not None and finding.stack < _AMPLE_STACK:
+        return (
+            f"{ending(status)}. Its stack limit was only {size_text(finding.stack)}, which large arrays overflow. "
+            "Try 'ulimit -s unlimited' or the site key 'stack', and OMP_STACKSIZE for threads."
+        )
+    return f"{ending(status)}."

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import itertools
 import os
+import shlex
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from mpirun_kit.errors import Failure
 from mpirun_kit.launch.plan import Plan
-from mpirun_kit.launch.runtime.commands import line_without_values
 from mpirun_kit.launch.runtime.inquiry import Inquiry
 from mpirun_kit.launch.runtime.stages import StageRun
-from mpirun_kit.launch.signs import Sign
+from mpirun_kit.launch.signs import OWN_STATUS, Sign
 from mpirun_kit.process.pipeline import deciding_stage
-from mpirun_kit.units import brief, ending
+from mpirun_kit.units import brief, counted, ending
 
 _LINES = 20
 _WIDTH = 300
@@ -26,6 +26,10 @@ class Outcome(NamedTuple):
     status: int
     failure: Failure = Failure()
     sentence: str = ""
+    is_acceptable: bool = True  # false where the launch has failed, whatever statuses the caller accepts
+
+    def is_among(self, accepted: Container[int]) -> bool:
+        return self.is_acceptable and self.status in accepted
 
 
 def plain_status(statuses: Sequence[int]) -> int:
@@ -34,6 +38,9 @@ def plain_status(statuses: Sequence[int]) -> int:
 
 def judge(runs: Sequence[StageRun], statuses: Sequence[int], accepted: Container[int]) -> Outcome:
     """A launch's status is that of the rank that failed first. One that is ``accepted`` hides no other failure."""
+    for run in runs:
+        if run.inquiry is not None:
+            run.inquiry.read_reports()
     statuses = [
         run.inquiry.true_status(status) if run.inquiry else status for run, status in zip(runs, statuses, strict=True)
     ]
@@ -53,18 +60,25 @@ def _of_ranks(inquiry: Inquiry, launchers_status: int, accepted: Container[int])
     from mpirun_kit.launch.runtime.naming import sentence
 
     finding = inquiry.conclude()
-    if finding is None and inquiry.lost_a_daemon:
-        return Outcome(launchers_status, sentence="The launcher lost one of its daemons. Where, and why, is unknown.")
     if finding is None:
-        unknown = f"The launch failed. Which rank failed first, and why, is unknown. {inquiry.launcher.silent_failure}"
-        return Outcome(launchers_status, sentence=unknown.rstrip())
+        return Outcome(launchers_status, sentence=_unexplained(inquiry), is_acceptable=inquiry.all_ended_with(accepted))
     if finding.sign.status in accepted:
         finding = inquiry.conclude(excused=accepted) or finding
-    failure = inquiry.identify(finding.sign)
-    if finding.sign.status in accepted and launchers_status not in accepted:
-        others = "That status is accepted, but not the launcher's own. It may have ended the other ranks."
-        return Outcome(launchers_status, failure, f"{sentence(failure, finding)} {others}")
-    return Outcome(finding.sign.status or launchers_status, failure, sentence(failure, finding))
+    failure, status = inquiry.identify(finding.sign), finding.sign.status or launchers_status
+    if status not in accepted or failure.cause not in OWN_STATUS:
+        return Outcome(status, failure, sentence(failure, finding), is_acceptable=False)
+    if inquiry.all_ended_with(accepted) and (inquiry.is_wrapped or launchers_status in accepted):
+        return Outcome(status, failure, sentence(failure, finding))
+    others = "That status is accepted, but the other ranks were not seen to end well."
+    return Outcome(launchers_status, failure, f"{sentence(failure, finding)} {others}", is_acceptable=False)
+
+
+def _unexplained(inquiry: Inquiry) -> str:
+    if inquiry.lost_a_daemon:
+        return "The launcher lost one of its daemons. Where, and why, is unknown."
+    unseen = f": {counted(inquiry.unseen_ranks, 'rank')} did not report an end" if inquiry.unseen_ranks else ""
+    hint = inquiry.launcher.silent_failure
+    return f"The launch failed{unseen}. Which rank failed first, and why, is unknown. {hint}".rstrip()
 
 
 def headline(outcome: Outcome, command: str) -> list[str]:
@@ -72,11 +86,11 @@ def headline(outcome: Outcome, command: str) -> list[str]:
     return [outcome.sentence, ended] if outcome.sentence else [ended]
 
 
-def about_launches(plans: Sequence[Plan]) -> Iterator[str]:
+def about_launches(plans: Sequence[Plan], are_kept: bool = True) -> Iterator[str]:
     for planned in plans:
         if planned.launcher:
-            yield f"Launch line: {brief(line_without_values(planned), 600)}"
-            if planned.files:
+            yield f"Launch line: {brief(shlex.join(planned.argv), 2000)}"
+            if planned.files and are_kept:
                 yield f"Its generated files are kept in {planned.details.folder}"
 
 

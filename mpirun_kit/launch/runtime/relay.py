@@ -8,13 +8,12 @@ import signal
 from collections.abc import Callable
 
 from mpirun_kit.errors import MpirunKitError, warn
-from mpirun_kit.launch.runtime import witness
 from mpirun_kit.launch.runtime.stages import StageRun
 from mpirun_kit.launch.runtime.visits import Visit, visit
 from mpirun_kit.process import rank_signal, tree
 
 
-def relay(number: int, run: StageRun, pid: int, token: str, launch: Callable[[Visit], None]) -> None:
+def relay(number: int, run: StageRun, pid: int, launch: Callable[[Visit], None]) -> None:
     """By way of the launcher, whose process is ``pid``, or else by a visit to each node, which ``launch`` makes."""
     inquiry, layout = run.inquiry, run.plan.details.layout
     assert inquiry is not None and layout is not None
@@ -22,12 +21,12 @@ def relay(number: int, run: StageRun, pid: int, token: str, launch: Callable[[Vi
     if number in inquiry.launcher.passes_on:
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, number)
-    elif not inquiry.witnessed:
+    elif not inquiry.is_wrapped:
         warn(f"{lost}: the launcher {inquiry.launcher.name} does not pass it on. Send it through the scheduler.")
     elif [host for host, _ in layout.hosts] == [layout.allocation.this_host()]:
-        rank_signal.send(witness.mark(token), number)
+        rank_signal.send(run.plan.details.folder, number)
     else:
-        words = tree.python_call("process.rank_signal", witness.mark(token), str(number))
+        words = tree.python_call("process.rank_signal", run.plan.details.folder, str(number))
         try:
             launch(visit(words, [host for host, _ in layout.hosts], layout.allocation, run.stage.target))
         except (MpirunKitError, OSError) as error:

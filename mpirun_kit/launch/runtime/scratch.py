@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import shutil
@@ -17,6 +18,9 @@ def prepare(planned: Plan) -> None:
     details = planned.details
     if details.before:
         _run_once(*details.before)
+    if details.witness.wanted:
+        with contextlib.suppress(OSError):  # the ranks then report by standard error
+            os.makedirs(details.folder, 0o700, exist_ok=True)
     try:
         if planned.files or details.needs_folder:
             os.makedirs(details.folder, 0o700, exist_ok=True)
@@ -33,5 +37,5 @@ def prepare(planned: Plan) -> None:
 
 
 def remove(planned: Plan) -> None:
-    if planned.files or planned.details.needs_folder:
+    if planned.files or planned.details.needs_folder or planned.details.witness.wanted:
         shutil.rmtree(planned.details.folder, ignore_errors=True)

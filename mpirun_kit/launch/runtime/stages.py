@@ -8,7 +8,6 @@ from dataclasses import replace
 
 from mpirun_kit.errors import MPIConfigError, SiteError, warn
 from mpirun_kit.expr.runner import Stage
-from mpirun_kit.expr.secrets import shown
 from mpirun_kit.launch.facts import output_of
 from mpirun_kit.launch.layout import Layout
 from mpirun_kit.launch.planner import plan_stage
@@ -16,11 +15,12 @@ from mpirun_kit.launch.planning.options import PlanOptions
 from mpirun_kit.launch.registry import registry
 from mpirun_kit.launch.runtime import sharing
 from mpirun_kit.launch.runtime.account import account
-from mpirun_kit.launch.runtime.commands import command_for, missing_program, require_startable
+from mpirun_kit.launch.runtime.commands import command_for, require_startable
 from mpirun_kit.launch.runtime.inquiry import Inquiry
+from mpirun_kit.launch.runtime.notices import subject
+from mpirun_kit.launch.signs import Sign
 from mpirun_kit.process import tree
 from mpirun_kit.process.pipeline import Command
-from mpirun_kit.units import brief
 
 
 class StageRun:
@@ -35,7 +35,7 @@ class StageRun:
         layout = self.plan.details.layout
         self._batch = stage.job is not None and stage.job.ranks.check_serial()[0]
         self._shares = shares and layout is not None and not layout.allocation.imagined
-        self.runs_users_ranks = layout is not None and not (self._batch or options.agents or options.substitute)
+        self.runs_users_ranks = layout is not None and not (self._batch or options.agents)
         self.inquiry: Inquiry | None = None
         self._place: sharing.Place | None = None
 
@@ -53,8 +53,8 @@ class StageRun:
 
     def settle(self) -> None:
         """Plan it for the place that ``claim`` found, and give the plan's warnings."""
-        if self._place and self._place.layout:
-            self._move(self._place.layout)
+        if self._place and (self._place.layout or (self._place.unpinned and self.plan.details.binding != "none")):
+            self._move(self._place.layout or self.plan.details.layout, self._place.unpinned)
         if self._place and self._place.crowded:
             self.say_crowded("It starts as it would alone, and may share their cores or wait for them.")
         for warning in self.plan.warnings:
@@ -62,36 +62,26 @@ class StageRun:
 
     def say_crowded(self, outcome: str) -> None:
         warn(
-            f"Too little of the job is free for {brief(shown(self.stage), 120)} beside the other launches and farms "
+            f"Too little of the job is free for {subject(self.stage, 120)} beside the other launches and farms "
             f"of this script. {outcome} Let those end first, or ask for a larger job."
         )
 
-    def _move(self, layout: Layout) -> None:
-        options = self._options._replace(layout=layout, folder=self.plan.details.folder)
+    def _move(self, layout: Layout | None, unpinned: bool) -> None:
+        options = self._options._replace(layout=layout, unpinned=unpinned, folder=self.plan.details.folder)
         try:
             moved = plan_stage(self.stage, options, self.environ)
         except (MPIConfigError, SiteError) as error:
-            warn(f"{brief(shown(self.stage), 120)} cannot be kept apart from other work in the job. {error}")
+            warn(f"{subject(self.stage, 120)} cannot be kept apart from other work in the job. {error}")
         else:
-            unpinned = self.plan.warnings if self.plan.details.binding == "none" else ()
-            self.plan = replace(moved, warnings=tuple(dict.fromkeys((*unpinned, *moved.warnings))))
+            earlier = self.plan.warnings if self.plan.details.binding == "none" else ()
+            self.plan = replace(moved, warnings=tuple(dict.fromkeys((*earlier, *moved.warnings))))
 
-    def command(self, token: str, on_failure: Callable[[StageRun, int], None]) -> Command:
+    def command(self, on_failure: Callable[[StageRun, Sign], None]) -> Command:
         command = command_for(self.stage, self.plan, self.environ)
         if self.runs_users_ranks and command.refusal is None:
-            self.inquiry = Inquiry(self.plan, token, self.environ, lambda status: on_failure(self, status))
+            self.inquiry = Inquiry(self.plan, self.environ, lambda sign: on_failure(self, sign))
             command.on_errors = self.inquiry.hear
-            # Open MPI also finds a bare name in the working directory, where a witness would not look.
-            if self.plan.details.witness.wanted and not self._names_what_is_not_here():
-                command.argv = self.inquiry.call_witnesses()
         return command
-
-    def _names_what_is_not_here(self) -> bool:
-        layout = self.plan.details.layout
-        assert layout is not None
-        if layout.allocation.this_host() or all(os.sep in group.argv[0] for group in layout.groups):
-            return False
-        return missing_program(self.plan, self.environ) is not None
 
     def end_other_ranks(self, launcher: int) -> None:
         """Stop the launcher's process and those under it. The other stages of the pipeline read on to their end."""
@@ -110,4 +100,4 @@ class StageRun:
 
     def release(self) -> None:
         if self._place is not None:
-            account.release(self._place.holding)
+            self._place.release()

@@ -25,10 +25,11 @@ from mpirun_kit.launch.runtime.outcome import Outcome
 from mpirun_kit.launch.runtime.stages import StageRun
 from mpirun_kit.launch.runtime.stdin import input_of
 from mpirun_kit.launch.runtime.transcript import FileEnd, Tail
+from mpirun_kit.launch.signs import OWN_STATUS, Sign
 from mpirun_kit.process import signals, tree
 from mpirun_kit.process.guardian import Guardian
 from mpirun_kit.process.pipeline import Pipeline
-from mpirun_kit.units import brief, ending, seconds, span
+from mpirun_kit.units import ending, seconds, span
 
 if TYPE_CHECKING:
     from logging import Logger
@@ -74,6 +75,7 @@ class Supervisor:
             if not isinstance(watch, Watch):
                 raise InvalidValue(f"watch= takes a Watch, such as Watch('10m'), not {watch!r}.")
             options = options._replace(watch_token=self._token)
+        options = options._replace(is_run=True)
         shares = not (embedding or options.allocation or options.substitute)
         self._runs = [
             StageRun(stage, options._replace(stdin=input_of(runner, index)) if stage.job else options, environ, shares)
@@ -105,7 +107,7 @@ class Supervisor:
 
     def start(self, capture: bool, background: bool) -> None:
         if self._logger is not None:
-            self._logger.info("Starting: %s", self.runner)
+            self._logger.info("Starting: %s", shown(self.runner))
         if self._embedding is None:
             registry().emit("start", self.runner, "started")
         in_main_thread = threading.current_thread() is threading.main_thread()
@@ -158,7 +160,7 @@ class Supervisor:
             scratch.prepare(run.plan)
         if self._watch is not None:
             self._watcher = self._watcher_for(self._watch)
-        self._pipeline.start([run.command(self._token, self._rank_failed) for run in self._runs], capture)
+        self._pipeline.start([run.command(self._rank_failed) for run in self._runs], capture)
         if self._guardian is not None:
             self._guardian.track(self._pipeline.pids)
         if self._killed:  # by another thread, meanwhile
@@ -180,9 +182,10 @@ class Supervisor:
         stop = functools.partial(self._cut, JobHung)
         return Watching(watch, self.runner, self._logger, self._embedding, stop).watcher_for(self._runs, self._pipeline)
 
-    def _rank_failed(self, run: StageRun, status: int) -> None:
+    def _rank_failed(self, run: StageRun, sign: Sign) -> None:
         patience = run.plan.details.witness.patience
-        if patience is not None and run not in self._reapers and status not in (self._accepted or ()):
+        is_accepted = sign.cause in OWN_STATUS and sign.status in (self._accepted or ())
+        if patience is not None and run not in self._reapers and not is_accepted:
             self._reapers[run] = _timer(patience, self._end_other_ranks, run)
 
     def _end_other_ranks(self, run: StageRun) -> None:
@@ -234,15 +237,17 @@ class Supervisor:
         took = f"{ending(ended.status)} after {span(time.monotonic() - self._began)}"
         if self._embedding is None:
             registry().emit("exit", self.runner, took)
-        will_raise = self._accepted is not None and ended.status not in self._accepted
+        will_raise = self._accepted is not None and not ended.is_among(self._accepted)
         is_accepted = self._accepted is not None and not will_raise
         if ended.sentence and not is_accepted:
             if self._logger is not None:
                 self._logger.error("%s", ended.sentence)
             elif not will_raise and self._embedding is None:
-                notices.tell_user(ended.sentence)
+                are_kept = not self._pipeline.complaints
+                for line in (*outcome.about_launches(self.plans, are_kept), ended.sentence):
+                    notices.tell_user(line)
         if self._logger is not None:
-            self._logger.info("%s %s", self.runner, took)
+            self._logger.info("%s %s", shown(self.runner), took)
 
     def _stopped(self, statuses: Sequence[int]) -> Outcome:
         timed_out = self._cut_short is not None and self._cut_short.error is CommandTimeout
@@ -288,7 +293,7 @@ class Supervisor:
             guardian.dismiss()
         for run in self._runs:
             run.release()
-            if not keep_files:
+            if not (keep_files and run.plan.files):
                 scratch.remove(run.plan)
 
     def finish(self) -> int:
@@ -312,14 +317,15 @@ class Supervisor:
         """The exception to raise, if any. With ``accepted`` None, any status of the command's own will do."""
         assert self.returncode is not None
         if self._cut_short and self._cut_short.reason:
-            lines = [f"{brief(shown(self.runner))} {self._cut_short.reason}", *outcome.ends_of(self._output_ends)]
+            lines = [f"{notices.subject(self.runner)} {self._cut_short.reason}"]
+            lines += [*outcome.about_launches(self.plans, are_kept=False), *outcome.ends_of(self._output_ends)]
             error = self._cut_short.error("\n".join(lines), self.returncode, self._outcome.failure)
             error.__cause__ = self._late_error
             return error
-        if accepted is None or self.returncode in accepted:
+        if accepted is None or self._outcome.is_among(accepted):
             return None
-        lines = [*outcome.headline(self._outcome, brief(shown(self.runner))), *self._pipeline.complaints]
-        if accepted != {0}:
+        lines = [*outcome.headline(self._outcome, notices.subject(self.runner)), *self._pipeline.complaints]
+        if accepted != {0} and self.returncode not in accepted:
             lines.append(f"Accepted statuses: {sorted(accepted)}.")
         if not self._pipeline.complaints:
             lines += outcome.about_launches(self.plans)
@@ -335,7 +341,7 @@ class Supervisor:
         if self._pipeline.complaints:
             return self._outcome._replace(sentence=self._pipeline.complaints[0])
         stopped = self._cut_short.reason if self._cut_short else ""
-        return self._outcome._replace(sentence=f"{brief(shown(self.runner))} {stopped or ending(self.returncode)}")
+        return self._outcome._replace(sentence=f"{notices.subject(self.runner)} {stopped or ending(self.returncode)}")
 
     @property
     def output(self) -> bytes:
@@ -373,7 +379,7 @@ class Supervisor:
 
         for index, run in enumerate(self._runs):
             if run.inquiry is not None and (pid := self._pipeline.pid_of(index)):
-                relay(number, run, pid, self._token, self._visit)
+                relay(number, run, pid, self._visit)
 
     def _visit(self, visit: Visit, timeout: float = _VISIT_TIMEOUT) -> None:
         quiet = Embedding(self._pipeline.environ, on_output=lambda *_: None)

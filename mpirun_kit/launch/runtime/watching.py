@@ -6,18 +6,16 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from mpirun_kit.expr.runner import Runner
-from mpirun_kit.expr.secrets import shown
 from mpirun_kit.launch.registry import registry
 from mpirun_kit.launch.runtime.embedding import Embedding
 from mpirun_kit.launch.runtime.gauges import gauge_for
-from mpirun_kit.launch.runtime.notices import tell_user
+from mpirun_kit.launch.runtime.notices import subject, tell_user
 from mpirun_kit.launch.runtime.stages import StageRun
 from mpirun_kit.process.pipeline import Pipeline
 from mpirun_kit.process.usage import Meter
 from mpirun_kit.process.verdict import Verdict
 from mpirun_kit.process.watch import Watch, patterns, record
 from mpirun_kit.process.watcher import Gauge, Watcher
-from mpirun_kit.units import brief
 
 if TYPE_CHECKING:
     from logging import Logger
@@ -65,7 +63,7 @@ class Watching:
             self._stop(f"was {verdict} and was stopped: {reason}. Its processes were:\n{evidence}")
 
     def _announce(self, verdict: Verdict, reason: str, will_raise: bool) -> None:
-        message = f"{brief(shown(self._runner), 120)} is {verdict}: {reason}"
+        message = f"{subject(self._runner, 120)} is {verdict}: {reason}"
         registry().emit("verdict", self._runner, f"{verdict}: {reason}")
         alarming = verdict in ("hung", "stalled", "unknown")
         if self._logger is not None:

@@ -114,7 +114,14 @@ def _section(section: Any, kinds: Mapping[str, Kind]) -> Kind:
 
 
 _COUNT = _whole(1, 1_000_000)
-_NODE = {"cores": _COUNT, "gpus": _whole(0, 1024), "memory": _memory, "directives": _directives}
+_NODE = {
+    "cores": _COUNT,
+    "numa_domains": _whole(1, 1024),
+    "gpus": _whole(0, 1024),
+    "memory": _memory,
+    "directives": _directives,
+    "card_needs": _directives,
+}
 _LAUNCHER = {"path": _text, "add": _options, "add_with_gpus": _options, "remove": _options}
 _SITE = {
     **_NODE,

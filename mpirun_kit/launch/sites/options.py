@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 
 from mpirun_kit.launch.planning import flags
+from mpirun_kit.terms import term
 
 
 def options_problem(entries: tuple[str, ...]) -> str:
@@ -22,8 +23,8 @@ def options_problem(entries: tuple[str, ...]) -> str:
         )
     if word := flags.count_option(words):
         return (
-            f"{word} sets a count of ranks, nodes or CPUs, and those come from the expression. "
-            "Remove it, and use *, .rpn() or .cpus(); on the command line, -n, --ppn or --cpus."
+            f"{word} sets a count of ranks, nodes or CPUs, and those come from the launch. "
+            f"Remove it, and use {term('counts')}."
         )
     return ""
 

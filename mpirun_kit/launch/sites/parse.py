@@ -22,7 +22,7 @@ MAX_VALUES = 20_000
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _SECTIONS: dict[str, Any] = {"": Site, "recognise": Recognise, "gpu_nodes": GpuNodes, "launchers.*": LauncherSettings}
 _LISTS = {"recognise.hosts", "recognise.paths", "launchers.*.add", "launchers.*.add_with_gpus", "launchers.*.remove"}
-_LISTS |= {"directives", "gpu_nodes.directives"}
+_LISTS |= {"directives", "gpu_nodes.directives", "card_needs", "gpu_nodes.card_needs"}
 
 
 def read(path: str) -> dict[str, Any]:
