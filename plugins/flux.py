@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import json
 import re
 import shlex
 import shutil
@@ -58,6 +57,8 @@ def _ids(text: str) -> list[int]:
 
 
 def _ask(flux: str, uri: str) -> Resources:
+    import json
+
     try:
         execution = json.loads(output_of(flux, "kvs", "get", "resource.R", timeout=60))["execution"]
         children = {broker: entry["children"] for entry in execution["R_lite"] for broker in _ids(entry["rank"])}

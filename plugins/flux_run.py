@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import glob
 import itertools
-import json
 import os
 import re
 from collections.abc import Iterator
@@ -197,6 +196,8 @@ def _by_ranks(line: Line, request: Request) -> None:
 
 
 def _compact(value: object) -> str:
+    import json
+
     return json.dumps(value, separators=(",", ":"))
 
 

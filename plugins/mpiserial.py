@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import shlex
 
 from mpirun_kit.plugin import Batch, BatchRunner, Detection, Facts, hookimpl
@@ -18,6 +17,8 @@ class MpiSerial(BatchRunner):
 
     def render(self, batch: Batch) -> tuple[list[str], dict[str, str]]:
         if batch.runner == "farm":
+            import json
+
             return batch.on_farm(batch.file("commands.json", json.dumps(list(batch.commands), indent=0))), {}
         lines = []
         for number, command in enumerate(batch.commands, 1):

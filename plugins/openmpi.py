@@ -22,7 +22,7 @@ _WITHOUT_SCHEDULER = {
 _CHOICES_OF_ROUTE = (*_AGENT, "OMPI_MCA_plm", "PRTE_MCA_plm", "OMPI_MCA_orte_rsh_agent")
 _OF_THE_PROGRAM = ("--path", "--preload-binary", "-s")  # which would apply to the wrapper in its place
 _TOLERANCE = re.compile(r"(?i)recover|continuous|with-ft|ft_enable|non[-_]?zero")
-_REPORT = re.compile(
+_REPORT = (
     r"noticed that process rank (?P<signalled>\d+) with PID \d+ on\s+node (?P<host>\S+)"
     r" exited on\s+signal (?P<signal>\d+)"
     r"|Process name: \[.*,(?P<exited>\d+)\]\n.*Exit code: +(?P<code>\d+)"
@@ -57,7 +57,7 @@ class OpenMpi(Launcher):
     failure_marks = (" process rank ", "Process name: [", "Remote daemon: ", "time limit for job execution")
 
     def read_failure(self, text: str) -> Iterator[Sign]:
-        for found in _REPORT.finditer(text):
+        for found in re.finditer(_REPORT, text):
             if found["signalled"]:
                 yield Sign.of_rank(int(found["signalled"]), found["host"], -int(found["signal"]))
             elif found["exited"]:

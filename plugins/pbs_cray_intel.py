@@ -10,11 +10,9 @@ from dataclasses import replace
 
 from mpirun_kit.plugin import Detection, Enclosing, Facts, Launcher, Line, Request, Sign, hookimpl, term
 
-_REPORT = re.compile(
-    r"(?m)^(\S+): (?:rank (\d+)|shepherd(?= died from signal 9)) (exited with code|died from signal) (\d+)"
-)
+_REPORT = r"(?m)^(\S+): (?:rank (\d+)|shepherd(?= died from signal 9)) (exited with code|died from signal) (\d+)"
 # Daemons ping each other in a tree. Where a message names two nodes, the dead one is the second.
-_LOST_NODE = re.compile(
+_LOST_NODE = (
     r"(?:ping failed on \S+: (?:Couldn't forward RPC ping\S* to child|No reply from)|ping RPC timeout from) ([\w.-]+)"
     r"|ping failed on ([\w.-]+): Application \S+ not found"
 )
@@ -35,9 +33,9 @@ class Pals(Launcher):
     replaced_variables = ("TMPDIR",)  # by a path that is too long for a socket
 
     def read_failure(self, text: str) -> Iterator[Sign]:
-        for peer, restarted in _LOST_NODE.findall(text):
+        for peer, restarted in re.findall(_LOST_NODE, text):
             yield Sign("lost node", host=peer or restarted)
-        for host, rank, how, number in _REPORT.findall(text):
+        for host, rank, how, number in re.findall(_REPORT, text):
             status = int(number) if how == "exited with code" else -int(number)
             if not rank:
                 yield Sign("lost node", host=host)

@@ -7,14 +7,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import json
 import os
 import re
 import shutil
-import tempfile
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from mpirun_kit.plugin import clock_seconds, output_of
@@ -39,13 +36,13 @@ class Chunk(NamedTuple):
         return self.threads or (max(1, self.cpus) if self.ranks == 1 else 1)
 
 
-@dataclass(frozen=True)
 class Record:
     """Some attributes of the job, and those of one node of each kind."""
 
-    job: Mapping[str, str]
-    nodes: Mapping[str, Mapping[str, str]]
-    time: float
+    def __init__(self, job: Mapping[str, str], nodes: Mapping[str, Mapping[str, str]], time: float) -> None:
+        self.job = job
+        self.nodes = nodes
+        self.time = time
 
     @property
     def age(self) -> float:
@@ -166,11 +163,15 @@ def of_job(environ: Mapping[str, str]) -> Record | None:
 
 def _path(environ: Mapping[str, str]) -> str:
     """A job that is requeued keeps its id, and gets a new cookie."""
+    import tempfile
+
     name = re.sub(r"\W", "_", f"{environ['PBS_JOBID']}.{environ.get('PBS_JOBCOOKIE', '')[:8]}")
     return os.path.join(environ.get("TMPDIR") or tempfile.gettempdir(), f".mpirun_kit_pbs_{name}")
 
 
 def _kept(path: str) -> Record | None:
+    import json
+
     with contextlib.suppress(OSError, ValueError, TypeError), open(path) as file:
         if os.fstat(file.fileno()).st_uid == os.geteuid():
             return Record(**json.load(file))
@@ -178,6 +179,9 @@ def _kept(path: str) -> Record | None:
 
 
 def ask(environ: Mapping[str, str]) -> Record | None:
+    import json
+    import tempfile
+
     qstat, pbsnodes = program("qstat", environ), program("pbsnodes", environ)
     answer = _attributes(output_of(qstat, "-f", environ["PBS_JOBID"], timeout=20)) if qstat else {}
     if "exec_host" not in answer or "exec_vnode" not in answer:

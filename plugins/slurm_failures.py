@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from mpirun_kit.plugin import Sign, signal_described
 
 MARKS = ("srun: ", "slurmstepd", "CANCELLED AT", "oom-kill", "oom_kill")
-_TASKS = re.compile(r"srun: error: (?P<host>\S+): task(?P<several>s)? (?P<first>\d+)\S*: (?P<how>.*)")
-_NODE = re.compile(r"srun: error: Node failure on (?P<host>[\w.-]+)(?:\s|$)|DUE TO NODE FAILURE")
-_MEMORY = re.compile(r"(?:slurmstepd-(?P<host>[^\s:]+))?: .*Detected \d+ oom[-_]kill")
-_EXIT = re.compile(r"Exited with exit code (\d+)")
+_TASKS = r"srun: error: (?P<host>\S+): task(?P<several>s)? (?P<first>\d+)\S*: (?P<how>.*)"
+_NODE = r"srun: error: Node failure on (?P<host>[\w.-]+)(?:\s|$)|DUE TO NODE FAILURE"
+_MEMORY = r"(?:slurmstepd-(?P<host>[^\s:]+))?: .*Detected \d+ oom[-_]kill"
+_EXIT = r"Exited with exit code (\d+)"
 ABORTED = "Job step aborted"
 _ENDING = (ABORTED, "CANCELLED AT", "Terminating StepId", "forcing job termination")
 _PUT_DOWN = (signal.SIGTERM, signal.SIGKILL)
@@ -25,11 +25,11 @@ def signs_in(text: str) -> Iterator[Sign]:
     for line in text.splitlines():
         if "DUE TO TIME LIMIT" in line:
             yield Sign("wall clock")
-        elif node := _NODE.search(line):
+        elif node := re.search(_NODE, line):
             yield Sign("lost node", host=node["host"])
-        elif memory := _MEMORY.search(line):
+        elif memory := re.search(_MEMORY, line):
             yield Sign("out of memory", host=memory["host"])
-        elif tasks := _TASKS.search(line):
+        elif tasks := re.search(_TASKS, line):
             follows_another = aborted and tasks["how"] == _LOST_A_PEER
             if not follows_another and (sign := _of_tasks(tasks, ending)):
                 yield sign
@@ -40,7 +40,7 @@ def _of_tasks(tasks: re.Match[str], ending: bool) -> Sign | None:
     host, how, rank = tasks["host"], tasks["how"], int(tasks["first"])
     if how.startswith("Out Of Memory"):
         return Sign("out of memory", None if tasks["several"] else rank, host)
-    if code := _EXIT.match(how):
+    if code := re.match(_EXIT, how):
         return None if ending else Sign.of_rank(rank, host, int(code[1]))
     number = signal_described(how)
     if number is None or (number in _PUT_DOWN and ending):

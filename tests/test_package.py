@@ -110,6 +110,8 @@ def test_an_installed_copy_runs_the_example(any_mpi, source):
 def test_a_launch_loads_only_what_it_needs(any_mpi):
     """Each file is dear on a parallel file system."""
     code = "import sys; from mpirun_kit.cli.main import main; main(['run', '-n', '2', 'true']); print(*sys.modules)"
-    loaded = any_mpi.script(code, env={"MPIRUN_KIT_SITE": "none"}).stdout.split()
+    loaded = any_mpi.script(code).stdout.split()
     assert "mpirun_kit.plugins.hydra" in loaded
-    assert {"yaml", "msgspec", "importlib.metadata", "psutil", "mpi4py", "mpirun_kit.farm"} & set(loaded) == set()
+    assert {"yaml", "json", "tempfile", "msgspec", "importlib.metadata", "psutil", "mpi4py", "mpirun_kit.farm"} & set(
+        loaded
+    ) == set()

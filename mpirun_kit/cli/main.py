@@ -37,7 +37,10 @@ def main(argv: list[str] | None = None) -> int:
             f"mpirun-kit: there is no command {name!r}. {choices(name, _COMMANDS)}" if name else _USAGE, file=sys.stderr
         )
         return BAD_INPUT
-    return guarded("mpirun-kit", lambda: _load(name, owns_process=argv is None)(words))
+    status = guarded("mpirun-kit", lambda: _load(name, owns_process=argv is None)(words))
+    if argv is None:
+        gc.freeze()
+    return status
 
 
 def _load(name: str, owns_process: bool) -> Callable[[list[str]], int]:

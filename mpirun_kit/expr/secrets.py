@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 
 _TEXT = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-_PIECE = re.compile(rf"\.env\((?:{_TEXT}|[^'\")])*\)|{_TEXT}")
-_VALUE = re.compile(rf"(=|: )(?:{_TEXT})|{_TEXT}")
+_PIECE = rf"\.env\((?:{_TEXT}|[^'\")])*\)|{_TEXT}"
+_VALUE = rf"(=|: )(?:{_TEXT})|{_TEXT}"
 
 
 def shown(expression: object) -> str:
@@ -16,6 +16,8 @@ def shown(expression: object) -> str:
 
 def without_values(text: str) -> str:
     def hide(call: re.Match[str]) -> str:
-        return _VALUE.sub(lambda text: text[1] + "..." if text[1] else text[0], call[0])
+        return re.sub(_VALUE, lambda text: text[1] + "..." if text[1] else text[0], call[0])
 
-    return _PIECE.sub(lambda piece: hide(piece) if piece[0][0] == "." else piece[0], text) if ".env(" in text else text
+    return (
+        re.sub(_PIECE, lambda piece: hide(piece) if piece[0][0] == "." else piece[0], text) if ".env(" in text else text
+    )

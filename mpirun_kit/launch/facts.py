@@ -47,7 +47,7 @@ def first_marker(path: str, markers: Iterable[bytes]) -> bytes | None:
 
 @functools.lru_cache(maxsize=64)
 def _flavour(path: str, changed: int) -> str:
-    if "/pals/" in os.path.realpath(path):
+    if "/pals/" in path:
         return "pals"
     if marker := first_marker(path, _IN_FILE):
         return _IN_FILE[marker]
@@ -67,7 +67,7 @@ class Program:
     def flavour(self) -> str:
         """Which ``mpiexec`` this is: pals, openmpi, hydra, intel, or nothing. Never ask it of srun."""
         try:
-            return _flavour(self.path, os.stat(self.path).st_mtime_ns)
+            return _flavour(os.path.realpath(self.path), os.stat(self.path).st_mtime_ns)
         except OSError:
             return ""
 

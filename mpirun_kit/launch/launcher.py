@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from mpirun_kit.launch.facts import Facts, Program
 from mpirun_kit.launch.layout import Layout
@@ -31,7 +32,7 @@ class Detection:
         return cls(program.score, f"{name} is {program.place}: {program.path}", program)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Request:
     """All that ``render`` needs.
 
@@ -147,8 +148,7 @@ class Launcher:
         return Enclosing(self.rank_variable, int(rank) if rank.isdigit() else 0, int(size) if size.isdigit() else None)
 
 
-@dataclass(frozen=True, slots=True)
-class Batch:
+class Batch(NamedTuple):
     """Serial commands as shell text, the site's ``serial_runner``, and a way to generate a file.
 
     ``slots`` is set when there is no launcher, and the runner must itself run that many at once.

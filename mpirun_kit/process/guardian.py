@@ -7,7 +7,6 @@ import os
 import shlex
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterable, Sequence
 
 from mpirun_kit.process import forks, tree
@@ -20,7 +19,7 @@ class Guardian:
     """A small process that waits for its owner's pipe to close. ``commands`` are run once it has stopped the tree."""
 
     def __init__(self, token: str, commands: Sequence[Sequence[str]] = ()) -> None:
-        self._roots = tempfile.TemporaryFile()
+        self._roots = open(os.memfd_create("mpirun_kit guardian"), "wb")
         self._process = subprocess.Popen(
             [
                 "/bin/sh",
@@ -40,8 +39,7 @@ class Guardian:
 
     def track(self, pids: Iterable[int]) -> None:
         """Name the living children, which may have cleared the token from their environment."""
-        with contextlib.suppress(OSError):  # with a full disk the token still serves
-            os.pwrite(self._roots.fileno(), " ".join(map(str, pids)).encode() + b"\n", 0)
+        os.pwrite(self._roots.fileno(), " ".join(map(str, pids)).encode() + b"\n", 0)
 
     def dismiss(self) -> None:
         forks.release(self._pipe)

@@ -11,7 +11,6 @@ import signal
 import subprocess
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from mpirun_kit.errors import SiteError
@@ -26,8 +25,7 @@ BROKEN_PIPE = (-signal.SIGPIPE, 128 + signal.SIGPIPE)
 _stack_lock = threading.Lock()
 
 
-@dataclass(slots=True)
-class Command:
+class Command(NamedTuple):
     """A stage with nothing left to decide. In ``env``, None removes a variable.
 
     ``refusal`` is a status and message to give in place of starting it. ``on_errors`` hears its standard error.

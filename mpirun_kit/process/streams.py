@@ -6,7 +6,6 @@ import contextlib
 import errno
 import os
 import stat
-import tempfile
 
 from mpirun_kit.errors import InvalidRunArgument
 from mpirun_kit.expr.runner import Redirect
@@ -36,6 +35,8 @@ class Streams(contextlib.ExitStack):
         if source is None:
             return None
         if isinstance(source, bytes):  # a file, so that no thread must feed it and a child may leave it unread
+            import tempfile
+
             file = self.enter_context(tempfile.TemporaryFile())
             file.write(source)
             file.seek(0)

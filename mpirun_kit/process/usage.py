@@ -27,7 +27,7 @@ class Sampler(Protocol):
         """
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, repr=False)
 class Reading:
     """One sample. ``blind`` says what could not be read."""
 
@@ -36,7 +36,7 @@ class Reading:
     blind: str = ""
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, repr=False)
 class _Table:
     """Every process of the machine. /proc is read directly, which costs a fifth of what psutil does."""
 

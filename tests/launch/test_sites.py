@@ -7,8 +7,23 @@ import pytest
 from support.machines import ROOT
 
 import mpirun_kit
-from mpirun_kit import SiteError, WrongSymlink, batchexe, bigexe, exe, mpi, openmp, plan, runstr, runsync, symlink
+from mpirun_kit import (
+    SiteError,
+    WrongSymlink,
+    batchexe,
+    bigexe,
+    exe,
+    mpi,
+    openmp,
+    plan,
+    runstr,
+    runsync,
+    site_configs,
+    symlink,
+)
+from mpirun_kit.launch.site import Recognise
 from mpirun_kit.launch.sites import find as sites
+from mpirun_kit.launch.sites.find import known_sites, load_site
 
 BUNDLED = sorted(path.stem for path in (ROOT / "site_configs").glob("*.yaml") if path.stem != "template")
 
@@ -210,3 +225,9 @@ def test_symlink_does_not_replace_its_own_source():
     with pytest.raises(mpirun_kit.MpirunKitError):
         symlink("data", "data")
     assert Path("data").read_text() == "precious"
+
+
+def test_the_index_of_the_bundled_sites_says_what_their_files_do():
+    names = set(known_sites({})) - {"template"}
+    in_files = {name: load_site(name, {}).recognise for name in names}
+    assert {name: Recognise(**rule) for name, rule in site_configs.RECOGNISED_BY.items()} == in_files

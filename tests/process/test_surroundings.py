@@ -22,7 +22,7 @@ SECRETS = """
     assert runstr(mpirun(mpiserial(show | leaks))) == expected
     with Farm(slots=1) as farm:
         farm.add((show | leaks) > "piped").result()
-        farm.add(show.clearenv() > "cleared").result()
+        farm.add(show.clearenv().env(**odd) > "cleared").result()
     assert open("piped").read() == open("cleared").read() == expected
     checkrun(exe("sleep")[0.6], watch=Watch(0.1, probe=show > "probed"))
     assert open("probed")

@@ -39,7 +39,7 @@ class WithOptions(Target):
     added: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Machine:
     """Where a job is planned. ``job`` is the real allocation, as its scheduler describes it."""
 

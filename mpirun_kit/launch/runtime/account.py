@@ -23,7 +23,7 @@ Pools = Mapping[str, Pool]  # by the host's name
 _ASK_EVERY = 2.0  # seconds
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False)
 class Holding:
     """What one launch or farm is using. ``ranks`` and ``memory``, in bytes, are by the host's name.
 

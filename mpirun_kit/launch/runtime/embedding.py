@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from mpirun_kit.process.verdict import Verdict
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Embedding:
     """Takes the place of the process's own environment and streams.
 
@@ -19,6 +19,6 @@ class Embedding:
     command waits while it blocks. Where a callback is None, the process's streams serve.
     """
 
-    environ: Mapping[str, str] = field(repr=False)
+    environ: Mapping[str, str]
     on_output: Callable[[int, bytes], None] | None = None
     on_verdict: Callable[[Verdict, str], None] | None = None

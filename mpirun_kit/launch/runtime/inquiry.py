@@ -121,7 +121,7 @@ class Inquiry:
         """
         if launchers_status not in (0, *BROKEN_PIPE):
             return launchers_status
-        signs = self.launcher.read_failure(self._transcript.text)
+        signs = self.launcher.read_failure(text) if (text := self._transcript.text) else ()
         if self.lost_a_daemon or any(sign.cause == "lost node" for sign in signs) or self._was_aborted():
             return 1
         counted = [report for report in self._all_reports if not (report.was_told and launchers_status)]

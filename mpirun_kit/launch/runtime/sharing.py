@@ -15,7 +15,7 @@ from mpirun_kit.launch.runtime.account import Holding, Pools, account
 from mpirun_kit.launch.runtime.claims import OwnClaim, claims_in
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False)
 class _LaunchHolding(Holding):
     unseen: bool = False  # by the scheduler, which would let another launch have the same cores
 

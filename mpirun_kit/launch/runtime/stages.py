@@ -80,7 +80,7 @@ class StageRun:
         command = command_for(self.stage, self.plan, self.environ)
         if self.runs_users_ranks and command.refusal is None:
             self.inquiry = Inquiry(self.plan, self.environ, lambda sign: on_failure(self, sign))
-            command.on_errors = self.inquiry.hear
+            return command._replace(on_errors=self.inquiry.hear)
         return command
 
     def end_other_ranks(self, launcher: int) -> None:

@@ -19,7 +19,6 @@ from mpirun_kit.launch.sites.options import option_words
 
 MAX_EXTENDS = 32
 _SUFFIXES = (".yaml", ".yml")
-_ALIASES = {"cactus": "wcoss2", "dogwood": "wcoss2"}
 
 Folders = tuple[tuple[str, int], ...]
 
@@ -77,7 +76,7 @@ def _locate(name: str, base: str, files: tuple[tuple[str, str], ...], extended_b
         if not os.path.exists(path):
             raise SiteError(f"{context}The site file {path} does not exist. Check the path.")
         return path
-    wanted = _ALIASES.get(name.lower(), name.lower())
+    wanted = site_configs.ALIASES.get(name.lower(), name.lower())
     paths = [path for known, path in files if known == wanted]
     if extended_by in paths:  # a user's hera.yaml that extends hera means the next one down
         paths = paths[paths.index(extended_by) + 1 :] or [extended_by]
@@ -143,14 +142,21 @@ def _merge_launcher(parent: dict[str, Any], child: dict[str, Any]) -> dict[str, 
 @functools.lru_cache(maxsize=8)
 def _rules(folders: Folders) -> tuple[dict[str, Recognise], tuple[str, ...]]:
     """How each site is recognised, and every variable that has a say."""
+    rules: dict[str, Recognise] = {}
+    for name, path in _files(folders):
+        if name not in rules and (rule := _rule_in(path)):
+            rules[name] = rule
+    return rules, tuple(sorted({variable for rule in rules.values() for variable in rule.variables}))
+
+
+def _rule_in(path: str) -> Recognise | None:
+    if os.path.dirname(path) == site_configs.__path__[0] and _name(path) in site_configs.RECOGNISED_BY:
+        return Recognise(**site_configs.RECOGNISED_BY[_name(path)])
     from mpirun_kit.launch.sites import parse
     from mpirun_kit.launch.sites.convert import site_from
 
-    rules: dict[str, Recognise] = {}
-    for name, path in _files(folders):
-        if name not in rules and (values := parse.read(path).get("recognise")):
-            rules[name] = site_from({"recognise": values}, path).recognise
-    return rules, tuple(sorted({variable for rule in rules.values() for variable in rule.variables}))
+    values = parse.read(path).get("recognise")
+    return site_from({"recognise": values}, path).recognise if values else None
 
 
 @functools.lru_cache(maxsize=8)
