@@ -138,7 +138,11 @@ def test_a_site_may_name_cfp(pals, monkeypatch, capfd):
     batch = sum(mpiserial(exe("echo")[n] >> "ran") for n in range(22)) + mpiserial(exe("echo")["x" * 2000] >> "ran")
     job = mpirun(batch + mpiserial(exe("sh")["-c", "exit 7"]))
     planned = plan(job)
-    assert (planned.argv[1:3], planned.argv[-2], planned.env["CFP_DOALL"]) == (["-n", "24"], "cfp", "1")
+    assert (planned.argv[planned.argv.index("-n") + 1], planned.argv[-2], planned.env["CFP_DOALL"]) == (
+        "24",
+        "cfp",
+        "1",
+    )
     assert planned.files[planned.argv[-1]].startswith("env echo 0 >> ran\n")
     with pytest.raises(ExitStatusException):
         checkrun(job)

@@ -188,13 +188,14 @@ def test_the_shell_gets_the_files_bytes_in_any_locale(kit, locale):
     assert "1 failed" in kit.cli("status", "state", env=locale).stdout
 
 
-def test_plain_lines_follow_the_sites_path(kit):
+def test_plain_lines_follow_the_exported_path_and_not_the_sites(kit):
     Path("bin").mkdir()
     Path("bin/uname").write_text("#!/bin/sh\necho ours\n")
     os.chmod("bin/uname", 0o755)
-    Path("site.yaml").write_text(f"version: 1\nenv:\n  PATH: {os.getcwd()}/bin:/usr/bin:/bin\n")
+    Path("site.yaml").write_text("version: 1\nenv:\n  PATH: /usr/bin:/bin\n")
     Path("cmds").write_text("uname\nuname;\n")
-    assert kit.cli("farm", "cmds", "--site", "site.yaml").stdout == "ours\nours\n"
+    path = f"{os.getcwd()}/bin:{os.environ['PATH']}"
+    assert kit.cli("farm", "cmds", "--site", "site.yaml", env={"PATH": path}).stdout == "ours\nours\n"
 
 
 def test_lines_on_a_pipe_start_as_they_come(kit):

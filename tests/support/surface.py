@@ -35,6 +35,9 @@ def members(kind, constructed):
     inherited = dir(BaseException) + dir(OSError)
     for name in names:
         member = getattr(kind, name, None)
+        if name == "__init__" and issubclass(kind, tuple):
+            yield name, ["self:POSITIONAL_OR_KEYWORD", *parameters(kind)]
+            continue
         if inspect.isfunction(member):
             yield name, parameters(member)
         elif name not in inherited:

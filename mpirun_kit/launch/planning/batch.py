@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING
 from mpirun_kit.errors import MPIConfigError, Unsupported
 from mpirun_kit.expr.ranks import MPIRank, distinct
 from mpirun_kit.expr.runner import Runner, Stage
-from mpirun_kit.expr.shell import PrivateCommand, exports, private_command
+from mpirun_kit.expr.shell import PrivateCommand, exports, private_command, serial_text, shell_text
 from mpirun_kit.expr.words import THREADS
 from mpirun_kit.launch.allocation import Allocation, count_from
 from mpirun_kit.launch.launcher import Batch, BatchRunner
 from mpirun_kit.launch.layout import Group
 from mpirun_kit.launch.planning.groups import ranks_that_fit, serial_threads, thread_count
 from mpirun_kit.launch.planning.spread import lay_out
+from mpirun_kit.units import brief
 
 if TYPE_CHECKING:
     from mpirun_kit.launch.machine.choice import Machine
@@ -64,7 +65,7 @@ def render(
         text = command.text
         if command.variables:
             source = shlex.quote(os.path.join(folder, f"values{len(cases) // _CASES_IN_A_FILE}.sh"))
-            text = f"set -- {len(cases)}; . {source} || exit 126; {text}"
+            text = f": {_label(rank.runner)}; set -- {len(cases)}; . {source} || exit 126; {text}"
             cases.append(f"{len(cases)}) {exports(command.variables)} ;;\n")
         commands += [text] * count
         cpus, gpus = max(cpus, rank.cpus_each or threads), max(gpus, rank.gpus_each)
@@ -103,3 +104,9 @@ def _command(runner: Runner, environ: dict[str, str], outer: dict[str, str], sha
         most = max(most, threads or thread_count(stated))
         stages.append(replace(stage, threads=threads))
     return private_command(Runner(tuple(stages), runner.stdin, runner.stdout)), most
+
+
+def _label(runner: Runner) -> str:
+    """The command without its values, as one word. It comes first, since a runner shows the start of a failed line."""
+    stages = tuple(replace(stage, environ=tuple((name, "...") for name, _ in stage.environ)) for stage in runner.stages)
+    return shlex.quote(brief(shell_text(Runner(stages), serial_text), 200))
