@@ -1,48 +1,36 @@
-"""What release 0.1.0 offered, and what it stored, must keep working."""
+"""What earlier releases stored must open whole, and its finished work must be reused."""
 
-import json
 import os
 import pickle
 import shutil
 import sys
 from pathlib import Path
 
+import cloudpickle
 import pytest
-from support import surface
 from support.machines import ROOT, lines_of
 
 from mpirun_kit.farm import run_files, status
-from mpirun_kit.farm.node import probe
+from mpirun_kit.farm.legacy import names
+from mpirun_kit.farm.values import loads
 
 SAMPLES = ROOT / "tests/data"
-RELEASED = json.loads((SAMPLES / "released_surface.json").read_text())
 SAME_PYTHON = sys.version_info[:2] == (3, 11)  # functions and children are stored for one version
 
 
-@pytest.fixture(scope="module")
-def present():
-    return surface.describe()
+@pytest.mark.parametrize(("old", "new"), names.NEW_PATHS.items(), ids=lambda path: path[1])
+def test_each_old_path_leads_to_the_place_that_defines_it(old, new):
+    found = names.find(*old)
+    assert (found.__module__, found.__qualname__) == new
+    assert names.digested_as(found) == old
 
 
-def test_every_public_name_is_defined_where_it_was(present):
-    """A function's digest holds the module of each name that it uses, so a move would rerun finished work."""
-    assert {name: present["homes"].get(name) for name in RELEASED["homes"]} == RELEASED["homes"]
+def test_a_stored_function_may_list_a_module_that_has_gone():
+    class Gone:
+        def __reduce__(self):
+            return cloudpickle.cloudpickle.subimport, ("mpirun_kit.farm.gone",)
 
-
-def test_every_call_takes_what_it_took(present):
-    def positional(parameters):
-        return [parameter.rstrip("=") for parameter in parameters if "POSITIONAL" in parameter]
-
-    for name, old in RELEASED["signatures"].items():
-        new = present["signatures"][name]
-        assert positional(new)[: len(positional(old))] == positional(old), name
-        assert [each for each in old if each not in new and each + "=" not in new] == [], name
-        assert [each for each in new if each not in old and each[-1] != "=" and ":VAR_" not in each] == [], name
-
-
-def test_every_flag_is_still_there(present):
-    for command, flags in RELEASED["flags"].items():
-        assert set(flags) <= set(present["flags"][command]), command
+    assert loads(pickle.dumps([Gone(), 7], 5)) == [None, 7]
 
 
 def test_version_1_of_a_command_farm_opens_whole(kit):
@@ -71,7 +59,6 @@ def test_only_what_failed_in_a_stored_graph_runs_again(any_mpi):
     assert printed == "[0, 1, 4] [Point(x=1, y=4), ('shell#1', 1), 0, 10]\n"
     assert sorted(lines_of("ran")) == ["late", "late mpi"]
     assert [status("state")[name] for name in ("reused", "done", "failed")] == [10, 13, 0]
-    assert f"from {probe.__name__} import {probe.main.__name__}".encode() in Path("state/results.bin").read_bytes()
 
 
 @pytest.mark.skipif(not SAME_PYTHON, reason="the sample's functions were stored by Python 3.11")

@@ -33,7 +33,6 @@ class Options(NamedTuple):
     watch: dict[str, Any] | None = None
     shell: str = "/bin/sh"
     cwd: str | None = None
-    reports: None = None  # unused, but stored
     memory: int = 0  # bytes to reserve
     priority: int = 0
     inputs: tuple[str, ...] = ()  # absolute paths

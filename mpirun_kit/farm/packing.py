@@ -125,9 +125,9 @@ def set_inputs(inputs: Inputs) -> None:
 
 
 def main_class(name: str, definition: bytes) -> Any:
-    """The script's class of this name. Stored results call this function, so it must never move or change."""
+    """The script's class of this name. Stored results call this function, so its arguments must not change."""
     found = vars(sys.modules["__main__"]).get(name)
-    return found if isinstance(found, type) else pickle.loads(definition)
+    return found if isinstance(found, type) else loads(definition)
 
 
 def names_script_class(result: Packed) -> bool:

@@ -1,12 +1,13 @@
 """Pickles whose large pieces are held, sent and stored once, by their content.
 
 A pickler writes large data straight to its file, so the pieces are simply its writes. Joined, they are a plain pickle.
-Stored tasks name ``Parts`` and ``_blob``, so those must never move.
 """
 
 from __future__ import annotations
 
 import collections
+import importlib
+import io
 import os
 import pickle
 import threading
@@ -167,8 +168,39 @@ class _Reader:
         raise pickle.UnpicklingError("protocol 5 has no lines")
 
 
+class _Unpickler(pickle.Unpickler):
+    """Also reads a pickle that an earlier release stored, in which the kit's names have other paths."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module.startswith("cloudpickle") and name == "subimport":
+            return _import
+        try:
+            return super().find_class(module, name)
+        except (ImportError, AttributeError):
+            if not module.startswith("mpirun_kit."):
+                raise
+        from mpirun_kit.farm.legacy import names
+
+        return names.find(module, name)
+
+
+def _import(module: str) -> Any:
+    """cloudpickle lists the submodules that a function might use. One of the kit's may since have moved."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError:
+        if not module.startswith("mpirun_kit."):
+            raise
+        return None
+
+
 def loads(packed: Packed) -> Any:
-    return pickle.loads(packed) if isinstance(packed, bytes) else pickle.Unpickler(_Reader(packed)).load()
+    """Every pickle that may have come from a state folder is read here."""
+    if not isinstance(packed, bytes):
+        return _Unpickler(_Reader(packed)).load()
+    if b"mpirun_kit." in packed:
+        return _Unpickler(io.BytesIO(packed)).load()
+    return pickle.loads(packed)
 
 
 class _Spool:

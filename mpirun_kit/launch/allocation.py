@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
 from mpirun_kit.errors import MPIEnvironmentInvalid
@@ -121,3 +121,10 @@ def count_from(environ: Mapping[str, str], name: str, least: int = 1) -> int | N
     if not re.fullmatch(r"[0-9]{1,10}", text) or int(text) < least:
         raise MPIEnvironmentInvalid(f"{name}={text!r} is not a whole number of at least {least}. Correct or unset it.")
     return int(text)
+
+
+def numbered(like: Host, count: int) -> tuple[Host, ...]:
+    """So many imagined hosts of the same size."""
+    shape = {field.name: getattr(like, field.name) for field in fields(like) if field.name != "name"}
+    shape |= {"tasks": 0, "threads": ()}
+    return tuple(Host(f"node{number}", **shape) for number in range(1, count + 1))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import itertools
-import pickle
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sized
@@ -162,8 +161,6 @@ class Results(Iterator[Any]):
             self._refill()
         result = self._ready.pop()
         try:
-            if type(result) is bytes:
-                return pickle.loads(result)
             if not isinstance(result, Fault):
                 return values.loads(result)
         except BaseException as error:

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from hashlib import blake2b
 from typing import TYPE_CHECKING, Any
 
-from mpirun_kit.expr.secrets import without_values
 from mpirun_kit.farm.core.actions import Actions, LoadInputs
 from mpirun_kit.farm.core.graph import Graph, first_cause
 from mpirun_kit.farm.core.scheduler import Scheduler, early
@@ -30,6 +29,7 @@ from mpirun_kit.farm.core.tasks import (
 )
 from mpirun_kit.farm.describe import family as families
 from mpirun_kit.farm.describe.requests import intern
+from mpirun_kit.farm.legacy import children as legacy_children
 from mpirun_kit.farm.messages import CALL, WAIT, Fault, Inputs, Options, Result
 from mpirun_kit.farm.packing import names_script_class
 from mpirun_kit.farm.state import records
@@ -214,7 +214,7 @@ class Results:
             elif kind == families.REFUSED:
                 kind, payload = CALL, Fault(*payload)
             else:
-                name = without_values(name)
+                name = legacy_children.without_values(name)
             alike = kind, options, type(code) is type(payload[1]) is bytes if kind == CALL else False, old_home
             if self._last_kind is None or alike != self._last_kind[0]:
                 self._last_kind = alike, kind_of(kind, payload, self._options(parent, options, old_home))
@@ -240,7 +240,7 @@ class Results:
 
     def _options(self, parent: Task, given: dict[str, Any], old_home: str | None) -> Options:
         """A stored child's paths move with the farm's directory."""
-        options = Options(**given)
+        options = Options(**(given if old_home is None else legacy_children.options(given)))
         if old_home is None or self.journal is None or old_home == self.journal.home:
             return options
         home = self.journal.home

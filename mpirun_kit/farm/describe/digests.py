@@ -129,7 +129,7 @@ class _Describer:
         if id(value) in self._open:
             return b"cycle %d" % (len(self._open) - self._open[id(value)])
         self._open[id(value)] = len(self._open)
-        result = blake2b(marshal.dumps([kind.__name__, self._parts(value, ordered)], 2), digest_size=16).digest()
+        result = blake2b(marshal.dumps([_name_of(kind), self._parts(value, ordered)], 2), digest_size=16).digest()
         del self._open[id(value)]
         self._done[id(value)] = value, result
         return result
@@ -168,7 +168,7 @@ class _Describer:
         if isinstance(value, types.ModuleType):
             return value.__name__
         if isinstance(value, (type, types.FunctionType)):
-            return [value.__module__, value.__qualname__, b"" if imported(value) else self._definition(value)]
+            return [*_path_of(value), b"" if imported(value) else self._definition(value)]
         if kind in (classmethod, staticmethod, property):
             if kind is property and (value.fset or value.fdel):
                 self._passed_over.append((value.fset, value.fdel))
@@ -211,3 +211,15 @@ def _wrapped(member: Any) -> Any:
     if isinstance(member, functools.partialmethod):
         return member.func, member.args, member.keywords
     return member.func if isinstance(member, functools.cached_property) else member
+
+
+def _path_of(value: Any) -> tuple[str, str]:
+    if not str(value.__module__).startswith("mpirun_kit."):
+        return value.__module__, value.__qualname__
+    from mpirun_kit.farm.legacy import names
+
+    return names.digested_as(value)
+
+
+def _name_of(kind: type) -> str:
+    return _path_of(kind)[1] if str(kind.__module__).startswith("mpirun_kit.") else kind.__name__

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import shlex
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -14,7 +13,6 @@ from mpirun_kit.expr.secrets import shown
 from mpirun_kit.farm import packing
 from mpirun_kit.farm.messages import CALL, LAUNCH, SHELL, Options
 from mpirun_kit.farm.values import Packed
-from mpirun_kit.process import tree
 from mpirun_kit.units import brief, counted, seconds, size, size_text, whole
 
 if TYPE_CHECKING:
@@ -201,7 +199,7 @@ def require_room(name: str, options: Options, sizes: Sizes) -> None:
 
 
 def watch_settings(watch: Watch | None) -> dict[str, Any] | None:
-    """A watch as agents take it. They run no user code, so a callable probe becomes a command."""
+    """A watch as agents take it. They run no user code, so a callable probe is pickled for another process."""
     if watch is None:
         return None
     from mpirun_kit.process.watch import Watch, lend
@@ -217,7 +215,7 @@ def watch_settings(watch: Watch | None) -> dict[str, Any] | None:
             raise InvalidValue(f"The watch's probe must be picklable to run on another node: {error}") from None
         if len(code) > 100_000:
             raise InvalidValue("The watch's probe is larger than 50 kB when pickled. Let it read its data from a file.")
-        settings["probe"] = shlex.join(tree.python_call("farm.node.probe", code))
+        settings |= {"probe": None, "pickled_probe": code}
     return settings
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import pickle
+import shlex
 import signal
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -130,6 +131,9 @@ class Job:
                     self.stop(Fault("hung", f"was {verdict} and was stopped: {reason}", detail=evidence))
 
         node, folder = self.node, self.options.cwd or "."
+        settings = dict(settings)
+        if pickled := settings.pop("pickled_probe", None):
+            settings["probe"] = shlex.join(tree.python_call("farm.node.probe", pickled))
         meter = Meter(self.token, lambda: [self.pid], pickle.loads(node.settings.samplers))
         self.watcher = Watcher(Watch(**settings), [meter], lambda *heard: node.loop.post(lambda: hear(*heard)), folder)
         self.watcher.start()

@@ -1,9 +1,10 @@
 """Runs a watch's callable probe in a process of its own."""
 
-import pickle
 import sys
+
+from mpirun_kit.farm.values import loads
 
 
 def main() -> None:
-    sys.path[:], probe = pickle.loads(bytes.fromhex(sys.argv[1]))
-    sys.exit(0 if pickle.loads(probe)() else 1)
+    sys.path[:], probe = loads(bytes.fromhex(sys.argv[1]))
+    sys.exit(0 if loads(probe)() else 1)

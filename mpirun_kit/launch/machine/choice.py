@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from mpirun_kit.errors import InvalidValue, MPIDisabled, PluginError, SiteError
 from mpirun_kit.expr.runner import Target
-from mpirun_kit.launch.allocation import LOCAL, Allocation
+from mpirun_kit.launch.allocation import LOCAL, Allocation, numbered
 from mpirun_kit.launch.facts import Facts, Program
 from mpirun_kit.launch.launcher import Detection, Launcher
 from mpirun_kit.launch.machine.hostlist import MAX_NODES
 from mpirun_kit.launch.machine.nesting import left_over
-from mpirun_kit.launch.machine.sizing import NodeShape, numbered, this_machine
+from mpirun_kit.launch.machine.sizing import NodeShape, this_machine
 from mpirun_kit.launch.registry import registry
 from mpirun_kit.launch.scheduler import Scheduler
 from mpirun_kit.launch.site import Site

@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from mpirun_kit.expr.runner import Target
-from mpirun_kit.launch.allocation import LOCAL, Allocation, Host, count_from
+from mpirun_kit.launch.allocation import LOCAL, Allocation, Host, count_from, numbered
 from mpirun_kit.launch.registry import registry
 from mpirun_kit.launch.site import Site
 from mpirun_kit.process import cpus, devices, memory
@@ -160,9 +160,3 @@ def _cores_by_this_node(count: int, here: Host | None) -> int:
         return count
     confined = threads < (os.cpu_count() or 1)
     return -(-count * len(cores) // threads) if confined or count > threads else min(count, len(cores))
-
-
-def numbered(like: Host, count: int) -> tuple[Host, ...]:
-    shape = {field.name: getattr(like, field.name) for field in fields(like) if field.name != "name"}
-    shape |= {"tasks": 0, "threads": ()}
-    return tuple(Host(f"node{number}", **shape) for number in range(1, count + 1))

@@ -7,10 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from mpirun_kit.errors import MPITooManyRanks
-from mpirun_kit.launch.allocation import Allocation, Host
+from mpirun_kit.launch.allocation import Allocation, Host, numbered
 from mpirun_kit.launch.layout import Group, Layout, Need, Room, Span, fill, placed
 from mpirun_kit.launch.machine.hostlist import MAX_NODES
-from mpirun_kit.launch.machine.sizing import numbered
 from mpirun_kit.launch.planning.refusal import arithmetic
 
 Spans = list[list[Span]]

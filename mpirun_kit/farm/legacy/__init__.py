@@ -1,0 +1,1 @@
+"""All that is needed only to read what an earlier release stored."""
