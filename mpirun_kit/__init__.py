@@ -23,33 +23,33 @@ if TYPE_CHECKING:
     from mpirun_kit.expr.build import mpirun as mpirun
     from mpirun_kit.expr.build import mpiserial as mpiserial
     from mpirun_kit.expr.build import openmp as openmp
+    from mpirun_kit.expr.commands import Runner as Runner
     from mpirun_kit.expr.ranks import MPIRanks as MPIRanks
-    from mpirun_kit.expr.runner import Runner as Runner
-    from mpirun_kit.launch.checking import check as check
+    from mpirun_kit.launch.api import checkrun as checkrun
+    from mpirun_kit.launch.api import run as run
+    from mpirun_kit.launch.api import runbg as runbg
+    from mpirun_kit.launch.api import runstr as runstr
+    from mpirun_kit.launch.api import waitprocs as waitprocs
+    from mpirun_kit.launch.check.run_check import check as check
     from mpirun_kit.launch.filesystem import runsync as runsync
     from mpirun_kit.launch.filesystem import symlink as symlink
-    from mpirun_kit.launch.implementation import detect_mpi as detect_mpi
-    from mpirun_kit.launch.implementation import make_mpi as make_mpi
-    from mpirun_kit.launch.planner import plan as plan
-    from mpirun_kit.launch.running import checkrun as checkrun
-    from mpirun_kit.launch.running import run as run
-    from mpirun_kit.launch.running import runbg as runbg
-    from mpirun_kit.launch.running import runstr as runstr
-    from mpirun_kit.launch.running import waitprocs as waitprocs
-    from mpirun_kit.process.watch import Watch as Watch
+    from mpirun_kit.launch.make_mpi import detect_mpi as detect_mpi
+    from mpirun_kit.launch.make_mpi import make_mpi as make_mpi
+    from mpirun_kit.launch.resolve import plan as plan
+    from mpirun_kit.watch.settings import Watch as Watch
 
 __version__ = "0.1.0"
 
 _MODULES = {
     "expr.build": "alias batchexe bigexe exe mpi mpirun mpiserial openmp",
     "expr.ranks": "MPIRanks",
-    "expr.runner": "Runner",
-    "launch.running": "checkrun run runbg runstr waitprocs",
-    "launch.planner": "plan",
-    "launch.checking": "check",
+    "expr.commands": "Runner",
+    "launch.api": "checkrun run runbg runstr waitprocs",
+    "launch.resolve": "plan",
+    "launch.check.run_check": "check",
     "launch.filesystem": "runsync symlink",
-    "launch.implementation": "detect_mpi make_mpi",
-    "process.watch": "Watch",
+    "launch.make_mpi": "detect_mpi make_mpi",
+    "watch.settings": "Watch",
     "compat": "stand_in_for_produtil",
     "errors": """MpirunKitError MpirunKitWarning InvalidValue ProgSyntaxError InvalidRunArgument InvalidPipeline
         OverspecifiedStream MultipleStdin MultipleStdout MultipleStderr NotValidPosixSh MPIProgSyntaxError

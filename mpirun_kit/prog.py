@@ -15,7 +15,7 @@ from mpirun_kit.errors import (
     OverspecifiedStream,
     ProgSyntaxError,
 )
-from mpirun_kit.expr.runner import Runner
+from mpirun_kit.expr.commands import Runner
 
 __all__ = [
     "ExitStatusException",

@@ -15,15 +15,15 @@ from typing import Any
 
 import pytest
 
+from mpirun_kit.cluster.plugin_api.registry import registry
+from mpirun_kit.cluster.plugin_api.scheduler import Scheduler
 from mpirun_kit.errors import CommandTimeout, ExitStatusException, Unsupported
 from mpirun_kit.expr.build import mpi, mpirun, openmp
+from mpirun_kit.expr.commands import Runner
 from mpirun_kit.expr.ranks import MPIRanks
-from mpirun_kit.expr.runner import Runner
+from mpirun_kit.launch.api import checkrun, runstr
 from mpirun_kit.launch.plan import Plan
-from mpirun_kit.launch.planner import plan
-from mpirun_kit.launch.registry import registry
-from mpirun_kit.launch.running import checkrun, runstr
-from mpirun_kit.launch.scheduler import Scheduler
+from mpirun_kit.launch.resolve import plan
 from mpirun_kit.process.variables import is_listed
 
 __all__ = ["LauncherSuite", "SchedulerSuite"]

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 from support import machines
 
 from mpirun_kit import errors
-from mpirun_kit.launch.registry import registry
+from mpirun_kit.cluster.plugin_api.registry import registry
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

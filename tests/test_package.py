@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from support.machines import ROOT, THIS, execute, needs
 
-LAYERS = ["expr", "process", "launch", "farm", "cli"]
+LAYERS = ["expr", "process", "watch", "placement", "cluster", "launch", "farm", "cli"]
 
 
 def imports(path):
@@ -39,8 +39,8 @@ def test_the_coordinator_has_no_clock_thread_or_transport():
     outside = {name.partition(".")[0] for name in names - {"os.path"}}
     assert outside & {"os", "time", "threading", "socket", "subprocess", "random"} == set()
     folders = {name.split(".")[2] for name in names if name.startswith("mpirun_kit.farm.")}
-    assert "messages" in folders
-    assert folders & {"client", "ipc", "node", "runtime"} == set()
+    assert "wire" in folders
+    assert folders & {"agent", "client", "engine", "worker"} == set()
 
 
 def imports_that_run(node):
@@ -69,8 +69,8 @@ def test_built_in_plugins_use_only_what_others_can():
     ("module", "absent"),
     [
         ("mpirun_kit", "mpi4py yaml pluggy msgspec cloudpickle psutil tqdm"),
-        ("mpirun_kit.farm.node.relay, mpirun_kit.farm.node.pool", "mpi4py yaml pluggy"),
-        ("mpirun_kit.farm.node.worker", "mpi4py yaml pluggy"),
+        ("mpirun_kit.farm.agent.serve, mpirun_kit.farm.agent.worker_pool", "mpi4py yaml pluggy"),
+        ("mpirun_kit.farm.worker.calls", "mpi4py yaml pluggy"),
         ("mpirun_kit.farm.executor", "mpi4py.MPI"),
     ],
 )

@@ -12,7 +12,7 @@ from support.machines import ROOT, lines_of
 
 from mpirun_kit.farm import run_files, status
 from mpirun_kit.farm.legacy import names
-from mpirun_kit.farm.values import loads
+from mpirun_kit.farm.wire.blobs import loads
 
 SAMPLES = ROOT / "tests/data"
 SAME_PYTHON = sys.version_info[:2] == (3, 11)  # functions and children are stored for one version

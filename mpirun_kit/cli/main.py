@@ -12,15 +12,15 @@ from mpirun_kit.cli.common import BAD_INPUT, guarded
 from mpirun_kit.errors import choices
 
 _COMMANDS = {
-    "run": ("launching", "launch a program, or several as one MPI world"),
-    "plan": ("launching", "show and explain a launch without starting it"),
-    "check": ("launching", "prove that ranks land where they were asked to"),
-    "card": ("launching", "print the header of a job script that fits a launch"),
-    "info": ("info", "show the site, allocation and launchers that were detected"),
-    "farm": ("farming", "run the lines of command files across the allocation"),
-    "status": ("farming", "show what a state folder's farm has done"),
-    "forget": ("farming", "make a farm's next run repeat some tasks"),
-    "report": ("farming", "draw a farm's run as one HTML file"),
+    "run": ("launch_commands", "launch a program, or several as one MPI world"),
+    "plan": ("launch_commands", "show and explain a launch without starting it"),
+    "check": ("launch_commands", "prove that ranks land where they were asked to"),
+    "card": ("launch_commands", "print the header of a job script that fits a launch"),
+    "info": ("launch_commands", "show the site, allocation and launchers that were detected"),
+    "farm": ("farm_commands", "run the lines of command files across the allocation"),
+    "status": ("farm_commands", "show what a state folder's farm has done"),
+    "forget": ("farm_commands", "make a farm's next run repeat some tasks"),
+    "report": ("farm_commands", "draw a farm's run as one HTML file"),
 }
 _USAGE = "usage: mpirun-kit COMMAND [OPTION...]   (mpirun-kit COMMAND --help shows the options)\n\n" + "\n".join(
     f"  {name:8}{text}" for name, (_, text) in _COMMANDS.items()

@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 from mpirun_kit.errors import ComplexProgInput, InvalidRunArgument, MPIAllRanksError, NotSerialProg
-from mpirun_kit.expr import words
+from mpirun_kit.expr import arguments
+from mpirun_kit.expr.commands import Job, Runner, Stage, Target, change_last
+from mpirun_kit.expr.discarded import usage_of
 from mpirun_kit.expr.ranks import MPIRank, MPIRanks, change_each
-from mpirun_kit.expr.runner import Job, Runner, Stage, Target, change_last
 from mpirun_kit.expr.secrets import shown
-from mpirun_kit.expr.usage import usage_of
 from mpirun_kit.units import brief, whole
 
 if TYPE_CHECKING:
@@ -38,11 +38,11 @@ def _program(
         )
     stage = Stage(
         kind,
-        (words.name(name, "A program's name"),),
+        (arguments.name(name, "A program's name"),),
         target=mpiimpl or Target(),
-        environ=words.variables((), env) if env else (),
+        environ=arguments.variables((), env) if env else (),
         clear=bool(clearenv),
-        cwd=None if cd is None else words.name(cd, "A directory"),
+        cwd=None if cd is None else arguments.name(cd, "A directory"),
     )
     return Runner((stage,))
 
@@ -78,8 +78,8 @@ def mpi(arg: Program | Sequence[Any] | Runner | MPIRanks) -> MPIRanks:
             raise ComplexProgInput(f"mpi() cannot make MPI ranks of {brief(shown(arg))}. Give it the program's name.")
         return arg
     if not isinstance(arg, Runner):
-        argv = words.arguments(arg) if isinstance(arg, (list, tuple)) else (arg,)
-        return MPIRank((words.name(argv[0] if argv else "", "A program's name"), *cast("tuple[str]", argv[1:])))
+        argv = arguments.arguments(arg) if isinstance(arg, (list, tuple)) else (arg,)
+        return MPIRank((arguments.name(argv[0] if argv else "", "A program's name"), *cast("tuple[str]", argv[1:])))
     stage = arg.stages[0]
     if len(arg.stages) > 1 or arg.stdin is not None or arg.stdout or stage.stderr or stage.job or stage.clear:
         raise ComplexProgInput(
@@ -141,8 +141,8 @@ def openmp(arg: Expression, threads: int | None = None, *, mpiimpl: Target | Non
     require_expression(arg, "openmp")
     count = 0 if threads is None else whole(threads, "The number of threads")
 
-    def keep(environ: words.Variables) -> words.Variables:
-        return words.without(environ, words.THREADS) if count else environ
+    def keep(environ: arguments.Variables) -> arguments.Variables:
+        return arguments.without(environ, arguments.THREADS) if count else environ
 
     if isinstance(arg, MPIRanks):
 

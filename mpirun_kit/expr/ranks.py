@@ -9,10 +9,10 @@ from dataclasses import FrozenInstanceError, dataclass, field, replace
 from typing import Any
 
 from mpirun_kit.errors import InvalidRunArgument, InvalidValue, MPIMixed
-from mpirun_kit.expr import words
-from mpirun_kit.expr.runner import Job, Runner, Stage
+from mpirun_kit.expr import arguments
+from mpirun_kit.expr.commands import Job, Runner, Stage
+from mpirun_kit.expr.discarded import Tracked, Usage, usage_of
 from mpirun_kit.expr.secrets import shown
-from mpirun_kit.expr.usage import Tracked, Usage, usage_of
 from mpirun_kit.units import size, size_text, whole
 
 MAX_RANKS = 2**31 - 1  # MPI counts ranks in a C int
@@ -74,7 +74,7 @@ class MPIRanks(Tracked):
     __lt__ = __gt__ = __ge__ = __lshift__ = __rshift__ = __or__ = _no_redirect
 
     def __getitem__(self, args: Any) -> MPIRanks:
-        more = words.arguments(args)
+        more = arguments.arguments(args)
         return change_each(self, "[...]", lambda r: {"runner": r.runner[more]} if r.runner else {"argv": r.argv + more})
 
     def env(self, /, **values: Any) -> MPIRanks:
@@ -83,13 +83,13 @@ class MPIRanks(Tracked):
         def change(rank: MPIRank) -> dict[str, Any]:
             if rank.runner:
                 return {"runner": rank.runner.env(**values)}
-            return {"environ": words.variables(rank.environ, values)}
+            return {"environ": arguments.variables(rank.environ, values)}
 
         return change_each(self, ".env(...)", change)
 
     def cd(self, directory: str | os.PathLike[str]) -> MPIRanks:
         """Run these ranks in ``directory``."""
-        cwd = words.name(directory, "A directory")
+        cwd = arguments.name(directory, "A directory")
         return change_each(self, ".cd(...)", lambda r: {"runner": r.runner.cd(cwd)} if r.runner else {"cwd": cwd})
 
     def _set(self, call: str, **changes: Any) -> MPIRanks:
@@ -117,14 +117,14 @@ class MPIRanks(Tracked):
 
     def addlocalopts(self, options: Any) -> MPIRanks:
         """Add words to the launcher's options for these ranks."""
-        more = words.options(options)
+        more = arguments.options(options)
         return change_each(self, ".addlocalopts(...)", lambda rank: {"options": rank.options + more})
 
     addlocalopt = addlocalopts
 
     def setlocalopts(self, options: Any) -> MPIRanks:
         """Replace the launcher's options for these ranks."""
-        return self._set(".setlocalopts(...)", options=words.options(options))
+        return self._set(".setlocalopts(...)", options=arguments.options(options))
 
     def _common(self, attribute: str) -> Any:
         values = {getattr(rank, attribute) for rank in distinct(self)}
@@ -180,7 +180,7 @@ class MPIRank(MPIRanks):
 
     argv: tuple[str, ...] = ()
     runner: Runner | None = None
-    environ: words.Variables = ()
+    environ: arguments.Variables = ()
     cwd: str | None = None
     openmp: int | None = None
     per_node: int = 0
@@ -213,7 +213,7 @@ class MPIRank(MPIRanks):
         result = f"mpiserial({self.runner!r})" if self.runner else f"mpi({self.argv[0]!r})"
         if self.openmp is not None:
             result = f"openmp({result}, {self.openmp})" if self.openmp else f"openmp({result})"
-        result += words.settings_repr(self.argv[1:], self.environ, self.cwd)
+        result += arguments.settings_repr(self.argv[1:], self.environ, self.cwd)
         for method, value in (("rpn", self.per_node), ("cpus", self.cpus_each), ("gpus", self.gpus_each)):
             result += f".{method}({value})" if value else ""
         result += f".memory({size_text(self.memory_each)!r})" if self.memory_each else ""

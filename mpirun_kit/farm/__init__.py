@@ -7,17 +7,17 @@ from __future__ import annotations
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from mpirun_kit.farm.actors import Actor as Actor
+    from mpirun_kit.farm.actors.actor import Actor as Actor
+    from mpirun_kit.farm.cmdfile.runner import run_files as run_files
     from mpirun_kit.farm.context import current as current
     from mpirun_kit.farm.executor import Farm as Farm
-    from mpirun_kit.farm.lines import run_files as run_files
     from mpirun_kit.farm.state.status import status as status
 else:
     _HOME = {
-        "Actor": "actors",
+        "Actor": "actors.actor",
         "current": "context",
         "Farm": "executor",
-        "run_files": "lines",
+        "run_files": "cmdfile.runner",
         "status": "state.status",
     }
     __all__ = list(_HOME)

@@ -6,20 +6,20 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from mpirun_kit.errors import FarmError, InvalidRunArgument
-from mpirun_kit.farm import packing
-from mpirun_kit.farm.describe import requests
-from mpirun_kit.farm.describe.family import REFUSED, Entry, Family
-from mpirun_kit.farm.messages import Fault, Options
+from mpirun_kit.farm import requests
+from mpirun_kit.farm.wire import pickles
+from mpirun_kit.farm.wire.children import REFUSED, Entry, Family
+from mpirun_kit.farm.wire.messages import Fault, Options
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
-    from mpirun_kit.farm.ipc.mail import Post
+    from mpirun_kit.farm.actors.mail import Post
 
 _DEFAULTS = Options()
 
 
-class Child(packing.Handle):
+class Child(pickles.Handle):
     """A task that this one added. Give it to a later one as an argument or in ``after=``, or return it."""
 
     def __init__(self, siblings: list[Entry]) -> None:

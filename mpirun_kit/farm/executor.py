@@ -13,26 +13,26 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.errors import ActorError, FarmError, FarmStopped, InvalidRunArgument, InvalidValue, choices
-from mpirun_kit.farm import packing
-from mpirun_kit.farm.actors import ActorRef
-from mpirun_kit.farm.client import log_records
+from mpirun_kit.farm import requests
+from mpirun_kit.farm.actors.actor import ActorRef
+from mpirun_kit.farm.actors.mail import Post
+from mpirun_kit.farm.client import notifier as log_records
 from mpirun_kit.farm.client.console import Console
 from mpirun_kit.farm.client.futures import Home, failure_of
-from mpirun_kit.farm.client.intake import Intake, View
 from mpirun_kit.farm.client.notifier import Notifier
+from mpirun_kit.farm.client.submit import Intake, View
 from mpirun_kit.farm.core.tasks import Kind, Task
-from mpirun_kit.farm.describe import requests
-from mpirun_kit.farm.ipc.mail import Post
-from mpirun_kit.farm.messages import ACTOR, Options, WorkerSettings
-from mpirun_kit.farm.runtime.engine import Engine, Policy
-from mpirun_kit.farm.runtime.resources import survey
-from mpirun_kit.launch.registry import registry
+from mpirun_kit.farm.engine.event_thread import Engine, Policy
+from mpirun_kit.farm.engine.farm_nodes import survey
+from mpirun_kit.farm.wire import pickles
+from mpirun_kit.farm.wire.messages import ACTOR, Options, WorkerSettings
 from mpirun_kit.process import signals
 from mpirun_kit.units import brief, whole
 
 if TYPE_CHECKING:
-    from mpirun_kit.process.watch import Watch
+    from mpirun_kit.watch.settings import Watch
 
 T = TypeVar("T")
 
@@ -62,7 +62,7 @@ class Farm(Executor):
             if hook is not None and not callable(hook):
                 raise InvalidValue(f"{name}= takes a function of one argument, not {brief(repr(hook))}.")
         try:
-            packed = packing.pack_argument(shared), packing.pack_argument((setup, teardown))
+            packed = pickles.pack_argument(shared), pickles.pack_argument((setup, teardown))
         except Exception as error:
             raise InvalidValue(f"shared, setup and teardown must be picklable to reach the nodes: {error}") from error
         copies = whole(int(speculate) if speculate in (True, False) else speculate, "speculate", 0)
@@ -168,7 +168,7 @@ class Farm(Executor):
         options = Options(count or min(1, whole(gpus, "gpus", 0)), gpus, count or 1, True, cwd=os.getcwd())
         requests.require_room(actor.__name__, options, self._sizes)
         try:
-            recipe = packing.pack_argument((actor, args, kwargs))
+            recipe = pickles.pack_argument((actor, args, kwargs))
         except Exception as error:
             raise ActorError(
                 f"{actor.__name__} and its arguments must be picklable to reach a node: {error}"

@@ -6,11 +6,11 @@ import contextlib
 import os
 from typing import TYPE_CHECKING
 
+from mpirun_kit.cluster.site_files import choose_site
 from mpirun_kit.errors import MpirunKitError, WrongSymlink
 from mpirun_kit.expr.build import mpi, mpirun
-from mpirun_kit.expr.runner import Target
-from mpirun_kit.launch.running import checkrun
-from mpirun_kit.launch.sites.find import choose_site
+from mpirun_kit.expr.commands import Target
+from mpirun_kit.launch.api import checkrun
 from mpirun_kit.process.tree import new_token
 
 if TYPE_CHECKING:

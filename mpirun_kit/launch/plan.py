@@ -3,11 +3,69 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from mpirun_kit.expr.shell import change_directory, command_text
-from mpirun_kit.launch.planning.details import Details
+from mpirun_kit.cluster.machine import Machine
+from mpirun_kit.cluster.plugin_api.draft import Part, Witness
+from mpirun_kit.cluster.site import NO_SITE, Site
+from mpirun_kit.expr.shell_text import change_directory, command_text
+from mpirun_kit.placement.allocation import Allocation
+from mpirun_kit.placement.layout import Group, Layout
+
+
+class Input(NamedTuple):
+    """What a launch has on its standard input."""
+
+    size: int | None = 0  # None for a pipe
+    reopens: bool = False  # opening it anew through /proc gives the same bytes
+    finite: bool = True
+
+
+class PlanOptions(NamedTuple):
+    nodes: int | None = None
+    allocation: Allocation | None = None  # a farm's share of the job
+    agents: bool = False  # the ranks are a farm's agents: unbound, beside other steps, with no prefix
+    substitute: Callable[[Group], tuple[str, ...]] | None = None  # a probe in place of each program
+    watch_token: str = ""
+    stdin: Input = Input()
+    lost_hosts: Callable[[Machine], Collection[str]] | None = None  # which are left out of the job
+    layout: Layout | None = None  # to plan a launch again, for the place that it has been given
+    folder: str = ""  # that it was first planned with
+    unpinned: bool = False  # other work may be pinned to its cores
+    batch: bool = False  # the ranks work through a list of serial commands
+    is_run: bool = False  # the kit will run the plan, and read its ranks' reports
+    accepted: frozenset[int] = frozenset()  # statuses that are no failure
+
+
+class Details(NamedTuple):
+    why_site: str = ""
+    why_launcher: str = ""
+    parts: tuple[Part, ...] = ()
+    why_env: Mapping[str, str] = {}
+    notes: tuple[str, ...] = ()
+    layout: Layout | None = None
+    unset: tuple[str, ...] = ()
+    clear: bool = False
+    stack: int | None = None
+    folder: str = ""
+    obstacle: str = ""  # why it cannot be run here
+    binding: str = "none"
+    names_hosts: bool = False
+    needs_folder: bool = False  # even if there is no file to write in it
+    before: tuple[str, ...] = ()  # see Draft
+    cancel: tuple[str, ...] = ()
+    witness: Witness = Witness()
+    movable: bool = True
+    waits_for_room: bool = False
+    isolate: str = ""  # why its groups have nodes of their own
+    in_order: bool = True  # the ranks lie on the hosts as the layout has them
+    site: Site = NO_SITE
+    mismatch: str = ""  # see Draft
+    nodes_asked: int | None = None
+    added: tuple[str, ...] = ()  # options from the command line
+    of_scheduler: bool = False  # the launcher is a scheduler's own
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +88,7 @@ class Plan:
 
     def explain(self) -> str:
         """Why this site and launcher, where each rank goes, the reason for each flag, and the generated files."""
-        from mpirun_kit.launch.planning.explain import explain
+        from mpirun_kit.launch.explain import explain
 
         return explain(self.launcher, self.site, self.argv, self.env, self.files, self.cwd, self.warnings, self.details)
 
@@ -50,7 +108,7 @@ class Plan:
         ``exclusive`` asks for whole nodes, or with False for shared ones. ``directives`` are further lines, written as
         on the card but without the scheduler's prefix.
         """
-        from mpirun_kit.launch.card import Wishes, header
+        from mpirun_kit.launch.cards import Wishes, header
 
         lines = (directives,) if isinstance(directives, str) else tuple(directives)
         return header(self.details, Wishes(time, account, queue, name, qos, exclusive, lines))

@@ -14,11 +14,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from mpirun_kit.errors import SiteError
-from mpirun_kit.expr.runner import Redirect, Runner
-from mpirun_kit.expr.words import KEPT_BY_CLEARENV
+from mpirun_kit.expr.arguments import KEPT_BY_CLEARENV
+from mpirun_kit.expr.commands import Redirect, Runner
 from mpirun_kit.process import tree
-from mpirun_kit.process.streams import Streams, require_directory
-from mpirun_kit.process.tap import Listener, Taps
+from mpirun_kit.process.streams import Listener, Streams, Taps, require_directory
 from mpirun_kit.units import shell_status
 
 BROKEN_PIPE = (-signal.SIGPIPE, 128 + signal.SIGPIPE)

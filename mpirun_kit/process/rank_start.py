@@ -18,7 +18,7 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from mpirun_kit.process import cpus, devices
+    from mpirun_kit.process import devices, topology
 
 
 class Block:
@@ -46,16 +46,16 @@ def _environment() -> dict[str, str]:
 
 
 def _pin(block: Block, local: int, gpu_nodes: list[int | None]) -> bool:
-    usable = cpus.allowed()
+    usable = topology.allowed()
     if len(usable) < block.capacity or not hasattr(os, "sched_setaffinity"):
         return False
-    machine = cpus.domains(usable)
+    machine = topology.domains(usable)
     if block.cpu_slots:
-        table = cpus.slots(block.capacity, machine) or []
-        machine = cpus.domains(cpu for slot in block.cpu_slots for cpu in table[slot])
-    nearest = [cpus.domain_at(node, machine) for node in gpu_nodes]
+        table = topology.slots(block.capacity, machine) or []
+        machine = topology.domains(cpu for slot in block.cpu_slots for cpu in table[slot])
+    nearest = [topology.domain_at(node, machine) for node in gpu_nodes]
     wishes = [nearest[own[0]] if own and own[0] < len(nearest) else None for own in block.gpu_slots]
-    if masks := cpus.share_out(block.sizes, machine, wishes):
+    if masks := topology.share_out(block.sizes, machine, wishes):
         os.sched_setaffinity(0, masks[block.ranks_before + local])
     return bool(masks)
 
@@ -133,5 +133,5 @@ def main() -> None:
 
 if __name__ == "__main__":
     sys.path.append(os.path.dirname(__file__))
-    cpus, devices = __import__("cpus"), __import__("devices")
+    topology, devices = __import__("topology"), __import__("devices")
     main()

@@ -4,9 +4,9 @@ import os
 import socket
 import time
 
-from mpirun_kit.farm.ipc import frames
-from mpirun_kit.farm.ipc.loop import Loop
-from mpirun_kit.farm.messages import SHELL, Options
+from mpirun_kit.farm.wire import frames
+from mpirun_kit.farm.wire.loop import Loop
+from mpirun_kit.farm.wire.messages import SHELL, Options
 
 FRAMES, IN_FLIGHT = 100_000, 500
 FRAME = frames.encode([("run", 1, SHELL, "./post.sh 2026122500 member001 f00001", tuple(Options()), 1)])
@@ -36,8 +36,8 @@ def main():
     theirs.close()
     from mpi4py import MPI
 
-    from mpirun_kit.farm.node.peers import Peers, Tag
-    from mpirun_kit.farm.node.relay import Relay
+    from mpirun_kit.farm.agent.mpi_link import Peers, Tag
+    from mpirun_kit.farm.agent.serve import Relay
 
     if MPI.COMM_WORLD.rank == 0:
         began = time.thread_time()

@@ -19,16 +19,16 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from support.in_memory import LATENCY, Cluster, Fate
 
-from mpirun_kit.farm import context, packing
-from mpirun_kit.farm.client.command_files import CommandFile
-from mpirun_kit.farm.client.line_tasks import LineTasks
+from mpirun_kit.farm import context
+from mpirun_kit.farm.cmdfile.reader import CommandFile
+from mpirun_kit.farm.cmdfile.runner import LineTasks
 from mpirun_kit.farm.core.results import NONE
 from mpirun_kit.farm.core.shapes import NodeSize
 from mpirun_kit.farm.core.tasks import Kind, Task
-from mpirun_kit.farm.describe import family as families
-from mpirun_kit.farm.messages import CALL, Options
-from mpirun_kit.farm.runtime.transports import gathering_time
+from mpirun_kit.farm.engine.transports import gathering_time
 from mpirun_kit.farm.state.journal import Journal
+from mpirun_kit.farm.wire import children, pickles
+from mpirun_kit.farm.wire.messages import CALL, Options
 
 CORES, FAN_OUT = 128, 10
 
@@ -41,7 +41,7 @@ def family(size):
     for child in filter(None, (share + (number < more) for number in range(FAN_OUT))):
         worker.current.add_child(abs, child)
     added = worker.end(None)
-    return families.pack(added) if added.entries else None
+    return children.pack(added) if added.entries else None
 
 
 class Simulation(Cluster):
@@ -90,7 +90,7 @@ def main(shape, count, mean, deaths, nodes=1000):
         entries = LineTasks(Options()).of_files(files)
         del commands
     else:
-        code, arguments, _ = packing.pack_call(abs, (count,), {})
+        code, arguments, _ = pickles.pack_call(abs, (count,), {})
         entries = [(Task(Kind(CALL, Options()), (code, arguments), "root", "root"), ())]
     began = time.thread_time()
     journal = Journal("state")

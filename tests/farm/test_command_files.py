@@ -16,9 +16,9 @@ from support.terminals import terminal
 
 from mpirun_kit import InvalidValue, MpirunKitWarning
 from mpirun_kit.farm import run_files, status
-from mpirun_kit.farm.client import command_files
-from mpirun_kit.farm.ipc import frames
-from mpirun_kit.farm.node.shells import Shells
+from mpirun_kit.farm.agent.shell_tasks import Shells
+from mpirun_kit.farm.cmdfile import reader
+from mpirun_kit.farm.wire import frames
 
 
 def write(*lines, name="cmds"):
@@ -116,7 +116,7 @@ def test_long_lines_and_a_bash_shebang(capfd):
 def test_an_ambiguous_file_is_refused(data, message):
     Path("cmds").write_bytes(data)
     with pytest.raises(InvalidValue, match=message):
-        command_files.read("cmds")
+        reader.read("cmds")
 
 
 @pytest.mark.parametrize(
@@ -291,7 +291,7 @@ def test_options_of_the_first_line_hold_for_every_line():
 @pytest.mark.parametrize("line", ["#!/bin/csh", "cd sub", "export H=6", "H=6", "set -e"])
 def test_what_only_a_script_could_mean_is_named(line):
     with pytest.warns(MpirunKitWarning, match=f"line 1: {line}"):
-        command_files.read(write(line, "true"))
+        reader.read(write(line, "true"))
 
 
 def test_a_command_file_is_never_taken_for_an_output(kit):

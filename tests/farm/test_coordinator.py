@@ -15,13 +15,13 @@ from mpirun_kit.errors import FarmStopped
 from mpirun_kit.farm import context, status
 from mpirun_kit.farm.core.actions import HERE
 from mpirun_kit.farm.core.coordinator import Policy
-from mpirun_kit.farm.core.maps import Mapping, Run
+from mpirun_kit.farm.core.map_items import Mapping, Run
 from mpirun_kit.farm.core.shapes import NodeSize, Shape
 from mpirun_kit.farm.core.tasks import Kind, Task
-from mpirun_kit.farm.describe import family
-from mpirun_kit.farm.messages import CALL, CHUNK, LAUNCH, Fault, Options, Withheld
 from mpirun_kit.farm.state.journal import Journal
-from mpirun_kit.launch.layout import Need
+from mpirun_kit.farm.wire import children as family
+from mpirun_kit.farm.wire.messages import CALL, CHUNK, LAUNCH, Fault, Options, Withheld
+from mpirun_kit.placement.layout import Need
 
 MB = 1 << 20
 FAILURE = Fault("exit", "failed", 1)

@@ -8,10 +8,10 @@ import psutil
 import pytest
 from support.machines import assert_nothing_left, lines_of
 
-from mpirun_kit.farm.ipc.loop import Loop
-from mpirun_kit.farm.messages import SHELL, Options
-from mpirun_kit.farm.node.agent import Agent
-from mpirun_kit.farm.runtime.resources import survey
+from mpirun_kit.farm.agent.dispatch import Agent
+from mpirun_kit.farm.engine.farm_nodes import survey
+from mpirun_kit.farm.wire.loop import Loop
+from mpirun_kit.farm.wire.messages import SHELL, Options
 
 LINE = "trap 'touch last_word' TERM; echo $$ > pid; while :; do sleep 0.05; done"
 

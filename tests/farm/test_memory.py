@@ -13,7 +13,8 @@ import pytest
 from support.machines import lines_of
 
 from mpirun_kit import InvalidValue, MPITooManyRanks, exe
-from mpirun_kit.farm import Farm, run_files, status, values
+from mpirun_kit.farm import Farm, run_files, status
+from mpirun_kit.farm.wire import blobs
 
 MB = 1 << 20
 
@@ -104,7 +105,7 @@ def test_a_large_value_is_stored_once_and_seen_to_change():
 
 
 def test_queued_arguments_do_not_fill_the_callers_memory(monkeypatch):
-    monkeypatch.setattr(values, "IN_MEMORY", 20 * MB)
+    monkeypatch.setattr(blobs, "IN_MEMORY", 20 * MB)
     data, me = bytearray(5 * MB), psutil.Process()
     with Farm(slots=1) as farm:
         view, before, futures = farm.options(after=farm.wait_for("go")), me.memory_info().rss, []

@@ -14,7 +14,7 @@ from support.machines import assert_nothing_left, until
 
 from mpirun_kit import FarmError, TaskFailed, exe
 from mpirun_kit.farm import Actor, Farm, status
-from mpirun_kit.farm.runtime import transports
+from mpirun_kit.farm.engine import transports
 from mpirun_kit.plugin import hookimpl, register
 
 

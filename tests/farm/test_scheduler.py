@@ -5,9 +5,9 @@ from unittest import mock
 
 import pytest
 
-from mpirun_kit.farm.core.scheduler import SMALL, Scheduler
+from mpirun_kit.farm.core.ready_queue import SMALL, Scheduler
 from mpirun_kit.farm.core.shapes import NodeSize, Shape
-from mpirun_kit.launch.layout import Need
+from mpirun_kit.placement.layout import Need
 
 
 class Item:

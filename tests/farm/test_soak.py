@@ -26,7 +26,7 @@ SILENCE = 6
 def harm_one(chance):
     """Kill an agent, or a command or rank. Or stall a node's processes for a while. Return which it was."""
     kind = chance.choice(["agent", "task", "task", "stall"])
-    sign = ">> ran" if kind == "task" else "node.relay"
+    sign = ">> ran" if kind == "task" else "agent.serve"
     with contextlib.suppress(psutil.Error, IndexError):
         victim = chance.choice([p for p in processes_here() if p.words[1:2] == ["-c"] and p.words[2].count(sign) == 1])
         if kind == "stall":

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mpirun_kit import MPIEnvironmentInvalid, MPITooManyRanks, mpi, mpirun, openmp, plan
-from mpirun_kit.launch.layout import Need, Room, fill
-from mpirun_kit.launch.machine.hostlist import expand_counts, expand_hosts
-from mpirun_kit.launch.registry import registry
+from mpirun_kit.cluster.plugin_api.registry import registry
+from mpirun_kit.placement.hostlist import expand_counts, expand_hosts
+from mpirun_kit.placement.layout import Need, Room, fill
 
 
 def read_allocation(environ):

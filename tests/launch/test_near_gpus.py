@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from mpirun_kit import mpi, plan
-from mpirun_kit.launch.proof.probe import Seen
-from mpirun_kit.launch.proof.resources import Node, Rank
-from mpirun_kit.process import cpus, devices, rank_start
+from mpirun_kit.launch.check.node_checks import Node, Rank
+from mpirun_kit.launch.check.probe import Seen
+from mpirun_kit.process import devices, rank_start, topology
 
 
 @pytest.fixture
@@ -24,8 +24,8 @@ def node(monkeypatch, tmp_path):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(cpus, "_SYSTEM", str(tmp_path / "system"))
-    monkeypatch.setattr(cpus, "allowed", lambda: list(range(32)))
+    monkeypatch.setattr(topology, "_SYSTEM", str(tmp_path / "system"))
+    monkeypatch.setattr(topology, "allowed", lambda: list(range(32)))
     monkeypatch.setattr(devices, "_NVIDIA", str(tmp_path / "nvidia"))
     monkeypatch.setattr(devices, "_SYS", str(tmp_path / "sys"))
     monkeypatch.setitem(devices._FILES, "CUDA_VISIBLE_DEVICES", (str(tmp_path / "dev"), "nvidia"))
@@ -41,7 +41,9 @@ def started(job, monkeypatch, **inherited):
         settings = dict(word.split("=", 1) for word in script.split() if "=" in word)
         for rank in range(group.first, group.first + group.ranks):
             env = {"PALS_RANKID": str(rank), **inherited}
-            monkeypatch.setattr(os, "sched_setaffinity", lambda _, mask, env=env: env.update(mask=cpus.ranges(mask)))
+            monkeypatch.setattr(
+                os, "sched_setaffinity", lambda _, mask, env=env: env.update(mask=topology.ranges(mask))
+            )
             rank_start._prepare(settings, env)
             ranks.append((env["mask"], env.get("CUDA_VISIBLE_DEVICES") if group.gpus else None))
     return ranks

@@ -29,7 +29,7 @@ from mpirun_kit import (
     run,
     runstr,
 )
-from mpirun_kit.launch import facts
+from mpirun_kit.cluster import facts
 
 REAL = [
     json.loads(line) for line in (Path(__file__).parents[1] / "data/real_command_lines.jsonl").read_text().splitlines()

@@ -21,9 +21,9 @@ from mpirun_kit import (
     site_configs,
     symlink,
 )
-from mpirun_kit.launch.site import Recognise
-from mpirun_kit.launch.sites import find as sites
-from mpirun_kit.launch.sites.find import known_sites, load_site
+from mpirun_kit.cluster import site_files
+from mpirun_kit.cluster.site import Recognise
+from mpirun_kit.cluster.site_files import known_sites, load_site
 
 BUNDLED = sorted(path.stem for path in (ROOT / "site_configs").glob("*.yaml") if path.stem != "template")
 
@@ -68,7 +68,7 @@ def test_every_key_can_be_read(path):
 )
 def test_recognition(monkeypatch, host, env, expected):
     monkeypatch.setattr(os, "uname", lambda: os.uname_result(("Linux", host, "", "", "")))
-    assert sites.choose_site(None, {**os.environ, **env})[0].name == expected
+    assert site_files.choose_site(None, {**os.environ, **env})[0].name == expected
 
 
 def test_the_users_folder_shadows_and_a_tie_is_refused(monkeypatch):

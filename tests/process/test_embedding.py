@@ -10,9 +10,8 @@ import pytest
 from support.machines import lines_of, until
 
 from mpirun_kit import ExitStatusException, MpirunKitError, Watch, checkrun, exe
-from mpirun_kit.launch.planning.options import PlanOptions
-from mpirun_kit.launch.runtime.embedding import Embedding
-from mpirun_kit.launch.runtime.supervisor import Supervisor
+from mpirun_kit.launch.plan import PlanOptions
+from mpirun_kit.launch.supervisor import Embedding, Supervisor
 
 sh = exe("sh")["-c"]
 

@@ -10,12 +10,11 @@ from support import failures
 from support.machines import assert_nothing_left, install
 
 from mpirun_kit import CommandTimeout, ExitStatusException, checkrun, exe, mpi, mpirun, plan, run, runstr
-from mpirun_kit.launch.planning.options import PlanOptions
-from mpirun_kit.launch.runtime.embedding import Embedding
-from mpirun_kit.launch.runtime.inquiry import Inquiry
-from mpirun_kit.launch.runtime.naming import sentence
-from mpirun_kit.launch.runtime.supervisor import Supervisor
-from mpirun_kit.launch.runtime.transcript import Transcript
+from mpirun_kit.launch.failure.diagnosis import Inquiry
+from mpirun_kit.launch.failure.first_failure import sentence
+from mpirun_kit.launch.failure.transcript import Transcript
+from mpirun_kit.launch.plan import PlanOptions
+from mpirun_kit.launch.supervisor import Embedding, Supervisor
 
 HERE = os.uname().nodename
 
@@ -155,8 +154,8 @@ def test_a_timeout_is_the_wall_clock_and_a_serial_program_has_no_rank():
 
 def test_a_healthy_launch_loads_nothing_that_explains_failures(any_mpi):
     loaded = any_mpi.script("import sys; from mpirun_kit import *; checkrun(mpi('true')); print(*sys.modules)").stdout
-    runtime = {name.rpartition(".")[2] for name in loaded.split() if name.startswith("mpirun_kit.launch.runtime.")}
-    assert "supervisor" in runtime and runtime.isdisjoint({"culprit", "naming", "relay", "watching"})
+    ours = {name.rpartition(".")[2] for name in loaded.split() if name.startswith("mpirun_kit.launch.")}
+    assert "supervisor" in ours and ours.isdisjoint({"first_failure", "signal_relay", "monitoring"})
     assert "psutil" not in loaded.split()
 
 

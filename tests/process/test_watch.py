@@ -13,8 +13,8 @@ from support.machines import assert_nothing_left, lines_of, processes_here, unti
 from mpirun_kit import InvalidValue, JobHung, Watch, checkrun, exe, mpi, runbg, runstr
 from mpirun_kit.farm import Farm, status
 from mpirun_kit.plugin import hookimpl, register
-from mpirun_kit.process import gpu
-from mpirun_kit.process.verdict import Round, judge
+from mpirun_kit.watch import meters
+from mpirun_kit.watch.verdict import Round, judge
 
 sh, sleeper = exe("sh")["-c"], exe("sleep")[300]
 SPIN = "until [ -e go ]; do :; done"
@@ -253,27 +253,27 @@ def nvml(monkeypatch):
 
         monkeypatch.setattr(pynvml, name, raising)
 
-    monkeypatch.setattr(gpu, "_holds_gpu", lambda pids: 99 in pids)
+    monkeypatch.setattr(meters, "_holds_gpu", lambda pids: 99 in pids)
     return fail
 
 
 @pytest.mark.parametrize(("in_container", "stranger"), [(False, None), (True, 0.8)])
 def test_the_gpu_sampler_counts_only_the_jobs_devices(nvml, monkeypatch, in_container, stranger):
-    monkeypatch.setattr(gpu, "_in_container", lambda: in_container)
-    assert [gpu.NvidiaSampler().sample(pids) for pids in ({10}, {10, 20}, {1}, {99})] == [0.3, 0.8, None, stranger]
+    monkeypatch.setattr(meters, "_in_container", lambda: in_container)
+    assert [meters.NvidiaSampler().sample(pids) for pids in ({10}, {10, 20}, {1}, {99})] == [0.3, 0.8, None, stranger]
 
 
 def test_a_gpu_that_is_divided_by_mig_blinds_only_a_job_that_holds_it(nvml):
     nvml("nvmlDeviceGetComputeRunningProcesses", pynvml.NVML_ERROR_NO_PERMISSION)
-    assert gpu.NvidiaSampler().sample({1}) is None
+    assert meters.NvidiaSampler().sample({1}) is None
     with pytest.raises(RuntimeError, match="MIG"):
-        gpu.NvidiaSampler().sample({99})
+        meters.NvidiaSampler().sample({99})
 
 
 @pytest.mark.parametrize("code", [pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED])
 def test_a_machine_without_the_driver_has_no_gpu_to_read(nvml, code):
     nvml("nvmlInit", code)
-    assert gpu.NvidiaSampler().sample({10}) is None
+    assert meters.NvidiaSampler().sample({10}) is None
 
 
 @pytest.mark.parametrize(
@@ -282,14 +282,14 @@ def test_a_machine_without_the_driver_has_no_gpu_to_read(nvml, code):
 def test_a_gpu_that_cannot_be_read_is_an_error(nvml, code):
     nvml("nvmlDeviceGetUtilizationRates", code)
     with pytest.raises(pynvml.NVMLError):
-        gpu.NvidiaSampler().sample({10})
+        meters.NvidiaSampler().sample({10})
 
 
 def test_a_job_on_a_gpu_without_the_extra_cannot_be_judged(nvml, monkeypatch):
     monkeypatch.setitem(sys.modules, "pynvml", None)
-    assert gpu.NvidiaSampler().sample({10}) is None
+    assert meters.NvidiaSampler().sample({10}) is None
     with pytest.raises(RuntimeError, match="'gpu' extra"):
-        gpu.NvidiaSampler().sample({99})
+        meters.NvidiaSampler().sample({99})
 
 
 @pytest.mark.parametrize("files", ["*.nc", "run"])

@@ -47,7 +47,7 @@ def assert_each_ran(count, once):
 
 
 def agents(host=None):
-    found = [p for p in processes_here() if "node.relay" in " ".join(p.words[2:3]) and p.words[1] == "-c"]
+    found = [p for p in processes_here() if "agent.serve" in " ".join(p.words[2:3]) and p.words[1] == "-c"]
     return [p for p in found if host in (None, p.environ().get("SLURMD_NODENAME"))]
 
 

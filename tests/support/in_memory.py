@@ -10,14 +10,14 @@ import os
 import time
 from typing import NamedTuple
 
+from mpirun_kit.farm.agent.outbox import GATHER
 from mpirun_kit.farm.core.actions import EVERY_NODE, HERE
-from mpirun_kit.farm.core.agents import Member
 from mpirun_kit.farm.core.coordinator import Coordinator, Policy
-from mpirun_kit.farm.ipc import frames
-from mpirun_kit.farm.messages import CHUNK, HOLD, NO_USAGE, Fault, Options, Settings
-from mpirun_kit.farm.node.outbox import GATHER
-from mpirun_kit.farm.runtime.driver import Driver
-from mpirun_kit.farm.runtime.engine import TICK
+from mpirun_kit.farm.core.nodes import Member
+from mpirun_kit.farm.engine.driver import Driver
+from mpirun_kit.farm.engine.event_thread import TICK
+from mpirun_kit.farm.wire import frames
+from mpirun_kit.farm.wire.messages import CHUNK, HOLD, NO_USAGE, Fault, Options, Settings
 
 LATENCY, SILENCE = 0.001, 30.0
 KILLED = Fault("killed", "was interrupted")

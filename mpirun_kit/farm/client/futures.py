@@ -10,11 +10,11 @@ from concurrent.futures import TimeoutError as FutureTimeout
 from typing import Any, NamedTuple
 
 from mpirun_kit.errors import FarmStopped, StateLost, TaskFailed
-from mpirun_kit.farm import packing, values
 from mpirun_kit.farm.core.graph import retrieve
 from mpirun_kit.farm.core.tasks import CANCELLED, SKIPPED, OnDisk, Task
-from mpirun_kit.farm.ipc.lane import Lane, LaneFuture
-from mpirun_kit.farm.runtime.engine import Engine, Outcome
+from mpirun_kit.farm.engine.event_thread import Engine, Outcome
+from mpirun_kit.farm.wire import blobs, pickles
+from mpirun_kit.farm.wire.serial_executor import Lane, LaneFuture
 from mpirun_kit.process import signals
 from mpirun_kit.units import brief, counted
 
@@ -28,7 +28,7 @@ class Home(NamedTuple):
     unreadable: dict[Task, BaseException]  # whose results could not be unpickled
 
 
-class TaskFuture(packing.Handle, LaneFuture):
+class TaskFuture(pickles.Handle, LaneFuture):
     """Done when its task, and all that the task added, have ended. It can be an argument of a later task."""
 
     task: Task
@@ -86,16 +86,16 @@ class TaskFuture(packing.Handle, LaneFuture):
         else:  # it had run, and was waiting for a retry
             self.set_exception(CancelledError())
 
-    def settled(self, task: Task, value: values.Packed | OnDisk | None) -> None:
+    def settled(self, task: Task, value: blobs.Packed | OnDisk | None) -> None:
         if task.state == CANCELLED:
             self._give_up()
         elif value is None:
             trouble = task.source.trouble
             assert trouble is not None and trouble.fault is not None
-            self.set_exception(packing.exception_for(str(task.source), trouble.fault, trouble.host))
+            self.set_exception(pickles.exception_for(str(task.source), trouble.fault, trouble.host))
         else:
             try:
-                result = values.loads(self.home.engine.fetch(value) if isinstance(value, OnDisk) else value)
+                result = blobs.loads(self.home.engine.fetch(value) if isinstance(value, OnDisk) else value)
             except BaseException as error:  # unpickling may even call sys.exit
                 failure = TaskFailed(f"{task} returned a result that cannot be unpickled here: {error!r}")
                 self.home.unreadable[task] = failure
@@ -105,7 +105,7 @@ class TaskFuture(packing.Handle, LaneFuture):
 
     def abandoned(self, error: BaseException) -> None:
         with contextlib.suppress(InvalidStateError):
-            self.set_exception(packing.opened(error))
+            self.set_exception(pickles.opened(error))
 
     def __repr__(self) -> str:
         return repr(self.task)
@@ -116,7 +116,7 @@ def failure_of(outcome: Outcome, home: Home, others: Sequence[BaseException], re
     if isinstance(outcome.error, FarmStopped) and not isinstance(outcome.error, StateLost):
         return FarmStopped(f"The farm {outcome.error}, with work left.{' Run it again to resume.' * resumable}")
     if outcome.error is not None:
-        return packing.opened(outcome.error)
+        return pickles.opened(outcome.error)
     retrieve([task.source for task in home.retrieved.copy()])
     troubles = [(str(task), task.troubled()) for task in outcome.failures]
     faults = [(name, each.fault, each.host) for name, each in troubles if each.fault and not each.retrieved]
@@ -127,12 +127,12 @@ def failure_of(outcome: Outcome, home: Home, others: Sequence[BaseException], re
             faults.append((f"{mapping.key}[{index}]", fault, ""))
             count += mapping.failed
     unreadable = [error for task, error in home.unreadable.items() if task not in home.retrieved]
-    others = [*unreadable, *map(packing.opened, outcome.others), *others]
+    others = [*unreadable, *map(pickles.opened, outcome.others), *others]
     if not faults:
         return others[0] if others else None
     lines = [f"  {brief(name)} {fault.message}" for name, fault, _ in faults[:10]] + [f"  {e}" for e in others[:5]]
     skipped = f", and {outcome.counts[SKIPPED]:,} skipped" * bool(outcome.counts[SKIPPED])
     head = f"{counted(count, 'task')} failed with nobody retrieving the failure{skipped}:"
     failure = TaskFailed("\n".join([head, *lines]))
-    failure.__cause__ = packing.exception_for(*faults[0])
+    failure.__cause__ = pickles.exception_for(*faults[0])
     return failure

@@ -1,24 +1,49 @@
-"""Takes the coordinator's notices off the engine's thread, to where users' code and streams may wait.
-
-Three lanes keep one wait from holding up the rest: output, results, and callbacks with plugins' hooks.
-"""
+"""Takes the coordinator's notifications off the engine's thread, to where users' code and streams may wait."""
 
 from __future__ import annotations
 
+import logging
 import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.farm.client.console import Console
 from mpirun_kit.farm.core.actions import ForConsole, ForFutures
-from mpirun_kit.farm.ipc.lane import Lane, Step
-from mpirun_kit.farm.messages import unknown
-from mpirun_kit.launch.registry import registry
+from mpirun_kit.farm.wire.messages import unknown
+from mpirun_kit.farm.wire.serial_executor import Lane, Step
 
 if TYPE_CHECKING:
-    from mpirun_kit.farm.ipc.mail import Post
+    from mpirun_kit.farm.actors.mail import Post
+
+
+def levels() -> dict[str, int]:
+    """Of the script's loggers, or nothing if none has a handler."""
+    named = {
+        name: each for name, each in logging.root.manager.loggerDict.copy().items() if isinstance(each, logging.Logger)
+    }
+    loggers = {"": logging.root, **named}
+    if all(isinstance(handler, logging.NullHandler) for logger in loggers.values() for handler in logger.handlers):
+        return {}
+    return {name: logger.level for name, logger in loggers.items() if logger.level or not name}
+
+
+def handle(fields: dict[str, Any], handled: list[str]) -> None:
+    """As ``Logger.handle`` does, but not again for the loggers that had their own handlers in the worker."""
+    record = logging.makeLogRecord(fields)
+    first = logging.getLogger(record.name)
+    if not handled:
+        first.handle(record)
+        return
+    logger: logging.Logger | None = first
+    while logger is not None:
+        for handler in () if logger.name in handled else logger.handlers:
+            if record.levelno >= handler.level:
+                handler.handle(record)
+        logger = logger.parent if logger.propagate else None
+
 
 _STALLED = 0.5  # seconds without a write, after which the reader is taken to have paused
 _LAST_CHANCE = 2.0  # seconds for each lane, when the farm is being stopped
@@ -71,7 +96,7 @@ class Notifier:
                 self.callbacks.put(partial(registry().emit, *notice[1:]))
             return notice[1] in self.console.shown
         if notice[0] == "verdict":
-            from mpirun_kit.process.watch import record
+            from mpirun_kit.watch.settings import record
 
             record(*notice[1:])
             return False
@@ -88,9 +113,9 @@ class Notifier:
                 elif notice[0] == "progress":
                     console.progress(notice[1])
                 elif notice[0] == "record":
-                    from mpirun_kit.farm.client import log_records
+                    pass
 
-                    log_records.handle(*notice[1:])
+                    handle(*notice[1:])
                 console.moved_at = time.monotonic()
         finally:
             was_behind = self.unread > _WAKE_ABOVE

@@ -6,12 +6,12 @@ from collections import defaultdict
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from mpirun_kit.farm.core.tasks import OnDisk, Task
-from mpirun_kit.farm.messages import FromMailboxes, Result, ToAgent
-from mpirun_kit.farm.values import Packed
+from mpirun_kit.farm.wire.blobs import Packed
+from mpirun_kit.farm.wire.messages import FromMailboxes, Result, ToAgent
 
 if TYPE_CHECKING:
-    from mpirun_kit.process.verdict import Verdict
-    from mpirun_kit.process.watch import Watch
+    from mpirun_kit.watch.settings import Watch
+    from mpirun_kit.watch.verdict import Verdict
 
 HERE = -2  # in place of a node's number: the part of the caller's process that launches MPI tasks
 EVERY_NODE = -1

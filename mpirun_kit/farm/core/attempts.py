@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from mpirun_kit.farm.actors.routing import Mailboxes
 from mpirun_kit.farm.core.actions import HERE, Actions
-from mpirun_kit.farm.core.files import Files
-from mpirun_kit.farm.core.mailboxes import Mailboxes
-from mpirun_kit.farm.core.maps import Maps
+from mpirun_kit.farm.core.file_deps import Files
+from mpirun_kit.farm.core.map_items import Maps
+from mpirun_kit.farm.core.ready_queue import Scheduler
 from mpirun_kit.farm.core.results import Results
-from mpirun_kit.farm.core.scheduler import Scheduler
 from mpirun_kit.farm.core.shapes import Claims, InUse, NodeSize
-from mpirun_kit.farm.core.stock import Stock
 from mpirun_kit.farm.core.tasks import (
     CANCELLED,
     DONE,
@@ -29,13 +28,48 @@ from mpirun_kit.farm.core.tasks import (
     Place,
     Task,
 )
-from mpirun_kit.farm.messages import ACTOR, CALL, CHUNK, HOLD, LAUNCH, SHELL, Ended, Fault, Items, Options, ToAgent
 from mpirun_kit.farm.state import records
-from mpirun_kit.launch.allocation import Pool
+from mpirun_kit.farm.wire.blobs import Blob, Parts
+from mpirun_kit.farm.wire.messages import ACTOR, CALL, CHUNK, HOLD, LAUNCH, SHELL, Ended, Fault, Items, Options, ToAgent
+from mpirun_kit.placement.allocation import Pool
 
 if TYPE_CHECKING:
-    from mpirun_kit.process.verdict import Verdict
-    from mpirun_kit.process.watch import Watch
+    from mpirun_kit.watch.settings import Watch
+    from mpirun_kit.watch.verdict import Verdict
+
+_MAX_BYTES = 256 << 20  # that an agent keeps beyond those of the latest task
+
+
+class Stock:
+    def __init__(self) -> None:
+        self._sizes: OrderedDict[bytes, int] = OrderedDict()  # by key, the longest unused first
+        self._bytes = 0
+
+    def lighten(self, payload: Any, outbox: list[ToAgent]) -> Any:
+        """The payload with keys in place of its blobs. Those that the agent lacks are sent ahead of it."""
+        blobs: dict[bytes, Blob] = {}
+        light = _by_key(payload, blobs)
+        new = [blob for key, blob in blobs.items() if key not in self._sizes]
+        self._bytes += sum(blob.size for blob in new)
+        for key, blob in blobs.items():
+            self._sizes[key] = blob.size
+            self._sizes.move_to_end(key)
+        forgotten = []
+        while self._bytes > _MAX_BYTES and len(self._sizes) > len(blobs):
+            key, size = self._sizes.popitem(last=False)
+            self._bytes -= size
+            forgotten.append(key)
+        if new or forgotten:
+            outbox.append(("keep", new, forgotten))
+        return light
+
+
+def _by_key(value: Any, blobs: dict[bytes, Blob]) -> Any:
+    if type(value) is Parts:
+        blobs.update((blob.key, blob) for blob in value.blobs)
+        return value.by_key()
+    return type(value)([_by_key(each, blobs) for each in value]) if type(value) in (tuple, list) else value
+
 
 _COVER = 0.04  # seconds of work that an agent's queue should hold
 _MAX_AHEAD = 128

@@ -9,20 +9,29 @@ from concurrent.futures import BrokenExecutor, CancelledError
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mpirun_kit.errors import FarmError, FarmStopped
+from mpirun_kit.farm.actors.routing import Mailboxes
 from mpirun_kit.farm.core.actions import HERE, Actions, ForConsole, ForFutures, Progress
-from mpirun_kit.farm.core.agents import Agents, Member
 from mpirun_kit.farm.core.attempts import Attempts
-from mpirun_kit.farm.core.files import Files
+from mpirun_kit.farm.core.file_deps import Files
 from mpirun_kit.farm.core.lookups import Seen
-from mpirun_kit.farm.core.mailboxes import Mailboxes
-from mpirun_kit.farm.core.maps import Mapping, Maps, Run
+from mpirun_kit.farm.core.map_items import Mapping, Maps, Run
+from mpirun_kit.farm.core.nodes import Agents, Member
+from mpirun_kit.farm.core.ready_queue import Scheduler
 from mpirun_kit.farm.core.results import Results
-from mpirun_kit.farm.core.scheduler import Scheduler
 from mpirun_kit.farm.core.shapes import InUse, Shape
 from mpirun_kit.farm.core.tasks import DONE, FAILED, Task
-from mpirun_kit.farm.messages import Fault, FromAgent, Inputs, ToMailboxes, Unopened, Withheld, WorkerSettings, unknown
 from mpirun_kit.farm.state import records
-from mpirun_kit.launch.allocation import Pool
+from mpirun_kit.farm.wire.messages import (
+    Fault,
+    FromAgent,
+    Inputs,
+    ToMailboxes,
+    Unopened,
+    Withheld,
+    WorkerSettings,
+    unknown,
+)
+from mpirun_kit.placement.allocation import Pool
 from mpirun_kit.process.tree import GRACE
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from mpirun_kit.farm.core.actions import Actions, LoadInputs
 from mpirun_kit.farm.core.graph import Graph, first_cause
-from mpirun_kit.farm.core.scheduler import Scheduler, early
+from mpirun_kit.farm.core.ready_queue import Scheduler, early
 from mpirun_kit.farm.core.tasks import (
     CANCELLED,
     CHECKING,
@@ -27,14 +27,14 @@ from mpirun_kit.farm.core.tasks import (
     Task,
     kind_of,
 )
-from mpirun_kit.farm.describe import family as families
-from mpirun_kit.farm.describe.requests import intern
-from mpirun_kit.farm.legacy import children as legacy_children
-from mpirun_kit.farm.messages import CALL, WAIT, Fault, Inputs, Options, Result
-from mpirun_kit.farm.packing import names_script_class
+from mpirun_kit.farm.legacy import stored_children
+from mpirun_kit.farm.requests import intern
+from mpirun_kit.farm.resume.earlier_runs import Past, Stored, difference
 from mpirun_kit.farm.state import records
-from mpirun_kit.farm.state.stored import Past, Stored, difference
-from mpirun_kit.farm.values import Packed, Parts
+from mpirun_kit.farm.wire import children
+from mpirun_kit.farm.wire.blobs import Packed, Parts
+from mpirun_kit.farm.wire.messages import CALL, WAIT, Fault, Inputs, Options, Result
+from mpirun_kit.farm.wire.pickles import names_script_class
 from mpirun_kit.units import brief
 
 if TYPE_CHECKING:
@@ -150,7 +150,7 @@ class Results:
         if not objection and (stored.value is not None or stored.family is not None):
             try:
                 value = None if stored.value is None else self.journal.fetch(stored.value)
-                family = None if stored.family is None else families.unpack(self.journal.fetch(stored.family))
+                family = None if stored.family is None else children.unpack(self.journal.fetch(stored.family))
             except Exception as reason:
                 objection = str(reason)
         if task.sink is not None:
@@ -178,14 +178,14 @@ class Results:
                 record.inputs, record.rewritten = task.links.files, rewritten
             journal.write(record)
         task.stamp = NOW if task.payload is not None or task.kind.kind != WAIT else 0  # a barrier passes no age on
-        self._done(task, value, kept, None if family is None else families.unpack(family))
+        self._done(task, value, kept, None if family is None else children.unpack(family))
 
     def _done(
         self,
         task: Task,
         value: Packed | None,
         kept: records.Data | None,
-        family: families.Family | None,
+        family: children.Family | None,
         stored: Stored | None = None,
     ) -> None:
         task.move(DONE)
@@ -200,7 +200,7 @@ class Results:
         if kept is not None and type(value) is Parts:
             task.value = OnDisk(kept)
 
-    def _adopt(self, parent: Task, family: families.Family, old_home: str | None) -> None:
+    def _adopt(self, parent: Task, family: children.Family, old_home: str | None) -> None:
         """``old_home`` is the directory of the run that stored the family, or empty if that is not recorded."""
         born: list[tuple[Task, Sequence[Task], bool]] = []
         stem = blake2b(parent.key.encode(errors="backslashreplace") + b"/", digest_size=12)
@@ -211,10 +211,10 @@ class Results:
             if kind == CALL:
                 code = code if payload[0] == code else intern(payload[0])
                 payload = code, payload[1]
-            elif kind == families.REFUSED:
+            elif kind == children.REFUSED:
                 kind, payload = CALL, Fault(*payload)
             else:
-                name = legacy_children.without_values(name)
+                name = stored_children.without_values(name)
             alike = kind, options, type(code) is type(payload[1]) is bytes if kind == CALL else False, old_home
             if self._last_kind is None or alike != self._last_kind[0]:
                 self._last_kind = alike, kind_of(kind, payload, self._options(parent, options, old_home))
@@ -240,7 +240,7 @@ class Results:
 
     def _options(self, parent: Task, given: dict[str, Any], old_home: str | None) -> Options:
         """A stored child's paths move with the farm's directory."""
-        options = Options(**(given if old_home is None else legacy_children.options(given)))
+        options = Options(**(given if old_home is None else stored_children.options(given)))
         if old_home is None or self.journal is None or old_home == self.journal.home:
             return options
         home = self.journal.home

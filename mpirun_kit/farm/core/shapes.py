@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from mpirun_kit.farm.messages import Withheld
-from mpirun_kit.launch.layout import Need, Room
-from mpirun_kit.launch.planning.spread import spread
+from mpirun_kit.farm.wire.messages import Withheld
+from mpirun_kit.placement.layout import Need, Room
+from mpirun_kit.placement.spread import spread
 
 
 class Claim(NamedTuple):

@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from msgspec import Struct
 
 from mpirun_kit.farm.core.shapes import Claims, Shape
-from mpirun_kit.farm.messages import CHUNK, LAUNCH, WAIT, Fault, Options
 from mpirun_kit.farm.state.records import Data, Stamps
-from mpirun_kit.farm.values import Packed
-from mpirun_kit.launch.allocation import Pool
+from mpirun_kit.farm.wire.blobs import Packed
+from mpirun_kit.farm.wire.messages import CHUNK, LAUNCH, WAIT, Fault, Options
+from mpirun_kit.placement.allocation import Pool
 
 if TYPE_CHECKING:
-    from mpirun_kit.process.watch import Watch
+    from mpirun_kit.watch.settings import Watch
 
 WAITING = "waiting"  # for other tasks
 CHECKING = "checking"  # for an errand: its files are looked at, its inputs loaded, or its size worked out

@@ -11,8 +11,8 @@ from mpirun_kit.farm.core.actions import Actions, Look
 from mpirun_kit.farm.core.lookups import Lookups, Seen
 from mpirun_kit.farm.core.results import Results
 from mpirun_kit.farm.core.tasks import CHECKING, WAITING, Place, Task
-from mpirun_kit.farm.messages import Fault
 from mpirun_kit.farm.state import records
+from mpirun_kit.farm.wire.messages import Fault
 from mpirun_kit.units import brief, span
 
 _NEVER = float("inf")

@@ -12,7 +12,36 @@ from typing import Any
 Path = tuple[str, str]  # a module, and a name in it
 
 # The old module, the new module, and the names that moved. A renamed one is written Old=New.
-_MOVED: tuple[tuple[str, str, str], ...] = ()
+_MOVED = (
+    ("expr.runner", "expr.commands", "Job Redirect Runner Stage Target"),
+    ("expr.usage", "expr.discarded", "Usage"),
+    ("farm.actors", "farm.actors.actor", "Actor ActorRef"),
+    ("farm.lines", "farm.cmdfile.runner", "Failure Summary run_files"),
+    ("farm.messages", "farm.wire.messages", "Fault RemoteTraceback"),
+    ("farm.packing", "farm.wire.pickles", "_cached _cached_property _input main_class"),
+    ("farm.values", "farm.wire.blobs", "Parts _blob"),
+    ("launch.allocation", "placement.allocation", "Allocation Host Pool count_from"),
+    ("launch.checking", "launch.check.run_check", "Check check"),
+    ("launch.execution", "launch.api", "Execution"),
+    ("launch.facts", "cluster.facts", "Facts Program output_of"),
+    ("launch.hookspecs", "cluster.plugin_api.hookspecs", "Event"),
+    ("launch.implementation", "launch.make_mpi", "Implementation detect_mpi make_mpi"),
+    ("launch.launcher", "cluster.plugin_api.launcher", "Batch BatchRunner Detection Enclosing Launcher Request"),
+    ("launch.layout", "placement.layout", "Group Layout Need Room Span"),
+    ("launch.line", "cluster.plugin_api.line", "Line"),
+    ("launch.machine.hostlist", "placement.hostlist", "expand_counts expand_hosts"),
+    ("launch.planner", "launch.resolve", "plan"),
+    ("launch.planning.details", "launch.plan", "Details"),
+    ("launch.planning.draft", "cluster.plugin_api.draft", "Part Witness"),
+    ("launch.proof.probe", "launch.check.probe", "Seen"),
+    ("launch.registry", "cluster.plugin_api.registry", "register"),
+    ("launch.running", "launch.api", "checkrun run runbg runstr waitprocs"),
+    ("launch.scheduler", "cluster.plugin_api.scheduler", "Card NodeUse Route Scheduler child_of"),
+    ("launch.signs", "cluster.plugin_api.causes", "Sign signal_described"),
+    ("launch.site", "cluster.site", "GpuNodes LauncherSettings Recognise Site"),
+    ("process.usage", "watch.meters", "Sampler"),
+    ("process.watch", "watch.settings", "Snapshot Watch"),
+)
 
 
 def _new_paths() -> dict[Path, Path]:

@@ -14,7 +14,7 @@ from mpirun_kit.farm.report.analysis import Bar
 from mpirun_kit.farm.report.charts import Charts
 from mpirun_kit.farm.state import status
 from mpirun_kit.farm.state.history import History, Row
-from mpirun_kit.farm.state.kinds import by_kind
+from mpirun_kit.farm.state.status import by_kind
 from mpirun_kit.units import brief, counted, size_text, span
 
 _MAX_INCIDENTS, _MAX_ROWS = 150, 12

@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import Struct
 
 from mpirun_kit.errors import InvalidValue
-from mpirun_kit.farm.legacy.children import without_values
+from mpirun_kit.farm.legacy.stored_children import without_values
 from mpirun_kit.farm.state import owner, records
 from mpirun_kit.farm.state.records import Add, End, Items, Note, Start
 from mpirun_kit.units import brief

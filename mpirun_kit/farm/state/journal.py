@@ -1,4 +1,4 @@
-"""The one writer of a state folder."""
+"""The one writer of a state folder, whose files only grow."""
 
 from __future__ import annotations
 
@@ -15,13 +15,72 @@ from collections.abc import Iterator
 import msgspec
 
 from mpirun_kit.errors import InvalidValue, StateError, StateLost, warn
-from mpirun_kit.farm import values
+from mpirun_kit.farm.resume.earlier_runs import Past
 from mpirun_kit.farm.state import owner, records
-from mpirun_kit.farm.state.files import AppendOnly
 from mpirun_kit.farm.state.records import Add, Data, Extent, Pieces, Record, Reuse, Same
-from mpirun_kit.farm.state.stored import Past
-from mpirun_kit.farm.values import Blob, Packed
+from mpirun_kit.farm.wire import blobs
+from mpirun_kit.farm.wire.blobs import LARGE, Blob, Buffer, Packed
+from mpirun_kit.process import forks
 from mpirun_kit.units import printable
+
+
+class AppendOnly:
+    """It is created when it is first written. ``size`` is what has reached the file."""
+
+    def __init__(self, path: str) -> None:
+        self.path, self.buffer, self.descriptor = path, bytearray(), -1
+        self.size = os.path.getsize(path) if os.path.exists(path) else 0
+        self._queued: list[Buffer] = []  # large data, which is not copied; it comes before ``buffer``
+        self._queued_size = 0
+
+    def append(self, data: Buffer) -> int:
+        """Return where it will be."""
+        at = self.size + self._queued_size + len(self.buffer)
+        if len(data) < LARGE:
+            self.buffer += data
+        else:
+            self._queued += [bytes(self.buffer), data]
+            self._queued_size += len(self.buffer) + len(data)
+            self.buffer.clear()
+        return at
+
+    @property
+    def unwritten(self) -> bool:
+        return bool(self.buffer or self._queued)
+
+    def flush(self) -> None:
+        if self.descriptor < 0:
+            self.descriptor = forks.private(os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666))
+        while self._queued:
+            view = memoryview(self._queued.pop(0))
+            self._queued_size -= len(view)
+            while view:
+                view = view[self._write(view) :]
+        while self.buffer:
+            del self.buffer[: self._write(self.buffer)]
+
+    def _write(self, data: Buffer) -> int:
+        written = os.write(self.descriptor, data)
+        self.size += written
+        return written
+
+    def tampering(self) -> str:
+        """What somebody else has done to the file, if anything."""
+        try:
+            named = os.stat(self.path)
+        except FileNotFoundError:
+            return "removed" if self.size else ""
+        if self.descriptor >= 0 and not os.path.samestat(named, os.fstat(self.descriptor)):
+            return "replaced"
+        return "" if named.st_size == self.size else "cut short" if named.st_size < self.size else "written to"
+
+    def close(self) -> None:
+        """Raises if the file system reports only now that it could not write."""
+        if (descriptor := self.descriptor) >= 0:
+            self.descriptor = -1
+            with contextlib.closing(open(forks.release(descriptor), "rb", buffering=0)):
+                os.fsync(descriptor)
+
 
 INLINE = 512  # bytes of a result that may stand in the journal itself
 _MAY_PASS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.ESTALE)  # so that a rerun is worth trying
@@ -141,7 +200,7 @@ class Journal:
                 extents.append(self._extents.setdefault(piece.key, self._extent(piece.data)))
         return Pieces(extents)
 
-    def _extent(self, data: values.Buffer) -> Extent:
+    def _extent(self, data: blobs.Buffer) -> Extent:
         return self._results.append(data), len(data), zlib.crc32(data)
 
     def fetch(self, data: Data) -> Packed:
@@ -156,7 +215,7 @@ class Journal:
                 if zlib.crc32(pieces[-1]) != checksum:
                     break
             else:
-                return values.packed_from(pieces)
+                return blobs.packed_from(pieces)
         raise ValueError(f"{records.RESULTS} is missing or damaged")
 
     def resumed_directory(self, stored: str | None, parents: str | None) -> str | None:

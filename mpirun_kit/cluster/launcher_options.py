@@ -1,0 +1,63 @@
+"""Options for a launcher that users and sites write as text."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Iterable
+
+from mpirun_kit.terms import term
+
+# These would contradict the layout, which comes from the expression alone.
+_COUNTS = re.compile(
+    r"-[nNcd]\d*|--?(n|np|ntasks|nodes|ppn|perhost|npernode|ntasks-per-node|cpus-per-task|depth|multi-prog)|:"
+)
+_ALIASES = {"K": "kill-on-bad-exit", "K0": "kill-on-bad-exit", "K1": "kill-on-bad-exit", "m": "distribution"}
+_ALIASES |= {"l": "label", "cpu_bind": "cpu-bind"}
+
+
+def split_options(words: Iterable[str]) -> list[tuple[str, ...]]:
+    """Words grouped into options, each with the values that follow it."""
+    options: list[tuple[str, ...]] = []
+    for word in words:
+        if options and not re.match(r"--?[A-Za-z]", word):
+            options[-1] += (word,)
+        else:
+            options.append((word,))
+    return options
+
+
+def option_name(word: str) -> str:
+    """The name in ``--cpu-bind=cores``, however it is spelt."""
+    name = word.partition("=")[0].lstrip("-")
+    return _ALIASES.get(name, name)
+
+
+def count_option(words: Iterable[str]) -> str | None:
+    """The first of ``words`` that sets a number of ranks, nodes or CPUs."""
+    return next((word for word in words if _COUNTS.fullmatch(word.partition("=")[0])), None)
+
+
+def options_problem(entries: tuple[str, ...]) -> str:
+    """What is wrong with options that are to be given to a launcher, if anything."""
+    try:
+        words = option_words(entries)
+    except ValueError as error:
+        return f"{error}. Check the quotes."
+    if words and not words[0].startswith("-"):
+        return f"{words[0]!r} is not an option. Start it with a dash."
+    if split := next((option for option in split_options(words) if "=" in option[0] and option[1:]), None):
+        return (
+            f"{split[1]!r} follows the whole option {split[0]}. Inside [...] "
+            f'YAML splits at commas, so quote it: "{",".join(split)}".'
+        )
+    if word := count_option(words):
+        return (
+            f"{word} sets a count of ranks, nodes or CPUs, and those come from the launch. "
+            f"Remove it, and use {term('counts')}."
+        )
+    return ""
+
+
+def option_words(entries: tuple[str, ...] | list[str]) -> list[str]:
+    return [word for entry in entries for word in shlex.split(entry)]

@@ -1,0 +1,177 @@
+"""What a launcher plugin is, and what it is handed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from mpirun_kit.cluster.facts import Facts, Program
+from mpirun_kit.cluster.libraries import MpiLibrary, guessed, is_interpreted, mpi4py_library, runs_from_anywhere
+from mpirun_kit.cluster.plugin_api.causes import Sign
+from mpirun_kit.cluster.plugin_api.draft import Draft
+from mpirun_kit.cluster.plugin_api.scheduler import Scheduler
+from mpirun_kit.cluster.site import NO_SITE, Site
+from mpirun_kit.placement.layout import Layout
+from mpirun_kit.process.tree import python_call
+
+
+@dataclass(frozen=True, slots=True)
+class Detection:
+    """How well a launcher suits this machine. The highest score above 0 wins; a scheduler's own scores 100."""
+
+    score: float
+    reason: str
+    program: Program | None = None
+
+    @classmethod
+    def of(cls, program: Program | None, name: str) -> Detection:
+        """The score that a program has by where it was found."""
+        if program is None:
+            return cls(0, f"{name} is neither beside the interpreter nor on PATH")
+        return cls(program.score, f"{name} is {program.place}: {program.path}", program)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Request:
+    """All that ``render`` needs.
+
+    ``binding`` is depth, core or none. ``plain_nodes`` says that a launcher's own numbering of cores can be trusted.
+    ``environ`` is what the launch adds to the caller's variables. ``overlap`` says that other work shares the nodes.
+    """
+
+    layout: Layout
+    facts: Facts
+    launcher: Launcher
+    program: Program | None = None
+    site: Site = NO_SITE
+    folder: str = ""
+    environ: Mapping[str, str] = field(default_factory=dict)
+    binding: str = "depth"
+    plain_nodes: bool = True
+    overlap: bool = False
+    label: bool = False
+    distribution: str | None = None
+    libraries: Callable[[], Sequence[MpiLibrary]] = tuple  # of the programs that are known to have an MPI
+    prefixes: Mapping[int, Sequence[str]] = field(default_factory=dict)  # by a group's first rank
+    watch_token: str = ""
+    scheduler: Scheduler = field(default_factory=Scheduler)  # of the job
+    whole_domains: bool = True  # ranks that take cores in order are split over NUMA domains no more than they must be
+    hidden_gpus: str | None = None  # this host's own GPUs, where their variable is kept from the launcher
+    own_stdin: bool = False  # rank 0 opens its input itself
+    agents: bool = False  # the ranks are a farm's agents, which need all that the job has on their nodes
+    added: tuple[str, ...] = ()  # options from the command line, which ``Line`` treats as it does the site's
+    cwd: str | None = None  # of the launcher
+    near_gpus: bool = False  # ranks are to choose their GPUs, and pin themselves to the cores nearest to those
+    wrapped: bool = False  # each rank is to run under the wrapper that reports its end
+    reports: bool = False  # the wrappers report to ``folder``
+    accepted: frozenset[int] = frozenset()  # statuses that are no failure
+
+    def runs_from_anywhere(self, program: str) -> bool:
+        """Whether a copy of it in another folder would do the same."""
+        return runs_from_anywhere(program, self.cwd, {**self.facts.environ, **self.environ})
+
+    def likely_mpi(self) -> MpiLibrary | None:
+        """The programs' MPI. For an interpreter, which loads one as it runs, mpi4py's or that of the best mpiexec."""
+        if libraries := self.libraries():
+            return libraries[0]
+        for group in self.layout.groups:
+            if is_interpreted(group.argv, group.cwd or self.cwd, self.facts.environ):
+                family = mpi4py_library() or self.facts.mpiexec_family
+                return guessed(group.argv[0], family) if family else None
+        return None
+
+
+@dataclass(frozen=True, slots=True)
+class Enclosing:
+    """A launch that this process is a rank of, by the evidence of ``variable``."""
+
+    variable: str
+    rank: int
+    size: int | None = None
+    several: bool = False  # there are other ranks, though ``size`` is not known
+    name: str = ""  # tells this launch from others
+    connected: bool = False  # the launcher is known to be listening
+
+
+class Launcher:
+    """Renders a layout for one launcher. It expresses each request or raises ``Unsupported``."""
+
+    name: str
+    command = "mpiexec"  # shown in a plan made where the launcher is not installed
+    rank_variable = ""  # holds each rank's number; needed to pin ranks or give them GPUs
+    size_variable = ""  # holds the number of ranks
+    aliases: tuple[str, ...] = ()
+    # In these lists of variables, an entry that ends in _ or * is a prefix.
+    own_variables: tuple[str, ...] = ()  # all of its own, which must not reach a farm's tasks
+    kept_variables: tuple[str, ...] = ()  # those among them that do
+    launch_variables: tuple[str, ...] = ()  # those that describe one launch, as opposed to settings
+    replaced_variables: tuple[str, ...] = ()  # the user's that it changes for its ranks. A farm's tasks get them back
+    names_gpus = False  # whether it sets the variable of visible GPUs on each node, numbering each rank's from 0
+    stdin_limit: int | None = None  # bytes of input that it can hold for a rank that is slow to read
+    mismatch_cure = "Use the mpiexec that came with that library: load its module, or choose with --launcher."
+    scheduler = ""  # set if it works only in this scheduler's jobs
+    offers: tuple[str, ...] = ()  # which it renders of: placement, binding, turbo, label_io, scheduler_distribution
+    isolation = ""  # a reason why one group with .rpn() gives every group nodes of its own
+    forwards_limits = False  # whether ranks on other nodes inherit its stack limit
+    failure_marks: tuple[str, ...] = ()  # one of these texts is in each line that ``read_failure`` needs
+    lost_daemon_marks: tuple[str, ...] = ()  # texts by which it says that it has lost a daemon, but not where
+    abort_marks: tuple[str, ...] = ()  # texts by which it says that it was aborted, though it may exit with 0
+    silent_failure = ""  # a sentence on what to suspect when it fails and nothing says why
+    passes_on: tuple[int, ...] = ()  # the signals that it sends to its ranks when it gets them
+    signals_children = False  # whether its signals reach the children of a rank too, as by their process group
+    placing_options: tuple[str, ...] = ()  # by which a user takes the choice of nodes, cores or GPUs from the kit
+    host_options: tuple[str, ...] = ()  # after which a rank's host cannot be told from the layout
+
+    def detect(self, facts: Facts) -> Detection:
+        raise NotImplementedError
+
+    def render(self, request: Request) -> Draft:
+        """Build a ``Line``. It must not touch the system."""
+        raise NotImplementedError
+
+    def read_failure(self, text: str) -> Iterable[Sign]:
+        """What a failed launch's standard error says, in order, without the ranks that the launcher itself ended.
+
+        ``text`` has the lines that hold one of ``failure_marks``, and the two after each.
+        """
+        return ()
+
+    def cancel_orphans(self, environ: Mapping[str, str], pids: Collection[int]) -> None:
+        """These processes of this host were killed. Have the scheduler end what any of them had launched."""
+
+    def enclosing(self, environ: Mapping[str, str]) -> Enclosing | None:
+        """The launch that these variables belong to a rank of, if it is one of this launcher's."""
+        if self.rank_variable not in environ:
+            return None
+        rank, size = (environ.get(name, "") for name in (self.rank_variable, self.size_variable))
+        return Enclosing(self.rank_variable, int(rank) if rank.isdigit() else 0, int(size) if size.isdigit() else None)
+
+
+class Batch(NamedTuple):
+    """Serial commands as shell text, the site's ``serial_runner``, and a way to generate a file.
+
+    ``slots`` is set when there is no launcher, and the runner must itself run that many at once.
+    """
+
+    commands: Sequence[str]
+    runner: str
+    file: Callable[[str, str], str]
+    slots: int | None = None
+
+    def on_farm(self, path: str) -> list[str]:
+        """Words that run a JSON list of commands on the kit's farm."""
+        return python_call("cli.batch_rank", path, *([str(self.slots)] if self.slots else []))
+
+
+class BatchRunner:
+    """Turns a batch into the one program that every rank runs."""
+
+    name: str
+
+    def detect(self, facts: Facts) -> Detection:
+        raise NotImplementedError
+
+    def render(self, batch: Batch) -> tuple[Sequence[str], Mapping[str, str]]:
+        """The program's words and variables."""
+        raise NotImplementedError

@@ -1,0 +1,217 @@
+"""The command line that a launcher builds: words with their reasons, variables and generated files."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+
+from mpirun_kit.cluster import launcher_options
+from mpirun_kit.cluster.launcher_options import option_words
+from mpirun_kit.cluster.libraries import MpiLibrary
+from mpirun_kit.cluster.plugin_api import rank_words
+from mpirun_kit.cluster.plugin_api.draft import Draft, Kind, Witness
+from mpirun_kit.cluster.plugin_api.draft import Part as Part
+from mpirun_kit.cluster.plugin_api.launcher import Request
+from mpirun_kit.cluster.plugin_api.scheduler import Route
+from mpirun_kit.cluster.site import LauncherSettings
+from mpirun_kit.errors import SiteError, Unsupported
+from mpirun_kit.expr.arguments import THREADS
+from mpirun_kit.placement.layout import Group
+from mpirun_kit.terms import term
+
+
+class Line(Draft):
+    """Collects what follows the launcher's own name."""
+
+    def __init__(self, request: Request) -> None:
+        super().__init__()
+        self.request = request
+        self._settings = request.site.launchers.get(request.launcher.name, LauncherSettings())
+        gpus = any(group.gpus for group in request.layout.groups)
+        self._from_site = option_words(self._settings.add + (self._settings.add_with_gpus if gpus else ()))
+        self._from_user = option_words(request.added)
+        self._added = self._from_site + self._from_user
+        self._removed = {
+            launcher_options.option_name(word) for word in option_words(self._settings.remove) if word[:1] == "-"
+        }
+        self.witness = Witness(request.wrapped, patience=5)
+        self.rank_steps: list[str] = []  # shell commands for each rank to run first
+        self._segments = [0]
+        self._done: set[int] = set()
+
+    def option(self, *words: object, why: str, kind: Kind = "default") -> None:
+        """Add an option. A site may remove a default one, and replace any but a fixed one."""
+        self.parts.append(Part(tuple(map(str, words)), why, kind))
+
+    def setenv(self, name: str, value: object, why: str) -> None:
+        """Set a variable for the launcher, or with None remove it."""
+        self.env[name] = None if value is None else str(value), why
+
+    def file(self, name: str, text: str) -> str:
+        """Generate a file where all nodes see it, and return its path. One that starts with #! is executable."""
+        self.files[path := os.path.join(self.request.folder, name)] = text
+        return path
+
+    def _rank_file(self, name: str, text: str) -> str:
+        self.rank_files.add(path := self.file(name, text))
+        return path
+
+    def host_names(self) -> list[tuple[str, int]]:
+        """Each host's name and number of ranks, for a line that must name them."""
+        self.names_hosts = True
+        return [(host.name, ranks) for host, ranks in self.request.layout.hosts]
+
+    def site_has(self, option: str) -> bool:
+        """Whether the site adds this option."""
+        return launcher_options.option_name(option) in map(launcher_options.option_name, self._added)
+
+    def site_removes(self, option: str) -> bool:
+        """Whether the site leaves this option out."""
+        return launcher_options.option_name(option) in self._removed
+
+    @functools.cached_property
+    def given_words(self) -> frozenset[str]:
+        """The words of the options that the site and the groups give."""
+        return frozenset(self._added).union(*(group.options for group in self.request.layout.groups))
+
+    def given(self, *options: str) -> bool:
+        """Whether the site or a group gives one of these options."""
+        names = {launcher_options.option_name(word) for word in self.given_words if word.startswith("-")}
+        return not names.isdisjoint(map(launcher_options.option_name, options))
+
+    def value_of(self, option: str) -> str:
+        """The value that the site or a group gives an option, or nothing."""
+        words = [*self._added, *(word for group in self.request.layout.groups for word in group.options)]
+        named = [
+            each
+            for each in launcher_options.split_options(words)
+            if launcher_options.option_name(each[0]) == launcher_options.option_name(option)
+        ]
+        return (named[-1][0].partition("=")[2] or " ".join(named[-1][1:])) if named else ""
+
+    def route(self, with_this_host: bool) -> Route:
+        """Ask the job's scheduler how the launcher's daemons reach their nodes, and set the variables that it names.
+
+        ``with_this_host`` says whether the launcher starts a daemon that way on its own host too.
+        """
+        request = self.request
+        here = None if with_this_host else request.layout.allocation.this_host()
+        hosts = [host for host, _ in request.layout.hosts if host is not here]
+        route = request.scheduler.route(request.facts, hosts, request.overlap)
+        self.env.update(route.environ)
+        return route
+
+    def tune_wrapper(self, *, patience: float | None, linger: int = 0, least: float = 0) -> None:
+        """Say what this launcher needs of the wrapper in front of each rank. Call it before ``program``.
+
+        If the launcher is still running ``patience`` seconds after a failure, the kit ends it. After a failure the
+        wrapper waits ``linger`` seconds. After a success it exits no sooner than ``least`` seconds from its start.
+        """
+        self.witness = Witness(self.witness.wanted, patience, linger, least)
+
+    def omit_wrapper(self, *options: str) -> None:
+        """Start the programs themselves. ``options`` are the user's, if it is they that call for that."""
+        if self.witness.wanted and options:
+            self.warnings.append(
+                f"With {' or '.join(options)} the ranks run without the kit's wrapper, "
+                "so only the launcher tells whether they succeeded."
+            )
+        self.witness = Witness(False, self.witness.patience)
+
+    def refuse_mpi(self, is_unsuited: Callable[[MpiLibrary], bool], cure: str) -> None:
+        """Keep the line from being run if a program's MPI would make each rank a world of its own."""
+        for library in self.request.libraries() if self.request.layout.ranks > 1 else ():
+            if is_unsuited(library) and library.is_called:
+                launcher = self.request.launcher.name
+                self.mismatch = f"{library}, and the launcher {launcher} cannot join its ranks into one world. {cure}"
+                return
+
+    def separator(self, repeat_site_options: bool = False) -> None:
+        """Start the next program's part of the line."""
+        self.parts.append(Part((":",), "the next program"))
+        if repeat_site_options:
+            self._segments.append(len(self.parts))
+
+    def local_options(self, group: Group) -> None:
+        """Add a group's own options, in place of default ones of the same name in this part of the line."""
+        start = max((index + 1 for index, part in enumerate(self.parts) if part.words == (":",)), default=0)
+        for option in launcher_options.split_options(group.options):
+            name = launcher_options.option_name(option[0])
+            if launcher_options.count_option(option) or any(
+                p.name == name and p.kind == "fixed" for p in self.parts[start:]
+            ):
+                raise Unsupported(
+                    f"The local option {' '.join(option)} of {group.argv[0]} contradicts the layout, which comes "
+                    f"from the launch. Remove it, and use {term('counts')}."
+                )
+            self.parts[start:] = [part for part in self.parts[start:] if part.name != name]
+        self.parts += [
+            Part(option, "a local option", "local") for option in launcher_options.split_options(group.options)
+        ]
+
+    def words(self, group: Group, *, pin: bool = False, gpus: bool = True) -> list[str]:
+        """Words that start one rank of ``group`` and that any launcher passes on intact.
+
+        With ``pin`` the rank binds itself. Give ``gpus=False`` if the launcher hands out the GPUs.
+        """
+        self._done.add(group.first)
+        self.pins_ranks = self.pins_ranks or pin
+        words = rank_words.words(self.request, group, self._rank_file, pin, gpus, self.rank_steps)
+        return [*rank_words.wrapper(self.request, self.witness), *words]
+
+    def by_rank(self, words: Sequence[Sequence[str]]) -> list[str]:
+        """One command that picks each rank's program, given the ``words`` of each group."""
+        variable = self.request.launcher.rank_variable
+        script = "".join(
+            f'[ "${variable}" -ge {group.first + group.ranks} ] || {rank_words.become(self.request, argv)}\n'
+            for group, argv in zip(self.request.layout.groups, words, strict=True)
+        )
+        return [*rank_words.shell(), self.file("programs.sh", script)]
+
+    def program(self, group: Group, *, pin: bool = False, gpus: bool = True) -> None:
+        """Add a group's local options and its ``words``."""
+        self.local_options(group)
+        why = f"ranks {group.first}-{group.first + group.ranks - 1}" if group.ranks > 1 else f"rank {group.first}"
+        if self.request.layout.common_threads is None:
+            why += f"; {THREADS}: {group.why_threads}"
+        self.parts.append(Part(tuple(self.words(group, pin=pin, gpus=gpus)), why + "; pins itself" * pin, "program"))
+
+    def finish(self) -> None:
+        """Apply the site's options, and make sure that no group was left out."""
+        name, site = self.request.launcher.name, self.request.site
+        words = {word for part in self.parts for word in part.words}
+        for group in self.request.layout.groups:
+            if group.first not in self._done:
+                raise Unsupported(f"The launcher {name} left out {group}. Its render() must call line.program().")
+            if not words.issuperset(group.options):
+                raise Unsupported(f"The launcher {name} does not pass on the local options of {group}. Leave them out.")
+        for part in self.parts:
+            if part.name in self._removed and part.kind not in ("default", "local"):
+                raise SiteError(
+                    f"{site.file}: launchers.{name}.remove: {part.words[0]} cannot be removed: it gives {part.why}."
+                )
+        if self.request.distribution or self.given(*self.request.launcher.placing_options):
+            self.movable = False
+        self.redirected = self.given(*self.request.launcher.host_options)
+        fresh: list[Part] = []
+        from_user = launcher_options.split_options(self._from_user)
+        overruled = {launcher_options.option_name(option[0]) for option in from_user if "=" in option[0]}
+        for option in launcher_options.split_options(self._from_site):
+            if launcher_options.option_name(option[0]) not in overruled:
+                fresh += self._replace(option, f"added by the site {site.name}", "The site's", self.notes)
+        for option in from_user:
+            fresh += self._replace(option, "--add", "The added", self.warnings)
+        for start in reversed(self._segments):
+            self.parts[start:start] = fresh
+        self.parts = [p for p in self.parts if p.kind != "default" or p.name not in self._removed]
+
+    def _replace(self, option: tuple[str, ...], why: str, whose: str, remarks: list[str]) -> Sequence[Part]:
+        """Put an added option in place of ours of that name. Return it if there was none."""
+        same = [index for index, part in enumerate(self.parts) if part.name == launcher_options.option_name(option[0])]
+        for index in same:
+            if (part := self.parts[index]).kind not in ("fixed", "local"):
+                self.parts[index] = Part(option, why)
+            else:
+                remarks.append(f"{whose} {' '.join(option)} gives way to {' '.join(part.words)}: {part.why}.")
+        return () if same else (Part(option, why),)

@@ -1,0 +1,156 @@
+"""What a scheduler plugin is."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from mpirun_kit.cluster.facts import Facts
+from mpirun_kit.errors import Unsupported
+from mpirun_kit.placement.allocation import Allocation, Host
+from mpirun_kit.terms import term
+
+CARD_REQUESTS = ("time", "account", "queue", "name", "qos", "directives", "gpus", "memory", "exclusive", "shared")
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """How an ``mpiexec`` is to start its daemons on other nodes. With nothing set, it uses ssh.
+
+    ``native`` is the name that launchers know the scheduler's own way by. ``remote_shell`` is the text of a script
+    that takes a host and a shell command, as ssh does. ``environ`` gives each variable a value, or None to remove it,
+    and a reason. ``over_ssh`` holds shell commands that ranks must run first if the user has chosen another way.
+    """
+
+    native: str = ""
+    remote_shell: str = ""
+    environ: Mapping[str, tuple[str | None, str]] = field(default_factory=dict)
+    over_ssh: tuple[str, ...] = ()
+
+
+class NodeUse(NamedTuple):
+    """What a launch uses of one node."""
+
+    ranks: int
+    cpus: int
+    cpus_per_rank: int | None  # None where its ranks differ
+    threads: int  # the fewest that a rank has
+    gpus: int
+    megabytes: int  # 0 unless every rank of the launch says how much it needs
+    needs_memory: bool  # some rank here says
+    cores: int | None  # that the node has, if that is known
+
+
+class Card(NamedTuple):
+    """What a job must be given for a launch to fit. Its texts are as the user gave them, and of one line each."""
+
+    nodes: tuple[NodeUse, ...]  # in the order of the ranks
+    whole_nodes: bool
+    on_cores: bool  # each CPU is a core, and not one of its hardware threads
+    seconds: int
+    account: str | None
+    queue: str | None
+    name: str | None
+    directives: tuple[str, ...]  # the site's and then the user's, in the scheduler's syntax and without its prefix
+    qos: str | None = None
+    exclusive: bool | None = None  # what the user said of ``whole_nodes``, if anything
+    users_directives: tuple[str, ...] = ()  # among ``directives``
+
+    @property
+    def clock(self) -> str:
+        """The time limit as HH:MM:SS."""
+        minutes, seconds = divmod(self.seconds, 60)
+        return f"{minutes // 60:02}:{minutes % 60:02}:{seconds:02}"
+
+    def site_gives(self, option: str) -> bool:
+        """Whether one of the directives has an option that matches this regular expression."""
+        return any(re.search(rf"(^|\s)({option})", directive) for directive in self.directives)
+
+    def site_lines(self, refused: str, overruled: Mapping[str, object]) -> list[str]:
+        """The directives, without those of the site whose option, a regular expression, has a value in ``overruled``.
+
+        Such a directive of the user's is refused. So is any whose option matches ``refused``, as it sets a count.
+        """
+        lines = []
+        for directive in self.directives:
+            if re.search(rf"(^|\s)({refused})", directive):
+                raise Unsupported(
+                    f"The directive {directive!r} sets a count that comes from the launch. "
+                    f"Remove it, and use {term('counts')}."
+                )
+            if not any(value and re.fullmatch(rf"({option})\s*\S*", directive) for option, value in overruled.items()):
+                lines.append(directive)
+            elif directive in self.users_directives:
+                raise Unsupported(f"The directive {directive!r} sets what another option of the card does. Keep one.")
+        return lines
+
+
+class Scheduler:
+    """Answers for one batch system. Only ``name`` and ``read`` are required."""
+
+    name: str
+    job_variables: tuple[str, ...] = ()  # that a farm's tasks must not inherit. One that ends in _ or * is a prefix
+    kept_variables: tuple[str, ...] = ()  # those among them that they do inherit
+    offers: tuple[str, ...] = ()  # the requests that ``card`` honours or refuses; see ``CARD_REQUESTS``
+    job_options: tuple[str, ...] = ()  # of its own launcher, which ask for what the job's card must ask for too
+    ending_signals: tuple[int, ...] = ()  # that announce the job's end, beside SIGTERM and SIGHUP
+    counts_threads = False  # whether its CPUs are hardware threads, where ``read`` does not give a host's cores
+
+    def read(self, environ: Mapping[str, str]) -> Allocation | None:
+        """The job that this process is in, or None. It is called for each plan, so cache what is slow to learn."""
+        raise NotImplementedError
+
+    def in_job(self, environ: Mapping[str, str]) -> bool:
+        """Whether this process is in one of its jobs. It is called for every command, so ask no server."""
+        return self.read(environ) is not None
+
+    def end_time(self, environ: Mapping[str, str]) -> float | None:
+        """When the job will be ended, in seconds since 1970. It is asked again near that time, which may have moved."""
+        return None
+
+    def lost_hosts(self, environ: Mapping[str, str]) -> Collection[str]:
+        """The names of the job's hosts that have died while the job goes on. Ask anew at each call."""
+        return ()
+
+    def submit_host(self, environ: Mapping[str, str]) -> str | None:
+        """The host that the job was submitted from, by which a site may be recognised."""
+        return None
+
+    def first_environ(self, environ: Mapping[str, str]) -> Mapping[str, str] | None:
+        """The variables that the job's script or shell began with, if this process descends from it.
+
+        A launcher's variables among them came from whoever submitted the job, and do not make this process a rank.
+        """
+        return None
+
+    def route(self, facts: Facts, hosts: Sequence[Host], overlap: bool) -> Route:
+        """How an ``mpiexec`` reaches ``hosts``, which ``overlap`` says that other work shares.
+
+        Its daemons must get all that the job has there. It must not touch the system.
+        """
+        return Route()
+
+    def card(self, card: Card) -> Sequence[str]:
+        """The lines of a job script's header that ask for all of ``card``. It must not touch the system."""
+        raise Unsupported(f"The plugin of the scheduler {self.name} writes no job card. Write it from the plan.")
+
+
+def child_of(is_daemon: Callable[[str], bool]) -> tuple[str, dict[str, str]] | None:
+    """The command line of the nearest ancestor that is such a daemon, and the variables that its child began with."""
+    child = os.getpid()
+    with contextlib.suppress(OSError):  # /proc may hide other users' processes
+        while parent := int(_read(child, "stat").rpartition(") ")[2].split()[1]):
+            if is_daemon(title := _read(parent, "cmdline").replace("\0", " ").strip()):
+                entries = (entry.partition("=") for entry in _read(child, "environ").split("\0"))
+                return title, {name: value for name, _, value in entries}
+            child = parent
+    return None
+
+
+def _read(pid: int, name: str) -> str:
+    with open(f"/proc/{pid}/{name}", "rb") as file:
+        return os.fsdecode(file.read())

@@ -1,0 +1,256 @@
+"""Serial commands, pipelines and lazy MPI launches."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import IO, TYPE_CHECKING, Any, Literal
+
+from mpirun_kit.errors import (
+    InvalidPipeline,
+    InvalidRunArgument,
+    MPIProgSyntaxError,
+    MultipleStderr,
+    MultipleStdin,
+    MultipleStdout,
+)
+from mpirun_kit.expr import arguments, resolve
+from mpirun_kit.expr.discarded import Tracked, Usage, usage_of
+from mpirun_kit.expr.secrets import shown
+
+if TYPE_CHECKING:
+    from mpirun_kit.expr.ranks import MPIRanks
+
+
+@dataclass(frozen=True, slots=True)
+class Redirect:
+    """A file, by name or already open, that takes the place of a stream."""
+
+    target: str | IO[Any]
+    append: bool = False
+
+    @classmethod
+    def to(cls, target: Any, append: bool = False) -> Redirect:
+        if not hasattr(target, "fileno"):
+            return cls(arguments.name(target, "A redirect's file"), bool(append))
+        try:
+            target.fileno()
+        except (OSError, ValueError):
+            raise InvalidRunArgument(
+                f"{target!r} is not an open file that a program can use. For text, use << or runstr()."
+            ) from None
+        return cls(target)
+
+    def __repr__(self) -> str:
+        return repr(self.target) + (", append=True" if self.append else "")
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """Where to launch, and counts that stand in for produtil's variables. None leaves a choice open."""
+
+    launcher: str | None = None
+    site: str | None = None
+    total_tasks: int | None = None
+    nodesize: int | None = None
+    hyperthreads: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """What ``mpirun()`` was asked for."""
+
+    ranks: MPIRanks
+    allranks: bool = False
+    label_io: bool = False
+    scheduler_distribution: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Stage:
+    """One program of a pipeline. ``threads`` is 0 when ``openmp()`` was given no count."""
+
+    kind: Literal["exe", "bigexe", "batchexe", "mpirun"]
+    argv: tuple[str, ...] = ()
+    job: Job | None = None
+    target: Target = Target()
+    environ: arguments.Variables = ()
+    clear: bool = False
+    cwd: str | None = None
+    threads: int | None = None
+    stderr: Redirect | Literal["stdout"] | None = None
+
+    def __repr__(self) -> str:
+        if self.job is None:
+            inner = [repr(self.argv[0])]
+        else:
+            options = ("allranks", "label_io", "scheduler_distribution")
+            inner = [repr(self.job.ranks)]
+            inner += [f"{key}={value!r}" for key in options if (value := getattr(self.job, key))]
+            inner += [f"{key}={value!r}" for key in ("launcher", "site") if (value := getattr(self.target, key))]
+        result = f"{self.kind}({', '.join(inner)})"
+        if self.threads is not None:
+            result = f"openmp({result}, {self.threads})" if self.threads else f"openmp({result})"
+        result += ".clearenv()" * self.clear + arguments.settings_repr(self.argv[1:], self.environ, self.cwd)
+        if self.stderr is not None:
+            result += ".err2out()" if self.stderr == "stdout" else f".err({self.stderr!r})"
+        return result
+
+
+@dataclass(frozen=True, slots=True)
+class Runner(Tracked):
+    """A command or pipeline. Every method and operator returns a changed copy.
+
+    Input goes to the first stage; arguments, environment, directory and output go to the last.
+    """
+
+    stages: tuple[Stage, ...]
+    stdin: Redirect | bytes | None = None
+    stdout: Redirect | None = None
+    _usage: Usage = field(default_factory=Usage, compare=False)
+
+    __iter__ = None  # or Python would iterate for ever through __getitem__
+
+    def __getitem__(self, args: Any) -> Runner:
+        last = self.stages[-1]
+        if last.job is None:
+            return change_last(self, "[...]", argv=last.argv + arguments.arguments(args))
+        if len({rank.argv for rank, _ in last.job.ranks.groups()}) > 1:
+            raise MPIProgSyntaxError(
+                "Arguments after mpirun() of several programs could belong to any of them. "
+                "Put them on the rank: mpi('prog')['arg']."
+            )
+        return change_last(self, "[...]", job=replace(last.job, ranks=last.job.ranks[args]))
+
+    def argins(self, index: int, arg: Any) -> Runner:
+        """Insert an argument before word ``index``; the program is word 0."""
+        last = self.stages[-1]
+        if last.job is not None:
+            raise MPIProgSyntaxError("argins() cannot edit a launcher's line. Use .addlocalopts() or a site file.")
+        return change_last(self, ".argins(...)", argv=last.argv[:index] + arguments.arguments(arg) + last.argv[index:])
+
+    def args(self) -> Iterator[str]:
+        """The last stage's words. For ``mpirun()``, the launch line on this machine."""
+        last = self.stages[-1]
+        return iter(last.argv if last.job is None else resolve.planner(Runner((last,))).argv)
+
+    def env(self, /, **values: Any) -> Runner:
+        """Set variables, over the environment as it is at run time."""
+        return change_last(self, ".env(...)", environ=arguments.variables(self.stages[-1].environ, values))
+
+    def getenv(self, name: str) -> str:
+        """A value set by ``env``. Raises KeyError if there is none."""
+        return dict(self.stages[-1].environ)[name]
+
+    def clearenv(self) -> Runner:
+        """Start from an empty environment, but for PATH, HOME, USER and LOGNAME."""
+        return change_last(self, ".clearenv()", environ=(), clear=True)
+
+    def copyenv(self) -> Runner:
+        """Undo ``clearenv``."""
+        return change_last(self, ".copyenv()", clear=False)
+
+    def cd(self, directory: str | os.PathLike[str]) -> Runner:
+        """Run in ``directory``. Redirects still name files in the caller's."""
+        return change_last(self, ".cd(...)", cwd=arguments.name(directory, "A directory"))
+
+    def inp(self, source: Any, string: bool = False) -> Runner:
+        """Read standard input from a file or, with ``string``, from the value itself."""
+        if self.stdin is not None:
+            raise MultipleStdin(f"{shown(self)} already has its input. Give it only once.")
+        if not string:
+            return _copy(self, ".inp(...)", stdin=Redirect.to(source))
+        if source is None:
+            raise InvalidRunArgument("The text for standard input is None. Give '' for no input.")
+        data = source if isinstance(source, (bytes, bytearray)) else str(source).encode("utf-8", "surrogateescape")
+        return _copy(self, ".inp(...)", stdin=bytes(data))
+
+    def out(self, target: Any, append: bool = False) -> Runner:
+        """Send standard output to a file."""
+        if self.stdout is not None:
+            raise MultipleStdout(f"{shown(self)} already has its output redirected. Redirect it only once.")
+        return _copy(self, ".out(...)", stdout=Redirect.to(target, append))
+
+    def err(self, target: Any, append: bool = False) -> Runner:
+        """Send standard error to a file."""
+        return self._stderr(".err(...)", Redirect.to(target, append))
+
+    def err2out(self) -> Runner:
+        """Send standard error wherever standard output goes."""
+        return self._stderr(".err2out()", "stdout")
+
+    def _stderr(self, call: str, stderr: Redirect | Literal["stdout"]) -> Runner:
+        if self.stages[-1].stderr is not None:
+            raise MultipleStderr(f"{shown(self)} already has its errors redirected. Redirect them only once.")
+        return change_last(self, call, stderr=stderr)
+
+    def __lt__(self, source: Any) -> Runner:
+        return self.inp(source)
+
+    def __lshift__(self, text: Any) -> Runner:
+        return self.inp(text, string=True)
+
+    def __gt__(self, target: Any) -> Runner:
+        return self.out(target)
+
+    def __rshift__(self, target: Any) -> Runner:
+        return self.out(target, append=True)
+
+    def __ge__(self, target: Any) -> Runner:
+        return self.out(target).err2out()
+
+    def __pos__(self) -> Runner:
+        return self.err2out()
+
+    def pipeto(self, other: Runner) -> Runner:
+        """Pipe standard output into ``other``."""
+        if not isinstance(other, Runner):
+            raise InvalidPipeline(f"Cannot pipe into {shown(other)}. Make it a command with exe() or mpirun().")
+        if self.stdout is not None:
+            raise MultipleStdout(f"{shown(self)} cannot feed a pipe: its output is already redirected.")
+        # Python reads a | b << "text" as a | (b << "text"), and the text is meant for the whole pipeline.
+        hands_on_text = isinstance(other.stdin, bytes) and self.stdin is None
+        if other.stdin is not None and not hands_on_text:
+            raise MultipleStdin(f"{shown(other)} cannot read from a pipe: it already has its input.")
+        usage_of(other).use()
+        stdin = other.stdin if hands_on_text else self.stdin
+        return _copy(self, ".pipeto(...)", stages=self.stages + other.stages, stdin=stdin, stdout=other.stdout)
+
+    __or__ = pipeto
+
+    @property
+    def threads(self) -> int | None:
+        """The count given to ``openmp``, if any."""
+        last = self.stages[-1]
+        return last.job.ranks.threads if last.job else last.threads or None
+
+    def to_shell(self) -> str:
+        """POSIX shell text with the same effect. ``mpirun()`` is planned for this machine."""
+        from mpirun_kit.expr.shell_text import serial_text, shell_text
+
+        def stage_text(stage: Stage) -> str:
+            depends_on_machine = stage.job is not None or stage.threads == 0
+            return resolve.planner(Runner((stage,))).to_shell() if depends_on_machine else serial_text(stage)
+
+        self._usage.use()
+        return shell_text(self, stage_text)
+
+    def __repr__(self) -> str:
+        result = " | ".join(map(repr, self.stages))
+        if len(self.stages) > 1 and (self.stdin is not None or self.stdout):
+            result = f"({result})"
+        if isinstance(self.stdin, bytes):
+            result += f".inp({self.stdin.decode('utf-8', 'surrogateescape')!r}, string=True)"
+        elif self.stdin:
+            result += f".inp({self.stdin!r})"
+        return f"{result}.out({self.stdout!r})" if self.stdout else result
+
+
+def _copy(runner: Runner, call: str, **changes: Any) -> Runner:
+    return replace(runner, _usage=usage_of(runner).derive(call), **changes)
+
+
+def change_last(runner: Runner, call: str, **changes: Any) -> Runner:
+    """A copy whose last stage has these fields. ``call`` is how the user asked for that."""
+    return _copy(runner, call, stages=(*runner.stages[:-1], replace(runner.stages[-1], **changes)))

@@ -1,0 +1,1 @@
+"""Long-lived objects with a mailbox, and their mail."""

@@ -1,0 +1,1 @@
+"""The process on each node that starts tasks and reports how they end."""

@@ -1,0 +1,98 @@
+"""The processes that an agent has started, each the leader of a group."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Callable, Sequence
+from resource import struct_rusage
+from typing import Any
+
+from mpirun_kit.farm.wire.loop import Loop
+from mpirun_kit.farm.wire.messages import Usage
+from mpirun_kit.process import cgroups, tree
+from mpirun_kit.process.guardian import Guardian
+
+_RESET = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGTERM)
+KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)
+
+
+def spawn(path: str | bytes, argv: Sequence[Any], env: dict[bytes, bytes], streams: Sequence[int]) -> int:
+    """Start a process in a group of its own, with ``streams`` as its first descriptors."""
+    actions = [(os.POSIX_SPAWN_DUP2, source, target) for target, source in enumerate(streams)]
+    return os.posix_spawn(path, list(argv), env, file_actions=actions, setpgroup=0, setsigdef=_RESET)
+
+
+def signal_group(pid: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, number)
+
+
+def group_lives(group: int) -> bool:
+    """Whether the group has a member that is not a zombie."""
+    import psutil
+
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError, psutil.Error):
+            if os.getpgid(pid) == group and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+                return True
+    return False
+
+
+class Children:
+    """``token`` marks them and their descendants, so that a guardian can stop them if the agent is killed."""
+
+    def __init__(self, loop: Loop, token: str) -> None:
+        self._loop, self._token = loop, token
+        self._guardian = Guardian(token)
+        self._memory_kills = cgroups.kills()
+        self.pids: set[int] = set()
+
+    def adopt(self, pid: int, ended: Callable[[int, Usage], object]) -> None:
+        def reaped(status: int, used: struct_rusage) -> None:
+            self.pids.discard(pid)
+            ended(status, (used.ru_maxrss * 1024, round(used.ru_utime + used.ru_stime, 3)))
+
+        self.pids.add(pid)
+        self.track()
+        self._loop.on_exit(pid, reaped)
+
+    def track(self) -> None:
+        self._guardian.track(self.pids)
+
+    def killed_for_memory(self, status: int) -> bool:
+        """Whether the kernel has counted such a kill that no other child has been blamed on."""
+        if status not in KILLED or cgroups.kills() <= self._memory_kills:
+            return False
+        self._memory_kills += 1
+        return True
+
+    def signal_all(self, number: int) -> None:
+        for pid in self.pids:
+            signal_group(pid, number)
+
+    def move(self, token: str, pid: int, mask: list[int]) -> None:
+        """Put a job that already runs on other CPUs, with every thread of all that it has started."""
+        for process in tree.members(token, [pid]):
+            with contextlib.suppress(OSError):
+                for thread in os.listdir(f"/proc/{process.pid}/task"):
+                    os.sched_setaffinity(int(thread), mask)
+
+    def sweep(self, token: str, then: Callable[[], object], grace: float = 1.0) -> None:
+        """Stop what a stopped job started outside its process group, such as the ranks of its own mpiexec."""
+
+        def work() -> None:
+            try:
+                tree.stop(token, grace=grace) if grace else tree.kill(token)
+            finally:
+                self._loop.post(then)
+
+        threading.Thread(target=work, daemon=True).start()
+
+    def close(self) -> None:
+        """Anything that still runs is stopped. Daemons that finished tasks left are not."""
+        if self.pids:
+            tree.stop(self._token, self.pids, grace=1.0)
+        self._guardian.dismiss()

@@ -1,0 +1,303 @@
+"""A node's agent: it queues the coordinator's tasks, gives them CPUs and GPUs, and reports how they end."""
+
+from __future__ import annotations
+
+import errno
+import os
+import signal
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+from mpirun_kit.farm.agent import environment, shell_tasks
+from mpirun_kit.farm.agent.lease import Lease
+from mpirun_kit.farm.agent.outbox import Outbox
+from mpirun_kit.farm.agent.running_task import INTERRUPTED, Job, Node
+from mpirun_kit.farm.wire import frames
+from mpirun_kit.farm.wire.blobs import Blob, Packed
+from mpirun_kit.farm.wire.loop import Loop
+from mpirun_kit.farm.wire.messages import (
+    CHUNK,
+    HOLD,
+    NO_USAGE,
+    SHELL,
+    Ended,
+    Fault,
+    FromAgent,
+    Items,
+    Settings,
+    ToAgent,
+    Usage,
+    Withheld,
+    WorkerSettings,
+    unknown,
+)
+from mpirun_kit.process import devices, tree
+
+if TYPE_CHECKING:
+    from mpirun_kit.farm.agent.worker_pool import Pool
+
+_LONGEST_DOUBT, _SHORTEST_DOUBT = 0.3, 0.01
+_CROWDED = (errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM)
+
+
+class Agent:
+    """``send`` takes a list of messages to the coordinator; ``backlog`` is how many bytes have yet to leave."""
+
+    def __init__(
+        self, loop: Loop, settings: Settings, send: Callable[[list[FromAgent]], object], backlog: Callable[[], int]
+    ) -> None:
+        self._loop, self._settings = loop, settings
+        self.outbox = Outbox(loop, send, backlog, self._announce)
+        self._node = Node(loop, self.outbox, settings)
+        self._commands = shell_tasks.Commands(self._node, self._finish)
+        self._python: WorkerSettings | None = None
+        self._pool: Pool | None = None
+        self._blobs: dict[bytes, Blob] = {}
+        self._queue: deque[Job] = deque()
+        self._running: dict[int, Job] = {}
+        self._doubted: dict[int, Ended] = {}
+        self._descriptors = environment.descriptors_for(len(settings.slots))
+        self._most_jobs = max(1, self._descriptors // shell_tasks.DESCRIPTORS)
+        self._closing = self._said_bye = self._said_crowded = False
+        self._lease = Lease(loop, self.outbox, settings.silence, self._freeze, self._kill_running)
+        if settings.stack is not None and not environment.set_stack(settings.stack):
+            self.outbox.tell(("fatal", Fault("refused", "the site's stack limit is above the hard limit")), urgent=True)
+        names = devices.visible(settings.gpu_variable, os.environ) if settings.gpus else None
+        if names is not None and len(names) <= max(settings.gpus):
+            self.outbox.tell(("gpus", sum(index < len(names) for index in settings.gpus)), urgent=True)
+
+    def receive(self, messages: Iterable[ToAgent]) -> None:
+        for message in messages:
+            if message[0] == "run":
+                job = Job(self._node, *message[1:])
+                (self._queue.append if job.options.cpus else self._queue.appendleft)(job)
+            elif message[0] == "lease":
+                self._lease.renew(message[1])
+            elif message[0] == "extend":
+                self._lease.extend()
+            elif message[0] == "mail":
+                if self._pool and (worker := self._pool.workers.get(message[1])):
+                    worker.mail.send(0, frames.encode([message[2]]))
+            elif message[0] == "keep":
+                self._blobs.update((blob.key, blob) for blob in message[1])
+                for key in message[2]:
+                    del self._blobs[key]
+            elif message[0] == "recall":
+                small = [job for job in self._queue if job.kind != HOLD and job.options.cpus == 1 > job.options.gpus]
+                self._give_back(small[-message[1] :], answers_recall=True)
+            elif message[0] == "withdraw":
+                self._withdraw(message[1])
+            elif message[0] == "kill":
+                self._kill(message[1])
+            elif message[0] == "pause":
+                if (running := self._running.get(message[1])) and running.watcher:
+                    running.watcher.watch.paused = message[2]
+            elif message[0] == "ping":
+                self.outbox.tell(("pong", message[1]), urgent=True)
+            elif message[0] == "hold":
+                self.outbox.holding = message[1]
+            elif message[0] == "withhold":
+                self._withhold(message[1])
+            elif message[0] == "python":
+                self._python = message[1]
+            elif message[0] == "finish":
+                self._closing = True
+            elif message[0] == "abort":
+                self.abort(message[1])
+            elif message[0] != "setup":  # which made this agent
+                unknown(message)
+
+    def _withdraw(self, attempt: int) -> None:
+        if (job := self._running.get(attempt)) is None:
+            self._give_back([job for job in self._queue if job.attempt == attempt])
+        elif job.kind == CHUNK and self._pool is not None:
+            self._pool.take_back_items(job)
+        else:
+            self._announce()
+
+    def _give_back(self, jobs: list[Job], answers_recall: bool = False) -> None:
+        leaving = set(jobs)
+        self._queue = deque(job for job in self._queue if job not in leaving)
+        self._announce()
+        self.outbox.tell(("back", [job.attempt for job in jobs], answers_recall), urgent=True)
+
+    def _kill(self, attempt: int) -> None:
+        if (job := self._running.get(attempt)) is None:
+            self._withdraw(attempt)
+        elif job.kind == HOLD:
+            self._release(job, None)
+        else:
+            job.stop(INTERRUPTED)
+
+    def _withhold(self, withheld: Withheld | None) -> None:
+        """What was handed out for the slots as they were is started or given back, and then moved out of the way."""
+        slots = self._node.slots
+        if any(job.kind == HOLD for job in self._queue):
+            self._advance()
+        slots.withhold(withheld)
+        if withheld is None:
+            return
+        self._give_back([job for job in self._queue if job.kind != HOLD])
+        for job in self._running.values():
+            if job.pid and slots.shared and (not job.pinned or withheld.cpus.intersection(job.cpus)):
+                job.pinned = False
+                self._node.children.move(job.token, job.pid, slots.shared)
+        if self._pool is not None:
+            self._pool.forget_masks()
+
+    def abort(self, first: int = signal.SIGTERM) -> None:
+        """Start nothing more, and stop what runs. Idle workers still get their teardown, for as long as the grace."""
+        self._closing, self.outbox.holding = True, False
+        self._queue.clear()
+        if not self._lease.holds():  # its tasks may be running elsewhere by now, so they get no last word
+            first = signal.SIGKILL
+        while self._doubted:
+            _, attempt, slots, start, end, _, _, _, usage = self._doubted.popitem()[1]
+            self._report_end(("ended", attempt, slots, start, end, INTERRUPTED, None, None, usage))
+        for job in list(self._running.values()):
+            if job.pid:
+                job.stop(INTERRUPTED, first)
+            else:
+                self._release(job, None)
+        delay = 0 if first == signal.SIGKILL else tree.GRACE * (2 if first == signal.SIGINT else 1)
+        self._loop.later(delay, lambda: self._node.children.signal_all(signal.SIGKILL))
+
+    def _freeze(self, frozen: bool) -> None:
+        self._node.children.signal_all(signal.SIGSTOP if frozen else signal.SIGCONT)
+
+    def _kill_running(self) -> None:
+        for job in self._running.values():
+            job.stop(INTERRUPTED, signal.SIGKILL)
+
+    def _advance(self) -> None:
+        queue, node, slots = self._queue, self._node, self._node.slots
+        while queue and len(slots.free_cpus) >= (options := queue[0].options).cpus:
+            if len(slots.free_gpus) < options.gpus or not self._lease.holds():
+                break
+            if len(self._running) >= self._most_jobs and options.cpus:
+                self._say_crowded("its limit of open files or processes is reached")
+                break
+            job = queue.popleft()
+            job.pinned = (options.pin or node.pin_all) and slots.pinnable and options.cpus > 0
+            job.cpus = slots.take_cpus(options.cpus, job.pinned, options.threads if job.kind == HOLD else options.cpus)
+            if options.gpus:
+                job.gpus = slots.take_gpus(options.gpus)
+            job.start = time.time()
+            self._running[job.attempt] = job
+            if job.kind == HOLD:
+                self._hold(job)
+            elif not self._start(job):
+                break
+
+    def _hold(self, job: Job) -> None:
+        settings, slots = self._settings, list(job.cpus)
+        divisions = settings.divisions if self._node.slots.pinnable else 0
+        cpus, gpus = [settings.slots[slot] for slot in slots], [settings.gpus[slot] for slot in job.gpus]
+        self.outbox.tell(("held", job.attempt, slots, divisions, cpus, gpus), urgent=True)
+
+    def _start(self, job: Job) -> bool:
+        """Return False if it must wait for others to end."""
+        self.outbox.gather()
+        try:
+            if job.gpus:
+                indexes = [self._settings.gpus[slot] for slot in job.gpus]
+                job.devices = devices.select(indexes, self._settings.gpu_variable, os.environ)
+            if job.kind == SHELL:
+                self._commands.start(job)
+            else:
+                self._workers().start(job)
+        except LookupError as error:
+            self._fail_soon(job, Fault("refused", f"could not be started: {error}"))
+        except OSError as error:
+            if error.errno in _CROWDED and (others := sum(bool(each.pid) for each in self._running.values())):
+                self._most_jobs = others
+                del self._running[job.attempt]
+                self._node.slots.give_back(job.cpus, job.gpus)
+                self._queue.appendleft(job)
+                return False
+            if job.kind == SHELL:
+                self._fail_soon(job, Fault("exit", f"could not be started: {error}", 126))
+            else:
+                self.outbox.tell(("fatal", Fault("crash", f"a worker could not be started: {error}")), urgent=True)
+        return True
+
+    def _fail_soon(self, job: Job, fault: Fault) -> None:
+        if job.kind == CHUNK:
+            report: Items = "items", job.attempt, job.cpus[0], job.start, job.start, [fault], None, NO_USAGE
+            self._loop.later(0, lambda: self._release(job, report))
+        else:
+            self._loop.later(0, lambda: self._finish(job, fault, NO_USAGE))
+
+    def _say_crowded(self, why: str) -> None:
+        if not self._said_crowded:
+            self._said_crowded = True
+            text = f"runs only {self._most_jobs} tasks at a time on {os.uname().nodename}, since {why}. See ulimit -a"
+            self.outbox.tell(("warning", 0, text))
+
+    def _workers(self) -> Pool:
+        if self._pool is None:
+            from mpirun_kit.farm.agent import worker_pool
+
+            assert self._python is not None
+            self._pool = worker_pool.Pool(self._node, self._python, self._finish, self._release)
+            self._most_jobs = min(
+                self._most_jobs, max(1, self._descriptors // (2 * worker_pool.DESCRIPTORS))
+            )  # some idle
+        return self._pool
+
+    def _finish(
+        self, job: Job, fault: Fault | None, usage: Usage, value: Packed | None = None, family: Packed | None = None
+    ) -> None:
+        """A scheduler ends a job by signalling its processes one by one, and a script whose child went first may still
+        exit 0. So there a command's success counts only if the agent lives a little longer. Its slot is free at once.
+        """
+        end = time.time()
+        report: Ended = "ended", job.attempt, list(job.cpus), job.start, end, fault, value, family, usage
+        doubt = min((end - job.start) / 5, _LONGEST_DOUBT)
+        if doubt > _SHORTEST_DOUBT and fault is None and self._settings.in_job and job.kind == SHELL:
+            self._doubted[job.attempt] = report
+            self._loop.later(doubt, lambda: self._report_end(self._doubted.pop(job.attempt, None)))
+            self._release(job, None)
+        else:
+            self._release(job, report)
+
+    def _release(self, job: Job, report: FromAgent | None) -> None:
+        if self._running.pop(job.attempt, None) is not None:
+            job.disarm()
+            self._node.slots.give_back(job.cpus, job.gpus)
+            self._report_end(report)
+
+    def _report_end(self, report: FromAgent | None) -> None:
+        if report is not None:
+            self.outbox.tell_end(report, len(self._queue))
+
+    def _announce(self) -> None:
+        """Report the starts of jobs that still run. A short job is reported only when it ends."""
+        for job in self._running.values():
+            if not job.announced and job.kind != HOLD:
+                job.announced = True
+                self.outbox.tell(("started", job.attempt, list(job.cpus), job.start))
+        self._node.children.track()
+
+    def act(self) -> None:
+        """Call after each step of the loop, so that all that has come is read before anything starts."""
+        if self._queue:
+            self._advance()
+        if self._closing:
+            if self._pool:
+                self._pool.retire_idle()
+            if self.finished and not self._said_bye:
+                self._said_bye, self._lease.beating = True, False
+                self.outbox.tell(("bye",), urgent=True)
+        self.outbox.flush()
+
+    @property
+    def finished(self) -> bool:
+        return self._closing and not (self._running or self._node.children.pids or self._doubted)
+
+    def close(self) -> None:
+        for job in self._running.values():
+            job.disarm()
+        self._node.close()

@@ -1,0 +1,153 @@
+"""Runs lines of shell text, and chooses the program that runs each."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shlex
+import signal
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from mpirun_kit.expr.shell_text import SHELL_WORDS
+from mpirun_kit.farm.agent.output import Output
+from mpirun_kit.farm.agent.running_task import Job, Node
+from mpirun_kit.farm.wire.messages import Fault, Usage
+
+SH = "/bin/sh"
+_LONGEST_WORD = 100_000  # bytes; the kernel takes 128 KiB in one argument
+_PLAIN = re.compile(rb"[ \t]*[\w./+-]+(?:[ \t]+[\w./+=:,@%-]+)*[ \t]*")
+_ALIKE = ": case cd do done echo elif else esac exit fi for if in then until while"  # in every shell
+_OTHER_WORDS = frozenset(word.encode() for word in SHELL_WORDS - set(_ALIKE.split()))
+_WORD = re.compile(rb"[^\s;&|()<>'\"`]+")
+_BRACED_NAME = re.compile(rb"\$\{(\w+)\}")
+_MAYBE_BASH = re.compile(
+    rb"""[][{}!~\\] | &> | \|& | ;& | >&(?![0-9]\b(?!-)) | <[<(&] | [>=(@+*?]\( | \+= | \d\d[<>] | \$['"_] | \becho\s+-
+    | \$(?:BASH|COMP|DIRSTACK|EPOCH|E?UID|FUNCNAME|GROUPS|HOST|LINENO)
+    | \$(?:MACHTYPE|OSTYPE|PIPESTATUS|S?RANDOM|SECONDS|SH)""",
+    re.VERBOSE,
+)
+_ECHOES_ESCAPES = re.compile(rb"\becho\b.*\\", re.DOTALL)
+
+
+class Call(NamedTuple):
+    path: str | bytes
+    argv: list[bytes]
+
+
+class Shells:
+    """``environ`` holds the tasks' variables."""
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self._folders = os.fsencode(environ.get("PATH", os.defpath)).split(b":")
+        self._programs: dict[bytes, bytes | None] = {}
+        self._programs_until = 0.0
+        functions = (re.fullmatch(r"BASH_FUNC_(.+)(?:%%|\(\))", name) for name in environ)
+        self._functions = {os.fsencode(match[1]) for match in functions if match}
+        self._odd_names = not all(name.isidentifier() for name in environ)  # which only bash passes on
+        self._bash = None
+        if os.path.basename(os.path.realpath(SH)) != "bash":
+            self._bash = b"/bin/bash" if os.access("/bin/bash", os.X_OK) else self._find(b"bash")
+
+    def _find(self, name: bytes) -> bytes | None:
+        if b"/" in name:
+            return name
+        if (now := time.monotonic()) > self._programs_until:  # a line may install a program
+            self._programs, self._programs_until = {}, now + 1
+        if self._programs.get(name) is None:
+            paths = (os.path.join(folder or b".", name) for folder in self._folders)
+            self._programs[name] = next((p for p in paths if os.access(p, os.X_OK) and not os.path.isdir(p)), None)
+        return self._programs[name]
+
+    def direct(self, text: bytes) -> Call | None:
+        """For a line that means the same without a shell."""
+        if len(text) > _LONGEST_WORD or not _PLAIN.fullmatch(text):
+            return None
+        words = text.split()
+        if words[0] in (b"echo", b"true", b"false"):  # the shell's own differ only in their options
+            if b" -" in text or b"\t-" in text:
+                return None
+        elif words[0].decode() in SHELL_WORDS:
+            return None
+        path = None if words[0] in self._functions else self._find(words[0])
+        return None if path is None else Call(path, words)
+
+    def through(self, shell: str, text: bytes) -> Call:
+        """``shell`` may have options."""
+        name, *options = os.fsencode(shell).split()
+        path = self._find(name) or name
+        if self._bash is not None and os.path.basename(name) == b"sh" and self._needs_bash(text):
+            path = self._bash  # under the name sh, as on a cluster
+            if _ECHOES_ESCAPES.search(text):  # this machine's sh expands those, and bash can if it has its own name
+                name, options = b"bash", [b"-O", b"xpg_echo", *options]
+        if len(text) <= _LONGEST_WORD:
+            return Call(path, [name, *options, b"-c", b" " + text if text[:1] in b"-+" else text])
+        pieces = [text[start : start + _LONGEST_WORD] for start in range(0, len(text), _LONGEST_WORD)]
+        return Call(path, [name, *options, b"-c", b'IFS=; eval "unset IFS; set --; $*"', name, *pieces])
+
+    def _needs_bash(self, text: bytes) -> bool:
+        if self._odd_names or _MAYBE_BASH.search(_BRACED_NAME.sub(rb"$\1", text) if b"${" in text else text):
+            return True
+        return not _OTHER_WORDS.isdisjoint(_WORD.findall(text))
+
+
+DESCRIPTORS = 3  # that the agent holds for each
+_ENDED_FROM_OUTSIDE = (-signal.SIGTERM, -signal.SIGKILL, 128 + signal.SIGTERM, 128 + signal.SIGKILL)
+
+
+class Commands:
+    def __init__(self, node: Node, finish: Callable[[Job, Fault | None, Usage], object]) -> None:
+        self._node, self._finish = node, finish
+        self._shells = Shells(node.environ)
+
+    def start(self, job: Job) -> None:
+        """Raises OSError if it cannot."""
+        node, outputs, streams = self._node, [], []
+        try:
+            if not node.settings.inherit_streams:
+                streams.append(node.null)
+                for stream in (1, 2):
+                    outputs.append(output := Output(stream, job))
+                    streams.append(output.sink)
+            job.pid = self._spawn(job, streams)
+        finally:
+            for output in outputs:
+                output.listen()
+
+        def ended(status: int, usage: Usage) -> None:
+            for output in outputs:
+                output.drain()
+            fault = job.fault(status)
+            if job.cut is None and status in _ENDED_FROM_OUTSIDE:
+                # A scheduler signals every process of a job at once. If the agent is next, this was no failure.
+                job.disarm()
+                job.pid = 0
+                node.loop.later(0.3, lambda: self._finish(job, fault, usage))
+            else:
+                job.after_stop(lambda: self._finish(job, fault, usage))
+
+        node.children.adopt(job.pid, ended)
+        job.arm()
+
+    def _spawn(self, job: Job, streams: Sequence[int]) -> int:
+        text, cwd, env = job.payload, job.options.cwd, job.variables()
+        if isinstance(text, tuple):
+            text, own = text
+            env = {**env, **own}
+        if isinstance(text, str):  # a command file's own bytes, whatever the locale
+            text = text.encode("utf-8", "surrogateescape")
+        if cwd is not None and cwd != _working_directory():
+            text = os.fsencode(f"cd {shlex.quote(cwd)} || exit 126\n") + text
+        if job.options.shell == SH and (call := self._shells.direct(text)):
+            with contextlib.suppress(OSError):  # a shell has its own message, and runs scripts that have no #! line
+                return job.spawn(*call, env, streams)
+        return job.spawn(*self._shells.through(job.options.shell, text), env, streams)
+
+
+def _working_directory() -> str | None:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return None

@@ -1,0 +1,80 @@
+"""A node's CPU and GPU slots: which are free, and which CPUs each stands for."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Sequence
+
+from mpirun_kit.farm.wire.messages import Settings, Withheld
+from mpirun_kit.process import topology
+
+
+class Slots:
+    """A slot is a position in the settings' list. None can be pinned to unless this process has the node's CPUs."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.allowed = topology.allowed()
+        self.free_cpus, self.free_gpus = list(range(len(settings.slots))), list(range(len(settings.gpus)))  # heaps
+        self.withheld = Withheld()
+        self._idle_cpus: list[int] = []  # that are withheld
+        self._idle_gpus: list[int] = []
+        machine = (
+            topology.domains(self.allowed) if settings.pinnable and len(self.allowed) >= settings.divisions else []
+        )
+        whole = topology.slots(settings.divisions, machine) if machine else None
+        self._table = whole and [whole[slot] for slot in settings.slots]
+        self.shared = self.allowed if self._table else None  # the CPUs of tasks that are not pinned
+        homes = {cpu: (domain, core[0]) for domain, cores in enumerate(machine) for core in cores for cpu in core}
+        self._domain = [homes[slot[0]][0] for slot in self._table or ()]
+        self._core = [homes[slot[0]][1] for slot in self._table or ()]
+        self._has_siblings = len(set(self._core)) < len(self._core)
+        self._has_domains = len(set(self._domain)) > 1
+
+    @property
+    def pinnable(self) -> bool:
+        return self._table is not None
+
+    def withhold(self, withheld: Withheld | None) -> None:
+        """While other work is on the node, unpinned tasks keep to the slots that are left to the farm."""
+        self.withheld = withheld or Withheld()
+        idle_cpus, idle_gpus = [*self.free_cpus, *self._idle_cpus], [*self.free_gpus, *self._idle_gpus]
+        self.free_cpus, self.free_gpus, self._idle_cpus, self._idle_gpus = [], [], [], []
+        self.give_back(idle_cpus, idle_gpus)
+        if self._table:
+            left = [slot for slot in range(len(self._table)) if slot not in self.withheld.cpus]
+            self.shared = self.mask(left) if withheld is not None and left else self.allowed
+
+    def mask(self, slots: Sequence[int]) -> list[int]:
+        assert self._table is not None
+        return [cpu for slot in slots for cpu in self._table[slot]]
+
+    def take_gpus(self, count: int) -> list[int]:
+        return [heapq.heappop(self.free_gpus) for _ in range(count)]
+
+    def take_cpus(self, count: int, pinned: bool, together: int) -> list[int]:
+        """Slots on idle cores while there are any. Each ``together`` of them keep to a NUMA domain if they can."""
+        if not pinned or not (self._has_siblings or (self._has_domains and together > 1)):
+            return [heapq.heappop(self.free_cpus) for _ in range(count)]
+        free = set(self.free_cpus)
+        busy = {core for slot, core in enumerate(self._core) if slot not in free}
+        idle = {self._core[slot]: slot for slot in sorted(free, reverse=True) if self._core[slot] not in busy}
+        taken = self._by_domain(sorted(idle.values()), count, together)
+        own = {self._core[slot] for slot in taken}
+        siblings = sorted(free.difference(taken), key=lambda slot: (self._core[slot] not in own, slot))
+        taken += siblings[: count - len(taken)]
+        self.free_cpus[:] = sorted(free.difference(taken))
+        return taken
+
+    def _by_domain(self, slots: list[int], count: int, together: int) -> list[int]:
+        domains: dict[int, list[int]] = {}
+        for slot in slots:
+            domains.setdefault(self._domain[slot], []).append(slot)
+        whole = [slot for own in domains.values() for slot in own[: len(own) - len(own) % together]]
+        chosen = set(whole)
+        return [*whole, *(slot for slot in slots if slot not in chosen)][:count]
+
+    def give_back(self, cpu_slots: Sequence[int], gpu_slots: Sequence[int]) -> None:
+        for slot in cpu_slots:
+            heapq.heappush(self._idle_cpus if slot in self.withheld.cpus else self.free_cpus, slot)
+        for slot in gpu_slots:
+            heapq.heappush(self._idle_gpus if slot in self.withheld.gpus else self.free_gpus, slot)

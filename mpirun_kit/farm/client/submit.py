@@ -1,0 +1,242 @@
+"""Turns what a script asks of its farm into tasks and maps, on the thread that asks."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, TypeVar
+
+from mpirun_kit.errors import FarmError, InvalidRunArgument, InvalidValue, warn
+from mpirun_kit.farm import requests
+from mpirun_kit.farm.client import map_results
+from mpirun_kit.farm.client.futures import Home, TaskFuture
+from mpirun_kit.farm.core import map_items
+from mpirun_kit.farm.core.tasks import Kind, Task, kind_of
+from mpirun_kit.farm.core.waits import Awaited
+from mpirun_kit.farm.engine.farm_nodes import Resources
+from mpirun_kit.farm.requests import Request
+from mpirun_kit.farm.resume.keys import Call, Digests, Keys
+from mpirun_kit.farm.wire import pickles
+from mpirun_kit.farm.wire.messages import CALL, CHUNK, LAUNCH, WAIT, Fault
+from mpirun_kit.process import tree
+from mpirun_kit.units import brief, whole
+
+_SETS = re.compile(rb"""environ\[\s*["'](\w+)["']\s*\]\s*=(?!=)|(?:environ\.setdefault|putenv)\(\s*["'](\w+)["']""")
+
+
+class Environment:
+    def __init__(self) -> None:
+        self._now = tree.raw_environ()
+        self._known = dict(self._now)
+        self._modules = len(sys.modules)
+
+    def check(self) -> None:
+        if self._now != self._known:
+            names = self._not_set_by_imports({name for name, _ in self._now.items() ^ self._known.items()})
+            self._known = dict(self._now)
+            if names:
+                warn(
+                    f"{brief(', '.join(sorted(map(os.fsdecode, names))))} changed in os.environ after the farm's first "
+                    "task, and tasks will not see that. Use .env() on a command, or give a function an argument."
+                )
+        self._modules = len(sys.modules)
+
+    def _not_set_by_imports(self, names: set[bytes]) -> set[bytes]:
+        """A library that sets a variable as it is imported does the same in a task that imports it."""
+        for module in reversed(list(sys.modules.values())[self._modules :]):
+            path = getattr(module, "__dict__", {}).get("__file__")
+            if names and isinstance(path, str) and path.endswith(".py"):
+                with contextlib.suppress(OSError), open(path, "rb") as file:
+                    names -= {b"".join(found) for found in _SETS.findall(file.read())}
+        return names
+
+
+T = TypeVar("T")
+Settings = Mapping[str, Any]
+_NOT_FOR_MAPS = ("after", "always", "inputs", "key", "outputs")
+
+
+class ShutDown(FarmError, RuntimeError):
+    """Executors raise RuntimeError for work that comes after ``shutdown``."""
+
+
+class Intake:
+    """``context`` is the shared data and the setup, if the farm has a state folder to compare them with."""
+
+    def __init__(
+        self, home: Home, resources: Resources, context: tuple[Any, Any] | None, before_first: Callable[[], object]
+    ) -> None:
+        self._home, self._engine, self._resources, self._sizes = home, home.engine, resources, resources.sizes
+        self._before_first = before_first
+        self._keys = Keys()
+        self._digests = None if context is None else Digests(*context, self._stored_digest)
+        self._environment: Environment | None = None
+        self._makers: dict[str, str] = {}  # the name of the task that makes each file
+        self._sources: list[map_results.Source] = []
+        self._closed = False
+        self.lock = threading.RLock()
+
+    def _stored_digest(self, key: str) -> str | None:
+        stored = self._engine.past.finished.get(key)
+        return None if stored is None else stored.digest
+
+    def require_open(self) -> None:
+        if self._environment is None:
+            self._environment = Environment()
+            self._before_first()
+        self._environment.check()
+        if (error := self._engine.error) is not None:
+            raise pickles.opened(error)
+        if self._closed:
+            raise ShutDown(
+                "The farm has been shut down. Add tasks, and read a map with buffersize=, inside its with block."
+            )
+
+    def add(self, work: Any, args: tuple[Any, ...], keywords: dict[str, Any], settings: Settings) -> TaskFuture:
+        settings, kwargs = requests.split_keywords(keywords, settings)
+        return self._enter(requests.make(work, args, kwargs, settings, self._sizes), Call(work, args, kwargs), settings)
+
+    def submit(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], settings: Settings) -> TaskFuture:
+        return self._enter(self._call(function, args, kwargs, settings), Call(function, args, kwargs), settings)
+
+    def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], settings: Settings) -> Request:
+        request = requests.call(function, args, kwargs, requests.options_from(settings, pin="cpus" in settings))
+        if not settings:
+            return request
+        requests.require_room(request.name, request.options, self._sizes)
+        return request._replace(after=requests.handles(settings.get("after", ())))
+
+    def _task_of(self, handle: object, user: str) -> Task:
+        if not isinstance(handle, TaskFuture) or handle.home is not self._home:
+            raise InvalidRunArgument(f"{user} depends on a task of another farm. Give it that task's result.")
+        return handle.task
+
+    def _enter(self, request: Request, call: Call, settings: Settings) -> TaskFuture:
+        before = [self._task_of(handle, request.name) for handle in (*request.inputs, *request.after)]
+        own_key, options = requests.own_key(settings.get("key")), request.options
+        if request.kind == LAUNCH:
+            from mpirun_kit.farm.engine.mpi_shapes import shape_of
+
+            kind = Kind(
+                LAUNCH, options, shape_of(request.payload, options, self._resources), watch=settings.get("watch")
+            )
+        else:
+            kind = kind_of(request.kind, request.payload, options, settings.get("watch"))
+        future = TaskFuture(self._home)
+        with self.lock:
+            self.require_open()
+            for path in filter(self._makers.__contains__, options.outputs):
+                raise InvalidValue(
+                    f"{request.name} cannot make {path}, since {self._makers[path]} does. Give each file one maker."
+                )
+            key = self._keys.next(request.stem or request.name, own_key)
+            name = key if own_key or request.kind == CALL else brief(request.name)
+            future.task = task = Task(kind, request.payload, key, name, sink=future)
+            if self._digests is not None:
+                task.digest = self._digests.of_task(key, request, call, [each.key for each in before], bool(own_key))
+            if options.outputs:
+                self._makers.update(dict.fromkeys(options.outputs, name))
+            if request.inputs:
+                task.linked().inputs = before[: len(request.inputs)]
+            task.label = (request.stem or request.name) if own_key else ""
+            self._engine.add(task, before)
+        return future
+
+    def wait_for(self, path: str | os.PathLike[str], timeout: float | str | None, until: object) -> TaskFuture:
+        if not isinstance(path, (str, os.PathLike)):
+            raise InvalidValue(f"wait_for() takes the name of one file, not {brief(repr(path))}.")
+        [absolute] = requests.paths(path, "wait_for()")
+        awaited = Awaited(absolute, given=os.fsdecode(path))
+        if until is not None and not isinstance(until, TaskFuture):
+            raise InvalidRunArgument(f"until= takes what add() or submit() returned, not {brief(repr(until))}.")
+        maker = None if until is None else self._task_of(until, "wait_for()")
+        kind, future = Kind(WAIT, requests.options_from({"timeout": timeout})), TaskFuture(self._home)
+        with self.lock:
+            self.require_open()
+            key = self._keys.next(f"wait_for({os.fsdecode(path)})")
+            future.task = Task(kind, awaited, key, key, sink=future, label="wait_for")
+            self._engine.add(future.task, until=maker)
+        return future
+
+    def map(
+        self,
+        function: Callable[..., T],
+        iterables: tuple[Iterable[Any], ...],
+        timeout: float | None,
+        chunksize: int,
+        buffersize: int | None,
+        settings: Settings,
+    ) -> Iterator[T]:
+        whole(chunksize, "chunksize")
+        ahead = None if buffersize is None else whole(buffersize, "buffersize")
+        if unusable := next((name for name in _NOT_FOR_MAPS if settings.get(name)), None):
+            raise InvalidRunArgument(f"map() takes no {unusable}=, which is for one task. Use add() for each item.")
+        request, engine, inbox = self._call(function, (), {}, settings), self._engine, map_results.Inbox()
+        if request.inputs:
+            raise InvalidRunArgument("map() cannot wait for other tasks. Use add(), or give it their results.")
+        code = request.payload if isinstance(request.payload, Fault) else request.payload[0]
+
+        def submit(run: map_items.Run) -> None:
+            with self.lock:
+                self.require_open()
+                engine.extend_map(mapping, run)
+
+        with self.lock:
+            self.require_open()
+            key = self._keys.next(f"map({request.name})")
+            plain = key in engine.past.plain_maps
+            digests = None if self._digests is None else self._digests.of_map(request, function, plain)
+            source = map_results.Source(iterables, digests, inbox, submit)
+            kind = kind_of(CHUNK, request.payload, request.options, settings.get("watch"))
+            mapping = map_items.Mapping(kind, key, code, inbox)
+            engine.open_map(mapping)
+        results = map_results.Results(
+            key, source, inbox, partial(engine.cancel_map, mapping), ahead, timeout, self._resources.slots
+        )
+        source.feed(ahead or float("inf"))
+        if not source.exhausted:
+            self._sources.append(source)
+        return results
+
+    def close(self, finish_maps: bool) -> None:
+        with contextlib.suppress(FarmError):
+            for source in self._sources if finish_maps and not self._closed else ():
+                source.finish(self._resources.slots)
+        with self.lock:
+            self._closed = True
+
+
+class View:
+    """A farm with some settings, from ``Farm.options``. Keywords given to ``add`` go before these."""
+
+    def __init__(self, intake: Intake, settings: Settings) -> None:
+        self._intake, self._settings = intake, settings
+
+    def options(self, **settings: Any) -> View:
+        """A view with more settings."""
+        return View(self._intake, {**self._settings, **requests.checked_settings(settings)})
+
+    def add(self, work: Any, /, *args: Any, **options: Any) -> Future[Any]:
+        """As ``Farm.add``."""
+        return self._intake.add(work, args, options, self._settings)
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        """As ``Farm.submit``."""
+        return self._intake.submit(fn, args, kwargs, self._settings)
+
+    def map(
+        self,
+        fn: Callable[..., T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        buffersize: int | None = None,
+    ) -> Iterator[T]:
+        """As ``Farm.map``. The settings hold for each item."""
+        return self._intake.map(fn, iterables, timeout, chunksize, buffersize, self._settings)

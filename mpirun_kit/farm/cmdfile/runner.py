@@ -1,0 +1,250 @@
+"""Makes the lines of command files into tasks, runs them on a farm, and sums up how they ended."""
+
+from __future__ import annotations
+
+import os
+import re
+import signal
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from mpirun_kit.errors import FarmStopped, InvalidValue, StateLost
+from mpirun_kit.farm import requests
+from mpirun_kit.farm.client.console import Console, Logs
+from mpirun_kit.farm.client.notifier import Notifier
+from mpirun_kit.farm.cmdfile import grammar
+from mpirun_kit.farm.cmdfile import reader as command_files
+from mpirun_kit.farm.cmdfile.reader import BARRIER, CommandFile, Line
+from mpirun_kit.farm.core.nodes import Member
+from mpirun_kit.farm.core.results import evidence
+from mpirun_kit.farm.core.tasks import DONE, Kind, Task
+from mpirun_kit.farm.engine.event_thread import Engine, Entry, Outcome, Policy
+from mpirun_kit.farm.engine.farm_nodes import Resources, survey
+from mpirun_kit.farm.wire import pickles
+from mpirun_kit.farm.wire.messages import SHELL, WAIT, Options
+from mpirun_kit.process import signals
+from mpirun_kit.units import brief, counted, printable, shell_status, span, whole
+
+if TYPE_CHECKING:
+    from mpirun_kit.watch.settings import Watch
+
+
+class LineTasks:
+    """A line is known by its text and by which occurrence of that text it is."""
+
+    def __init__(self, options: Options, watch: Watch | None = None) -> None:
+        self._options, self._watch = options._replace(cwd=os.getcwd()), watch
+        self._seen: dict[str, int] = {}
+
+    def of_files(self, files: list[CommandFile]) -> Iterator[Entry]:
+        """This empties ``files``, to free their memory."""
+        while files:
+            file = files.pop(0)
+            yield from self.of(file, file, has_barrier=BARRIER in file.commands)
+
+    def of(self, file: CommandFile, lines: Iterable[Line], has_barrier: bool = True) -> Iterator[Entry]:
+        seen, kind = self._seen, None
+        barrier: tuple[Task, ...] = ()
+        since: list[Task] = []
+        for number, text in lines:
+            kind = kind or Kind(SHELL, self._options._replace(shell=file.shell), file=file.name, watch=self._watch)
+            key = text if text.isascii() or (shown := printable(text)) == text else shown + "\nbytes"
+            seen[key] = occurrence = seen.get(key, 0) + 1
+            key = key if occurrence == 1 else f"{key}\n{occurrence}"
+            if text == BARRIER:
+                task = Task(Kind(WAIT, Options(always=True), file=file.name), None, key, key, "", number)
+                yield task, since or barrier
+                barrier, since = (task,), []
+                continue
+            task = Task(kind, grammar.waiting(text) if number in file.background else text, key, key, "", number)
+            yield task, barrier
+            if has_barrier:
+                since.append(task)
+
+
+def command_of(key: str) -> str:
+    return re.sub(r"(\nbytes)?(\n[0-9]+)?\Z", "", key, count=1)
+
+
+_MAX_LISTED = 50
+FileName = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """A line that failed. ``status`` is as a shell gives it; ``tail`` is the end of its output."""
+
+    file: str
+    line: int
+    command: str
+    status: int
+    reason: str
+    host: str
+    tail: str
+
+    def __str__(self) -> str:
+        host = f" on {self.host}" if self.host else ""
+        head = f"{self.file}:{self.line} {self.reason}{host}: {brief(printable(self.command), 200)}"
+        return "\n".join([head, *(f"    | {line}" for line in self.tail.splitlines())])
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    """How a run of command files ended. ``done`` includes the ``reused`` lines, which an earlier run had finished."""
+
+    done: int
+    reused: int
+    failures: tuple[Failure, ...]
+    pending: int
+    stopped: str
+    seconds: float
+    returncode: int
+    notes: tuple[str, ...] = ()  # nodes that took no part, and output that could not be written
+
+    @property
+    def failed(self) -> int:
+        return len(self.failures)
+
+    def __str__(self) -> str:
+        lines = [f"FAILED {failure}" for failure in self.failures[:_MAX_LISTED]]
+        if rest := self.failures[_MAX_LISTED:]:
+            lines.append("Also FAILED: " + brief(" ".join(f"{each.file}:{each.line}" for each in rest), 20_000))
+        lines += self.notes
+        counts = f"{self.done:,} done" + f" ({self.reused:,} by an earlier run)" * bool(self.reused)
+        counts += f", {self.failed:,} failed" + f", {self.pending:,} left" * bool(self.pending)
+        total = counted(self.done + self.failed + self.pending, "line")
+        return "\n".join(
+            [*lines, f"{total} in {span(self.seconds)}: {counts}." + f" The farm {self.stopped}." * bool(self.stopped)]
+        )
+
+
+def run_files(
+    *files: FileName,
+    slots: int | None = None,
+    state: FileName | None = None,
+    launcher: str | None = None,
+    site: FileName | None = None,
+    retries: int = 0,
+    timeout: float | str | None = None,
+    fail_fast: bool = False,
+    threads: int | None = None,
+    cpus: int | None = None,
+    gpus: int = 0,
+    watch: Watch | None = None,
+    memory: int | str | None = None,
+    label: bool = False,
+    logs: FileName | None = None,
+) -> Summary:
+    """Run every line of ``files``, as ``mpirun-kit farm`` does. Failures are in the summary, and are not raised.
+
+    ``threads``, ``cpus`` and ``memory`` are for each line; the first two default to each other. ``label`` marks output
+    with its line's number, and ``logs``, such as ``"logs/{line}.log"``, sends it to files.
+    """
+    resources = survey(slots, launcher, site)
+    if not files:
+        raise InvalidValue("No command file was given. Name one or more, or - for standard input.")
+    count = None if threads is None else whole(threads, "threads")
+    settings: dict[str, object] = {"cpus": count if cpus is None else cpus, "gpus": gpus, "memory": memory}
+    settings |= {"timeout": timeout, "retries": retries}
+    options = requests.options_from({**settings, "watch": watch}, pin=cpus is not None or threads is not None)
+    options = options._replace(threads=count or options.cpus)
+    requests.require_room("Each line", options, resources.sizes)
+    names = [os.fspath(file) for file in files]
+    whole_files = {name: command_files.read(name) for name in names if not command_files.is_stream(name)}
+    tasks, streamed = LineTasks(options, watch), not set(names) <= whole_files.keys()
+    entries = _in_turn(tasks, names, whole_files) if streamed else tasks.of_files([whole_files[name] for name in names])
+    del whole_files
+    mark = "{file}:{line}: " if len(files) > 1 else "{line}: "
+    console = Console(unit="line", label=mark * label, logs=None if logs is None else Logs(os.fspath(logs), names))
+    policy = Policy(signal.SIGTERM * fail_fast, marks_ends=logs is not None)
+    members = resources.members(requests.samplers() if watch else b"")
+    return run_tasks(resources, members, entries, console, state, policy, streamed)
+
+
+def _in_turn(tasks: LineTasks, names: list[str], read: dict[str, command_files.CommandFile]) -> Iterator[Entry]:
+    for name in names:
+        if name in read:
+            yield from tasks.of_files([read[name]])
+        else:
+            reader = command_files.Reader(name)
+            yield from tasks.of(reader.file, reader)
+
+
+def run_tasks(
+    resources: Resources,
+    members: list[Member],
+    entries: Iterable[Entry],
+    console: Console,
+    state: FileName | None,
+    policy: Policy,
+    streamed: bool = False,
+) -> Summary:
+    """``streamed`` entries may be slow to come, and each starts as it does."""
+    began, engine = time.monotonic(), Engine(resources, members, state, Notifier(console), policy)
+    unreadable: list[Exception] = []
+    all_read = threading.Event()
+
+    def read() -> None:
+        try:
+            for entry in entries:
+                engine.add(*entry)
+            all_read.set()
+        except Exception as error:  # the lines before it still finish
+            unreadable.append(error)
+        engine.finish()
+
+    def stop(number: int, _: object) -> None:
+        engine.stop(FarmStopped(f"was stopped by {signal.Signals(number).name}"))
+
+    with signals.handling(stop, signal.SIGINT, *resources.ending_signals):
+        try:
+            if streamed:
+                threading.Thread(target=read, name="mpirun_kit lines", daemon=True).start()
+            else:
+                all_read.set()
+                engine.add_all(entries)
+                engine.finish()
+            signals.wait(engine.ended)
+        except BaseException as error:
+            engine.stop(FarmStopped(f"was stopped by {type(error).__name__}"))
+            signals.wait(engine.ended)
+            raise
+    summary = _summary(engine.outcome, all_read.is_set(), console.lost, time.monotonic() - began)
+    if unreadable:
+        raise InvalidValue(f"{unreadable[0]}" + f" Before it:\n{summary}" * bool(summary.done + summary.failed))
+    return summary
+
+
+def _summary(outcome: Outcome, all_read: bool, lost_output: str, took: float) -> Summary:
+    error, failures, done = outcome.error, _failures(outcome.failures), outcome.counts[DONE]
+    orderly = isinstance(error, FarmStopped) and not isinstance(error, StateLost)
+    if error is not None and not isinstance(error, FarmStopped) and not (done or failures or outcome.had_agents):
+        raise pickles.opened(error)
+    unfinished = error is not None and (outcome.pending or not all_read or not orderly) and not outcome.failed_fast
+    notes = [f"{outcome.absent.rstrip('.')}." * bool(outcome.absent), f"The farm {lost_output}." * bool(lost_output)]
+    return Summary(
+        done=done,
+        reused=outcome.counts["reused"],
+        failures=failures,
+        pending=outcome.pending,
+        stopped=("" if error is None else str(error) if orderly else f"stopped: {error}").rstrip("."),
+        seconds=took,
+        returncode=os.EX_TEMPFAIL if unfinished else int(bool(failures or lost_output)),
+        notes=tuple(filter(None, notes)),
+    )
+
+
+def _failures(tasks: Sequence[Task]) -> tuple[Failure, ...]:
+    failures = []
+    for task in sorted(tasks, key=lambda task: task.id):
+        trouble = task.troubled()
+        assert trouble.fault is not None
+        fault, command = trouble.fault, command_of(task.key)
+        status = shell_status(fault.status or 1)
+        failures.append(
+            Failure(task.kind.file, task.line, command, status, fault.message, trouble.host, evidence(fault))
+        )
+    return tuple(failures)

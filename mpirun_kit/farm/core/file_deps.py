@@ -1,0 +1,174 @@
+"""Tasks that name files: their order, and whether they must run again. Errands do the looking."""
+
+from __future__ import annotations
+
+import os.path
+
+from mpirun_kit.farm.core.actions import Actions, Look, Size
+from mpirun_kit.farm.core.graph import waits_for
+from mpirun_kit.farm.core.lookups import Lookups, Seen
+from mpirun_kit.farm.core.results import Results
+from mpirun_kit.farm.core.shapes import Shape
+from mpirun_kit.farm.core.tasks import CHECKING, WAITING, Kind, Place, Task
+from mpirun_kit.farm.core.waits import Waits
+from mpirun_kit.farm.resume.earlier_runs import Stored
+from mpirun_kit.farm.state import records
+from mpirun_kit.farm.wire.blobs import Packed
+from mpirun_kit.farm.wire.messages import WAIT, Fault
+from mpirun_kit.units import brief
+
+_LATE_MAKER = 0.3  # seconds that a task waits for the script to add the one that makes its input
+
+
+class Files:
+    """``lag`` is how many seconds a file that another node made may take to show."""
+
+    def __init__(self, actions: Actions, results: Results, lag: float, home: str) -> None:
+        self._actions, self._results, self._lag = actions, results, lag
+        self._makers: dict[str, Task] = {}
+        self._readers: dict[str, list[Task]] = {}  # of files that no task is known to make
+        self._gates: dict[Task, float] = {}
+        self._old_outputs: dict[Task, Seen] = {}
+        self.verifying: set[Task] = set()
+        self.lookups = Lookups(actions, home)
+        self.waits = Waits(actions, results, self.lookups, self.verifying, lag)
+        self._shown = self.lookups.shown
+
+    def _maker_of(self, path: str) -> Task | None:
+        """Of the file, or of a folder that it is in."""
+        while path not in self._makers and (folder := os.path.dirname(path)) != path:
+            path = folder
+        return self._makers.get(path)
+
+    def makers_of(self, task: Task) -> list[Task]:
+        return [maker for maker in dict.fromkeys(map(self._maker_of, task.kind.options.inputs)) if maker]
+
+    def expect(self, task: Task, until: Task | None) -> None:
+        """Before the script's task is added. A wait lasts until its file's maker ends, unless it names another task."""
+        if task.kind.kind == WAIT and task.payload is not None:
+            if until := until or self._makers.get(task.payload.path):
+                self.waits.expect(task, until)
+        elif not all(map(self._maker_of, task.kind.options.inputs)):
+            self._gates[task] = self._actions.now + _LATE_MAKER
+
+    def register(self, task: Task, is_child: bool = False) -> None:
+        """After a task is added. It may be the maker that earlier tasks did not know of."""
+        options = task.kind.options
+        for path in options.outputs:
+            if (other := self._makers.setdefault(path, task)) is not task and task.state in (WAITING, CHECKING):
+                fault = Fault("refused", f"was refused: {other} makes {self._shown(path)} too. Give a file one maker")
+                self._results.fail(task, Place(self._actions.now), fault)
+                return
+            for reader in self._readers.pop(path, ()):
+                self._order(reader, task, path)
+        for path in options.inputs:
+            if path not in self._makers:
+                self._readers.setdefault(path, []).append(task)
+            if is_child and (maker := self._maker_of(path)):
+                self._order(task, maker, path)
+
+    def _order(self, reader: Task, maker: Task, path: str) -> None:
+        if maker.settled and maker.ok:
+            reader.stamp = max(reader.stamp, maker.stamp)
+            return
+        if waits_for(maker, reader):
+            return
+        if reader.state == CHECKING and reader.links is not None and reader.links.files is not None:
+            started = True
+        else:
+            started = reader.state not in (WAITING, CHECKING)
+        if started:
+            message = f"makes {self._shown(path)}, but {reader}, which reads it, did not wait. Add the maker first"
+            self._results.note("warning", maker, message)
+            return
+        if reader.state == CHECKING:
+            self.lookups.call_off(reader)
+            reader.move(WAITING)
+        self._results.wait_also_for(reader, maker)
+
+    def prepare(self, task: Task) -> None:
+        """The graph has let a task go that needs an errand before it can be reused or run."""
+        if task.state != CHECKING or self.lookups.under_way(task):
+            return
+        options, now = task.kind.options, self._actions.now
+        if task.kind.kind == WAIT and task.payload is None:
+            self._pass_barrier(task)
+        elif task.kind.kind == WAIT:
+            self.waits.begin(task)
+        elif not options.inputs and not options.outputs:
+            self._decide(task, {})
+        else:
+            awaited = {} if options.always else dict.fromkeys(set(options.inputs) - set(options.outputs))
+            paths, gate = (*options.inputs, *options.outputs), self._gates.pop(task, 0)
+            errand = Look(self.lookups.ticket(task), paths, awaited, not_before=gate, give_up=now + self._lag)
+            self.lookups.look(task, errand, lambda seen: self._decide(task, seen))
+
+    def _pass_barrier(self, task: Task) -> None:
+        stored = self._results.past.finished.get(task.key)
+        if stored is not None and stored.position < task.stamp:
+            advice = "those after it that an earlier run finished do not. If they should, use 'mpirun-kit forget'"
+            self._results.note("warning", task, f"follows a line that ran again, but {advice}")
+        if not self._results.reuse(task):
+            self._results.succeed(task, Place(self._actions.now), None, None)
+        task.stamp = 0
+
+    def _decide(self, task: Task, seen: Seen) -> None:
+        options, results = task.kind.options, self._results
+        missing = [path for path in options.inputs if path not in seen and path not in options.outputs]
+        if missing and not options.always:
+            message = f"lacks its input {self._shown(missing[0])}, and no task has made it. Check the path"
+            results.fail(task, Place(self._actions.now), Fault("refused", message))
+            return
+        stamps = task.linked().files = self.lookups.stamps(options.inputs, seen)
+        objections = [f"its output {self._shown(path)} is missing" for path in options.outputs if path not in seen]
+        if (stored := results.past.finished.get(task.key)) is not None:
+            names = map(self._shown, options.inputs)
+            objections += [f"its input {name} changed" for name in names if self._changed(name, stamps, stored)]
+        if results.reuse(task, objections[0] if objections else ""):
+            return
+        if options.outputs:
+            self._old_outputs[task] = {path: seen[path] for path in options.outputs if path in seen}
+        if task.kind.shape is None:
+            self._actions.errands.append(Size(task))
+        else:
+            results.run(task)
+
+    def _changed(self, name: str, stamps: records.Stamps, stored: Stored) -> bool:
+        """What a later task has done to the file in place is no change, or each run would do that again."""
+        if stamps.get(name) == (stored.inputs or {}).get(name):
+            return False
+        later = self._results.past.rewritten.get(name)
+        return later is None or later.position < stored.position or (later.inputs or {}).get(name) != stamps.get(name)
+
+    def sized(self, task: Task, shape: Shape | Fault) -> None:
+        if task.state != CHECKING:
+            return
+        if isinstance(shape, Fault):
+            self._results.fail(task, Place(self._actions.now), shape)
+        else:
+            task.kind = Kind(task.kind.kind, task.kind.options, shape)
+            self._results.run(task)
+
+    def verify(self, task: Task, place: Place, value: Packed | None, family: Packed | None) -> None:
+        """An attempt has succeeded, which counts only if it made its outputs. A folder need only exist."""
+        options, old = task.kind.options, self._old_outputs[task]
+        kept = {path for path in old if old[path].changed < 0 or path in options.inputs}
+        awaited = {path: None if path in kept else old.get(path) for path in options.outputs}
+
+        def judge(seen: Seen) -> None:
+            self.verifying.discard(task)
+            if unmade := [path for path, before in awaited.items() if path not in seen or seen[path] == before]:
+                names = brief(", ".join(map(self._shown, unmade)))
+                left = ", of which only an older version is there" * (unmade[0] in seen)
+                fault = Fault("unmade", f"ended well, but did not make its output {names}{left}")
+                self._results.retry_or_fail(task, place, fault)
+                return
+            del self._old_outputs[task]
+            rewritten = self.lookups.stamps((path for path in options.inputs if path in awaited), seen)
+            task.linked().files = {**(task.linked().files or {}), **rewritten}
+            self._results.succeed(task, place, value, family, tuple(rewritten))
+
+        task.move(CHECKING)
+        self.verifying.add(task)
+        give_up = self._actions.now + self._lag
+        self.lookups.look(task, Look(self.lookups.ticket(task), options.outputs, dict(awaited), give_up=give_up), judge)

@@ -1,0 +1,260 @@
+"""The items of a map. They travel in chunks, the earliest first, and are stored and resumed one by one."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from typing import Any, NamedTuple
+
+from mpirun_kit.farm.core.actions import Actions
+from mpirun_kit.farm.core.results import Results, evidence
+from mpirun_kit.farm.core.tasks import CANCELLED, DONE, FAILED, READY, Kind, Place, Task
+from mpirun_kit.farm.resume.earlier_runs import BY_CONTENT
+from mpirun_kit.farm.state import records
+from mpirun_kit.farm.wire.blobs import Packed, Parts, packed_from
+from mpirun_kit.farm.wire.messages import MAX_CHUNK, Fault, Result
+
+_CHUNK_SECONDS = 0.008
+_CHUNK_BYTES = 1 << 20
+_DIGEST = 8  # bytes for each item
+
+
+class Run(NamedTuple):
+    """Items with consecutive indexes. Each is a tuple of atoms, or a pickle of arguments."""
+
+    first: int
+    items: list[Any]
+    digests: bytes  # empty without a state folder
+    largest: int = 0  # bytes of the largest pickle
+
+    def part(self, start: int, stop: int) -> Run:
+        digests = self.digests[start * _DIGEST : stop * _DIGEST]
+        return Run(self.first + start, self.items[start:stop], digests, self.largest)
+
+
+class Mapping:
+    """One call of ``map``. A chunk is a task whose payload is this and a run, or None until it is handed out."""
+
+    def __init__(self, kind: Kind, key: str, code: Packed | Fault, sink: Any) -> None:
+        self.kind, self.key, self.code, self.sink = kind, key, code, sink
+        self.id = self.unfinished = self.failed = 0
+        self.first_failure: tuple[int, Fault] | None = None
+        self.cancelled = False
+        self.unsent: list[Run] = []  # a heap
+        self.unsent_items = 0
+        self.blank: Task | None = None  # the chunk that stands for them in the scheduler
+        self.chunk_size = 1
+        self.tries: dict[int, int] = {}
+        self.stored: dict[int, tuple[records.Items, int]] = {}  # by index: the record, and the position in it
+
+
+class Maps:
+    def __init__(self, actions: Actions, results: Results) -> None:
+        self._actions, self._results = actions, results
+        self.all: list[Mapping] = []
+        self.unfinished = 0
+
+    def open(self, mapping: Mapping) -> None:
+        results = self._results
+        self.all.append(mapping)
+        mapping.id = results.new_id()
+        if results.journal is not None:
+            style = "" if mapping.key in results.past.plain_maps else BY_CONTENT
+            memory = mapping.kind.options.memory
+            results.journal.add(records.Add(mapping.id, mapping.key, digest=style, map=True, memory=memory))
+        for record in results.past.items.pop(mapping.key, ()):
+            mapping.stored.update(zip(record.indexes, zip(itertools.repeat(record), itertools.count()), strict=False))
+
+    def extend(self, mapping: Mapping, run: Run) -> None:
+        known = self._stored_results(mapping, run) if mapping.stored else {}
+        self._results.write(records.More(mapping.id, len(run.items), len(known)))
+        self._results.counts.update({DONE: len(known), "reused": len(known)})
+        self._count(mapping, len(run.items) - len(known))
+        code = mapping.code
+        if not known and not run.largest and not isinstance(code, Fault):
+            self.requeue(mapping, run, again=False)
+            return
+
+        def fate(position: int) -> str:
+            refused = isinstance(code, Fault) or isinstance(run.items[position], Fault)
+            return DONE if position in known else FAILED if refused else READY
+
+        for state, group in itertools.groupby(range(len(run.items)), fate):
+            positions = list(group)
+            part = run.part(positions[0], positions[-1] + 1)
+            if state == DONE:
+                self._publish(mapping, part.first, [known[position] for position in positions])
+            elif state == FAILED:
+                faults: list[Result] = [code] * len(positions) if isinstance(code, Fault) else part.items
+                self._record(mapping, part, faults, Place(self._actions.now))
+            else:
+                self.requeue(mapping, part, again=False)
+
+    def _stored_results(self, mapping: Mapping, run: Run) -> dict[int, Result]:
+        """By position in the run."""
+        known: dict[int, Result] = {}
+        contents: dict[int, tuple[Packed, list[Packed]]] = {}
+        changed = 0
+        for position in range(len(run.items)):
+            record, at = mapping.stored.pop(run.first + position, (None, 0))
+            if record is not None and record.sizes[at]:
+                if id(record) not in contents:
+                    contents[id(record)] = self._contents(record)
+                digests, values = contents[id(record)]
+                own = run.digests[position * _DIGEST : (position + 1) * _DIGEST]
+                if isinstance(digests, bytes) and digests[at * _DIGEST : (at + 1) * _DIGEST] == own:
+                    known[position] = values[at]
+                else:
+                    changed += 1
+        if changed:
+            why = "their arguments, the function or the shared data changed"
+            self._results.note("rerun", self._chunk(mapping, None), f"runs {changed} items again: {why}")
+        return known
+
+    def _contents(self, record: records.Items) -> tuple[Packed, list[Packed]]:
+        journal = self._results.journal
+        assert journal is not None
+        try:
+            digests, values = journal.fetch(record.digests), journal.fetch(record.values)
+        except ValueError:
+            return b"", []
+        if len(record.sizes) == 1:
+            return digests, [values]
+        whole = values if isinstance(values, bytes) else b"".join(values.buffers())
+        ends = itertools.pairwise(itertools.accumulate(record.sizes, initial=0))
+        return digests, [packed_from([whole[start:stop]]) for start, stop in ends]
+
+    def _count(self, mapping: Mapping, more: int) -> None:
+        mapping.unfinished += more
+        self.unfinished += more
+
+    def _chunk(self, mapping: Mapping, run: Run | None) -> Task:
+        return Task(mapping.kind, (mapping, run), mapping.key, mapping.key, id=mapping.id)
+
+    def requeue(self, mapping: Mapping, run: Run, again: bool = True) -> None:
+        if mapping.cancelled:
+            self._drop(mapping, run)
+        elif run.items:
+            heapq.heappush(mapping.unsent, run)
+            mapping.unsent_items += len(run.items)
+            self._stand_in_line(mapping, again)
+
+    def _stand_in_line(self, mapping: Mapping, again: bool, order: int = 0) -> None:
+        if mapping.blank is None and mapping.unsent:
+            mapping.blank = self._chunk(mapping, None)
+            mapping.blank.order = order
+            self._results.enqueue(mapping.blank, again)
+
+    def fill(self, chunk: Task, slots: int) -> bool:
+        """Give a blank chunk the earliest items. Return whether it has any to run."""
+        mapping: Mapping
+        mapping, run = chunk.payload
+        if run is not None:
+            if mapping.cancelled and not chunk.attempts:
+                self._drop(mapping, run)
+            return not mapping.cancelled
+        mapping.blank = None
+        if not mapping.unsent:
+            return False
+        run = heapq.heappop(mapping.unsent)
+        fair = -(-mapping.unsent_items // (2 * slots or 1))
+        size = min(len(run.items), mapping.chunk_size, fair, _CHUNK_BYTES // (run.largest or 1) or 1)
+        if size < len(run.items):
+            heapq.heappush(mapping.unsent, run.part(size, len(run.items)))
+        chunk.payload = mapping, run.part(0, size)
+        mapping.unsent_items -= size
+        self._stand_in_line(mapping, True, chunk.order)
+        return True
+
+    def suspect(self, chunk: Task) -> None:
+        """One of its items takes nodes down. Which is not known, so the halves are tried, each under suspicion."""
+        mapping, run = chunk.payload
+        middle = len(run.items) // 2
+        for half in (run.part(middle, len(run.items)), run.part(0, middle)):
+            task = self._chunk(mapping, half)
+            task.troubled().strikes = 2
+            self._results.enqueue(task, again=True)
+
+    def fail_unsent(self, mapping: Mapping, fault: Fault) -> None:
+        mapping.blank, mapping.unsent_items = None, 0
+        while mapping.unsent:
+            run = heapq.heappop(mapping.unsent)
+            self._record(mapping, run, [fault] * len(run.items), Place(self._actions.now))
+
+    def finish(self, mapping: Mapping, run: Run, results: list[Result], place: Place, may_retry: bool = True) -> None:
+        """``results`` are those of all the run's items."""
+        options = mapping.kind.options
+        if options.timeout is None and options.watch is None:  # which hold for each item
+            affordable = int(_CHUNK_SECONDS * len(results) / max(place.end - place.start, 1e-6))
+            mapping.chunk_size = max(1, min(affordable, 8 * max(mapping.chunk_size, len(results)), MAX_CHUNK))
+        if set(map(type, results)) == {bytes}:
+            self._record(mapping, run, results, place)
+            return
+        start = 0
+        for position, result in enumerate(results):
+            if not isinstance(result, bytes):
+                self._record(mapping, run.part(start, position), results[start:position], place)
+                start, item = position + 1, run.part(position, position + 1)
+                if not (may_retry and isinstance(result, Fault) and self._retry(mapping, item, result)):
+                    self._record(mapping, item, [result], place)
+        self._record(mapping, run.part(start, len(results)), results[start:], place)
+
+    def _retry(self, mapping: Mapping, item: Run, fault: Fault) -> bool:
+        retries, tries = mapping.kind.options.retries, mapping.tries.get(item.first, 0) + 1
+        if tries > retries or mapping.cancelled:
+            return False
+        mapping.tries[item.first] = tries
+        message = f"{fault.message}; retry {tries} of {retries}"
+        self._results.write(records.Note(self._actions.now, "retry", f"item {item.first} {message}", mapping.id))
+        self._results.event("retry", f"{mapping.key}[{item.first}]", message)
+        self.requeue(mapping, item)
+        return True
+
+    def _record(self, mapping: Mapping, run: Run, results: list[Any], place: Place) -> None:
+        """The results are all bytes, all faults, or one large one."""
+        if not results:
+            return
+        count, head = len(results), results[0]
+        self._count(mapping, -count)
+        self._results.counts[FAILED if isinstance(head, Fault) else DONE] += count
+        if isinstance(head, Fault):
+            mapping.failed += count
+            if mapping.first_failure is None or run.first < mapping.first_failure[0]:
+                mapping.first_failure = run.first, head
+            for index, fault in enumerate(results, run.first):
+                self._results.event(FAILED, f"{mapping.key}[{index}]", fault.message)
+        if (journal := self._results.journal) is not None:
+            values = b"" if isinstance(head, Fault) else head if isinstance(head, Parts) else b"".join(results)
+            record = records.Items(
+                id=mapping.id,
+                end=place.end,
+                start=place.start,
+                node=place.node,
+                slot=place.slot,
+                indexes=list(range(run.first, run.first + count)),
+                sizes=[0] * count if isinstance(head, Fault) else list(map(len, results)),
+                digests=journal.keep(run.digests),
+                values=journal.keep(values),
+                peak=place.peak,
+                cpu=place.cpu,
+            )
+            if isinstance(head, Fault):
+                record.error, record.tail = f"item {run.first} {head.message}", evidence(head)
+            journal.write(record)
+        self._publish(mapping, run.first, results)
+
+    def _publish(self, mapping: Mapping, first: int, results: list[Result]) -> None:
+        self._actions.for_futures.append(("items", mapping.sink, first, results))
+
+    def cancel(self, mapping: Mapping) -> None:
+        """Items that have not begun never will."""
+        mapping.cancelled, mapping.unsent_items = True, 0
+        while mapping.unsent:
+            self._drop(mapping, mapping.unsent.pop())
+
+    def _drop(self, mapping: Mapping, run: Run) -> None:
+        if count := len(run.items):
+            self._count(mapping, -count)
+            self._results.counts[CANCELLED] += count
+            self._results.write(records.More(mapping.id, 0, cancelled=count))
+            self._publish(mapping, run.first, [Fault("cancelled", "was cancelled")] * count)

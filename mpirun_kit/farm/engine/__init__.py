@@ -1,0 +1,1 @@
+"""Runs the coordinator, and does its input and output."""

@@ -1,0 +1,94 @@
+"""Does what the coordinator needs done and must not wait for, apart from what concerns its agents."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from mpirun_kit.errors import MpirunKitError
+from mpirun_kit.farm.core.actions import HERE, LoadInputs, Look, Size
+from mpirun_kit.farm.core.coordinator import Coordinator
+from mpirun_kit.farm.core.shapes import Shape
+from mpirun_kit.farm.core.tasks import OnDisk
+from mpirun_kit.farm.engine.farm_nodes import Resources
+from mpirun_kit.farm.wire import blobs, pickles
+from mpirun_kit.farm.wire.messages import Fault, FromAgent, Inputs, Result, ToAgent
+from mpirun_kit.farm.wire.serial_executor import Lane, Step
+
+if TYPE_CHECKING:
+    from mpirun_kit.farm.engine.file_poller import Looks
+    from mpirun_kit.farm.engine.mpi_tasks import MpiTasks
+    from mpirun_kit.farm.state.journal import Journal
+
+
+class Errands:
+    """Each answer goes back to the coordinator by ``post``. Threads start when they are first needed."""
+
+    def __init__(
+        self, resources: Resources, journal: Journal | None, coordinator: Coordinator, post: Callable[[Step], object]
+    ) -> None:
+        self._resources, self._journal, self._coordinator, self._post = resources, journal, coordinator, post
+        self._planning, self._loading = Lane("planning"), Lane("inputs")
+        self._looks: Looks | None = None
+        self._mpi_tasks: MpiTasks | None = None
+
+    def run(self, errand: Size | LoadInputs | Look) -> None:
+        if isinstance(errand, Look):
+            self._look(errand)
+        elif isinstance(errand, Size):
+            self._planning.put(functools.partial(self._size, errand))
+        else:
+            self._loading.put(functools.partial(self._load, errand))
+
+    def launch(self, messages: list[ToAgent]) -> None:
+        """Messages about MPI tasks."""
+        if self._mpi_tasks is None:
+            from mpirun_kit.farm.engine.mpi_tasks import MpiTasks
+
+            self._mpi_tasks = MpiTasks(self._resources, self._report)
+        self._mpi_tasks.receive(messages)
+
+    def _report(self, message: FromAgent) -> None:
+        self._post(functools.partial(self._coordinator.receive, HERE, [message]))
+
+    def _look(self, look: Look) -> None:
+        if self._looks is None:
+            from mpirun_kit.farm.engine.file_poller import Looks
+
+            self._looks = Looks(lambda *answer: self._post(functools.partial(self._coordinator.looked, *answer)))
+        self._looks.ask(look)
+
+    def _size(self, errand: Size) -> None:
+        from mpirun_kit.farm.engine.mpi_shapes import shape_of
+
+        shape: Shape | Fault
+        try:
+            shape = shape_of(errand.task.payload, errand.task.kind.options, self._resources)
+        except MpirunKitError as error:
+            shape = pickles.fault_of(error)._replace(message=f"was refused: {error}")
+        except BaseException as error:
+            shape = pickles.fault_of(error, "could not be planned")
+        self._post(functools.partial(self._coordinator.sized, errand.task, shape))
+
+    def _load(self, errand: LoadInputs) -> None:
+        inputs: Inputs | Fault
+        try:
+            inputs = [(name, self._for_worker(value)) for name, value in errand.inputs]
+        except BaseException as error:
+            inputs = pickles.fault_of(error, "has another task's result as an argument, which cannot be unpickled")
+        self._post(functools.partial(self._coordinator.inputs_loaded, errand.task, inputs))
+
+    def _for_worker(self, value: Result | OnDisk) -> Result:
+        """A result's class must become that of this run's script, which is the one that the function knows."""
+        if isinstance(value, OnDisk):
+            assert self._journal is not None
+            value = self._journal.fetch(value.data)
+        if isinstance(value, Fault) or not pickles.names_script_class(value):
+            return value
+        return pickles.pack_argument(blobs.loads(value))
+
+    def close(self) -> None:
+        for helper in (self._planning, self._loading, self._looks, self._mpi_tasks):
+            if helper is not None:
+                helper.close()

@@ -1,0 +1,256 @@
+"""Runs a coordinator on a thread of the caller's process. That thread waits only for events, and for the journal."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, Protocol
+
+from mpirun_kit.errors import FarmError, FarmStopped
+from mpirun_kit.farm.core.actions import ForConsole, ForFutures
+from mpirun_kit.farm.core.coordinator import Coordinator
+from mpirun_kit.farm.core.coordinator import Outcome as Outcome
+from mpirun_kit.farm.core.coordinator import Policy as Policy
+from mpirun_kit.farm.core.map_items import Mapping, Run
+from mpirun_kit.farm.core.nodes import Member
+from mpirun_kit.farm.core.shapes import InUse
+from mpirun_kit.farm.core.tasks import OnDisk, Task
+from mpirun_kit.farm.engine import transports, under_launcher
+from mpirun_kit.farm.engine.blocking import Errands
+from mpirun_kit.farm.engine.deadline import Deadline
+from mpirun_kit.farm.engine.driver import Driver
+from mpirun_kit.farm.engine.farm_nodes import Resources, Way
+from mpirun_kit.farm.engine.ledger_entries import Sharing
+from mpirun_kit.farm.resume.earlier_runs import Past
+from mpirun_kit.farm.state.journal import Journal
+from mpirun_kit.farm.wire.blobs import Packed
+from mpirun_kit.farm.wire.loop import Loop
+from mpirun_kit.farm.wire.messages import ToMailboxes, Withheld, WorkerSettings
+from mpirun_kit.farm.wire.serial_executor import Step
+from mpirun_kit.units import seconds
+
+TICK = 0.2
+_ANSWER_WITHIN = 2.0
+_BATCH = 4096  # tasks that are added between two turns
+Entry = tuple[Task, Sequence[Task]]  # a task, and those that it comes after
+
+
+class Audience(Protocol):
+    """Whoever hears the notices. Only ``wait`` may wait."""
+
+    @property
+    def unread(self) -> int:
+        """Bytes of output."""
+
+    def attach(self, wake: Callable[[], object]) -> None:
+        """``wake`` is to be called when ``unread`` has fallen."""
+
+    def notify(self, for_futures: list[ForFutures], for_console: list[ForConsole]) -> None: ...
+    def close(self, error: BaseException | None) -> None: ...
+
+    def wait(self, impatient: Callable[[], bool]) -> None:
+        """After ``close``: until all is delivered or, once ``impatient``, for a moment more."""
+
+
+class Engine:
+    """Any thread may call its methods, which only post. Agents start with the first task that must run.
+
+    ``closed`` is set when ``outcome`` is there, and ``ended`` when the audience has heard all.
+    """
+
+    outcome: Outcome
+
+    def __init__(
+        self,
+        resources: Resources,
+        members: list[Member],
+        state: str | os.PathLike[str] | None,
+        audience: Audience,
+        policy: Policy,
+        python: WorkerSettings | None = None,
+        transport: transports.Transport | None = None,
+    ) -> None:
+        _fill_standard_streams()
+        machine = resources.machine
+        lag = seconds(machine.environ.get("MPIRUN_KIT_FILE_LAG") or policy.file_lag, "MPIRUN_KIT_FILE_LAG")
+        self._deadline = Deadline(None if machine.job.local else machine.scheduler, machine.environ)
+        self._transport = transport = transport or _transport_for(resources, members[0])
+        self._journal = journal = None if state is None else Journal(state)
+        self.past = journal.past if journal else Past()  # other threads may look a key up
+        policy = policy._replace(replaceable=transport.replaceable, file_lag=lag)
+        self._loop, self._audience = Loop(), audience
+        self._coordinator = coordinator = Coordinator(members, journal, policy, python, os.getcwd())
+        self._errands = Errands(resources, journal, coordinator, self._loop.post)
+        self._driver = Driver(coordinator, journal, transport, self._errands, audience.notify)
+        self._late = threading.RLock()
+        self._stop_asked = False
+        self.closed, self.ended = threading.Event(), threading.Event()
+        transport.attach(self._loop, coordinator)
+        audience.attach(lambda: self._loop.post(lambda: None))
+        self._claim = resources.claim
+        self.sharing = Sharing(resources, self._in_use, self._withhold) if resources.divides_nodes else None
+        threading.Thread(target=self._main, name="mpirun_kit farm", daemon=True).start()
+
+    @property
+    def error(self) -> BaseException | None:
+        """What has stopped the farm, if anything has."""
+        return self._coordinator.error
+
+    def fetch(self, value: OnDisk) -> Packed:
+        """This one does not post, but reads the state folder."""
+        assert self._journal is not None
+        return self._journal.fetch(value.data)
+
+    def _post(self, step: Step) -> None:
+        self._loop.post(step)
+        if self.closed.is_set():
+            self._answer_late()
+
+    def _answer_late(self) -> None:
+        """A closed coordinator only says that it is closed, so any thread may then ask it."""
+        with self._late:
+            self._loop.drain()
+            self._driver.announce()
+
+    def add(self, task: Task, after: Sequence[Task] = (), until: Task | None = None) -> None:
+        self._post(partial(self._coordinator.add, task, after, until))
+
+    def add_all(self, entries: Iterable[Entry]) -> None:
+        """They are read on the engine's thread, so that a million never stand in a list."""
+        self._post(partial(self._add_all, entries))
+
+    def cancel(self, task: Task, sink: Any) -> None:
+        self._post(partial(self._coordinator.cancel, task, sink))
+
+    def cancel_pending(self) -> None:
+        self._post(self._coordinator.cancel_pending)
+
+    def open_map(self, mapping: Mapping) -> None:
+        self._post(partial(self._coordinator.open_map, mapping))
+
+    def extend_map(self, mapping: Mapping, run: Run) -> None:
+        self._post(partial(self._coordinator.extend_map, mapping, run))
+
+    def cancel_map(self, mapping: Mapping) -> None:
+        self._post(partial(self._coordinator.cancel_maps, [mapping]))
+
+    def spawn(self, actor: Task, mailbox: int) -> None:
+        self._post(partial(self._coordinator.spawn, actor, mailbox))
+
+    def mail(self, messages: list[ToMailboxes]) -> None:
+        self._loop.post(partial(self._coordinator.mail, messages))
+
+    def _withhold(self, withheld: dict[int, Withheld]) -> None:
+        self._loop.post(partial(self._coordinator.withhold, withheld))
+
+    def _in_use(self) -> dict[int, InUse] | None:
+        """This one waits for its answer, which comes at once unless the journal's disk has stalled."""
+        answer: queue.SimpleQueue[dict[int, InUse]] = queue.SimpleQueue()
+        self._post(lambda: answer.put(self._coordinator.in_use()))
+        try:
+            return answer.get(timeout=_ANSWER_WITHIN)
+        except queue.Empty:
+            return None
+
+    def finish(self) -> None:
+        """End once all work has."""
+        self._loop.post(self._coordinator.finish)
+
+    def stop(self, error: BaseException) -> None:
+        """End now. Safe in a signal handler."""
+        self._stop_asked = True
+        self._loop.post(partial(self._coordinator.stop, error))
+
+    # The engine's thread.
+
+    def _add_all(self, entries: Iterable[Entry]) -> None:
+        add = self._coordinator.add
+        for count, (task, after) in enumerate(entries, 1):
+            add(task, after)
+            if not count % _BATCH and not self.closed.is_set():
+                self._driver.act()
+
+    def _main(self) -> None:
+        error = None
+        try:
+            self._deadline.start()
+            self._run()
+        except BaseException as failure:
+            error = failure
+        try:
+            self._close(error)
+            self._audience.wait(lambda: self._stop_asked or self._deadline.passed or self.error is not None)
+        finally:
+            self.ended.set()
+
+    def _run(self) -> None:
+        coordinator, loop = self._coordinator, self._loop
+        loop.on_wake = lambda: coordinator.set_time(time.time())
+        loop.later(TICK, self._tick)
+        while not coordinator.over:
+            loop.step(TICK)
+            coordinator.output_unread(self._audience.unread)
+            if pause := self._driver.act():
+                time.sleep(pause)
+
+    def _tick(self) -> None:
+        self._loop.later(TICK, self._tick)
+        if self._deadline.passed:
+            self._coordinator.stop(FarmStopped("stopped shortly before the allocation ends"))
+        self._coordinator.tick(0 if self._transport.clogged() else TICK)
+        if self._journal is not None:
+            self._journal.write_ranges()
+
+    def _close(self, error: BaseException | None) -> None:
+        coordinator, unharmed = self._coordinator, self._coordinator.agents_unharmed
+        failures: list[BaseException] = []
+
+        def attempt(step: Step) -> None:
+            try:
+                step()
+            except BaseException as failure:  # the other steps are still owed
+                failures.append(failure)
+
+        attempt(lambda: coordinator.close(error))
+        attempt(self._deadline.close)
+        if self._journal is not None:
+            attempt(self._journal.flush)
+        attempt(self._errands.close)
+        attempt(lambda: self._transport.close(unharmed))
+        if self._journal is not None:
+            attempt(self._journal.close)
+        attempt(self._loop.close)
+        outcome = coordinator.outcome()
+        self.outcome = outcome._replace(error=outcome.error or next(iter(failures), None))
+        self.closed.set()
+        attempt(self._answer_late)
+        if self.sharing is not None:
+            attempt(self.sharing.close)
+        if self._claim is not None:
+            self._claim.release()
+        self._audience.close(self.outcome.error)
+
+
+def _transport_for(resources: Resources, first: Member) -> transports.Transport:
+    if resources.way is Way.LOCAL:
+        return transports.Local(first.settings.inherit_streams)
+    if resources.way is Way.LAUNCHED:
+        from mpirun_kit.farm.engine.launched_agents import Launched
+
+        return Launched(resources, first.settings.silence)
+    if (world := under_launcher.join()) is None:
+        raise FarmError("This process is not a rank of a launch.")
+    return transports.UnderLauncher(world)
+
+
+def _fill_standard_streams() -> None:
+    """Where one is closed, the journal would get its number, and tasks' output would be written into that."""
+    with contextlib.suppress(OSError):
+        while (null := os.open(os.devnull, os.O_RDWR)) <= 2:
+            os.set_inheritable(null, True)
+        os.close(null)

@@ -1,0 +1,250 @@
+"""The nodes and slots that a farm works on, and how its agents get there."""
+
+from __future__ import annotations
+
+import collections
+import enum
+import os
+import pickle
+import signal
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+from mpirun_kit.cluster import nesting
+from mpirun_kit.cluster.machine import Machine
+from mpirun_kit.cluster.plugin_api.registry import registry
+from mpirun_kit.cluster.sizing import this_machine
+from mpirun_kit.errors import InvalidValue, MPIDisabled, MPITooManyRanks, warn
+from mpirun_kit.expr.commands import Target
+from mpirun_kit.farm.core.nodes import Member
+from mpirun_kit.farm.core.shapes import NodeSize
+from mpirun_kit.farm.engine import under_launcher
+from mpirun_kit.farm.wire.auth import SECRET
+from mpirun_kit.farm.wire.messages import Settings
+from mpirun_kit.launch.sharing.claims import OwnClaim, claims_in
+from mpirun_kit.launch.sharing.ledger import Pools, account
+from mpirun_kit.placement.allocation import LOCAL, Allocation, Host, Pool
+from mpirun_kit.process import devices, signals, topology, tree
+from mpirun_kit.process.variables import GPU_AWARE_MPI, is_listed
+from mpirun_kit.units import brief, counted, seconds, whole
+
+MAX_LOCAL_SLOTS = 4096
+NodeVariables = Callable[[int], Mapping[str, str]]
+
+
+class Way(enum.Enum):
+    """How the agents come to be."""
+
+    LOCAL = "the one agent is a child of this process"
+    LAUNCHED = "a launcher starts one on each node"
+    UNDER_LAUNCHER = "each rank of the launch that started this script is one"
+
+
+@dataclass(frozen=True, slots=True)
+class Resources:
+    """``pools`` holds the farm's share of each of the allocation's hosts. ``partial``: it leaves some CPUs out.
+
+    ``pinned`` is false where another process has pinned its work to some of them.
+    """
+
+    machine: Machine
+    allocation: Allocation
+    pools: tuple[Pool, ...]
+    way: Way
+    partial: bool = False
+    pinned: bool = True
+    claim: OwnClaim | None = None
+
+    @property
+    def slots(self) -> int:
+        return sum(len(pool.cpus) for pool in self.pools)
+
+    @property
+    def divides_nodes(self) -> bool:
+        """Whether each slot stands for CPUs of its own, so that other work can be kept off them."""
+        shares = zip(self.allocation.hosts, self.pools, strict=True)
+        return self.way is not Way.UNDER_LAUNCHER and all(pool.slots <= host.cpus for host, pool in shares)
+
+    @property
+    def sizes(self) -> list[tuple[int, int, int | None]]:
+        """The CPUs, GPUs and memory of each kind of node."""
+        return list({(size.cpus, size.gpus, size.memory) for size in map(self.size_of, range(len(self.pools)))})
+
+    @property
+    def ending_signals(self) -> list[signal.Signals]:
+        return [*signals.ENDING, *map(signal.Signals, self.machine.scheduler.ending_signals)]
+
+    def size_of(self, node: int) -> NodeSize:
+        host, pool, limit = self.allocation.hosts[node], self.pools[node], self.machine.site.launches_per_node
+        launches = limit and max(1, limit - (self.way is Way.LAUNCHED))  # the agents are one
+        cores = sum(slot < host.core_count for slot in pool.cpus) if len(pool.cpus) <= host.cpus else None
+        return NodeSize(len(pool.cpus), len(pool.gpus), cores, host.memory, host.tasks, launches)
+
+    def members(self, samplers: bytes = b"", node_variables: NodeVariables | None = None) -> list[Member]:
+        """With ``node_variables``, commands get those, and inherit their agent's streams."""
+        common, members = self._settings(samplers or pickle.dumps([])), []
+        for node, (host, pool) in enumerate(zip(self.allocation.hosts, self.pools, strict=True)):
+            settings = common._replace(slots=pool.cpus, divisions=pool.slots, gpus=pool.gpus)
+            if node_variables is not None:
+                settings = settings._replace(env=(*common.env, *node_variables(node).items()), inherit_streams=True)
+            members.append(Member(host.name, self.size_of(node), settings))
+        return members
+
+    def _settings(self, samplers: bytes) -> Settings:
+        environ, site, ranks = self.machine.environ, self.machine.site, self.way is Way.UNDER_LAUNCHER
+        launchers, schedulers = registry().launchers(), registry().schedulers()
+        of_launchers = tuple(name for each in launchers for name in (*each.own_variables, each.rank_variable) if name)
+        if self.way is Way.LAUNCHED:
+            of_launchers += (*self.machine.choose().launcher.replaced_variables, GPU_AWARE_MPI)
+        of_jobs = tuple(prefix for each in schedulers for prefix in each.job_variables)
+        kept = [each.kept_variables for each in launchers] + [each.kept_variables for each in schedulers]
+        # The MPI settings of a caller that is not itself a rank are the user's own, so tasks get them back.
+        own = {k: v for k, v in environ.items() if is_listed(k, of_launchers) and not is_listed(k, of_jobs)}
+        from_site = site.variables(environ, pinned=False)
+        return Settings(
+            token=tree.new_token(),
+            slots=(),
+            divisions=0,
+            pinnable=self.pinned and not ranks,
+            gpus=(),
+            gpu_variable=site.gpu_variable,
+            env=tuple({**({} if ranks else own), **from_site, nesting.TASK: "1"}.items()),
+            pinned_env=tuple(site.variables(environ, pinned=True).items() - from_site.items()),
+            hidden_variables=(*of_launchers, *of_jobs, nesting.DEPTH, nesting.RANKS, SECRET, "TOTAL_TASKS"),
+            kept_variables=sum(kept, ()),
+            stack=site.stack_bytes,
+            inherit_streams=False,
+            samplers=samplers,
+            in_job=not self.machine.job.local,
+            silence=seconds(environ.get("MPIRUN_KIT_SILENCE") or 30, "MPIRUN_KIT_SILENCE"),
+        )
+
+
+def _pool(slots: int) -> Pool:
+    return Pool(slots, tuple(range(slots)), ())
+
+
+def survey(slots: int | None, launcher: str | None, site: str | os.PathLike[str] | None) -> Resources:
+    """Under a launcher, every rank but the first serves from here on, and this does not return."""
+    world = under_launcher.join()
+    count = None if slots is None else whole(slots, "The number of slots")
+    machine = Machine.find(Target(launcher, os.fspath(site) if site else None), dict(os.environ))
+    if world is not None:
+        size = sum(host.cpus for host in machine.job.hosts)
+        if len(world.names) == 1 < size and not machine.job.local and count is None:
+            warn(
+                f"The farm has one slot, since a launcher started it as one rank, but {machine.job.source} has "
+                f"{size:,} CPUs. Start it without the launcher to use them all."
+            )
+        return _of_ranks(machine, world.names, count, launcher)
+    named = launcher or os.environ.get("MPIRUN_KIT_LAUNCHER")
+    allocation = machine.allocation(machine.choose().launcher.scheduler if named else "")
+    if allocation.imagined and named and machine.choose().launcher.scheduler:
+        raise MPIDisabled(
+            f"The launcher {named} needs a {allocation.scheduler} job to start a farm in, and this is not one. "
+            "Submit the command as a job, or name no launcher to use this machine."
+        )
+    allocation = machine.job if allocation.imagined else allocation
+    if machine.site.gpu_nodes and devices.count(os.environ) and not allocation.local:
+        allocation = machine.allocation(gpus=True)
+    allocation = _without_dead_nodes(allocation, count)
+    partial = count is not None and count < sum(host.cpus for host in allocation.hosts)
+    with account.changed, claims_in(allocation) as claims:
+        others = [claim.pools for claim in claims.of_others()]
+        shares = _beside_other_work(count, allocation, others) if count and partial else None
+        pinned = shares is not None or not any(pool.cpus for pools in others for pool in pools.values())
+        shares = shares or dict(zip(allocation.hosts, map(_pool, _spread(count, allocation)), strict=False))
+        claim = claims.make({host.name: pool for host, pool in shares.items()}) if pinned else None
+    hosts, first_share = tuple(shares), len(next(iter(shares.values())).cpus)
+    here = allocation.this_host()
+    confined = not allocation.local and len(topology.allowed()) < min(
+        first_share, os.cpu_count() or 1
+    )  # by a small step
+    alone = len(hosts) == 1 and hosts[0] is here and not named and not (confined and machine.job.interactive)
+    if allocation.assumed:
+        warn(allocation.assumed)
+    if not alone and (absent := (choice := machine.choose()).absent):
+        raise MPIDisabled(f"The farm cannot start its agents with {choice.launcher.name}: {absent}. Load its module.")
+    guess = devices.count(os.environ) if here else 0
+    gpus = {host: guess if host.gpus is None else host.gpus for host in hosts}
+    pools = tuple(pool._replace(gpus=tuple(range(gpus[host]))) for host, pool in shares.items())
+    way = Way.LOCAL if alone else Way.LAUNCHED
+    return Resources(machine, replace(allocation, hosts=hosts), pools, way, partial, pinned, claim)
+
+
+def _without_dead_nodes(allocation: Allocation, count: int | None) -> Allocation:
+    """Those that an earlier launch or farm has found dead. Where too few would be left, the farm tries them again."""
+    dead = account.dead
+    alive = tuple(host for host in allocation.hosts if host.name not in dead)
+    if len(alive) == len(allocation.hosts) or sum(host.cpus for host in alive) < (count or 1):
+        return allocation
+    lost = ",".join(host.name for host in allocation.hosts if host.name in dead)
+    warn(f"The farm runs on {counted(len(alive), 'node')}, since the job has lost {brief(lost)}.")
+    return replace(allocation, hosts=alive)
+
+
+def _beside_other_work(count: int, allocation: Allocation, others: list[Pools]) -> dict[Host, Pool] | None:
+    """So many slots of those that are free, on whole cores if there are enough. None if there is no other work."""
+    if not (others or account.holdings):
+        return None
+    free = tuple(host for host in account.free(allocation, others=others) if host.cpus)
+    if sum(host.cpus for host in free) < count:
+        if not others:
+            warn(
+                f"Too little of the job is free for a farm of {counted(count, 'slot')} beside the other launches and "
+                "farms of this script, so it shares their cores. Let those end first, or ask for a larger job."
+            )
+        return None
+    whole, shares = {host.name: host for host in allocation.hosts}, {}
+    for rest, share in zip(free, _spread(count, replace(allocation, hosts=free)), strict=False):
+        assert rest.pool is not None
+        host = whole[rest.name]
+        shares[host] = Pool(host.core_count if share <= rest.core_count else host.cpus, rest.pool.cpus[:share], ())
+    return shares
+
+
+def _spread(count: int | None, allocation: Allocation) -> tuple[int, ...]:
+    sizes = [host.cpus for host in allocation.hosts]
+    if count is None:
+        return tuple(sizes)
+    if count > sum(sizes):
+        if not allocation.local:
+            raise MPITooManyRanks(
+                f"{count:,} slots were asked for, but {allocation.source} has {counted(sum(sizes), 'CPU')} on "
+                f"{counted(len(sizes), 'node')}. Ask for fewer slots, or for a larger job."
+            )
+        if count > MAX_LOCAL_SLOTS:
+            raise InvalidValue(f"{count:,} slots are more than the limit of {MAX_LOCAL_SLOTS:,} for one machine.")
+        warn(f"Oversubscribed: {count} slots on {counted(sizes[0], 'CPU')}. Tasks run unpinned.")
+        return (count,)
+    shares = [0] * len(sizes)
+    for done, node in enumerate(sorted(range(len(sizes)), key=lambda node: (sizes[node], -node))):
+        shares[node] = min(sizes[node], count // (len(sizes) - done))
+        count -= shares[node]
+    return tuple(shares) if all(shares) else (1,) * sum(shares)
+
+
+def _of_ranks(machine: Machine, names: list[str], count: int | None, launcher: str | None) -> Resources:
+    if launcher or (count or 0) > len(names):
+        asked = f"the launcher {launcher}" if launcher else f"{count} slots"
+        raise InvalidValue(
+            f"The farm was asked for {asked}, but it is already running under a launcher, as "
+            f"{counted(len(names), 'rank')} of one slot each. Leave that option out, or start it without the launcher."
+        )
+    labels = names if len(set(names)) == len(names) else [f"{name}/{rank}" for rank, name in enumerate(names)]
+    hosts = tuple(Host(label, 1, 0) for label in labels[:count])
+    on_host: collections.Counter[str] = collections.Counter()
+    pools = []
+    for name in names[:count]:
+        pools.append(Pool(0, (on_host[name],), ()))
+        on_host[name] += 1
+    return Resources(machine, Allocation(LOCAL, hosts, "the launcher's ranks"), tuple(pools), Way.UNDER_LAUNCHER)
+
+
+def survey_in_place(slots: int) -> Resources:
+    """The launcher's ranks if there are any, else ``slots`` on this machine, whatever the job holds."""
+    world = under_launcher.join()
+    machine = Machine.find(Target(site="none"), dict(os.environ))
+    if world is not None:
+        return _of_ranks(machine, world.names, None, None)
+    return Resources(machine, this_machine(os.environ), (_pool(slots),), Way.LOCAL)

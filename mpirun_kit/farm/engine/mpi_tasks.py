@@ -1,0 +1,148 @@
+"""Launches MPI tasks from this process, each on a thread, on the slots that the agents have set aside.
+
+To the coordinator it is one more agent.
+"""
+
+from __future__ import annotations
+
+import glob
+import os
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from mpirun_kit.errors import CommandTimeout, ExitStatusException, JobHung
+from mpirun_kit.expr.commands import Runner
+from mpirun_kit.farm.agent.output import TAIL, whole_lines
+from mpirun_kit.farm.agent.running_task import INTERRUPTED, last_lines
+from mpirun_kit.farm.engine.farm_nodes import Resources
+from mpirun_kit.farm.engine.mpi_shapes import anchored
+from mpirun_kit.farm.state.records import CULPRIT
+from mpirun_kit.farm.wire.messages import NO_USAGE, Fault, FromAgent, Options, ToAgent
+from mpirun_kit.launch.plan import PlanOptions
+from mpirun_kit.launch.supervisor import Embedding, Supervisor
+from mpirun_kit.placement.allocation import Host, Pool
+from mpirun_kit.process import tree
+from mpirun_kit.units import ending, span
+from mpirun_kit.watch.settings import Watch
+from mpirun_kit.watch.verdict import Verdict
+
+
+class MpiTasks:
+    """``report`` may be called from any thread."""
+
+    def __init__(self, resources: Resources, report: Callable[[FromAgent], object]) -> None:
+        self.resources, self.report = resources, report
+        self.environ = dict(os.environ)
+        self.readable = threading.Event()  # clear while nobody reads the farm's output
+        self.readable.set()
+        self._launches: dict[int, _Launch] = {}
+
+    def receive(self, messages: list[ToAgent]) -> None:
+        for message in messages:
+            if message[0] == "run":
+                _, attempt, _, (runner, pools), options, _ = message
+                self._launches = {number: each for number, each in self._launches.items() if each.thread.is_alive()}
+                self._launches[attempt] = _Launch(self, attempt, runner, pools, Options._make(options))
+            elif message[0] == "kill":
+                if launch := self._launches.get(message[1]):
+                    launch.interrupted.set()
+            elif message[0] == "pause":
+                if (launch := self._launches.get(message[1])) and launch.watch:
+                    launch.watch.paused = message[2]
+            elif message[0] == "hold":
+                self.readable.clear() if message[1] else self.readable.set()
+            elif message[0] == "abort":
+                self._interrupt_all()
+            else:
+                raise AssertionError(f"a message that is not for an MPI task: {message[0]}")
+
+    def _interrupt_all(self) -> None:
+        for launch in self._launches.values():
+            launch.interrupted.set()
+
+    def close(self) -> None:
+        self._interrupt_all()
+        leave_by = time.monotonic() + tree.GRACE + 2
+        for launch in self._launches.values():
+            launch.thread.join(max(0, leave_by - time.monotonic()))
+
+
+class _Launch:
+    def __init__(self, tasks: MpiTasks, attempt: int, runner: Runner, pools: dict[int, Pool], options: Options) -> None:
+        self._tasks, self._attempt, self._pools, self._options = tasks, attempt, pools, options
+        folder = options.cwd or os.getcwd()
+        self._runner = anchored(runner, folder, tasks.resources.machine.target)
+        self._partial = {1: b"", 2: b""}
+        self._tail = b""
+        self._verdict = ""
+        self.watch: Watch | None = None
+        if options.watch is not None:
+            files = [os.path.join(glob.escape(folder), pattern) for pattern in options.watch["files"]]
+            self.watch = Watch(**{**options.watch, "files": files})
+        self.interrupted = threading.Event()
+        self.thread = threading.Thread(target=self._main, name="mpirun_kit MPI task", daemon=True)
+        self.thread.start()
+
+    def _main(self) -> None:
+        start = time.time()
+        self._tasks.report(("started", self._attempt, [], start))
+        try:
+            fault = self._run()
+        except Exception as error:
+            fault = Fault("exit", f"could not be started: {error}", 126)
+        for stream, partial in self._partial.items():
+            if partial:
+                self._tasks.report(("output", self._attempt, stream, partial + b"\n"))
+        self._tasks.report(("ended", self._attempt, [], start, time.time(), fault, None, None, NO_USAGE))
+
+    def _share(self) -> PlanOptions:
+        allocation, hosts = self._tasks.resources.allocation, []
+        for node, pool in sorted(self._pools.items()):
+            host = allocation.hosts[node]
+            pool = pool if self._tasks.resources.pinned else pool._replace(slots=0)
+            hosts.append(
+                Host(host.name, len(pool.cpus), len(pool.gpus), component=host.component, pool=pool, memory=host.memory)
+            )
+        return PlanOptions(allocation=replace(allocation, hosts=tuple(hosts)))
+
+    def _run(self) -> Fault | None:
+        embedding = Embedding(self._tasks.environ, self._output, self._hear)
+        supervisor = Supervisor(self._runner, None, self._options.timeout, self.watch, self._share(), embedding)
+        try:
+            supervisor.start(capture=False, background=True)
+            while not supervisor.done.wait(0.05):
+                if self.interrupted.is_set():
+                    supervisor.terminate()
+        except BaseException:
+            supervisor.abandon()
+            raise
+        failure = supervisor.failure(frozenset({0}))
+        supervisor.release(keep_files=False)
+        if failure is None:
+            return None
+        return INTERRUPTED if self.interrupted.is_set() else self._fault(failure, supervisor)
+
+    def _fault(self, failure: ExitStatusException, supervisor: Supervisor) -> Fault:
+        status, tail = failure.status, last_lines(self._tail)
+        if isinstance(failure, CommandTimeout):
+            return Fault("timeout", f"was stopped at its timeout of {span(self._options.timeout or 0)}", status, tail)
+        if isinstance(failure, JobHung):
+            return Fault("hung", self._verdict, status, tail, detail=failure.message.partition("\n")[2])
+        if not failure.failure.cause and failure.failure.rank is None:
+            return Fault("exit", ending(status), status, tail)
+        message = CULPRIT + supervisor.culprit.sentence.removesuffix(".")
+        return Fault("exit", message, status, tail, culprit=tuple(failure.failure))
+
+    def _output(self, stream: int, data: bytes) -> None:
+        while not self._tasks.readable.wait(0.1) and not self.interrupted.is_set():
+            pass
+        self._tail = (self._tail + data[-TAIL:])[-TAIL:]
+        lines, self._partial[stream] = whole_lines(self._partial[stream] + data)
+        if lines:
+            self._tasks.report(("output", self._attempt, stream, lines))
+
+    def _hear(self, verdict: Verdict, reason: str) -> None:
+        self._verdict = f"was {verdict} and was stopped: {reason}"
+        self._tasks.report(("verdict", self._attempt, verdict, reason))

@@ -1,0 +1,137 @@
+"""A farm in a script that a launcher started: rank 0 coordinates, and every rank is an agent with one slot."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from mpirun_kit.cluster import nesting
+from mpirun_kit.cluster.plugin_api.registry import registry
+from mpirun_kit.errors import FarmError
+from mpirun_kit.process.variables import GPU_AWARE_MPI
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+WRONG_WORLD = (
+    "That happens when the launcher and mpi4py's MPI library do not match. Under srun, give the right --mpi= or "
+    "SLURM_MPI_TYPE (pmix for Open MPI, pmi2 for MPICH); otherwise use the mpiexec that came with the library."
+)
+
+
+class World:
+    """Rank 0's hold on the others. They serve one farm after another until its script ends."""
+
+    def __init__(self, comm: MPI.Comm | None, names: list[str]) -> None:
+        self.comm, self.names = comm, names
+        self._relay: threading.Thread | None = None
+        self.in_use = False
+
+    def start(self) -> socket.socket:
+        """Start rank 0's agent, and return the coordinator's end of its socket."""
+        from mpirun_kit.farm.agent.serve import Relay
+
+        ours, theirs = socket.socketpair()
+        self._relay = threading.Thread(target=lambda: Relay(theirs, self.comm).serve(self.names), daemon=True)
+        self._relay.start()
+        return ours
+
+    def wait(self) -> None:
+        if self._relay is not None:
+            self._relay.join()
+
+    def dismiss(self) -> None:
+        from mpirun_kit.farm.agent.mpi_link import Peers, Tag
+
+        assert self.comm is not None
+        peers, deadline = Peers(self.comm, lambda *_: None), time.monotonic() + 5
+        for rank in range(1, self.comm.size):
+            peers.send(rank, [], Tag.GOODBYE)
+        while not peers.idle and time.monotonic() < deadline:
+            peers.poll(receive=True)
+
+
+def stay_alone() -> None:
+    """After ``join`` has failed: let this rank run a farm of one slot by itself."""
+    os.environ[nesting.RANKS] = "1"
+
+
+@contextlib.contextmanager
+def _without_gpu_aware_mpi() -> Iterator[None]:
+    """MPI reads the variable as it starts. Tasks get the user's value."""
+    if (value := os.environ.get(GPU_AWARE_MPI)) is not None:
+        os.environ[GPU_AWARE_MPI] = "0"
+    try:
+        yield
+    finally:
+        if value is not None:
+            os.environ[GPU_AWARE_MPI] = value
+
+
+@functools.cache
+def join() -> World | None:
+    """None if no launcher started this process. Ranks other than 0 serve, and then exit."""
+    if not (rank := nesting.enclosing_rank(os.environ)):
+        return None
+    from mpirun_kit.farm.agent.serve import hide_descriptors
+
+    expected = rank.size
+    if expected == 1:
+        hide_descriptors()
+        return World(None, [os.uname().nodename])
+    try:
+        with _without_gpu_aware_mpi():
+            from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise FarmError(
+            f"This process is a rank ({rank.variable} is set), but mpi4py cannot load MPI: {error}"
+        ) from None
+    world = MPI.COMM_WORLD
+    one_of_several = rank.rank > 0 or rank.several
+    if world.size != (expected or world.size) or (world.size == 1 and one_of_several):
+        raise FarmError(
+            f"The launcher started {expected or 'several'} ranks, but the MPI world has size {world.size}, so nothing "
+            f"was run: every copy would have run everything. {WRONG_WORLD}"
+        )
+    comm = world.Dup()
+    hide_descriptors()
+    if names := comm.gather(os.uname().nodename):
+        atexit.register((result := World(comm, names)).dismiss)
+        return result
+    import ctypes
+
+    _serve(comm)
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
+    MPI.Finalize()
+    # The rest of the script, its finally blocks too, is rank 0's to run. But C's exit handlers must run: without
+    # them MPICH's launcher takes this for a crash, kills rank 0 and may report success.
+    ctypes.PyDLL(None).exit(0)
+    raise AssertionError("exit() returned")
+
+
+def _serve(comm: MPI.Comm) -> None:
+    from mpirun_kit.farm.agent.mpi_link import Tag
+    from mpirun_kit.farm.agent.serve import Relay
+
+    def pass_on(number: int, _: object) -> None:
+        """Rank 0 stops the farm in good order, and needs this rank for that."""
+        relay.loop.post(lambda: relay.tell(("signalled", number)))
+
+    scheduler = registry().job_scheduler(os.environ)
+    ending = signal.SIGTERM, signal.SIGINT, *(scheduler.ending_signals if scheduler else ())
+    while True:
+        relay = Relay(None, comm)
+        for number in ending if threading.current_thread() is threading.main_thread() else ():
+            signal.signal(number, pass_on)
+        if relay.serve(None) == Tag.GOODBYE:
+            return

@@ -1,1 +1,0 @@
-"""How the caller, the agents and the workers reach each other."""

@@ -1,1 +1,0 @@
-"""What runs on each node: the agent, and the processes in which it runs tasks."""

@@ -1,0 +1,232 @@
+"""Checks and packs what ``add``, ``add_child`` and ``add_follow_on`` are given."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from mpirun_kit.errors import InvalidRunArgument, InvalidValue, MPITooManyRanks, choices
+from mpirun_kit.expr.secrets import shown
+from mpirun_kit.farm.wire import pickles
+from mpirun_kit.farm.wire.blobs import Packed
+from mpirun_kit.farm.wire.messages import CALL, LAUNCH, SHELL, Options
+from mpirun_kit.units import brief, counted, seconds, size, size_text, whole
+
+if TYPE_CHECKING:
+    from mpirun_kit.watch.settings import Watch
+
+Sizes = Sequence[tuple[int, int, int | None]]  # the CPUs, GPUs and memory of each kind of node
+# ``add`` gives any other keyword to the function, so newer settings come only through ``options()``.
+KEYWORDS = ("after", "always", "cpus", "gpus", "key", "retries", "timeout", "watch")
+SETTINGS = (*KEYWORDS, "inputs", "memory", "outputs", "priority")
+
+
+class Request(NamedTuple):
+    """A task before it has a key. ``payload`` is a Fault if it could not be packed."""
+
+    kind: str
+    name: str
+    payload: Any
+    options: Options
+    inputs: Sequence[pickles.Handle] = ()
+    after: Sequence[pickles.Handle] = ()
+    stem: str = ""  # of an expression: its program, which stands in its key as a function's name does
+    text: str = ""  # of an expression: all of it, with the values of its variables
+
+
+def checked_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords of ``options()``, with iterators read, so that the view can be used again."""
+    if unknown := settings.keys() - SETTINGS:
+        raise InvalidRunArgument(f"options() has no setting {min(unknown)}=. {choices(min(unknown), SETTINGS)}")
+    read = {name: list(value) for name, value in settings.items() if hasattr(value, "__next__")}
+    options_from({**settings, **read})
+    return {**settings, **read}
+
+
+def split_keywords(keywords: dict[str, Any], settings: Mapping[str, Any]) -> tuple[Mapping[str, Any], dict[str, Any]]:
+    """The farm's settings, and the function's keywords."""
+    if not keywords:
+        return settings, keywords
+    own = {name: keywords[name] for name in KEYWORDS if name in keywords}
+    return {**settings, **own}, {name: value for name, value in keywords.items() if name not in own}
+
+
+def options_from(settings: Mapping[str, Any], pin: bool = True) -> Options:
+    if not settings:
+        return _plain_options(pin, os.getcwd())
+    get = settings.get
+    cpus = 1 if get("cpus") is None else whole(get("cpus"), "cpus")
+    if not hasattr(priority := get("priority", 0), "__index__"):
+        raise InvalidValue(f"priority must be a whole number, not {priority!r}. A higher one starts first.")
+    return Options(
+        cpus=cpus,
+        gpus=whole(get("gpus", 0), "gpus", 0),
+        threads=cpus,
+        pin=pin,
+        timeout=None if get("timeout") is None else seconds(settings["timeout"], "timeout"),
+        retries=whole(get("retries", 0), "retries", 0),
+        always=bool(get("always")),
+        watch=watch_settings(get("watch")),
+        cwd=os.getcwd(),
+        memory=0 if get("memory") is None else size(settings["memory"], "memory"),
+        priority=int(priority),
+        inputs=paths(get("inputs"), "inputs"),
+        outputs=paths(get("outputs"), "outputs"),
+    )
+
+
+@functools.lru_cache(maxsize=16)
+def _plain_options(pin: bool, cwd: str) -> Options:
+    return Options(pin=pin, cwd=cwd)
+
+
+def paths(given: Any, what: str) -> tuple[str, ...]:
+    if given is None:
+        return ()
+    names = list(given) if isinstance(given, Iterable) and not isinstance(given, (str, bytes)) else [given]
+    for name in names:
+        if not isinstance(name, (str, os.PathLike)) or not os.fspath(name) or "\0" in os.fsdecode(name):
+            raise InvalidValue(f"{what} takes names of files, not {brief(repr(name))}. Give a task in after=.")
+    return tuple(dict.fromkeys(absolute(os.fsdecode(name)) for name in names))
+
+
+def absolute(name: str) -> str:
+    """One spelling for a file, whether it is named from the working directory or through a link on the way to that."""
+    folder, file = os.path.split(os.path.abspath(name))
+    return os.path.join(_beside(folder, os.getcwd()), file)
+
+
+@functools.lru_cache(maxsize=4096)
+def _beside(folder: str, here: str) -> str:
+    """Other links stay, since a task may make or move them."""
+    head, tail = folder, ""
+    while not _holds(head, here):
+        if _holds(real := os.path.realpath(head), here):
+            return os.path.normpath(os.path.join(real, tail))
+        head, last = os.path.split(head)
+        tail = os.path.join(last, tail)
+    return folder
+
+
+def _holds(folder: str, path: str) -> bool:
+    return os.path.join(path, "").startswith(os.path.join(folder, ""))
+
+
+def handles(after: Any) -> list[pickles.Handle]:
+    before = list(after) if isinstance(after, Iterable) else [after]
+    if wrong := [handle for handle in before if not isinstance(handle, pickles.Handle)]:
+        raise InvalidRunArgument(f"after= takes what add() or submit() returned, not {brief(repr(wrong[0]))}.")
+    return before
+
+
+def intern(code: Packed) -> Packed:
+    """One copy of a pickled function, for all the tasks that run it."""
+    return _first_copy(code) if isinstance(code, bytes) else code
+
+
+_first_copy: Callable[[bytes], bytes] = functools.lru_cache(maxsize=64)(lambda code: code)
+
+
+def name_of(function: Any) -> str:
+    inner = getattr(function, "func", function)  # of a partial
+    return str(getattr(inner, "__qualname__", type(inner).__qualname__)).rpartition("<locals>.")[2]
+
+
+def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> Request:
+    if hasattr(function, "to_shell"):
+        raise InvalidRunArgument(f"submit() and map() take functions. Give {brief(shown(function))} to add().")
+    if not callable(function):
+        raise InvalidRunArgument(
+            f"A task is a callable or an expression, not {brief(repr(function))}. "
+            "Give fn and its arguments apart, or a command such as exe('prog')['arg']."
+        )
+    try:
+        code, arguments, inputs = pickles.pack_call(function, args, kwargs)
+    except Exception as error:
+        fault = pickles.fault_of(error, "cannot be pickled with its arguments")
+        return Request(CALL, name_of(function), fault, options)
+    return Request(CALL, name_of(function), (intern(code), arguments), options, inputs)
+
+
+def make(
+    work: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    settings: Mapping[str, Any],
+    sizes: Sizes,
+    pin: bool = True,
+) -> Request:
+    before = handles(settings["after"]) if "after" in settings else ()
+    options = options_from(settings, pin)
+    if not hasattr(work, "to_shell"):
+        request = call(work, args, kwargs, options)
+    elif args or kwargs:
+        given = next(iter(kwargs), "")
+        if given in SETTINGS:
+            raise InvalidRunArgument(f"add() takes no {given}=. Write farm.options({given}=...).add(...).")
+        given = f"{given}=" if given else "arguments"
+        raise InvalidRunArgument(f"An expression takes no {given} here. Put its arguments in it: exe('prog')['arg'].")
+    else:
+        from mpirun_kit.farm.expression_tasks import describe
+
+        described = describe(work, options, settings.get("cpus"), settings.get("watch"))
+        kind = LAUNCH if described.launches else SHELL
+        request = Request(
+            kind, described.name, described.payload, described.options, stem=described.programs, text=repr(work)
+        )
+    if request.kind != LAUNCH:
+        require_room(request.name, request.options, sizes)
+    return request._replace(after=before) if before else request
+
+
+def require_room(name: str, options: Options, sizes: Sizes) -> None:
+    for cpus, gpus, memory in sizes:
+        if cpus >= options.cpus and gpus >= options.gpus and options.memory <= (memory or options.memory):
+            return
+
+    def amounts(cpus: int, gpus: int, memory: int | None) -> str:
+        text = f"{counted(cpus, 'CPU')} and {counted(gpus, 'GPU')}"
+        return f"{text} and {size_text(memory)} of memory" if options.memory and memory else text
+
+    largest = max(sizes, key=lambda node: (node[2] or 0, node[:2]) if options.memory else (0, node[:2]))
+    raise MPITooManyRanks(
+        f"{name} can never fit: it needs {amounts(options.cpus, options.gpus, options.memory)} on one node, and the "
+        f"farm's largest has {amounts(*largest)}. Ask for less, or give the farm more."
+    )
+
+
+def watch_settings(watch: Watch | None) -> dict[str, Any] | None:
+    """A watch as agents take it. They run no user code, so a callable probe is pickled for another process."""
+    if watch is None:
+        return None
+    from mpirun_kit.watch.settings import Watch, lend
+
+    if not isinstance(watch, Watch):
+        raise InvalidValue(f"watch= takes a Watch, such as Watch('10m'), not {watch!r}.")
+    settings = lend(watch)
+    if callable(watch.probe):
+        try:
+            probe = pickles.as_bytes(pickles.pack_argument(watch.probe))
+            code = pickles.as_bytes(pickles.pack_argument((sys.path, probe))).hex()
+        except Exception as error:
+            raise InvalidValue(f"The watch's probe must be picklable to run on another node: {error}") from None
+        if len(code) > 100_000:
+            raise InvalidValue("The watch's probe is larger than 50 kB when pickled. Let it read its data from a file.")
+        settings |= {"probe": None, "pickled_probe": code}
+    return settings
+
+
+def samplers() -> bytes:
+    """The plugins' samplers, for watches on the nodes."""
+    from mpirun_kit.cluster.plugin_api.registry import registry
+
+    return pickles.as_bytes(pickles.pack_argument(registry().samplers()))
+
+
+def own_key(key: object) -> str | None:
+    if callable(key):
+        raise InvalidValue("key= names the task, and cannot be a function. For the function's own key=, use a partial.")
+    return None if key is None else str(key)

@@ -1,0 +1,1 @@
+"""Decides whether an earlier run's result can be reused."""

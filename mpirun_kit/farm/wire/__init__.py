@@ -1,0 +1,1 @@
+"""What passes between the farm's threads and processes, and how."""

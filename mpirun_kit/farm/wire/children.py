@@ -1,0 +1,45 @@
+"""The tasks that a task added, as they travel and are stored with its result.
+
+The stored form is the pickle of ``(Python's version, forward, entries)``, where each entry is a plain tuple of the
+fields of ``Entry``. It holds no pickle of users' code that is not itself bytes, so the coordinator may read it.
+"""
+
+from __future__ import annotations
+
+import pickle
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from mpirun_kit.farm.wire import blobs
+
+REFUSED = "refused"  # in place of a kind: the payload is the fields of a Fault
+
+
+class Entry(NamedTuple):
+    kind: str
+    name: str
+    payload: Any
+    options: dict[str, Any]  # by the names of the fields of Options; those left out have their defaults
+    after: list[int]  # the numbers of earlier entries
+    inputs: int  # how many of those, from the first, are among its arguments
+    follows: bool
+    key: str | None
+
+
+class Family(NamedTuple):
+    forward: int | None  # the entry whose result the task returned as its own
+    entries: Sequence[tuple[Any, ...]]
+
+
+def pack(family: Family) -> blobs.Packed:
+    file = blobs.Writer(borrow=True)
+    pickle.Pickler(file, 5).dump((sys.version_info[:2], family.forward, list(map(tuple, family.entries))))
+    return file.result()
+
+
+def unpack(packed: blobs.Packed) -> Family:
+    version, forward, entries = blobs.loads(packed)
+    if version != sys.version_info[:2]:
+        raise ValueError("the tasks that it added were stored by another version of Python")
+    return Family(forward, entries)

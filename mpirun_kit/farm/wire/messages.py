@@ -1,0 +1,203 @@
+"""Everything that the coordinator, the agents and the workers say to each other.
+
+A message is a plain tuple, since those pickle fastest. Its first field is its kind, and the comments name the rest.
+The protocol is private: all ends are the same installation.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
+
+from mpirun_kit.errors import Failure
+from mpirun_kit.farm.wire.blobs import Blob, Packed
+
+if TYPE_CHECKING:
+    from mpirun_kit.watch.verdict import Verdict
+
+# The kinds of task. Stored tasks hold these strings.
+SHELL, CALL, CHUNK, LAUNCH, HOLD, ACTOR, WAIT = "shell", "call", "chunk", "launch", "hold", "actor", "wait"
+MAX_CHUNK = 4096  # items of a map that travel together
+CommandPayload = str | bytes | tuple[bytes, dict[bytes, bytes]]  # shell text, and any variables that it needs
+
+
+class Options(NamedTuple):
+    """How a task is run. Stored tasks hold these by name, so a new field needs a default."""
+
+    cpus: int = 1
+    gpus: int = 0
+    threads: int = 1  # its OMP_NUM_THREADS, or 0 to leave that alone
+    pin: bool = False
+    timeout: float | None = None
+    retries: int = 0
+    always: bool = False
+    watch: dict[str, Any] | None = None
+    shell: str = "/bin/sh"
+    cwd: str | None = None
+    memory: int = 0  # bytes to reserve
+    priority: int = 0
+    inputs: tuple[str, ...] = ()  # absolute paths
+    outputs: tuple[str, ...] = ()
+
+
+FaultKind = Literal[
+    "exit", "error", "crash", "memory", "timeout", "hung", "killed", "refused", "skipped", "unmade", "cancelled"
+]
+
+
+class Fault(NamedTuple):
+    """Why an attempt did not succeed. Stored tasks hold these in order, so a new field goes last."""
+
+    kind: FaultKind
+    message: str
+    status: int | None = None
+    tail: str = ""  # the end of its output
+    exception: Packed = b""  # of an error
+    detail: str = ""  # an error's traceback, or what hung processes were doing
+    culprit: tuple[Any, ...] | None = None  # of an MPI job: the fields of its ``Failure``
+
+    @property
+    def cause(self) -> str:
+        """As in ``Failure``."""
+        if self.culprit:
+            return Failure(*self.culprit).cause or ""
+        if self.kind in ("exit", "crash") and self.status:
+            return "signal" if self.status < 0 else "exit status"
+        return "out of memory" if self.kind == "memory" else ""
+
+
+class RemoteTraceback(Exception):
+    """The traceback of an exception in another process."""
+
+
+class Unopened(Exception):
+    """A name, a fault and a host. The coordinator unpickles nothing, so ``packing.opened`` makes the exception."""
+
+
+class Settings(NamedTuple):
+    """What an agent needs before its first task."""
+
+    token: str  # marks the processes of this agent's tasks
+    slots: tuple[int, ...]  # the farm's, among the node's ``divisions``
+    divisions: int
+    pinnable: bool  # false where the launcher has placed the agent, and the node is not the farm's to divide
+    gpus: tuple[int, ...]
+    gpu_variable: str
+    env: tuple[tuple[str, str], ...]
+    pinned_env: tuple[tuple[str, str], ...]  # more variables, for tasks that have CPUs of their own
+    hidden_variables: tuple[str, ...]  # that tasks do not inherit, as ``is_listed`` reads them
+    kept_variables: tuple[str, ...]  # those among them that they do
+    stack: int | None
+    inherit_streams: bool
+    samplers: bytes
+    in_job: bool
+    silence: float  # seconds after which the coordinator gives a node up
+
+
+class Withheld(NamedTuple):
+    """What other work of the caller has of a node. CPUs and GPUs are positions in the lists of its ``Settings``."""
+
+    cpus: frozenset[int] = frozenset()
+    gpus: frozenset[int] = frozenset()
+    memory: int = 0
+
+
+class WorkerSettings(NamedTuple):
+    path: list[str]
+    argv: list[str]
+    shared: Packed
+    hooks: Packed  # setup and teardown
+    sizes: list[tuple[int, int, int | None]]  # the CPUs, GPUs and memory of each kind of node
+    log_levels: dict[str, int]  # of the script's loggers; empty if it has no handler
+
+
+Result = Packed | Fault
+Usage = tuple[int, float]  # peak memory in bytes, and CPU seconds
+NO_USAGE: Usage = 0, 0.0
+Slots = list[int]
+Address = tuple[int, int] | None  # a node and one of its workers, or None for the caller
+
+# Mail. The second field is always the actor's name.
+ToMailboxes = (
+    tuple[Literal["lookup"], str]
+    | tuple[Literal["send"], str, str, list[Packed], dict[int, int], int]  # sender, letters, asks by position, weight
+    | tuple[Literal["stop"], str]
+    | tuple[Literal["up"], str]
+    | tuple[Literal["handled"], str, Address, int, int, int]  # source, letters, asks, weight
+    | tuple[Literal["answer"], str, Address, int, Result]  # source, the ask's number
+    | tuple[Literal["fault"], str, Fault]
+)
+Delivery = tuple[Literal["deliver"], str, Address, str, list[Packed], dict[int, int], int]  # source, then as send
+FromMailboxes = (
+    Delivery
+    | tuple[Literal["finish"], str]
+    | tuple[Literal["credit"], str, int]
+    | tuple[Literal["reply"], str, int, Result]  # the ask's number
+    | tuple[Literal["closed"], str, str]  # why
+)
+
+ToAgent = (
+    tuple[Literal["run"], int, str, Any, tuple[Any, ...], int]  # attempt, kind, payload, options, line
+    | tuple[Literal["setup"], Settings]
+    | tuple[Literal["python"], WorkerSettings]
+    | tuple[Literal["lease"], float]  # the time in the beat that it answers
+    | tuple[Literal["extend"]]  # from the relay: the coordinator lives, but is too busy to answer
+    | tuple[Literal["keep"], list[Blob], list[bytes]]  # blobs that later messages name; keys of others to forget
+    | tuple[Literal["recall"], int]  # how many queued attempts to give back
+    | tuple[Literal["withdraw"], int]  # attempt
+    | tuple[Literal["kill"], int]  # attempt
+    | tuple[Literal["pause"], int, bool]  # attempt, whether its watch is paused
+    | tuple[Literal["ping"], int]  # attempt
+    | tuple[Literal["mail"], int, FromMailboxes]  # worker
+    | tuple[Literal["hold"], bool]  # whether to stop passing on output
+    | tuple[Literal["withhold"], Withheld | None]  # None once no other work is on the node
+    | tuple[Literal["finish"]]  # end when idle
+    | tuple[Literal["abort"], int]  # end now; the first signal for what runs
+)
+
+# attempt, slots, start, end, fault, value, family, usage
+Ended = tuple[Literal["ended"], int, Slots, float, float, Fault | None, Packed | None, Packed | None, Usage]
+# attempt, slot, start, end, results, how many more items the agent keeps or None at the end, usage
+Items = tuple[Literal["items"], int, int, float, float, list[Result], int | None, Usage]
+FromAgent = (
+    Ended
+    | Items
+    | tuple[Literal["started"], int, Slots, float]  # attempt, slots, time
+    | tuple[Literal["beat"], float]  # the agent's monotonic time
+    | tuple[Literal["gpus"], int]  # how many it really has, if fewer than it was told
+    | tuple[Literal["back"], list[int], bool]  # attempts, whether it answers a recall
+    | tuple[Literal["held"], int, Slots, int, Slots, Slots]  # attempt, slots, and a ``Pool``'s three fields
+    | tuple[Literal["pong"], int]  # attempt
+    | tuple[Literal["output"], int, int, bytes]  # attempt, stream
+    | tuple[Literal["log"], int, str]  # attempt
+    | tuple[Literal["record"], dict[str, Any], list[str]]  # of ``logging``; the loggers that have handled it
+    | tuple[Literal["warning"], int, str]  # attempt, or 0
+    | tuple[Literal["verdict"], int, "Verdict", str]  # attempt, verdict, reason
+    | tuple[Literal["mail"], int, list[ToMailboxes]]  # worker
+    | tuple[Literal["fatal"], Fault]  # it can run no task
+    | tuple[Literal["teardown"], Fault]
+    | tuple[Literal["signalled"], int]
+    | tuple[Literal["bye"]]
+)
+
+Inputs = list[tuple[str, Result]]  # each with the name of its task
+ToWorker = (
+    tuple[Literal["start"], WorkerSettings, bool]  # whether it is for an actor
+    | tuple[Literal["call"], str, str, Packed, Packed, Inputs]  # cwd, name, function, arguments
+    | tuple[Literal["chunk"], str, str, Packed, list[Any]]  # cwd, name, function, each item's arguments
+    | tuple[Literal["actor"], str, str, Packed]  # cwd, name, class and arguments
+    | tuple[Literal["finish"]]
+)
+FromWorker = (
+    tuple[Literal["ready"]]
+    | tuple[Literal["done"], bool, Result | None, Packed | None, Usage]  # whether it has sent mail, result, family
+    | tuple[Literal["item"], int, Result]  # the position of an item whose result is not on the board
+    | tuple[Literal["log"], str]
+    | tuple[Literal["record"], dict[str, Any], list[str]]
+    | tuple[Literal["fatal"], Fault]
+    | tuple[Literal["teardown"], Fault]
+)
+
+
+def unknown(message: NoReturn) -> NoReturn:
+    """Ends each chain of tests of a message's kind. mypy proves that it is never reached."""
+    raise AssertionError(f"a message of an unknown kind: {message!r:.200}")

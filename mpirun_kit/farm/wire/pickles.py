@@ -1,0 +1,209 @@
+"""Pickles calls, results and exceptions. A task's handle among the arguments becomes a place for its result."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+import re
+import sys
+import threading
+import traceback
+from collections.abc import Sequence
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from mpirun_kit.errors import CommandTimeout, ExitStatusException, Failure, JobHung, TaskFailed, TaskSkipped
+from mpirun_kit.farm.resume.digests import ATOMS, CACHED, Named, global_names, imported
+from mpirun_kit.farm.wire.blobs import LARGE, Packed, Writer, loads
+from mpirun_kit.farm.wire.messages import Fault, Inputs, RemoteTraceback, Unopened
+from mpirun_kit.units import brief
+
+_local = threading.local()
+_BY_STATUS = {"exit": ExitStatusException, "memory": ExitStatusException, "timeout": CommandTimeout, "hung": JobHung}
+
+
+class Handle(Named):
+    """Stands for a task in the arguments of another."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        found: dict[int, tuple[int, Handle]] | None = getattr(_local, "found", None)
+        if found is None:
+            raise pickle.PicklingError(
+                "a task's handle can only be an argument of add() or submit(), or returned by itself"
+            )
+        return _input, (found.setdefault(id(self), (len(found), self))[0],)
+
+
+def _input(index: int) -> Any:
+    return _local.inputs[index]
+
+
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _cached_property(function: Any, name: str | None) -> Any:
+    member = functools.cached_property(function)
+    member.attrname = name
+    return member
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Also carries the script's cached functions, which would go by a name that no worker has."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is CACHED and not imported(value):
+            return _cached, (value.__wrapped__, value.cache_parameters())
+        if type(value) is functools.cached_property:  # which holds a lock before Python 3.12
+            return _cached_property, (value.func, value.attrname)
+        return super().reducer_override(value)
+
+
+def _dumps(value: Any, pickler: type[_Pickler] = _Pickler, borrow: bool = False) -> Packed:
+    file = Writer(borrow)
+    pickler(file, 5).dump(value)
+    return file.result()
+
+
+_NUMBERS = ATOMS - {str, bytes}
+_FEW = 8  # values that a plain loop looks at more quickly than a set does
+
+
+def small(values: Sequence[Any], limit: int = 256) -> bool:
+    """Whether they are atoms, and none is longer than ``limit``."""
+    if len(values) > _FEW and _NUMBERS.issuperset(map(type, values)):
+        return True
+    for value in values:
+        if type(value) not in _NUMBERS and (type(value) not in ATOMS or len(value) > limit):
+            return False
+    return True
+
+
+def pack_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Packed, Packed, list[Handle]]:
+    """The function, its arguments, and the handles in either."""
+    found = _local.found = {}
+    try:
+        code = _pack_function(function)
+        arguments = pickle.dumps((args, kwargs), 5) if not kwargs and small(args) else _dumps((args, kwargs))
+        return code, arguments, [handle for _, handle in found.values()]
+    finally:
+        _local.found = None
+
+
+def _pack_function(function: Any) -> Packed:
+    """Pickling is slow, so the pickle of a function that holds nothing mutable is reused until a name is rebound."""
+    if type(function) is FunctionType and not (function.__closure__ or function.__dict__ or function.__kwdefaults__):
+        scope = function.__globals__
+        used = [scope[name] for name in global_names(function.__code__) if name in scope]
+        values = (*(function.__defaults__ or ()), *used)
+        if all(type(value) in ATOMS or value is function or _by_name(value) for value in values):
+            return _fixed_function(function, function.__code__, values, tuple(map(id, values)), len(sys.modules))
+    return _dumps(function)
+
+
+def _by_name(value: Any) -> bool:
+    """Whether it is a module, or a member of one, that a worker imports for itself."""
+    if type(value) is ModuleType:
+        return sys.modules.get(value.__name__) is value and not cloudpickle.list_registry_pickle_by_value()
+    return (
+        type(value) in (FunctionType, BuiltinFunctionType)
+        and imported(value)
+        and _by_name(sys.modules[value.__module__])
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _fixed_function(function: FunctionType, *unchanged: object) -> Packed:
+    return _dumps(function)
+
+
+def set_inputs(inputs: Inputs) -> None:
+    """Give the handles of the next call their values. A task that did not succeed gives its exception."""
+    _local.inputs = [exception_for(name, each) if isinstance(each, Fault) else loads(each) for name, each in inputs]
+
+
+def main_class(name: str, definition: bytes) -> Any:
+    """The script's class of this name. Stored results call this function, so its arguments must not change."""
+    found = vars(sys.modules["__main__"]).get(name)
+    return found if isinstance(found, type) else loads(definition)
+
+
+def names_script_class(result: Packed) -> bool:
+    """It may say yes of a result that merely holds those letters."""
+    name = main_class.__name__.encode()
+    return any(re.search(name, piece) for piece in ([result] if isinstance(result, bytes) else result.buffers()))
+
+
+class _ResultPickler(_Pickler):
+    """Makes a result's class the script's own, also in a later run of the script."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type) and value.__module__ == "__main__" and "." not in value.__qualname__:
+            return main_class, (value.__qualname__, _definition(value))
+        return super().reducer_override(value)
+
+
+@functools.lru_cache(maxsize=256)
+def _definition(kind: type) -> bytes:
+    return as_bytes(_dumps(kind))
+
+
+def pack_result(value: Any, borrow: bool = False) -> Packed:
+    kind = type(value)
+    if kind in _NUMBERS or (kind in ATOMS and len(value) < LARGE):
+        return pickle.dumps(value, 5)
+    if (kind is tuple or kind is list) and len(value) <= 256 and small(value):
+        return pickle.dumps(value, 5)
+    return _dumps(value, _ResultPickler, borrow)
+
+
+def pack_argument(value: Any) -> Packed:
+    """A value on its way to a worker, which has no script to take classes from."""
+    return pickle.dumps(value, 5) if small(value if type(value) is tuple else (value,)) else _dumps(value)
+
+
+def as_bytes(packed: Packed) -> bytes:
+    return packed if isinstance(packed, bytes) else b"".join(packed.buffers())
+
+
+def fault_of(error: BaseException, doing: str = "") -> Fault:
+    """An exception as a fault. ``doing`` says what failed, if not the task's own code."""
+    detail = "".join(
+        traceback.format_exception(type(error), error, error.__traceback__ and error.__traceback__.tb_next)
+    )
+    lines = traceback.format_exception_only(type(error), error)  # a SyntaxError's place comes first, and notes last
+    message = brief(next(line for line in lines if not line.startswith(" ")).strip(), 1000)
+    try:
+        exception = b"" if doing or not isinstance(error, Exception) else pack_result(error)
+    except Exception:
+        exception = b""
+    return Fault("error", f"{doing}: {message}" if doing else f"raised {message}", None, "", exception, detail)
+
+
+def opened(error: BaseException) -> BaseException:
+    """An error from the coordinator, with the users' exceptions in it unpickled."""
+    if isinstance(error.__cause__, Unopened):
+        error.__cause__ = opened(error.__cause__)
+    return exception_for(*error.args) if isinstance(error, Unopened) else error
+
+
+def exception_for(name: str, fault: Fault, host: str = "") -> BaseException:
+    """What to raise for a task that did not succeed."""
+    message = f"{brief(name)} {fault.message}" + (f" (on {host})" if host else "")
+    if fault.kind == "skipped":
+        return TaskSkipped(message)
+    if fault.kind == "error":
+        try:
+            error: BaseException = loads(fault.exception)
+        except BaseException:  # unpickling may even call sys.exit
+            error = TaskFailed(message)
+        error.__cause__ = RemoteTraceback(f"in {brief(name)}{f' on {host}' if host else ''}\n{fault.detail.rstrip()}")
+        return error
+    message += f"\nIts processes were:\n{fault.detail}" if fault.detail else ""
+    message += f"\nIts output ended:\n{fault.tail}" if fault.tail else ""
+    if fault.kind not in _BY_STATUS:
+        return TaskFailed(message)
+    failure = Failure(*fault.culprit) if fault.culprit else Failure(host=host or None, cause=fault.cause or None)
+    return _BY_STATUS[fault.kind](message, fault.status or -15, failure)

@@ -1,0 +1,1 @@
+"""The processes in which users' functions and actors run."""

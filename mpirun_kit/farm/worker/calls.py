@@ -1,0 +1,322 @@
+"""A process that runs functions, or one actor, and reports what they log and use. All users' code runs here."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import logging
+import numbers
+import os
+import pickle
+import sys
+import threading
+from collections.abc import Callable
+from resource import RUSAGE_CHILDREN, RUSAGE_SELF, getrusage
+from typing import TYPE_CHECKING, Any
+
+from mpirun_kit.farm import context
+from mpirun_kit.farm.resume.digests import ATOMS
+from mpirun_kit.farm.wire import children, pickles
+from mpirun_kit.farm.wire.blobs import LARGE, Packed, loads
+from mpirun_kit.farm.wire.frames import BlockingChannel
+from mpirun_kit.farm.wire.messages import (
+    Delivery,
+    Fault,
+    FromWorker,
+    Inputs,
+    Result,
+    ToWorker,
+    Usage,
+    WorkerSettings,
+    unknown,
+)
+from mpirun_kit.farm.worker import script_globals, shared_buffer
+
+if TYPE_CHECKING:
+    from mpirun_kit.farm.actors.mail import Post
+
+_SLACK = 8 << 10  # kB that a task may inherit of an earlier one's peak
+
+
+class Meter:
+    def __init__(self) -> None:
+        self._cpu = 0.0
+        self._floor = 0  # kB
+        self._children_faults = 0
+        self.read()
+
+    def read(self) -> Usage:
+        """Since the last reading."""
+        own, children = getrusage(RUSAGE_SELF), getrusage(RUSAGE_CHILDREN)
+        before, self._cpu = self._cpu, own.ru_utime + own.ru_stime + children.ru_utime + children.ru_stime
+        peak = own.ru_maxrss
+        if peak > self._floor + _SLACK:
+            with contextlib.suppress(OSError), open("/proc/self/clear_refs", "w") as file:
+                file.write("5")  # the peak starts again from what is in use now
+            self._floor = min(self._floor or peak, getrusage(RUSAGE_SELF).ru_maxrss)
+        if children.ru_minflt > self._children_faults:  # it ran some, and the kernel keeps only the largest ever
+            self._children_faults = children.ru_minflt
+            peak += children.ru_maxrss
+        return peak * 1024, round(self._cpu - before, 3)
+
+
+class _Forwarder(logging.Handler):
+    def __init__(self, tell: Callable[[FromWorker], object]) -> None:
+        super().__init__()
+        self._tell, self._pid = tell, os.getpid()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            if os.getpid() != self._pid:  # a task's fork has no way to the caller but its output
+                print(self.format(record), file=sys.stderr)
+                return
+            self.format(record)  # which fills in its message and the text of its exception
+            fields = {name: _plain(value) for name, value in vars(record).items()}
+            fields.update(msg=record.message, args=None, exc_info=None)
+            self._tell(("record", fields, _handled_here(record.name)))
+        except Exception:
+            self.handleError(record)
+
+
+def _plain(value: object) -> object:
+    """A number stays one, so that a format such as ``%(error).2f`` works for numpy's too."""
+    if type(value) in ATOMS:
+        return value
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    return float(value) if isinstance(value, numbers.Real) else str(value)
+
+
+def _handled_here(name: str) -> list[str]:
+    """The loggers that an imported module has given handlers, in this process as in the caller's."""
+    logger, names = logging.getLogger(name), []
+    while logger.parent is not None:
+        names += [logger.name] * bool(logger.handlers)
+        logger = logger.parent
+    return names
+
+
+def forward(levels: dict[str, int], tell: Callable[[FromWorker], object]) -> None:
+    for name, level in levels.items():
+        logging.getLogger(name).setLevel(level)
+    logging.getLogger().addHandler(_Forwarder(tell))
+
+
+_JOBS, _MAIL, _BOARD = 3, 4, 5
+_ARRIVING, _LEAVING = "could not be unpickled on its node", "returned a result that cannot be pickled"
+_NUMBERS = frozenset({type(None), bool, int, float})
+
+
+class Worker:
+    def __init__(self) -> None:
+        self._channel = BlockingChannel(_JOBS)
+        self._board = shared_buffer.Board(_BOARD)
+        os.close(_BOARD)
+        self._sending = threading.RLock()
+        self._post: Post | None = None
+        self._functions = script_globals.Functions()
+        self._forked = False  # a task forked, and this is the copy
+        os.register_at_fork(after_in_child=lambda: setattr(self, "_forked", True))
+        self._context: context.Worker
+
+    def _tell(self, message: FromWorker) -> None:
+        if self._forked:
+            os._exit(0)
+        with self._sending:
+            self._channel.send([message])
+
+    def _log(self, text: str) -> None:
+        if self._forked:
+            print(text, file=sys.stderr)
+        else:
+            self._tell(("log", text))
+
+    def _settle(self) -> bool:
+        """Send what the task left in buffers, so that it arrives before the result."""
+        for stream in (sys.stdout, sys.stderr):
+            try:  # noqa: SIM105 - suppress() would cost a fifth of a small task
+                stream.flush()
+            except Exception:
+                pass
+        if self._post is not None:
+            self._post.flush()
+        return self._post is not None
+
+    def post(self) -> Post:
+        with self._sending:
+            if self._post is None:
+                from mpirun_kit.farm.actors.mail import Post
+                from mpirun_kit.farm.wire.serial_executor import Lane
+
+                channel = BlockingChannel(_MAIL)
+                self._post = Post(channel.send, lambda step: step(), Lane("callbacks"))
+                threading.Thread(target=self._listen, args=(channel, self._post), daemon=True).start()
+            return self._post
+
+    def _listen(self, channel: BlockingChannel, post: Post) -> None:
+        while (messages := channel.receive()) is not None:
+            for message in messages:
+                post.receive(message)
+        os._exit(1)  # the agent has gone
+
+    def serve(self) -> None:
+        [(_, settings, is_actor)] = self._channel.receive() or sys.exit(1)
+        try:
+            teardown = self._set_up(settings, is_actor)
+        except BaseException as error:
+            self._settle()
+            self._tell(("fatal", pickles.fault_of(error)))
+            return
+        del settings
+        self._settle()
+        self._tell(("ready",))
+        meter = Meter()
+        while (messages := self._channel.receive()) and messages[0][0] != "finish":
+            result, family = self._run(messages.pop())
+            self._tell(("done", self._settle(), result, family, meter.read()))
+            del result, family
+            if is_actor:
+                return
+        try:
+            if teardown and messages is not None:
+                self._context.current.name = "teardown"
+                teardown(self._context.current.local)
+        except BaseException as error:
+            self._tell(("teardown", pickles.fault_of(error)))
+        self._settle()
+
+    def _set_up(self, settings: WorkerSettings, is_actor: bool) -> Any:
+        """Return the teardown."""
+        sys.path[:] = settings.path
+        sys.argv[:] = settings.argv
+        self._context = context.Worker(settings.sizes, self._log, self.post)
+        context.enter(self._context)
+        if settings.log_levels:
+            pass
+
+            forward(settings.log_levels, self._tell)
+        me = self._context.current
+        me.name, me.shared = "setup", loads(settings.shared)
+        setup, teardown = (None, None) if is_actor else loads(settings.hooks)
+        me.local = self._functions.set_up(setup, me.shared) if setup else None
+        return teardown
+
+    def _run(self, message: ToWorker) -> tuple[Result | None, Packed | None]:
+        if message[0] == "call":
+            return self._call(*message[1:])
+        if message[0] == "chunk":
+            self._chunk(*message[1:])
+            return None, None
+        if message[0] == "actor":
+            return self._act(*message[1:]), None
+        assert message[0] != "start" and message[0] != "finish"
+        unknown(message)
+
+    def _call(
+        self, cwd: str, name: str, code: Packed, arguments: Packed, inputs: Inputs
+    ) -> tuple[Result, Packed | None]:
+        doing = "cannot enter its directory"
+        self._context.begin(name)
+        try:
+            os.chdir(cwd)
+            doing = _ARRIVING
+            if inputs:
+                pickles.set_inputs(inputs)
+            function, _ = self._functions.load(code, reusable=not inputs)
+            args, kwargs = loads(arguments)
+            doing = ""
+            value = function(*args, **kwargs)
+            doing = _LEAVING
+            family = self._context.end(value)
+            result = pickles.pack_result(value if family.forward is None else None, borrow=True)
+            return result, children.pack(family) if family.entries else None
+        except BaseException as error:
+            self._context.end(None)
+            return pickles.fault_of(error, doing), None
+        finally:
+            if inputs:
+                pickles.set_inputs([])
+
+    def _chunk(self, cwd: str, name: str, code: Packed, items: list[Any]) -> None:
+        self._context.current.name = name
+        counts, ends, memory = self._board.counts, self._board.ends, self._board.memory
+        begun, limit, ended = shared_buffer.BEGUN, shared_buffer.LIMIT, shared_buffer.ENDED
+        function: Any = None
+        reusable, folder, at = False, -1, shared_buffer.FIRST
+        for position, item in enumerate(items):
+            counts[begun] = position + 1
+            if position >= counts[limit]:  # the agent has taken the rest back
+                counts[begun] = position
+                break
+            doing = _ARRIVING
+            try:
+                if not reusable:
+                    folder = os.open(cwd, getattr(os, "O_PATH", os.O_RDONLY)) if folder < 0 else folder
+                    function, reusable = self._functions.load(code)
+                os.fchdir(folder)  # the last item may have left it
+                args = item if type(item) is tuple else loads(item)
+                doing = ""
+                value = function(*args)
+                doing = _LEAVING
+                result: Result = pickle.dumps(value, 5) if type(value) in _NUMBERS else pickles.pack_result(value, True)
+            except BaseException as error:
+                result = pickles.fault_of(error, "cannot enter its directory" if folder < 0 else doing)
+            if self._post is not None:
+                self._post.flush()
+            if type(result) is bytes and (end := at + len(result)) <= shared_buffer.SIZE and len(result) < LARGE:
+                if self._forked:
+                    os._exit(0)
+                memory[at:end] = result
+                at = end
+            else:
+                self._tell(("item", position, result))
+            ends[position] = at
+            counts[ended] = position + 1
+        if folder >= 0:
+            os.close(folder)
+
+    def _act(self, cwd: str, name: str, recipe: Packed) -> Result:
+        from mpirun_kit.farm.actors.actor import Actor
+
+        post = self.post()
+        self._context.current.name = post.own_name = Actor.name = name
+        try:
+            os.chdir(cwd)
+            kind, args, kwargs = loads(recipe)
+            actor = kind(*args, **kwargs)
+            post.flush(("up", name))
+            while (delivery := post.inbox.get()) is not None:
+                _handle(actor, post, delivery)
+            if hasattr(actor, "close"):
+                actor.close()
+        except BaseException as error:
+            return pickles.fault_of(error)
+        return b""
+
+
+def _handle(actor: Any, post: Post, delivery: Delivery) -> None:
+    _, name, source, actor.sender, letters, asks, weight = delivery
+    for position, letter in enumerate(letters):
+        answer: Result
+        try:
+            value = actor.handle(loads(letter))
+            answer = pickles.pack_result(value) if position in asks else b""
+        except Exception as error:
+            answer = pickles.fault_of(error)
+        if position in asks:
+            post.flush(("answer", name, source, asks[position], answer))
+        elif isinstance(answer, Fault):
+            post.flush(("fault", name, answer))
+    post.flush(("handled", name, source, len(letters), len(asks), weight))
+
+
+def main() -> None:
+    os.set_inheritable(_MAIL, False)
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    faulthandler.enable()
+    with contextlib.suppress(BrokenPipeError, ConnectionResetError):
+        Worker().serve()
+    if multiprocessing := sys.modules.get("multiprocessing.process"):
+        vars(multiprocessing)["_children"].clear()  # or Python would wait for the daemons that tasks left
+    if any(not thread.daemon and thread is not threading.main_thread() for thread in threading.enumerate()):
+        threading.Timer(1, os._exit, (0,)).start()  # nor is a thread waited for, beyond a moment

@@ -1,0 +1,59 @@
+"""Memory that a worker shares with its agent, for the items of a map.
+
+The worker writes each small result here at once, which costs no system call and survives a crash in the next item.
+The agent lowers the limit to take back the items that have not begun.
+"""
+
+from __future__ import annotations
+
+import itertools
+import mmap
+import os
+
+from mpirun_kit.farm.wire.messages import MAX_CHUNK, Result
+
+LIMIT, BEGUN, ENDED = range(3)  # the counts of items that may begin, have begun, and have ended
+FIRST = 4 * (3 + MAX_CHUNK)  # where the results start
+SIZE = 4 << 20
+
+
+def new_file() -> int:
+    try:
+        descriptor = os.memfd_create("mpirun_kit")
+    except (AttributeError, OSError):
+        import tempfile
+
+        with tempfile.TemporaryFile() as file:
+            file.write(bytes(SIZE))  # a hole could not be filled on a full disk
+            descriptor = os.dup(file.fileno())
+    os.ftruncate(descriptor, SIZE)
+    return descriptor
+
+
+class Board:
+    """``ends`` holds where each result ends. One of no length has gone by the worker's socket."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.memory = mmap.mmap(descriptor, SIZE)
+        numbers = memoryview(self.memory)[:FIRST].cast("I")
+        self.counts, self.ends = numbers[:3], numbers[3:]
+        self.sent: dict[int, Result] = {}  # those that came by the socket, by position
+        self.collected = 0
+
+    def open(self, items: int) -> None:
+        self.counts[BEGUN] = self.counts[ENDED] = self.collected = 0
+        self.counts[LIMIT] = items
+
+    def collect(self) -> list[Result]:
+        """The results that are new since the last call."""
+        first, memory = self.collected, self.memory
+        edges = [self.ends[first - 1] if first else FIRST, *self.ends[first : self.counts[ENDED]].tolist()]
+        results: list[Result] = [memory[start:stop] for start, stop in itertools.pairwise(edges)]
+        for offset in range(0 if all(results) else len(results)):
+            if not results[offset]:
+                if first + offset not in self.sent:  # it is on its way
+                    del results[offset:]
+                    break
+                results[offset] = self.sent.pop(first + offset)
+        self.collected += len(results)
+        return results

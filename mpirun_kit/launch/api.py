@@ -1,0 +1,164 @@
+"""The functions that run a command, and the handle of one that runs in the background."""
+
+from __future__ import annotations
+
+import atexit
+import locale
+import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from mpirun_kit.errors import InvalidRunArgument
+from mpirun_kit.expr.build import as_runner
+from mpirun_kit.expr.commands import Runner
+from mpirun_kit.expr.ranks import MPIRanks
+from mpirun_kit.expr.secrets import shown
+from mpirun_kit.launch.plan import PlanOptions
+from mpirun_kit.launch.supervisor import Supervisor, wait_for_all
+from mpirun_kit.units import brief, ending, seconds
+
+if TYPE_CHECKING:
+    from logging import Logger
+
+    from mpirun_kit.watch.settings import Watch
+
+
+class Execution:
+    """A started command. ``runbg`` returns one."""
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+
+    @property
+    def returncode(self) -> int | None:
+        """The status, or None while it runs."""
+        return self._supervisor.returncode
+
+    def poll(self) -> int | None:
+        """The status, or None while it runs."""
+        return self.returncode
+
+    def wait(self, timeout: float | None = None) -> int | None:
+        """Wait for the end and return the status, or None if ``timeout`` seconds pass first.
+
+        Raises ``CommandTimeout`` or ``JobHung`` if the command's own limit or watch stopped it.
+        """
+        if wait_for_all([self._supervisor], timeout) and (failure := self._supervisor.failure(None)):
+            raise failure
+        return self.returncode
+
+    def terminate(self) -> None:
+        """Stop the command and all that it started, and wait until they are gone."""
+        self._supervisor.terminate()
+
+    def __enter__(self) -> Execution:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.terminate()
+
+    def __repr__(self) -> str:
+        state = "running" if self.returncode is None else ending(self.returncode)
+        return f"<{brief(shown(self._supervisor.runner))}: {state}>"
+
+
+def wait_for(executions: list[Execution], timeout: float | str | None) -> bool:
+    return wait_for_all([execution._supervisor for execution in executions], timeout)  # noqa: SLF001
+
+
+_LAUNCH_KEYWORDS = ("allranks", "launcher", "site", "label_io", "scheduler_distribution", "mpiimpl")
+_background: dict[Execution, int] = {}
+
+
+def _prepare(
+    caller: str,
+    accepted: frozenset[int] | None,
+    command: Runner | MPIRanks,
+    logger: Logger | None = None,
+    sleeptime: float | None = None,
+    *,
+    timeout: float | str | None = None,
+    watch: Watch | None = None,
+    **launch: Any,
+) -> Supervisor:
+    if unknown := launch.keys() - _LAUNCH_KEYWORDS:
+        known = ", ".join(("logger", "timeout", "watch", "ret (checkrun and runstr)", *_LAUNCH_KEYWORDS))
+        raise InvalidRunArgument(f"{caller}() has no keyword {min(unknown)}=. It takes {known}.")
+    limit = None if timeout is None else seconds(timeout, "timeout")
+    return Supervisor(
+        as_runner(command, caller, **launch), logger, limit, watch, PlanOptions(accepted=accepted or frozenset())
+    )
+
+
+def _accepted(ret: int | Iterable[int] | None) -> frozenset[int]:
+    statuses = [0] if ret is None else list(ret) if isinstance(ret, Iterable) else [ret]
+    if not statuses or not all(isinstance(status, int) for status in statuses):
+        raise InvalidRunArgument(f"ret= takes a status or a list of them, such as [0, 1], not {ret!r}.")
+    return frozenset(statuses)
+
+
+def run(
+    command: Runner | MPIRanks, logger: Logger | None = None, sleeptime: float | None = None, **options: Any
+) -> int:
+    """Run a command and return its status: the exit code, or minus the number of the signal that killed it.
+
+    ``timeout=`` and ``watch=`` stop it and raise. With ``ret=`` it acts like ``checkrun``. The keywords of ``mpirun``
+    apply to its launches. ``sleeptime`` has no effect, since nothing polls.
+    """
+    accepted = None if (ret := options.pop("ret", None)) is None else _accepted(ret)
+    return _prepare("run", accepted, command, logger, **options).complete(accepted)
+
+
+def checkrun(
+    command: Runner | MPIRanks, logger: Logger | None = None, *, ret: int | Iterable[int] | None = None, **options: Any
+) -> int:
+    """Like ``run``, but raise ``ExitStatusException`` unless the status is 0, or is in ``ret`` if that is given."""
+    accepted = _accepted(ret)
+    return _prepare("checkrun", accepted, command, logger, **options).complete(accepted)
+
+
+def runstr(
+    command: Runner | MPIRanks, logger: Logger | None = None, *, ret: int | Iterable[int] | None = None, **options: Any
+) -> str:
+    """Like ``checkrun``, but return standard output. Bytes that are not valid text come back as U+FFFD."""
+    accepted = _accepted(ret)
+    supervisor = _prepare("runstr", accepted, command, logger, **options)
+    supervisor.complete(accepted, capture=True)
+    return supervisor.output.decode(locale.getpreferredencoding(False), "replace")
+
+
+def runbg(command: Runner | MPIRanks, logger: Logger | None = None, **options: Any) -> Execution:
+    """Start a command and return a handle with ``poll``, ``wait`` and ``terminate``. It ends when the script does."""
+    supervisor = _prepare("runbg", None, command, logger, **options)
+    try:
+        supervisor.start(capture=False, background=True)
+    except BaseException:
+        supervisor.abandon()
+        raise
+    execution = Execution(supervisor)
+    for finished in [other for other in list(_background) if other.returncode is not None]:
+        _background.pop(finished, None)
+    _background[execution] = os.getpid()
+    return execution
+
+
+def waitprocs(
+    procs: Iterable[Execution] | Execution,
+    logger: Logger | None = None,
+    timeout: float | str | None = None,
+    usleep: int | None = None,
+) -> bool:
+    """Wait for background commands. Return False, and leave them running, if ``timeout`` passes first."""
+    executions = list(procs) if isinstance(procs, Iterable) else [procs]
+    if not all(isinstance(execution, Execution) for execution in executions):
+        raise InvalidRunArgument(f"waitprocs() takes what runbg() returned, not {procs!r}.")
+    if logger is not None:
+        logger.info("Waiting for %s", executions)
+    return wait_for(executions, timeout)
+
+
+@atexit.register
+def _stop_background() -> None:
+    for execution, owner in list(_background.items()):
+        if owner == os.getpid():
+            execution.terminate()

@@ -1,0 +1,193 @@
+"""What a job must be given for a launch to fit in it. A scheduler's plugin writes it as a job script's header."""
+
+from __future__ import annotations
+
+import math
+import re
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from mpirun_kit.cluster import launcher_options
+from mpirun_kit.cluster.launcher_options import option_words
+from mpirun_kit.cluster.plugin_api.registry import registry
+from mpirun_kit.cluster.plugin_api.scheduler import Card, NodeUse, Scheduler
+from mpirun_kit.cluster.site import Site
+from mpirun_kit.errors import InvalidValue, Unsupported, warn
+from mpirun_kit.launch.plan import Details
+from mpirun_kit.placement.allocation import LOCAL
+from mpirun_kit.placement.layout import Group, Layout
+from mpirun_kit.terms import term
+from mpirun_kit.units import clock_seconds, seconds, span
+
+_MEGABYTE = 1 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Ranks:
+    """A group's ranks on one node."""
+
+    group: Group
+    count: int
+
+
+class Wishes(NamedTuple):
+    """What the user asks of a card, beyond the launch."""
+
+    time: float | str
+    account: str | None
+    queue: str | None
+    name: str | None
+    qos: str | None
+    exclusive: bool | None
+    directives: tuple[str, ...]
+
+
+def header(details: Details, wishes: Wishes) -> str:
+    layout = details.layout
+    if layout is None:
+        raise Unsupported("A card is for a launch, and this runs where the script does. Give ranks, as in mpi('prog').")
+    scheduler = next((each for each in registry().schedulers() if each.name == layout.allocation.scheduler), None)
+    if scheduler is None:
+        which = "no scheduler" if layout.allocation.scheduler == LOCAL else "a scheduler that no plugin offers"
+        raise Unsupported(
+            f"A card is for a scheduler, and this plan is for a machine with {which}. Name a site with {term('site')}, "
+            "or write a site file that gives 'scheduler' and 'cores'."
+        )
+    if not layout.allocation.counted:
+        warn(f"The card is for {layout.allocation.source}. Give 'cores' in a site file, or set PRODUTIL_RUN_NODESIZE.")
+    if details.nodes_asked and details.nodes_asked > len(layout.load):
+        raise Unsupported(
+            f"{term('nodes')} asks for {details.nodes_asked} nodes, and the launch fills {len(layout.load)}. "
+            f"Spread its ranks with {term('rpn')}, or leave {term('nodes')} out."
+        )
+    if wishes.exclusive not in (None, True, False):
+        raise InvalidValue(f"exclusive= takes True, False or None, not {wishes.exclusive!r}.")
+    site, gpus = details.site, any(group.gpus for group in layout.groups)
+    own = (*map(_directive, wishes.directives), *_from_added_options(details, scheduler))
+    replaced = set(map(_option_of, own))
+    from_site = [line for line in site.directives_for(scheduler.name, gpus) if _option_of(line) not in replaced]
+    card = Card(
+        nodes=_nodes(layout, site),
+        whole_nodes=_needs_whole_nodes(layout) if wishes.exclusive is None else wishes.exclusive,
+        on_cores=layout.on_cores and not layout.allocation.by_threads,
+        seconds=_time_limit(wishes.time),
+        account=_one_line(wishes.account, "account"),
+        queue=_one_line(wishes.queue, "queue"),
+        name=_one_line(wishes.name, "name"),
+        directives=(*from_site, *own),
+        qos=_one_line(wishes.qos, "qos"),
+        exclusive=wishes.exclusive,
+        users_directives=own,
+    )
+    lines = list(scheduler.card(card))
+    _refuse_what_is_dropped(scheduler, card, lines)
+    for needed in site.card_needs_for(scheduler.name, gpus):
+        if not any(all(word in line for word in needed.split()) for line in lines):
+            raise Unsupported(
+                f"The site {site.name} takes no job card without {needed!r}, and this one lacks it. "
+                f"Give that by its option, or with {term('directives')}."
+            )
+    return "".join(f"{line}\n" for line in ("#!/bin/bash", *lines))
+
+
+def _directive(text: str) -> str:
+    if not (isinstance(text, str) and text.strip().startswith("-") and text.isprintable()):
+        raise InvalidValue(
+            f"The directive {text!r} is not one line that starts with a dash. Leave out the scheduler's prefix."
+        )
+    return text.strip()
+
+
+def _option_of(directive: str) -> str:
+    """What a directive sets: ``--qos`` for ``--qos=a`` and ``--qos a``, and ``-lplace`` for ``-l place=excl``."""
+    option, has_value, _ = directive.partition("=")
+    return "".join(option.split()) if has_value else directive.split()[0]
+
+
+def _from_added_options(details: Details, scheduler: Scheduler) -> Iterator[str]:
+    """The launcher's added options that the job must be given too."""
+    for option in launcher_options.split_options(option_words(details.added)):
+        if details.of_scheduler and option[0].partition("=")[0] in scheduler.job_options:
+            yield shlex.join(option)
+        else:
+            warn(f"--add={' '.join(option)} is for the launcher. To put it on the card too, give --directive.")
+
+
+def _refuse_what_is_dropped(scheduler: Scheduler, card: Card, lines: list[str]) -> None:
+    """A request that the plugin does not declare must be seen to change its card."""
+    no_memory = tuple(node._replace(megabytes=0, needs_memory=False) for node in card.nodes)
+    without = {
+        "time": card._replace(seconds=card.seconds + 3600),
+        "account": card._replace(account=None),
+        "queue": card._replace(queue=None),
+        "name": card._replace(name=None),
+        "qos": card._replace(qos=None),
+        "directives": card._replace(directives=(), users_directives=()),
+        "gpus": card._replace(nodes=tuple(node._replace(gpus=0) for node in card.nodes)),
+        "memory": card._replace(nodes=no_memory),
+        "exclusive": card._replace(whole_nodes=False, exclusive=None) if card.exclusive else card,
+        "shared": card._replace(whole_nodes=True, exclusive=None) if card.exclusive is False else card,
+    }
+    dropped = [
+        request
+        for request, other in without.items()
+        if request not in scheduler.offers and other != card and list(scheduler.card(other)) == lines
+    ]
+    if dropped:
+        raise Unsupported(
+            f"The plugin of the scheduler {scheduler.name} does not put these on a card: {', '.join(dropped)}. "
+            "Leave them out, or have the plugin write them."
+        )
+
+
+def _needs_whole_nodes(layout: Layout) -> bool:
+    """Only a launch that uses part of one node, and whose needs are all known, shares it with other jobs."""
+    if len(layout.load) > 1 or any(group.per_node for group in layout.groups):
+        return True
+    [(host, _)] = layout.hosts
+    [(_, cpus)] = layout.load.values()
+    return cpus >= host.core_count or len({bool(group.memory) for group in layout.groups}) > 1
+
+
+def _nodes(layout: Layout, site: Site) -> tuple[NodeUse, ...]:
+    by_node: dict[int, list[Ranks]] = {}
+    for group in layout.groups:
+        for part in group.spans:
+            by_node.setdefault(part.node, []).append(Ranks(group, part.ranks))
+    memory_is_known = all(group.memory for group in layout.groups)
+    uses = []
+    for node, own in by_node.items():
+        host = layout.allocation.hosts[node]
+        devices = sum(ranks.count * ranks.group.gpus for ranks in own)
+        tiles = site.gpu_tiles if site.gpus and host.gpus == site.gpus * site.gpu_tiles else 1
+        memory = sum(ranks.count * ranks.group.memory for ranks in own) if memory_is_known else 0
+        sizes = {ranks.group.cpus for ranks in own}
+        use = NodeUse(
+            ranks=sum(ranks.count for ranks in own),
+            cpus=sum(ranks.count * ranks.group.cpus for ranks in own),
+            cpus_per_rank=sizes.pop() if len(sizes) == 1 else None,
+            threads=min(ranks.group.threads for ranks in own),
+            gpus=math.ceil(devices / tiles),
+            megabytes=math.ceil(memory / _MEGABYTE),
+            needs_memory=any(ranks.group.memory for ranks in own),
+            cores=host.core_count if layout.allocation.counted else None,
+        )
+        uses.append(use)
+    return tuple(uses)
+
+
+def _time_limit(time: float | str) -> int:
+    if isinstance(time, str) and re.fullmatch(r"\d+-\d+:\d\d:\d\d", time):  # Slurm's way to write days
+        time = clock_seconds(time) or time
+    limit = math.ceil(seconds(time, "time"))
+    if isinstance(time, str) and time.strip().isdigit():  # which sbatch and flux would read as minutes
+        warn(f"The time {time} is taken as seconds: {span(limit)}. For minutes, write {time}m.")
+    return limit
+
+
+def _one_line(text: str | None, what: str) -> str | None:
+    if text is not None and not (isinstance(text, str) and text.strip() and text.isprintable()):
+        raise InvalidValue(f"The card's {what} cannot be {text!r}. Give one line of text, or leave it out.")
+    return text

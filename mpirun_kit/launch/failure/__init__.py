@@ -1,0 +1,1 @@
+"""Decides whether a launch succeeded and, if not, which rank failed first and why."""

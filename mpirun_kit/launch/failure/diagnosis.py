@@ -1,0 +1,232 @@
+"""Listens to one launch while it runs, so that it can say who failed."""
+
+from __future__ import annotations
+
+import resource
+import signal
+import time
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from mpirun_kit.cluster.plugin_api.causes import OF_THE_JOB, OWN_STATUS, PUT_DOWN, Sign
+from mpirun_kit.cluster.plugin_api.registry import registry
+from mpirun_kit.errors import Failure, MpirunKitError
+from mpirun_kit.expr.commands import Target
+from mpirun_kit.launch.failure.rank_reports import RankReport, RankReports
+from mpirun_kit.launch.failure.transcript import Tail, Transcript
+from mpirun_kit.launch.plan import Plan
+from mpirun_kit.placement.allocation import Host, same_host
+from mpirun_kit.process import cgroups
+from mpirun_kit.process.pipeline import BROKEN_PIPE
+
+if TYPE_CHECKING:
+    from mpirun_kit.launch.failure.first_failure import Finding
+    from mpirun_kit.launch.helper_launches import Visit
+
+_LIBRARY_MARKS = (
+    "MPI_Abort(",
+    "MPI_ABORT was",
+    "Fatal error in",
+    "An error occurred in",
+    "loading shared libraries",
+)
+_CLOCK_SLACK = 5  # seconds by which a scheduler's idea of the job's end may differ from ours
+
+
+class Inquiry:
+    """``on_failure`` hears of each rank that fails, and of a node that is lost, as the news comes."""
+
+    def __init__(self, planned: Plan, environ: Mapping[str, str], on_failure: Callable[[Sign], None]) -> None:
+        assert planned.launcher and planned.details.layout
+        self._planned = planned
+        self._layout = planned.details.layout
+        self._environ = environ
+        self._on_failure = on_failure
+        self.launcher = registry().launcher(planned.launcher)
+        self.is_wrapped = planned.details.witness.wanted
+        # The scheduler's own launcher may start this one's daemons, and then speaks of nodes, time and memory.
+        scheduler = self._layout.allocation.scheduler
+        self._carriers = [each for each in registry().launchers() if each.scheduler == scheduler]
+        marks = {mark for each in (self.launcher, *self._carriers) for mark in each.failure_marks}
+        self._reports = RankReports(planned.details.folder)
+        self._transcript = Transcript({*marks, *_LIBRARY_MARKS, self._reports.mark}, self._read)
+        self._only_in_files: list[str] = []  # the lines of failures that standard error did not bring
+        self._silent_hosts: list[str] = []
+        self._listening = True
+        self._kills_before = cgroups.kills_on_node()
+        self.errors = Tail()
+
+    def hear(self, data: bytes) -> None:
+        """Take some of the launcher's standard error."""
+        if self._listening:
+            self.errors.add(data)
+            self._transcript.add(data)
+
+    def stop_listening(self) -> None:
+        """The kit is ending the launch, so whatever fails from now on is no culprit."""
+        self._listening = False
+
+    def _read(self, text: str) -> None:
+        for line in self._reports.add(text):
+            if (report := self._reports.by_line[line]).status:
+                self._on_failure(report.sign)
+        for sign in self.launcher.read_failure(text):
+            if sign.cause == "lost node":
+                self._on_failure(sign)
+
+    def read_reports(self) -> None:
+        """Call it once the launcher has ended."""
+        if self.is_wrapped:
+            self._only_in_files = [line for line in self._reports.read_files() if self._reports.by_line[line].status]
+
+    @property
+    def _all_reports(self) -> list[RankReport]:
+        return list(self._reports.by_line.values())
+
+    def _signs(self, text: str) -> list[Sign]:
+        """A launcher sees only wrappers exit, and would take a rank's signal for an exit status."""
+        reports = [self._reports.by_line[line] for line in self._reports.lines_in(text)]
+        culprits = [report for report in reports if report.status and not report.was_told]
+        reported = {report.rank for report in self._all_reports}
+        own = [
+            sign
+            for sign in self.launcher.read_failure(text)
+            if sign.cause not in ("exit status", "left early") or reported.isdisjoint({sign.rank, None})
+        ]
+        carried = [
+            Sign(sign.cause, host=sign.host)
+            for carrier in self._carriers
+            if carrier is not self.launcher
+            for sign in carrier.read_failure(text)
+            if sign.cause in ("out of memory", *OF_THE_JOB)
+        ]
+        return [*(report.sign for report in culprits if report.end != "stranded"), *own, *carried]
+
+    @property
+    def lost_a_daemon(self) -> bool:
+        return any(mark.encode() in self.errors.data for mark in self.launcher.lost_daemon_marks)
+
+    @property
+    def unseen_ranks(self) -> int:
+        """How many of the wrapped ranks made no report."""
+        if not (self.is_wrapped and self._reports.are_whole):
+            return 0
+        return max(0, self._layout.ranks - len(self._reports.by_line))
+
+    def true_status(self, launchers_status: int) -> int:
+        """The launcher's status, unless that would pass for success though not every rank has succeeded.
+
+        A launcher may exit with 0 then. It may also die of SIGPIPE in writing to a daemon that has gone, and a pipeline
+        would take that for a reader that had had enough.
+        """
+        if launchers_status not in (0, *BROKEN_PIPE):
+            return launchers_status
+        signs = self.launcher.read_failure(text) if (text := self._transcript.text) else ()
+        if self.lost_a_daemon or any(sign.cause == "lost node" for sign in signs) or self._was_aborted():
+            return 1
+        counted = [report for report in self._all_reports if not (report.was_told and launchers_status)]
+        statuses = [report.status for report in counted if report.status]
+        failures = [status for status in statuses if status not in BROKEN_PIPE]
+        return next(iter(failures or statuses), launchers_status or int(self.unseen_ranks > 0))
+
+    def _was_aborted(self) -> bool:
+        """By MPI's message, for an MPI whose calls no wrapper sees.
+
+        A rank may print anything. So where there are wrappers, the launcher must say so too.
+        """
+        text = self._transcript.text
+        if not text.strip() or (self.is_wrapped and not any(mark in text for mark in self.launcher.abort_marks)):
+            return False
+        finding = self._first_failure(())
+        return finding is not None and finding.sign.cause == "MPI_Abort"
+
+    def all_ended_with(self, accepted: Container[int]) -> bool:
+        """False if some rank was not seen to end with 0, or with one of these statuses."""
+        own = (each.is_own_status and (not each.status or each.status in accepted) for each in self._all_reports)
+        return not self.unseen_ranks and all(own)
+
+    def call_the_roll(self, target: Target, launch: Callable[[Visit, float], None]) -> None:
+        """If the launcher has lost a daemon and does not say where, see which node no longer answers."""
+        from mpirun_kit.launch import helper_launches
+
+        def trouble(some: Sequence[Host]) -> str:
+            try:
+                launch(
+                    helper_launches.visit(["true"], some, self._layout.allocation, target),
+                    helper_launches.ANSWER_WITHIN,
+                )
+            except (MpirunKitError, OSError) as error:
+                return str(error)
+            return ""
+
+        hosts = [host for host, _ in self._layout.hosts]
+        if len(hosts) > 1 and self.lost_a_daemon:
+            silent = helper_launches.silent_among(hosts, trouble)
+            self._silent_hosts = [host.name for host in silent] if len(silent) < len(hosts) else []
+
+    def _first_failure(self, excused: Container[int | None]) -> Finding | None:
+        from mpirun_kit.launch.failure.first_failure import first_failure
+
+        def read(text: str) -> list[Sign]:
+            signs = self._signs(text)
+            return [sign for sign in signs if sign.status not in excused or sign.cause not in OWN_STATUS]
+
+        return first_failure("\n".join([self._transcript.text, *self._only_in_files]), read)
+
+    def conclude(self, excused: Container[int | None] = ()) -> Finding | None:
+        """Who failed first, and why, of those whose status is not ``excused``. None if nothing is known."""
+        from mpirun_kit.launch.failure.first_failure import Finding
+
+        if self._silent_hosts:
+            return Finding(Sign("lost node", host=self._silent_hosts[0]))
+        if left := self._left_before_init():
+            return Finding(Sign("left early", left.rank, left.host, 1), before_init=True)
+        finding = self._first_failure(excused)
+        unexplained = finding is None or (finding.sign.cause == "signal" and finding.sign.status in PUT_DOWN)
+        if unexplained and (sign := self._from_scheduler()):
+            return Finding(sign)
+        if finding and self._killed_for_memory(finding.sign):
+            return Finding(finding.sign._replace(cause="out of memory"))
+        return finding and finding._replace(stack=self._stack_limit(finding.sign))
+
+    def _left_before_init(self) -> RankReport | None:
+        """A rank that others waited for, by the word of their wrappers or of the launcher."""
+        outside = [report for report in self._all_reports if report.end == "outside"]
+        if any(report.end == "stranded" for report in self._all_reports):
+            return min(outside, key=lambda report: report.rank or 0, default=None)
+        left = {sign.rank for sign in self.launcher.read_failure(self._transcript.text) if sign.cause == "left early"}
+        return next((report for report in outside if report.rank in left), None)
+
+    def _report_of(self, sign: Sign) -> RankReport | None:
+        return next((report for report in self._all_reports if report.sign == sign), None)
+
+    def _stack_limit(self, sign: Sign) -> int | None:
+        """In bytes, as the rank began. None if it had none."""
+        limit = self._planned.details.stack
+        if limit is None:
+            report = self._report_of(sign)
+            limit = report.stack if report and report.end == "signal" else resource.getrlimit(resource.RLIMIT_STACK)[0]
+        return limit if limit and limit > 0 else None
+
+    def identify(self, sign: Sign) -> Failure:
+        from mpirun_kit.launch.failure.first_failure import identify
+
+        return identify(sign, self._layout, self._planned.details.in_order)
+
+    def _killed_for_memory(self, sign: Sign) -> bool:
+        if report := self._report_of(sign):
+            return report.end == "memory"
+        here, host = self._layout.allocation.this_host(), self.identify(sign).host
+        if sign.status != -signal.SIGKILL or here is None or host is None:
+            return False
+        return same_host(here.name, host) and cgroups.kills_on_node() > self._kills_before
+
+    def _from_scheduler(self) -> Sign | None:
+        scheduler = registry().job_scheduler(self._environ)
+        if scheduler is None:
+            return None
+        lost = scheduler.lost_hosts(self._environ)
+        if name := next((host.name for host, _ in self._layout.hosts if host.name in lost), None):
+            return Sign("lost node", host=name)
+        end = scheduler.end_time(self._environ)
+        return Sign("wall clock") if end is not None and end < time.time() + _CLOCK_SLACK else None

@@ -1,0 +1,105 @@
+"""What became of a command that has ended: its status, who failed, and the words to say it in."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import shlex
+from collections.abc import Container, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from mpirun_kit.cluster.plugin_api.causes import OWN_STATUS, Sign
+from mpirun_kit.errors import Failure
+from mpirun_kit.launch.failure.diagnosis import Inquiry
+from mpirun_kit.launch.plan import Plan
+from mpirun_kit.launch.stages import StageRun
+from mpirun_kit.process.pipeline import deciding_stage
+from mpirun_kit.units import brief, counted, ending
+
+_LINES = 20
+_WIDTH = 300
+
+
+class Outcome(NamedTuple):
+    """``sentence`` names the culprit where a launch's ranks have failed, or says that it is unknown."""
+
+    status: int
+    failure: Failure = Failure()
+    sentence: str = ""
+    is_acceptable: bool = True  # false where the launch has failed, whatever statuses the caller accepts
+
+    def is_among(self, accepted: Container[int]) -> bool:
+        return self.is_acceptable and self.status in accepted
+
+
+def plain_status(statuses: Sequence[int]) -> int:
+    return statuses[deciding_stage(statuses)] if statuses else 0
+
+
+def judge(runs: Sequence[StageRun], statuses: Sequence[int], accepted: Container[int]) -> Outcome:
+    """A launch's status is that of the rank that failed first. One that is ``accepted`` hides no other failure."""
+    for run in runs:
+        if run.inquiry is not None:
+            run.inquiry.read_reports()
+    statuses = [
+        run.inquiry.true_status(status) if run.inquiry else status for run, status in zip(runs, statuses, strict=True)
+    ]
+    index = deciding_stage(statuses)
+    run, status = runs[index], statuses[index]
+    if not status:
+        return Outcome(0)
+    if run.inquiry is not None:
+        return _of_ranks(run.inquiry, status, accepted)
+    if run.stage.job is not None:
+        return Outcome(status)
+    cause = Sign.of_rank(None, None, status).cause
+    return Outcome(status, Failure(run.stage.argv[0], None, os.uname().nodename, cause))
+
+
+def _of_ranks(inquiry: Inquiry, launchers_status: int, accepted: Container[int]) -> Outcome:
+    from mpirun_kit.launch.failure.first_failure import sentence
+
+    finding = inquiry.conclude()
+    if finding is None:
+        return Outcome(launchers_status, sentence=_unexplained(inquiry), is_acceptable=inquiry.all_ended_with(accepted))
+    if finding.sign.status in accepted:
+        finding = inquiry.conclude(excused=accepted) or finding
+    failure, status = inquiry.identify(finding.sign), finding.sign.status or launchers_status
+    if status not in accepted or failure.cause not in OWN_STATUS:
+        return Outcome(status, failure, sentence(failure, finding), is_acceptable=False)
+    if inquiry.all_ended_with(accepted) and (inquiry.is_wrapped or launchers_status in accepted):
+        return Outcome(status, failure, sentence(failure, finding))
+    others = "That status is accepted, but the other ranks were not seen to end well."
+    return Outcome(launchers_status, failure, f"{sentence(failure, finding)} {others}", is_acceptable=False)
+
+
+def _unexplained(inquiry: Inquiry) -> str:
+    if inquiry.lost_a_daemon:
+        return "The launcher lost one of its daemons. Where, and why, is unknown."
+    unseen = f": {counted(inquiry.unseen_ranks, 'rank')} did not report an end" if inquiry.unseen_ranks else ""
+    hint = inquiry.launcher.silent_failure
+    return f"The launch failed{unseen}. Which rank failed first, and why, is unknown. {hint}".rstrip()
+
+
+def headline(outcome: Outcome, command: str) -> list[str]:
+    ended = f"{command} {ending(outcome.status)}."
+    return [outcome.sentence, ended] if outcome.sentence else [ended]
+
+
+def about_launches(plans: Sequence[Plan], are_kept: bool = True) -> Iterator[str]:
+    for planned in plans:
+        if planned.launcher:
+            yield f"Launch line: {brief(shlex.join(planned.argv), 2000)}"
+            if planned.files and are_kept:
+                yield f"Its generated files are kept in {planned.details.folder}"
+
+
+def ends_of(streams: Mapping[str, bytes]) -> Iterator[str]:
+    """The last lines of each stream that has any. A line that many ranks print in a row is shown once."""
+    for name, data in streams.items():
+        lines = [line for line in data.decode(errors="replace").splitlines() if line.strip("-= \t")]
+        repeats = [(line, len(list(same))) for line, same in itertools.groupby(lines)]
+        if repeats:
+            yield f"The end of its {name}:"
+        for line, count in repeats[-_LINES:]:
+            yield f"  {brief(line, _WIDTH)}" + (f" ({count} times)" if count > 1 else "")

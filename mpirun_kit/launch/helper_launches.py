@@ -1,0 +1,42 @@
+"""Small launches of the kit's own, with one rank on each node, and the search for the nodes that answer them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
+
+from mpirun_kit.expr.build import mpi, mpirun
+from mpirun_kit.expr.commands import Runner, Target
+from mpirun_kit.launch.plan import PlanOptions
+from mpirun_kit.placement.allocation import Allocation, Host, Pool
+
+ANSWER_WITHIN = 20.0  # seconds
+_AT_ONCE = 32
+T = TypeVar("T")
+
+
+class Visit(NamedTuple):
+    runner: Runner
+    options: PlanOptions
+
+
+def visit(words: Sequence[str], hosts: Sequence[Host], allocation: Allocation, target: Target) -> Visit:
+    """Its ranks are unpinned, and run beside whatever else is on the nodes."""
+    share = tuple(Host(host.name, 1, None, 0, host.component, Pool(0, (), ())) for host in hosts)
+    options = PlanOptions(allocation=replace(allocation, hosts=share), agents=True)
+    return Visit(mpirun(mpi(list(words)) * len(hosts), mpiimpl=target), options)
+
+
+def silent_among(nodes: Sequence[T], trouble: Callable[[Sequence[T]], str]) -> dict[T, str]:
+    """Each node that cannot be visited, and why. ``trouble`` visits some, and gives nothing if all answer."""
+    silent, doubtful = {}, [nodes]
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        while doubtful:
+            size = -(-max(map(len, doubtful)) // _AT_ONCE)
+            groups = [each[start : start + size] for each in doubtful for start in range(0, len(each), size)]
+            failed = [(group, why) for group, why in zip(groups, pool.map(trouble, groups), strict=True) if why]
+            silent.update({group[0]: why for group, why in failed if len(group) == 1})
+            doubtful = [group for group, _ in failed if len(group) > 1]
+    return silent

@@ -1,0 +1,311 @@
+"""Lays a launch out, has its launcher render it, and makes a plan of the result."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import replace
+
+from mpirun_kit.cluster import nesting
+from mpirun_kit.cluster.libraries import MpiLibrary, mpi_of
+from mpirun_kit.cluster.machine import Choice, Machine
+from mpirun_kit.cluster.plugin_api import rank_words
+from mpirun_kit.cluster.plugin_api.draft import Draft, Part
+from mpirun_kit.cluster.plugin_api.launcher import Launcher, Request
+from mpirun_kit.cluster.plugin_api.registry import registry
+from mpirun_kit.errors import InvalidValue, PluginError, Unsupported
+from mpirun_kit.expr import arguments
+from mpirun_kit.expr.commands import Stage
+from mpirun_kit.expr.ranks import distinct
+from mpirun_kit.launch import cautions
+from mpirun_kit.launch.binding import Binding, binding_for
+from mpirun_kit.launch.plan import Details, Input, Plan, PlanOptions
+from mpirun_kit.placement.allocation import Allocation
+from mpirun_kit.placement.counts import groups_of, layout_of
+from mpirun_kit.placement.layout import Group, Layout, Span
+from mpirun_kit.process import devices
+from mpirun_kit.process.topology import OPENMP_BINDING
+from mpirun_kit.process.variables import GPU_AWARE_MPI
+from mpirun_kit.terms import term
+from mpirun_kit.units import brief
+
+Settings = dict[str, tuple[str | None, str]]  # each variable's value, or None to remove it, and the reason
+_WRAPPER_SWITCH = "MPIRUN_KIT_WRAPPER"
+_BADLANG = "PERL_BADLANG"
+_MOST_PROGRAMS = 32  # of one launch, whose libraries are looked at
+
+
+def allocation_for(stage: Stage, machine: Machine, choice: Choice | None, options: PlanOptions) -> Allocation:
+    assert stage.job is not None
+    gpus = any(rank.gpus_each for rank in distinct(stage.job.ranks))
+    if options.allocation:
+        return options.allocation
+    whole = machine.allocation(choice.launcher.scheduler if choice else "", options.nodes, gpus)
+    lost = options.lost_hosts(machine) if options.lost_hosts else ()
+    left = tuple(host for host in whole.hosts if host.name not in lost)
+    if len(left) in (0, len(whole.hosts)):
+        return whole
+    return replace(whole, hosts=left, source=f"{whole.source}, which has lost {brief(', '.join(sorted(lost)), 60)}")
+
+
+def arrange(stage: Stage, machine: Machine, choice: Choice, options: PlanOptions) -> tuple[Layout, str]:
+    """The layout, and the reason if the launcher keeps its groups apart."""
+    assert stage.job is not None
+    launcher, job = choice.launcher, stage.job
+    allocation = allocation_for(stage, machine, choice, options)
+    groups = groups_of(stage, allocation, machine.environ)
+    asked = {"turbo": any(group.turbo for group in groups), "label_io": job.label_io}
+    for name, wanted in {**asked, "scheduler_distribution": job.scheduler_distribution}.items():
+        if wanted and name not in launcher.offers:
+            able = [other.name for other in registry().launchers() if name in other.offers]
+            raise Unsupported(
+                f"The launcher {launcher.name} cannot do {term(name)}. Leave it out, or use {' or '.join(able)}."
+            )
+    isolate = launcher.isolation if len(groups) > 1 and any(group.per_node for group in groups) else ""
+    return options.layout or layout_of(stage, groups, allocation, isolate), isolate
+
+
+def plan_launch(stage: Stage, machine: Machine, choice: Choice, options: PlanOptions, folder: str) -> Plan:
+    assert stage.job is not None
+    site, launcher = machine.site, choice.launcher
+    layout, isolate = arrange(stage, machine, choice, options)
+    binding = Binding("none") if options.agents or options.unpinned else binding_for(layout, machine, launcher)
+    env = _environment(stage, machine, layout, binding, options)
+    hidden_gpus = _hidden_gpus(machine, layout, launcher, env)
+    if hidden_gpus is not None:
+        env[site.gpu_variable] = None, "it names this node's GPUs, and other nodes have their own"
+    if not launcher.size_variable:
+        env[nesting.RANKS] = str(layout.ranks), "the launcher does not tell its ranks how many they are"
+    feeder = _feeder(launcher, layout, options.stdin, folder)
+    prefixes = {} if options.agents else _prefixes(layout, site.name or None)
+    wrapped = not (options.agents or options.batch) and _wrapper_is_on(machine.environ)
+    if wrapped and _may_lack_locale({**machine.environ, **dict(stage.environ)}):
+        env[_BADLANG] = "0", "on a node without this locale, each rank's wrapper would print a warning"
+    libraries = functools.partial(_libraries, layout, machine, stage, options)  # before a probe takes their place
+    if options.substitute:
+        layout = replace(layout, groups=tuple(replace(g, argv=options.substitute(g)) for g in layout.groups))
+    request = Request(
+        layout=layout,
+        facts=machine.facts,
+        launcher=launcher,
+        program=choice.program,
+        site=site,
+        folder=folder,
+        environ={key: value for key, (value, _) in env.items() if value is not None},
+        binding=binding.style,
+        plain_nodes=binding.plain_nodes,
+        whole_domains=binding.whole_domains,
+        overlap=options.agents or layout.reserved or machine.job.interactive,
+        label=stage.job.label_io,
+        distribution=stage.job.scheduler_distribution,
+        libraries=functools.cache(libraries),
+        prefixes=prefixes,
+        watch_token="" if layout.allocation.local else options.watch_token,
+        scheduler=machine.scheduler,
+        hidden_gpus=hidden_gpus,
+        own_stdin=bool(feeder),
+        agents=options.agents,
+        added=machine.added,
+        cwd=stage.cwd,
+        near_gpus=binding.near_gpus,
+        wrapped=wrapped,
+        reports=options.is_run,
+        accepted=options.accepted,
+    )
+    line = _render(request)
+    _refuse_what_is_dropped(request, line)
+    if line.unpinned or not _binds(launcher, line):
+        binding = binding._replace(style="none")
+        for name in (site.env.keys() & OPENMP_BINDING) - dict(stage.environ).keys():
+            env.pop(name, None)
+    if wrapped and not line.witness.wanted:
+        env.pop(_BADLANG, None)
+    env.update(line.env)
+    warnings = [binding.warning, *line.warnings, line.mismatch]
+    notes = [binding.note, *line.notes, isolate and f"Each group has nodes of its own: {isolate}."]
+    if line.witness.wanted:
+        notes.append(f"Each rank runs under {os.path.basename(rank_words.WRAPPER)}, which reports how it ended.")
+    if not options.agents:
+        warnings += cautions.warnings(stage, machine, layout)
+        notes += cautions.notes(layout)
+    parts = (Part((*feeder, _program_word(choice, machine, env), *line.subcommand), "the launcher"), *line.parts)
+    details = Details(
+        why_site=machine.why_site,
+        why_launcher=choice.why,
+        parts=parts,
+        why_env={key: why for key, (_, why) in env.items()},
+        notes=tuple(filter(None, notes)),
+        layout=layout,
+        unset=tuple(key for key, (value, _) in env.items() if value is None),
+        clear=stage.clear,
+        stack=site.stack_bytes,
+        folder=folder,
+        obstacle=_obstacle(choice, machine, layout, line),
+        binding=binding.style,
+        names_hosts=line.names_hosts or layout.allocation.local,
+        needs_folder=any(word.startswith("spool=") for word in feeder),
+        before=line.before,
+        cancel=line.cancel,
+        witness=line.witness,
+        movable=line.movable,
+        waits_for_room=line.waits_for_room,
+        isolate=isolate,
+        in_order=(stage.job.scheduler_distribution or "block").startswith("block") and not line.redirected,
+        site=site,
+        mismatch=line.mismatch,
+        nodes_asked=options.nodes,
+        added=machine.added,
+        of_scheduler=bool(launcher.scheduler),
+    )
+    return Plan(
+        launcher=launcher.name,
+        site=site.name or None,
+        argv=[word for part in parts for word in part.words],
+        env={key: value for key, (value, _) in env.items() if value is not None},
+        files=line.files,
+        nodes=len(layout.load),
+        cwd=stage.cwd,
+        warnings=tuple(filter(None, warnings)),
+        details=details,
+    )
+
+
+def _render(request: Request) -> Draft:
+    line = request.launcher.render(request)
+    if not isinstance(line, Draft):
+        raise PluginError(f"render() of the launcher {request.launcher.name} returned {line!r}, and not its Line.")
+    line.finish()
+    return line
+
+
+def _binds(launcher: Launcher, line: Draft) -> bool:
+    return "binding" in launcher.offers or line.pins_ranks
+
+
+def _refuse_what_is_dropped(request: Request, line: Draft) -> None:
+    """A request that the launcher does not declare must be seen to change its line."""
+    launcher, layout = request.launcher, request.layout
+
+    def is_dropped(groups: Iterable[Group]) -> bool:
+        try:
+            other = _render(replace(request, layout=replace(layout, groups=tuple(groups))))
+        except Unsupported:
+            return False
+        return other.requests == line.requests
+
+    if "placement" not in launcher.offers and not line.names_hosts and len(layout.hosts) > 1:
+        together = (replace(group, per_node=0, spans=(Span(0, group.ranks),)) for group in layout.groups)
+        if is_dropped(together):
+            raise Unsupported(
+                f"The launch is planned for {len(layout.hosts)} nodes, and the launcher {launcher.name} does not say "
+                f"which node each rank goes on. Choose another with {term('launcher')}."
+            )
+    spaced = any(group.cpus != group.threads for group in layout.groups)
+    if spaced and not _binds(launcher, line) and is_dropped(replace(g, cpus=g.threads) for g in layout.groups):
+        raise Unsupported(
+            f"The launcher {launcher.name} does not give ranks CPUs of their own, so it cannot do {term('cpus')}. "
+            f"Leave that out, or choose another with {term('launcher')}."
+        )
+
+
+def _exported(stage: Stage, machine: Machine) -> Container[str]:
+    return arguments.KEPT_BY_CLEARENV if stage.clear else machine.environ
+
+
+def _environment(stage: Stage, machine: Machine, layout: Layout, binding: Binding, options: PlanOptions) -> Settings:
+    site = machine.site
+    env: Settings = dict.fromkeys(machine.left_over, (None, "another launch left it"))
+    from_site = site.variables(_exported(stage, machine), pinned=binding.style != "none")
+    env.update({key: (value, f"the site {site.name}") for key, value in from_site.items()})
+    env.update({key: (value, term("env")) for key, value in stage.environ})
+    if (options.agents or options.substitute) and (GPU_AWARE_MPI in env or GPU_AWARE_MPI in machine.environ):
+        env[GPU_AWARE_MPI] = "0", "Cray MPICH would abort the kit's own ranks, which use no GPU"
+    env.pop(arguments.THREADS, None)
+    if (threads := layout.common_threads) and not options.agents:
+        env[arguments.THREADS] = str(threads), layout.groups[0].why_threads
+    return env
+
+
+def _hidden_gpus(machine: Machine, layout: Layout, launcher: Launcher, env: Settings) -> str | None:
+    """This host's value of the GPUs' variable, if the launcher would pass it to nodes on which it is wrong."""
+    variable, here = machine.site.gpu_variable, layout.allocation.this_host()
+    value = machine.environ.get(variable)
+    if not value or variable in env or launcher.names_gpus or not launcher.rank_variable or layout.allocation.imagined:
+        return None
+    from_scheduler = any(host.gpus for host in machine.job.hosts)
+    by_identity = not all(name.replace(".", "").isdigit() for name in devices.named(value))
+    elsewhere = any(host is not here for host, _ in layout.hosts)
+    return value if elsewhere and (from_scheduler or by_identity) else None
+
+
+def _feeder(launcher: Launcher, layout: Layout, stdin: Input, folder: str) -> tuple[str, ...]:
+    """Words in front of a launcher that cannot be trusted with this input, which hand it straight to rank 0."""
+    if launcher.stdin_limit is None or (stdin.size is not None and stdin.size <= launcher.stdin_limit):
+        return ()
+    start = (*rank_words.STARTER, f"stdin={rank_words.STDIN}")
+    if stdin.reopens and layout.hosts[0][0] is layout.allocation.this_host():
+        return (*start, "--")
+    return (*start, f"spool={os.path.join(folder, 'stdin')}", "--") if stdin.finite else ()
+
+
+def _prefixes(layout: Layout, site: str | None) -> dict[int, tuple[str, ...]]:
+    if not registry().has("rank_prefix"):
+        return {}
+    return {g.first: arguments.arguments(registry().call("rank_prefix", group=g, site=site)) for g in layout.groups}
+
+
+def _wrapper_is_on(environ: Mapping[str, str]) -> bool:
+    value = environ.get(_WRAPPER_SWITCH, "").strip().lower()
+    if value not in ("", "on", "off"):
+        raise InvalidValue(f"{_WRAPPER_SWITCH}={value!r} is not understood. Use on or off.")
+    return value != "off"
+
+
+def _may_lack_locale(environ: Mapping[str, str]) -> bool:
+    locales = {value for name, value in environ.items() if name == "LANG" or name.startswith("LC_")}
+    return _BADLANG not in environ and not locales <= {"", "C", "POSIX", "C.UTF-8"}
+
+
+def rank_environ(group: Group, stage: Stage, machine: Machine) -> dict[str, str]:
+    """The variables by which a rank's program and its libraries are found."""
+    return {**machine.site.env, **machine.environ, **dict(stage.environ), **dict(group.environ)}
+
+
+def _libraries(layout: Layout, machine: Machine, stage: Stage, options: PlanOptions) -> list[MpiLibrary]:
+    """The MPI of each program that is known to have one. What Python will load cannot be told."""
+    found = []
+    distinct_groups = {(group.argv[0], group.cwd, group.environ): group for group in layout.groups}
+    for group in list(distinct_groups.values())[:_MOST_PROGRAMS]:
+        is_python = options.agents or os.path.basename(group.argv[0]).startswith("python")
+        library = None if is_python else mpi_of(group.argv, group.cwd or stage.cwd, rank_environ(group, stage, machine))
+        found += [library] if library else []
+    return found
+
+
+def _program_word(choice: Choice, machine: Machine, env: Mapping[str, object]) -> str:
+    """The launcher's bare name where PATH leads to it, as an operator would type it."""
+    if choice.program is None:
+        return choice.launcher.command
+    name = os.path.basename(choice.program.path)
+    on_path = machine.facts.on_path(name)
+    return name if on_path == choice.program.path and "PATH" not in env else choice.program.path
+
+
+def _obstacle(choice: Choice, machine: Machine, layout: Layout, line: Draft) -> str:
+    name = choice.launcher.name
+    if choice.absent:
+        return (
+            f"The launcher {name} was chosen because {choice.why}, but it cannot run here: {choice.absent}. "
+            "Load its module, or choose another; 'mpirun-kit info' lists them."
+        )
+    if layout.allocation.imagined and line.names_hosts:
+        return (
+            f"This launch must name its hosts, and this is not a {layout.allocation.scheduler} job. Submit it as one."
+        )
+    if line.witness.wanted and machine.facts.perl is None:
+        return (
+            "Each rank runs under a wrapper in Perl, which tells whether it succeeded, and there is no perl here. "
+            f"Put one on PATH, or rely on the launcher's own status with {_WRAPPER_SWITCH}=off."
+        )
+    return line.mismatch

@@ -1,0 +1,132 @@
+"""Turns an expression into a plan for a machine."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+
+from mpirun_kit.cluster.machine import Machine
+from mpirun_kit.cluster.nesting import DEPTH, TASK, enclosing_launch, without_left_overs
+from mpirun_kit.cluster.plugin_api.registry import registry
+from mpirun_kit.cluster.site_files import choose_site
+from mpirun_kit.errors import InvalidRunArgument, MPIDisabled, PluginError
+from mpirun_kit.expr import arguments
+from mpirun_kit.expr.build import as_runner
+from mpirun_kit.expr.commands import Job, Runner, Stage
+from mpirun_kit.expr.ranks import MPIRank, MPIRanks
+from mpirun_kit.launch import serial_batch
+from mpirun_kit.launch.plan import Details, Plan, PlanOptions
+from mpirun_kit.launch.render import allocation_for, plan_launch
+from mpirun_kit.placement.allocation import count_from
+from mpirun_kit.placement.counts import serial_threads
+from mpirun_kit.process import topology, tree
+
+
+def plan(
+    job: Runner | MPIRanks,
+    *,
+    site: str | os.PathLike[str] | None = None,
+    launcher: str | None = None,
+    nodes: int | None = None,
+    allranks: bool = False,
+) -> Plan:
+    """Work out how ``job`` would be started, and start nothing. It works on any machine, for any site or launcher."""
+    runner = as_runner(job, "plan", site=site, launcher=launcher, allranks=allranks)
+    stage = launch_stage(runner, "plan")
+    planned = plan_stage(stage, PlanOptions(nodes))
+    if runner.stages[1:] or runner.stdin is not None or runner.stdout or stage.stderr:
+        note = "Redirects and pipes are no part of a plan. The expression's own to_shell() has them."
+        planned = replace(planned, details=planned.details._replace(notes=(*planned.details.notes, note)))
+    return planned
+
+
+def launch_stage(runner: Runner, caller: str) -> Stage:
+    """The one stage of a pipeline that a plan is about."""
+    stages = [stage for stage in runner.stages if stage.job] or list(runner.stages)
+    if len(stages) > 1:
+        raise InvalidRunArgument(f"{caller}() shows one launch, and this pipeline has {len(stages)}. Give each alone.")
+    return stages[0]
+
+
+def plan_stage(stage: Stage, options: PlanOptions, environ: Mapping[str, str] = os.environ) -> Plan:
+    if stage.job is None:
+        return _serial(stage, options, environ)
+    machine = Machine.find(stage.target, environ)
+    folder = options.folder or scratch_folder(stage.cwd, environ)
+    if stage.job.ranks.check_serial()[0]:
+        return _batch(stage, machine, options, folder)
+    return plan_launch(stage, machine, machine.choose(), options, folder)
+
+
+def scratch_folder(cwd: str | None, environ: Mapping[str, str]) -> str:
+    """A new name for a launch's files, in a place that all nodes are likely to see."""
+    base = environ.get("MPIRUN_KIT_SCRATCH") or cwd or "."
+    if base == (cwd or ".") and os.path.isdir(base) and not os.access(base, os.W_OK):
+        base = os.path.expanduser("~")
+    return os.path.join(os.path.abspath(base), f".mpirun_kit.{tree.new_token()}")
+
+
+def _serial(stage: Stage, options: PlanOptions, environ: Mapping[str, str]) -> Plan:
+    site, why = choose_site(stage.target.site, environ)
+    named = stage.target.site or environ.get("MPIRUN_KIT_SITE")
+    wrap = site.batch_node and stage.kind != "batchexe" and (named or registry().in_job(environ))
+    if wrap and not enclosing_launch(environ) and TASK not in without_left_overs(environ):
+        machine = Machine.find(stage.target, environ)
+        threads = serial_threads(stage, environ, machine.allocation().hosts[0].cpus)
+        wrapped = replace(stage, job=Job(MPIRank(stage.argv, openmp=threads)), argv=(), threads=None)
+        folder = options.folder or scratch_folder(stage.cwd, environ)
+        result = plan_launch(wrapped, machine, machine.choose(), options, folder)
+        result.env.setdefault(DEPTH, "1")
+        return result
+    env = {} if stage.clear else site.variables(environ, pinned=False)
+    warnings = []
+    if stage.threads is not None:
+        threads = serial_threads(stage, environ, stage.threads or _node_size(stage, environ))
+        env[arguments.THREADS] = str(threads)
+        if threads and site.cores and threads > site.cores * site.hyperthreads:
+            warnings.append(
+                f"{stage.argv[0]} asks for {threads} threads, and {site.name} has {site.cores} cores a node."
+            )
+    env.update(stage.environ)
+    details = Details(why, "a serial program runs where the script does", clear=stage.clear, stack=site.stack_bytes)
+    return Plan(None, site.name or None, list(stage.argv), env, {}, 1, stage.cwd, tuple(warnings), details)
+
+
+def _node_size(stage: Stage, environ: Mapping[str, str]) -> int:
+    allocation = Machine.find(stage.target, environ).allocation()
+    named = allocation.imagined and (stage.target.site or environ.get("MPIRUN_KIT_SITE"))
+    here = allocation.hosts[0] if named else allocation.this_host()
+    return here.cpus if here else count_from(environ, "PRODUTIL_RUN_NODESIZE") or len(topology.allowed())
+
+
+def _batch(stage: Stage, machine: Machine, options: PlanOptions, folder: str) -> Plan:
+    """Serial commands: a few ranks share the list. On a workstation no launcher is needed."""
+    runner = registry().call("batch_runner")
+    if runner is None:
+        raise PluginError(f"No plugin runs mpiserial batches. Is 'mpiserial' disabled?{registry().failures()}")
+    if (named := machine.named_launcher) and named[0].lower() == runner.name:
+        environ = {key: value for key, value in machine.environ.items() if key != "MPIRUN_KIT_LAUNCHER"}
+        machine = replace(machine, target=replace(machine.target, launcher=None), environ=environ)
+    own = machine.site.serial_runner == "farm"
+    hosts = machine.allocation(nodes=options.nodes)
+    alone = own and not machine.named_launcher and hosts.local
+    choice = None if alone and not serial_batch.needs_launcher(stage) else machine.choose()
+    allocation = allocation_for(stage, machine, choice, options)
+    rank, count, files = serial_batch.render(stage, runner, machine, allocation, folder, alone=choice is None)
+    if choice is None:
+        env = {**machine.site.variables(machine.environ, pinned=False), **dict(stage.environ), **dict(rank.environ)}
+        why = "a batch on one host needs no launcher"
+        details = Details(machine.why_site, why, clear=stage.clear, stack=machine.site.stack_bytes, folder=folder)
+        return Plan(runner.name, machine.site.name or None, list(rank.argv), env, files, 1, stage.cwd, (), details)
+    assert stage.job is not None
+    job = replace(stage.job, ranks=replace(rank, environ=()) * count, allranks=False)
+    stage = replace(stage, job=job, environ=arguments.variables(stage.environ, dict(rank.environ)))
+    result = plan_launch(stage, machine, choice, options._replace(allocation=allocation, batch=True), folder)
+    result.files.update(files)
+    return result
+
+
+def require_runnable(planned: Plan) -> None:
+    if planned.details.obstacle:
+        raise MPIDisabled(planned.details.obstacle)

@@ -1,1 +1,0 @@
-"""Running a plan. ``launch.running`` is the way in."""

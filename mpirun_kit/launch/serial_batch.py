@@ -1,0 +1,112 @@
+"""Reduces a batch of ``mpiserial`` commands to one program, run on as many ranks as fit."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from mpirun_kit.cluster.plugin_api.launcher import Batch, BatchRunner
+from mpirun_kit.errors import MPIConfigError, Unsupported
+from mpirun_kit.expr.arguments import THREADS
+from mpirun_kit.expr.commands import Runner, Stage
+from mpirun_kit.expr.ranks import MPIRank, distinct
+from mpirun_kit.expr.shell_text import PrivateCommand, exports, private_command, serial_text, shell_text
+from mpirun_kit.placement.allocation import Allocation, count_from
+from mpirun_kit.placement.counts import ranks_that_fit, serial_threads, thread_count
+from mpirun_kit.placement.layout import Group
+from mpirun_kit.placement.spread import lay_out
+from mpirun_kit.units import brief
+
+if TYPE_CHECKING:
+    from mpirun_kit.cluster.machine import Machine
+
+MAX_COMMANDS = 10_000_000
+_CASES_IN_A_FILE = 256
+
+
+def needs_launcher(stage: Stage) -> bool:
+    """Whether the batch asks for something that only a launcher gives."""
+    assert stage.job is not None
+    special = any(rank.gpus_each or rank.fastest or rank.options for rank in distinct(stage.job.ranks))
+    return special or stage.job.label_io or bool(stage.job.scheduler_distribution)
+
+
+def render(
+    stage: Stage, runner: BatchRunner, machine: Machine, allocation: Allocation, folder: str, alone: bool
+) -> tuple[MPIRank, int, dict[str, str]]:
+    """The rank that works through the list, how many of it to start, and the generated files."""
+    assert stage.job is not None
+    ranks, environ = stage.job.ranks, machine.environ
+    if ranks.nranks() > MAX_COMMANDS:
+        raise MPIConfigError(f"The batch has more than {MAX_COMMANDS:,} commands. Split it.")
+    settings = {(rank.per_node, rank.fastest, rank.options) for rank in distinct(ranks)}
+    if len(settings) > 1:
+        raise Unsupported(
+            "Any rank may take any command of an mpiserial batch, so .rpn(), .turbo() and local options must be the "
+            "same for all. Apply them to the whole sum, or run two batches."
+        )
+    per_node, turbo, options = settings.pop()
+    size = min(host.core_count for host in allocation.hosts)
+    share = max(1, size // (per_node or -(-ranks.nranks() // len(allocation.hosts))))
+    files: dict[str, str] = {}
+
+    def file(name: str, text: str) -> str:
+        files[path := os.path.join(folder, name)] = text
+        return path
+
+    commands: list[str] = []
+    cases: list[str] = []  # that give commands their variables
+    cpus, gpus, memory = 1, 0, 0
+    for rank, count in ranks.groups():
+        assert rank.runner is not None
+        command, threads = _command(rank.runner, {**environ, **dict(stage.environ)}, dict(stage.environ), share)
+        text = command.text
+        if command.variables:
+            source = shlex.quote(os.path.join(folder, f"values{len(cases) // _CASES_IN_A_FILE}.sh"))
+            text = f": {_label(rank.runner)}; set -- {len(cases)}; . {source} || exit 126; {text}"
+            cases.append(f"{len(cases)}) {exports(command.variables)} ;;\n")
+        commands += [text] * count
+        cpus, gpus = max(cpus, rank.cpus_each or threads), max(gpus, rank.gpus_each)
+        memory = max(memory, rank.memory_each)
+    room = sum(per_node or ranks_that_fit(host, cpus, gpus, memory) for host in allocation.hosts)
+    if not room and memory:
+        lay_out([Group(("a command of the batch",), 1, cpus=cpus, gpus=gpus, memory=memory)], allocation)  # refuses
+    if stage.job.allranks:
+        commands *= stage.target.total_tasks or count_from(environ, "TOTAL_TASKS") or allocation.stated_tasks or room
+    count = len(commands) if allocation.elastic else max(1, min(len(commands), room))
+    for number, start in enumerate(range(0, len(cases), _CASES_IN_A_FILE)):
+        file(f"values{number}.sh", "".join(["case $1 in\n", *cases[start : start + _CASES_IN_A_FILE], "esac\n"]))
+    argv, env = runner.render(Batch(commands, machine.site.serial_runner, file, count if alone else None))
+    if alone and THREADS not in dict(stage.environ):
+        env = {**env, THREADS: "1"}
+    rank = MPIRank(
+        tuple(argv),
+        environ=tuple(env.items()),
+        openmp=None if THREADS in {**machine.site.env, **dict(stage.environ)} else 1,  # an export is not for this rank
+        per_node=per_node,
+        cpus_each=cpus,
+        gpus_each=gpus,
+        memory_each=memory,
+        fastest=turbo,
+        options=options,
+    )
+    return rank, count, files
+
+
+def _command(runner: Runner, environ: dict[str, str], outer: dict[str, str], share: int) -> tuple[PrivateCommand, int]:
+    """A command for a shell, with its threads decided here, and the most threads that a stage of it has."""
+    stages, most = [], 1
+    for stage in runner.stages:
+        threads = serial_threads(stage, environ, share + 1)
+        stated = dict(stage.environ).get(THREADS) or outer.get(THREADS, "1")
+        most = max(most, threads or thread_count(stated))
+        stages.append(replace(stage, threads=threads))
+    return private_command(Runner(tuple(stages), runner.stdin, runner.stdout)), most
+
+
+def _label(runner: Runner) -> str:
+    """The command without its values, as one word. It comes first, since a runner shows the start of a failed line."""
+    stages = tuple(replace(stage, environ=tuple((name, "...") for name, _ in stage.environ)) for stage in runner.stages)
+    return shlex.quote(brief(shell_text(Runner(stages), serial_text), 200))

@@ -1,1 +1,0 @@
-"""Finding and reading site files. ``launch.site`` says what one may hold."""

@@ -1,0 +1,167 @@
+"""One stage of a running command: its input, its plan, its place in the job, and the process that it becomes."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import stat
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from mpirun_kit.cluster.facts import output_of
+from mpirun_kit.cluster.nesting import enclosing_launch
+from mpirun_kit.cluster.plugin_api.causes import Sign
+from mpirun_kit.cluster.plugin_api.registry import registry
+from mpirun_kit.errors import MPIConfigError, NestedLaunch, SiteError, warn
+from mpirun_kit.expr.commands import Runner, Stage
+from mpirun_kit.launch.failure.diagnosis import Inquiry
+from mpirun_kit.launch.plan import Input, Plan, PlanOptions
+from mpirun_kit.launch.reporting import subject
+from mpirun_kit.launch.resolve import plan_stage, require_runnable
+from mpirun_kit.launch.sharing import reserve
+from mpirun_kit.launch.sharing.ledger import account
+from mpirun_kit.placement.layout import Layout
+from mpirun_kit.process import tree
+from mpirun_kit.process.pipeline import Command, cannot_run
+from mpirun_kit.process.streams import require_directory
+
+
+def input_of(runner: Runner, stage: int, cwd: str | None = None) -> Input:
+    """``cwd`` is given for a farm's task, which runs there and inherits no input."""
+    source = runner.stdin
+    if stage:
+        return Input(None, reopens=True)
+    if isinstance(source, bytes):
+        return Input(len(source), reopens=True)
+    if source is None and cwd:
+        return Input()
+    with contextlib.suppress(OSError):
+        if source is not None and isinstance(source.target, str):
+            status = os.stat(os.path.join(cwd or "", source.target))
+            return Input(status.st_size, reopens=True) if stat.S_ISREG(status.st_mode) else Input()
+        descriptor = 0 if source is None else source.target.fileno()  # type: ignore[union-attr]
+        status = os.fstat(descriptor)
+        if stat.S_ISREG(status.st_mode):
+            return Input(status.st_size, reopens=source is None and os.lseek(descriptor, 0, os.SEEK_CUR) == 0)
+        if stat.S_ISFIFO(status.st_mode):
+            # A named pipe whose writer has gone would never open again.
+            return Input(None, os.readlink(f"/proc/self/fd/{descriptor}").startswith("pipe:"), finite=False)
+    return Input()
+
+
+def missing_program(planned: Plan, environ: Mapping[str, str] = os.environ) -> tuple[int, str] | None:
+    """The status and message for a rank's program that cannot be run from this host."""
+    layout = planned.details.layout
+    if layout is None or registry().has("rank_prefix"):  # a container has files of its own
+        return None
+    for group in layout.groups:
+        program, cwd = group.argv[0], group.cwd or planned.cwd or "."
+        path = dict(group.environ).get("PATH") or planned.env.get("PATH") or environ.get("PATH", os.defpath)
+        folders = [""] if os.sep in program else path.split(os.pathsep)
+        found = [file for folder in folders if os.path.exists(file := os.path.join(cwd, folder, program))]
+        if not any(map(shutil.which, found)):
+            return cannot_run(program, 13 if found else 2)
+    return None
+
+
+def require_startable(stage: Stage, planned: Plan, environ: Mapping[str, str], agents: bool) -> None:
+    layout = planned.details.layout
+    if layout is None:
+        return
+    if not agents and (variable := enclosing_launch(environ)):
+        raise NestedLaunch(
+            f"Cannot launch {subject(stage)}: this process is itself a rank of a launch ({variable} is set), "
+            "and a nested launch would hang or fail. Start the script without srun or mpiexec, or use a Farm."
+        )
+    require_runnable(planned)
+    for group in layout.groups if layout.allocation.this_host() else ():
+        require_directory(group.cwd or ".")
+
+
+def command_for(stage: Stage, planned: Plan, environ: Mapping[str, str]) -> Command:
+    details = planned.details
+    here = details.layout and details.layout.allocation.this_host()  # other nodes may have programs that this one lacks
+    refusal = missing_program(planned, environ) if here else None
+    env = {**planned.env, **dict.fromkeys(details.unset)}
+    return Command(planned.argv, env, details.clear, planned.cwd, stage.stderr, details.stack, refusal)
+
+
+class StageRun:
+    """It is planned as if it had the job to itself. ``shares`` says that ``claim`` may then move it."""
+
+    def __init__(self, stage: Stage, options: PlanOptions, environ: Mapping[str, str], shares: bool) -> None:
+        self.stage = stage
+        self.environ = environ
+        self._options = options._replace(lost_hosts=account.ask_scheduler) if shares else options
+        self.plan = plan_stage(stage, self._options, environ)
+        require_startable(stage, self.plan, environ, options.agents)
+        layout = self.plan.details.layout
+        self._batch = stage.job is not None and stage.job.ranks.check_serial()[0]
+        self._shares = shares and layout is not None and not layout.allocation.imagined
+        self.runs_users_ranks = layout is not None and not (self._batch or options.agents)
+        self.inquiry: Inquiry | None = None
+        self._place: reserve.Place | None = None
+
+    def freeze(self, environ: Mapping[str, str]) -> None:
+        """It will start later, when the script may be in another directory."""
+        self.environ = environ
+        self.stage = replace(self.stage, cwd=os.path.abspath(self.stage.cwd or "."))
+        self.plan = replace(self.plan, cwd=self.stage.cwd)
+
+    def claim(self, alone: bool, may_wait: bool) -> bool:
+        """Hold its place in the account, if it needs one. False if it has to wait for room."""
+        if self._shares:
+            self._place = reserve.claim(self.plan, alone, self._batch, may_wait)
+        return not self._shares or self._place is not None
+
+    def settle(self) -> None:
+        """Plan it for the place that ``claim`` found, and give the plan's warnings."""
+        if self._place and (self._place.layout or (self._place.unpinned and self.plan.details.binding != "none")):
+            self._move(self._place.layout or self.plan.details.layout, self._place.unpinned)
+        if self._place and self._place.crowded:
+            self.say_crowded("It starts as it would alone, and may share their cores or wait for them.")
+        for warning in self.plan.warnings:
+            warn(warning)
+
+    def say_crowded(self, outcome: str) -> None:
+        warn(
+            f"Too little of the job is free for {subject(self.stage, 120)} beside the other launches and farms "
+            f"of this script. {outcome} Let those end first, or ask for a larger job."
+        )
+
+    def _move(self, layout: Layout | None, unpinned: bool) -> None:
+        options = self._options._replace(layout=layout, unpinned=unpinned, folder=self.plan.details.folder)
+        try:
+            moved = plan_stage(self.stage, options, self.environ)
+        except (MPIConfigError, SiteError) as error:
+            warn(f"{subject(self.stage, 120)} cannot be kept apart from other work in the job. {error}")
+        else:
+            earlier = self.plan.warnings if self.plan.details.binding == "none" else ()
+            self.plan = replace(moved, warnings=tuple(dict.fromkeys((*earlier, *moved.warnings))))
+
+    def command(self, on_failure: Callable[[StageRun, Sign], None]) -> Command:
+        command = command_for(self.stage, self.plan, self.environ)
+        if self.runs_users_ranks and command.refusal is None:
+            self.inquiry = Inquiry(self.plan, self.environ, lambda sign: on_failure(self, sign))
+            return command._replace(on_errors=self.inquiry.hear)
+        return command
+
+    def end_other_ranks(self, launcher: int) -> None:
+        """Stop the launcher's process and those under it. The other stages of the pipeline read on to their end."""
+        assert self.inquiry is not None
+        self.inquiry.stop_listening()
+        tree.stop(tree.new_token(), [launcher])
+
+    def cancel(self, killed: Sequence[int] = ()) -> None:
+        """Have the scheduler end ranks that have outlived their launcher. ``killed`` got no chance to ask for that."""
+        details = self.plan.details
+        if details.cancel:
+            output_of(*details.cancel)
+        for launcher in registry().launchers() if killed else ():
+            if details.layout and launcher.scheduler == details.layout.allocation.scheduler:
+                launcher.cancel_orphans(self.environ, killed)
+
+    def release(self) -> None:
+        if self._place is not None:
+            self._place.release()

@@ -1,0 +1,452 @@
+"""One run of a command, from its plans to its status."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from mpirun_kit.cluster.plugin_api.causes import OWN_STATUS, Sign
+from mpirun_kit.cluster.plugin_api.registry import registry
+from mpirun_kit.errors import CommandTimeout, ExitStatusException, Failure, InvalidValue, JobHung
+from mpirun_kit.expr.commands import Redirect, Runner
+from mpirun_kit.expr.secrets import shown
+from mpirun_kit.launch import reporting, scratch
+from mpirun_kit.launch.failure import outcome
+from mpirun_kit.launch.failure.outcome import Outcome
+from mpirun_kit.launch.failure.transcript import FileEnd, Tail
+from mpirun_kit.launch.plan import Plan, PlanOptions
+from mpirun_kit.launch.sharing.ledger import account
+from mpirun_kit.launch.stages import StageRun, input_of, missing_program
+from mpirun_kit.process import signals, tree
+from mpirun_kit.process.guardian import Guardian
+from mpirun_kit.process.pipeline import Pipeline
+from mpirun_kit.units import ending, seconds, span
+
+if TYPE_CHECKING:
+    from logging import Logger
+
+    from mpirun_kit.launch.helper_launches import Visit
+    from mpirun_kit.watch.settings import Watch
+    from mpirun_kit.watch.verdict import Verdict
+    from mpirun_kit.watch.watcher import Watcher
+
+
+@dataclass(eq=False, repr=False)
+class Embedding:
+    """Takes the place of the process's own environment and streams.
+
+    The command reads no input but its own redirect, plugins hear nothing of it, and it holds nothing in the account.
+    The callbacks run on threads of the command's own. ``on_output`` gets 1 or 2 and what was not redirected, and the
+    command waits while it blocks. Where a callback is None, the process's streams serve.
+    """
+
+    environ: Mapping[str, str]
+    on_output: Callable[[int, bytes], None] | None = None
+    on_verdict: Callable[[Verdict, str], None] | None = None
+
+
+_VISIT_TIMEOUT = 120.0  # seconds for the launch that takes a signal to each node
+
+
+class _Cut(NamedTuple):
+    """Why a command was stopped. ``reason`` ends a sentence about it, and is empty if its owner asked for that."""
+
+    error: type[ExitStatusException] = ExitStatusException
+    reason: str = ""
+
+
+class Supervisor:
+    """Plans a command when it is made, and runs it from ``start`` on. ``done`` is set only if it has a thread."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        logger: Logger | None,
+        timeout: float | None,
+        watch: Watch | None,
+        options: PlanOptions,
+        embedding: Embedding | None = None,
+    ) -> None:
+        self.runner = runner
+        self._logger = logger
+        self._timeout = timeout
+        self._watch = watch
+        self._token = tree.new_token()
+        self._embedding = embedding
+        environ = embedding.environ if embedding else os.environ
+        if embedding and runner.stdin is None:
+            runner = Runner(runner.stages, Redirect(os.devnull), runner.stdout)
+        if watch is not None:
+            from mpirun_kit.watch.settings import Watch
+
+            if not isinstance(watch, Watch):
+                raise InvalidValue(f"watch= takes a Watch, such as Watch('10m'), not {watch!r}.")
+            options = options._replace(watch_token=self._token)
+        options = options._replace(is_run=True)
+        shares = not (embedding or options.allocation or options.substitute)
+        self._runs = [
+            StageRun(stage, options._replace(stdin=input_of(runner, index)) if stage.job else options, environ, shares)
+            for index, stage in enumerate(runner.stages)
+        ]
+        self._diverted = Tail()
+        divert = self._divert if embedding and embedding.on_output else None
+        self._pipeline = Pipeline(self._token, runner, environ, divert)
+        self._file: FileEnd | None = None
+        self._guardian: Guardian | None = None
+        self._watcher: Watcher | None = None
+        self._thread: threading.Thread | None = None
+        self._reapers: dict[StageRun, threading.Timer] = {}  # for the launches in which a rank has failed
+        self._stopping = threading.RLock()
+        self._queued = False
+        self._killed = False
+        self._cut_short: _Cut | None = None
+        self._late_error: Exception | None = None  # from a start that had to wait
+        self._accepted: frozenset[int] | None = None
+        self._outcome = Outcome(0)
+        self._output_ends: Mapping[str, bytes] = {}
+        self._began = time.monotonic()
+        self.done = threading.Event()
+        self.returncode: int | None = None
+
+    @property
+    def plans(self) -> list[Plan]:
+        return [run.plan for run in self._runs]
+
+    def start(self, capture: bool, background: bool) -> None:
+        if self._logger is not None:
+            self._logger.info("Starting: %s", shown(self.runner))
+        if self._embedding is None:
+            registry().emit("start", self.runner, "started")
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        launches = [run for run in self._runs if run.plan.launcher]
+        if background or launches or not in_main_thread:
+            self._guardian = Guardian(self._token, list(_cleaning_up(self.plans)))
+        if not capture and self._embedding is None:
+            reporting.flush_own_streams()
+        if launches and self.runner.stdout:
+            self._file = FileEnd(self.runner.stdout)
+        only_launch = len(launches) == 1  # stages of one pipeline must not wait for each other
+        alone = only_launch and in_main_thread and not background
+        if all(run.claim(alone, may_wait=only_launch) for run in self._runs):
+            self._launch(capture)
+        else:
+            launches[0].say_crowded("It waits for room.")
+            self._queue(capture)
+        # The main thread must not block in a system call while another thread could take a signal meant for it.
+        if background or self._queued or self._timeout is not None or signals.other_threads():
+            self._thread = threading.Thread(target=self._supervise, name="mpirun_kit wait", daemon=True)
+            self._thread.start()
+
+    def _queue(self, capture: bool) -> None:
+        """Keep the script's files, directory and variables as they are now, for a later start."""
+        self._pipeline.open(capture)
+        self._pipeline.environ = environ = dict(os.environ)
+        for run in self._runs:
+            run.freeze(environ)
+        self._queued = True
+
+    def _launch_when_there_is_room(self) -> None:
+        def has_room() -> bool:
+            return all(run.claim(alone=False, may_wait=True) for run in self._runs)
+
+        with account.changed:
+            account.changed.wait_for(lambda: self._cut_short or has_room())
+        if self._cut_short:
+            return
+        try:
+            self._launch(capture=False)
+        except Exception as error:
+            self._late_error = error
+            self._cut(ExitStatusException, f"could not be started: {error}")
+
+    def _launch(self, capture: bool) -> None:
+        for run in self._runs:
+            run.settle()
+            if run.plan.launcher:
+                reporting.log_launch_line(run.plan, self._logger)
+            scratch.prepare(run.plan)
+        if self._watch is not None:
+            self._watcher = self._watcher_for(self._watch)
+        self._pipeline.start([run.command(self._rank_failed) for run in self._runs], capture)
+        if self._guardian is not None:
+            self._guardian.track(self._pipeline.pids)
+        if self._killed:  # by another thread, meanwhile
+            self.kill()
+        elif self._cut_short:
+            self._pipeline.stop()
+        if self._watcher is not None:
+            self._watcher.start()
+
+    def _divert(self, number: int, data: bytes) -> None:
+        assert self._embedding is not None and self._embedding.on_output is not None
+        if number == 1:
+            self._diverted.add(data)
+        self._embedding.on_output(number, data)
+
+    def _watcher_for(self, watch: Watch) -> Watcher:
+        from mpirun_kit.launch.monitoring import Watching
+
+        stop = functools.partial(self._cut, JobHung)
+        return Watching(watch, self.runner, self._logger, self._embedding, stop).watcher_for(self._runs, self._pipeline)
+
+    def _rank_failed(self, run: StageRun, sign: Sign) -> None:
+        patience = run.plan.details.witness.patience
+        is_accepted = sign.cause in OWN_STATUS and sign.status in (self._accepted or ())
+        if patience is not None and run not in self._reapers and not is_accepted:
+            self._reapers[run] = _timer(patience, self._end_other_ranks, run)
+
+    def _end_other_ranks(self, run: StageRun) -> None:
+        with self._stopping:
+            launcher = self._pipeline.pid_of(self._runs.index(run))
+            if launcher is not None and self._cut_short is None:
+                run.end_other_ranks(launcher)
+
+    def _cut(self, kind: type[ExitStatusException], message: str) -> None:
+        with self._stopping:
+            if self.returncode is None and self._cut_short is None:
+                self._cut_short = _Cut(kind, message)
+                self._pipeline.stop()
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._queued:
+            with account.changed:
+                account.changed.notify_all()
+
+    def _supervise(self) -> None:
+        timer = None
+        if self._timeout is not None:
+            message = f"was stopped at its timeout of {span(self._timeout)}"
+            timer = _timer(self._timeout, self._cut, CommandTimeout, message)
+        try:
+            if self._queued:
+                self._launch_when_there_is_room()
+            self._collect()
+        finally:
+            if timer is not None:
+                timer.cancel()
+            self.done.set()
+
+    def _collect(self) -> None:
+        statuses = self._pipeline.collect()
+        for reaper in self._reapers.values():
+            reaper.cancel()
+        with self._stopping:  # a stop that is under way ends first
+            self._outcome = self._stopped(statuses) if self._cut_short else self._judge(statuses)
+            if self._cut_short or self._reapers or min(statuses) < 0:
+                self._cancel()
+            files_may_explain = self._outcome.status != 0 and not self._cut_short and not self._pipeline.complaints
+            self.release(keep_files=files_may_explain)
+            self.returncode = self._outcome.status
+        self._announce_end(self._outcome)
+
+    def _announce_end(self, ended: Outcome) -> None:
+        took = f"{ending(ended.status)} after {span(time.monotonic() - self._began)}"
+        if self._embedding is None:
+            registry().emit("exit", self.runner, took)
+        will_raise = self._accepted is not None and not ended.is_among(self._accepted)
+        is_accepted = self._accepted is not None and not will_raise
+        if ended.sentence and not is_accepted:
+            if self._logger is not None:
+                self._logger.error("%s", ended.sentence)
+            elif not will_raise and self._embedding is None:
+                are_kept = not self._pipeline.complaints
+                for line in (*outcome.about_launches(self.plans, are_kept), ended.sentence):
+                    reporting.tell_user(line)
+        if self._logger is not None:
+            self._logger.info("%s %s", shown(self.runner), took)
+
+    def _stopped(self, statuses: Sequence[int]) -> Outcome:
+        timed_out = self._cut_short is not None and self._cut_short.error is CommandTimeout
+        if timed_out and self.has_ranks:
+            self._output_ends = self._ends_of_output()
+        failure = Failure(cause="wall clock" if timed_out else None)
+        return Outcome(outcome.plain_status(statuses) or -signal.SIGTERM, failure)
+
+    def _judge(self, statuses: Sequence[int]) -> Outcome:
+        for run in self._runs if any(statuses) and self._embedding is None else ():
+            if run.inquiry is not None:
+                run.inquiry.call_the_roll(run.stage.target, self._visit)
+        judged = outcome.judge(self._runs, statuses, (self._accepted or frozenset()) - {0})
+        if not judged.status or not any(planned.launcher for planned in self.plans):
+            return judged
+        self._pipeline.stop()  # a launcher that was killed may have left ranks
+        account.doubt_hosts()
+        if judged.failure.cause == "lost node" and judged.failure.host:  # the scheduler may take minutes to notice
+            account.mark_dead(judged.failure.host)
+        for run in self._runs:
+            if refusal := missing_program(run.plan, run.environ):
+                self._pipeline.complain(refusal[1], None)
+                return Outcome(refusal[0])
+        if judged.sentence:
+            self._output_ends = self._ends_of_output()
+        return judged
+
+    def _ends_of_output(self) -> dict[str, bytes]:
+        output = self._file.read() if self._file else self._pipeline.output[-Tail.SIZE :] or self._diverted.data
+        merged = bool(output) and self._runs[-1].stage.stderr == "stdout"
+        inquiries = [run.inquiry for run in (self._runs[:-1] if merged else self._runs) if run.inquiry]
+        return {"output": output, "standard error": b"".join(inquiry.errors.data for inquiry in inquiries)}
+
+    def _cancel(self, killed: Sequence[int] = ()) -> None:
+        for run in self._runs:
+            run.cancel(killed)
+
+    def release(self, keep_files: bool) -> None:
+        if self._watcher is not None:
+            self._watcher.finish()
+        guardian, self._guardian = self._guardian, None
+        if guardian is not None:
+            guardian.dismiss()
+        for run in self._runs:
+            run.release()
+            if not (keep_files and run.plan.files):
+                scratch.remove(run.plan)
+
+    def finish(self) -> int:
+        if self._thread is None:
+            self._collect()
+        else:
+            signals.wait(self.done)
+        assert self.returncode is not None
+        return self.returncode
+
+    def abandon(self) -> None:
+        """Clean up after an exception in the caller."""
+        if self._thread is not None:
+            self.terminate()
+        elif self.returncode is None:
+            self._pipeline.abandon()
+            self._cancel()
+            self.release(keep_files=False)
+
+    def failure(self, accepted: frozenset[int] | None) -> ExitStatusException | None:
+        """The exception to raise, if any. With ``accepted`` None, any status of the command's own will do."""
+        assert self.returncode is not None
+        if self._cut_short and self._cut_short.reason:
+            lines = [f"{reporting.subject(self.runner)} {self._cut_short.reason}"]
+            lines += [*outcome.about_launches(self.plans, are_kept=False), *outcome.ends_of(self._output_ends)]
+            error = self._cut_short.error("\n".join(lines), self.returncode, self._outcome.failure)
+            error.__cause__ = self._late_error
+            return error
+        if accepted is None or self._outcome.is_among(accepted):
+            return None
+        lines = [*outcome.headline(self._outcome, reporting.subject(self.runner)), *self._pipeline.complaints]
+        if accepted != {0} and self.returncode not in accepted:
+            lines.append(f"Accepted statuses: {sorted(accepted)}.")
+        if not self._pipeline.complaints:
+            lines += outcome.about_launches(self.plans)
+        lines += outcome.ends_of(self._output_ends)
+        return ExitStatusException("\n".join(lines), self.returncode, self._outcome.failure)
+
+    @property
+    def culprit(self) -> Outcome:
+        """Once it has ended: the status, the facts and, unless it succeeded, a sentence that says what happened."""
+        assert self.returncode is not None
+        if self._outcome.sentence or not self.returncode:
+            return self._outcome
+        if self._pipeline.complaints:
+            return self._outcome._replace(sentence=self._pipeline.complaints[0])
+        stopped = self._cut_short.reason if self._cut_short else ""
+        return self._outcome._replace(sentence=f"{reporting.subject(self.runner)} {stopped or ending(self.returncode)}")
+
+    @property
+    def output(self) -> bytes:
+        """What was captured."""
+        return self._pipeline.output
+
+    def terminate(self) -> None:
+        self._cut(ExitStatusException, "")
+        self.done.wait(tree.GRACE)
+
+    def kill(self) -> None:
+        """Send SIGKILL to all that it started, with no warning, and have the scheduler end the ranks elsewhere."""
+        self._killed = True
+        if self.returncode is None:
+            self._cut_short = self._cut_short or _Cut()
+            self._cancel(self._pipeline.kill())
+            self._wake()
+
+    def end_within(self, patience: float) -> None:
+        """Wait so long for a command in the background, stop it if need be, and keep none of its files."""
+        if self._thread is None:
+            self.abandon()
+        elif not self.done.wait(patience):
+            self.terminate()
+        with self._stopping:
+            self.release(keep_files=False)
+
+    @property
+    def has_ranks(self) -> bool:
+        return any(run.runs_users_ranks for run in self._runs)
+
+    def pass_on(self, number: int) -> None:
+        """Send a signal to the ranks. It may take as long as a launch."""
+        from mpirun_kit.launch.signal_relay import relay
+
+        for index, run in enumerate(self._runs):
+            if run.inquiry is not None and (pid := self._pipeline.pid_of(index)):
+                relay(number, run, pid, self._visit)
+
+    def _visit(self, visit: Visit, timeout: float = _VISIT_TIMEOUT) -> None:
+        quiet = Embedding(self._pipeline.environ, on_output=lambda *_: None)
+        Supervisor(visit.runner, None, timeout, None, visit.options, quiet).complete(frozenset({0}))
+
+    def complete(self, accepted: frozenset[int] | None, capture: bool = False) -> int:
+        """Run it to its end, and return its status."""
+        self._accepted = accepted
+        with signals.cleanup_first(), _passing_signals_on([self]):
+            try:
+                self.start(capture, background=False)
+                status = self.finish()
+            except BaseException:
+                self.abandon()
+                raise
+        if failure := self.failure(accepted):
+            raise failure
+        return status
+
+
+def wait_for_all(supervisors: Sequence[Supervisor], timeout: float | str | None) -> bool:
+    """Wait for commands in the background. Return whether all ended in time. An exception here stops them."""
+    deadline = None if timeout is None else time.monotonic() + (seconds(timeout, "timeout") if timeout else 0)
+    with signals.cleanup_first(), _passing_signals_on(supervisors):
+        try:
+            return all(signals.wait(each.done, deadline) for each in supervisors)
+        except BaseException:
+            for supervisor in supervisors:
+                supervisor.terminate()
+            raise
+
+
+def _passing_signals_on(supervisors: Sequence[Supervisor]) -> contextlib.AbstractContextManager[None]:
+    launches = [supervisor for supervisor in supervisors if supervisor.has_ranks]
+
+    def pass_on(number: int, _: object) -> None:
+        for supervisor in launches:
+            threading.Thread(target=supervisor.pass_on, args=(number,), name="mpirun_kit signal", daemon=True).start()
+
+    return signals.handling(pass_on, signal.SIGUSR1, signal.SIGUSR2) if launches else contextlib.nullcontext()
+
+
+def _timer(delay: float, action: Callable[..., None], *arguments: object) -> threading.Timer:
+    timer = threading.Timer(delay, action, arguments)
+    timer.daemon = True
+    timer.start()
+    return timer
+
+
+def _cleaning_up(plans: Sequence[Plan]) -> Iterator[Sequence[str]]:
+    """The commands for a guardian to run if this process is killed."""
+    for planned in plans:
+        if planned.details.cancel:
+            yield planned.details.cancel
+        if planned.details.folder:
+            yield "rm", "-rf", planned.details.folder

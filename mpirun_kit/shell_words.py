@@ -1,9 +1,0 @@
-"""Names that a shell gives a meaning of its own, in place of a program's."""
-
-SHELL_WORDS = frozenset(
-    """! . : [ [[ ]] { } alias bg bind break builtin caller case cd chdir command compgen complete continue coproc
-    declare dirs disown do done echo elif else enable esac eval exec exit export fc fg fi for function getopts hash
-    help history if in jobs kill let local logout mapfile popd printf pushd pwd read readarray readonly return select
-    set shift shopt source suspend test then time times trap type typeset ulimit umask unalias unset until wait
-    while""".split()  # noqa: SIM905
-)

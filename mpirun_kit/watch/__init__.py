@@ -1,0 +1,1 @@
+"""Decides whether a running job is still working."""

@@ -1,0 +1,220 @@
+"""Measures how much of the CPUs, GPUs and other devices a tree of processes uses."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+_TICKS = os.sysconf("SC_CLK_TCK")
+_SLEEPS = re.compile(rb"\nvoluntary_ctxt_switches:\s*(\d+)")
+
+
+class Sampler(Protocol):
+    """Reads one kind of device. It must be picklable, since every node gets a copy."""
+
+    name: str
+
+    def sample(self, pids: Collection[int]) -> float | None:
+        """The highest use, from 0 to 1, of a device that these processes hold; None if they hold none.
+
+        Raise if a device cannot be read: the verdict is then *unknown*.
+        """
+
+
+@dataclass(eq=False, repr=False)
+class Reading:
+    """One sample. ``blind`` says what could not be read."""
+
+    utilisation: float = 0.0
+    busiest: str = "CPU"
+    blind: str = ""
+
+
+@dataclass(eq=False, repr=False)
+class _Table:
+    """Every process of the machine. /proc is read directly, which costs a fifth of what psutil does."""
+
+    time: float = 0.0
+    cost: float = 0.0
+    ticks: dict[int, int] = field(default_factory=dict)
+    runnable: set[int] = field(default_factory=set)  # on a CPU, or waiting for one
+    children: dict[int, list[int]] = field(default_factory=dict)
+    marks: dict[tuple[int, bytes], list[bytes]] = field(default_factory=dict)
+    marked: dict[bytes, list[int]] = field(default_factory=dict)
+
+
+_table, _lock = _Table(), threading.Lock()
+
+
+def _read(path: str) -> bytes:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(descriptor, 1024 if path.endswith("stat") else 1 << 20)
+    finally:
+        os.close(descriptor)
+
+
+def _processes(max_age: float) -> _Table:
+    """The table, shared by all the watches of this process."""
+    global _table
+    with _lock:
+        if time.monotonic() - _table.time < max_age:
+            return _table
+        table, began = _Table(time.monotonic()), time.thread_time()
+        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+            try:
+                name, _, rest = _read(f"/proc/{pid}/stat").rpartition(b") ")
+                fields = rest.split(None, 20)
+                identity = pid, fields[19] + name  # the name changes on exec, and the environment with it
+                table.ticks[pid] = sum(map(int, fields[11:15]))  # its own time and its reaped children's
+                if fields[0] == b"R":
+                    table.runnable.add(pid)
+                table.children.setdefault(int(fields[1]), []).append(pid)
+                table.marks[identity] = _table.marks.get(identity, [])
+                if identity not in _table.marks:
+                    value = (b"\0" + _read(f"/proc/{pid}/environ")).partition(b"\0MPIRUN_KIT_RUN=")[2]
+                    table.marks[identity] = value.partition(b"\0")[0].split()
+                for token in table.marks[identity]:
+                    table.marked.setdefault(token, []).append(pid)
+            except (OSError, IndexError):  # it has just ended, or is another user's
+                continue
+        table.cost = time.thread_time() - began
+        _table = table
+        return table
+
+
+def _sleeps(pids: Iterable[int]) -> set[tuple[int, bytes]]:
+    """Each process, with how often it has given up its CPU of its own accord."""
+    counts = set()
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            if count := _SLEEPS.search(_read(f"/proc/{pid}/status")):
+                counts.add((pid, count[1]))
+    return counts
+
+
+class Meter:
+    """Samples the processes that carry ``token``, are among ``roots()``, or descend from one that is."""
+
+    def __init__(self, token: str, roots: Callable[[], Iterable[int]], samplers: Sequence[Sampler]) -> None:
+        self._token, self._roots, self._samplers = token, roots, samplers
+        self._last: tuple[float, int] | None = None
+        self._runnable: set[tuple[int, bytes]] = set()  # at the last sample, as ``_sleeps`` gives them
+        self.pids: set[int] = set()
+
+    def pace(self, patience: float) -> float:
+        """Seconds between samples: several to a window, but few enough to cost well under 1% of a CPU."""
+        return min(max(min(patience / 8, 5.0), _table.cost * 200), patience / 3)
+
+    def read(self, max_age: float) -> Reading:
+        """The use since the last call, or since the processes started."""
+        try:
+            table = _processes(max_age)
+        except FileNotFoundError:
+            return Reading(blind="this system has no /proc to read the use of CPU from")
+        pids = [*self._roots(), *table.marked.get(self._token.encode(), ())]
+        self.pids = set(pids)
+        for pid in pids:  # grows as it is walked
+            fresh = [child for child in table.children.get(pid, ()) if child not in self.pids]
+            self.pids.update(fresh)
+            pids.extend(fresh)
+        ticks = sum(table.ticks.get(pid, 0) for pid in self.pids)
+        then, before = self._last or (table.time, ticks)
+        self._last = table.time, ticks
+        # One tick may stand for any small amount, so it proves nothing.
+        reading = Reading(max(0, ticks - before - 1) / _TICKS / (table.time - then) if table.time > then else 0.0)
+        if table.time > then and reading.utilisation < 1 and self._never_slept(table):
+            reading.utilisation = 1.0
+        for sampler in self._samplers:
+            try:
+                if (use := sampler.sample(self.pids)) is not None and use > reading.utilisation:
+                    reading.utilisation, reading.busiest = use, sampler.name
+            except Exception as error:
+                reading.blind = f"the {sampler.name} sampler failed: {error}"
+        return reading
+
+    def _never_slept(self, table: _Table) -> bool:
+        """Whether a process has wanted a CPU ever since the last sample. On a crowded node it may have got little."""
+        before, self._runnable = self._runnable, _sleeps(self.pids & table.runnable)
+        return not before.isdisjoint(self._runnable)
+
+    def evidence(self) -> str:
+        """What each process is doing."""
+        from mpirun_kit.process import tree
+
+        return tree.describe(tree.members(self._token, self._roots()))
+
+
+_FIRST_PID_NAMESPACE = 0xEFFFFFFC  # PROC_PID_INIT_INO of Linux
+
+
+def _holds_gpu(pids: Collection[int]) -> bool:
+    """Whether one of the processes has the NVIDIA driver open."""
+    if not os.path.exists("/dev/nvidiactl"):
+        return False
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            for descriptor in os.scandir(f"/proc/{pid}/fd"):
+                with contextlib.suppress(OSError):
+                    if os.readlink(descriptor).startswith("/dev/nvidia"):
+                        return True
+    return False
+
+
+def _in_container() -> bool:
+    """Whether process ids here are not the host's."""
+    try:
+        return os.stat("/proc/self/ns/pid").st_ino != _FIRST_PID_NAMESPACE
+    except OSError:
+        return False
+
+
+class NvidiaSampler:
+    """The busiest GPU on which one of the job's processes computes."""
+
+    name = "GPU"
+
+    def __init__(self) -> None:
+        self._started = False
+
+    def sample(self, pids: Collection[int]) -> float | None:
+        try:
+            import pynvml
+        except ImportError:
+            if _holds_gpu(pids):
+                raise RuntimeError("the job holds a GPU, and reading it needs the kit's 'gpu' extra") from None
+            return None
+        if not self._started:
+            try:
+                pynvml.nvmlInit()
+            except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
+                if _holds_gpu(pids):
+                    raise
+                return None
+            self._started = True
+        devices = []
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            with contextlib.suppress(pynvml.NVMLError_NoPermission):  # another job's device
+                devices.append(pynvml.nvmlDeviceGetHandleByIndex(index))
+        ours, unreadable, strangers = [], [], []
+        for device in devices:
+            try:
+                users = {user.pid for user in pynvml.nvmlDeviceGetComputeRunningProcesses(device)}
+            except (pynvml.NVMLError_NoPermission, pynvml.NVMLError_NotSupported):  # as for the parent of MIG devices
+                unreadable.append(device)
+                continue
+            if not users.isdisjoint(pids):
+                ours.append(device)
+            elif users and _in_container():  # NVML gives the host's process ids, so these may be ours
+                strangers.append(device)
+        if not ours and _holds_gpu(pids):
+            if unreadable and not strangers:
+                raise RuntimeError("the job holds a GPU, and NVML does not say who uses it, as with MIG")
+            ours = strangers
+        return max((pynvml.nvmlDeviceGetUtilizationRates(device).gpu / 100 for device in ours), default=None)

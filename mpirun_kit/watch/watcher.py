@@ -1,0 +1,139 @@
+"""The thread that applies a watch to one job."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import glob
+import os
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Literal, Protocol
+
+from mpirun_kit.expr.shell_text import PrivateCommand
+from mpirun_kit.process import tree
+from mpirun_kit.units import brief
+from mpirun_kit.watch.meters import Reading
+from mpirun_kit.watch.settings import Watch
+from mpirun_kit.watch.verdict import Round, Verdict, judge
+
+Probed = Literal["passed", "failed", "timed out", "skipped", ""]
+
+
+class Gauge(Protocol):
+    """A ``Meter`` for this node, or ``Reports`` for several."""
+
+    def pace(self, patience: float) -> float: ...
+    def read(self, max_age: float) -> Reading: ...
+    def evidence(self) -> str: ...
+
+
+class Watcher(threading.Thread):
+    """Calls ``tell(verdict, reason, evidence)`` after each round. Evidence comes only with a call to kill."""
+
+    def __init__(
+        self,
+        watch: Watch,
+        gauges: Sequence[Gauge],
+        tell: Callable[[Verdict, str, str | None], None],
+        cwd: str = ".",
+        files: Sequence[str] = (),
+    ) -> None:
+        super().__init__(name="mpirun_kit watch", daemon=True)
+        self.watch, self._files = watch, files or watch.files
+        self._gauges, self._tell, self._cwd = gauges, tell, os.path.abspath(cwd)
+        self._progress = time.monotonic()
+        self._finished = threading.Event()
+        self._prober: threading.Thread | None = None
+        self._skips = 0
+
+    def progressed(self) -> None:
+        self._progress = time.monotonic()
+
+    def finish(self) -> None:
+        self._finished.set()
+
+    def run(self) -> None:
+        watch = self.watch
+        window: collections.deque[tuple[float, Reading]] = collections.deque()
+        sizes, last_round, pace = self._sizes(), time.monotonic(), 0.0
+        while not self._finished.wait(pace):
+            pace = min(gauge.pace(watch.patience) for gauge in self._gauges)
+            readings = [gauge.read(pace / 2) for gauge in self._gauges]
+            now = time.monotonic()
+            window.extend((now, reading) for reading in readings)
+            while window[0][0] < now - watch.patience * 0.75:  # the work that ended in progress is not counted
+                window.popleft()
+            if sizes != (sizes := self._sizes()) or watch.paused:
+                self.progressed()
+            quiet = time.monotonic() - self._progress
+            just_due = quiet >= watch.patience and last_round < self._progress + watch.patience
+            if watch.paused or not (just_due or now - last_round >= watch.patience):
+                continue
+            top = max((reading for _, reading in window), key=lambda reading: reading.utilisation)
+            probe = self._probe(quiet, top.utilisation > watch.threshold)
+            if probe == "passed":
+                self.progressed()
+            last_round = time.monotonic()
+            blind = next((reading.blind for reading in readings if reading.blind), "")
+            seen = Round(last_round - self._progress, top.utilisation, top.busiest, blind, probe)
+            verdict, reason = judge(seen, watch.patience, watch.threshold, watch.stall)
+            if watch.files and not sizes and verdict != "progressing":
+                reason += f"; no file matches {brief(', '.join(watch.files), 100)} in {self._cwd}"
+            if self._finished.is_set() or watch.paused:
+                continue
+            if verdict in ("hung", "stalled") and watch.on_hang == "kill":
+                self._tell(verdict, reason, "\n".join(gauge.evidence() for gauge in self._gauges))
+                return
+            self._tell(verdict, reason, None)
+
+    def _sizes(self) -> dict[str, tuple[int, int]]:
+        sizes = {}
+        for pattern in self._files:
+            inside = glob.glob(os.path.join(pattern, "*"), root_dir=self._cwd)  # of a folder that is named
+            for name in {pattern, *glob.glob(pattern, root_dir=self._cwd), *inside}:
+                with contextlib.suppress(OSError):
+                    status = os.stat(os.path.join(self._cwd, name))
+                    sizes[name] = status.st_size, status.st_mtime_ns
+        return sizes
+
+    def _probe(self, quiet: float, busy: bool) -> Probed:
+        watch = self.watch
+        if watch.probe is None or quiet < watch.patience:
+            return ""
+        if busy and self._skips < watch.max_skips and (watch.stall is None or quiet < watch.stall):
+            self._skips += 1
+            return "skipped"
+        self._skips = 0
+        probe = PrivateCommand(watch.probe, {}) if isinstance(watch.probe, str) else watch.probe
+        return self._run_command(*probe) if isinstance(probe, PrivateCommand) else self._call(probe)
+
+    def _run_command(self, text: str, variables: dict[str, str]) -> Probed:
+        token, null = tree.new_token(), subprocess.DEVNULL
+        env = {**os.environ, **variables, tree.MARK: token}
+        process = subprocess.Popen(["/bin/sh", "-c", text], stdin=null, stdout=null, cwd=self._cwd, env=env)
+        try:
+            return "failed" if process.wait(self.watch.probe_timeout) else "passed"
+        except subprocess.TimeoutExpired:
+            tree.stop(token, [process.pid], grace=0)
+            process.wait()
+            return "timed out"
+
+    def _call(self, probe: Callable[[], object]) -> Probed:
+        """A callable cannot be killed, so no second call is made while one still hangs."""
+        answer: list[Probed] = []
+
+        def call() -> None:
+            try:
+                answer.append("passed" if probe() else "failed")
+            except BaseException:
+                answer.append("failed")
+                raise  # threading prints it
+
+        if self._prober is None or not self._prober.is_alive():
+            self._prober = threading.Thread(target=call, name="mpirun_kit probe", daemon=True)
+            self._prober.start()
+            self._prober.join(self.watch.probe_timeout)
+        return answer[0] if answer else "timed out"
