@@ -5,8 +5,6 @@ Names are loaded on first use, since every rank on a parallel file system pays f
 
 from __future__ import annotations
 
-from mpirun_kit.expr import resolve as _resolve
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
@@ -38,7 +36,7 @@ if TYPE_CHECKING:
     from mpirun_kit.launch.resolve import plan as plan
     from mpirun_kit.watch.settings import Watch as Watch
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _MODULES = {
     "expr.build": "alias batchexe bigexe exe mpi mpirun mpiserial openmp",
@@ -79,6 +77,3 @@ if not TYPE_CHECKING:
 
     def __dir__():
         return sorted({*globals(), *__all__})
-
-
-_resolve.planner = lambda runner: _load("plan")(runner)

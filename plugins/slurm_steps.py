@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import os
-import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from mpirun_kit.plugin import Facts, Host, output_of
+from mpirun_kit.plugin import Facts, Host
+from mpirun_kit.plugins import slurm_config
 
 Changes = dict[str, tuple[str | None, str]]
 
@@ -44,7 +43,7 @@ def job_defaults(environ: Mapping[str, str]) -> Changes:
 
 def can_bind(facts: Facts) -> bool:
     """False only where slurm.conf shows that Slurm has no plugin to bind with."""
-    config = facts.slurm_config if facts.scheduler == "slurm" else {}
+    config = slurm_config.settings(facts) if facts.scheduler == "slurm" else {}
     return not config or any(name in config.get("taskplugin", "") for name in ("affinity", "cgroup"))
 
 
@@ -107,14 +106,3 @@ def for_daemons(facts: Facts, hosts: Sequence[Host], overlap: bool) -> Changes:
     if overlap:
         changes["SLURM_OVERLAP"] = "1", "other steps share these nodes"
     return changes
-
-
-def cancel_steps_of(environ: Mapping[str, str], pids: Collection[int]) -> None:
-    """Kill the job's steps whose srun was one of these processes."""
-    if not (job := environ.get("SLURM_JOB_ID")):
-        return
-    here = os.uname().nodename.partition(".")[0]
-    listing = output_of("scontrol", "--oneliner", "show", "step", job)
-    steps = re.findall(r"(?m)^StepId=(\S+) .* SrunHost:Pid=([^\s.:]+)\S*:(\d+)", listing)
-    if ours := [step for step, host, pid in steps if host == here and int(pid) in pids]:
-        output_of("scancel", "--signal=KILL", *ours)

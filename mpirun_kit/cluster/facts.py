@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import glob
 import mmap
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -15,11 +13,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from mpirun_kit.placement.allocation import Allocation
+from mpirun_kit.plugins import known_texts
 
-# Three different launchers are called mpiexec. The file tells them apart in a millisecond; --version takes a hundred.
-_IN_FILE = {b"I_MPI_": "intel", b"HYDRA_": "hydra", b"libopen-rte": "openmpi", b"OPAL_PREFIX": "openmpi"}
-_IN_BANNER = {"Intel(R) MPI": "intel", "HYDRA": "hydra", "Open MPI": "openmpi", "OpenRTE": "openmpi"}
-_IN_BANNER |= {"mpiexec version": "pals"}
 _MOST_BYTES = 1 << 26  # that are searched in one file
 _FREQUENCIES = "/sys/devices/system/cpu/cpu0/cpufreq/scaling_available_frequencies"
 
@@ -47,12 +42,13 @@ def first_marker(path: str, markers: Iterable[bytes]) -> bytes | None:
 
 @functools.lru_cache(maxsize=64)
 def _flavour(path: str, changed: int) -> str:
-    if "/pals/" in path:
-        return "pals"
-    if marker := first_marker(path, _IN_FILE):
-        return _IN_FILE[marker]
+    for part, flavour in known_texts.FLAVOUR_IN_PATH.items():
+        if part in path:
+            return flavour
+    if marker := first_marker(path, known_texts.FLAVOUR_IN_FILE):
+        return known_texts.FLAVOUR_IN_FILE[marker]
     banner = output_of(path, "--version")
-    return next((flavour for text, flavour in _IN_BANNER.items() if text in banner), "")
+    return next((flavour for text, flavour in known_texts.FLAVOUR_IN_BANNER.items() if text in banner), "")
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,41 +101,19 @@ class Facts:
 
     def mpiexec(self, *flavours: str) -> Program | None:
         """The best ``mpiexec`` of one of these flavours."""
-        found = self.find("mpiexec", "mpirun", "mpiexec.hydra", "mpiexec.openmpi")
+        found = self.find(*known_texts.MPIEXEC_NAMES)
         return next((program for program in found if program.flavour in flavours), None)
 
     @property
     def mpiexec_family(self) -> str:
         """``openmpi`` or ``mpich``, by the best ``mpiexec``. Nothing, if there is none."""
-        program = self.mpiexec("openmpi", "hydra", "intel")
-        return "" if program is None else "openmpi" if program.flavour == "openmpi" else "mpich"
+        program = self.mpiexec(*known_texts.MPI_FAMILIES)
+        return "" if program is None else known_texts.MPI_FAMILIES[program.flavour]
 
     @property
     def perl(self) -> str | None:
         """The system's own comes first, since it is on each node's disk."""
         return "/usr/bin/perl" if os.access("/usr/bin/perl", os.X_OK) else self.on_path("perl")
-
-    @functools.cached_property
-    def slurm_config(self) -> dict[str, str]:
-        """The cluster-wide settings of slurm.conf, in lower case. Empty unless all of it can be read."""
-        paths = [self.environ.get("SLURM_CONF", ""), "/etc/slurm/slurm.conf", "/run/slurm/conf/slurm.conf"]
-        todo = [path for path in paths if os.path.isfile(path)][:1]
-        settings: dict[str, str] = {}
-        try:
-            for path in todo:
-                with open(path, errors="replace") as file:
-                    text = file.read()
-                included = re.findall(r"(?im)^\s*include\s+(\S+)", text) if len(todo) < 64 else []
-                todo += [os.path.join(os.path.dirname(path), name) for name in included]
-                settings.update(re.findall(r"(?m)^\s*(mpidefault|taskplugin|slurmctldhost)=(\S*)", text.lower()))
-        except OSError:
-            return {}
-        return settings
-
-    def slurm_has_pmix(self) -> bool:
-        srun = next(self.find("srun"), None)
-        prefix = glob.escape(os.path.dirname(os.path.dirname(os.path.realpath(srun.path)))) if srun else ""
-        return any(glob.glob(f"{prefix}/lib*/{folder}/mpi_pmix*.so") for folder in ("slurm*", "*/slurm*"))
 
     @property
     def highest_khz(self) -> int | None:

@@ -6,14 +6,8 @@ import re
 import shlex
 from collections.abc import Iterable
 
+from mpirun_kit.plugins import known_texts
 from mpirun_kit.terms import term
-
-# These would contradict the layout, which comes from the expression alone.
-_COUNTS = re.compile(
-    r"-[nNcd]\d*|--?(n|np|ntasks|nodes|ppn|perhost|npernode|ntasks-per-node|cpus-per-task|depth|multi-prog)|:"
-)
-_ALIASES = {"K": "kill-on-bad-exit", "K0": "kill-on-bad-exit", "K1": "kill-on-bad-exit", "m": "distribution"}
-_ALIASES |= {"l": "label", "cpu_bind": "cpu-bind"}
 
 
 def split_options(words: Iterable[str]) -> list[tuple[str, ...]]:
@@ -30,12 +24,12 @@ def split_options(words: Iterable[str]) -> list[tuple[str, ...]]:
 def option_name(word: str) -> str:
     """The name in ``--cpu-bind=cores``, however it is spelt."""
     name = word.partition("=")[0].lstrip("-")
-    return _ALIASES.get(name, name)
+    return known_texts.OPTION_ALIASES.get(name, name)
 
 
 def count_option(words: Iterable[str]) -> str | None:
     """The first of ``words`` that sets a number of ranks, nodes or CPUs."""
-    return next((word for word in words if _COUNTS.fullmatch(word.partition("=")[0])), None)
+    return next((word for word in words if known_texts.COUNT_OPTIONS.fullmatch(word.partition("=")[0])), None)
 
 
 def options_problem(entries: tuple[str, ...]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import numbers
 import os
 import re
@@ -16,6 +17,7 @@ Variables = tuple[tuple[str, str], ...]
 THREADS = "OMP_NUM_THREADS"
 KEPT_BY_CLEARENV = ("PATH", "HOME", "USER", "LOGNAME")
 MAX_NESTING = 32
+_hides_values = contextvars.ContextVar("hides_values", default=False)
 
 
 def text(value: Any, what: str) -> str:
@@ -51,8 +53,8 @@ def arguments(value: Any, depth: int = 0) -> tuple[str, ...]:
     if isinstance(value, float):
         return (float.__repr__(value).removesuffix(".0"),)
     if value is None or isinstance(value, slice) or hasattr(value, "to_shell") or depth > MAX_NESTING:
-        shown = f"A list nested more than {MAX_NESTING} deep" if depth > MAX_NESTING else brief(repr(value))
-        raise InvalidRunArgument(f"{shown} cannot be an argument. Give strings, numbers, paths or lists of them.")
+        given = f"A list nested more than {MAX_NESTING} deep" if depth > MAX_NESTING else brief(shown(value))
+        raise InvalidRunArgument(f"{given} cannot be an argument. Give strings, numbers, paths or lists of them.")
     if isinstance(value, Iterable):
         return tuple(word for item in value for word in arguments(item, depth + 1))
     if not any("__str__" in vars(base) for base in type(value).__mro__[:-1]) and not isinstance(value, numbers.Number):
@@ -79,11 +81,21 @@ def without(environ: Variables, key: str) -> Variables:
 def settings_repr(args: tuple[str, ...], environ: Variables, cwd: str | None) -> str:
     """The ``[...]``, ``.env()`` and ``.cd()`` calls that give these settings."""
     result = f"[{', '.join(map(repr, args))}]" if args else ""
-    if environ and all(key.isidentifier() for key, _ in environ):
-        result += f".env({', '.join(f'{key}={value!r}' for key, value in environ)})"
-    elif environ:
-        result += f".env(**{dict(environ)!r})"
+    values = {key: "..." if _hides_values.get() else repr(value) for key, value in environ}
+    if values and all(key.isidentifier() for key in values):
+        result += ".env(" + ", ".join(f"{key}={value}" for key, value in values.items()) + ")"
+    elif values:
+        result += ".env(**{" + ", ".join(f"{key!r}: {value}" for key, value in values.items()) + "})"
     return result if cwd is None else f"{result}.cd({cwd!r})"
+
+
+def shown(value: object) -> str:
+    """A ``repr`` for messages and the journal, in which each value that was given to ``.env()`` is ``...``."""
+    before = _hides_values.set(True)
+    try:
+        return repr(value)
+    finally:
+        _hides_values.reset(before)
 
 
 def options(given: Any) -> tuple[str, ...]:

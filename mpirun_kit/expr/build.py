@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 from mpirun_kit.errors import ComplexProgInput, InvalidRunArgument, MPIAllRanksError, NotSerialProg
 from mpirun_kit.expr import arguments
+from mpirun_kit.expr.arguments import shown
 from mpirun_kit.expr.commands import Job, Runner, Stage, Target, change_last
 from mpirun_kit.expr.discarded import usage_of
 from mpirun_kit.expr.ranks import MPIRank, MPIRanks, change_each
-from mpirun_kit.expr.secrets import shown
 from mpirun_kit.units import brief, whole
 
 if TYPE_CHECKING:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import IO, TYPE_CHECKING, Any, Literal
 
+import mpirun_kit
 from mpirun_kit.errors import (
     InvalidPipeline,
     InvalidRunArgument,
@@ -15,9 +16,9 @@ from mpirun_kit.errors import (
     MultipleStdin,
     MultipleStdout,
 )
-from mpirun_kit.expr import arguments, resolve
+from mpirun_kit.expr import arguments
+from mpirun_kit.expr.arguments import shown
 from mpirun_kit.expr.discarded import Tracked, Usage, usage_of
-from mpirun_kit.expr.secrets import shown
 
 if TYPE_CHECKING:
     from mpirun_kit.expr.ranks import MPIRanks
@@ -133,7 +134,7 @@ class Runner(Tracked):
     def args(self) -> Iterator[str]:
         """The last stage's words. For ``mpirun()``, the launch line on this machine."""
         last = self.stages[-1]
-        return iter(last.argv if last.job is None else resolve.planner(Runner((last,))).argv)
+        return iter(last.argv if last.job is None else mpirun_kit.plan(Runner((last,))).argv)
 
     def env(self, /, **values: Any) -> Runner:
         """Set variables, over the environment as it is at run time."""
@@ -231,7 +232,7 @@ class Runner(Tracked):
 
         def stage_text(stage: Stage) -> str:
             depends_on_machine = stage.job is not None or stage.threads == 0
-            return resolve.planner(Runner((stage,))).to_shell() if depends_on_machine else serial_text(stage)
+            return mpirun_kit.plan(Runner((stage,))).to_shell() if depends_on_machine else serial_text(stage)
 
         self._usage.use()
         return shell_text(self, stage_text)

@@ -10,9 +10,9 @@ from typing import Any
 
 from mpirun_kit.errors import InvalidRunArgument, InvalidValue, MPIMixed
 from mpirun_kit.expr import arguments
+from mpirun_kit.expr.arguments import shown
 from mpirun_kit.expr.commands import Job, Runner, Stage
 from mpirun_kit.expr.discarded import Tracked, Usage, usage_of
-from mpirun_kit.expr.secrets import shown
 from mpirun_kit.units import size, size_text, whole
 
 MAX_RANKS = 2**31 - 1  # MPI counts ranks in a C int

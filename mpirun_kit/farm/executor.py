@@ -18,13 +18,14 @@ from mpirun_kit.errors import ActorError, FarmError, FarmStopped, InvalidRunArgu
 from mpirun_kit.farm import requests
 from mpirun_kit.farm.actors.actor import ActorRef
 from mpirun_kit.farm.actors.mail import Post
-from mpirun_kit.farm.client import notifier as log_records
 from mpirun_kit.farm.client.console import Console
 from mpirun_kit.farm.client.futures import Home, failure_of
-from mpirun_kit.farm.client.notifier import Notifier
+from mpirun_kit.farm.client.notifier import Notifier, logger_levels
 from mpirun_kit.farm.client.submit import Intake, View
+from mpirun_kit.farm.core import events
+from mpirun_kit.farm.core.coordinator import Policy
 from mpirun_kit.farm.core.tasks import Kind, Task
-from mpirun_kit.farm.engine.event_thread import Engine, Policy
+from mpirun_kit.farm.engine.event_thread import Engine
 from mpirun_kit.farm.engine.farm_nodes import survey
 from mpirun_kit.farm.wire import pickles
 from mpirun_kit.farm.wire.messages import ACTOR, Options, WorkerSettings
@@ -75,7 +76,7 @@ class Farm(Executor):
         self._engine = engine = Engine(resources, members, state, self._notifier, Policy(speculate=copies), python)
         self._home = Home(engine, self._notifier.callbacks, set(), {})
         context = (shared, setup) if self._resumable else None
-        self._intake = Intake(self._home, resources, context, lambda: python.log_levels.update(log_records.levels()))
+        self._intake = Intake(self._home, resources, context, lambda: python.log_levels.update(logger_levels()))
         self._actors: set[str] = set()
         self._pid = os.getpid()
         self._signals = contextlib.ExitStack()
@@ -182,7 +183,7 @@ class Farm(Executor):
             if address in self._actors or address == "caller":
                 raise ActorError(f"The name {address!r} is taken. Give each actor its own.")
             self._actors.add(address)
-            self._engine.spawn(Task(Kind(ACTOR, options), recipe, address, address), size)
+            self._engine.post(events.SpawnActor(Task(Kind(ACTOR, options), recipe, address, address), size))
             return ActorRef(address, post)
 
     def send(self, actor: str, message: Any) -> None:
@@ -198,7 +199,10 @@ class Farm(Executor):
         with self._intake.lock:
             if notifier.post is None:
                 self._intake.require_open()
-                notifier.post = Post(self._engine.mail, notifier.after_output, notifier.callbacks)
+                post = self._engine.post
+                notifier.post = Post(
+                    lambda messages: post(events.SendMail(messages)), notifier.after_output, notifier.callbacks
+                )
             return notifier.post
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
@@ -209,8 +213,8 @@ class Farm(Executor):
             if self._notifier.post is not None:
                 self._notifier.post.flush()
             if cancel_futures:
-                engine.cancel_pending()
-            engine.finish()
+                engine.post(events.CancelPending())
+            engine.post(events.Finish())
             if wait:
                 self._wait()
         except BaseException as error:

@@ -7,11 +7,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from mpirun_kit.errors import InvalidValue
-from mpirun_kit.expr.arguments import THREADS
+from mpirun_kit.expr.arguments import THREADS, shown
 from mpirun_kit.expr.build import as_runner
 from mpirun_kit.expr.commands import Runner, Stage
 from mpirun_kit.expr.ranks import distinct
-from mpirun_kit.expr.secrets import shown
 from mpirun_kit.expr.shell_text import private_command
 from mpirun_kit.farm.wire.messages import CommandPayload, Options
 from mpirun_kit.watch.settings import Watch, patterns
@@ -42,8 +41,7 @@ def describe(work: Any, options: Options, cpus: int | None, watch: Watch | None)
     threads = max([*(stage.threads or 1 for stage in runner.stages), *(int(n) for n in own if n.isdigit())])
     stages = tuple(replace(stage, threads=stage.threads or None) for stage in runner.stages)
     text, variables = private_command(Runner(stages, runner.stdin, runner.stdout))
-    # A node's locale may not be this one.
-    payload: CommandPayload = text if text.isascii() else os.fsencode(text)
+    payload: CommandPayload = os.fsencode(text)  # a node's locale may not be this one
     if variables:
         payload = os.fsencode(text), {name.encode(): os.fsencode(value) for name, value in variables.items()}
     return Described(shown(work), programs, False, payload, options._replace(cpus=cpus or threads))

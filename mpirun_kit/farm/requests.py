@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mpirun_kit.errors import InvalidRunArgument, InvalidValue, MPITooManyRanks, choices
-from mpirun_kit.expr.secrets import shown
+from mpirun_kit.expr.arguments import shown
 from mpirun_kit.farm.wire import pickles
 from mpirun_kit.farm.wire.blobs import Packed
 from mpirun_kit.farm.wire.messages import CALL, LAUNCH, SHELL, Options

@@ -9,10 +9,10 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from mpirun_kit.errors import InvalidRunArgument
+from mpirun_kit.expr.arguments import shown
 from mpirun_kit.expr.build import as_runner
 from mpirun_kit.expr.commands import Runner
 from mpirun_kit.expr.ranks import MPIRanks
-from mpirun_kit.expr.secrets import shown
 from mpirun_kit.launch.plan import PlanOptions
 from mpirun_kit.launch.supervisor import Supervisor, wait_for_all
 from mpirun_kit.units import brief, ending, seconds

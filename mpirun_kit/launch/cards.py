@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from mpirun_kit.cluster import launcher_options
 from mpirun_kit.cluster.launcher_options import option_words
+from mpirun_kit.cluster.plugin_api.details import Details
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.cluster.plugin_api.scheduler import Card, NodeUse, Scheduler
 from mpirun_kit.cluster.site import Site
 from mpirun_kit.errors import InvalidValue, Unsupported, warn
-from mpirun_kit.launch.plan import Details
 from mpirun_kit.placement.allocation import LOCAL
 from mpirun_kit.placement.layout import Group, Layout
 from mpirun_kit.terms import term

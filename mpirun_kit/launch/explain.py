@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import itertools
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
-from mpirun_kit.launch.plan import Details
 from mpirun_kit.placement.hostlist import summary
 from mpirun_kit.placement.layout import Layout
 from mpirun_kit.terms import term
 from mpirun_kit.units import brief, counted, size_text
+
+if TYPE_CHECKING:
+    from mpirun_kit.launch.plan import Plan
 
 _MAX_ROWS = 60
 
@@ -23,20 +26,11 @@ def table(rows: Sequence[Sequence[str]]) -> list[str]:
     return lines + ([f"  ... and {len(rows) - _MAX_ROWS:,} more"] if len(rows) > _MAX_ROWS else [])
 
 
-def explain(
-    launcher: str | None,
-    site: str | None,
-    argv: Sequence[str],
-    env: Mapping[str, str],
-    files: Mapping[str, str],
-    cwd: str | None,
-    warnings: Sequence[str],
-    details: Details,
-) -> str:
-    """The arguments are the fields of a ``Plan``."""
+def explain(plan: Plan) -> str:
+    details = plan.details
     lines = [
-        f"Site:      {site or 'none'} ({details.why_site})",
-        f"Launcher:  {launcher or 'none'} ({details.why_launcher})",
+        f"Site:      {plan.site or 'none'} ({details.why_site})",
+        f"Launcher:  {plan.launcher or 'none'} ({details.why_launcher})",
     ]
     if layout := details.layout:
         allocation = layout.allocation
@@ -46,20 +40,22 @@ def explain(
         of = "" if allocation.elastic else f" of the {len(allocation.hosts):,} available"
         lines.append(f"Nodes:     needs {counted(len(layout.load), 'node')}{of}, {each} ({allocation.source})")
         lines += ["", f"Ranks ({layout.ranks:,})", *table(list(_rank_map(layout)))]
-    lines += ["", "Command", "  " + shlex.join(argv)]
+    lines += ["", "Command", "  " + shlex.join(plan.argv)]
     if details.parts:
         lines += ["", "Why", *table([(brief(shlex.join(part.words), 100), part.why) for part in details.parts[1:]])]
-    settings = [(f"{k}={brief(shlex.quote(v), 100)}", details.why_env.get(k, "")) for k, v in env.items()]
-    settings += [(f"unset {name}", details.why_env[name]) for name in details.unset]
-    settings += [(f"cd {shlex.quote(cwd)}", term("cd"))] if cwd else []
+    reasons = {name: why for name, (_, why) in details.env.items()}
+    settings = [(f"{name}={brief(shlex.quote(value), 100)}", reasons.get(name, "")) for name, value in plan.env.items()]
+    settings += [(f"unset {name}", reasons[name]) for name in details.unset]
+    if plan.cwd:
+        settings.append((f"cd {shlex.quote(plan.cwd)}", term("cd")))
     if details.stack is not None:
         limit = "unlimited" if details.stack < 0 else details.stack // 1024
-        settings.append((f"ulimit -s {limit}", f"the site {site}"))
+        settings.append((f"ulimit -s {limit}", f"the site {plan.site}"))
     lines += ["", "Environment", *table(settings)] if settings else []
-    for path, text in itertools.islice(files.items(), _MAX_ROWS):
+    for path, text in itertools.islice(plan.files.items(), _MAX_ROWS):
         rows = [(row, len(list(same))) for row, same in itertools.groupby(text.splitlines())]
         lines += ["", f"File {path}", *table([(row + f"  ({count} times)" * (count > 1),) for row, count in rows])]
-    if notes := [*details.notes, *warnings]:
+    if notes := [*details.notes, *plan.warnings]:
         lines += ["", "Notes", *(f"  {note}" for note in notes)]
     return "\n".join(lines)
 

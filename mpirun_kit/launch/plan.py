@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from mpirun_kit.cluster.machine import Machine
-from mpirun_kit.cluster.plugin_api.draft import Part, Witness
-from mpirun_kit.cluster.site import NO_SITE, Site
+from mpirun_kit.cluster.plugin_api.details import Details
 from mpirun_kit.expr.shell_text import change_directory, command_text
 from mpirun_kit.placement.allocation import Allocation
 from mpirun_kit.placement.layout import Group, Layout
@@ -39,35 +38,6 @@ class PlanOptions(NamedTuple):
     accepted: frozenset[int] = frozenset()  # statuses that are no failure
 
 
-class Details(NamedTuple):
-    why_site: str = ""
-    why_launcher: str = ""
-    parts: tuple[Part, ...] = ()
-    why_env: Mapping[str, str] = {}
-    notes: tuple[str, ...] = ()
-    layout: Layout | None = None
-    unset: tuple[str, ...] = ()
-    clear: bool = False
-    stack: int | None = None
-    folder: str = ""
-    obstacle: str = ""  # why it cannot be run here
-    binding: str = "none"
-    names_hosts: bool = False
-    needs_folder: bool = False  # even if there is no file to write in it
-    before: tuple[str, ...] = ()  # see Draft
-    cancel: tuple[str, ...] = ()
-    witness: Witness = Witness()
-    movable: bool = True
-    waits_for_room: bool = False
-    isolate: str = ""  # why its groups have nodes of their own
-    in_order: bool = True  # the ranks lie on the hosts as the layout has them
-    site: Site = NO_SITE
-    mismatch: str = ""  # see Draft
-    nodes_asked: int | None = None
-    added: tuple[str, ...] = ()  # options from the command line
-    of_scheduler: bool = False  # the launcher is a scheduler's own
-
-
 @dataclass(frozen=True, slots=True)
 class Plan:
     """``argv`` is the command, ``env`` the variables that it sets, and ``files`` the generated files' texts by path.
@@ -90,7 +60,7 @@ class Plan:
         """Why this site and launcher, where each rank goes, the reason for each flag, and the generated files."""
         from mpirun_kit.launch.explain import explain
 
-        return explain(self.launcher, self.site, self.argv, self.env, self.files, self.cwd, self.warnings, self.details)
+        return explain(self)
 
     def card(
         self,

@@ -11,7 +11,7 @@ from mpirun_kit.cluster import nesting
 from mpirun_kit.cluster.libraries import MpiLibrary, mpi_of
 from mpirun_kit.cluster.machine import Choice, Machine
 from mpirun_kit.cluster.plugin_api import rank_words
-from mpirun_kit.cluster.plugin_api.draft import Draft, Part
+from mpirun_kit.cluster.plugin_api.details import Details, Part
 from mpirun_kit.cluster.plugin_api.launcher import Launcher, Request
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.errors import InvalidValue, PluginError, Unsupported
@@ -20,7 +20,7 @@ from mpirun_kit.expr.commands import Stage
 from mpirun_kit.expr.ranks import distinct
 from mpirun_kit.launch import cautions
 from mpirun_kit.launch.binding import Binding, binding_for
-from mpirun_kit.launch.plan import Details, Input, Plan, PlanOptions
+from mpirun_kit.launch.plan import Input, Plan, PlanOptions
 from mpirun_kit.placement.allocation import Allocation
 from mpirun_kit.placement.counts import groups_of, layout_of
 from mpirun_kit.placement.layout import Group, Layout, Span
@@ -116,74 +116,60 @@ def plan_launch(stage: Stage, machine: Machine, choice: Choice, options: PlanOpt
     line = _render(request)
     _refuse_what_is_dropped(request, line)
     if line.unpinned or not _binds(launcher, line):
-        binding = binding._replace(style="none")
+        line.binding = "none"
         for name in (site.env.keys() & OPENMP_BINDING) - dict(stage.environ).keys():
             env.pop(name, None)
     if wrapped and not line.witness.wanted:
         env.pop(_BADLANG, None)
-    env.update(line.env)
-    warnings = [binding.warning, *line.warnings, line.mismatch]
-    notes = [binding.note, *line.notes, isolate and f"Each group has nodes of its own: {isolate}."]
-    if line.witness.wanted:
-        notes.append(f"Each rank runs under {os.path.basename(rank_words.WRAPPER)}, which reports how it ended.")
+    line.env = {**env, **line.env}
+    line.parts.insert(0, Part((*feeder, _program_word(choice, machine, line.env), *line.subcommand), "the launcher"))
+    line.why_site = machine.why_site
+    line.why_launcher = choice.why
+    line.clear = stage.clear
+    line.isolate = isolate
+    line.nodes_asked = options.nodes
+    line.needs_folder = bool(feeder) and not _can_reopen(options.stdin, layout)
+    line.obstacle = _obstacle(choice, machine, layout, line)
+    line.names_hosts = line.names_hosts or layout.allocation.local
+    _add_remarks(line, binding)
     if not options.agents:
-        warnings += cautions.warnings(stage, machine, layout)
-        notes += cautions.notes(layout)
-    parts = (Part((*feeder, _program_word(choice, machine, env), *line.subcommand), "the launcher"), *line.parts)
-    details = Details(
-        why_site=machine.why_site,
-        why_launcher=choice.why,
-        parts=parts,
-        why_env={key: why for key, (_, why) in env.items()},
-        notes=tuple(filter(None, notes)),
-        layout=layout,
-        unset=tuple(key for key, (value, _) in env.items() if value is None),
-        clear=stage.clear,
-        stack=site.stack_bytes,
-        folder=folder,
-        obstacle=_obstacle(choice, machine, layout, line),
-        binding=binding.style,
-        names_hosts=line.names_hosts or layout.allocation.local,
-        needs_folder=any(word.startswith("spool=") for word in feeder),
-        before=line.before,
-        cancel=line.cancel,
-        witness=line.witness,
-        movable=line.movable,
-        waits_for_room=line.waits_for_room,
-        isolate=isolate,
-        in_order=(stage.job.scheduler_distribution or "block").startswith("block") and not line.redirected,
-        site=site,
-        mismatch=line.mismatch,
-        nodes_asked=options.nodes,
-        added=machine.added,
-        of_scheduler=bool(launcher.scheduler),
-    )
+        line.warnings += filter(None, cautions.warnings(stage, machine, layout))
+        line.notes += filter(None, cautions.notes(layout))
     return Plan(
         launcher=launcher.name,
         site=site.name or None,
-        argv=[word for part in parts for word in part.words],
-        env={key: value for key, (value, _) in env.items() if value is not None},
+        argv=[word for part in line.parts for word in part.words],
+        env={key: value for key, (value, _) in line.env.items() if value is not None},
         files=line.files,
         nodes=len(layout.load),
         cwd=stage.cwd,
-        warnings=tuple(filter(None, warnings)),
-        details=details,
+        warnings=tuple(line.warnings),
+        details=line,
     )
 
 
-def _render(request: Request) -> Draft:
+def _add_remarks(line: Details, binding: Binding) -> None:
+    line.warnings = list(filter(None, (binding.warning, *line.warnings, line.mismatch)))
+    line.notes = list(filter(None, (binding.note, *line.notes)))
+    if line.isolate:
+        line.notes.append(f"Each group has nodes of its own: {line.isolate}.")
+    if line.witness.wanted:
+        line.notes.append(f"Each rank runs under {os.path.basename(rank_words.WRAPPER)}, which reports how it ended.")
+
+
+def _render(request: Request) -> Details:
     line = request.launcher.render(request)
-    if not isinstance(line, Draft):
+    if not isinstance(line, Details):
         raise PluginError(f"render() of the launcher {request.launcher.name} returned {line!r}, and not its Line.")
     line.finish()
     return line
 
 
-def _binds(launcher: Launcher, line: Draft) -> bool:
+def _binds(launcher: Launcher, line: Details) -> bool:
     return "binding" in launcher.offers or line.pins_ranks
 
 
-def _refuse_what_is_dropped(request: Request, line: Draft) -> None:
+def _refuse_what_is_dropped(request: Request, line: Details) -> None:
     """A request that the launcher does not declare must be seen to change its line."""
     launcher, layout = request.launcher, request.layout
 
@@ -244,9 +230,14 @@ def _feeder(launcher: Launcher, layout: Layout, stdin: Input, folder: str) -> tu
     if launcher.stdin_limit is None or (stdin.size is not None and stdin.size <= launcher.stdin_limit):
         return ()
     start = (*rank_words.STARTER, f"stdin={rank_words.STDIN}")
-    if stdin.reopens and layout.hosts[0][0] is layout.allocation.this_host():
+    if _can_reopen(stdin, layout):
         return (*start, "--")
     return (*start, f"spool={os.path.join(folder, 'stdin')}", "--") if stdin.finite else ()
+
+
+def _can_reopen(stdin: Input, layout: Layout) -> bool:
+    """Whether rank 0 can open the launch's input itself, so that it need not be copied to a file."""
+    return stdin.reopens and layout.hosts[0][0] is layout.allocation.this_host()
 
 
 def _prefixes(layout: Layout, site: str | None) -> dict[int, tuple[str, ...]]:
@@ -292,7 +283,7 @@ def _program_word(choice: Choice, machine: Machine, env: Mapping[str, object]) -
     return name if on_path == choice.program.path and "PATH" not in env else choice.program.path
 
 
-def _obstacle(choice: Choice, machine: Machine, layout: Layout, line: Draft) -> str:
+def _obstacle(choice: Choice, machine: Machine, layout: Layout, line: Details) -> str:
     name = choice.launcher.name
     if choice.absent:
         return (

@@ -7,9 +7,9 @@ import shlex
 import sys
 from typing import TYPE_CHECKING
 
+from mpirun_kit.expr.arguments import shown
 from mpirun_kit.expr.commands import Runner, Stage
 from mpirun_kit.expr.ranks import distinct
-from mpirun_kit.expr.secrets import shown
 from mpirun_kit.launch.plan import Plan
 from mpirun_kit.terms import is_on_command_line
 from mpirun_kit.units import brief

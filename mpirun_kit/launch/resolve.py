@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from mpirun_kit.cluster.machine import Machine
 from mpirun_kit.cluster.nesting import DEPTH, TASK, enclosing_launch, without_left_overs
+from mpirun_kit.cluster.plugin_api.details import Details
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.cluster.site_files import choose_site
 from mpirun_kit.errors import InvalidRunArgument, MPIDisabled, PluginError
@@ -16,7 +17,7 @@ from mpirun_kit.expr.build import as_runner
 from mpirun_kit.expr.commands import Job, Runner, Stage
 from mpirun_kit.expr.ranks import MPIRank, MPIRanks
 from mpirun_kit.launch import serial_batch
-from mpirun_kit.launch.plan import Details, Plan, PlanOptions
+from mpirun_kit.launch.plan import Plan, PlanOptions
 from mpirun_kit.launch.render import allocation_for, plan_launch
 from mpirun_kit.placement.allocation import count_from
 from mpirun_kit.placement.counts import serial_threads
@@ -37,7 +38,7 @@ def plan(
     planned = plan_stage(stage, PlanOptions(nodes))
     if runner.stages[1:] or runner.stdin is not None or runner.stdout or stage.stderr:
         note = "Redirects and pipes are no part of a plan. The expression's own to_shell() has them."
-        planned = replace(planned, details=planned.details._replace(notes=(*planned.details.notes, note)))
+        planned.details.notes.append(note)
     return planned
 
 
@@ -89,7 +90,7 @@ def _serial(stage: Stage, options: PlanOptions, environ: Mapping[str, str]) -> P
                 f"{stage.argv[0]} asks for {threads} threads, and {site.name} has {site.cores} cores a node."
             )
     env.update(stage.environ)
-    details = Details(why, "a serial program runs where the script does", clear=stage.clear, stack=site.stack_bytes)
+    details = Details(site, why, "a serial program runs where the script does", clear=stage.clear)
     return Plan(None, site.name or None, list(stage.argv), env, {}, 1, stage.cwd, tuple(warnings), details)
 
 
@@ -117,7 +118,7 @@ def _batch(stage: Stage, machine: Machine, options: PlanOptions, folder: str) ->
     if choice is None:
         env = {**machine.site.variables(machine.environ, pinned=False), **dict(stage.environ), **dict(rank.environ)}
         why = "a batch on one host needs no launcher"
-        details = Details(machine.why_site, why, clear=stage.clear, stack=machine.site.stack_bytes, folder=folder)
+        details = Details(machine.site, machine.why_site, why, clear=stage.clear, folder=folder)
         return Plan(runner.name, machine.site.name or None, list(rank.argv), env, files, 1, stage.cwd, (), details)
     assert stage.job is not None
     job = replace(stage.job, ranks=replace(rank, environ=()) * count, allranks=False)

@@ -6,7 +6,7 @@ import contextlib
 import os
 import shutil
 import stat
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from mpirun_kit.cluster.facts import output_of
@@ -153,14 +153,10 @@ class StageRun:
         self.inquiry.stop_listening()
         tree.stop(tree.new_token(), [launcher])
 
-    def cancel(self, killed: Sequence[int] = ()) -> None:
-        """Have the scheduler end ranks that have outlived their launcher. ``killed`` got no chance to ask for that."""
-        details = self.plan.details
-        if details.cancel:
-            output_of(*details.cancel)
-        for launcher in registry().launchers() if killed else ():
-            if details.layout and launcher.scheduler == details.layout.allocation.scheduler:
-                launcher.cancel_orphans(self.environ, killed)
+    def cancel(self) -> None:
+        """Have the scheduler end ranks that have outlived their launcher."""
+        if self.plan.details.cancel:
+            output_of(*self.plan.details.cancel)
 
     def release(self) -> None:
         if self._place is not None:

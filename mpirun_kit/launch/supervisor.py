@@ -9,15 +9,15 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from mpirun_kit.cluster.plugin_api.causes import OWN_STATUS, Sign
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.errors import CommandTimeout, ExitStatusException, Failure, InvalidValue, JobHung
+from mpirun_kit.expr.arguments import shown
 from mpirun_kit.expr.commands import Redirect, Runner
-from mpirun_kit.expr.secrets import shown
 from mpirun_kit.launch import reporting, scratch
+from mpirun_kit.launch.embedding import Embedding
 from mpirun_kit.launch.failure import outcome
 from mpirun_kit.launch.failure.outcome import Outcome
 from mpirun_kit.launch.failure.transcript import FileEnd, Tail
@@ -34,22 +34,7 @@ if TYPE_CHECKING:
 
     from mpirun_kit.launch.helper_launches import Visit
     from mpirun_kit.watch.settings import Watch
-    from mpirun_kit.watch.verdict import Verdict
     from mpirun_kit.watch.watcher import Watcher
-
-
-@dataclass(eq=False, repr=False)
-class Embedding:
-    """Takes the place of the process's own environment and streams.
-
-    The command reads no input but its own redirect, plugins hear nothing of it, and it holds nothing in the account.
-    The callbacks run on threads of the command's own. ``on_output`` gets 1 or 2 and what was not redirected, and the
-    command waits while it blocks. Where a callback is None, the process's streams serve.
-    """
-
-    environ: Mapping[str, str]
-    on_output: Callable[[int, bytes], None] | None = None
-    on_verdict: Callable[[Verdict, str], None] | None = None
 
 
 _VISIT_TIMEOUT = 120.0  # seconds for the launch that takes a signal to each node
@@ -105,7 +90,6 @@ class Supervisor:
         self._reapers: dict[StageRun, threading.Timer] = {}  # for the launches in which a rank has failed
         self._stopping = threading.RLock()
         self._queued = False
-        self._killed = False
         self._cut_short: _Cut | None = None
         self._late_error: Exception | None = None  # from a start that had to wait
         self._accepted: frozenset[int] | None = None
@@ -177,9 +161,7 @@ class Supervisor:
         self._pipeline.start([run.command(self._rank_failed) for run in self._runs], capture)
         if self._guardian is not None:
             self._guardian.track(self._pipeline.pids)
-        if self._killed:  # by another thread, meanwhile
-            self.kill()
-        elif self._cut_short:
+        if self._cut_short:  # by another thread, meanwhile
             self._pipeline.stop()
         if self._watcher is not None:
             self._watcher.start()
@@ -295,9 +277,9 @@ class Supervisor:
         inquiries = [run.inquiry for run in (self._runs[:-1] if merged else self._runs) if run.inquiry]
         return {"output": output, "standard error": b"".join(inquiry.errors.data for inquiry in inquiries)}
 
-    def _cancel(self, killed: Sequence[int] = ()) -> None:
+    def _cancel(self) -> None:
         for run in self._runs:
-            run.cancel(killed)
+            run.cancel()
 
     def release(self, keep_files: bool) -> None:
         if self._watcher is not None:
@@ -365,14 +347,6 @@ class Supervisor:
     def terminate(self) -> None:
         self._cut(ExitStatusException, "")
         self.done.wait(tree.GRACE)
-
-    def kill(self) -> None:
-        """Send SIGKILL to all that it started, with no warning, and have the scheduler end the ranks elsewhere."""
-        self._killed = True
-        if self.returncode is None:
-            self._cut_short = self._cut_short or _Cut()
-            self._cancel(self._pipeline.kill())
-            self._wake()
 
     def end_within(self, patience: float) -> None:
         """Wait so long for a command in the background, stop it if need be, and keep none of its files."""

@@ -219,10 +219,6 @@ class Pipeline:
         if self._spawned:
             tree.stop(self.token, [*self.pids, *tree.holders(self._pipes)])
 
-    def kill(self) -> list[int]:
-        """End them at once, with SIGKILL alone. Return who got it."""
-        return tree.kill(self.token, self.pids) if self._spawned else []
-
     def abandon(self) -> None:
         """Stop, and release what ``collect`` would have."""
         self._streams.close()

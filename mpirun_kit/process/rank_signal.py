@@ -6,21 +6,23 @@ import contextlib
 import os
 import sys
 
+from mpirun_kit.process import proc_table
+
 
 def send(folder: str, number: int) -> None:
     """Signal the programs under each wrapper that reports to ``folder``."""
-    import psutil
-
-    for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error, OSError):
-            words = process.cmdline()
-            if len(words) < 4 or not words[3].endswith(f",reports={folder}") or not _on_this_host(process.pid):
-                continue
-            if os.getpgid(process.pid) == process.pid:
+    processes = list(proc_table.processes())
+    for process in processes:
+        words = proc_table.words(process.pid)
+        if len(words) < 4 or not words[3].endswith(f",reports={folder}") or not _on_this_host(process.pid):
+            continue
+        if process.group == process.pid:
+            with contextlib.suppress(OSError):
                 os.killpg(process.pid, number)
-            else:
-                for child in process.children():
-                    child.send_signal(number)
+        else:
+            for child in processes:
+                if child.parent == process.pid:
+                    child.send(number)
 
 
 def _on_this_host(pid: int) -> bool:

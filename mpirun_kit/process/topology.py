@@ -9,7 +9,7 @@ import os
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Sequence
+    from collections.abc import Container, Iterable, Sequence
 
     Core = list[int]
     Domain = list[Core]
@@ -96,6 +96,17 @@ def share_out(
     if sum(sizes) > sum(map(len, every)):
         return None
     return _threads_by_domain(sizes, machine) or _threads(sizes, every)
+
+
+def choose_cores(sizes: Sequence[int], machine: Sequence[Domain], free: Container[int]) -> list[int]:
+    """Whole cores for ranks or tasks of these sizes, or all that are free if they are too few.
+
+    A core is named by its first CPU, here and in ``free``.
+    """
+    idle = [[[core[0]] for core in domain if core[0] in free] for domain in machine]
+    count = min(sum(sizes), len(cores(idle)))
+    masks = share_out(sizes if count == sum(sizes) else [count], idle)
+    return [cpu for mask in masks or () for cpu in mask]
 
 
 def in_order(sizes: Sequence[int], machine: Sequence[Domain]) -> list[list[int]]:

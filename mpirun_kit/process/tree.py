@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import sys
 import time
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
-if TYPE_CHECKING:
-    import psutil
+from mpirun_kit.process import proc_table
+from mpirun_kit.process.proc_table import Process
 
 MARK = "MPIRUN_KIT_RUN"
 GRACE = 5.0  # seconds between SIGTERM and SIGKILL
@@ -34,19 +35,15 @@ def marked(environ: Mapping[str, str], token: str) -> str:
     return f"{environ.get(MARK, '')} {token}".lstrip()
 
 
-def members(token: str, roots: Iterable[int] = ()) -> list[psutil.Process]:
+def members(token: str, roots: Iterable[int] = ()) -> list[Process]:
     """The living processes that carry ``token``, are in ``roots``, or descend from one that is."""
-    import psutil
-
-    children: dict[int, list[psutil.Process]] = {}
-    wanted, found = set(roots), []
-    for pid in psutil.pids():
-        with contextlib.suppress(psutil.Error, OSError):
-            process = psutil.Process(pid)
-            if pid == os.getpid() or process.status() == psutil.STATUS_ZOMBIE:
-                continue
-            children.setdefault(process.ppid(), []).append(process)
-            if pid in wanted or token in process.environ().get(MARK, ""):
+    children: dict[int, list[Process]] = {}
+    wanted = set(roots)
+    found = []
+    for process in proc_table.processes():
+        if process.pid != os.getpid() and process.state != "zombie":
+            children.setdefault(process.parent, []).append(process)
+            if process.pid in wanted or token in proc_table.variable(process.pid, MARK):
                 found.append(process)
     for process in found:  # grows as it is walked
         found.extend(children.pop(process.pid, ()))
@@ -60,75 +57,53 @@ def pipe_name(descriptor: int) -> str:
 def holders(pipes: Mapping[int, str]) -> list[int]:
     """The other processes that have one of these pipes as the descriptor of that number."""
     found = []
-    for pid in filter(str.isdigit, os.listdir("/proc") if pipes else ()):
+    for pid in proc_table.pids() if pipes else ():
         for descriptor, name in pipes.items():
             with contextlib.suppress(OSError):
-                if os.readlink(f"/proc/{pid}/fd/{descriptor}") == name and int(pid) != os.getpid():
-                    found.append(int(pid))
+                if os.readlink(f"/proc/{pid}/fd/{descriptor}") == name and pid != os.getpid():
+                    found.append(pid)
     return found
 
 
 def stop(token: str, roots: Iterable[int] = (), grace: float = GRACE) -> None:
     """Send SIGTERM to a tree, and SIGKILL to what is left of it after ``grace`` seconds."""
-    import psutil
-
     tree = members(token, roots)
     try:
         for process in tree:
-            with contextlib.suppress(psutil.Error):
-                process.terminate()
-                process.resume()
+            process.send(signal.SIGTERM)
+            process.send(signal.SIGCONT)
         _wait(tree, grace)
     finally:  # a second Ctrl-C cuts the grace short
         kill(token, _wait(tree, 0))
 
 
-def kill(token: str, roots: Iterable[int] = ()) -> list[int]:
-    """Send SIGKILL to a tree and nothing else, so that a stopped process never runs again. Return who got it."""
-    import psutil
-
-    killed: list[int] = []
+def kill(token: str, roots: Iterable[int] = ()) -> None:
+    """Send SIGKILL to a tree and nothing else, so that a stopped process never runs again."""
     for _ in range(10):  # the tree may fork while it is killed
         if not (tree := members(token, roots)):
             break
         for process in tree:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-                killed.append(process.pid)
+            process.send(signal.SIGKILL)
         roots = _wait(tree, 0.5)
-    return killed
 
 
-def _wait(processes: list[psutil.Process], patience: float) -> list[int]:
+def _wait(processes: list[Process], timeout: float) -> list[int]:
     """Those that are still alive after so long."""
-    deadline = time.monotonic() + patience
-    while (left := [process.pid for process in processes if _alive(process)]) and time.monotonic() < deadline:
+    deadline = time.monotonic() + timeout
+    while (left := [process.pid for process in processes if process.is_alive]) and time.monotonic() < deadline:
         time.sleep(0.005)
     return left
 
 
-def _alive(process: psutil.Process) -> bool:
-    import psutil
-
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
-
-
-def describe(processes: Iterable[psutil.Process]) -> str:
+def describe(processes: Iterable[Process]) -> str:
     """What each process is doing: its state, the kernel function it waits in, its CPU time and its command."""
-    import psutil
-
     lines = []
     for process in processes:
-        with contextlib.suppress(psutil.Error):
-            waits = ""
-            with contextlib.suppress(OSError), open(f"/proc/{process.pid}/wchan") as file:
-                waits = f" in {where}" if (where := file.read()) not in ("", "0") else ""
-            command = " ".join(process.cmdline())[:200]
-            used = sum(process.cpu_times()[:2])
-            lines.append(f"pid {process.pid}: {process.status()}{waits}, {used:.1f} s of CPU: {command}")
+        where = proc_table.read(process.pid, "wchan").decode()
+        waits = "" if where in ("", "0") else f" in {where}"
+        command = " ".join(proc_table.words(process.pid))[:200]
+        used = process.own_ticks / proc_table.TICKS_A_SECOND
+        lines.append(f"pid {process.pid}: {process.state}{waits}, {used:.1f} s of CPU: {command}")
     return "\n".join(lines)
 
 

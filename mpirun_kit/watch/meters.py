@@ -11,7 +11,8 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-_TICKS = os.sysconf("SC_CLK_TCK")
+from mpirun_kit.process import proc_table, tree
+
 _SLEEPS = re.compile(rb"\nvoluntary_ctxt_switches:\s*(\d+)")
 
 
@@ -38,26 +39,18 @@ class Reading:
 
 @dataclass(eq=False, repr=False)
 class _Table:
-    """Every process of the machine. /proc is read directly, which costs a fifth of what psutil does."""
+    """Every process of the machine."""
 
     time: float = 0.0
     cost: float = 0.0
     ticks: dict[int, int] = field(default_factory=dict)
     runnable: set[int] = field(default_factory=set)  # on a CPU, or waiting for one
     children: dict[int, list[int]] = field(default_factory=dict)
-    marks: dict[tuple[int, bytes], list[bytes]] = field(default_factory=dict)
-    marked: dict[bytes, list[int]] = field(default_factory=dict)
+    marks: dict[tuple[int, int, bytes], list[str]] = field(default_factory=dict)
+    marked: dict[str, list[int]] = field(default_factory=dict)
 
 
 _table, _lock = _Table(), threading.Lock()
-
-
-def _read(path: str) -> bytes:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        return os.read(descriptor, 1024 if path.endswith("stat") else 1 << 20)
-    finally:
-        os.close(descriptor)
 
 
 def _processes(max_age: float) -> _Table:
@@ -67,23 +60,17 @@ def _processes(max_age: float) -> _Table:
         if time.monotonic() - _table.time < max_age:
             return _table
         table, began = _Table(time.monotonic()), time.thread_time()
-        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-            try:
-                name, _, rest = _read(f"/proc/{pid}/stat").rpartition(b") ")
-                fields = rest.split(None, 20)
-                identity = pid, fields[19] + name  # the name changes on exec, and the environment with it
-                table.ticks[pid] = sum(map(int, fields[11:15]))  # its own time and its reaped children's
-                if fields[0] == b"R":
-                    table.runnable.add(pid)
-                table.children.setdefault(int(fields[1]), []).append(pid)
-                table.marks[identity] = _table.marks.get(identity, [])
-                if identity not in _table.marks:
-                    value = (b"\0" + _read(f"/proc/{pid}/environ")).partition(b"\0MPIRUN_KIT_RUN=")[2]
-                    table.marks[identity] = value.partition(b"\0")[0].split()
-                for token in table.marks[identity]:
-                    table.marked.setdefault(token, []).append(pid)
-            except (OSError, IndexError):  # it has just ended, or is another user's
-                continue
+        for process in proc_table.processes():
+            pid = process.pid
+            table.ticks[pid] = process.own_ticks + process.reaped_ticks
+            if process.state == "running":
+                table.runnable.add(pid)
+            table.children.setdefault(process.parent, []).append(pid)
+            identity = pid, process.birth, process.name  # the name changes on exec, and the environment with it
+            marks = _table.marks.get(identity)
+            table.marks[identity] = proc_table.variable(pid, tree.MARK).split() if marks is None else marks
+            for token in table.marks[identity]:
+                table.marked.setdefault(token, []).append(pid)
         table.cost = time.thread_time() - began
         _table = table
         return table
@@ -91,12 +78,8 @@ def _processes(max_age: float) -> _Table:
 
 def _sleeps(pids: Iterable[int]) -> set[tuple[int, bytes]]:
     """Each process, with how often it has given up its CPU of its own accord."""
-    counts = set()
-    for pid in pids:
-        with contextlib.suppress(OSError):
-            if count := _SLEEPS.search(_read(f"/proc/{pid}/status")):
-                counts.add((pid, count[1]))
-    return counts
+    found = ((pid, _SLEEPS.search(proc_table.read(pid, "status"))) for pid in pids)
+    return {(pid, count[1]) for pid, count in found if count}
 
 
 class Meter:
@@ -118,7 +101,7 @@ class Meter:
             table = _processes(max_age)
         except FileNotFoundError:
             return Reading(blind="this system has no /proc to read the use of CPU from")
-        pids = [*self._roots(), *table.marked.get(self._token.encode(), ())]
+        pids = [*self._roots(), *table.marked.get(self._token, ())]
         self.pids = set(pids)
         for pid in pids:  # grows as it is walked
             fresh = [child for child in table.children.get(pid, ()) if child not in self.pids]
@@ -128,7 +111,9 @@ class Meter:
         then, before = self._last or (table.time, ticks)
         self._last = table.time, ticks
         # One tick may stand for any small amount, so it proves nothing.
-        reading = Reading(max(0, ticks - before - 1) / _TICKS / (table.time - then) if table.time > then else 0.0)
+        reading = Reading(
+            max(0, ticks - before - 1) / proc_table.TICKS_A_SECOND / (table.time - then) if table.time > then else 0.0
+        )
         if table.time > then and reading.utilisation < 1 and self._never_slept(table):
             reading.utilisation = 1.0
         for sampler in self._samplers:
@@ -146,8 +131,6 @@ class Meter:
 
     def evidence(self) -> str:
         """What each process is doing."""
-        from mpirun_kit.process import tree
-
         return tree.describe(tree.members(self._token, self._roots()))
 
 

@@ -15,6 +15,8 @@ import sys
 import time
 from pathlib import Path
 
+from mpirun_kit.farm.core import events
+
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from support.in_memory import LATENCY, Cluster, Fate
@@ -64,7 +66,7 @@ class Simulation(Cluster):
 
     def add_all(self, entries):
         for task, after in entries:
-            self.coordinator.add(task, after)
+            self.coordinator.handle(events.AddTask(task, after))
 
     def until_idle(self, count):
         """Return the share of the slots that was busy, from the first time it passed half until the last task began."""
@@ -100,7 +102,7 @@ def main(shape, count, mean, deaths, nodes=1000):
     for _ in range(int(deaths)):
         cluster.later(cluster.chance.uniform(0.1, 1) * cluster.mean, cluster.kill_one)
     busy = cluster.until_idle(count)
-    cluster.coordinator.close()
+    cluster.coordinator.handle(events.Shutdown())
     journal.flush()
     journal.close()
     counts = cluster.coordinator.outcome().counts

@@ -13,13 +13,14 @@ from support.in_memory import SILENCE, Cluster, Fate
 
 from mpirun_kit.errors import FarmStopped
 from mpirun_kit.farm import context, status
+from mpirun_kit.farm.core import events
 from mpirun_kit.farm.core.actions import HERE
 from mpirun_kit.farm.core.coordinator import Policy
 from mpirun_kit.farm.core.map_items import Mapping, Run
 from mpirun_kit.farm.core.shapes import NodeSize, Shape
 from mpirun_kit.farm.core.tasks import Kind, Task
 from mpirun_kit.farm.state.journal import Journal
-from mpirun_kit.farm.wire import children as family
+from mpirun_kit.farm.wire import children
 from mpirun_kit.farm.wire.messages import CALL, CHUNK, LAUNCH, Fault, Options, Withheld
 from mpirun_kit.placement.layout import Need
 
@@ -83,14 +84,14 @@ class Night(Cluster):
         self.tasks, self.settled, self.results, self.cancelled = {}, [], {}, set()
         for work in graph:
             self.tasks[work] = task = self._task(work)
-            self.tell(self.coordinator.add, task, [self.tasks[each] for each in work.after])
+            self.tell(events.AddTask(task, [self.tasks[each] for each in work.after]))
         self.mapping = Mapping(Kind(CHUNK, Options()), "map", b"", "map")
-        self.tell(self.coordinator.open_map, self.mapping)
+        self.tell(events.OpenMap(self.mapping))
         for first in range(0, items, 100):
             numbers = range(first, min(first + 100, items))
             run = Run(first, [(number,) for number in numbers], b"".join(b"%8d" % number for number in numbers))
-            self.tell(self.coordinator.extend_map, self.mapping, run)
-        self.tell(self.coordinator.finish)
+            self.tell(events.ExtendMap(self.mapping, run))
+        self.tell(events.Finish())
 
     def _task(self, work):
         if not work.ranks:
@@ -130,7 +131,7 @@ class Night(Cluster):
         for child in work.children:
             given = {name: getattr(child.options, name) for name in ("cpus", "gpus", "retries", "priority")}
             worker.current.options(**given, memory=child.options.memory or None).add_child(abs, child.name)
-        return family.pack(worker.end(None)) if work.children else None
+        return children.pack(worker.end(None)) if work.children else None
 
     def ended(self, job, succeeded):
         self.memory[job.node] -= job.options.memory
@@ -168,15 +169,15 @@ class Night(Cluster):
         for node, size in enumerate(self.sizes):
             cpus = frozenset(chance.sample(range(size.cpus), chance.randint(0, size.cpus)))
             withheld[node] = Withheld(cpus, memory=chance.choice([0, size.memory // 2]))
-        self.tell(self.coordinator.withhold, withheld)
+        self.tell(events.Withhold(withheld))
         if chance.random() < 0.5:
-            self.later(chance.uniform(0, 4), self.tell, self.coordinator.withhold, {})
+            self.later(chance.uniform(0, 4), self.tell, events.Withhold({}))
 
     def cancel_something(self):
         work = self.chance.choice(self.graph)
-        self.tell(self.coordinator.cancel, self.tasks[work], work)
+        self.tell(events.CancelTask(self.tasks[work], work))
         if self.chance.random() < 0.2:
-            self.tell(self.coordinator.cancel_maps, [self.mapping])
+            self.tell(events.CancelMap(self.mapping))
 
     def assert_no_idle_slot(self):
         scheduler = self.coordinator._scheduler
@@ -222,12 +223,12 @@ def test_nothing_is_overbooked_lost_early_doubled_or_starved(seed):
                 for _ in range(chance.choice([0, 0, 2])):
                     night.later(chance.uniform(0, 4), night.share_the_job)
                 if ending == "stopped":
-                    night.later(chance.uniform(0, 8), night.tell, night.coordinator.stop, FarmStopped("was stopped"))
+                    night.later(chance.uniform(0, 8), night.tell, events.Stop(FarmStopped("was stopped")))
                 if ending == "killed":
                     night.play(chance.uniform(0, 8))
                     continue
                 assert night.play(3000), "it never ended"
-                night.coordinator.close()
+                night.coordinator.handle(events.Shutdown())
                 journal.flush()
         counts = status(folder)
     outcome = night.coordinator.outcome()

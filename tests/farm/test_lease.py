@@ -23,7 +23,7 @@ class Coordinator:
         self.agent = Agent(self.loop, settings, self.heard.extend, lambda: 0)
 
     def run(self, attempt, line):
-        self.agent.receive([("run", attempt, SHELL, line, tuple(Options()), 0)])
+        self.agent.receive([("run", attempt, SHELL, line.encode(), tuple(Options()), 0)])
 
     def until(self, condition):
         deadline = time.monotonic() + 60

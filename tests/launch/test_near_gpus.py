@@ -29,7 +29,7 @@ def node(monkeypatch, tmp_path):
     monkeypatch.setattr(devices, "_NVIDIA", str(tmp_path / "nvidia"))
     monkeypatch.setattr(devices, "_SYS", str(tmp_path / "sys"))
     monkeypatch.setitem(devices._FILES, "CUDA_VISIBLE_DEVICES", (str(tmp_path / "dev"), "nvidia"))
-    monkeypatch.setattr(rank_start, "cpus", cpus, raising=False)
+    monkeypatch.setattr(rank_start, "topology", topology, raising=False)
     monkeypatch.setattr(rank_start, "devices", devices, raising=False)
 
 

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mpirun_kit import InvalidValue, MPITooManyRanks, exe, mpi, mpirun, openmp, plan
-from mpirun_kit.process import devices, rank_start
+from mpirun_kit.process import devices, rank_start, topology
 
 LEFT_BY_OTHERS = {
     "SLURM_DISTRIBUTION": "cyclic",
@@ -56,7 +56,7 @@ class World:
         given = dict(word.split("=", 1) for word in words[words.index(rank_start.__file__) + 1 : words.index("--")])
         env = {given["rank"]: str(rank), "CUDA_VISIBLE_DEVICES": ",".join(f"GPU-{n}" for n in range(self.gpus))}
         with (
-            mock.patch.multiple(rank_start, create=True, cpus=topology, devices=devices),
+            mock.patch.multiple(rank_start, create=True, topology=topology, devices=devices),
             mock.patch.multiple(topology, allowed=lambda: sorted(self.core_of), domains=lambda _: self.machine),
             mock.patch.object(os, "sched_setaffinity") as pin,
         ):

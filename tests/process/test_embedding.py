@@ -1,17 +1,14 @@
 """A command that runs as a part of something larger."""
 
 import os
-import signal
-import threading
-from pathlib import Path
 
-import psutil
 import pytest
-from support.machines import lines_of, until
+from support.machines import lines_of
 
 from mpirun_kit import ExitStatusException, MpirunKitError, Watch, checkrun, exe
+from mpirun_kit.launch.embedding import Embedding
 from mpirun_kit.launch.plan import PlanOptions
-from mpirun_kit.launch.supervisor import Embedding, Supervisor
+from mpirun_kit.launch.supervisor import Supervisor
 
 sh = exe("sh")["-c"]
 
@@ -38,21 +35,6 @@ def test_verdicts_go_to_the_callback(capfd):
     supervisor = embedded(sh["sleep 60"], Watch(0.2, on_hang="kill"), on_verdict=lambda *said: verdicts.append(said))
     assert supervisor.done.wait(60)
     assert verdicts[-1][0] == "hung" and capfd.readouterr().err == ""
-
-
-def test_a_killed_command_never_runs_again_even_if_its_output_is_held_up():
-    blocked, free = threading.Event(), threading.Event()
-    script = "trap 'touch ran' TERM CONT; echo $$ > pid; echo ready; while :; do sleep 0.05; done"
-    supervisor = embedded(sh[script], on_output=lambda *_: (blocked.set(), free.wait(60)))
-    assert blocked.wait(60)
-    shell = psutil.Process(int(Path("pid").read_text()))
-    shell.suspend()
-    until(lambda: shell.status() == psutil.STATUS_STOPPED)
-    supervisor.kill()
-    until(lambda: not shell.is_running())
-    free.set()
-    assert supervisor.done.wait(60) and supervisor.returncode == -signal.SIGKILL
-    assert not Path("ran").exists()
 
 
 def test_errors_leave_out_the_values_of_variables():

@@ -80,6 +80,8 @@ def assert_named(cell, host="n2"):
     status, cause, words = (CAUSES | FORTRAN_CAUSES)[cell["how"]]
     program = "./unloadable" if cell["how"] == "library" else "./ocn"
     assert cell["failure"] == [program, 5, host, cause], cell["message"]
+    if cell["how"] == "mistake" and "show_help.c" in cell["message"]:  # Open MPI 4 says that it has lost MPI's message
+        words = "called MPI_Abort("
     assert cell["message"].startswith(f"{program} (rank 5, on {host}) {words}"), cell["message"]
     assert cell["status"] == status if status else cell["status"] != 0
     assert cell["how"] == "before_init" or "The end of its output:" in cell["message"]

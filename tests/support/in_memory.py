@@ -11,6 +11,7 @@ import time
 from typing import NamedTuple
 
 from mpirun_kit.farm.agent.outbox import GATHER
+from mpirun_kit.farm.core import events
 from mpirun_kit.farm.core.actions import EVERY_NODE, HERE
 from mpirun_kit.farm.core.coordinator import Coordinator, Policy
 from mpirun_kit.farm.core.nodes import Member
@@ -171,6 +172,11 @@ class Agent:
             self.send()
 
 
+def _decoded(payload):
+    """Only when it is read, so that this counts as the coordinator's time."""
+    yield from frames.decode(payload)
+
+
 class Cluster:
     """The transport, and the launcher of MPI tasks. ``spent`` is the CPU time of the coordinator and its journal."""
 
@@ -201,27 +207,24 @@ class Cluster:
     def later(self, delay, action, *args):
         heapq.heappush(self._events, (self.now + delay, next(self._order), action, args))
 
-    def tell(self, method, *args):
-        """Call one of the coordinator's methods in its next turn."""
-        self._inbox.append((method, args))
+    def tell(self, event):
+        """Give the coordinator an event in its next turn."""
+        self._inbox.append(event)
 
     def report(self, node, messages):
         self.frames += 1
-        self.tell(self._hear, node, frames.encode(messages)[0])
-
-    def _hear(self, node, payload):
-        self.coordinator.receive(node, frames.decode(payload))
+        self.tell(events.Reports(node, _decoded(frames.encode(messages)[0])))
 
     def _tick(self):
-        self.tell(self.coordinator.tick, TICK)
+        self.tell(events.Tick(TICK))
         self.later(TICK, self._tick)
 
     def turn(self):
         """One turn of the engine. Return the CPU time that it took."""
         inbox, self._inbox, began = self._inbox, [], time.thread_time()
-        self.coordinator.set_time(self.now)
-        for method, args in inbox:
-            method(*args)
+        self.coordinator.handle(events.Clock(self.now))
+        for event in inbox:
+            self.coordinator.handle(event)
         self.driver.act()
         took = time.thread_time() - began
         self.spent += took
@@ -243,7 +246,7 @@ class Cluster:
         """The launch of the agents ends."""
         if self.agents:
             self._end_agents()
-            self.tell(self.coordinator.agents_gone, "they crashed")
+            self.tell(events.AgentsGone("they crashed"))
 
     def _end_agents(self):
         for agent in self.agents.values():
@@ -254,10 +257,10 @@ class Cluster:
 
     def start(self, nodes):
         if self.dead.intersection(nodes):
-            self.tell(self.coordinator.agents_gone, "a node cannot be reached")
+            self.tell(events.AgentsGone("a node cannot be reached"))
             return
         self.agents = {node: Agent(self, node, self.sizes[node]) for node in nodes}
-        self.tell(self.coordinator.agents_up)
+        self.tell(events.AgentsUp())
 
     def send(self, node, messages):
         if node != EVERY_NODE and node in self.agents:
@@ -268,12 +271,12 @@ class Cluster:
 
     def survey(self, nodes, token):
         self._end_agents()
-        self.later(1, self.tell, self.coordinator.surveyed, sorted(set(nodes) - self.dead), "", True)
+        self.later(1, self.tell, events.Surveyed(sorted(set(nodes) - self.dead), "", True))
 
     def fence(self, node, token):
         if node in self.agents:
             self.later(1, self.agents[node].die)
-        self.later(2, self.tell, self.coordinator.fenced, node)
+        self.later(2, self.tell, events.Fenced(node))
 
     # As the driver's helpers.
 

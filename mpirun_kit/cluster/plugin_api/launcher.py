@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from mpirun_kit.cluster.facts import Facts, Program
 from mpirun_kit.cluster.libraries import MpiLibrary, guessed, is_interpreted, mpi4py_library, runs_from_anywhere
 from mpirun_kit.cluster.plugin_api.causes import Sign
-from mpirun_kit.cluster.plugin_api.draft import Draft
+from mpirun_kit.cluster.plugin_api.details import Details
 from mpirun_kit.cluster.plugin_api.scheduler import Scheduler
 from mpirun_kit.cluster.site import NO_SITE, Site
 from mpirun_kit.placement.layout import Layout
@@ -126,7 +126,7 @@ class Launcher:
     def detect(self, facts: Facts) -> Detection:
         raise NotImplementedError
 
-    def render(self, request: Request) -> Draft:
+    def render(self, request: Request) -> Details:
         """Build a ``Line``. It must not touch the system."""
         raise NotImplementedError
 
@@ -136,9 +136,6 @@ class Launcher:
         ``text`` has the lines that hold one of ``failure_marks``, and the two after each.
         """
         return ()
-
-    def cancel_orphans(self, environ: Mapping[str, str], pids: Collection[int]) -> None:
-        """These processes of this host were killed. Have the scheduler end what any of them had launched."""
 
     def enclosing(self, environ: Mapping[str, str]) -> Enclosing | None:
         """The launch that these variables belong to a rank of, if it is one of this launcher's."""

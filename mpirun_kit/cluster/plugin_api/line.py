@@ -10,8 +10,7 @@ from mpirun_kit.cluster import launcher_options
 from mpirun_kit.cluster.launcher_options import option_words
 from mpirun_kit.cluster.libraries import MpiLibrary
 from mpirun_kit.cluster.plugin_api import rank_words
-from mpirun_kit.cluster.plugin_api.draft import Draft, Kind, Witness
-from mpirun_kit.cluster.plugin_api.draft import Part as Part
+from mpirun_kit.cluster.plugin_api.details import Details, Kind, Part, Witness
 from mpirun_kit.cluster.plugin_api.launcher import Request
 from mpirun_kit.cluster.plugin_api.scheduler import Route
 from mpirun_kit.cluster.site import LauncherSettings
@@ -21,11 +20,13 @@ from mpirun_kit.placement.layout import Group
 from mpirun_kit.terms import term
 
 
-class Line(Draft):
+class Line(Details):
     """Collects what follows the launcher's own name."""
 
     def __init__(self, request: Request) -> None:
-        super().__init__()
+        super().__init__(request.site, layout=request.layout, folder=request.folder, added=request.added)
+        self.binding = request.binding
+        self.of_scheduler = bool(request.launcher.scheduler)
         self.request = request
         self._settings = request.site.launchers.get(request.launcher.name, LauncherSettings())
         gpus = any(group.gpus for group in request.layout.groups)
@@ -193,7 +194,8 @@ class Line(Draft):
                 )
         if self.request.distribution or self.given(*self.request.launcher.placing_options):
             self.movable = False
-        self.redirected = self.given(*self.request.launcher.host_options)
+        is_in_blocks = (self.request.distribution or "block").startswith("block")
+        self.in_order = is_in_blocks and not self.given(*self.request.launcher.host_options)
         fresh: list[Part] = []
         from_user = launcher_options.split_options(self._from_user)
         overruled = {launcher_options.option_name(option[0]) for option in from_user if "=" in option[0]}

@@ -11,17 +11,17 @@ groups. So what is not plain goes in the script.
 from __future__ import annotations
 
 import os
-import re
 import shlex
 import sys
 from collections.abc import Callable, Sequence
 
-from mpirun_kit.cluster.plugin_api.draft import Witness
+from mpirun_kit.cluster.plugin_api.details import Witness
 from mpirun_kit.cluster.plugin_api.launcher import Request
 from mpirun_kit.errors import Unsupported
 from mpirun_kit.expr.arguments import THREADS
 from mpirun_kit.expr.shell_text import carried, carriers_for, change_directory, exports, with_env
 from mpirun_kit.placement.layout import Group, Layout, Span
+from mpirun_kit.plugins import known_texts
 from mpirun_kit.process import rank_start, tree
 from mpirun_kit.process.topology import OPENMP_BINDING
 
@@ -29,16 +29,13 @@ STARTER = (sys.executable, "-I", "-S", rank_start.__file__)
 WRAPPER = os.path.join(os.path.dirname(rank_start.__file__), "rank_wrapper.pl")
 STDIN = "MPIRUN_KIT_STDIN"
 _MAX_WORDS, _MAX_BYTES = 60, 4000
-# Open MPI scans the whole line for these, the program's arguments included. Flux expands {{...}}.
-_TAKEN = re.compile(
-    r":|--|--?(\w*mca|am|tune|app|prefix|no-?prefix|(bind|map|rank)-?(to|by)|runtime-options|rtos"
-    r"|allow-run-as-root|personality|schizo)(=.*)?|.*\{\{.*"
-)
 
 
 def _fragile(argv: list[str]) -> bool:
     too_long = len(argv) > _MAX_WORDS or sum(map(len, argv)) > _MAX_BYTES
-    return too_long or any(not word or not word.isprintable() or _TAKEN.fullmatch(word) for word in argv)
+    return too_long or any(
+        not word or not word.isprintable() or known_texts.TAKEN_WORDS.fullmatch(word) for word in argv
+    )
 
 
 def wrapper(request: Request, wanted: Witness) -> list[str]:

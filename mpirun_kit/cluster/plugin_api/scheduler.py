@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -12,6 +11,7 @@ from typing import NamedTuple
 from mpirun_kit.cluster.facts import Facts
 from mpirun_kit.errors import Unsupported
 from mpirun_kit.placement.allocation import Allocation, Host
+from mpirun_kit.process import proc_table
 from mpirun_kit.terms import term
 
 CARD_REQUESTS = ("time", "account", "queue", "name", "qos", "directives", "gpus", "memory", "exclusive", "shared")
@@ -141,16 +141,11 @@ class Scheduler:
 
 def child_of(is_daemon: Callable[[str], bool]) -> tuple[str, dict[str, str]] | None:
     """The command line of the nearest ancestor that is such a daemon, and the variables that its child began with."""
-    child = os.getpid()
-    with contextlib.suppress(OSError):  # /proc may hide other users' processes
-        while parent := int(_read(child, "stat").rpartition(") ")[2].split()[1]):
-            if is_daemon(title := _read(parent, "cmdline").replace("\0", " ").strip()):
-                entries = (entry.partition("=") for entry in _read(child, "environ").split("\0"))
-                return title, {name: value for name, _, value in entries}
-            child = parent
+    child = proc_table.find(os.getpid())
+    while child is not None and child.parent:
+        title = " ".join(proc_table.words(child.parent)).strip()
+        if is_daemon(title):
+            variables = proc_table.environ(child.pid)
+            return (title, variables) if variables else None  # /proc may hide other users' processes
+        child = proc_table.find(child.parent)
     return None
-
-
-def _read(pid: int, name: str) -> str:
-    with open(f"/proc/{pid}/{name}", "rb") as file:
-        return os.fsdecode(file.read())

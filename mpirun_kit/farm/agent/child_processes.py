@@ -12,7 +12,7 @@ from typing import Any
 
 from mpirun_kit.farm.wire.loop import Loop
 from mpirun_kit.farm.wire.messages import Usage
-from mpirun_kit.process import cgroups, tree
+from mpirun_kit.process import cgroups, proc_table, tree
 from mpirun_kit.process.guardian import Guardian
 
 _RESET = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGTERM)
@@ -32,13 +32,7 @@ def signal_group(pid: int, number: int) -> None:
 
 def group_lives(group: int) -> bool:
     """Whether the group has a member that is not a zombie."""
-    import psutil
-
-    for pid in psutil.pids():
-        with contextlib.suppress(OSError, psutil.Error):
-            if os.getpgid(pid) == group and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
-                return True
-    return False
+    return any(process.group == group and process.state != "zombie" for process in proc_table.processes())
 
 
 class Children:
@@ -77,8 +71,8 @@ class Children:
         """Put a job that already runs on other CPUs, with every thread of all that it has started."""
         for process in tree.members(token, [pid]):
             with contextlib.suppress(OSError):
-                for thread in os.listdir(f"/proc/{process.pid}/task"):
-                    os.sched_setaffinity(int(thread), mask)
+                for thread in proc_table.threads(process.pid):
+                    os.sched_setaffinity(thread, mask)
 
     def sweep(self, token: str, then: Callable[[], object], grace: float = 1.0) -> None:
         """Stop what a stopped job started outside its process group, such as the ranks of its own mpiexec."""

@@ -136,8 +136,6 @@ class Commands:
         if isinstance(text, tuple):
             text, own = text
             env = {**env, **own}
-        if isinstance(text, str):  # a command file's own bytes, whatever the locale
-            text = text.encode("utf-8", "surrogateescape")
         if cwd is not None and cwd != _working_directory():
             text = os.fsencode(f"cd {shlex.quote(cwd)} || exit 126\n") + text
         if job.options.shell == SH and (call := self._shells.direct(text)):

@@ -24,11 +24,10 @@ class Slots:
         whole = topology.slots(settings.divisions, machine) if machine else None
         self._table = whole and [whole[slot] for slot in settings.slots]
         self.shared = self.allowed if self._table else None  # the CPUs of tasks that are not pinned
-        homes = {cpu: (domain, core[0]) for domain, cores in enumerate(machine) for core in cores for cpu in core}
-        self._domain = [homes[slot[0]][0] for slot in self._table or ()]
-        self._core = [homes[slot[0]][1] for slot in self._table or ()]
+        core_of = {cpu: core[0] for core in topology.cores(machine) for cpu in core}
+        self._machine = machine
+        self._core = [core_of[slot[0]] for slot in self._table or ()]
         self._has_siblings = len(set(self._core)) < len(self._core)
-        self._has_domains = len(set(self._domain)) > 1
 
     @property
     def pinnable(self) -> bool:
@@ -53,25 +52,19 @@ class Slots:
 
     def take_cpus(self, count: int, pinned: bool, together: int) -> list[int]:
         """Slots on idle cores while there are any. Each ``together`` of them keep to a NUMA domain if they can."""
-        if not pinned or not (self._has_siblings or (self._has_domains and together > 1)):
+        if not pinned or not (self._has_siblings or (len(self._machine) > 1 and together > 1)):
             return [heapq.heappop(self.free_cpus) for _ in range(count)]
         free = set(self.free_cpus)
         busy = {core for slot, core in enumerate(self._core) if slot not in free}
         idle = {self._core[slot]: slot for slot in sorted(free, reverse=True) if self._core[slot] not in busy}
-        taken = self._by_domain(sorted(idle.values()), count, together)
+        whole, rest = divmod(count, together or 1)
+        sizes = [together] * whole + ([rest] if rest else [])
+        taken = [idle[core] for core in topology.choose_cores(sizes, self._machine, idle)]
         own = {self._core[slot] for slot in taken}
         siblings = sorted(free.difference(taken), key=lambda slot: (self._core[slot] not in own, slot))
         taken += siblings[: count - len(taken)]
         self.free_cpus[:] = sorted(free.difference(taken))
         return taken
-
-    def _by_domain(self, slots: list[int], count: int, together: int) -> list[int]:
-        domains: dict[int, list[int]] = {}
-        for slot in slots:
-            domains.setdefault(self._domain[slot], []).append(slot)
-        whole = [slot for own in domains.values() for slot in own[: len(own) - len(own) % together]]
-        chosen = set(whole)
-        return [*whole, *(slot for slot in slots if slot not in chosen)][:count]
 
     def give_back(self, cpu_slots: Sequence[int], gpu_slots: Sequence[int]) -> None:
         for slot in cpu_slots:

@@ -30,7 +30,7 @@ from mpirun_kit.farm.wire.messages import (
     unknown,
 )
 from mpirun_kit.farm.worker import shared_buffer
-from mpirun_kit.process import tree
+from mpirun_kit.process import proc_table, tree
 
 DESCRIPTORS = 6  # that the agent holds for each worker
 SLICE = 0.02  # seconds that a batch of map items may run before the rest of it is given back
@@ -153,8 +153,8 @@ class Worker:
         if (mask := job.mask) is not self.mask and mask != self.mask and mask:
             self.mask = mask
             with contextlib.suppress(OSError):
-                for thread in os.listdir(f"/proc/{self.pid}/task"):
-                    os.sched_setaffinity(int(thread), mask)
+                for thread in proc_table.threads(self.pid):
+                    os.sched_setaffinity(thread, mask)
         if job.kind == CHUNK:
             self._board.open(len(job.payload[-1]))
             self._slice = self._node.loop.later(SLICE, self.give_back)

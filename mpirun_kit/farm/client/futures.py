@@ -10,9 +10,11 @@ from concurrent.futures import TimeoutError as FutureTimeout
 from typing import Any, NamedTuple
 
 from mpirun_kit.errors import FarmStopped, StateLost, TaskFailed
+from mpirun_kit.farm.core import events
+from mpirun_kit.farm.core.coordinator import Outcome
 from mpirun_kit.farm.core.graph import retrieve
 from mpirun_kit.farm.core.tasks import CANCELLED, SKIPPED, OnDisk, Task
-from mpirun_kit.farm.engine.event_thread import Engine, Outcome
+from mpirun_kit.farm.engine.event_thread import Engine
 from mpirun_kit.farm.wire import blobs, pickles
 from mpirun_kit.farm.wire.serial_executor import Lane, LaneFuture
 from mpirun_kit.process import signals
@@ -47,7 +49,7 @@ class TaskFuture(pickles.Handle, LaneFuture):
             if self.running() or self.done():
                 return self.cancelled()
             answered = self._answered = self._answered or threading.Event()
-        self.home.engine.cancel(self.task, self)
+        self.home.engine.post(events.CancelTask(self.task, self))
         while not answered.wait(signals.WAKE) and not self.done():
             pass
         return self.cancelled()

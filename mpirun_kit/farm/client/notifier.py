@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from mpirun_kit.farm.actors.mail import Post
 
 
-def levels() -> dict[str, int]:
+def logger_levels() -> dict[str, int]:
     """Of the script's loggers, or nothing if none has a handler."""
     named = {
         name: each for name, each in logging.root.manager.loggerDict.copy().items() if isinstance(each, logging.Logger)
@@ -30,7 +30,7 @@ def levels() -> dict[str, int]:
     return {name: logger.level for name, logger in loggers.items() if logger.level or not name}
 
 
-def handle(fields: dict[str, Any], handled: list[str]) -> None:
+def _handle_record(fields: dict[str, Any], handled: list[str]) -> None:
     """As ``Logger.handle`` does, but not again for the loggers that had their own handlers in the worker."""
     record = logging.makeLogRecord(fields)
     first = logging.getLogger(record.name)
@@ -113,9 +113,7 @@ class Notifier:
                 elif notice[0] == "progress":
                     console.progress(notice[1])
                 elif notice[0] == "record":
-                    pass
-
-                    handle(*notice[1:])
+                    _handle_record(*notice[1:])
                 console.moved_at = time.monotonic()
         finally:
             was_behind = self.unread > _WAKE_ABOVE

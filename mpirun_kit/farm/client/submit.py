@@ -16,7 +16,7 @@ from mpirun_kit.errors import FarmError, InvalidRunArgument, InvalidValue, warn
 from mpirun_kit.farm import requests
 from mpirun_kit.farm.client import map_results
 from mpirun_kit.farm.client.futures import Home, TaskFuture
-from mpirun_kit.farm.core import map_items
+from mpirun_kit.farm.core import events, map_items
 from mpirun_kit.farm.core.tasks import Kind, Task, kind_of
 from mpirun_kit.farm.core.waits import Awaited
 from mpirun_kit.farm.engine.farm_nodes import Resources
@@ -31,6 +31,8 @@ _SETS = re.compile(rb"""environ\[\s*["'](\w+)["']\s*\]\s*=(?!=)|(?:environ\.setd
 
 
 class Environment:
+    """Warns of a change to ``os.environ`` that comes too late, since agents take the variables with the first task."""
+
     def __init__(self) -> None:
         self._now = tree.raw_environ()
         self._known = dict(self._now)
@@ -145,7 +147,7 @@ class Intake:
             if request.inputs:
                 task.linked().inputs = before[: len(request.inputs)]
             task.label = (request.stem or request.name) if own_key else ""
-            self._engine.add(task, before)
+            self._engine.post(events.AddTask(task, before))
         return future
 
     def wait_for(self, path: str | os.PathLike[str], timeout: float | str | None, until: object) -> TaskFuture:
@@ -161,7 +163,7 @@ class Intake:
             self.require_open()
             key = self._keys.next(f"wait_for({os.fsdecode(path)})")
             future.task = Task(kind, awaited, key, key, sink=future, label="wait_for")
-            self._engine.add(future.task, until=maker)
+            self._engine.post(events.AddTask(future.task, until=maker))
         return future
 
     def map(
@@ -185,7 +187,7 @@ class Intake:
         def submit(run: map_items.Run) -> None:
             with self.lock:
                 self.require_open()
-                engine.extend_map(mapping, run)
+                engine.post(events.ExtendMap(mapping, run))
 
         with self.lock:
             self.require_open()
@@ -195,9 +197,9 @@ class Intake:
             source = map_results.Source(iterables, digests, inbox, submit)
             kind = kind_of(CHUNK, request.payload, request.options, settings.get("watch"))
             mapping = map_items.Mapping(kind, key, code, inbox)
-            engine.open_map(mapping)
+            engine.post(events.OpenMap(mapping))
         results = map_results.Results(
-            key, source, inbox, partial(engine.cancel_map, mapping), ahead, timeout, self._resources.slots
+            key, source, inbox, partial(engine.post, events.CancelMap(mapping)), ahead, timeout, self._resources.slots
         )
         source.feed(ahead or float("inf"))
         if not source.exhausted:

@@ -11,10 +11,10 @@ from mpirun_kit.farm.client.console import Console
 from mpirun_kit.farm.cmdfile import runner
 from mpirun_kit.farm.cmdfile.reader import CommandFile
 from mpirun_kit.farm.cmdfile.runner import LineTasks
+from mpirun_kit.farm.core.coordinator import Policy
 from mpirun_kit.farm.core.shapes import Shape
 from mpirun_kit.farm.core.tasks import Kind
 from mpirun_kit.farm.engine import under_launcher
-from mpirun_kit.farm.engine.event_thread import Policy
 from mpirun_kit.farm.engine.farm_nodes import survey_in_place
 from mpirun_kit.farm.wire.messages import Options
 from mpirun_kit.units import counted

@@ -18,10 +18,12 @@ from mpirun_kit.farm.client.notifier import Notifier
 from mpirun_kit.farm.cmdfile import grammar
 from mpirun_kit.farm.cmdfile import reader as command_files
 from mpirun_kit.farm.cmdfile.reader import BARRIER, CommandFile, Line
+from mpirun_kit.farm.core import events
+from mpirun_kit.farm.core.coordinator import Outcome, Policy
 from mpirun_kit.farm.core.nodes import Member
 from mpirun_kit.farm.core.results import evidence
 from mpirun_kit.farm.core.tasks import DONE, Kind, Task
-from mpirun_kit.farm.engine.event_thread import Engine, Entry, Outcome, Policy
+from mpirun_kit.farm.engine.event_thread import Engine, Entry
 from mpirun_kit.farm.engine.farm_nodes import Resources, survey
 from mpirun_kit.farm.wire import pickles
 from mpirun_kit.farm.wire.messages import SHELL, WAIT, Options
@@ -50,16 +52,19 @@ class LineTasks:
         barrier: tuple[Task, ...] = ()
         since: list[Task] = []
         for number, text in lines:
-            kind = kind or Kind(SHELL, self._options._replace(shell=file.shell), file=file.name, watch=self._watch)
+            kind = kind or Kind(
+                SHELL, self._options._replace(shell=file.shell), file=printable(file.name), watch=self._watch
+            )
             key = text if text.isascii() or (shown := printable(text)) == text else shown + "\nbytes"
             seen[key] = occurrence = seen.get(key, 0) + 1
             key = key if occurrence == 1 else f"{key}\n{occurrence}"
             if text == BARRIER:
-                task = Task(Kind(WAIT, Options(always=True), file=file.name), None, key, key, "", number)
+                task = Task(Kind(WAIT, Options(always=True), file=printable(file.name)), None, key, key, "", number)
                 yield task, since or barrier
                 barrier, since = (task,), []
                 continue
-            task = Task(kind, grammar.waiting(text) if number in file.background else text, key, key, "", number)
+            command = grammar.waiting(text) if number in file.background else text
+            task = Task(kind, command.encode("utf-8", "surrogateescape"), key, key, "", number)
             yield task, barrier
             if has_barrier:
                 since.append(task)
@@ -190,11 +195,11 @@ def run_tasks(
     def read() -> None:
         try:
             for entry in entries:
-                engine.add(*entry)
+                engine.post(events.AddTask(*entry))
             all_read.set()
         except Exception as error:  # the lines before it still finish
             unreadable.append(error)
-        engine.finish()
+        engine.post(events.Finish())
 
     def stop(number: int, _: object) -> None:
         engine.stop(FarmStopped(f"was stopped by {signal.Signals(number).name}"))
@@ -206,7 +211,7 @@ def run_tasks(
             else:
                 all_read.set()
                 engine.add_all(entries)
-                engine.finish()
+                engine.post(events.Finish())
             signals.wait(engine.ended)
         except BaseException as error:
             engine.stop(FarmStopped(f"was stopped by {type(error).__name__}"))

@@ -41,33 +41,33 @@ ForConsole = (
 
 
 class StartAgents(NamedTuple):
-    """Answered by ``agents_up`` or ``agents_gone``."""
+    """Answered by ``AgentsUp`` or ``AgentsGone``."""
 
     nodes: list[int]
 
 
 class Survey(NamedTuple):
-    """Hang up on the agents, end the processes marked with ``token``, and see which nodes answer: ``surveyed``."""
+    """Hang up on the agents, end the processes marked with ``token``, and see which nodes answer: ``Surveyed``."""
 
     nodes: list[int]
     token: str
 
 
 class Fence(NamedTuple):
-    """End a silent node's processes that are marked with ``token``: ``fenced``."""
+    """End a silent node's processes that are marked with ``token``: ``Fenced``."""
 
     node: int
     token: str
 
 
 class Size(NamedTuple):
-    """Lay out an MPI job: ``sized``."""
+    """Lay out an MPI job: ``Sized``."""
 
     task: Task
 
 
 class LoadInputs(NamedTuple):
-    """Make other tasks' results fit to send to a worker: ``inputs_loaded``."""
+    """Make other tasks' results fit to send to a worker: ``InputsLoaded``."""
 
     task: Task
     inputs: list[tuple[str, Result | OnDisk]]
@@ -80,7 +80,7 @@ class FileState(NamedTuple):
 
 
 class Look(NamedTuple):
-    """Look at files, from ``not_before`` on: ``looked``.
+    """Look at files, from ``not_before`` on: ``Looked``.
 
     The answer waits for each file in ``awaited`` to exist and to differ from the state there, but at most until
     ``give_up``. With a ``ticket`` that was given before, it takes the place of that errand.
@@ -106,3 +106,7 @@ class Actions:
         self.for_futures: list[ForFutures] = []
         self.for_console: list[ForConsole] = []
         self.errands: list[Errand] = []
+
+    def set_time(self, now: float) -> None:
+        self.now = now
+        self.began = self.began or now

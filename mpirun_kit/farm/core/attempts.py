@@ -79,7 +79,7 @@ _MAX_REPRIEVES = 3
 
 
 class Attempts:
-    """While ``stopping``, a signalled task counts as interrupted. ``marks_ends`` tells the console of each end."""
+    """The attempts that agents have been given and have not ended. ``marks_ends`` tells the console of each end."""
 
     def __init__(
         self,
@@ -89,6 +89,7 @@ class Attempts:
         maps: Maps,
         files: Files,
         mailboxes: Mailboxes,
+        marks_ends: bool,
     ) -> None:
         self._actions, self._scheduler, self._results = actions, scheduler, results
         self._maps, self._files, self._mailboxes = maps, files, mailboxes
@@ -100,9 +101,21 @@ class Attempts:
         self._withdrawing: set[Task] = set()
         self._fenced: dict[int, list[Attempt]] = {}  # by a dropped node: what must not run again just yet
         self._mean = 1.0  # of recent tasks' durations
-        self.launching: set[int] = set()  # attempts whose launcher runs
+        self._launching: set[int] = set()  # attempts whose launcher runs
         self.completed = 0
-        self.stopping = self.marks_ends = self._holding_output = False
+        self._marks_ends = marks_ends
+        self._stopping = False
+        self._holding_output = False
+
+    @property
+    def is_launching(self) -> bool:
+        return bool(self._launching)
+
+    def abort(self, first: int) -> None:
+        """The farm is stopping. From now on, a task that a signal ends counts as interrupted."""
+        self._stopping = True
+        if self._launching:
+            self._actions.messages[HERE].append(("abort", first))
 
     def nodes_up(self, names: dict[int, str], sizes: dict[int, NodeSize]) -> None:
         self._names = names
@@ -179,19 +192,19 @@ class Attempts:
             self._actions.messages[claim.node].append(("run", number, HOLD, None, tuple(options), 0))
 
     def held(self, node: int, number: int, slots: list[int], pool: Pool) -> None:
-        if (attempt := self._open.get(number)) is None or (launch := attempt.launch) is None or self.stopping:
+        if (attempt := self._open.get(number)) is None or (launch := attempt.launch) is None or self._stopping:
             return
         launch.pools[node], launch.slots[node] = pool, slots
         if len(launch.pools) == len(attempt.claims):
-            task, launch.launched = attempt.task, True
-            self.launching.add(number)
+            task = attempt.task
+            self._launching.add(number)
             self._tell(number, ("hold", self._holding_output))
             self._tell(number, ("run", number, LAUNCH, (task.payload, launch.pools), task.kind.plain_options, 0))
 
     def hold_launches(self, holding: bool) -> None:
         """Whether MPI tasks' output must wait."""
         self._holding_output = holding
-        if self.launching:
+        if self._launching:
             self._actions.messages[HERE].append(("hold", holding))
 
     def _tell(self, number: int, message: ToAgent) -> None:
@@ -243,7 +256,7 @@ class Attempts:
     def ended(self, node: int, report: Ended) -> None:
         _, number, slots, start, end, fault, value, family, usage = report
         if node == HERE:
-            self.launching.discard(number)
+            self._launching.discard(number)
         if (attempt := self._open.get(number)) is None:
             return
         task, place = attempt.task, self._place(attempt, node, slots, start, end)
@@ -252,7 +265,7 @@ class Attempts:
             if dropped := [claim.node for claim in attempt.claims if claim.node in self._fenced]:
                 self._fenced[dropped[0]].append(self._close(number))
                 return
-            if fault is not None and fault.kind == "exit" and not self.stopping:  # it may be a dead node's doing
+            if fault is not None and fault.kind == "exit" and not self._stopping:  # it may be a dead node's doing
                 launch.unheard, launch.failure = set(launch.pools), (place, fault)
                 for held in launch.pools:
                     self._actions.messages[held].append(("ping", number))
@@ -262,7 +275,7 @@ class Attempts:
         self._mean += (max(end - start, 1e-5) - self._mean) / 4
         if self._withdrawing:
             self._answer_withdrawal(task, False)
-        if self.marks_ends:
+        if self._marks_ends:
             self._actions.for_console.append(("output", task, 1, b""))
         if task.kind.kind == ACTOR:
             self._mailboxes.ended(task.name, fault)
@@ -287,7 +300,7 @@ class Attempts:
                 self._failed(attempt.task, *launch.failure)
 
     def _failed(self, task: Task, place: Place, fault: Fault) -> None:
-        stopped = self.stopping and fault.kind in ("exit", "crash") and fault.status in _SIGNALLED
+        stopped = self._stopping and fault.kind in ("exit", "crash") and fault.status in _SIGNALLED
         if fault.kind == "killed" or stopped or task.attempts or self._reprieved(task, place, fault):
             self._results.attempt_ended(task, "interrupted", place)
             if not task.attempts:
@@ -334,7 +347,7 @@ class Attempts:
 
     def back(self, node: int, numbers: list[int], answers_recall: bool) -> None:
         if answers_recall:
-            self._scheduler.nodes[node].recalled = False
+            self._scheduler.recall_answered(node)
         for number in reversed(numbers):
             if number in self._open and self._open[number].launch is None:
                 self._put_back(self._close(number).task)
@@ -355,10 +368,10 @@ class Attempts:
             self._withdrawing.add(task)
             self._tell(task.attempts[0], ("withdraw", task.attempts[0]))
             return
-        possible = task.state in UNSTARTED and task not in self._files.verifying
+        possible = task.state in UNSTARTED and not self._files.is_verifying(task)
         self._actions.for_futures.append(("withdrawn", sink, possible))
         if possible:
-            self._files.lookups.call_off(task)
+            self._files.call_off(task)
             self._results.cancel(task)
 
     def _answer_withdrawal(self, task: Task, withdrawn: bool) -> bool:
@@ -397,7 +410,7 @@ class Attempts:
         self._scheduler.drop(node)
         lost = self._fenced[node] = []
         for number in [number for number, each in self._open.items() for claim in each.claims if claim.node == node]:
-            if number in self.launching:  # its other nodes stay reserved until the launch has gone
+            if number in self._launching:  # its other nodes stay reserved until the launch has gone
                 self._tell(number, ("kill", number))
             else:
                 lost.append(self._close(number))
@@ -409,7 +422,7 @@ class Attempts:
         """The agents have gone. Hand nothing out, and end the MPI tasks."""
         for node in self._scheduler.nodes:
             self._scheduler.drop(node)
-        for number in self.launching:
+        for number in self._launching:
             self._actions.messages[HERE].append(("kill", number))
 
     def lose_all(self, dead: Collection[int] | None) -> None:

@@ -1,31 +1,28 @@
-"""The farm's state machine. Events go in by its methods, and ``advance`` gives what is then to be done."""
+"""The farm's state machine. Events go in by ``handle``, and ``advance`` gives what is then to be done."""
 
 from __future__ import annotations
 
 import enum
 import signal
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import BrokenExecutor, CancelledError
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mpirun_kit.errors import FarmError, FarmStopped
 from mpirun_kit.farm.actors.routing import Mailboxes
+from mpirun_kit.farm.core import events
 from mpirun_kit.farm.core.actions import HERE, Actions, ForConsole, ForFutures, Progress
 from mpirun_kit.farm.core.attempts import Attempts
 from mpirun_kit.farm.core.file_deps import Files
-from mpirun_kit.farm.core.lookups import Seen
-from mpirun_kit.farm.core.map_items import Mapping, Maps, Run
+from mpirun_kit.farm.core.map_items import Mapping, Maps
 from mpirun_kit.farm.core.nodes import Agents, Member
 from mpirun_kit.farm.core.ready_queue import Scheduler
 from mpirun_kit.farm.core.results import Results
-from mpirun_kit.farm.core.shapes import InUse, Shape
+from mpirun_kit.farm.core.shapes import InUse
 from mpirun_kit.farm.core.tasks import DONE, FAILED, Task
 from mpirun_kit.farm.state import records
 from mpirun_kit.farm.wire.messages import (
     Fault,
-    FromAgent,
-    Inputs,
-    ToMailboxes,
     Unopened,
     Withheld,
     WorkerSettings,
@@ -80,7 +77,10 @@ class Outcome(NamedTuple):
 
 
 class Coordinator:
-    """Only the engine's thread may call it. It writes records to the journal's buffers, and never flushes them."""
+    """The state of one farm. Only the engine's thread may call it.
+
+    It writes records to the journal's buffers, and never flushes them.
+    """
 
     def __init__(
         self, members: list[Member], journal: Journal | None, policy: Policy, python: WorkerSettings | None, home: str
@@ -92,88 +92,103 @@ class Coordinator:
         self._maps = Maps(actions, results)
         self._files = Files(actions, results, policy.file_lag, home)
         self._mailboxes = Mailboxes(actions)
-        self._attempts = Attempts(actions, self._scheduler, results, self._maps, self._files, self._mailboxes)
-        self._attempts.marks_ends = policy.marks_ends
+        self._attempts = Attempts(
+            actions, self._scheduler, results, self._maps, self._files, self._mailboxes, policy.marks_ends
+        )
         self._agents = Agents(actions, results, self._attempts, members, python, policy.replaceable)
         self._error: BaseException | None = None
-        self._failed_fast = self._holding_output = self._said_crowded = False
+        self._failed_fast = False
+        self._holding_output = False
+        self._said_crowded = False
         self._withheld: dict[int, Withheld] = {}
         self._unread = 0
         self._leave_by = float("inf")
         self._late_errors: list[BaseException] = []
+        self._handlers: dict[type[events.FarmEvent], Callable[[Any], object]] = {
+            events.AddTask: self._add,
+            events.CancelTask: lambda event: self._attempts.withdraw(event.task, event.sink),
+            events.CancelPending: self._cancel_pending,
+            events.OpenMap: lambda event: self._maps.open(event.mapping),
+            events.ExtendMap: lambda event: self._maps.extend(event.mapping, event.run),
+            events.CancelMap: lambda event: self._cancel_maps([event.mapping]),
+            events.SpawnActor: self._spawn,
+            events.SendMail: self._mail,
+            events.Withhold: lambda event: self._withhold(event.withheld),
+            events.OutputUnread: self._output_unread,
+            events.Finish: self._finish,
+            events.Stop: lambda event: self._stop(event.error, event.first),
+            events.Reports: self._receive,
+            events.AgentsUp: self._agents_up,
+            events.AgentsGone: self._agents_gone,
+            events.Surveyed: self._surveyed,
+            events.Fenced: lambda event: self._attempts.node_fenced(event.node),
+            events.Sized: lambda event: self._files.sized(event.task, event.shape),
+            events.InputsLoaded: lambda event: results.inputs_loaded(event.task, event.inputs),
+            events.Looked: lambda event: self._files.looked(event.ticket, event.seen),
+            events.Clock: lambda event: actions.set_time(event.now),
+            events.Tick: self._tick,
+            events.Shutdown: self._shut_down,
+        }
+
+    def handle(self, event: events.FarmEvent) -> None:
+        if self._phase is not Phase.CLOSED:
+            self._handlers[type(event)](event)
+        elif isinstance(event, events.AddTask) and event.task.sink is not None:
+            self._actions.for_futures.append(("abandoned", event.task.sink, self._closing_error()))
+        elif isinstance(event, events.OpenMap):
+            self._actions.for_futures.append(("abandoned", event.mapping.sink, self._closing_error()))
+        elif isinstance(event, events.CancelTask):
+            self._actions.for_futures.append(("withdrawn", event.sink, False))
+
+    @property
+    def _is_working(self) -> bool:
+        return self._phase in (Phase.OPEN, Phase.DRAINING)
 
     # What the caller asks for.
 
-    def add(self, task: Task, after: Sequence[Task] = (), until: Task | None = None) -> None:
-        if self._phase is Phase.CLOSED:
-            self._actions.for_futures += [("abandoned", task.sink, self._closing_error())] * (task.sink is not None)
-        elif task.kind.needs_errand:
-            self._files.expect(task, until)
-            self._results.add(task, [*after, *self._files.makers_of(task)])
-            self._files.register(task)
+    def _add(self, event: events.AddTask) -> None:
+        if event.task.kind.needs_errand:
+            self._files.add(event.task, event.after, event.until)
         else:
-            self._results.add(task, after)
+            self._results.add(event.task, event.after)
 
-    def cancel(self, task: Task, sink: Any) -> None:
-        if self._phase is Phase.CLOSED:
-            self._actions.for_futures.append(("withdrawn", sink, False))
-        else:
-            self._attempts.withdraw(task, sink)
-
-    def cancel_pending(self) -> None:
-        """Cancel the caller's tasks, and the items of its maps, that have not started."""
-        if self._phase is Phase.CLOSED:
-            return
-        self.cancel_maps(self._maps.all)
+    def _cancel_pending(self, _: events.CancelPending) -> None:
+        self._cancel_maps(self._maps.all)
         for task in reversed([task for task in self._results.open.values() if task.sink is not None]):
             if not task.settled:
-                self.cancel(task, task.sink)
+                self._attempts.withdraw(task, task.sink)
 
-    def open_map(self, mapping: Mapping) -> None:
-        if self._phase is Phase.CLOSED:
-            self._actions.for_futures.append(("abandoned", mapping.sink, self._closing_error()))
-        else:
-            self._maps.open(mapping)
-
-    def extend_map(self, mapping: Mapping, run: Run) -> None:
-        if self._phase is not Phase.CLOSED:
-            self._maps.extend(mapping, run)
-
-    def cancel_maps(self, mappings: Iterable[Mapping]) -> None:
-        for mapping in () if self._phase is Phase.CLOSED else mappings:
+    def _cancel_maps(self, mappings: Iterable[Mapping]) -> None:
+        for mapping in mappings:
             self._maps.cancel(mapping)
         self._attempts.withdraw_cancelled_chunks()
 
-    def spawn(self, actor: Task, mailbox: int) -> None:
-        self._mailboxes.open(actor.name, mailbox)
-        self._results.enqueue(actor)
+    def _spawn(self, event: events.SpawnActor) -> None:
+        self._mailboxes.open(event.actor.name, event.mailbox)
+        self._results.enqueue(event.actor)
 
-    def mail(self, messages: list[ToMailboxes]) -> None:
-        for message in messages:
+    def _mail(self, event: events.SendMail) -> None:
+        for message in event.messages:
             self._mailboxes.receive(None, message)
 
-    def finish(self) -> None:
-        """End once all work has."""
+    def _finish(self, _: events.Finish) -> None:
         if self._phase is Phase.OPEN:
             self._phase = Phase.DRAINING
 
-    def stop(self, error: BaseException, first: int = signal.SIGTERM) -> None:
-        """End now."""
-        if self._phase in (Phase.STOPPING, Phase.CLOSED):
+    def _stop(self, error: BaseException, first: int = signal.SIGTERM) -> None:
+        if self._phase is Phase.STOPPING:
             return
         if not self.idle or not isinstance(error, FarmStopped) or self._phase is Phase.OPEN:
             self._error = error
             self._results.note("stopped", None, str(error))
-        self._phase, self._attempts.stopping = Phase.STOPPING, True
-        self._leave_by = self._actions.now + GRACE * (1 + (first == signal.SIGINT)) + 3
+        self._phase = Phase.STOPPING
+        self._leave_by = self._actions.now + GRACE * (2 if first == signal.SIGINT else 1) + 3
         self._agents.tell_all(("abort", first))
-        if self._attempts.launching:
-            self._actions.messages[HERE].append(("abort", first))
+        self._attempts.abort(first)
 
-    def withhold(self, withheld: dict[int, Withheld]) -> None:
-        """Other work of this process now has this much of these nodes, and nothing of the others."""
+    def _withhold(self, withheld: dict[int, Withheld]) -> None:
         before, self._withheld = self._withheld, withheld
-        for node in self._agents.quiet:
+        for node in self._agents.connected:
             if withheld.get(node) != before.get(node):
                 self._tell_withheld(node)
 
@@ -181,9 +196,9 @@ class Coordinator:
         self._scheduler.withhold(node, self._withheld.get(node, Withheld()))
         self._actions.messages[node].append(("withhold", self._withheld.get(node)))
 
-    def _crowd_in(self) -> None:
+    def _oversubscribe(self) -> None:
         """The other work may be waiting for the task that does not fit, so that task must not wait for it."""
-        self.withhold({})
+        self._withhold({})
         if not self._said_crowded:
             self._said_crowded = True
             self._results.note("warning", None, _CROWDED)
@@ -191,21 +206,22 @@ class Coordinator:
     def in_use(self) -> dict[int, InUse]:
         return self._attempts.in_use()
 
-    def output_unread(self, size: int) -> None:
-        """So many bytes of output wait for their reader."""
-        self._unread = size
-        if self._holding_output != (hold := size > _HOLD_OUTPUT // (1 + self._holding_output)):
+    def _output_unread(self, event: events.OutputUnread) -> None:
+        self._unread = event.size
+        hold = event.size > (_HOLD_OUTPUT // 2 if self._holding_output else _HOLD_OUTPUT)
+        if hold != self._holding_output:
             self._holding_output = hold
             self._agents.tell_all(("hold", hold))
             self._attempts.hold_launches(hold)
 
     # What agents say.
 
-    def receive(self, node: int, messages: Iterable[FromAgent]) -> None:
-        if self._phase is Phase.CLOSED or (node != HERE and not self._agents.heard(node)):
+    def _receive(self, event: events.Reports) -> None:
+        node = event.node
+        if node != HERE and not self._agents.heard(node):
             return
         attempts = self._attempts
-        for message in messages:
+        for message in event.messages:
             if message[0] == "ended":
                 attempts.ended(node, message)
             elif message[0] == "started":
@@ -235,15 +251,15 @@ class Coordinator:
             elif message[0] == "record":
                 self._actions.for_console.append(message)
             elif message[0] == "gpus":
-                self._scheduler.nodes[node].gpus = message[1] - len(self._scheduler.nodes[node].withheld.gpus)
+                self._scheduler.set_gpus(node, message[1])
             elif message[0] == "signalled":
-                self.stop(FarmStopped(f"was stopped by {signal.Signals(message[1]).name}"))
+                self._stop(FarmStopped(f"was stopped by {signal.Signals(message[1]).name}"))
             elif message[0] == "teardown":
                 self._late_errors.append(_hook_error(FarmError, "teardown", self._agents.name(node), message[1]))
             elif message[0] == "fatal":
-                self.stop(_hook_error(BrokenFarm, "setup", self._agents.name(node), message[1]))
+                self._stop(_hook_error(BrokenFarm, "setup", self._agents.name(node), message[1]))
             elif message[0] == "bye":
-                self._agents.quiet.pop(node, None)
+                self._agents.said_goodbye(node)
             else:
                 unknown(message)
 
@@ -253,63 +269,41 @@ class Coordinator:
             journal.output(task.id if task else 0, data)
         self._actions.for_console.append(("output", task, stream, data))
 
-    # The answers to errands.
+    # What the transport says.
 
-    def agents_up(self) -> None:
-        if self._phase in (Phase.OPEN, Phase.DRAINING):
+    def _agents_up(self, _: events.AgentsUp) -> None:
+        if self._is_working:
             self._agents.greet()
             if self._holding_output:
                 self._agents.tell_all(("hold", True))
-            for node in self._withheld.keys() & self._agents.quiet.keys():
+            for node in self._withheld.keys() & self._agents.connected:
                 self._tell_withheld(node)
 
-    def agents_gone(self, why: str) -> None:
-        if self._phase in (Phase.OPEN, Phase.DRAINING):
-            self._stop_if(self._agents.gone(why))
+    def _agents_gone(self, event: events.AgentsGone) -> None:
+        if self._is_working:
+            self._stop_if(self._agents.gone(event.why))
         else:
             self._agents.abandon()
 
-    def surveyed(self, left: list[int], reason: str = "", killed: bool = False) -> None:
-        if self._phase in (Phase.OPEN, Phase.DRAINING):
-            self._stop_if(self._agents.surveyed(left, reason, killed))
-
-    def fenced(self, node: int) -> None:
-        if self._phase is not Phase.CLOSED:
-            self._attempts.node_fenced(node)
-
-    def sized(self, task: Task, shape: Shape | Fault) -> None:
-        if self._phase is not Phase.CLOSED:
-            self._files.sized(task, shape)
-
-    def inputs_loaded(self, task: Task, inputs: Inputs | Fault) -> None:
-        if self._phase is not Phase.CLOSED:
-            self._results.inputs_loaded(task, inputs)
-
-    def looked(self, ticket: int, seen: Seen) -> None:
-        if self._phase is not Phase.CLOSED:
-            self._files.lookups.answered(ticket, seen)
+    def _surveyed(self, event: events.Surveyed) -> None:
+        if self._is_working:
+            self._stop_if(self._agents.surveyed(event.left, event.reason, event.killed))
 
     def _stop_if(self, error: BaseException | None) -> None:
         if error is not None:
-            self.stop(error)
+            self._stop(error)
 
     # Time.
 
-    def set_time(self, now: float) -> None:
-        """Before the events of that time."""
-        self._actions.now = now
-        self._actions.began = self._actions.began or now
-
-    def tick(self, passed: float) -> None:
-        """A few times a second."""
-        error = self._agents.tick(passed)
-        if self._phase not in (Phase.OPEN, Phase.DRAINING):
+    def _tick(self, event: events.Tick) -> None:
+        error = self._agents.tick(event.passed)
+        if not self._is_working:
             return
         self._stop_if(error)
-        self._files.waits.tick()
+        self._files.tick()
         if self._agents.up:
             if self._withheld and self._scheduler.has_misfit:
-                self._crowd_in()
+                self._oversubscribe()
             self._attempts.fail_misfits()
             self._attempts.pass_on_pauses()
             if self._policy.speculate:
@@ -322,17 +316,13 @@ class Coordinator:
     def advance(self) -> Actions:
         """Act on the events so far. The caller empties the messages and the errands."""
         results = self._results
-        if self._policy.fail_fast and results.failures and self._phase in (Phase.OPEN, Phase.DRAINING):
+        if self._policy.fail_fast and results.failures and self._is_working:
             self._failed_fast = True
-            self.stop(FarmStopped("stopped at the first failure"), self._policy.fail_fast)
-        if self._phase not in (Phase.OPEN, Phase.DRAINING):
+            self._stop(FarmStopped("stopped at the first failure"), self._policy.fail_fast)
+        if not self._is_working:
             return self._actions
-        while results.born_with_files or results.unprepared:
-            if results.born_with_files:
-                self._files.register(results.born_with_files.popleft(), is_child=True)
-            else:
-                self._files.prepare(results.unprepared.popleft())
-        if not self._agents.up and self._scheduler.waiting and not self._attempts.launching:
+        self._files.advance()
+        if not self._agents.up and self._scheduler.waiting and not self._attempts.is_launching:
             self._agents.start()
         if self._unread < _HOLD_TASKS:
             self._attempts.dispatch(queue_ahead=not self._policy.fail_fast)
@@ -361,20 +351,21 @@ class Coordinator:
     @property
     def over(self) -> bool:
         """Whether it is time to ``close``."""
-        if self._phase in (Phase.OPEN, Phase.DRAINING):
+        if self._is_working:
             return False
-        busy = self._agents.quiet or self._attempts.launching or self._files.verifying
+        busy = self._agents.connected or self._attempts.is_launching or self._files.is_busy
         return not busy or self._actions.now >= self._leave_by
 
     @property
     def agents_unharmed(self) -> bool:
         return self._agents.unharmed
 
-    def close(self, error: BaseException | None = None) -> None:
-        """``error`` is what has gone wrong outside. Whoever still waits is told why nothing will come."""
-        self._phase, self._attempts.stopping = Phase.CLOSED, True
-        self._error = error or self._error
-        self._agents.quiet.clear()
+    def _shut_down(self, event: events.Shutdown) -> None:
+        """Whoever still waits is told why nothing will come."""
+        self._phase = Phase.CLOSED
+        self._error = event.error or self._error
+        self._agents.abandon()
+        self._attempts.abort(signal.SIGTERM)
         self._attempts.lose_all(None)
         self._actions.messages.clear()
         self._actions.errands.clear()

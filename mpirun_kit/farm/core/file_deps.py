@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os.path
+from collections.abc import Sequence
 
 from mpirun_kit.farm.core.actions import Actions, Look, Size
 from mpirun_kit.farm.core.graph import waits_for
@@ -29,10 +30,40 @@ class Files:
         self._readers: dict[str, list[Task]] = {}  # of files that no task is known to make
         self._gates: dict[Task, float] = {}
         self._old_outputs: dict[Task, Seen] = {}
-        self.verifying: set[Task] = set()
-        self.lookups = Lookups(actions, home)
-        self.waits = Waits(actions, results, self.lookups, self.verifying, lag)
-        self._shown = self.lookups.shown
+        self._verifying: set[Task] = set()
+        self._lookups = Lookups(actions, home)
+        self._waits = Waits(actions, results, self._lookups, self._verifying, lag)
+        self._shown = self._lookups.shown
+
+    def add(self, task: Task, after: Sequence[Task], until: Task | None) -> None:
+        self._expect(task, until)
+        self._results.add(task, [*after, *self._makers_of(task)])
+        self._register(task)
+
+    def advance(self) -> None:
+        while True:
+            if (child := self._results.next_child_with_files()) is not None:
+                self._register(child, is_child=True)
+            elif (task := self._results.next_unprepared()) is not None:
+                self._prepare(task)
+            else:
+                return
+
+    def tick(self) -> None:
+        self._waits.tick()
+
+    def looked(self, ticket: int, seen: Seen) -> None:
+        self._lookups.answered(ticket, seen)
+
+    def call_off(self, task: Task) -> None:
+        self._lookups.call_off(task)
+
+    def is_verifying(self, task: Task) -> bool:
+        return task in self._verifying
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._verifying)
 
     def _maker_of(self, path: str) -> Task | None:
         """Of the file, or of a folder that it is in."""
@@ -40,18 +71,18 @@ class Files:
             path = folder
         return self._makers.get(path)
 
-    def makers_of(self, task: Task) -> list[Task]:
+    def _makers_of(self, task: Task) -> list[Task]:
         return [maker for maker in dict.fromkeys(map(self._maker_of, task.kind.options.inputs)) if maker]
 
-    def expect(self, task: Task, until: Task | None) -> None:
+    def _expect(self, task: Task, until: Task | None) -> None:
         """Before the script's task is added. A wait lasts until its file's maker ends, unless it names another task."""
         if task.kind.kind == WAIT and task.payload is not None:
             if until := until or self._makers.get(task.payload.path):
-                self.waits.expect(task, until)
+                self._waits.expect(task, until)
         elif not all(map(self._maker_of, task.kind.options.inputs)):
             self._gates[task] = self._actions.now + _LATE_MAKER
 
-    def register(self, task: Task, is_child: bool = False) -> None:
+    def _register(self, task: Task, is_child: bool = False) -> None:
         """After a task is added. It may be the maker that earlier tasks did not know of."""
         options = task.kind.options
         for path in options.outputs:
@@ -82,26 +113,26 @@ class Files:
             self._results.note("warning", maker, message)
             return
         if reader.state == CHECKING:
-            self.lookups.call_off(reader)
+            self._lookups.call_off(reader)
             reader.move(WAITING)
         self._results.wait_also_for(reader, maker)
 
-    def prepare(self, task: Task) -> None:
+    def _prepare(self, task: Task) -> None:
         """The graph has let a task go that needs an errand before it can be reused or run."""
-        if task.state != CHECKING or self.lookups.under_way(task):
+        if task.state != CHECKING or self._lookups.under_way(task):
             return
         options, now = task.kind.options, self._actions.now
         if task.kind.kind == WAIT and task.payload is None:
             self._pass_barrier(task)
         elif task.kind.kind == WAIT:
-            self.waits.begin(task)
+            self._waits.begin(task)
         elif not options.inputs and not options.outputs:
             self._decide(task, {})
         else:
             awaited = {} if options.always else dict.fromkeys(set(options.inputs) - set(options.outputs))
             paths, gate = (*options.inputs, *options.outputs), self._gates.pop(task, 0)
-            errand = Look(self.lookups.ticket(task), paths, awaited, not_before=gate, give_up=now + self._lag)
-            self.lookups.look(task, errand, lambda seen: self._decide(task, seen))
+            errand = Look(self._lookups.ticket(task), paths, awaited, not_before=gate, give_up=now + self._lag)
+            self._lookups.look(task, errand, lambda seen: self._decide(task, seen))
 
     def _pass_barrier(self, task: Task) -> None:
         stored = self._results.past.finished.get(task.key)
@@ -119,7 +150,7 @@ class Files:
             message = f"lacks its input {self._shown(missing[0])}, and no task has made it. Check the path"
             results.fail(task, Place(self._actions.now), Fault("refused", message))
             return
-        stamps = task.linked().files = self.lookups.stamps(options.inputs, seen)
+        stamps = task.linked().files = self._lookups.stamps(options.inputs, seen)
         objections = [f"its output {self._shown(path)} is missing" for path in options.outputs if path not in seen]
         if (stored := results.past.finished.get(task.key)) is not None:
             names = map(self._shown, options.inputs)
@@ -156,7 +187,7 @@ class Files:
         awaited = {path: None if path in kept else old.get(path) for path in options.outputs}
 
         def judge(seen: Seen) -> None:
-            self.verifying.discard(task)
+            self._verifying.discard(task)
             if unmade := [path for path, before in awaited.items() if path not in seen or seen[path] == before]:
                 names = brief(", ".join(map(self._shown, unmade)))
                 left = ", of which only an older version is there" * (unmade[0] in seen)
@@ -164,11 +195,13 @@ class Files:
                 self._results.retry_or_fail(task, place, fault)
                 return
             del self._old_outputs[task]
-            rewritten = self.lookups.stamps((path for path in options.inputs if path in awaited), seen)
+            rewritten = self._lookups.stamps((path for path in options.inputs if path in awaited), seen)
             task.linked().files = {**(task.linked().files or {}), **rewritten}
             self._results.succeed(task, place, value, family, tuple(rewritten))
 
         task.move(CHECKING)
-        self.verifying.add(task)
+        self._verifying.add(task)
         give_up = self._actions.now + self._lag
-        self.lookups.look(task, Look(self.lookups.ticket(task), options.outputs, dict(awaited), give_up=give_up), judge)
+        self._lookups.look(
+            task, Look(self._lookups.ticket(task), options.outputs, dict(awaited), give_up=give_up), judge
+        )

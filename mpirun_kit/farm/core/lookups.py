@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from mpirun_kit.farm.core.actions import Actions, FileState, Look
 from mpirun_kit.farm.core.tasks import CHECKING, Task
 from mpirun_kit.farm.state import records
+from mpirun_kit.units import printable
 
 Seen = dict[str, FileState]
 
@@ -23,7 +24,7 @@ class Lookups:
 
     def shown(self, path: str) -> str:
         """Also the name by which it is stored, so that the farm's directory can move."""
-        return path.removeprefix(self._home)
+        return printable(path.removeprefix(self._home))
 
     def stamps(self, paths: Iterable[str], seen: Seen) -> records.Stamps:
         return {self.shown(path): (seen[path].size, seen[path].modified) for path in paths if path in seen}

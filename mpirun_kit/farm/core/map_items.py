@@ -13,6 +13,7 @@ from mpirun_kit.farm.resume.earlier_runs import BY_CONTENT
 from mpirun_kit.farm.state import records
 from mpirun_kit.farm.wire.blobs import Packed, Parts, packed_from
 from mpirun_kit.farm.wire.messages import MAX_CHUNK, Fault, Result
+from mpirun_kit.units import printable
 
 _CHUNK_SECONDS = 0.008
 _CHUNK_BYTES = 1 << 20
@@ -205,7 +206,9 @@ class Maps:
             return False
         mapping.tries[item.first] = tries
         message = f"{fault.message}; retry {tries} of {retries}"
-        self._results.write(records.Note(self._actions.now, "retry", f"item {item.first} {message}", mapping.id))
+        self._results.write(
+            records.Note(self._actions.now, "retry", printable(f"item {item.first} {message}"), mapping.id)
+        )
         self._results.event("retry", f"{mapping.key}[{item.first}]", message)
         self.requeue(mapping, item)
         return True
@@ -239,7 +242,8 @@ class Maps:
                 cpu=place.cpu,
             )
             if isinstance(head, Fault):
-                record.error, record.tail = f"item {run.first} {head.message}", evidence(head)
+                record.error = printable(f"item {run.first} {head.message}")
+                record.tail = printable(evidence(head))
             journal.write(record)
         self._publish(mapping, run.first, results)
 

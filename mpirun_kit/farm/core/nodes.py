@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Collection
 from typing import NamedTuple
 
 from mpirun_kit.errors import FarmError, FarmStopped
@@ -57,7 +58,7 @@ class Agents:
         self._why_gone = ""
         self._were_up = False
         self.ever_up = False
-        self.quiet: dict[int, float] = {}  # for each agent that has yet to say goodbye, seconds since it was heard
+        self._quiet: dict[int, float] = {}  # for each agent that has yet to say goodbye, seconds since it was heard
         self.absent = ""  # which nodes were lost before the first task, and why
 
     @property
@@ -67,7 +68,15 @@ class Agents:
     @property
     def unharmed(self) -> bool:
         """Whether all have said goodbye, so that they will end by themselves."""
-        return self.up and not self.quiet and not self._dropped
+        return self.up and not self._quiet and not self._dropped
+
+    @property
+    def connected(self) -> Collection[int]:
+        """The nodes whose agents have yet to say goodbye."""
+        return self._quiet.keys()
+
+    def said_goodbye(self, node: int) -> None:
+        self._quiet.pop(node, None)
 
     def name(self, node: int) -> str:
         return self._members[node].name
@@ -90,7 +99,7 @@ class Agents:
         if self._state is not _State.STARTING:
             return
         self._state, self.ever_up = _State.UP, True
-        self.quiet = dict.fromkeys(self._nodes, 0.0)
+        self._quiet = dict.fromkeys(self._nodes, 0.0)
         members = {node: self._members[node] for node in self._nodes}
         for node, member in members.items():
             self._actions.messages[node].append(("setup", member.settings._replace(token=self._token(node))))
@@ -101,13 +110,13 @@ class Agents:
         self._results.write(records.Nodes(self._actions.now, {each.name: each.size.cpus for each in members.values()}))
 
     def tell_all(self, message: ToAgent) -> None:
-        for node in self.quiet:
+        for node in self._quiet:
             self._actions.messages[node].append(message)
 
     def heard(self, node: int) -> bool:
         """Return whether the agent's word still counts. A dropped one that wakes is told to end."""
-        if node in self.quiet:
-            self.quiet[node] = 0.0
+        if node in self._quiet:
+            self._quiet[node] = 0.0
             return True
         if node in self._dropped and self.up:
             self._actions.messages[node].append(("abort", 9))
@@ -116,14 +125,14 @@ class Agents:
     def tick(self, passed: float) -> FarmError | None:
         """Time is counted in ticks, so that a pause of this process is not taken for the nodes' silence."""
         self._waited += passed
-        self.quiet = {node: quiet + passed for node, quiet in self.quiet.items()}
+        self._quiet = {node: quiet + passed for node, quiet in self._quiet.items()}
         if self._state is _State.STARTING and self._waited > 10 * self._silence:
             return self.gone(f"they did not report within {10 * self._silence:.0f} s")
-        silent = [node for node, quiet in self.quiet.items() if quiet > self._silence]
+        silent = [node for node, quiet in self._quiet.items() if quiet > self._silence]
         if not silent:
             return None
         relay, why = self._nodes[0], f"has not answered for {self._silence:.0f} s"
-        relay_silent = self.quiet.get(relay, 0) > 0.8 * self._silence or len(silent) == len(self.quiet)
+        relay_silent = self._quiet.get(relay, 0) > 0.8 * self._silence or len(silent) == len(self._quiet)
         for node in [relay] * (len(self._nodes) > 1) if relay_silent else silent:
             self._drop(node, why)
         return self.gone(f"the first of them {why}") if relay_silent else None  # nobody can be heard without it
@@ -131,7 +140,7 @@ class Agents:
     def _drop(self, node: int, why: str) -> None:
         self._nodes.remove(node)
         self._dropped.add(node)
-        self.quiet.pop(node, None)
+        self._quiet.pop(node, None)
         self._results.note("node_lost", None, f"{self.name(node)} {why}, and is dropped", host=self.name(node))
         self._attempts.drop_node(node)
         self._actions.messages[node].append(("abort", 9))
@@ -141,7 +150,7 @@ class Agents:
         if self._state not in (_State.STARTING, _State.UP):
             return None
         self._were_up, self._why_gone = self.up, why
-        self._state, self.quiet = _State.SURVEYING, {}
+        self._state, self._quiet = _State.SURVEYING, {}
         self._attempts.suspend()
         if not self._replaceable:
             return FarmStopped(f"lost its agents ({why}), and under a launcher it cannot start new ones")
@@ -150,8 +159,8 @@ class Agents:
 
     def abandon(self) -> None:
         """They have gone while the farm was ending."""
-        if self.quiet:
-            self._state, self.quiet = _State.DOWN, {}
+        if self._quiet:
+            self._state, self._quiet = _State.DOWN, {}
 
     def surveyed(self, left: list[int], reason: str, killed: bool) -> FarmError | None:
         """``reason`` is the launcher's, for the other nodes. ``killed`` says that a signal ended the agents."""

@@ -119,6 +119,14 @@ class Scheduler(Generic[T]):
         self._book(node, 0)
         self._reserved = _NO_RESERVATION
 
+    def set_gpus(self, index: int, count: int) -> None:
+        """A node has fewer GPUs than was thought."""
+        node = self.nodes[index]
+        node.gpus = count - len(node.withheld.gpus)
+
+    def recall_answered(self, index: int) -> None:
+        self.nodes[index].recalled = False
+
     @property
     def waiting(self) -> bool:
         return bool(self._ready)

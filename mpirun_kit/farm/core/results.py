@@ -35,7 +35,7 @@ from mpirun_kit.farm.wire import children
 from mpirun_kit.farm.wire.blobs import Packed, Parts
 from mpirun_kit.farm.wire.messages import CALL, WAIT, Fault, Inputs, Options, Result
 from mpirun_kit.farm.wire.pickles import names_script_class
-from mpirun_kit.units import brief
+from mpirun_kit.units import brief, printable
 
 if TYPE_CHECKING:
     from mpirun_kit.farm.state.journal import Journal
@@ -52,8 +52,8 @@ class Results:
         self.open: dict[int, Task] = {}
         self.counts: collections.Counter[str] = collections.Counter()  # of tasks and items, by state, and "reused"
         self.failures: list[Task] = []
-        self.unprepared: collections.deque[Task] = collections.deque()
-        self.born_with_files: collections.deque[Task] = collections.deque()
+        self._unprepared: collections.deque[Task] = collections.deque()
+        self._born_with_files: collections.deque[Task] = collections.deque()
         self.reused: set[Task] = set()  # of the tasks that have a Future
         self.redone: set[Task] = set()  # the same, of those that an earlier run had finished in vain
         self._last_id = 0
@@ -68,8 +68,14 @@ class Results:
         self._actions.for_console.append(("event", kind, subject, message))
 
     def note(self, kind: str, task: Task | None, message: str, host: str = "", verdict: str = "") -> None:
-        self.write(records.Note(self._actions.now, kind, message, task.id if task else 0, host, verdict))
+        self.write(records.Note(self._actions.now, kind, printable(message), task.id if task else 0, host, verdict))
         self.event(kind, task or "the farm", message)
+
+    def next_unprepared(self) -> Task | None:
+        return self._unprepared.popleft() if self._unprepared else None
+
+    def next_child_with_files(self) -> Task | None:
+        return self._born_with_files.popleft() if self._born_with_files else None
 
     def new_id(self) -> int:
         self._last_id += 1
@@ -86,9 +92,16 @@ class Results:
         task.id = self._last_id = self._last_id + 1
         self.open[task.id] = task
         if self.journal is not None:
-            kind, name = task.kind, "" if task.name is task.key else task.name
+            kind, name = task.kind, "" if task.name is task.key else printable(task.name)
             record = records.Add(
-                task.id, task.key, name, task.digest, kind.file, task.line, parent=parent, kind=task.label
+                task.id,
+                task.key,
+                name,
+                task.digest,
+                kind.file,
+                task.line,
+                parent=parent,
+                kind=task.label and printable(task.label),
             )
             record.memory, record.follows = kind.options.memory, follows
             if after:
@@ -100,7 +113,7 @@ class Results:
             self.fail(task, Place(self._actions.now), task.payload)
         elif task.kind.needs_errand:
             task.move(CHECKING)
-            self.unprepared.append(task)
+            self._unprepared.append(task)
         elif not (self.past.finished and self.reuse(task)):
             self.run(task)
 
@@ -213,8 +226,9 @@ class Results:
                 payload = code, payload[1]
             elif kind == children.REFUSED:
                 kind, payload = CALL, Fault(*payload)
-            else:
+            elif old_home is not None:
                 name = stored_children.without_values(name)
+                payload = stored_children.payload(payload)
             alike = kind, options, type(code) is type(payload[1]) is bytes if kind == CALL else False, old_home
             if self._last_kind is None or alike != self._last_kind[0]:
                 self._last_kind = alike, kind_of(kind, payload, self._options(parent, options, old_home))
@@ -233,7 +247,7 @@ class Results:
             self._enter(task, after, parent.id, follows)
             born.append((task, after, follows))
             if shared.needs_errand:
-                self.born_with_files.append(task)
+                self._born_with_files.append(task)
         if family.forward is not None:
             parent.linked().forward = born[family.forward][0]
         self._graph.adopt(parent, born)
@@ -258,7 +272,9 @@ class Results:
         if self.journal is not None:
             record = _end_record(task, state, place)
             if fault is not None:
-                record.status, record.error, record.tail = fault.status, fault.message, evidence(fault)
+                record.status = fault.status
+                record.error = printable(fault.message)
+                record.tail = printable(evidence(fault))
                 record.cause = fault.cause
             self.journal.write(record)
 

@@ -179,7 +179,6 @@ class Launch(Struct, eq=False):
 
     pools: dict[int, Pool] = {}
     slots: dict[int, list[int]] = {}
-    launched: bool = False
     unheard: set[int] = set()
     failure: tuple[Place, Fault] | None = None
 

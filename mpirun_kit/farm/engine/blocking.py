@@ -7,14 +7,14 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from mpirun_kit.errors import MpirunKitError
+from mpirun_kit.farm.core import events
 from mpirun_kit.farm.core.actions import HERE, LoadInputs, Look, Size
-from mpirun_kit.farm.core.coordinator import Coordinator
 from mpirun_kit.farm.core.shapes import Shape
 from mpirun_kit.farm.core.tasks import OnDisk
 from mpirun_kit.farm.engine.farm_nodes import Resources
 from mpirun_kit.farm.wire import blobs, pickles
 from mpirun_kit.farm.wire.messages import Fault, FromAgent, Inputs, Result, ToAgent
-from mpirun_kit.farm.wire.serial_executor import Lane, Step
+from mpirun_kit.farm.wire.serial_executor import Lane
 
 if TYPE_CHECKING:
     from mpirun_kit.farm.engine.file_poller import Looks
@@ -26,9 +26,11 @@ class Errands:
     """Each answer goes back to the coordinator by ``post``. Threads start when they are first needed."""
 
     def __init__(
-        self, resources: Resources, journal: Journal | None, coordinator: Coordinator, post: Callable[[Step], object]
+        self, resources: Resources, journal: Journal | None, post: Callable[[events.FarmEvent], object]
     ) -> None:
-        self._resources, self._journal, self._coordinator, self._post = resources, journal, coordinator, post
+        self._resources = resources
+        self._journal = journal
+        self._post = post
         self._planning, self._loading = Lane("planning"), Lane("inputs")
         self._looks: Looks | None = None
         self._mpi_tasks: MpiTasks | None = None
@@ -50,13 +52,13 @@ class Errands:
         self._mpi_tasks.receive(messages)
 
     def _report(self, message: FromAgent) -> None:
-        self._post(functools.partial(self._coordinator.receive, HERE, [message]))
+        self._post(events.Reports(HERE, [message]))
 
     def _look(self, look: Look) -> None:
         if self._looks is None:
             from mpirun_kit.farm.engine.file_poller import Looks
 
-            self._looks = Looks(lambda *answer: self._post(functools.partial(self._coordinator.looked, *answer)))
+            self._looks = Looks(lambda *answer: self._post(events.Looked(*answer)))
         self._looks.ask(look)
 
     def _size(self, errand: Size) -> None:
@@ -69,7 +71,7 @@ class Errands:
             shape = pickles.fault_of(error)._replace(message=f"was refused: {error}")
         except BaseException as error:
             shape = pickles.fault_of(error, "could not be planned")
-        self._post(functools.partial(self._coordinator.sized, errand.task, shape))
+        self._post(events.Sized(errand.task, shape))
 
     def _load(self, errand: LoadInputs) -> None:
         inputs: Inputs | Fault
@@ -77,7 +79,7 @@ class Errands:
             inputs = [(name, self._for_worker(value)) for name, value in errand.inputs]
         except BaseException as error:
             inputs = pickles.fault_of(error, "has another task's result as an argument, which cannot be unpickled")
-        self._post(functools.partial(self._coordinator.inputs_loaded, errand.task, inputs))
+        self._post(events.InputsLoaded(errand.task, inputs))
 
     def _for_worker(self, value: Result | OnDisk) -> Result:
         """A result's class must become that of this run's script, which is the one that the function knows."""

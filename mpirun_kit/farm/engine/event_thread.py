@@ -9,14 +9,12 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 from mpirun_kit.errors import FarmError, FarmStopped
+from mpirun_kit.farm.core import events
 from mpirun_kit.farm.core.actions import ForConsole, ForFutures
-from mpirun_kit.farm.core.coordinator import Coordinator
-from mpirun_kit.farm.core.coordinator import Outcome as Outcome
-from mpirun_kit.farm.core.coordinator import Policy as Policy
-from mpirun_kit.farm.core.map_items import Mapping, Run
+from mpirun_kit.farm.core.coordinator import Coordinator, Outcome, Policy
 from mpirun_kit.farm.core.nodes import Member
 from mpirun_kit.farm.core.shapes import InUse
 from mpirun_kit.farm.core.tasks import OnDisk, Task
@@ -30,7 +28,7 @@ from mpirun_kit.farm.resume.earlier_runs import Past
 from mpirun_kit.farm.state.journal import Journal
 from mpirun_kit.farm.wire.blobs import Packed
 from mpirun_kit.farm.wire.loop import Loop
-from mpirun_kit.farm.wire.messages import ToMailboxes, Withheld, WorkerSettings
+from mpirun_kit.farm.wire.messages import WorkerSettings
 from mpirun_kit.farm.wire.serial_executor import Step
 from mpirun_kit.units import seconds
 
@@ -58,7 +56,7 @@ class Audience(Protocol):
 
 
 class Engine:
-    """Any thread may call its methods, which only post. Agents start with the first task that must run.
+    """The thread that runs a coordinator. Any other may call its methods, which only post.
 
     ``closed`` is set when ``outcome`` is there, and ``ended`` when the audience has heard all.
     """
@@ -85,15 +83,15 @@ class Engine:
         policy = policy._replace(replaceable=transport.replaceable, file_lag=lag)
         self._loop, self._audience = Loop(), audience
         self._coordinator = coordinator = Coordinator(members, journal, policy, python, os.getcwd())
-        self._errands = Errands(resources, journal, coordinator, self._loop.post)
+        self._errands = Errands(resources, journal, self._tell)
         self._driver = Driver(coordinator, journal, transport, self._errands, audience.notify)
         self._late = threading.RLock()
         self._stop_asked = False
         self.closed, self.ended = threading.Event(), threading.Event()
-        transport.attach(self._loop, coordinator)
+        transport.attach(self._loop, coordinator.handle)
         audience.attach(lambda: self._loop.post(lambda: None))
         self._claim = resources.claim
-        self.sharing = Sharing(resources, self._in_use, self._withhold) if resources.divides_nodes else None
+        self.sharing = Sharing(resources, self._in_use, self._tell) if resources.divides_nodes else None
         threading.Thread(target=self._main, name="mpirun_kit farm", daemon=True).start()
 
     @property
@@ -117,36 +115,16 @@ class Engine:
             self._loop.drain()
             self._driver.announce()
 
-    def add(self, task: Task, after: Sequence[Task] = (), until: Task | None = None) -> None:
-        self._post(partial(self._coordinator.add, task, after, until))
+    def post(self, event: events.FarmEvent) -> None:
+        self._post(partial(self._coordinator.handle, event))
 
     def add_all(self, entries: Iterable[Entry]) -> None:
         """They are read on the engine's thread, so that a million never stand in a list."""
         self._post(partial(self._add_all, entries))
 
-    def cancel(self, task: Task, sink: Any) -> None:
-        self._post(partial(self._coordinator.cancel, task, sink))
-
-    def cancel_pending(self) -> None:
-        self._post(self._coordinator.cancel_pending)
-
-    def open_map(self, mapping: Mapping) -> None:
-        self._post(partial(self._coordinator.open_map, mapping))
-
-    def extend_map(self, mapping: Mapping, run: Run) -> None:
-        self._post(partial(self._coordinator.extend_map, mapping, run))
-
-    def cancel_map(self, mapping: Mapping) -> None:
-        self._post(partial(self._coordinator.cancel_maps, [mapping]))
-
-    def spawn(self, actor: Task, mailbox: int) -> None:
-        self._post(partial(self._coordinator.spawn, actor, mailbox))
-
-    def mail(self, messages: list[ToMailboxes]) -> None:
-        self._loop.post(partial(self._coordinator.mail, messages))
-
-    def _withhold(self, withheld: dict[int, Withheld]) -> None:
-        self._loop.post(partial(self._coordinator.withhold, withheld))
+    def _tell(self, event: events.FarmEvent) -> None:
+        """Post an event that needs no answer from a farm that has closed. This takes no lock."""
+        self._loop.post(partial(self._coordinator.handle, event))
 
     def _in_use(self) -> dict[int, InUse] | None:
         """This one waits for its answer, which comes at once unless the journal's disk has stalled."""
@@ -157,21 +135,17 @@ class Engine:
         except queue.Empty:
             return None
 
-    def finish(self) -> None:
-        """End once all work has."""
-        self._loop.post(self._coordinator.finish)
-
     def stop(self, error: BaseException) -> None:
         """End now. Safe in a signal handler."""
         self._stop_asked = True
-        self._loop.post(partial(self._coordinator.stop, error))
+        self._tell(events.Stop(error))
 
     # The engine's thread.
 
     def _add_all(self, entries: Iterable[Entry]) -> None:
-        add = self._coordinator.add
+        handle = self._coordinator.handle
         for count, (task, after) in enumerate(entries, 1):
-            add(task, after)
+            handle(events.AddTask(task, after))
             if not count % _BATCH and not self.closed.is_set():
                 self._driver.act()
 
@@ -190,19 +164,19 @@ class Engine:
 
     def _run(self) -> None:
         coordinator, loop = self._coordinator, self._loop
-        loop.on_wake = lambda: coordinator.set_time(time.time())
+        loop.on_wake = lambda: coordinator.handle(events.Clock(time.time()))
         loop.later(TICK, self._tick)
         while not coordinator.over:
             loop.step(TICK)
-            coordinator.output_unread(self._audience.unread)
+            coordinator.handle(events.OutputUnread(self._audience.unread))
             if pause := self._driver.act():
                 time.sleep(pause)
 
     def _tick(self) -> None:
         self._loop.later(TICK, self._tick)
         if self._deadline.passed:
-            self._coordinator.stop(FarmStopped("stopped shortly before the allocation ends"))
-        self._coordinator.tick(0 if self._transport.clogged() else TICK)
+            self._coordinator.handle(events.Stop(FarmStopped("stopped shortly before the allocation ends")))
+        self._coordinator.handle(events.Tick(0 if self._transport.clogged() else TICK))
         if self._journal is not None:
             self._journal.write_ranges()
 
@@ -216,7 +190,7 @@ class Engine:
             except BaseException as failure:  # the other steps are still owed
                 failures.append(failure)
 
-        attempt(lambda: coordinator.close(error))
+        attempt(lambda: coordinator.handle(events.Shutdown(error)))
         attempt(self._deadline.close)
         if self._journal is not None:
             attempt(self._journal.flush)

@@ -9,12 +9,14 @@ import threading
 from collections.abc import Sequence
 
 from mpirun_kit.errors import MpirunKitError
+from mpirun_kit.farm.core.events import Surveyed
 from mpirun_kit.farm.engine.farm_nodes import Resources
-from mpirun_kit.farm.engine.transports import SocketTransport, Survey
+from mpirun_kit.farm.engine.transports import SocketTransport
 from mpirun_kit.farm.wire.auth import SECRET, Gate
 from mpirun_kit.launch import helper_launches
+from mpirun_kit.launch.embedding import Embedding
 from mpirun_kit.launch.sharing.ledger import account
-from mpirun_kit.launch.supervisor import Embedding, Supervisor
+from mpirun_kit.launch.supervisor import Supervisor
 from mpirun_kit.process import tree
 from mpirun_kit.units import brief, shell_status, span
 
@@ -100,14 +102,14 @@ class Launched(SocketTransport):
         if not self._resources.allocation.local:
             self._trouble([node], token, self._fence_timeout)
 
-    def _probe(self, nodes: list[int], token: str) -> Survey:
+    def _probe(self, nodes: list[int], token: str) -> Surveyed:
         allocation = self._resources.allocation
         if allocation.local:
-            return Survey(nodes, "", self._killed)
+            return Surveyed(nodes, "", self._killed)
         silent = helper_launches.silent_among(
             nodes, lambda group: self._trouble(group, token, helper_launches.ANSWER_WITHIN)
         )
         good = [node for node in nodes if node not in silent]
         for node in nodes if good and not self._closing else ():
             account.mark_dead(allocation.hosts[node].name, node in silent)
-        return Survey(good, next(iter(silent.values()), ""), self._killed)
+        return Surveyed(good, next(iter(silent.values()), ""), self._killed)

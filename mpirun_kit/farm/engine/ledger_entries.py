@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from mpirun_kit.errors import warn
+from mpirun_kit.farm.core.events import Withhold
 from mpirun_kit.farm.core.shapes import InUse
 from mpirun_kit.farm.engine.farm_nodes import Resources
 from mpirun_kit.farm.wire.messages import Withheld
@@ -22,15 +23,15 @@ class _Busy(Holding):
 
 
 class Sharing:
-    """``in_use`` asks the engine, and gives None if that does not answer. ``withhold`` tells it."""
+    """Keeps a farm and the ledger in step. ``in_use`` asks the engine, and gives None if that does not answer."""
 
     def __init__(
         self,
         resources: Resources,
         in_use: Callable[[], dict[int, InUse] | None],
-        withhold: Callable[[dict[int, Withheld]], object],
+        post: Callable[[Withhold], object],
     ) -> None:
-        self._in_use, self._withhold, self._pools = in_use, withhold, resources.pools
+        self._in_use, self._post, self._pools = in_use, post, resources.pools
         shares = zip(resources.allocation.hosts, resources.pools, strict=True)
         hosts = tuple(replace(host, gpus=len(pool.gpus)) for host, pool in shares)
         self._allocation = replace(resources.allocation, hosts=hosts)
@@ -82,7 +83,7 @@ class Sharing:
                     withheld[node] = taken
         if withheld != self._withheld:
             self._withheld = withheld
-            self._withhold(withheld)
+            self._post(Withhold(withheld))
 
     def _taken(self, whole: Host, free: Host, own: Pool) -> Withheld | None:
         assert free.pool is not None

@@ -20,8 +20,9 @@ from mpirun_kit.farm.engine.farm_nodes import Resources
 from mpirun_kit.farm.engine.mpi_shapes import anchored
 from mpirun_kit.farm.state.records import CULPRIT
 from mpirun_kit.farm.wire.messages import NO_USAGE, Fault, FromAgent, Options, ToAgent
+from mpirun_kit.launch.embedding import Embedding
 from mpirun_kit.launch.plan import PlanOptions
-from mpirun_kit.launch.supervisor import Embedding, Supervisor
+from mpirun_kit.launch.supervisor import Supervisor
 from mpirun_kit.placement.allocation import Host, Pool
 from mpirun_kit.process import tree
 from mpirun_kit.units import ending, span

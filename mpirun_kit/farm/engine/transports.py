@@ -7,19 +7,21 @@ import socket
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 from mpirun_kit.errors import FarmError, MpirunKitError
+from mpirun_kit.farm.core import events
 from mpirun_kit.farm.engine.under_launcher import WRONG_WORLD, World
 from mpirun_kit.farm.wire import frames
 from mpirun_kit.farm.wire.blobs import Buffer
 from mpirun_kit.farm.wire.loop import Loop
-from mpirun_kit.farm.wire.messages import FromAgent, ToAgent
+from mpirun_kit.farm.wire.messages import ToAgent
 from mpirun_kit.process import tree
 from mpirun_kit.units import ending
 
 _MANY, _PAUSE_A_NODE, _LONGEST_PAUSE = 16, 1e-4, 0.01
+Handler = Callable[[events.FarmEvent], object]  # to be called on the engine's thread only
 PATIENCE = 5.0  # seconds for agents that have said goodbye to end by themselves
 
 
@@ -28,23 +30,12 @@ def gathering_time(nodes: int) -> float:
     return 0 if nodes < _MANY else min(nodes * _PAUSE_A_NODE, _LONGEST_PAUSE)
 
 
-class Events(Protocol):
-    """What a transport reports, always on the engine's thread. These are methods of the coordinator."""
-
-    def receive(self, node: int, messages: Iterable[FromAgent]) -> None: ...
-    def agents_up(self) -> None: ...
-    def agents_gone(self, why: str) -> None: ...
-    def surveyed(self, left: list[int], reason: str = "", killed: bool = False) -> None: ...
-    def fenced(self, node: int) -> None: ...
-    def stop(self, error: BaseException) -> None: ...
-
-
 class Transport(Protocol):
     """Only ``close`` may wait. ``start``, ``survey`` and ``fence`` do the errands of those names."""
 
     replaceable: bool
 
-    def attach(self, loop: Loop, events: Events) -> None: ...
+    def attach(self, loop: Loop, handle: Handler) -> None: ...
     def start(self, nodes: list[int]) -> None: ...
     def send(self, node: int, messages: list[ToAgent]) -> None: ...
     def survey(self, nodes: list[int], token: str) -> None: ...
@@ -58,12 +49,6 @@ class Transport(Protocol):
 
     def close(self, unharmed: bool) -> None:
         """Hang up, and return when the agents have gone. ``unharmed`` ones end by themselves."""
-
-
-class Survey(NamedTuple):
-    left: list[int]
-    reason: str = ""
-    killed: bool = False
 
 
 class SocketTransport:
@@ -88,16 +73,17 @@ class SocketTransport:
         """After hanging up: wait so long for the agents to end, and then stop them."""
         raise NotImplementedError
 
-    def _probe(self, nodes: list[int], token: str) -> Survey:
+    def _probe(self, nodes: list[int], token: str) -> events.Surveyed:
         """On a helper thread: kill the processes with ``token`` on those nodes that can be reached."""
         tree.kill(token)
-        return Survey(nodes)
+        return events.Surveyed(nodes)
 
     def _fence(self, node: int, token: str) -> None:
         tree.kill(token)
 
-    def attach(self, loop: Loop, events: Events) -> None:
-        self._loop, self._events = loop, events
+    def attach(self, loop: Loop, handle: Handler) -> None:
+        self._loop = loop
+        self._handle = handle
 
     def _aside(self, work: Callable[[], object]) -> None:
         """A helper that fails stops the farm, which would otherwise wait for its answer."""
@@ -109,7 +95,7 @@ class SocketTransport:
                 cause = (
                     error if isinstance(error, MpirunKitError) else FarmError(f"The farm lost its agents: {error!r}")
                 )
-                self._loop.post(lambda: self._events.stop(cause))
+                self._loop.post(lambda: self._handle(events.Stop(cause)))
 
         self._helpers = [*filter(threading.Thread.is_alive, self._helpers), threading.Thread(target=guarded)]
         self._helpers[-1].daemon = True
@@ -129,27 +115,27 @@ class SocketTransport:
 
     def _on_close(self) -> None:
         if self._greeted:  # before that, the end of their process says more
-            self._events.agents_gone("the connection to them closed")
+            self._handle(events.AgentsGone("the connection to them closed"))
 
     def _gone(self, generation: int, why: str) -> None:
         if generation == self._generation:
             while self._channel is not None and self._channel.pump():
                 pass
-            self._events.agents_gone(why)
+            self._handle(events.AgentsGone(why))
 
     def _on_frame(self, rank: int, payload: Buffer) -> None:
         if rank == frames.WORLD:
             self._greet(frames.decode(payload))
         elif rank < len(self._nodes):
-            self._events.receive(self._nodes[rank], frames.decode(payload))
+            self._handle(events.Reports(self._nodes[rank], frames.decode(payload)))
 
     def _greet(self, hosts: Sequence[str]) -> None:
         self._greeted = True
         if len(hosts) >= len(self._nodes):
-            self._events.agents_up()
+            self._handle(events.AgentsUp())
             return
         problem = f"{len(self._nodes)} agents were started, but their MPI world has size {len(hosts)}"
-        self._events.stop(FarmError(f"{problem}, so nothing was run. {WRONG_WORLD}"))
+        self._handle(events.Stop(FarmError(f"{problem}, so nothing was run. {WRONG_WORLD}")))
 
     def send(self, node: int, messages: list[ToAgent]) -> None:
         if self._channel is not None and node in self._ranks:
@@ -179,7 +165,7 @@ class SocketTransport:
             time.sleep(0.3)  # if the whole job is being ended, this process is about to hear of it
             if not self._closing:
                 found = self._probe(nodes, token)
-                self._loop.post(lambda: self._events.surveyed(*found))
+                self._loop.post(lambda: self._handle(found))
 
         self._hang_up()
         self._aside(work)
@@ -187,7 +173,7 @@ class SocketTransport:
     def fence(self, node: int, token: str) -> None:
         def work() -> None:
             self._fence(node, token)
-            self._loop.post(lambda: self._events.fenced(node))
+            self._loop.post(lambda: self._handle(events.Fenced(node)))
 
         self._aside(work)
 
@@ -230,8 +216,8 @@ class Local(SocketTransport):
             tree.stop(self._token, [] if self._ended.is_set() else [self._agent.pid])
             self._ended.wait(1)
 
-    def _probe(self, nodes: list[int], token: str) -> Survey:
-        return Survey(nodes, killed=self._agent is not None and (self._agent.returncode or 0) < 0)
+    def _probe(self, nodes: list[int], token: str) -> events.Surveyed:
+        return events.Surveyed(nodes, killed=self._agent is not None and (self._agent.returncode or 0) < 0)
 
 
 class UnderLauncher(SocketTransport):
@@ -245,8 +231,8 @@ class UnderLauncher(SocketTransport):
             raise FarmError("Under a launcher only one farm can be open at a time. Close the other first.")
         self._world = world
 
-    def attach(self, loop: Loop, events: Events) -> None:
-        super().attach(loop, events)
+    def attach(self, loop: Loop, handle: Handler) -> None:
+        super().attach(loop, handle)
         self._world.in_use = True
 
     def _launch(self, generation: int, nodes: list[int]) -> None:

@@ -20,6 +20,11 @@ def options(stored: dict[str, Any]) -> dict[str, Any]:
     return current
 
 
+def payload(stored: Any) -> Any:
+    """It kept a command as a string, if that was ASCII."""
+    return stored.encode() if isinstance(stored, str) else stored
+
+
 def without_values(name: str) -> str:
     """A name from format 1, which held the values that were given to ``.env()``, with ``...`` in their place."""
 

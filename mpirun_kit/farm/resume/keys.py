@@ -16,6 +16,7 @@ from mpirun_kit.farm.resume.digests import Digest
 from mpirun_kit.farm.resume.earlier_runs import BY_CONTENT, INCOMPARABLE
 from mpirun_kit.farm.wire.blobs import Packed, Parts
 from mpirun_kit.farm.wire.messages import CALL, Fault
+from mpirun_kit.units import printable
 
 _MAX_KEY = 200
 
@@ -38,9 +39,10 @@ class Keys:
             if own in self._taken or not own:
                 raise InvalidValue(f"key={own!r} is empty or already taken by another task. Give each task its own.")
             self._taken.add(own)
-            return own.replace("#", "##")  # so that it cannot pass for a call number
+            return printable(own).replace("#", "##")  # so that it cannot pass for a call number
+        name = printable(name)
         if len(name) > _MAX_KEY:
-            name = name[:160] + blake2b(name.encode(errors="backslashreplace"), digest_size=16).hexdigest()
+            name = name[:160] + blake2b(name.encode(), digest_size=16).hexdigest()
         self._calls[name] += 1
         return f"{name}#{self._calls[name]}"
 

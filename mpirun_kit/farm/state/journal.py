@@ -114,7 +114,8 @@ class Journal:
             with self._writing():
                 self._open()
             if starts_run:
-                self.write(records.Run(time.time(), os.uname().nodename, shlex.join(sys.argv)[:1000], self.home))
+                command = printable(shlex.join(sys.argv)[:1000])
+                self.write(records.Run(time.time(), os.uname().nodename, command, printable(self.home)))
             self.flush()
         except BaseException:
             with contextlib.suppress(StateError):
@@ -178,12 +179,7 @@ class Journal:
         if self._same is not None or self._reuse is not None:
             self.write_ranges()
         buffer = self._journal.buffer
-        size = len(buffer)
-        try:
-            self._encode(record, buffer, -1)
-        except UnicodeEncodeError:
-            del buffer[size:]
-            self._encode(_printable(msgspec.to_builtins(record)), buffer, -1)
+        self._encode(record, buffer, -1)
         buffer += b"\n"
 
     def keep(self, packed: Packed) -> Data:
@@ -275,11 +271,3 @@ class Journal:
                 closing.callback(file.close)
             if self._started and self._broken is None:
                 self._confirm(every=0)
-
-
-def _printable(value: object) -> object:
-    if isinstance(value, dict):
-        return {_printable(key): _printable(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return list(map(_printable, value))
-    return printable(value) if isinstance(value, str) else value

@@ -13,6 +13,7 @@ import time
 from typing import Any
 
 from mpirun_kit.errors import StateError
+from mpirun_kit.process import proc_table
 
 BEAT = 2.0
 STALE = 15.0
@@ -29,16 +30,13 @@ def _machine() -> str:
 
 def _birth(pid: int) -> str | None:
     """Tells a living process from a later one with the same id."""
-    try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            fields = file.read().rpartition(b") ")[2].split()
-        return None if fields[0] == b"Z" else fields[19].decode()
-    except OSError:
-        with contextlib.suppress(ProcessLookupError):
-            with contextlib.suppress(PermissionError):
-                os.kill(pid, 0)
-            return ""
-        return None
+    if (process := proc_table.find(pid)) is not None:
+        return None if process.state == "zombie" else str(process.birth)
+    with contextlib.suppress(ProcessLookupError):
+        with contextlib.suppress(PermissionError):  # /proc may hide other users' processes
+            os.kill(pid, 0)
+        return ""
+    return None
 
 
 def _numbers(folder: str) -> list[int]:

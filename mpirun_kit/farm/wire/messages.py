@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 # The kinds of task. Stored tasks hold these strings.
 SHELL, CALL, CHUNK, LAUNCH, HOLD, ACTOR, WAIT = "shell", "call", "chunk", "launch", "hold", "actor", "wait"
 MAX_CHUNK = 4096  # items of a map that travel together
-CommandPayload = str | bytes | tuple[bytes, dict[bytes, bytes]]  # shell text, and any variables that it needs
+CommandPayload = bytes | tuple[bytes, dict[bytes, bytes]]  # shell text, and any variables that it needs
 
 
 class Options(NamedTuple):

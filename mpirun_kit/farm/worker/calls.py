@@ -192,8 +192,6 @@ class Worker:
         self._context = context.Worker(settings.sizes, self._log, self.post)
         context.enter(self._context)
         if settings.log_levels:
-            pass
-
             forward(settings.log_levels, self._tell)
         me = self._context.current
         me.name, me.shared = "setup", loads(settings.shared)

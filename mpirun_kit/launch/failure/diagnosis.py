@@ -16,6 +16,7 @@ from mpirun_kit.launch.failure.rank_reports import RankReport, RankReports
 from mpirun_kit.launch.failure.transcript import Tail, Transcript
 from mpirun_kit.launch.plan import Plan
 from mpirun_kit.placement.allocation import Host, same_host
+from mpirun_kit.plugins import known_texts
 from mpirun_kit.process import cgroups
 from mpirun_kit.process.pipeline import BROKEN_PIPE
 
@@ -23,13 +24,6 @@ if TYPE_CHECKING:
     from mpirun_kit.launch.failure.first_failure import Finding
     from mpirun_kit.launch.helper_launches import Visit
 
-_LIBRARY_MARKS = (
-    "MPI_Abort(",
-    "MPI_ABORT was",
-    "Fatal error in",
-    "An error occurred in",
-    "loading shared libraries",
-)
 _CLOCK_SLACK = 5  # seconds by which a scheduler's idea of the job's end may differ from ours
 
 
@@ -49,7 +43,7 @@ class Inquiry:
         self._carriers = [each for each in registry().launchers() if each.scheduler == scheduler]
         marks = {mark for each in (self.launcher, *self._carriers) for mark in each.failure_marks}
         self._reports = RankReports(planned.details.folder)
-        self._transcript = Transcript({*marks, *_LIBRARY_MARKS, self._reports.mark}, self._read)
+        self._transcript = Transcript({*marks, *known_texts.LIBRARY_MARKS, self._reports.mark}, self._read)
         self._only_in_files: list[str] = []  # the lines of failures that standard error did not bring
         self._silent_hosts: list[str] = []
         self._listening = True

@@ -11,6 +11,7 @@ from mpirun_kit.cluster.plugin_api.causes import OF_THE_JOB, PUT_DOWN, Sign
 from mpirun_kit.errors import Failure
 from mpirun_kit.placement.allocation import same_host
 from mpirun_kit.placement.layout import Group, Layout
+from mpirun_kit.plugins import known_texts
 from mpirun_kit.terms import term
 from mpirun_kit.units import brief, ending, size_text
 
@@ -18,19 +19,6 @@ Reader = Callable[[str], Sequence[Sign]]
 
 _ENDINGS = ("exit status", "signal", "left early", "MPI_Abort", None)
 _NOT_LOADED = 127  # the dynamic loader's status
-_PEER_LOST = 14  # that of a rank which Open MPI 5 aborts when a connection breaks
-_MPICH_RANK = r"(?:Abort\(-?\d+\) on node |\[Rank )(?P<rank>\d+)\b"
-_ABORTS = (
-    _MPICH_RANK + r".*application called MPI_Abort\(.*, (?P<code>-?\d+)\)",
-    r"application called MPI_Abort\(MPI_COMM_WORLD, (?P<code>-?\d+)\) - process (?P<rank>\d+)",
-    r"MPI_ABORT was invoked.*\n.*Proc: \[\[\d+,\d+\],(?P<rank>\d+)\]\n.*Errorcode: (?P<code>-?\d+)",
-    r"MPI_ABORT was invoked on rank (?P<rank>\d+) in communicator MPI_COMM_WORLD.*\n.*errorcode (?P<code>-?\d+)",
-    r"MPI_ABORT was invoked.*\n.*errorcode (?P<code>-?\d+)",  # the rank is one of another communicator
-)
-_FAILED_CALLS = (
-    _MPICH_RANK + r".*Fatal error in (?P<call>\w+)",
-    r"An error occurred in (?P<call>.+)\n.*reported by process \[\d+,(?P<rank>\d+)\]",
-)
 
 
 class Finding(NamedTuple):
@@ -46,7 +34,7 @@ class Finding(NamedTuple):
 def first_failure(text: str, read: Reader) -> Finding | None:
     """``read`` gives the signs in a part of ``text``, the most trusted first."""
     signs = read(text)
-    calls = {int(found["rank"]): found["call"] for found in _matches(_FAILED_CALLS, text)}
+    calls = {int(found["rank"]): found["call"] for found in _matches(known_texts.FAILED_CALLS, text)}
     first = next(iter(_endings(signs, calls)), None)
     return (
         _of_the_job(signs)
@@ -67,7 +55,7 @@ def _matches(patterns: Sequence[str], text: str) -> list[re.Match[str]]:
 def _endings(signs: Sequence[Sign], calls: Mapping[int, str]) -> list[Sign]:
     """When a rank dies, MPI aborts those that were talking to it. They may be reported sooner, and are left out."""
     endings = [sign for sign in signs if sign.cause in _ENDINGS and sign.rank not in calls]
-    others = [sign for sign in endings if sign.status != _PEER_LOST]
+    others = [sign for sign in endings if sign.status != known_texts.PEER_LOST]
     if not all(map(str.isidentifier, calls.values())):  # Open MPI names only the first of those ranks
         return others
     by_wrappers = any(sign.cause == "MPI_Abort" for sign in endings)  # which report no rank that a launcher has ended
@@ -82,7 +70,7 @@ def _of_the_job(signs: Sequence[Sign]) -> Finding | None:
 
 def _abort(text: str, read: Reader, calls: Mapping[int, str]) -> Finding | None:
     """The first call of MPI_Abort that MPI tells of, unless another rank had already failed."""
-    if not (aborts := _matches(_ABORTS, text)):
+    if not (aborts := _matches(known_texts.ABORTS, text)):
         return None
     abort = aborts[0]
     rank = int(abort["rank"]) if "rank" in abort.groupdict() else None

@@ -80,9 +80,8 @@ def _best_cores(free: list[int], sizes: list[int], core_count: int) -> set[int]:
     every = topology.cores(own_domains())
     if len(every) != core_count or sum(sizes) >= len(free):
         return set(free[: sum(sizes)])
-    number = {cpu: index for index in free for cpu in every[index]}
-    machine = [[core for core in domain if core[0] in number] for domain in own_domains()]
-    return {number[cpu] for mask in topology.share_out(sizes, machine) or () for cpu in mask}
+    number = {every[index][0]: index for index in free}
+    return {number[core] for core in topology.choose_cores(sizes, own_domains(), number)}
 
 
 @dataclass(eq=False, repr=False)

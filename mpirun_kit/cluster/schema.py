@@ -1,0 +1,98 @@
+"""The kinds of value that a YAML file of the kit's may hold. A file's schema is a ``Section`` of them."""
+
+from __future__ import annotations
+
+import functools
+import re
+import typing
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from mpirun_kit.errors import InvalidValue
+from mpirun_kit.units import brief
+
+_TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+class Scalar(NamedTuple):
+    """One value. ``convert`` takes its text. It returns None if that is not ``wanted``, or raises with a reason."""
+
+    wanted: str
+    convert: Callable[[str], Any]
+
+
+class ListOf(NamedTuple):
+    """A list of values, or one alone. ``problem`` says what is wrong with them as a whole, if anything."""
+
+    item: ValueKind
+    problem: Callable[[tuple[Any, ...]], str] = lambda _: ""
+
+
+class ByName(NamedTuple):
+    """Values under names that the user chooses. ``name`` converts each of those."""
+
+    name: Scalar
+    value: ValueKind
+
+
+class Section:
+    """Values under fixed keys: those fields of a NamedTuple that are ``Annotated`` with their kind."""
+
+    def __init__(self, record: Any) -> None:
+        self.record = record
+
+    @functools.cached_property
+    def keys(self) -> dict[str, ValueKind]:
+        hints = typing.get_type_hints(self.record, include_extras=True)
+        return {key: hint.__metadata__[0] for key, hint in hints.items() if hasattr(hint, "__metadata__")}
+
+
+ValueKind = Scalar | ListOf | ByName | Section
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class YamlFormat:
+    """A kind of file. ``advice`` is a sentence that says where right values are shown."""
+
+    noun: str
+    version: int
+    schema: Section
+    error: type[Exception]
+    advice: str
+
+
+TEXT = Scalar("text", str)
+NAME = Scalar("text", str.lower)
+SWITCH = Scalar("true or false", lambda text: _TRUTH.get(text.lower()))
+VARIABLE = Scalar("a variable's name", lambda text: text if text.isascii() and text.isidentifier() else None)
+
+
+def whole_number(least: int, most: int) -> Scalar:
+    def convert(text: str) -> int | None:
+        # 2.601e6 is a whole number. 010 is eight to some readers of YAML, and ten to others.
+        if not re.fullmatch(r"(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?", text):
+            return None
+        number = float(text)
+        return int(number) if number.is_integer() and least <= number <= most else None
+
+    return Scalar(f"a whole number from {least} to {most:,}", convert)
+
+
+def one_of(*names: str) -> Scalar:
+    wanted = f"{', '.join(names[:-1])} or {names[-1]}"
+    return Scalar(wanted, lambda text: text.lower() if text.lower() in names else None)
+
+
+def build(kind: ValueKind, value: Any, key: str = "") -> Any:
+    """What a file holds, with a record in place of each section. A key without a value is left out."""
+    if isinstance(kind, Scalar):
+        return value
+    if isinstance(kind, ListOf):
+        return tuple(build(kind.item, item, key) for item in value)
+    given = {name: entry for name, entry in value.items() if entry is not None}
+    if isinstance(kind, ByName):
+        return {name: build(kind.value, entry, f"{key}.{name}") for name, entry in given.items()}
+    if missing := [name for name in kind.keys if name not in given and name not in kind.record._field_defaults]:
+        raise InvalidValue(f"{brief(key.lstrip('.'))}: needs {' and '.join(missing)}.")
+    return kind.record(**{name: build(kind.keys[name], entry, f"{key}.{name}") for name, entry in given.items()})

@@ -1,0 +1,137 @@
+"""Reads a YAML file against its schema. Text stays as it was typed, and each error names the file and the line."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import yaml
+
+from mpirun_kit.cluster.schema import ByName, ListOf, Scalar, Section, ValueKind, YamlFormat
+from mpirun_kit.errors import InvalidValue, choices
+from mpirun_kit.units import brief
+
+MAX_BYTES = 256 * 1024
+MAX_NESTING = 16
+MAX_VALUES = 20_000
+
+_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+
+
+def read(path: str, form: YamlFormat) -> dict[str, Any]:
+    """The keys that a file sets, with their values converted. Sections are dicts, so that files can be merged."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise form.error(f"Cannot read the {form.noun} {path}: {error.strerror}. Check the path.") from None
+    if len(data) > MAX_BYTES:
+        raise form.error(f"The {form.noun} {path} is larger than {MAX_BYTES // 1024} KiB. Is it the right file?")
+    return _parse(data, path, form)
+
+
+@functools.lru_cache(maxsize=256)
+def _parse(data: bytes, path: str, form: YamlFormat) -> dict[str, Any]:
+    root = _compose(data, path, form)
+    if not isinstance(root, yaml.MappingNode):
+        raise form.error(f"{path}: a {form.noun} holds 'key: value' lines, and this has none. {form.advice}")
+    versions = [str(value.value) for key, value in root.value if key.value == "version"]
+    if versions and versions[0] != str(form.version):
+        raise form.error(
+            f"{path}: version: this release reads {form.noun}s of version {form.version}, not {versions[0][:20]!r}. "
+            "Correct it, or upgrade mpirun_kit."
+        )
+    result: dict[str, Any] = _Converter(path, form).value(root, form.schema, ())
+    return result
+
+
+def _compose(data: bytes, path: str, form: YamlFormat) -> yaml.Node | None:
+    try:
+        depth = 0
+        for event in yaml.parse(data, _LOADER):  # compose() recurses, so the depth is checked first
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_NESTING:
+                raise form.error(f"{path}: values are nested more than {MAX_NESTING} deep. Is it a {form.noun}?")
+        root: yaml.Node | None = yaml.compose(data, _LOADER)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        hint = "Indent with spaces, not tabs." if b"\t" in data else "Check the indentation and quotes."
+        raise form.error(f"{path}{line}: not valid YAML: {error.problem}. {hint}") from None
+    except yaml.YAMLError as error:
+        problem = str(error).splitlines()[0]
+        raise form.error(f"{path}: not text that YAML can read ({problem}). Save it as UTF-8.") from None
+    return root
+
+
+class _Converter:
+    """Walks the nodes of one file beside the schema."""
+
+    def __init__(self, path: str, form: YamlFormat) -> None:
+        self._path = path
+        self._form = form
+        self._values_left = MAX_VALUES
+
+    def _refusal(self, node: yaml.Node, keys: tuple[str, ...], problem: str) -> Exception:
+        return self._form.error(f"{self._path}, line {node.start_mark.line + 1}: {'.'.join(keys)}: {problem}")
+
+    def _wrong(self, node: yaml.Node, keys: tuple[str, ...], wanted: str) -> Exception:
+        if isinstance(node, yaml.ScalarNode):
+            given = repr(brief(node.value, 80))
+        else:
+            given = "a list" if isinstance(node, yaml.SequenceNode) else "a section"
+        return self._refusal(node, keys, f"takes {wanted}, not {given}. {self._form.advice}")
+
+    def value(self, node: yaml.Node, kind: ValueKind, keys: tuple[str, ...], may_be_empty: bool = False) -> Any:
+        self._values_left -= 1
+        if self._values_left < 0:
+            raise self._refusal(node, keys[:2], "aliases expand to too many values. Write them out.")
+        if isinstance(node, yaml.ScalarNode):
+            if node.tag != "tag:yaml.org,2002:str" or "\0" in node.value:
+                raise self._refusal(node, keys, "tags and NUL characters are not allowed. Write it as plain text.")
+            if not node.style and node.value.lower() in ("", "~", "null"):
+                if may_be_empty:
+                    return None
+                raise self._refusal(node, keys, f"has no value. Put it in quotes if you mean the text '{node.value}'.")
+        if isinstance(kind, Scalar):
+            return self._scalar(node, kind, keys)
+        if isinstance(kind, ListOf):
+            return self._list(node, kind, keys)
+        return self._mapping(node, kind, keys)
+
+    def _scalar(self, node: yaml.Node, kind: Scalar, keys: tuple[str, ...]) -> Any:
+        try:
+            converted = kind.convert(node.value) if isinstance(node, yaml.ScalarNode) else None
+        except InvalidValue as error:
+            raise self._refusal(node, keys, str(error)) from None
+        if converted is None:
+            raise self._wrong(node, keys, kind.wanted)
+        return converted
+
+    def _list(self, node: yaml.Node, kind: ListOf, keys: tuple[str, ...]) -> list[Any]:
+        nodes = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        items = [self.value(item, kind.item, keys) for item in nodes]
+        if problem := kind.problem(tuple(items)):
+            raise self._refusal(node, keys, problem)
+        return items
+
+    def _mapping(self, node: yaml.Node, kind: Section | ByName, keys: tuple[str, ...]) -> dict[str, Any]:
+        if not isinstance(node, yaml.MappingNode):
+            raise self._wrong(node, keys, "indented 'name: value' lines")
+        result: dict[str, Any] = {}
+        for key_node, value_node in node.value:
+            typed = str(key_node.value)[:200]
+            if isinstance(kind, Section):
+                key = typed.lower()
+                if key not in kind.keys:
+                    raise self._refusal(key_node, (*keys, key), f"is not a key. {choices(key, kind.keys)}")
+                inner = kind.keys[key]
+            else:
+                key = kind.name.convert(typed)
+                if key is None:
+                    raise self._refusal(key_node, (*keys, typed), f"is not {kind.name.wanted}. Write NAME: value.")
+                inner = kind.value
+            if key in result:
+                raise self._refusal(key_node, (*keys, key), "is given twice. Keep one.")
+            may_be_empty = isinstance(kind, Section) or isinstance(inner, Section)
+            result[key] = self.value(value_node, inner, (*keys, key), may_be_empty)
+        return result

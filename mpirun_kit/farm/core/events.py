@@ -1,0 +1,175 @@
+"""All that can happen to a coordinator. ``Coordinator.handle`` takes these."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from mpirun_kit.farm.core.lookups import Seen
+from mpirun_kit.farm.core.map_items import Mapping, Run
+from mpirun_kit.farm.core.shapes import Shape
+from mpirun_kit.farm.core.tasks import Task
+from mpirun_kit.farm.wire.messages import Fault, FromAgent, Inputs, ToMailboxes, Withheld
+
+
+class FarmEvent(Struct, gc=False):
+    """The base of all events."""
+
+
+# From the caller.
+
+
+class AddTask(FarmEvent):
+    """A task that comes ``after`` others. A wait for a file lasts ``until`` that task ends."""
+
+    task: Task
+    after: Sequence[Task] = ()
+    until: Task | None = None
+
+
+class CancelTask(FarmEvent):
+    """Cancel a task unless it has started, and tell ``sink`` whether that was done."""
+
+    task: Task
+    sink: Any
+
+
+class CancelPending(FarmEvent):
+    """Cancel the caller's tasks, and the items of its maps, that have not started."""
+
+
+class OpenMap(FarmEvent):
+    """A call of ``map``, before its items."""
+
+    mapping: Mapping
+
+
+class ExtendMap(FarmEvent):
+    """More items of a map."""
+
+    mapping: Mapping
+    run: Run
+
+
+class CancelMap(FarmEvent):
+    """Start no more items of a map."""
+
+    mapping: Mapping
+
+
+class SpawnActor(FarmEvent):
+    """Start an actor. Each sender may have ``mailbox`` messages waiting for it."""
+
+    actor: Task
+    mailbox: int
+
+
+class SendMail(FarmEvent):
+    """The caller's mail for actors."""
+
+    messages: list[ToMailboxes]
+
+
+class Withhold(FarmEvent):
+    """Other work of this process now has this much of these nodes, and nothing of the others."""
+
+    withheld: dict[int, Withheld]
+
+
+class OutputUnread(FarmEvent):
+    """So many bytes of output wait for their reader."""
+
+    size: int
+
+
+class Finish(FarmEvent):
+    """End once all work has."""
+
+
+class Stop(FarmEvent):
+    """End now. Tasks get the signal ``first``."""
+
+    error: BaseException
+    first: int = signal.SIGTERM
+
+
+# From the transport.
+
+
+class Reports(FarmEvent):
+    """What an agent says."""
+
+    node: int
+    messages: Iterable[FromAgent]
+
+
+class AgentsUp(FarmEvent):
+    """The answer to ``StartAgents``."""
+
+
+class AgentsGone(FarmEvent):
+    """The agents have ended, or could not be started."""
+
+    why: str
+
+
+class Surveyed(FarmEvent):
+    """The nodes that are ``left``, the launcher's ``reason`` for the others, and whether a signal ended the agents."""
+
+    left: list[int]
+    reason: str = ""
+    killed: bool = False
+
+
+class Fenced(FarmEvent):
+    """The answer to ``Fence``."""
+
+    node: int
+
+
+# The answers to other blocking requests.
+
+
+class Sized(FarmEvent):
+    """The answer to ``Size``."""
+
+    task: Task
+    shape: Shape | Fault
+
+
+class InputsLoaded(FarmEvent):
+    """The answer to ``LoadInputs``."""
+
+    task: Task
+    inputs: Inputs | Fault
+
+
+class Looked(FarmEvent):
+    """The answer to ``Look``."""
+
+    ticket: int
+    seen: Seen
+
+
+# From the engine.
+
+
+class Clock(FarmEvent):
+    """The time of the events that follow."""
+
+    now: float
+
+
+class Tick(FarmEvent):
+    """Comes a few times a second. ``passed`` is how much of an agent's silence it counts for."""
+
+    passed: float
+
+
+class Shutdown(FarmEvent):
+    """The last event. ``error`` is what has gone wrong outside."""
+
+    error: BaseException | None = None

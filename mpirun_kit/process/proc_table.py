@@ -1,0 +1,93 @@
+"""Reads the processes of this machine from /proc."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
+_STATES = {"R": "running", "S": "sleeping", "D": "disk-sleep", "T": "stopped", "t": "tracing-stop", "Z": "zombie"}
+
+
+class Process(NamedTuple):
+    """A process as it was at one moment."""
+
+    pid: int
+    name: bytes
+    state: str
+    parent: int
+    group: int
+    own_ticks: int
+    reaped_ticks: int  # of the children that it has waited for
+    birth: int  # tells it from a later process with the same id
+
+    @property
+    def is_alive(self) -> bool:
+        """Whether it still is, now."""
+        now = find(self.pid)
+        return now is not None and now.birth == self.birth and now.state != "zombie"
+
+    def send(self, number: int) -> None:
+        """Signal it, unless it has ended or is another user's."""
+        if self.is_alive:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(self.pid, number)
+
+
+def read(pid: int, name: str) -> bytes:
+    """One of a process's files. Nothing, if it has ended or is another user's."""
+    try:
+        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+            return file.readall()
+    except OSError:
+        return b""
+
+
+def find(pid: int) -> Process | None:
+    head, _, rest = read(pid, "stat").rpartition(b") ")
+    if not rest:
+        return None
+    fields = rest.split(None, 20)
+    return Process(
+        pid=pid,
+        name=head.partition(b" (")[2],
+        state=_STATES.get(fields[0].decode(), "idle"),
+        parent=int(fields[1]),
+        group=int(fields[2]),
+        own_ticks=int(fields[11]) + int(fields[12]),
+        reaped_ticks=int(fields[13]) + int(fields[14]),
+        birth=int(fields[19]),
+    )
+
+
+def pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def processes() -> Iterator[Process]:
+    return filter(None, map(find, pids()))
+
+
+def words(pid: int) -> list[str]:
+    return os.fsdecode(read(pid, "cmdline")).removesuffix("\0").split("\0")
+
+
+def environ(pid: int) -> dict[str, str]:
+    """The variables that it began with."""
+    entries = (entry.partition("=") for entry in os.fsdecode(read(pid, "environ")).split("\0") if entry)
+    return {name: value for name, _, value in entries}
+
+
+def variable(pid: int, name: str) -> str:
+    """One of those, more quickly."""
+    rest = (b"\0" + read(pid, "environ")).partition(b"\0%b=" % name.encode())[2]
+    return os.fsdecode(rest.partition(b"\0")[0])
+
+
+def threads(pid: int) -> list[int]:
+    try:
+        return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
+    except OSError:
+        return []
