@@ -60,7 +60,7 @@ class ComplexProgInput(MPIProgSyntaxError):
 
 
 class NotSerialProg(MPIProgSyntaxError):
-    """``mpiserial()`` was given an MPI program."""
+    """Raised when ``mpiserial()`` is given an MPI program."""
 
 
 class MPIConfigError(MpirunKitError):
@@ -72,7 +72,7 @@ class MPIMixed(MPIConfigError):
 
 
 class MPIAllRanksError(MPIConfigError):
-    """``allranks=True`` was given more than one rank."""
+    """Raised when ``allranks=True`` is given more than one rank."""
 
 
 class MPIDisabled(MPIConfigError):

@@ -29,7 +29,8 @@ from mpirun_kit.process.variables import is_listed
 __all__ = ["LauncherSuite", "SchedulerSuite"]
 
 _TIMEOUT = 100  # seconds for a launch
-_ATM, _OCN = mpi("atm"), mpi("ocn")
+_ATM = mpi("atm")
+_OCN = mpi("ocn")
 # For each request, a launch that makes it and one that does not.
 _LAUNCHES: Mapping[str, tuple[MPIRanks | Runner, MPIRanks | Runner]] = {
     "ranks": (_ATM * 4, _ATM * 3),
@@ -70,6 +71,8 @@ def _write_site(scheduler: str) -> str:
 
 
 class _Suite:
+    """What the suites for launchers and for schedulers share."""
+
     @pytest.fixture(autouse=True)
     def _in_empty_folder(self, tmp_path_factory: pytest.TempPathFactory, monkeypatch: pytest.MonkeyPatch) -> None:
         monkeypatch.chdir(tmp_path_factory.mktemp("suite"))

@@ -36,8 +36,8 @@ exec {flux} exec --noinput --rank="$broker" /bin/sh -c "$*"
 """
 
 
-class Node(NamedTuple):
-    """``children`` gives the ids of its cores and GPUs, as Flux writes them."""
+class FluxNode(NamedTuple):
+    """One node of a Flux instance. ``children`` gives the ids of its cores and GPUs, as Flux writes them."""
 
     name: str
     broker: int
@@ -47,8 +47,10 @@ class Node(NamedTuple):
         return len(_ids(self.children.get(kind, "")))
 
 
-class Resources(NamedTuple):
-    nodes: tuple[Node, ...]
+class ResourceSet(NamedTuple):
+    """The nodes of a Flux instance, and when it ends."""
+
+    nodes: tuple[FluxNode, ...]
     expiration: float
 
 
@@ -56,15 +58,15 @@ def _ids(text: str) -> list[int]:
     return list(map(int, expand_hosts(f"[{text.strip('[]')}]", "Flux's resources"))) if text else []
 
 
-def _ask(flux: str, uri: str) -> Resources:
+def _ask(flux: str, uri: str) -> ResourceSet:
     import json
 
     try:
         execution = json.loads(output_of(flux, "kvs", "get", "resource.R", timeout=60))["execution"]
         children = {broker: entry["children"] for entry in execution["R_lite"] for broker in _ids(entry["rank"])}
         names = expand_hosts(",".join(execution["nodelist"]), "Flux's resources")
-        nodes = (Node(name, broker, children[broker]) for name, broker in zip(names, sorted(children), strict=True))
-        return Resources(tuple(nodes), execution.get("expiration", 0))
+        nodes = (FluxNode(name, broker, children[broker]) for name, broker in zip(names, sorted(children), strict=True))
+        return ResourceSet(tuple(nodes), execution.get("expiration", 0))
     except (ValueError, KeyError):
         raise MPIEnvironmentInvalid(
             f"FLUX_URI={uri} names a Flux instance, but '{flux} kvs get resource.R' does not give its nodes. "
@@ -79,11 +81,13 @@ def _flux(environ: Mapping[str, str]) -> str:
     return shutil.which("flux", path=environ.get("PATH")) or "flux"
 
 
-def resources(environ: Mapping[str, str]) -> Resources:
+def resources(environ: Mapping[str, str]) -> ResourceSet:
     return _ask_once(_flux(environ), environ["FLUX_URI"])
 
 
 class Flux(Scheduler):
+    """The scheduler Flux."""
+
     name = "flux"
     offers = CARD_REQUESTS
     job_variables = ("FLUX_URI", "FLUX_JOB_", "FLUX_TASK_", "FLUX_PMI_", "FLUX_KVS_NAMESPACE")

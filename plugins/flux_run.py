@@ -27,6 +27,8 @@ _NO_PMIX = "Open MPI 5 needs the flux-pmix plugin, or else each rank is a world 
 
 
 class FluxRun(Launcher):
+    """Flux's launcher."""
+
     name = "flux"
     command = "flux"
     rank_variable = "FLUX_TASK_RANK"
@@ -63,7 +65,9 @@ class FluxRun(Launcher):
         return Detection(100, "this is a Flux instance", program)
 
     def render(self, request: Request) -> Line:
-        line, layout, groups = Line(request), request.layout, request.layout.groups
+        line = Line(request)
+        layout = request.layout
+        groups = request.layout.groups
         if len({group.options for group in groups}) > 1:
             raise Unsupported(
                 "flux run takes one set of options for all programs, so local options cannot differ between groups. "

@@ -22,6 +22,8 @@ _CHOICES_OF_ROUTE = (
 
 
 class Hydra(Launcher):
+    """The mpiexec of MPICH and of Intel MPI."""
+
     name = "hydra"
     rank_variable = "PMI_RANK"
     size_variable = "PMI_SIZE"

@@ -10,6 +10,8 @@ _MAX_LINE = 1000  # cfp silently cuts a line at 1,024 characters
 
 
 class MpiSerial(BatchRunner):
+    """Runs a batch of serial commands with the kit's farm, cfp or NOAA's mpiserial."""
+
     name = "mpiserial"
 
     def detect(self, facts: Facts) -> Detection:

@@ -33,6 +33,8 @@ _REPORT = (
 
 
 class OpenMpi(Launcher):
+    """Open MPI's mpiexec."""
+
     name = "openmpi"
     rank_variable = "OMPI_COMM_WORLD_RANK"
     size_variable = "OMPI_COMM_WORLD_SIZE"
@@ -68,7 +70,8 @@ class OpenMpi(Launcher):
                 yield Sign("lost node", host=found["lost"]) if found["lost"] else Sign("wall clock")
 
     def enclosing(self, environ: Mapping[str, str]) -> Enclosing | None:
-        found, rank = super().enclosing(environ), environ.get("PMIX_RANK", "")
+        found = super().enclosing(environ)
+        rank = environ.get("PMIX_RANK", "")
         if found is None and rank.isdigit():  # of any launcher that speaks PMIx
             found = Enclosing("PMIX_RANK", int(rank))
         return found and replace(found, name=environ.get("PMIX_NAMESPACE", ""))
@@ -137,7 +140,8 @@ def _route(line: Line) -> None:
     route, request = line.route(with_this_host=False), line.request
     environ = {**request.facts.environ, **request.environ}
     if route.native == "slurm" and request.facts.job and (listed := environ.get("SLURM_NODELIST")):
-        most, nodes = max(host.cpus for host in request.facts.job.hosts), len(expand_hosts(listed, "SLURM_NODELIST"))
+        most = max(host.cpus for host in request.facts.job.hosts)
+        nodes = len(expand_hosts(listed, "SLURM_NODELIST"))
         line.setenv("SLURM_TASKS_PER_NODE", f"{most}(x{nodes})", "Open MPI would keep to the card's tasks")
     if route.native == "slurm":
         return

@@ -25,7 +25,7 @@ from mpirun_kit.plugin import (
     hookimpl,
 )
 from mpirun_kit.plugins import pbs_card, pbs_record
-from mpirun_kit.plugins.pbs_record import Chunk, Record
+from mpirun_kit.plugins.pbs_record import Chunk, PbsRecord
 
 _ASK_AGAIN = 60  # seconds before the end, in case the limit has been extended
 # pbs_tmrsh runs no shell, but launchers quote their words for one.
@@ -49,6 +49,8 @@ kill -0 $task 2> /dev/null || {{ cat "$0.$$" >&2 2> /dev/null; wait $task; exit;
 
 
 class Pbs(Scheduler):
+    """The scheduler PBS."""
+
     name = "pbs"
     offers = CARD_REQUESTS
     job_variables = ("PBS_NODEFILE", "PBS_ENVIRONMENT")
@@ -59,7 +61,8 @@ class Pbs(Scheduler):
     def read(self, environ: Mapping[str, str]) -> Allocation | None:
         if not self.in_job(environ):
             return None
-        ranks, job = _node_file(environ["PBS_NODEFILE"]), environ.get("PBS_JOBID", "")
+        ranks = _node_file(environ["PBS_NODEFILE"])
+        job = environ.get("PBS_JOBID", "")
         record = pbs_record.of_job(environ)
         chunks = record.chunks if record else _chunks_by_variables(environ, ranks)
         hosts = _hosts(ranks, chunks, record)
@@ -129,7 +132,8 @@ def _node_file(path: str) -> dict[str, int]:
             lines = collections.Counter(filter(None, map(str.strip, file)))
         cause = next((f"{line[:80]!r} is not a host name" for line in lines if not re.fullmatch(r"[\w.-]+", line)), "")
     except (OSError, UnicodeError) as error:
-        lines, cause = collections.Counter(), getattr(error, "strerror", None) or "it is not UTF-8 text"
+        lines = collections.Counter()
+        cause = getattr(error, "strerror", None) or "it is not UTF-8 text"
     if cause or not 0 < len(lines) <= MAX_NODES:
         raise MPIEnvironmentInvalid(
             f"Cannot read the hosts in PBS_NODEFILE={path}: {cause or f'it names {len(lines)} hosts'}. PBS writes it, "
@@ -157,7 +161,7 @@ def _chunks_by_variables(environ: Mapping[str, str], ranks: Mapping[str, int]) -
     return placed
 
 
-def _hosts(ranks: Mapping[str, int], chunks: Sequence[Chunk], record: Record | None) -> list[Host]:
+def _hosts(ranks: Mapping[str, int], chunks: Sequence[Chunk], record: PbsRecord | None) -> list[Host]:
     """The chunks added up by host. None at all, unless they cover the node file."""
     by_host = collections.defaultdict(list)
     for chunk in chunks:
@@ -182,7 +186,8 @@ def _hosts(ranks: Mapping[str, int], chunks: Sequence[Chunk], record: Record | N
 
 
 def _guessed_hosts(ranks: Mapping[str, int], threads: int) -> list[Host]:
-    size, most = _own_cpus(), max(ranks.values())
+    size = _own_cpus()
+    most = max(ranks.values())
     if size < max(most, threads):  # the nodes are plainly not like this one
         size = max(most, threads) if threads >= most else most * threads
     return [Host(name, size, None, tasks) for name, tasks in ranks.items()]

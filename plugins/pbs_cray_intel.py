@@ -19,6 +19,8 @@ _LOST_NODE = (
 
 
 class Pals(Launcher):
+    """The mpiexec of Cray's PALS."""
+
     name = "pbs_cray_intel"
     rank_variable = "PALS_RANKID"
     aliases = ("pals",)
@@ -43,7 +45,8 @@ class Pals(Launcher):
                 yield Sign.of_rank(int(rank), host, status)
 
     def enclosing(self, environ: Mapping[str, str]) -> Enclosing | None:
-        found, several = super().enclosing(environ), environ.get("PALS_LOCAL_SIZE", "1") != "1"
+        found = super().enclosing(environ)
+        several = environ.get("PALS_LOCAL_SIZE", "1") != "1"
         return found and replace(found, several=several, name=environ.get("PALS_APID", ""))
 
     def detect(self, facts: Facts) -> Detection:

@@ -22,6 +22,8 @@ _MAX_CHUNKS = 1_000_000
 
 
 class Chunk(NamedTuple):
+    """What a job has of one node, by one term of its select."""
+
     host: str = ""
     cpus: int = 0
     ranks: int = 1
@@ -36,7 +38,7 @@ class Chunk(NamedTuple):
         return self.threads or (max(1, self.cpus) if self.ranks == 1 else 1)
 
 
-class Record:
+class PbsRecord:
     """Some attributes of the job, and those of one node of each kind."""
 
     def __init__(self, job: Mapping[str, str], nodes: Mapping[str, Mapping[str, str]], time: float) -> None:
@@ -89,7 +91,8 @@ class Record:
     @property
     def end(self) -> float | None:
         """The start plus the limit. ``resources_used.walltime`` can be two minutes behind."""
-        limit, start = clock_seconds(self.job.get("Resource_List.walltime", "")), self.job.get("stime", "")
+        limit = clock_seconds(self.job.get("Resource_List.walltime", ""))
+        start = self.job.get("stime", "")
         with contextlib.suppress(ValueError):
             began = float(start) if start.isdigit() else time.mktime(time.strptime(start))
             return limit and began + limit
@@ -126,7 +129,8 @@ def chunks_of(select: str) -> list[Chunk]:
     """The chunks of ``2:ncpus=128:ngpus=4+1:ncpus=64``, with no hosts."""
     chunks: list[Chunk] = []
     for text in select.split("+"):
-        values, repeat = _resources(text), _count(text.partition(":")[0]) or 1
+        values = _resources(text)
+        repeat = _count(text.partition(":")[0]) or 1
         ranks = _count(values.get("mpiprocs"))
         default = int(values.get("ncpus") != "0")
         chunk = Chunk(ranks=default if ranks is None else ranks, threads=_count(values.get("ompthreads")) or None)
@@ -150,10 +154,10 @@ def _attributes(text: str) -> dict[str, str]:
     return dict(reversed(re.findall(r"(?m)^ +([\w.]+) = (.*)$", text.replace("\n\t", ""))))
 
 
-_known: dict[str, Record | None] = {}
+_known: dict[str, PbsRecord | None] = {}
 
 
-def of_job(environ: Mapping[str, str]) -> Record | None:
+def of_job(environ: Mapping[str, str]) -> PbsRecord | None:
     if not environ.get("PBS_JOBID"):
         return None
     if (path := _path(environ)) not in _known:
@@ -169,31 +173,32 @@ def _path(environ: Mapping[str, str]) -> str:
     return os.path.join(environ.get("TMPDIR") or tempfile.gettempdir(), f".mpirun_kit_pbs_{name}")
 
 
-def _kept(path: str) -> Record | None:
+def _kept(path: str) -> PbsRecord | None:
     import json
 
     with contextlib.suppress(OSError, ValueError, TypeError), open(path) as file:
         if os.fstat(file.fileno()).st_uid == os.geteuid():
-            return Record(**json.load(file))
+            return PbsRecord(**json.load(file))
     return None
 
 
-def ask(environ: Mapping[str, str]) -> Record | None:
+def ask(environ: Mapping[str, str]) -> PbsRecord | None:
     import json
     import tempfile
 
-    qstat, pbsnodes = program("qstat", environ), program("pbsnodes", environ)
+    qstat = program("qstat", environ)
+    pbsnodes = program("pbsnodes", environ)
     answer = _attributes(output_of(qstat, "-f", environ["PBS_JOBID"], timeout=20)) if qstat else {}
     if "exec_host" not in answer or "exec_vnode" not in answer:
         return None
-    record = Record({name: value for name, value in answer.items() if _KEPT.fullmatch(name)}, {}, time.time())
+    record = PbsRecord({name: value for name, value in answer.items() if _KEPT.fullmatch(name)}, {}, time.time())
     if pbsnodes:
         answers = {host: _attributes(output_of(pbsnodes, host)) for host in set(record.samples.values())}
         nodes = {
             host: {match[1]: value for name, value in node.items() if (match := _KEPT_OF_NODE.fullmatch(name))}
             for host, node in answers.items()
         }
-        record = Record(record.job, nodes, record.time)
+        record = PbsRecord(record.job, nodes, record.time)
     path = _path(environ)
     _known[path] = record
     if "PBS_JOBCOOKIE" in environ:  # without it, this run of the job cannot be told from the next

@@ -29,7 +29,7 @@ from mpirun_kit.plugin import (
     output_of,
 )
 from mpirun_kit.plugins import slurm_card, slurm_steps
-from mpirun_kit.plugins.slurm_record import Record, nodes_now, records_of
+from mpirun_kit.plugins.slurm_record import SlurmRecord, nodes_now, records_of
 
 _MAX_COMPONENTS = 1000
 # From 23.11 Slurm puts these in every job, to make each mpiexec start steps.
@@ -44,6 +44,8 @@ _FOR_MPIEXEC = (
 
 
 class Slurm(Scheduler):
+    """The scheduler Slurm."""
+
     name = "slurm"
     offers = CARD_REQUESTS
     job_options = slurm_card.JOB_OPTIONS
@@ -150,7 +152,9 @@ def _script_environ(environ: Mapping[str, str]) -> Mapping[str, str] | None:
     return None
 
 
-def _corrected(environ: Mapping[str, str], records: Sequence[Record], first: Mapping[str, str]) -> Mapping[str, str]:
+def _corrected(
+    environ: Mapping[str, str], records: Sequence[SlurmRecord], first: Mapping[str, str]
+) -> Mapping[str, str]:
     """The variables, with the card's own values in place of those that another job or a step left.
 
     What the job's script has set for itself is not among ``first``, and stands.
@@ -165,7 +169,7 @@ def _corrected(environ: Mapping[str, str], records: Sequence[Record], first: Map
     return result
 
 
-def _counted_threads(environ: Mapping[str, str], suffix: str, host: Host, record: Record | None) -> int | None:
+def _counted_threads(environ: Mapping[str, str], suffix: str, host: Host, record: SlurmRecord | None) -> int | None:
     """How many of the job's CPUs make a core, if Slurm says."""
     if record and (threads := record.threads_per_core(host.name)):
         return threads

@@ -15,7 +15,7 @@ _MEMORY = r"(?:slurmstepd-(?P<host>[^\s:]+))?: .*Detected \d+ oom[-_]kill"
 _EXIT = r"Exited with exit code (\d+)"
 ABORTED = "Job step aborted"
 _ENDING = (ABORTED, "CANCELLED AT", "Terminating StepId", "forcing job termination")
-_PUT_DOWN = (signal.SIGTERM, signal.SIGKILL)
+_KILLED_BY_LAUNCHER = (signal.SIGTERM, signal.SIGKILL)
 _LOST_A_PEER = "Exited with exit code 14"  # Open MPI 5 aborts the step so when a connection to another rank breaks
 
 
@@ -37,12 +37,14 @@ def signs_in(text: str) -> Iterator[Sign]:
 
 
 def _of_tasks(tasks: re.Match[str], ending: bool) -> Sign | None:
-    host, how, rank = tasks["host"], tasks["how"], int(tasks["first"])
+    host = tasks["host"]
+    how = tasks["how"]
+    rank = int(tasks["first"])
     if how.startswith("Out Of Memory"):
         return Sign("out of memory", None if tasks["several"] else rank, host)
     if code := re.match(_EXIT, how):
         return None if ending else Sign.of_rank(rank, host, int(code[1]))
     number = signal_described(how)
-    if number is None or (number in _PUT_DOWN and ending):
+    if number is None or (number in _KILLED_BY_LAUNCHER and ending):
         return None
-    return Sign.of_rank(None if tasks["several"] and number in _PUT_DOWN else rank, host, -number)
+    return Sign.of_rank(None if tasks["several"] and number in _KILLED_BY_LAUNCHER else rank, host, -number)

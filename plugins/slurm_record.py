@@ -23,12 +23,14 @@ class Share(NamedTuple):
 
 
 class Hardware(NamedTuple):
+    """The size of a node, as Slurm knows it."""
+
     threads_per_core: int  # that Slurm counts as CPUs
     megabytes: int
     has_gpus: bool
 
 
-class Record(NamedTuple):
+class SlurmRecord(NamedTuple):
     """One job, or one component of a heterogeneous job."""
 
     fields: Mapping[str, str]
@@ -67,7 +69,7 @@ class Record(NamedTuple):
 
 
 @functools.cache
-def records_of(job: str) -> tuple[Record, ...]:
+def records_of(job: str) -> tuple[SlurmRecord, ...]:
     """The job's components in order, or none if the controller does not answer."""
     return _ask(job, "--details")
 
@@ -81,20 +83,20 @@ def nodes_now(job: str) -> set[str]:
     return {name for names in lists if names for name in expand_hosts(names, "the job's nodes")}
 
 
-def _ask(job: str, *options: str) -> tuple[Record, ...]:
+def _ask(job: str, *options: str) -> tuple[SlurmRecord, ...]:
     texts = re.split(r"(?m)^(?=JobId=)", output_of("scontrol", "show", "job", *options, job))[1:]
     records = [_record(text) for text in texts]
     # The id of an array's last task is also that of the whole array.
     return tuple(each for each in records if job in (each.fields.get("JobId"), each.fields.get("HetJobId")))
 
 
-def _record(text: str) -> Record:
+def _record(text: str) -> SlurmRecord:
     fields = dict(reversed(re.findall(r"(?<!\S)([\w:/]+)=(\S*)", text)))
     shares = {}
     for names, megabytes, gres in re.findall(r"(?m)^\s+Nodes=(\S+) CPU_IDs=\S* Mem=(\d+) GRES(?:_IDX)?=(\S*)", text):
         share = Share(sum(map(int, _GPUS.findall(gres))), int(megabytes))
         shares.update(dict.fromkeys(expand_hosts(names, "the job's nodes"), share))
-    return Record(fields, shares, _hardware(fields["NodeList"]) if shares else {}, time.monotonic())
+    return SlurmRecord(fields, shares, _hardware(fields["NodeList"]) if shares else {}, time.monotonic())
 
 
 def _hardware(nodes: str) -> dict[str, Hardware]:

@@ -40,6 +40,8 @@ class Step(NamedTuple):
 
 
 class Srun(Launcher):
+    """Slurm's launcher."""
+
     name = "slurm_srun"
     command = "srun"
     rank_variable = "SLURM_PROCID"
@@ -99,7 +101,9 @@ class Srun(Launcher):
         return Detection(100, "this is a Slurm job", program)
 
     def render(self, request: Request) -> Line:
-        line, layout, groups = Line(request), request.layout, request.layout.groups
+        line = Line(request)
+        layout = request.layout
+        groups = request.layout.groups
         if len({(group.options, group.turbo) for group in groups}) > 1:
             raise Unsupported(
                 f"srun takes one set of options for all programs, so local options and {term('turbo')} cannot differ "
@@ -141,7 +145,8 @@ def _step(line: Line, request: Request) -> Step:
     uneven = bool(all_gpus and all_gpus.counts_differ)
     # Only a step that overlaps no other gets all GPUs of unlike nodes. The tasks that agents launch still overlap it.
     overlap = request.overlap and not (request.agents and uneven and job and not job.interactive)
-    on_card, wanted = slurm_steps.gpus_per_task(request.facts.environ), layout.common("gpus")
+    on_card = slurm_steps.gpus_per_task(request.facts.environ)
+    wanted = layout.common("gpus")
     if wanted == 0 and not request.overlap and all(ranks * on_card <= (h.gpus or 0) for h, ranks in layout.hosts):
         wanted = on_card
     too_many = slurm_steps.refuses_per_task(request.facts, wanted or 0)

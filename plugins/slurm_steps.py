@@ -86,7 +86,8 @@ def all_gpus(facts: Facts, hosts: Sequence[Host], overlap: bool) -> AllGpus | No
     counts = [granted.get(host.name, 0) for host in hosts]
     if not counts or not min(counts):
         return None
-    differ, fair_share = len(set(counts)) > 1, sum(granted.values()) // len(granted)
+    differ = len(set(counts)) > 1
+    fair_share = sum(granted.values()) // len(granted)
     if len(set(granted.values())) > 1 and (len(counts) == 1 or not overlap):
         return AllGpus(sum(counts), per_node=False, counts_differ=differ)
     return AllGpus(min(*counts, fair_share), per_node=True, counts_differ=differ or min(counts) > fair_share)

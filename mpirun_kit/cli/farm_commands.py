@@ -47,7 +47,7 @@ def farm(words: list[str]) -> int:
     )
     names += ("memory", "label", "logs")
     summary = run_files(*given.files, watch=common.watch_from(given), **{name: getattr(given, name) for name in names})
-    advice = "\nRun the same command again to resume." * bool(summary.pending and given.state)
+    advice = "\nRun the same command again to resume." if summary.pending and given.state else ""
     say_last(f"{summary}{advice}", patient=not summary.stopped)
     return summary.returncode
 

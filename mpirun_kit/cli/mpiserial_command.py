@@ -46,7 +46,8 @@ def _run(argv: list[str]) -> int:
     abort = bool(_number("SCR_IMMEDIATE_EXIT", {"yes": 1, "true": 1, "no": 0, "false": 0}, 0))
     verbosity = _number("SCR_VERBOSITY", _VERBOSITY, 1)
     for flag, value in flags:
-        mode, abort = _MODES.get(flag, mode), {"-a": True, "-c": False}.get(flag, abort)
+        mode = _MODES.get(flag, mode)
+        abort = {"-a": True, "-c": False}.get(flag, abort)
         verbosity = {f"-{name[0]}": level for name, level in _VERBOSITY.items()}.get(flag, verbosity)
         if flag == "-S" and not re.fullmatch(r"[0-9]*\.?[0-9]+", value):
             raise InvalidValue(f"-S takes a number of seconds, not {value!r}.")

@@ -88,7 +88,8 @@ class NodeShape(NamedTuple):
 
     def fit(self, job: Allocation) -> Allocation:
         """``job`` with every host's CPUs, cores, GPUs and memory decided."""
-        here, threaded = job.this_host(), _counts_threads(job.scheduler)
+        here = job.this_host()
+        threaded = _counts_threads(job.scheduler)
         own_memory = cgroups.limit() if here and any(host.memory is None for host in job.hosts) else None
         per_core = self._threads_per_core(job, here) if threaded and job.counted else 1
 

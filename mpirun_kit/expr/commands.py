@@ -93,7 +93,7 @@ class Stage:
         result = f"{self.kind}({', '.join(inner)})"
         if self.threads is not None:
             result = f"openmp({result}, {self.threads})" if self.threads else f"openmp({result})"
-        result += ".clearenv()" * self.clear + arguments.settings_repr(self.argv[1:], self.environ, self.cwd)
+        result += (".clearenv()" if self.clear else "") + arguments.settings_repr(self.argv[1:], self.environ, self.cwd)
         if self.stderr is not None:
             result += ".err2out()" if self.stderr == "stdout" else f".err({self.stderr!r})"
         return result

@@ -163,7 +163,8 @@ class MPIRanks(Tracked):
             return False
         if self.nranks() == 1:
             return _key(self) == _key(other)
-        mine, theirs = _runs(self), _runs(other)
+        mine = _runs(self)
+        theirs = _runs(other)
         if len(mine) == len(theirs) and all(
             a[1] == b[1] > 1 and a[0] == b[0] for a, b in zip(mine, theirs, strict=True)
         ):
@@ -217,7 +218,11 @@ class MPIRank(MPIRanks):
         for method, value in (("rpn", self.per_node), ("cpus", self.cpus_each), ("gpus", self.gpus_each)):
             result += f".{method}({value})" if value else ""
         result += f".memory({size_text(self.memory_each)!r})" if self.memory_each else ""
-        return result + ".turbo()" * self.fastest + (f".addlocalopts({list(self.options)})" if self.options else "")
+        return (
+            result
+            + (".turbo()" if self.fastest else "")
+            + (f".addlocalopts({list(self.options)})" if self.options else "")
+        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -108,7 +108,8 @@ def shell_text(runner: Runner, stage_text: Callable[[Stage], str]) -> str:
     merged = last.stderr == "stdout" or _same_file(last.stderr, runner.stdout)
     parts = [stage_text(stage) + _stderr(stage) for stage in runner.stages[:-1]]
     if len(runner.stages) == 1:
-        text, errors = stage_text(last), " 2>&1" if merged else _stderr(last)
+        text = stage_text(last)
+        errors = " 2>&1" if merged else _stderr(last)
     else:
         text, errors = _pipeline([*parts, stage_text(last) + (" 2>&1" if merged else _stderr(last))]), ""
     if isinstance(runner.stdin, bytes):

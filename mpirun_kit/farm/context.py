@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 from mpirun_kit.errors import FarmError, InvalidRunArgument
 from mpirun_kit.farm import requests
 from mpirun_kit.farm.wire import pickles
-from mpirun_kit.farm.wire.children import REFUSED, Entry, Family
+from mpirun_kit.farm.wire.added_tasks import REFUSED, AddedTask, AddedTasks
 from mpirun_kit.farm.wire.messages import Fault, Options
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
-    from mpirun_kit.farm.actors.mail import Post
+    from mpirun_kit.farm.actors.mail import MailClient
 
 _DEFAULTS = Options()
 
@@ -22,16 +22,16 @@ _DEFAULTS = Options()
 class Child(pickles.Handle):
     """A task that this one added. Give it to a later one as an argument or in ``after=``, or return it."""
 
-    def __init__(self, siblings: list[Entry]) -> None:
+    def __init__(self, siblings: list[AddedTask]) -> None:
         self.siblings, self.number = siblings, len(siblings)
 
 
-class Worker:
+class WorkerContext:
     """What the worker process lends to ``current()``. ``entries`` is None while no tasks may be added."""
 
-    def __init__(self, sizes: requests.Sizes, log: Callable[[str], None], post: Callable[[], Post]) -> None:
+    def __init__(self, sizes: requests.Sizes, log: Callable[[str], None], post: Callable[[], MailClient]) -> None:
         self.sizes, self.log, self.post = sizes, log, post
-        self.entries: list[Entry] | None = None
+        self.entries: list[AddedTask] | None = None
         self.keys: set[str] = set()
         self.current = Current(self)
         self._last_options: tuple[Options, dict[str, Any]] = _DEFAULTS, {}
@@ -49,15 +49,15 @@ class Worker:
         self.current.name, self.entries = name, []
         self.keys.clear()
 
-    def end(self, value: Any) -> Family:
+    def end(self, value: Any) -> AddedTasks:
         entries, self.entries = self.entries or [], None
-        return Family(value.number if isinstance(value, Child) and value.siblings is entries else None, entries)
+        return AddedTasks(value.number if isinstance(value, Child) and value.siblings is entries else None, entries)
 
 
 class Children:
     """Adds tasks from inside a task, with some settings."""
 
-    def __init__(self, worker: Worker, settings: Mapping[str, Any]) -> None:
+    def __init__(self, worker: WorkerContext, settings: Mapping[str, Any]) -> None:
         self._worker, self._settings = worker, settings
 
     def options(self, **settings: Any) -> Children:
@@ -88,9 +88,10 @@ class Children:
             if entries[handle.number].follows and not follows:
                 raise InvalidRunArgument("A child cannot wait for a follow-on, since follow-ons wait for all children.")
             after.append(handle.number)
-        child, refused = Child(entries), isinstance(request.payload, Fault)
+        child = Child(entries)
+        refused = isinstance(request.payload, Fault)
         entries.append(
-            Entry(
+            AddedTask(
                 kind=REFUSED if refused else request.kind,
                 name=request.name,
                 payload=tuple(request.payload) if refused else request.payload,
@@ -107,9 +108,12 @@ class Children:
 
 
 class Current(Children):
-    """``shared`` is the farm's shared data, ``local`` what ``setup`` returned here, and ``name`` the task's name."""
+    """A running task's view of the farm.
 
-    def __init__(self, worker: Worker) -> None:
+    ``shared`` is the farm's shared data, ``local`` what ``setup`` returned here, and ``name`` the task's name.
+    """
+
+    def __init__(self, worker: WorkerContext) -> None:
         super().__init__(worker, {})
         self.shared: Any = None
         self.local: Any = None
@@ -128,15 +132,15 @@ class Current(Children):
         return self._worker.post().ask(actor, message, self.name)
 
 
-_workers: list[Worker] = []
+_workers: list[WorkerContext] = []
 
 
-def enter(worker: Worker) -> None:
+def enter(worker: WorkerContext) -> None:
     """Make this process a worker."""
     _workers.append(worker)
 
 
-def this_worker() -> Worker:
+def this_worker() -> WorkerContext:
     if not _workers:
         raise FarmError("current() works only inside a farm's task or actor. Run the function with Farm.add or map.")
     return _workers[0]

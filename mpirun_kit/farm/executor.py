@@ -17,16 +17,16 @@ from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.errors import ActorError, FarmError, FarmStopped, InvalidRunArgument, InvalidValue, choices
 from mpirun_kit.farm import requests
 from mpirun_kit.farm.actors.actor import ActorRef
-from mpirun_kit.farm.actors.mail import Post
+from mpirun_kit.farm.actors.mail import MailClient
 from mpirun_kit.farm.client.console import Console
-from mpirun_kit.farm.client.futures import Home, failure_of
+from mpirun_kit.farm.client.futures import FutureContext, failure_of
 from mpirun_kit.farm.client.notifier import Notifier, logger_levels
-from mpirun_kit.farm.client.submit import Intake, View
+from mpirun_kit.farm.client.submit import Submitter, View
 from mpirun_kit.farm.core import events
 from mpirun_kit.farm.core.coordinator import Policy
-from mpirun_kit.farm.core.tasks import Kind, Task
+from mpirun_kit.farm.core.tasks import Task, TaskSpec
 from mpirun_kit.farm.engine.event_thread import Engine
-from mpirun_kit.farm.engine.farm_nodes import survey
+from mpirun_kit.farm.engine.farm_nodes import find_nodes
 from mpirun_kit.farm.wire import pickles
 from mpirun_kit.farm.wire.messages import ACTOR, Options, WorkerSettings
 from mpirun_kit.process import signals
@@ -58,7 +58,7 @@ class Farm(Executor):
         speculate: int = 0,
         site: str | os.PathLike[str] | None = None,
     ) -> None:
-        resources = survey(slots, launcher, site)
+        resources = find_nodes(slots, launcher, site)
         for name, hook in (("setup", setup), ("teardown", teardown)):
             if hook is not None and not callable(hook):
                 raise InvalidValue(f"{name}= takes a function of one argument, not {brief(repr(hook))}.")
@@ -74,9 +74,9 @@ class Farm(Executor):
         self._notifier = Notifier(Console(("log", "rerun", "stopped"), unit="task"))
         members = resources.members(requests.samplers())
         self._engine = engine = Engine(resources, members, state, self._notifier, Policy(speculate=copies), python)
-        self._home = Home(engine, self._notifier.callbacks, set(), {})
+        self._home = FutureContext(engine, self._notifier.callbacks, set(), {})
         context = (shared, setup) if self._resumable else None
-        self._intake = Intake(self._home, resources, context, lambda: python.log_levels.update(logger_levels()))
+        self._submitter = Submitter(self._home, resources, context, lambda: python.log_levels.update(logger_levels()))
         self._actors: set[str] = set()
         self._pid = os.getpid()
         self._signals = contextlib.ExitStack()
@@ -97,11 +97,11 @@ class Farm(Executor):
         It takes those of ``add``, and ``memory=`` to reserve, ``priority=`` (a higher one starts first), and the files
         that a task reads and makes, ``inputs=`` and ``outputs=``.
         """
-        return View(self._intake, requests.checked_settings(settings))
+        return View(self._submitter, requests.checked_settings(settings))
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         """Run ``fn(*args, **kwargs)`` on one CPU. All keywords go to ``fn``."""
-        return self._intake.submit(fn, args, kwargs, {})
+        return self._submitter.submit(fn, args, kwargs, {})
 
     def add(
         self, work: Any, /, *args: Any, key: object = None, watch: Watch | None = None, **options: Any
@@ -112,7 +112,7 @@ class Farm(Executor):
         have ended. ``cpus=``, ``gpus=``, ``timeout=``, ``retries=`` and ``watch=`` say how it runs. ``key=`` names it,
         and vouches for a stored result although the function's code has changed. Other keywords go to the function.
         """
-        return self._intake.add(
+        return self._submitter.add(
             work, args, options, {} if key is None and watch is None else {"key": key, "watch": watch}
         )
 
@@ -123,7 +123,7 @@ class Farm(Executor):
 
         It fails after ``timeout``, or if the task ``until`` ends without the file.
         """
-        return self._intake.wait_for(path, timeout, until)
+        return self._submitter.wait_for(path, timeout, until)
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("a Farm cannot go to its own tasks. Inside one, use current().add_child()")
@@ -141,7 +141,7 @@ class Farm(Executor):
         Items are batched automatically, so ``chunksize`` has no effect. ``buffersize`` bounds how far the input is
         read ahead of the results. The iterator's ``cancel()`` starts no more items.
         """
-        return self._intake.map(fn, iterables, timeout, chunksize, buffersize, {})
+        return self._submitter.map(fn, iterables, timeout, chunksize, buffersize, {})
 
     def spawn(
         self,
@@ -165,7 +165,8 @@ class Farm(Executor):
             name, actor = name or (None if actor in self._actors else actor), known[actor]
         if not isinstance(actor, type) or not hasattr(actor, "handle"):
             raise InvalidRunArgument(f"spawn() takes a class with a handle(self, message) method, not {actor!r}.")
-        count, size = whole(cpus, "cpus", 0), whole(mailbox, "mailbox")
+        count = whole(cpus, "cpus", 0)
+        size = whole(mailbox, "mailbox")
         options = Options(count or min(1, whole(gpus, "gpus", 0)), gpus, count or 1, True, cwd=os.getcwd())
         requests.require_room(actor.__name__, options, self._sizes)
         try:
@@ -174,8 +175,8 @@ class Farm(Executor):
             raise ActorError(
                 f"{actor.__name__} and its arguments must be picklable to reach a node: {error}"
             ) from error
-        with self._intake.lock:
-            self._intake.require_open()
+        with self._submitter.lock:
+            self._submitter.require_open()
             post = self._mail()
             address = name or (
                 f"{actor.__name__}#{len(self._actors) + 1}" if actor.__name__ in self._actors else actor.__name__
@@ -183,7 +184,7 @@ class Farm(Executor):
             if address in self._actors or address == "caller":
                 raise ActorError(f"The name {address!r} is taken. Give each actor its own.")
             self._actors.add(address)
-            self._engine.post(events.SpawnActor(Task(Kind(ACTOR, options), recipe, address, address), size))
+            self._engine.post(events.SpawnActor(Task(TaskSpec(ACTOR, options), recipe, address, address), size))
             return ActorRef(address, post)
 
     def send(self, actor: str, message: Any) -> None:
@@ -194,13 +195,13 @@ class Farm(Executor):
         """Send a message to an actor by name, and return a Future of the reply."""
         return self._mail().ask(actor, message, "caller")
 
-    def _mail(self) -> Post:
+    def _mail(self) -> MailClient:
         notifier = self._notifier
-        with self._intake.lock:
+        with self._submitter.lock:
             if notifier.post is None:
-                self._intake.require_open()
+                self._submitter.require_open()
                 post = self._engine.post
-                notifier.post = Post(
+                notifier.post = MailClient(
                     lambda messages: post(events.SendMail(messages)), notifier.after_output, notifier.callbacks
                 )
             return notifier.post
@@ -209,7 +210,7 @@ class Farm(Executor):
         """Take no more work, and end once all of it has ended. ``cancel_futures`` cancels what has not started."""
         engine = self._engine
         try:
-            self._intake.close(finish_maps=not cancel_futures)
+            self._submitter.close(finish_maps=not cancel_futures)
             if self._notifier.post is not None:
                 self._notifier.post.flush()
             if cancel_futures:
@@ -222,7 +223,7 @@ class Farm(Executor):
             raise
 
     def _stop(self, cause: BaseException) -> None:
-        self._intake.close(finish_maps=False)
+        self._submitter.close(finish_maps=False)
         self._engine.stop(FarmStopped(f"was stopped by {type(cause).__name__}"))
         self._wait()
 

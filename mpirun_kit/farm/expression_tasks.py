@@ -17,6 +17,8 @@ from mpirun_kit.watch.settings import Watch, patterns
 
 
 class Described(NamedTuple):
+    """An expression in the form in which a farm runs it."""
+
     name: str
     programs: str
     launches: bool

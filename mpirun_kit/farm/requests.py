@@ -24,7 +24,7 @@ KEYWORDS = ("after", "always", "cpus", "gpus", "key", "retries", "timeout", "wat
 SETTINGS = (*KEYWORDS, "inputs", "memory", "outputs", "priority")
 
 
-class Request(NamedTuple):
+class TaskRequest(NamedTuple):
     """A task before it has a key. ``payload`` is a Fault if it could not be packed."""
 
     kind: str
@@ -135,7 +135,7 @@ def name_of(function: Any) -> str:
     return str(getattr(inner, "__qualname__", type(inner).__qualname__)).rpartition("<locals>.")[2]
 
 
-def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> Request:
+def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> TaskRequest:
     if hasattr(function, "to_shell"):
         raise InvalidRunArgument(f"submit() and map() take functions. Give {brief(shown(function))} to add().")
     if not callable(function):
@@ -147,8 +147,8 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: 
         code, arguments, inputs = pickles.pack_call(function, args, kwargs)
     except Exception as error:
         fault = pickles.fault_of(error, "cannot be pickled with its arguments")
-        return Request(CALL, name_of(function), fault, options)
-    return Request(CALL, name_of(function), (intern(code), arguments), options, inputs)
+        return TaskRequest(CALL, name_of(function), fault, options)
+    return TaskRequest(CALL, name_of(function), (intern(code), arguments), options, inputs)
 
 
 def make(
@@ -158,7 +158,7 @@ def make(
     settings: Mapping[str, Any],
     sizes: Sizes,
     pin: bool = True,
-) -> Request:
+) -> TaskRequest:
     before = handles(settings["after"]) if "after" in settings else ()
     options = options_from(settings, pin)
     if not hasattr(work, "to_shell"):
@@ -174,7 +174,7 @@ def make(
 
         described = describe(work, options, settings.get("cpus"), settings.get("watch"))
         kind = LAUNCH if described.launches else SHELL
-        request = Request(
+        request = TaskRequest(
             kind, described.name, described.payload, described.options, stem=described.programs, text=repr(work)
         )
     if request.kind != LAUNCH:

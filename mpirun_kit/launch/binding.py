@@ -15,7 +15,10 @@ from mpirun_kit.units import counted
 
 
 class Binding(NamedTuple):
-    """``style`` is the site's binding, or none. ``Request`` describes the three flags."""
+    """How a launch's ranks are pinned.
+
+    ``style`` is the site's binding, or none. ``Request`` describes the three flags.
+    """
 
     style: str
     plain_nodes: bool = False
@@ -39,7 +42,8 @@ def binding_for(layout: Layout, machine: Machine, launcher: Launcher) -> Binding
         return Binding(style)
     if allocation.imagined or (here := allocation.this_host()) is None:
         return _by_site(layout, machine, has_gpus)
-    mask, installed = topology.allowed(), os.cpu_count() or 1
+    mask = topology.allowed()
+    installed = os.cpu_count() or 1
     usable = len(mask) if allocation.local else installed  # in a job, this process may have less than the ranks will
     if usable < here.cpus:
         cause = f"{here.cpus} CPUs are counted on {here.name}, but only {usable} can be used. Ranks run unpinned."

@@ -58,11 +58,12 @@ def _overruled_threads(stage: Stage, machine: Machine) -> str:
     own, site = dict(stage.environ).get(THREADS), machine.site
     value, source = (own, term("env")) if own else (site.env.get(THREADS), f"the site {site.name}")
     is_exported = not own and THREADS in machine.environ
-    for rank in distinct(stage.job.ranks) if value and not is_exported else ():
-        lost = bool(rank.openmp) if own else rank.openmp is None and not stage.job.allranks
-        if lost and not stated_threads(rank, stage) and str(rank.openmp or 1) != value:
-            gets = f"{rank.argv[0]} gets {counted(rank.openmp or 1, 'thread')}"
-            return f"{THREADS}={value} from {source} is overruled: {gets}. Give the count to {term('threads')}."
+    if value and not is_exported:
+        for rank in distinct(stage.job.ranks):
+            lost = bool(rank.openmp) if own else rank.openmp is None and not stage.job.allranks
+            if lost and not stated_threads(rank, stage) and str(rank.openmp or 1) != value:
+                gets = f"{rank.argv[0]} gets {counted(rank.openmp or 1, 'thread')}"
+                return f"{THREADS}={value} from {source} is overruled: {gets}. Give the count to {term('threads')}."
     return ""
 
 

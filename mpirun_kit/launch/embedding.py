@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 class Embedding:
     """Takes the place of the process's own environment and streams.
 
-    The command reads no input but its own redirect, plugins hear nothing of it, and it holds nothing in the account.
+    The command reads no input but its own redirect, plugins hear nothing of it, and it holds nothing in the ledger.
     The callbacks run on threads of the command's own. ``on_output`` gets 1 or 2 and what was not redirected, and the
     command waits while it blocks. Where a callback is None, the process's streams serve.
     """

@@ -54,7 +54,11 @@ def explain(plan: Plan) -> str:
     lines += ["", "Environment", *table(settings)] if settings else []
     for path, text in itertools.islice(plan.files.items(), _MAX_ROWS):
         rows = [(row, len(list(same))) for row, same in itertools.groupby(text.splitlines())]
-        lines += ["", f"File {path}", *table([(row + f"  ({count} times)" * (count > 1),) for row, count in rows])]
+        lines += [
+            "",
+            f"File {path}",
+            *table([(row + (f"  ({count} times)" if count > 1 else ""),) for row, count in rows]),
+        ]
     if notes := [*details.notes, *plan.warnings]:
         lines += ["", "Notes", *(f"  {note}" for note in notes)]
     return "\n".join(lines)

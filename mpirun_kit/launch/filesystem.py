@@ -31,7 +31,8 @@ def symlink(source: str | os.PathLike[str], link: str | os.PathLike[str], logger
 
     If it reads back wrong, try once more from a compute node, and then raise ``WrongSymlink``.
     """
-    source, link = os.fspath(source), os.fspath(link)
+    source = os.fspath(source)
+    link = os.fspath(link)
     if os.path.lexists(link) and not os.path.islink(link):
         with contextlib.suppress(FileNotFoundError):
             if os.path.samefile(os.path.join(os.path.dirname(link), source), link):

@@ -17,26 +17,28 @@ _AT_ONCE = 32
 T = TypeVar("T")
 
 
-class Visit(NamedTuple):
+class HelperLaunch(NamedTuple):
+    """A launch of the kit's own, ready for a supervisor."""
+
     runner: Runner
     options: PlanOptions
 
 
-def visit(words: Sequence[str], hosts: Sequence[Host], allocation: Allocation, target: Target) -> Visit:
+def on_each_host(words: Sequence[str], hosts: Sequence[Host], allocation: Allocation, target: Target) -> HelperLaunch:
     """Its ranks are unpinned, and run beside whatever else is on the nodes."""
     share = tuple(Host(host.name, 1, None, 0, host.component, Pool(0, (), ())) for host in hosts)
     options = PlanOptions(allocation=replace(allocation, hosts=share), agents=True)
-    return Visit(mpirun(mpi(list(words)) * len(hosts), mpiimpl=target), options)
+    return HelperLaunch(mpirun(mpi(list(words)) * len(hosts), mpiimpl=target), options)
 
 
-def silent_among(nodes: Sequence[T], trouble: Callable[[Sequence[T]], str]) -> dict[T, str]:
-    """Each node that cannot be visited, and why. ``trouble`` visits some, and gives nothing if all answer."""
-    silent, doubtful = {}, [nodes]
+def silent_among(nodes: Sequence[T], problem: Callable[[Sequence[T]], str]) -> dict[T, str]:
+    """Each node that cannot be reached, and why. ``problem`` probes some, and gives nothing if all answer."""
+    silent, suspects = {}, [nodes]
     with ThreadPoolExecutor(_AT_ONCE) as pool:
-        while doubtful:
-            size = -(-max(map(len, doubtful)) // _AT_ONCE)
-            groups = [each[start : start + size] for each in doubtful for start in range(0, len(each), size)]
-            failed = [(group, why) for group, why in zip(groups, pool.map(trouble, groups), strict=True) if why]
+        while suspects:
+            size = -(-max(map(len, suspects)) // _AT_ONCE)
+            groups = [each[start : start + size] for each in suspects for start in range(0, len(each), size)]
+            failed = [(group, why) for group, why in zip(groups, pool.map(problem, groups), strict=True) if why]
             silent.update({group[0]: why for group, why in failed if len(group) == 1})
-            doubtful = [group for group, _ in failed if len(group) > 1]
+            suspects = [group for group, _ in failed if len(group) > 1]
     return silent

@@ -37,8 +37,11 @@ def gauge_for(planned: Plan, watch: Watch, samplers: Sequence[Sampler]) -> Repor
     return reports
 
 
-class Watching:
-    """``stop`` is called, with the end of a sentence about the command, when the watch wants it killed."""
+class Monitor:
+    """Connects a watch to a running command.
+
+    ``stop`` is called, with the end of a sentence about the command, when the watch wants it killed.
+    """
 
     def __init__(
         self,

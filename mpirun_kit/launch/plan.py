@@ -23,6 +23,8 @@ class Input(NamedTuple):
 
 
 class PlanOptions(NamedTuple):
+    """How the kit's own callers vary a plan."""
+
     nodes: int | None = None
     allocation: Allocation | None = None  # a farm's share of the job
     agents: bool = False  # the ranks are a farm's agents: unbound, beside other steps, with no prefix
@@ -40,7 +42,9 @@ class PlanOptions(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    """``argv`` is the command, ``env`` the variables that it sets, and ``files`` the generated files' texts by path.
+    """A launch, worked out in full.
+
+    ``argv`` is the command, ``env`` the variables that it sets, and ``files`` the generated files' texts by path.
 
     ``launcher`` and ``site`` are names, or None where none applies. ``nodes`` is how many the job uses.
     ``details`` is for the kit's own use.

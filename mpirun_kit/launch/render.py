@@ -119,7 +119,7 @@ def plan_launch(stage: Stage, machine: Machine, choice: Choice, options: PlanOpt
         line.binding = "none"
         for name in (site.env.keys() & OPENMP_BINDING) - dict(stage.environ).keys():
             env.pop(name, None)
-    if wrapped and not line.witness.wanted:
+    if wrapped and not line.wrapper.wanted:
         env.pop(_BADLANG, None)
     line.env = {**env, **line.env}
     line.parts.insert(0, Part((*feeder, _program_word(choice, machine, line.env), *line.subcommand), "the launcher"))
@@ -153,7 +153,7 @@ def _add_remarks(line: Details, binding: Binding) -> None:
     line.notes = list(filter(None, (binding.note, *line.notes)))
     if line.isolate:
         line.notes.append(f"Each group has nodes of its own: {line.isolate}.")
-    if line.witness.wanted:
+    if line.wrapper.wanted:
         line.notes.append(f"Each rank runs under {os.path.basename(rank_words.WRAPPER)}, which reports how it ended.")
 
 
@@ -294,7 +294,7 @@ def _obstacle(choice: Choice, machine: Machine, layout: Layout, line: Details) -
         return (
             f"This launch must name its hosts, and this is not a {layout.allocation.scheduler} job. Submit it as one."
         )
-    if line.witness.wanted and machine.facts.perl is None:
+    if line.wrapper.wanted and machine.facts.perl is None:
         return (
             "Each rank runs under a wrapper in Perl, which tells whether it succeeded, and there is no perl here. "
             f"Put one on PATH, or rely on the launcher's own status with {_WRAPPER_SWITCH}=off."

@@ -18,7 +18,7 @@ def prepare(planned: Plan) -> None:
     details = planned.details
     if details.before:
         _run_once(*details.before)
-    if details.witness.wanted:
+    if details.wrapper.wanted:
         with contextlib.suppress(OSError):  # the ranks then report by standard error
             os.makedirs(details.folder, 0o700, exist_ok=True)
     try:
@@ -37,5 +37,5 @@ def prepare(planned: Plan) -> None:
 
 
 def remove(planned: Plan) -> None:
-    if planned.files or planned.details.needs_folder or planned.details.witness.wanted:
+    if planned.files or planned.details.needs_folder or planned.details.wrapper.wanted:
         shutil.rmtree(planned.details.folder, ignore_errors=True)

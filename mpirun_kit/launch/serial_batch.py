@@ -68,7 +68,8 @@ def render(
             text = f": {_label(rank.runner)}; set -- {len(cases)}; . {source} || exit 126; {text}"
             cases.append(f"{len(cases)}) {exports(command.variables)} ;;\n")
         commands += [text] * count
-        cpus, gpus = max(cpus, rank.cpus_each or threads), max(gpus, rank.gpus_each)
+        cpus = max(cpus, rank.cpus_each or threads)
+        gpus = max(gpus, rank.gpus_each)
         memory = max(memory, rank.memory_each)
     room = sum(per_node or ranks_that_fit(host, cpus, gpus, memory) for host in allocation.hosts)
     if not room and memory:

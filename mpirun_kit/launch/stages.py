@@ -15,12 +15,12 @@ from mpirun_kit.cluster.plugin_api.causes import Sign
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.errors import MPIConfigError, NestedLaunch, SiteError, warn
 from mpirun_kit.expr.commands import Runner, Stage
-from mpirun_kit.launch.failure.diagnosis import Inquiry
+from mpirun_kit.launch.failure.diagnosis import Diagnosis
 from mpirun_kit.launch.plan import Input, Plan, PlanOptions
 from mpirun_kit.launch.reporting import subject
 from mpirun_kit.launch.resolve import plan_stage, require_runnable
 from mpirun_kit.launch.sharing import reserve
-from mpirun_kit.launch.sharing.ledger import account
+from mpirun_kit.launch.sharing.ledger import ledger
 from mpirun_kit.placement.layout import Layout
 from mpirun_kit.process import tree
 from mpirun_kit.process.pipeline import Command, cannot_run
@@ -75,8 +75,9 @@ def require_startable(stage: Stage, planned: Plan, environ: Mapping[str, str], a
             "and a nested launch would hang or fail. Start the script without srun or mpiexec, or use a Farm."
         )
     require_runnable(planned)
-    for group in layout.groups if layout.allocation.this_host() else ():
-        require_directory(group.cwd or ".")
+    if layout.allocation.this_host():
+        for group in layout.groups:
+            require_directory(group.cwd or ".")
 
 
 def command_for(stage: Stage, planned: Plan, environ: Mapping[str, str]) -> Command:
@@ -88,20 +89,23 @@ def command_for(stage: Stage, planned: Plan, environ: Mapping[str, str]) -> Comm
 
 
 class StageRun:
-    """It is planned as if it had the job to itself. ``shares`` says that ``claim`` may then move it."""
+    """One stage of a running command.
+
+    It is planned as if it had the job to itself. ``shares`` says that ``claim`` may then move it.
+    """
 
     def __init__(self, stage: Stage, options: PlanOptions, environ: Mapping[str, str], shares: bool) -> None:
         self.stage = stage
         self.environ = environ
-        self._options = options._replace(lost_hosts=account.ask_scheduler) if shares else options
+        self._options = options._replace(lost_hosts=ledger.ask_scheduler) if shares else options
         self.plan = plan_stage(stage, self._options, environ)
         require_startable(stage, self.plan, environ, options.agents)
         layout = self.plan.details.layout
         self._batch = stage.job is not None and stage.job.ranks.check_serial()[0]
         self._shares = shares and layout is not None and not layout.allocation.imagined
         self.runs_users_ranks = layout is not None and not (self._batch or options.agents)
-        self.inquiry: Inquiry | None = None
-        self._place: reserve.Place | None = None
+        self.diagnosis: Diagnosis | None = None
+        self._place: reserve.Reservation | None = None
 
     def freeze(self, environ: Mapping[str, str]) -> None:
         """It will start later, when the script may be in another directory."""
@@ -110,7 +114,7 @@ class StageRun:
         self.plan = replace(self.plan, cwd=self.stage.cwd)
 
     def claim(self, alone: bool, may_wait: bool) -> bool:
-        """Hold its place in the account, if it needs one. False if it has to wait for room."""
+        """Hold its place in the ledger, if it needs one. False if it has to wait for room."""
         if self._shares:
             self._place = reserve.claim(self.plan, alone, self._batch, may_wait)
         return not self._shares or self._place is not None
@@ -143,14 +147,14 @@ class StageRun:
     def command(self, on_failure: Callable[[StageRun, Sign], None]) -> Command:
         command = command_for(self.stage, self.plan, self.environ)
         if self.runs_users_ranks and command.refusal is None:
-            self.inquiry = Inquiry(self.plan, self.environ, lambda sign: on_failure(self, sign))
-            return command._replace(on_errors=self.inquiry.hear)
+            self.diagnosis = Diagnosis(self.plan, self.environ, lambda sign: on_failure(self, sign))
+            return command._replace(on_errors=self.diagnosis.hear)
         return command
 
     def end_other_ranks(self, launcher: int) -> None:
         """Stop the launcher's process and those under it. The other stages of the pipeline read on to their end."""
-        assert self.inquiry is not None
-        self.inquiry.stop_listening()
+        assert self.diagnosis is not None
+        self.diagnosis.stop_listening()
         tree.stop(tree.new_token(), [launcher])
 
     def cancel(self) -> None:

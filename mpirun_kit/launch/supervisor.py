@@ -22,7 +22,7 @@ from mpirun_kit.launch.failure import outcome
 from mpirun_kit.launch.failure.outcome import Outcome
 from mpirun_kit.launch.failure.transcript import FileEnd, Tail
 from mpirun_kit.launch.plan import Plan, PlanOptions
-from mpirun_kit.launch.sharing.ledger import account
+from mpirun_kit.launch.sharing.ledger import ledger
 from mpirun_kit.launch.stages import StageRun, input_of, missing_program
 from mpirun_kit.process import signals, tree
 from mpirun_kit.process.guardian import Guardian
@@ -32,12 +32,12 @@ from mpirun_kit.units import ending, seconds, span
 if TYPE_CHECKING:
     from logging import Logger
 
-    from mpirun_kit.launch.helper_launches import Visit
+    from mpirun_kit.launch.helper_launches import HelperLaunch
     from mpirun_kit.watch.settings import Watch
     from mpirun_kit.watch.watcher import Watcher
 
 
-_VISIT_TIMEOUT = 120.0  # seconds for the launch that takes a signal to each node
+_HELPER_TIMEOUT = 120.0  # seconds for the launch that takes a signal to each node
 
 
 class _Cut(NamedTuple):
@@ -140,8 +140,8 @@ class Supervisor:
         def has_room() -> bool:
             return all(run.claim(alone=False, may_wait=True) for run in self._runs)
 
-        with account.changed:
-            account.changed.wait_for(lambda: self._cut_short or has_room())
+        with ledger.changed:
+            ledger.changed.wait_for(lambda: self._cut_short or has_room())
         if self._cut_short:
             return
         try:
@@ -173,13 +173,13 @@ class Supervisor:
         self._embedding.on_output(number, data)
 
     def _watcher_for(self, watch: Watch) -> Watcher:
-        from mpirun_kit.launch.monitoring import Watching
+        from mpirun_kit.launch.monitoring import Monitor
 
         stop = functools.partial(self._cut, JobHung)
-        return Watching(watch, self.runner, self._logger, self._embedding, stop).watcher_for(self._runs, self._pipeline)
+        return Monitor(watch, self.runner, self._logger, self._embedding, stop).watcher_for(self._runs, self._pipeline)
 
     def _rank_failed(self, run: StageRun, sign: Sign) -> None:
-        patience = run.plan.details.witness.patience
+        patience = run.plan.details.wrapper.patience
         is_accepted = sign.cause in OWN_STATUS and sign.status in (self._accepted or ())
         if patience is not None and run not in self._reapers and not is_accepted:
             self._reapers[run] = _timer(patience, self._end_other_ranks, run)
@@ -199,8 +199,8 @@ class Supervisor:
 
     def _wake(self) -> None:
         if self._queued:
-            with account.changed:
-                account.changed.notify_all()
+            with ledger.changed:
+                ledger.changed.notify_all()
 
     def _supervise(self) -> None:
         timer = None
@@ -253,16 +253,17 @@ class Supervisor:
         return Outcome(outcome.plain_status(statuses) or -signal.SIGTERM, failure)
 
     def _judge(self, statuses: Sequence[int]) -> Outcome:
-        for run in self._runs if any(statuses) and self._embedding is None else ():
-            if run.inquiry is not None:
-                run.inquiry.call_the_roll(run.stage.target, self._visit)
+        if any(statuses) and self._embedding is None:
+            for run in self._runs:
+                if run.diagnosis is not None:
+                    run.diagnosis.probe_nodes(run.stage.target, self._run_helper)
         judged = outcome.judge(self._runs, statuses, (self._accepted or frozenset()) - {0})
         if not judged.status or not any(planned.launcher for planned in self.plans):
             return judged
         self._pipeline.stop()  # a launcher that was killed may have left ranks
-        account.doubt_hosts()
+        ledger.recheck_hosts()
         if judged.failure.cause == "lost node" and judged.failure.host:  # the scheduler may take minutes to notice
-            account.mark_dead(judged.failure.host)
+            ledger.mark_dead(judged.failure.host)
         for run in self._runs:
             if refusal := missing_program(run.plan, run.environ):
                 self._pipeline.complain(refusal[1], None)
@@ -274,8 +275,8 @@ class Supervisor:
     def _ends_of_output(self) -> dict[str, bytes]:
         output = self._file.read() if self._file else self._pipeline.output[-Tail.SIZE :] or self._diverted.data
         merged = bool(output) and self._runs[-1].stage.stderr == "stdout"
-        inquiries = [run.inquiry for run in (self._runs[:-1] if merged else self._runs) if run.inquiry]
-        return {"output": output, "standard error": b"".join(inquiry.errors.data for inquiry in inquiries)}
+        diagnoses = [run.diagnosis for run in (self._runs[:-1] if merged else self._runs) if run.diagnosis]
+        return {"output": output, "standard error": b"".join(diagnosis.errors.data for diagnosis in diagnoses)}
 
     def _cancel(self) -> None:
         for run in self._runs:
@@ -329,7 +330,7 @@ class Supervisor:
         return ExitStatusException("\n".join(lines), self.returncode, self._outcome.failure)
 
     @property
-    def culprit(self) -> Outcome:
+    def outcome(self) -> Outcome:
         """Once it has ended: the status, the facts and, unless it succeeded, a sentence that says what happened."""
         assert self.returncode is not None
         if self._outcome.sentence or not self.returncode:
@@ -366,12 +367,12 @@ class Supervisor:
         from mpirun_kit.launch.signal_relay import relay
 
         for index, run in enumerate(self._runs):
-            if run.inquiry is not None and (pid := self._pipeline.pid_of(index)):
-                relay(number, run, pid, self._visit)
+            if run.diagnosis is not None and (pid := self._pipeline.pid_of(index)):
+                relay(number, run, pid, self._run_helper)
 
-    def _visit(self, visit: Visit, timeout: float = _VISIT_TIMEOUT) -> None:
+    def _run_helper(self, helper: HelperLaunch, timeout: float = _HELPER_TIMEOUT) -> None:
         quiet = Embedding(self._pipeline.environ, on_output=lambda *_: None)
-        Supervisor(visit.runner, None, timeout, None, visit.options, quiet).complete(frozenset({0}))
+        Supervisor(helper.runner, None, timeout, None, helper.options, quiet).complete(frozenset({0}))
 
     def complete(self, accepted: frozenset[int] | None, capture: bool = False) -> int:
         """Run it to its end, and return its status."""

@@ -77,7 +77,8 @@ def _group(rank: MPIRank, count: int, stage: Stage, environ: Mapping[str, str], 
         stated = inherited
         threads, why = thread_count(inherited), f"-t env takes the inherited {THREADS}"
     elif stated:
-        threads, why = thread_count(stated), f"{THREADS} in {term('env')}"
+        threads = thread_count(stated)
+        why = f"{THREADS} in {term('env')}"
     elif rank.openmp:
         threads, why = rank.openmp, term("threads")
     elif rank.openmp is None:
@@ -144,7 +145,8 @@ def _all_ranks(
 
 def _share_out(groups: list[Group], allocation: Allocation) -> list[Group]:
     open_ = [group for group in groups if not group.threads and not group.per_node]
-    size, nodes = min(host.core_count for host in allocation.hosts), len(allocation.hosts)
+    size = min(host.core_count for host in allocation.hosts)
+    nodes = len(allocation.hosts)
     nodes = max(1, nodes - sum(math.ceil(group.ranks / group.per_node) for group in groups if group.per_node))
     taken = sum(group.ranks * group.cpus for group in groups if not group.per_node)
     crowd = max(1, math.ceil(sum(group.ranks for group in open_) / nodes))

@@ -35,13 +35,14 @@ def expand_hosts(text: str, source: str) -> list[str]:
             if index % 2 == 0 and not re.fullmatch(r"[\w.-]*", piece):
                 raise refuse(f"{piece!r} is not part of a host name")
             pieces.append([] if index % 2 else [piece])
-            for item in piece.split(",") if index % 2 else ():
-                bounds = re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", item)
-                if not bounds or (low := int(bounds[1])) > (high := int(bounds[2] or low)):
-                    raise refuse(f"{item!r} is not a number or a rising range")
-                if len(pieces[-1]) + high - low >= MAX_NODES:
-                    raise refuse(f"it names more than {MAX_NODES:,} hosts")
-                pieces[-1] += [str(number).zfill(len(bounds[1])) for number in range(low, high + 1)]
+            if index % 2:
+                for item in piece.split(","):
+                    bounds = re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", item)
+                    if not bounds or (low := int(bounds[1])) > (high := int(bounds[2] or low)):
+                        raise refuse(f"{item!r} is not a number or a rising range")
+                    if len(pieces[-1]) + high - low >= MAX_NODES:
+                        raise refuse(f"it names more than {MAX_NODES:,} hosts")
+                    pieces[-1] += [str(number).zfill(len(bounds[1])) for number in range(low, high + 1)]
             if len(hosts) + math.prod(map(len, pieces)) > MAX_NODES:
                 raise refuse(f"it names more than {MAX_NODES:,} hosts")
         hosts += map("".join, itertools.product(*pieces))

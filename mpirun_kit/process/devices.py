@@ -47,7 +47,8 @@ def visible(variable: str, environ: Mapping[str, str]) -> list[str] | None:
 
 def select(indexes: Iterable[int], variable: str, environ: Mapping[str, str]) -> str:
     """The value of ``variable`` that shows these of the GPUs. Raises LookupError if the node has too few."""
-    wanted, names = list(indexes), visible(variable, environ)
+    wanted = list(indexes)
+    names = visible(variable, environ)
     if names is None:
         return ",".join(map(str, wanted))
     if max(wanted) >= len(names):
@@ -84,11 +85,12 @@ def numa_nodes(variable: str, environ: Mapping[str, str], tiles: int = 1) -> lis
 def _nvidia_gpus() -> list[tuple[str, int | None]]:
     """The UUID and NUMA node of each that can be opened. CUDA numbers like GPUs in the order of their buses."""
     files, gpus = openable("CUDA_VISIBLE_DEVICES") or (), []
-    for bus in sorted(os.listdir(_NVIDIA)) if files and os.path.isdir(_NVIDIA) else ():
-        lines = (line.partition(":") for line in _text(f"{_NVIDIA}/{bus}/information").splitlines())
-        facts = {key: value.strip() for key, _, value in lines}
-        if f"nvidia{facts.get('Device Minor')}" in map(os.path.basename, files):
-            gpus.append((facts.get("GPU UUID", ""), _numa_node(f"{_SYS}/bus/pci/devices/{bus}")))
+    if files and os.path.isdir(_NVIDIA):
+        for bus in sorted(os.listdir(_NVIDIA)):
+            lines = (line.partition(":") for line in _text(f"{_NVIDIA}/{bus}/information").splitlines())
+            facts = {key: value.strip() for key, _, value in lines}
+            if f"nvidia{facts.get('Device Minor')}" in map(os.path.basename, files):
+                gpus.append((facts.get("GPU UUID", ""), _numa_node(f"{_SYS}/bus/pci/devices/{bus}")))
     return gpus
 
 

@@ -118,7 +118,8 @@ def _hand_over_stdin(settings: dict[str, str], env: dict[str, str]) -> None:
 def main() -> None:
     import _signal  # type: ignore[import-not-found]
 
-    env, end = _environment(), sys.argv.index("--")
+    env = _environment()
+    end = sys.argv.index("--")
     settings = dict(word.split("=", 1) for word in sys.argv[1:end])
     (_prepare if "rank" in settings else _hand_over_stdin)(settings, env)
     argv = sys.argv[end + 1 :]
@@ -133,5 +134,6 @@ def main() -> None:
 
 if __name__ == "__main__":
     sys.path.append(os.path.dirname(__file__))
-    topology, devices = __import__("topology"), __import__("devices")
+    topology = __import__("topology")
+    devices = __import__("devices")
     main()

@@ -57,11 +57,12 @@ def pipe_name(descriptor: int) -> str:
 def holders(pipes: Mapping[int, str]) -> list[int]:
     """The other processes that have one of these pipes as the descriptor of that number."""
     found = []
-    for pid in proc_table.pids() if pipes else ():
-        for descriptor, name in pipes.items():
-            with contextlib.suppress(OSError):
-                if os.readlink(f"/proc/{pid}/fd/{descriptor}") == name and pid != os.getpid():
-                    found.append(pid)
+    if pipes:
+        for pid in proc_table.pids():
+            for descriptor, name in pipes.items():
+                with contextlib.suppress(OSError):
+                    if os.readlink(f"/proc/{pid}/fd/{descriptor}") == name and pid != os.getpid():
+                        found.append(pid)
     return found
 
 

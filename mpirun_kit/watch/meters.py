@@ -50,7 +50,8 @@ class _Table:
     marked: dict[str, list[int]] = field(default_factory=dict)
 
 
-_table, _lock = _Table(), threading.Lock()
+_table = _Table()
+_lock = threading.Lock()
 
 
 def _processes(max_age: float) -> _Table:
@@ -59,7 +60,8 @@ def _processes(max_age: float) -> _Table:
     with _lock:
         if time.monotonic() - _table.time < max_age:
             return _table
-        table, began = _Table(time.monotonic()), time.thread_time()
+        table = _Table(time.monotonic())
+        began = time.thread_time()
         for process in proc_table.processes():
             pid = process.pid
             table.ticks[pid] = process.own_ticks + process.reaped_ticks

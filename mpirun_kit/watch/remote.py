@@ -23,7 +23,8 @@ class Reports:
     """
 
     def __init__(self, folder: str, hosts: Sequence[str]) -> None:
-        self._folder, self._hosts = Path(folder), list(hosts)
+        self._folder = Path(folder)
+        self._hosts = list(hosts)
         self._seen: dict[int, tuple[float, dict[str, object]]] = {}
         self._stale = 0.0
 
@@ -74,7 +75,9 @@ def main() -> None:
     """Report on the ranks of this node until they have all ended."""
     if os.fork():  # the rank that started us must not be left with a child
         return
-    folder, node, token = Path(sys.argv[1]), sys.argv[2], sys.argv[3]
+    folder = Path(sys.argv[1])
+    node = sys.argv[2]
+    token = sys.argv[3]
     patience, samplers = pickle.loads((folder / _SETTINGS).read_bytes())
     meter, idle = Meter(token, tuple, samplers), 0
     with contextlib.suppress(FileNotFoundError):  # the folder goes when the launch has ended

@@ -31,7 +31,10 @@ class Gauge(Protocol):
 
 
 class Watcher(threading.Thread):
-    """Calls ``tell(verdict, reason, evidence)`` after each round. Evidence comes only with a call to kill."""
+    """The thread that samples one job and judges it.
+
+    Calls ``tell(verdict, reason, evidence)`` after each round. Evidence comes only with a call to kill.
+    """
 
     def __init__(
         self,
@@ -43,7 +46,9 @@ class Watcher(threading.Thread):
     ) -> None:
         super().__init__(name="mpirun_kit watch", daemon=True)
         self.watch, self._files = watch, files or watch.files
-        self._gauges, self._tell, self._cwd = gauges, tell, os.path.abspath(cwd)
+        self._gauges = gauges
+        self._tell = tell
+        self._cwd = os.path.abspath(cwd)
         self._progress = time.monotonic()
         self._finished = threading.Event()
         self._prober: threading.Thread | None = None
@@ -58,7 +63,9 @@ class Watcher(threading.Thread):
     def run(self) -> None:
         watch = self.watch
         window: collections.deque[tuple[float, Reading]] = collections.deque()
-        sizes, last_round, pace = self._sizes(), time.monotonic(), 0.0
+        sizes = self._sizes()
+        last_round = time.monotonic()
+        pace = 0.0
         while not self._finished.wait(pace):
             pace = min(gauge.pace(watch.patience) for gauge in self._gauges)
             readings = [gauge.read(pace / 2) for gauge in self._gauges]

@@ -26,24 +26,24 @@ from mpirun_kit.farm.cmdfile.reader import CommandFile
 from mpirun_kit.farm.cmdfile.runner import LineTasks
 from mpirun_kit.farm.core.results import NONE
 from mpirun_kit.farm.core.shapes import NodeSize
-from mpirun_kit.farm.core.tasks import Kind, Task
+from mpirun_kit.farm.core.tasks import Task, TaskSpec
 from mpirun_kit.farm.engine.transports import gathering_time
 from mpirun_kit.farm.state.journal import Journal
-from mpirun_kit.farm.wire import children, pickles
+from mpirun_kit.farm.wire import added_tasks, pickles
 from mpirun_kit.farm.wire.messages import CALL, Options
 
 CORES, FAN_OUT = 128, 10
 
 
 @functools.cache
-def family(size):
+def children(size):
     """What a task adds if its subtree is to have ``size`` tasks."""
-    worker, (share, more) = context.Worker([(CORES, 0, None)], print, None), divmod(size - 1, FAN_OUT)
+    worker, (share, more) = context.WorkerContext([(CORES, 0, None)], print, None), divmod(size - 1, FAN_OUT)
     worker.begin("parent")
     for child in filter(None, (share + (number < more) for number in range(FAN_OUT))):
         worker.current.add_child(abs, child)
     added = worker.end(None)
-    return children.pack(added) if added.entries else None
+    return added_tasks.pack(added) if added.entries else None
 
 
 class Simulation(Cluster):
@@ -59,14 +59,10 @@ class Simulation(Cluster):
             return Fate(seconds)
         _, _, arguments, _ = job.payload
         [size], _ = pickle.loads(arguments)
-        return Fate(seconds, value=NONE, family=family(size))
+        return Fate(seconds, value=NONE, children=children(size))
 
     def kill_one(self):
         self.chance.choice([agent for node, agent in self.agents.items() if node and agent.alive]).die()
-
-    def add_all(self, entries):
-        for task, after in entries:
-            self.coordinator.handle(events.AddTask(task, after))
 
     def until_idle(self, count):
         """Return the share of the slots that was busy, from the first time it passed half until the last task began."""
@@ -93,12 +89,12 @@ def main(shape, count, mean, deaths, nodes=1000):
         del commands
     else:
         code, arguments, _ = pickles.pack_call(abs, (count,), {})
-        entries = [(Task(Kind(CALL, Options()), (code, arguments), "root", "root"), ())]
+        entries = [(Task(TaskSpec(CALL, Options()), (code, arguments), "root", "root"), ())]
     began = time.thread_time()
     journal = Journal("state")
     opening = time.thread_time() - began
     cluster = Simulation(int(nodes), float(mean), journal)
-    cluster.tell(cluster.add_all, entries)
+    cluster.tell_all(events.AddTask(task, after) for task, after in entries)
     for _ in range(int(deaths)):
         cluster.later(cluster.chance.uniform(0.1, 1) * cluster.mean, cluster.kill_one)
     busy = cluster.until_idle(count)

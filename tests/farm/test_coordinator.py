@@ -16,11 +16,11 @@ from mpirun_kit.farm import context, status
 from mpirun_kit.farm.core import events
 from mpirun_kit.farm.core.actions import HERE
 from mpirun_kit.farm.core.coordinator import Policy
-from mpirun_kit.farm.core.map_items import Mapping, Run
+from mpirun_kit.farm.core.map_items import ItemRun, MapCall
 from mpirun_kit.farm.core.shapes import NodeSize, Shape
-from mpirun_kit.farm.core.tasks import Kind, Task
+from mpirun_kit.farm.core.tasks import Task, TaskSpec
 from mpirun_kit.farm.state.journal import Journal
-from mpirun_kit.farm.wire import children
+from mpirun_kit.farm.wire import added_tasks
 from mpirun_kit.farm.wire.messages import CALL, CHUNK, LAUNCH, Fault, Options, Withheld
 from mpirun_kit.placement.layout import Need
 
@@ -85,20 +85,22 @@ class Night(Cluster):
         for work in graph:
             self.tasks[work] = task = self._task(work)
             self.tell(events.AddTask(task, [self.tasks[each] for each in work.after]))
-        self.mapping = Mapping(Kind(CHUNK, Options()), "map", b"", "map")
+        self.mapping = MapCall(TaskSpec(CHUNK, Options()), "map", b"", "map")
         self.tell(events.OpenMap(self.mapping))
         for first in range(0, items, 100):
             numbers = range(first, min(first + 100, items))
-            run = Run(first, [(number,) for number in numbers], b"".join(b"%8d" % number for number in numbers))
+            run = ItemRun(first, [(number,) for number in numbers], b"".join(b"%8d" % number for number in numbers))
             self.tell(events.ExtendMap(self.mapping, run))
         self.tell(events.Finish())
 
     def _task(self, work):
         if not work.ranks:
             payload = b"", pickle.dumps(((work.name,), {}))
-            return Task(Kind(CALL, work.options), payload, work.name, work.name, sink=work)
+            return Task(TaskSpec(CALL, work.options), payload, work.name, work.name, sink=work)
         shape = Shape(work.ranks, priority=work.options.priority, groups=(Need(work.ranks, 1),))
-        return Task(Kind(LAUNCH, work.options._replace(memory=0), shape), work.name, work.name, work.name, sink=work)
+        return Task(
+            TaskSpec(LAUNCH, work.options._replace(memory=0), shape), work.name, work.name, work.name, sink=work
+        )
 
     def _names(self, job):
         if job.kind == CHUNK:
@@ -126,12 +128,12 @@ class Night(Cluster):
         return Fate(work.seconds, FAILURE if work.fails else None, pickle.dumps(work.name), self._family(work))
 
     def _family(self, work):
-        worker = context.Worker([(6, 2, None)], print, None)
+        worker = context.WorkerContext([(6, 2, None)], print, None)
         worker.begin(work.name)
         for child in work.children:
             given = {name: getattr(child.options, name) for name in ("cpus", "gpus", "retries", "priority")}
             worker.current.options(**given, memory=child.options.memory or None).add_child(abs, child.name)
-        return children.pack(worker.end(None)) if work.children else None
+        return added_tasks.pack(worker.end(None)) if work.children else None
 
     def ended(self, job, succeeded):
         self.memory[job.node] -= job.options.memory
@@ -180,7 +182,7 @@ class Night(Cluster):
             self.tell(events.CancelMap(self.mapping))
 
     def assert_no_idle_slot(self):
-        scheduler = self.coordinator._scheduler
+        scheduler = self.coordinator._ready_queue
         plain = [shape for shape in scheduler._ready if shape._replace(early=False) == Shape()]
         if plain and not scheduler.reserving and self.coordinator.error is None:
             assert not [node for node in scheduler.nodes.values() if node.alive and node.load < node.cpus]

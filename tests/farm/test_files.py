@@ -229,9 +229,9 @@ def test_a_reader_runs_again_after_the_maker_of_its_folder(named, late):
         Path("forcing").write_text(text)
         with Farm(state="state") as farm:
             slowly = exe("sh")["-c", "sleep 0.5; mkdir -p folder; cp forcing folder/file"]
-            maker = farm.options(inputs="forcing", outputs="folder").add(slowly)
+            producer = farm.options(inputs="forcing", outputs="folder").add(slowly)
             if late:
-                maker.result()
+                producer.result()
             assert farm.options(inputs=named).add(Path("folder/file").read_text).result() == text
 
 

@@ -9,7 +9,7 @@ import pytest
 from support.machines import assert_nothing_left, lines_of
 
 from mpirun_kit.farm.agent.dispatch import Agent
-from mpirun_kit.farm.engine.farm_nodes import survey
+from mpirun_kit.farm.engine.farm_nodes import find_nodes
 from mpirun_kit.farm.wire.loop import Loop
 from mpirun_kit.farm.wire.messages import SHELL, Options
 
@@ -19,7 +19,7 @@ LINE = "trap 'touch last_word' TERM; echo $$ > pid; while :; do sleep 0.05; done
 class Coordinator:
     def __init__(self):
         self.loop, self.heard, self.answers = Loop(), [], True
-        settings = survey(1, None, None).members()[0].settings._replace(silence=2)
+        settings = find_nodes(1, None, None).members()[0].settings._replace(silence=2)
         self.agent = Agent(self.loop, settings, self.heard.extend, lambda: 0)
 
     def run(self, attempt, line):

@@ -194,9 +194,9 @@ def test_a_cancelled_map_starts_no_more_items():
 
 def test_a_higher_priority_starts_first():
     with Farm(slots=1) as farm:
-        gate = farm.wait_for("go")
+        listener = farm.wait_for("go")
         for priority in (0, -1, 5, 1):
-            farm.options(priority=priority, after=gate).submit(os.system, f"echo {priority} >> order")
+            farm.options(priority=priority, after=listener).submit(os.system, f"echo {priority} >> order")
         Path("go").touch()
     assert lines_of("order") == ["5", "1", "0", "-1"]
 

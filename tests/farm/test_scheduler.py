@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from mpirun_kit.farm.core.ready_queue import SMALL, Scheduler
+from mpirun_kit.farm.core.ready_queue import SMALL, ReadyQueue
 from mpirun_kit.farm.core.shapes import NodeSize, Shape
 from mpirun_kit.placement.layout import Need
 
@@ -15,7 +15,7 @@ class Item:
 
 
 def test_a_members_post_step_starts_when_the_member_ends():
-    scheduler, members = Scheduler(), [Item() for _ in range(200)]
+    scheduler, members = ReadyQueue(), [Item() for _ in range(200)]
     scheduler.set_nodes({0: NodeSize(4)})
     for member in members:
         scheduler.push(member, Shape(4))
@@ -30,7 +30,7 @@ def test_a_members_post_step_starts_when_the_member_ends():
 
 @pytest.mark.parametrize("small", [SMALL, Shape(early=True)])
 def test_small_tasks_fill_gaps_but_never_starve_a_large_one(small):
-    scheduler, large, running, passed = Scheduler(), Item(), [], 0
+    scheduler, large, running, passed = ReadyQueue(), Item(), [], 0
     scheduler.set_nodes({0: NodeSize(4), 1: NodeSize(4)})
     scheduler.ahead = 0
     for _ in range(6):
@@ -50,7 +50,7 @@ def test_small_tasks_fill_gaps_but_never_starve_a_large_one(small):
 
 
 def test_a_task_that_must_wait_does_not_cost_a_search_of_the_nodes_for_each_one_that_passes():
-    scheduler = Scheduler()
+    scheduler = ReadyQueue()
     scheduler.set_nodes(dict.fromkeys(range(100), NodeSize(8)))
     for shape, count in ((Shape(), 100), (Shape(alone=1), 1), (Shape(), 500)):
         for _ in range(count):
@@ -61,7 +61,7 @@ def test_a_task_that_must_wait_does_not_cost_a_search_of_the_nodes_for_each_one_
 
 
 def test_a_stream_of_small_reservations_never_starves_a_large_one():
-    scheduler, large, running = Scheduler(), Item(), []
+    scheduler, large, running = ReadyQueue(), Item(), []
     scheduler.set_nodes({0: NodeSize(4, memory=100)})
     scheduler.push(Item(), Shape(memory=30))
     running += scheduler.assign()
@@ -78,7 +78,7 @@ def test_a_stream_of_small_reservations_never_starves_a_large_one():
 
 
 def test_a_higher_priority_starts_first_and_has_room_kept_for_it():
-    scheduler, urgent, wide = Scheduler(), Item(), Item()
+    scheduler, urgent, wide = ReadyQueue(), Item(), Item()
     scheduler.set_nodes({0: NodeSize(2)})
     for task, shape in ((Item(), SMALL), (Item(), SMALL), (urgent, Shape(priority=1))):
         scheduler.push(task, shape)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from mpirun_kit import mpi, plan
-from mpirun_kit.launch.check.node_checks import Node, Rank
+from mpirun_kit.launch.check.node_checks import NodeCheck, ProbedRank
 from mpirun_kit.launch.check.probe import Seen
 from mpirun_kit.process import devices, rank_start, topology
 
@@ -63,5 +63,7 @@ def test_gpus_that_the_scheduler_names_by_uuid(node, monkeypatch):
 def test_check_reports_a_far_gpu(mask, is_far):
     layout = plan(mpi("atm").gpus(1), site="polaris").details.layout
     seen = Seen(0, 0, "n1", "1", mask, mask, 1, 64, [8] * 4, "0", ["/dev/nvidia0"], 1 << 40, ["24-31"])
-    faults = list(Node(layout, layout.hosts[0][0], [Rank(seen, layout.groups[0])], None, True, False).faults())
+    faults = list(
+        NodeCheck(layout, layout.hosts[0][0], [ProbedRank(seen, layout.groups[0])], None, True, False).faults()
+    )
     assert [fault.text for fault in faults] == ["Far GPU: rank 0 has CPUs 0 of n1, and its GPU is by 24-31"] * is_far

@@ -11,7 +11,7 @@ from support.machines import assert_nothing_left, install
 
 from mpirun_kit import CommandTimeout, ExitStatusException, checkrun, exe, mpi, mpirun, plan, run, runstr
 from mpirun_kit.launch.embedding import Embedding
-from mpirun_kit.launch.failure.diagnosis import Inquiry
+from mpirun_kit.launch.failure.diagnosis import Diagnosis
 from mpirun_kit.launch.failure.first_failure import sentence
 from mpirun_kit.launch.failure.transcript import Transcript
 from mpirun_kit.launch.plan import PlanOptions
@@ -137,9 +137,9 @@ def test_an_embedded_launch_has_its_culprit_and_prints_nothing(hydra, capfd):
     supervisor = Supervisor(one_fails(), None, 100, None, PlanOptions(), embedding)
     supervisor.start(capture=False, background=True)
     assert supervisor.done.wait(200)
-    culprit = supervisor.culprit
-    assert (culprit.status, culprit.failure) == (7, ("sh", 1, HERE, "exit status"))
-    assert culprit.sentence == f"sh (rank 1, on {HERE}) exited with status 7."
+    outcome = supervisor.outcome
+    assert (outcome.status, outcome.failure) == (7, ("sh", 1, HERE, "exit status"))
+    assert outcome.sentence == f"sh (rank 1, on {HERE}) exited with status 7."
     assert "my last words\n" in str(supervisor.failure(frozenset({0})))
     assert capfd.readouterr() == ("", "")
 
@@ -246,10 +246,10 @@ RECORDED = [
 @pytest.mark.parametrize(("launcher", "text", "expected"), RECORDED)
 def test_recorded_messages(request, launcher, text, expected):
     request.getfixturevalue("slurm_job" if launcher == "slurm_srun" else "pals")
-    inquiry = Inquiry(plan(mpi("atm") * 8 + mpi("ocn") * 8, launcher=launcher), {}, lambda _: None)
-    inquiry.hear(text.encode())
-    finding = inquiry.conclude()
-    said = finding and sentence(inquiry.identify(finding.sign), finding)
+    diagnosis = Diagnosis(plan(mpi("atm") * 8 + mpi("ocn") * 8, launcher=launcher), {}, lambda _: None)
+    diagnosis.hear(text.encode())
+    finding = diagnosis.conclude()
+    said = finding and sentence(diagnosis.identify(finding.sign), finding)
     assert said.startswith(expected) if expected else said is None
 
 
@@ -259,18 +259,18 @@ STEP_ABORTED = "srun: Job step aborted: Waiting up to 32 seconds for job step to
 
 @pytest.mark.parametrize(("text", "failed"), [(ABORT + STEP_ABORTED, True), (ABORT, False), (STEP_ABORTED, False)])
 def test_srun_may_exit_with_0_after_an_abort_that_no_wrapper_sees(slurm_job, text, failed):
-    inquiry = Inquiry(planned := plan(mpi("atm") * 2), {}, lambda _: None)
+    diagnosis = Diagnosis(planned := plan(mpi("atm") * 2), {}, lambda _: None)
     ended = "".join(f"rank={rank} host=n1 pid=9 end=outside launch={planned.details.folder[-8:]}\n" for rank in (0, 1))
-    inquiry.hear((text + ended).encode())
-    assert bool(inquiry.true_status(0)) == failed
+    diagnosis.hear((text + ended).encode())
+    assert bool(diagnosis.true_status(0)) == failed
 
 
 @pytest.mark.parametrize(("added", "host"), [("--unbuffered", "n1"), ("--exclude=n1", None)])
 def test_a_host_is_not_guessed_where_an_option_may_have_moved_the_ranks(slurm_job, added, host):
     Path("site.yaml").write_text(f"launchers:\n  slurm_srun:\n    add: [{added}]\n")
-    inquiry = Inquiry(plan(mpi("atm") * 2, site="site.yaml"), {}, lambda _: None)
-    inquiry.hear(ABORT.encode())
-    assert inquiry.identify(inquiry.conclude().sign) == ("atm", 1, host, "MPI_Abort")
+    diagnosis = Diagnosis(plan(mpi("atm") * 2, site="site.yaml"), {}, lambda _: None)
+    diagnosis.hear(ABORT.encode())
+    assert diagnosis.identify(diagnosis.conclude().sign) == ("atm", 1, host, "MPI_Abort")
 
 
 def test_what_is_not_known_is_said_to_be_unknown(pals):

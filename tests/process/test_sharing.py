@@ -8,38 +8,38 @@ import pytest
 from support import together
 from support.machines import assert_nothing_left, install, until
 
-from mpirun_kit.launch.sharing.ledger import Account, Holding
+from mpirun_kit.launch.sharing.ledger import Holding, Ledger
 from mpirun_kit.placement.allocation import Allocation, Host, Pool
 
 JOB = Allocation("any", (Host("n1", 8, gpus=2, cores=4), Host("n2", 8, gpus=2, cores=4)), "the job")
 
 
-def free(account, **options):
-    return {host.name: (host.pool.cpus, host.pool.gpus) for host in account.free(JOB, **options)}
+def free(ledger, **options):
+    return {host.name: (host.pool.cpus, host.pool.gpus) for host in ledger.free(JOB, **options)}
 
 
 def test_whoever_holds_a_thread_holds_its_core():
-    account = Account()
-    whole = free(account)
-    holding = account.hold({"n1": Pool(8, (0, 5), (1,))})
-    assert free(account) == {"n1": ((2, 3, 6, 7), (0,)), "n2": whole["n2"]}
-    assert free(account, besides=[holding]) == whole
-    account.release(holding)
-    assert account.idle and free(account) == whole
+    ledger = Ledger()
+    whole = free(ledger)
+    holding = ledger.hold({"n1": Pool(8, (0, 5), (1,))})
+    assert free(ledger) == {"n1": ((2, 3, 6, 7), (0,)), "n2": whole["n2"]}
+    assert free(ledger, besides=[holding]) == whole
+    ledger.release(holding)
+    assert ledger.idle and free(ledger) == whole
 
 
 def test_a_function_is_asked_each_time_and_listeners_hear_the_rest():
-    account, busy, heard = Account(), {}, []
-    account.listen(listener := lambda: heard.append(free(account)))
-    holding = account.add(Holding(lambda: busy))
+    ledger, busy, heard = Ledger(), {}, []
+    ledger.listen(listener := lambda: heard.append(free(ledger)))
+    holding = ledger.add(Holding(lambda: busy))
     busy["n1"] = Pool(8, (0, 1, 2, 3), (0, 1))
-    assert free(account)["n1"] == ((), ())
-    account.release(holding)
-    account.mark_dead("n2")
-    account.ignore(listener)
-    account.mark_dead("n2", dead=False)
+    assert free(ledger)["n1"] == ((), ())
+    ledger.release(holding)
+    ledger.mark_dead("n2")
+    ledger.ignore(listener)
+    ledger.mark_dead("n2", dead=False)
     assert [list(each) for each in heard] == [["n1", "n2"], ["n1", "n2"], ["n1"]]
-    assert list(free(account)) == ["n1", "n2"]
+    assert list(free(ledger)) == ["n1", "n2"]
 
 
 @pytest.mark.parametrize(
@@ -72,8 +72,8 @@ def test_a_waiting_launch_keeps_its_directory_and_can_be_stopped(kit, lab):
 
 def test_a_node_known_to_be_dead_is_left_out(kit, lab):
     text = """
-    from mpirun_kit.launch.sharing.ledger import account
-    account.mark_dead("n2")
+    from mpirun_kit.launch.sharing.ledger import ledger
+    ledger.mark_dead("n2")
     checkrun(ranks("next") * 16, timeout=100)
     print(json.dumps(hosts("next")))
     """

@@ -30,7 +30,7 @@ class Fate(NamedTuple):
     seconds: float
     fault: Fault | None = None
     value: object = None
-    family: object = None
+    children: object = None
 
 
 class Job:
@@ -209,7 +209,10 @@ class Cluster:
 
     def tell(self, event):
         """Give the coordinator an event in its next turn."""
-        self._inbox.append(event)
+        self.tell_all([event])
+
+    def tell_all(self, some):
+        self._inbox.append(some)
 
     def report(self, node, messages):
         self.frames += 1
@@ -223,7 +226,7 @@ class Cluster:
         """One turn of the engine. Return the CPU time that it took."""
         inbox, self._inbox, began = self._inbox, [], time.thread_time()
         self.coordinator.handle(events.Clock(self.now))
-        for event in inbox:
+        for event in itertools.chain.from_iterable(inbox):
             self.coordinator.handle(event)
         self.driver.act()
         took = time.thread_time() - began
@@ -280,8 +283,8 @@ class Cluster:
 
     # As the driver's helpers.
 
-    def run(self, errand):
-        raise AssertionError(f"no errand is simulated: {errand}")
+    def run(self, request):
+        raise AssertionError(f"no errand is simulated: {request}")
 
     def launch(self, messages):
         for kind, *rest in messages:

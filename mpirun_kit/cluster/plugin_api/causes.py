@@ -10,7 +10,7 @@ Cause = Literal[
 ]
 OF_THE_JOB: tuple[Cause, ...] = ("lost node", "wall clock")  # no rank is to blame
 OWN_STATUS: tuple[Cause, ...] = ("exit status", "signal")  # the rank ended with a status that a caller may accept
-PUT_DOWN = (-signal.SIGTERM, -signal.SIGKILL)  # the statuses of ranks that a launcher has ended
+KILLED_BY_LAUNCHER = (-signal.SIGTERM, -signal.SIGKILL)  # the statuses of ranks that a launcher has ended
 
 
 class Sign(NamedTuple):

@@ -24,7 +24,7 @@ class Part(NamedTuple):
         return "" if self.kind in ("program", "other") else launcher_options.option_name(self.words[0])
 
 
-class Witness(NamedTuple):
+class WrapperSettings(NamedTuple):
     """Whether each rank runs under process/rank_wrapper.pl, and what the launcher needs of that."""
 
     wanted: bool = False
@@ -63,7 +63,7 @@ class Details:
     subcommand: tuple[str, ...] = ()  # words between the launcher's name and its options
     before: tuple[str, ...] = ()  # a command that must have run once before the launch
     cancel: tuple[str, ...] = ()  # a command that ends the ranks, where they outlive a killed launcher
-    witness: Witness = field(default_factory=Witness)
+    wrapper: WrapperSettings = field(default_factory=WrapperSettings)
     names_hosts: bool = False
     mismatch: str = ""  # why the launcher cannot make one MPI world of the programs
     pins_ranks: bool = False  # some ranks pin themselves

@@ -10,7 +10,7 @@ from mpirun_kit.cluster import launcher_options
 from mpirun_kit.cluster.launcher_options import option_words
 from mpirun_kit.cluster.libraries import MpiLibrary
 from mpirun_kit.cluster.plugin_api import rank_words
-from mpirun_kit.cluster.plugin_api.details import Details, Kind, Part, Witness
+from mpirun_kit.cluster.plugin_api.details import Details, Kind, Part, WrapperSettings
 from mpirun_kit.cluster.plugin_api.launcher import Request
 from mpirun_kit.cluster.plugin_api.scheduler import Route
 from mpirun_kit.cluster.site import LauncherSettings
@@ -36,7 +36,7 @@ class Line(Details):
         self._removed = {
             launcher_options.option_name(word) for word in option_words(self._settings.remove) if word[:1] == "-"
         }
-        self.witness = Witness(request.wrapped, patience=5)
+        self.wrapper = WrapperSettings(request.wrapped, patience=5)
         self.rank_steps: list[str] = []  # shell commands for each rank to run first
         self._segments = [0]
         self._done: set[int] = set()
@@ -109,24 +109,27 @@ class Line(Details):
         If the launcher is still running ``patience`` seconds after a failure, the kit ends it. After a failure the
         wrapper waits ``linger`` seconds. After a success it exits no sooner than ``least`` seconds from its start.
         """
-        self.witness = Witness(self.witness.wanted, patience, linger, least)
+        self.wrapper = WrapperSettings(self.wrapper.wanted, patience, linger, least)
 
     def omit_wrapper(self, *options: str) -> None:
         """Start the programs themselves. ``options`` are the user's, if it is they that call for that."""
-        if self.witness.wanted and options:
+        if self.wrapper.wanted and options:
             self.warnings.append(
                 f"With {' or '.join(options)} the ranks run without the kit's wrapper, "
                 "so only the launcher tells whether they succeeded."
             )
-        self.witness = Witness(False, self.witness.patience)
+        self.wrapper = WrapperSettings(False, self.wrapper.patience)
 
     def refuse_mpi(self, is_unsuited: Callable[[MpiLibrary], bool], cure: str) -> None:
         """Keep the line from being run if a program's MPI would make each rank a world of its own."""
-        for library in self.request.libraries() if self.request.layout.ranks > 1 else ():
-            if is_unsuited(library) and library.is_called:
-                launcher = self.request.launcher.name
-                self.mismatch = f"{library}, and the launcher {launcher} cannot join its ranks into one world. {cure}"
-                return
+        if self.request.layout.ranks > 1:
+            for library in self.request.libraries():
+                if is_unsuited(library) and library.is_called:
+                    launcher = self.request.launcher.name
+                    self.mismatch = (
+                        f"{library}, and the launcher {launcher} cannot join its ranks into one world. {cure}"
+                    )
+                    return
 
     def separator(self, repeat_site_options: bool = False) -> None:
         """Start the next program's part of the line."""
@@ -159,7 +162,7 @@ class Line(Details):
         self._done.add(group.first)
         self.pins_ranks = self.pins_ranks or pin
         words = rank_words.words(self.request, group, self._rank_file, pin, gpus, self.rank_steps)
-        return [*rank_words.wrapper(self.request, self.witness), *words]
+        return [*rank_words.wrapper(self.request, self.wrapper), *words]
 
     def by_rank(self, words: Sequence[Sequence[str]]) -> list[str]:
         """One command that picks each rank's program, given the ``words`` of each group."""
@@ -176,7 +179,9 @@ class Line(Details):
         why = f"ranks {group.first}-{group.first + group.ranks - 1}" if group.ranks > 1 else f"rank {group.first}"
         if self.request.layout.common_threads is None:
             why += f"; {THREADS}: {group.why_threads}"
-        self.parts.append(Part(tuple(self.words(group, pin=pin, gpus=gpus)), why + "; pins itself" * pin, "program"))
+        self.parts.append(
+            Part(tuple(self.words(group, pin=pin, gpus=gpus)), why + ("; pins itself" if pin else ""), "program")
+        )
 
     def finish(self) -> None:
         """Apply the site's options, and make sure that no group was left out."""

@@ -15,7 +15,7 @@ import shlex
 import sys
 from collections.abc import Callable, Sequence
 
-from mpirun_kit.cluster.plugin_api.details import Witness
+from mpirun_kit.cluster.plugin_api.details import WrapperSettings
 from mpirun_kit.cluster.plugin_api.launcher import Request
 from mpirun_kit.errors import Unsupported
 from mpirun_kit.expr.arguments import THREADS
@@ -38,7 +38,7 @@ def _fragile(argv: list[str]) -> bool:
     )
 
 
-def wrapper(request: Request, wanted: Witness) -> list[str]:
+def wrapper(request: Request, wanted: WrapperSettings) -> list[str]:
     if not wanted.wanted:
         return []
     settings = {
@@ -152,5 +152,6 @@ def _ranks_before(cpus: int, runs: Sequence[tuple[int, int, int]]) -> int:
     ranks = 0
     for count, size, _ in runs:
         taken = min(count, cpus // size)
-        ranks, cpus = ranks + taken, cpus - taken * size
+        ranks = ranks + taken
+        cpus = cpus - taken * size
     return ranks

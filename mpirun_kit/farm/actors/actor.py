@@ -9,7 +9,7 @@ from mpirun_kit.farm.context import current, this_worker
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
-    from mpirun_kit.farm.actors.mail import Post
+    from mpirun_kit.farm.actors.mail import MailClient
 
 
 class Actor:
@@ -44,10 +44,10 @@ class Actor:
 class ActorRef:
     """An actor's address. It can be given to tasks and to other actors."""
 
-    def __init__(self, name: str, post: Post | None = None) -> None:
+    def __init__(self, name: str, post: MailClient | None = None) -> None:
         self.name, self._own_post = name, post
 
-    def _end(self) -> tuple[Post, str]:
+    def _end(self) -> tuple[MailClient, str]:
         return (self._own_post, "caller") if self._own_post else (this_worker().post(), current().name)
 
     def send(self, message: Any) -> None:

@@ -16,13 +16,13 @@ from mpirun_kit.farm.resume.digests import ATOMS
 from mpirun_kit.farm.wire import pickles
 from mpirun_kit.farm.wire.blobs import Packed, loads
 from mpirun_kit.farm.wire.messages import Delivery, Fault, FromMailboxes, Result, ToMailboxes, unknown
-from mpirun_kit.farm.wire.serial_executor import Lane, LaneFuture, Step
+from mpirun_kit.farm.wire.serial_executor import CallbackFuture, SerialExecutor, Step
 
 BATCH = 256
 UNIT = 4096  # a large message counts as one for each of this many bytes
 
 
-class _Route:
+class _Window:
     """What this process knows of one actor."""
 
     def __init__(self) -> None:
@@ -34,21 +34,27 @@ class _Route:
         self.waiting: dict[int, Future[Any]] = {}
 
 
-class Post:
-    """``transmit`` takes messages to the coordinator in order; its answers must be given to ``receive``.
+class MailClient:
+    """One process's end of the actors' mail.
+
+    ``transmit`` takes messages to the coordinator in order; its answers must be given to ``receive``.
 
     ``defer`` is given the unpickling of each reply. ``callbacks`` runs those of the replies' Futures.
     """
 
     def __init__(
-        self, transmit: Callable[[list[ToMailboxes]], object], defer: Callable[[Step], object], callbacks: Lane
+        self,
+        transmit: Callable[[list[ToMailboxes]], object],
+        defer: Callable[[Step], object],
+        callbacks: SerialExecutor,
     ) -> None:
         self.own_name: str | None = None
         self.inbox: queue.SimpleQueue[Delivery | None] = queue.SimpleQueue()  # None says to finish
         self._transmit, self._defer, self._callbacks = transmit, defer, callbacks
         self._lock = threading.RLock()
-        self._changed, self._unsent = threading.Condition(self._lock), threading.Condition(self._lock)
-        self._routes: dict[str, _Route] = {}
+        self._changed = threading.Condition(self._lock)
+        self._unsent = threading.Condition(self._lock)
+        self._routes: dict[str, _Window] = {}
         self._numbers = itertools.count(1)
         self._dirty = False
         self._ended = ""
@@ -74,7 +80,7 @@ class Post:
                 self._unsent.notify()
 
     def ask(self, name: str, message: Any, sender: str) -> Future[Any]:
-        future = LaneFuture(self._callbacks)
+        future = CallbackFuture(self._callbacks)
         future.set_running_or_notify_cancel()
         self.send(name, message, sender, future)
         return future
@@ -86,11 +92,11 @@ class Post:
             self.flush(("stop", name))
             self._changed.wait_for(lambda: route.closed or not wait or name == self.own_name)
 
-    def _route(self, name: str) -> _Route:
+    def _route(self, name: str) -> _Window:
         if self._ended:
             raise ActorError(f"Cannot reach the actor {name!r}: {self._ended}")
         if name not in self._routes:
-            self._routes[name] = _Route()
+            self._routes[name] = _Window()
             self._transmit([("lookup", name)])
         route = self._routes[name]
         self._changed.wait_for(lambda: route.window is not None or route.closed)
@@ -99,7 +105,7 @@ class Post:
             raise ActorError(route.closed)
         return route
 
-    def _make_way(self, name: str, sender: str) -> _Route:
+    def _make_way(self, name: str, sender: str) -> _Window:
         route = self._route(name)
         self.flush()
         self._changed.wait_for(lambda: (route.window or 0) > 0 or route.closed or name == self.own_name)

@@ -12,6 +12,8 @@ _MAX_ERRORS = 1000
 
 
 class _Mailbox:
+    """One actor's address, and the count of the mail on its way to it."""
+
     def __init__(self, size: int) -> None:
         self.size = size
         self.address: Address = None
@@ -23,7 +25,7 @@ class _Mailbox:
 
 
 class Mailboxes:
-    """``errors`` holds what no asker was there to hear."""
+    """Routes mail between senders and actors. ``errors`` holds what no asker was there to hear."""
 
     def __init__(self, actions: Actions) -> None:
         self._actions = actions

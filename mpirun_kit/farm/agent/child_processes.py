@@ -35,8 +35,11 @@ def group_lives(group: int) -> bool:
     return any(process.group == group and process.state != "zombie" for process in proc_table.processes())
 
 
-class Children:
-    """``token`` marks them and their descendants, so that a guardian can stop them if the agent is killed."""
+class ChildProcesses:
+    """An agent's child processes.
+
+    ``token`` marks them and their descendants, so that a guardian can stop them if the agent is killed.
+    """
 
     def __init__(self, loop: Loop, token: str) -> None:
         self._loop, self._token = loop, token

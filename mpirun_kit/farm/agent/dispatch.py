@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from mpirun_kit.farm.agent import environment, shell_tasks
 from mpirun_kit.farm.agent.lease import Lease
 from mpirun_kit.farm.agent.outbox import Outbox
-from mpirun_kit.farm.agent.running_task import INTERRUPTED, Job, Node
+from mpirun_kit.farm.agent.running_task import INTERRUPTED, LocalNode, RunningTask
 from mpirun_kit.farm.wire import frames
 from mpirun_kit.farm.wire.blobs import Blob, Packed
 from mpirun_kit.farm.wire.loop import Loop
@@ -36,28 +36,31 @@ from mpirun_kit.farm.wire.messages import (
 from mpirun_kit.process import devices, tree
 
 if TYPE_CHECKING:
-    from mpirun_kit.farm.agent.worker_pool import Pool
+    from mpirun_kit.farm.agent.worker_pool import WorkerPool
 
-_LONGEST_DOUBT, _SHORTEST_DOUBT = 0.3, 0.01
+_LONGEST_SETTLE, _SHORTEST_SETTLE = 0.3, 0.01
 _CROWDED = (errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM)
 
 
 class Agent:
-    """``send`` takes a list of messages to the coordinator; ``backlog`` is how many bytes have yet to leave."""
+    """Runs the coordinator's tasks on one node.
+
+    ``send`` takes a list of messages to the coordinator; ``backlog`` is how many bytes have yet to leave.
+    """
 
     def __init__(
         self, loop: Loop, settings: Settings, send: Callable[[list[FromAgent]], object], backlog: Callable[[], int]
     ) -> None:
         self._loop, self._settings = loop, settings
         self.outbox = Outbox(loop, send, backlog, self._announce)
-        self._node = Node(loop, self.outbox, settings)
+        self._node = LocalNode(loop, self.outbox, settings)
         self._commands = shell_tasks.Commands(self._node, self._finish)
         self._python: WorkerSettings | None = None
-        self._pool: Pool | None = None
+        self._pool: WorkerPool | None = None
         self._blobs: dict[bytes, Blob] = {}
-        self._queue: deque[Job] = deque()
-        self._running: dict[int, Job] = {}
-        self._doubted: dict[int, Ended] = {}
+        self._queue: deque[RunningTask] = deque()
+        self._running: dict[int, RunningTask] = {}
+        self._settling: dict[int, Ended] = {}
         self._descriptors = environment.descriptors_for(len(settings.slots))
         self._most_jobs = max(1, self._descriptors // shell_tasks.DESCRIPTORS)
         self._closing = self._said_bye = self._said_crowded = False
@@ -71,7 +74,7 @@ class Agent:
     def receive(self, messages: Iterable[ToAgent]) -> None:
         for message in messages:
             if message[0] == "run":
-                job = Job(self._node, *message[1:])
+                job = RunningTask(self._node, *message[1:])
                 (self._queue.append if job.options.cpus else self._queue.appendleft)(job)
             elif message[0] == "lease":
                 self._lease.renew(message[1])
@@ -85,7 +88,9 @@ class Agent:
                 for key in message[2]:
                     del self._blobs[key]
             elif message[0] == "recall":
-                small = [job for job in self._queue if job.kind != HOLD and job.options.cpus == 1 > job.options.gpus]
+                small = [
+                    job for job in self._queue if job.kind != HOLD and job.options.cpus == 1 and not job.options.gpus
+                ]
                 self._give_back(small[-message[1] :], answers_recall=True)
             elif message[0] == "withdraw":
                 self._withdraw(message[1])
@@ -117,7 +122,7 @@ class Agent:
         else:
             self._announce()
 
-    def _give_back(self, jobs: list[Job], answers_recall: bool = False) -> None:
+    def _give_back(self, jobs: list[RunningTask], answers_recall: bool = False) -> None:
         leaving = set(jobs)
         self._queue = deque(job for job in self._queue if job not in leaving)
         self._announce()
@@ -153,8 +158,8 @@ class Agent:
         self._queue.clear()
         if not self._lease.holds():  # its tasks may be running elsewhere by now, so they get no last word
             first = signal.SIGKILL
-        while self._doubted:
-            _, attempt, slots, start, end, _, _, _, usage = self._doubted.popitem()[1]
+        while self._settling:
+            _, attempt, slots, start, end, _, _, _, usage = self._settling.popitem()[1]
             self._report_end(("ended", attempt, slots, start, end, INTERRUPTED, None, None, usage))
         for job in list(self._running.values()):
             if job.pid:
@@ -191,13 +196,14 @@ class Agent:
             elif not self._start(job):
                 break
 
-    def _hold(self, job: Job) -> None:
+    def _hold(self, job: RunningTask) -> None:
         settings, slots = self._settings, list(job.cpus)
         divisions = settings.divisions if self._node.slots.pinnable else 0
-        cpus, gpus = [settings.slots[slot] for slot in slots], [settings.gpus[slot] for slot in job.gpus]
+        cpus = [settings.slots[slot] for slot in slots]
+        gpus = [settings.gpus[slot] for slot in job.gpus]
         self.outbox.tell(("held", job.attempt, slots, divisions, cpus, gpus), urgent=True)
 
-    def _start(self, job: Job) -> bool:
+    def _start(self, job: RunningTask) -> bool:
         """Return False if it must wait for others to end."""
         self.outbox.gather()
         try:
@@ -223,7 +229,7 @@ class Agent:
                 self.outbox.tell(("fatal", Fault("crash", f"a worker could not be started: {error}")), urgent=True)
         return True
 
-    def _fail_soon(self, job: Job, fault: Fault) -> None:
+    def _fail_soon(self, job: RunningTask, fault: Fault) -> None:
         if job.kind == CHUNK:
             report: Items = "items", job.attempt, job.cpus[0], job.start, job.start, [fault], None, NO_USAGE
             self._loop.later(0, lambda: self._release(job, report))
@@ -236,34 +242,39 @@ class Agent:
             text = f"runs only {self._most_jobs} tasks at a time on {os.uname().nodename}, since {why}. See ulimit -a"
             self.outbox.tell(("warning", 0, text))
 
-    def _workers(self) -> Pool:
+    def _workers(self) -> WorkerPool:
         if self._pool is None:
             from mpirun_kit.farm.agent import worker_pool
 
             assert self._python is not None
-            self._pool = worker_pool.Pool(self._node, self._python, self._finish, self._release)
+            self._pool = worker_pool.WorkerPool(self._node, self._python, self._finish, self._release)
             self._most_jobs = min(
                 self._most_jobs, max(1, self._descriptors // (2 * worker_pool.DESCRIPTORS))
             )  # some idle
         return self._pool
 
     def _finish(
-        self, job: Job, fault: Fault | None, usage: Usage, value: Packed | None = None, family: Packed | None = None
+        self,
+        job: RunningTask,
+        fault: Fault | None,
+        usage: Usage,
+        value: Packed | None = None,
+        children: Packed | None = None,
     ) -> None:
         """A scheduler ends a job by signalling its processes one by one, and a script whose child went first may still
         exit 0. So there a command's success counts only if the agent lives a little longer. Its slot is free at once.
         """
         end = time.time()
-        report: Ended = "ended", job.attempt, list(job.cpus), job.start, end, fault, value, family, usage
-        doubt = min((end - job.start) / 5, _LONGEST_DOUBT)
-        if doubt > _SHORTEST_DOUBT and fault is None and self._settings.in_job and job.kind == SHELL:
-            self._doubted[job.attempt] = report
-            self._loop.later(doubt, lambda: self._report_end(self._doubted.pop(job.attempt, None)))
+        report: Ended = "ended", job.attempt, list(job.cpus), job.start, end, fault, value, children, usage
+        delay = min((end - job.start) / 5, _LONGEST_SETTLE)
+        if delay > _SHORTEST_SETTLE and fault is None and self._settings.in_job and job.kind == SHELL:
+            self._settling[job.attempt] = report
+            self._loop.later(delay, lambda: self._report_end(self._settling.pop(job.attempt, None)))
             self._release(job, None)
         else:
             self._release(job, report)
 
-    def _release(self, job: Job, report: FromAgent | None) -> None:
+    def _release(self, job: RunningTask, report: FromAgent | None) -> None:
         if self._running.pop(job.attempt, None) is not None:
             job.disarm()
             self._node.slots.give_back(job.cpus, job.gpus)
@@ -295,7 +306,7 @@ class Agent:
 
     @property
     def finished(self) -> bool:
-        return self._closing and not (self._running or self._node.children.pids or self._doubted)
+        return self._closing and not (self._running or self._node.children.pids or self._settling)
 
     def close(self) -> None:
         for job in self._running.values():

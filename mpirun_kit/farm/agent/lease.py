@@ -14,7 +14,9 @@ def beat_interval(silence: float) -> float:
 
 
 class Lease:
-    """Each beat carries the agent's own time, and the answer makes the lease good from then. So no clocks are compared.
+    """An agent's right to run tasks, which its heartbeats renew.
+
+    Each beat carries the agent's own time, and the answer makes the lease good from then. So no clocks are compared.
 
     ``freeze`` is told when the lease lapses and when it is renewed. ``give_up`` is called if it stays lapsed.
     """

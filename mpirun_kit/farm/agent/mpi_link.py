@@ -18,6 +18,8 @@ EAGER = 4096  # bytes that are sent without waiting for the receiver
 
 
 class Tag(enum.IntEnum):
+    """The kinds of MPI message between agents."""
+
     WHOLE = 1  # a frame
     SIZE = 2  # of a large frame, whose parts follow
     PART = 3
@@ -26,18 +28,25 @@ class Tag(enum.IntEnum):
 
 
 class _Arrival(NamedTuple):
+    """A frame that is being received."""
+
     request: MPI.Request
     tag: int  # WHOLE for the last part of a large frame
     frame: Buffer
 
 
 class Peers:
-    """``deliver`` is given a rank, a tag and a frame. For a PART, that only says that the rank lives."""
+    """Sends and receives frames between the agents' ranks.
+
+    ``deliver`` is given a rank, a tag and a frame. For a PART, that only says that the rank lives.
+    """
 
     def __init__(self, comm: MPI.Comm, deliver: Callable[[int, int, Buffer], object]) -> None:
         from mpi4py import MPI
 
-        self._comm, self._deliver, self._status = comm, deliver, MPI.Status()
+        self._comm = comm
+        self._deliver = deliver
+        self._status = MPI.Status()
         self._test_some = MPI.Request.Testsome
         self._sending: list[MPI.Request] = []
         self._sent: list[Buffer] = []

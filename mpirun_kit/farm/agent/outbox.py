@@ -1,4 +1,4 @@
-"""An agent's reports, which wait a moment for company on their way to the coordinator."""
+"""Sends an agent's reports to the coordinator in batches."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ GATHER = 0.015  # seconds
 
 
 class Outbox:
-    """``backlog`` gives the bytes that have yet to leave the node. ``on_gather`` is called as a wait ends."""
+    """Gathers an agent's reports for a moment, and sends them together.
+
+    ``backlog`` gives the bytes that have yet to leave the node. ``on_gather`` is called as a wait ends.
+    """
 
     def __init__(
         self,

@@ -6,7 +6,7 @@ import functools
 import os
 import time
 
-from mpirun_kit.farm.agent.running_task import Job, Node
+from mpirun_kit.farm.agent.running_task import LocalNode, RunningTask
 
 TAIL = 2000  # bytes kept for a failure's message
 _LONGEST_LINE = 1 << 20
@@ -20,13 +20,13 @@ def whole_lines(data: bytes) -> tuple[bytes, bytes]:
     return data[:end], data[end:]
 
 
-class Output:
+class OutputPipe:
     """A pipe from a child. What comes is the output of whichever job ``owner`` now is."""
 
     __slots__ = ("_node", "_partial", "_stream", "owner", "sink", "source")
 
-    def __init__(self, stream: int, owner: Job) -> None:
-        self._node: Node = owner.node
+    def __init__(self, stream: int, owner: RunningTask) -> None:
+        self._node: LocalNode = owner.node
         self._stream, self.owner, self._partial = stream, owner, b""
         self.source, self.sink = os.pipe()
         os.set_blocking(self.source, False)

@@ -28,13 +28,13 @@ _shared_options = functools.lru_cache(maxsize=64)(Options._make)
 _WATCH = Options._fields.index("watch")
 
 
-class Node:
+class LocalNode:
     """What every job on this node needs."""
 
     def __init__(self, loop: Loop, outbox: Outbox, settings: Settings) -> None:
         self.loop, self.outbox, self.settings = loop, outbox, settings
         self.slots = Slots(settings)
-        self.children = child_processes.Children(loop, settings.token)
+        self.children = child_processes.ChildProcesses(loop, settings.token)
         self.null = os.open(os.devnull, os.O_RDONLY)
         self.environ = environment.for_tasks(os.environ, settings)
         self.variables = environment.encoded(self.environ.items())
@@ -48,7 +48,9 @@ class Node:
             os.close(descriptor)
 
 
-class Job:
+class RunningTask:
+    """One attempt at a task on this node."""
+
     cpus: Sequence[int] = ()
     gpus: Sequence[int] = ()
     devices = ""  # its GPUs, as their variable names them
@@ -64,7 +66,9 @@ class Job:
     _timer: Timer | None = None
     _at_once = False
 
-    def __init__(self, node: Node, attempt: int, kind: str, payload: Any, options: tuple[Any, ...], line: int) -> None:
+    def __init__(
+        self, node: LocalNode, attempt: int, kind: str, payload: Any, options: tuple[Any, ...], line: int
+    ) -> None:
         self.node, self.attempt, self.kind, self.payload, self.line = node, attempt, kind, payload, line
         self.options = Options._make(options) if options[_WATCH] else _shared_options(options)
 

@@ -25,7 +25,8 @@ if TYPE_CHECKING:
     from mpi4py import MPI
 
 _QUIET_POLL = 0.02
-_NOTHING, _EXTEND = frames.encode([]), frames.encode([("extend",)])
+_NOTHING = frames.encode([])
+_EXTEND = frames.encode([("extend",)])
 
 
 class Relay:
@@ -70,11 +71,12 @@ class Relay:
             self._receive([("abort", signal.SIGTERM)])
 
     def _receive(self, messages: list[ToAgent]) -> None:
-        for message in messages if self._agent is None else ():
-            if message[0] == "setup":
-                self._agent = Agent(self.loop, message[1], self._send, self._backlog)
-                if self._channel:
-                    self._extend_leases(beat_interval(message[1].silence))
+        if self._agent is None:
+            for message in messages:
+                if message[0] == "setup":
+                    self._agent = Agent(self.loop, message[1], self._send, self._backlog)
+                    if self._channel:
+                        self._extend_leases(beat_interval(message[1].silence))
         if self._agent is not None:
             self._agent.receive(messages)
 
@@ -116,7 +118,9 @@ class Relay:
         return self._ended
 
     def _run(self) -> None:
-        peers, channel, active = self._peers, self._channel, time.monotonic()
+        peers = self._peers
+        channel = self._channel
+        active = time.monotonic()
         while not self._ended or (self._agent is not None and not self._agent.finished):
             if peers is None:
                 self.loop.step(60)

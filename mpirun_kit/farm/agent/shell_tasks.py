@@ -12,8 +12,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from mpirun_kit.expr.shell_text import SHELL_WORDS
-from mpirun_kit.farm.agent.output import Output
-from mpirun_kit.farm.agent.running_task import Job, Node
+from mpirun_kit.farm.agent.output import OutputPipe
+from mpirun_kit.farm.agent.running_task import LocalNode, RunningTask
 from mpirun_kit.farm.wire.messages import Fault, Usage
 
 SH = "/bin/sh"
@@ -32,13 +32,15 @@ _MAYBE_BASH = re.compile(
 _ECHOES_ESCAPES = re.compile(rb"\becho\b.*\\", re.DOTALL)
 
 
-class Call(NamedTuple):
+class Invocation(NamedTuple):
+    """A program to start, and its words."""
+
     path: str | bytes
     argv: list[bytes]
 
 
 class Shells:
-    """``environ`` holds the tasks' variables."""
+    """Chooses the program that runs a line. ``environ`` holds the tasks' variables."""
 
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._folders = os.fsencode(environ.get("PATH", os.defpath)).split(b":")
@@ -61,7 +63,7 @@ class Shells:
             self._programs[name] = next((p for p in paths if os.access(p, os.X_OK) and not os.path.isdir(p)), None)
         return self._programs[name]
 
-    def direct(self, text: bytes) -> Call | None:
+    def direct(self, text: bytes) -> Invocation | None:
         """For a line that means the same without a shell."""
         if len(text) > _LONGEST_WORD or not _PLAIN.fullmatch(text):
             return None
@@ -72,9 +74,9 @@ class Shells:
         elif words[0].decode() in SHELL_WORDS:
             return None
         path = None if words[0] in self._functions else self._find(words[0])
-        return None if path is None else Call(path, words)
+        return None if path is None else Invocation(path, words)
 
-    def through(self, shell: str, text: bytes) -> Call:
+    def through(self, shell: str, text: bytes) -> Invocation:
         """``shell`` may have options."""
         name, *options = os.fsencode(shell).split()
         path = self._find(name) or name
@@ -83,9 +85,9 @@ class Shells:
             if _ECHOES_ESCAPES.search(text):  # this machine's sh expands those, and bash can if it has its own name
                 name, options = b"bash", [b"-O", b"xpg_echo", *options]
         if len(text) <= _LONGEST_WORD:
-            return Call(path, [name, *options, b"-c", b" " + text if text[:1] in b"-+" else text])
+            return Invocation(path, [name, *options, b"-c", b" " + text if text[:1] in b"-+" else text])
         pieces = [text[start : start + _LONGEST_WORD] for start in range(0, len(text), _LONGEST_WORD)]
-        return Call(path, [name, *options, b"-c", b'IFS=; eval "unset IFS; set --; $*"', name, *pieces])
+        return Invocation(path, [name, *options, b"-c", b'IFS=; eval "unset IFS; set --; $*"', name, *pieces])
 
     def _needs_bash(self, text: bytes) -> bool:
         if self._odd_names or _MAYBE_BASH.search(_BRACED_NAME.sub(rb"$\1", text) if b"${" in text else text):
@@ -98,18 +100,20 @@ _ENDED_FROM_OUTSIDE = (-signal.SIGTERM, -signal.SIGKILL, 128 + signal.SIGTERM, 1
 
 
 class Commands:
-    def __init__(self, node: Node, finish: Callable[[Job, Fault | None, Usage], object]) -> None:
+    """Starts the tasks that are shell text, and reports their ends."""
+
+    def __init__(self, node: LocalNode, finish: Callable[[RunningTask, Fault | None, Usage], object]) -> None:
         self._node, self._finish = node, finish
         self._shells = Shells(node.environ)
 
-    def start(self, job: Job) -> None:
+    def start(self, job: RunningTask) -> None:
         """Raises OSError if it cannot."""
         node, outputs, streams = self._node, [], []
         try:
             if not node.settings.inherit_streams:
                 streams.append(node.null)
                 for stream in (1, 2):
-                    outputs.append(output := Output(stream, job))
+                    outputs.append(output := OutputPipe(stream, job))
                     streams.append(output.sink)
             job.pid = self._spawn(job, streams)
         finally:
@@ -131,8 +135,10 @@ class Commands:
         node.children.adopt(job.pid, ended)
         job.arm()
 
-    def _spawn(self, job: Job, streams: Sequence[int]) -> int:
-        text, cwd, env = job.payload, job.options.cwd, job.variables()
+    def _spawn(self, job: RunningTask, streams: Sequence[int]) -> int:
+        text = job.payload
+        cwd = job.options.cwd
+        env = job.variables()
         if isinstance(text, tuple):
             text, own = text
             env = {**env, **own}

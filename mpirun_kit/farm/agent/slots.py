@@ -10,7 +10,10 @@ from mpirun_kit.process import topology
 
 
 class Slots:
-    """A slot is a position in the settings' list. None can be pinned to unless this process has the node's CPUs."""
+    """Hands out a node's CPUs and GPUs to its tasks.
+
+    A slot is a position in the settings' list. None can be pinned to unless this process has the node's CPUs.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.allowed = topology.allowed()

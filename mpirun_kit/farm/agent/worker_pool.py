@@ -12,8 +12,8 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from mpirun_kit.farm.agent.output import Output
-from mpirun_kit.farm.agent.running_task import Job, Node
+from mpirun_kit.farm.agent.output import OutputPipe
+from mpirun_kit.farm.agent.running_task import LocalNode, RunningTask
 from mpirun_kit.farm.wire import frames
 from mpirun_kit.farm.wire.blobs import Buffer, Packed
 from mpirun_kit.farm.wire.loop import Timer
@@ -36,7 +36,7 @@ DESCRIPTORS = 6  # that the agent holds for each worker
 SLICE = 0.02  # seconds that a batch of map items may run before the rest of it is given back
 
 
-class Flavour(NamedTuple):
+class WorkerKey(NamedTuple):
     """What libraries read once when they load, so that a worker can be reused only for the same."""
 
     threads: int
@@ -44,35 +44,38 @@ class Flavour(NamedTuple):
     cpus: tuple[int, ...]  # if OpenMP binds its threads
 
 
-def _flavour(job: Job) -> Flavour:
+def _key_of(job: RunningTask) -> WorkerKey:
     bound = job.pinned and (job.node.pin_all or job.node.pinned_variables)
-    return Flavour(job.options.threads, tuple(job.gpus), tuple(job.cpus) if bound else ())
+    return WorkerKey(job.options.threads, tuple(job.gpus), tuple(job.cpus) if bound else ())
 
 
-class Pool:
-    """``finish`` reports the end of a call or an actor. ``release`` frees a job's slots, and sends its last report."""
+class WorkerPool:
+    """An agent's workers.
+
+    ``finish`` reports the end of a call or an actor. ``release`` frees a job's slots, and sends its last report.
+    """
 
     def __init__(
         self,
-        node: Node,
+        node: LocalNode,
         python: WorkerSettings,
-        finish: Callable[[Job, Fault | None, Usage, Packed | None, Packed | None], object],
-        release: Callable[[Job, FromAgent], object],
+        finish: Callable[[RunningTask, Fault | None, Usage, Packed | None, Packed | None], object],
+        release: Callable[[RunningTask, FromAgent], object],
     ) -> None:
         self.node, self.python, self.finish, self.release = node, python, finish, release
         self.workers: dict[int, Worker] = {}
         self.idle: list[Worker] = []
         self._numbers = itertools.count(1)
 
-    def start(self, job: Job) -> None:
+    def start(self, job: RunningTask) -> None:
         """Raises OSError if it needs a new worker and cannot start one."""
-        flavour, idle = _flavour(job), self.idle
+        key, idle = _key_of(job), self.idle
         for position in reversed(range(len(idle) if job.kind != ACTOR else 0)):
-            if idle[position].flavour == flavour:
+            if idle[position].key == key:
                 idle.pop(position).take(job)
                 return
         surplus = idle[: max(0, len(idle) - len(self.node.settings.slots))]
-        for other in [each for each in idle if each in surplus or set(each.flavour.gpus) & set(job.gpus)]:
+        for other in [each for each in idle if each in surplus or set(each.key.gpus) & set(job.gpus)]:
             idle.remove(other)
             other.retire()
         worker = Worker(self, next(self._numbers), job)
@@ -93,7 +96,7 @@ class Pool:
         for worker in self.workers.values():
             worker.mask = None
 
-    def take_back_items(self, job: Job) -> None:
+    def take_back_items(self, job: RunningTask) -> None:
         for worker in self.workers.values():
             if worker.job is job:
                 worker.give_back()
@@ -102,10 +105,10 @@ class Pool:
 class Worker:
     """One process."""
 
-    def __init__(self, pool: Pool, number: int, job: Job) -> None:
+    def __init__(self, pool: WorkerPool, number: int, job: RunningTask) -> None:
         self._pool, self._node, self.number = pool, pool.node, number
-        self.flavour = _flavour(job)
-        self.job: Job | None = None
+        self.key = _key_of(job)
+        self.job: RunningTask | None = None
         self._ready = self._retiring = self._begun = False
         self.mask = job.mask
         self._slice: Timer | None = None
@@ -120,17 +123,18 @@ class Worker:
         self._jobs.send(0, frames.encode([("start", pool.python, job.kind == ACTOR)]))
         self._node.children.adopt(self.pid, self._ended)
 
-    def _spawn(self, job: Job) -> tuple[socket.socket, socket.socket]:
+    def _spawn(self, job: RunningTask) -> tuple[socket.socket, socket.socket]:
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as on_failure:
-            (jobs, far_jobs), (mail, far_mail) = socket.socketpair(), socket.socketpair()
+            (jobs, far_jobs) = socket.socketpair()
+            (mail, far_mail) = socket.socketpair()
             for ours, far in ((jobs, far_jobs), (mail, far_mail)):
                 on_failure.enter_context(ours)
                 theirs.enter_context(far)
             theirs.callback(os.close, memory := shared_buffer.new_file())
-            self._board = shared_buffer.Board(memory)
-            self._outputs: list[Output] = []
+            self._buffer = shared_buffer.SharedBuffer(memory)
+            self._outputs: list[OutputPipe] = []
             for stream in (1, 2):
-                self._outputs.append(output := Output(stream, job))
+                self._outputs.append(output := OutputPipe(stream, job))
                 theirs.callback(output.listen)
             streams = [self._node.null, *(output.sink for output in self._outputs)]
             for descriptor in (far_jobs.fileno(), far_mail.fileno(), memory):
@@ -141,7 +145,7 @@ class Worker:
             on_failure.pop_all()
         return jobs, mail
 
-    def take(self, job: Job) -> None:
+    def take(self, job: RunningTask) -> None:
         self.job, job.pid, job.token = job, self.pid, self._token
         self._begun = False
         for output in self._outputs:
@@ -149,14 +153,14 @@ class Worker:
         if self._ready:
             self._begin(job)
 
-    def _begin(self, job: Job) -> None:
+    def _begin(self, job: RunningTask) -> None:
         if (mask := job.mask) is not self.mask and mask != self.mask and mask:
             self.mask = mask
             with contextlib.suppress(OSError):
                 for thread in proc_table.threads(self.pid):
                     os.sched_setaffinity(thread, mask)
         if job.kind == CHUNK:
-            self._board.open(len(job.payload[-1]))
+            self._buffer.open(len(job.payload[-1]))
             self._slice = self._node.loop.later(SLICE, self.give_back)
         self._jobs.send(0, frames.encode([(job.kind, job.options.cwd, *job.payload)]))
         job.payload, self._begun = None, True
@@ -173,7 +177,7 @@ class Worker:
                 if job is not None and job.cut is None:
                     self._done(job, *message[1:])
             elif message[0] == "item":
-                self._board.sent[message[1]] = message[2]
+                self._buffer.sent[message[1]] = message[2]
             elif message[0] == "ready":
                 self._ready = True
                 if job is not None and job.cut is None:
@@ -196,7 +200,9 @@ class Worker:
         for output in self._outputs:
             output.drain() if printed else output.end_line()
 
-    def _done(self, job: Job, posted: bool, result: Result | None, family: Packed | None, usage: Usage) -> None:
+    def _done(
+        self, job: RunningTask, posted: bool, result: Result | None, children: Packed | None, usage: Usage
+    ) -> None:
         self._drain(posted)
         self.job = None
         self._cpu += usage[1]
@@ -205,17 +211,17 @@ class Worker:
         else:
             self._pool.idle.append(self)
         if job.kind == CHUNK:
-            self._last_report(job, self._board.collect(), usage)
+            self._last_report(job, self._buffer.collect(), usage)
         elif isinstance(result, Fault):
             self._pool.finish(job, job.with_tail(result), usage, None, None)
         else:
-            self._pool.finish(job, None, usage, result, family)
+            self._pool.finish(job, None, usage, result, children)
 
     def give_back(self) -> None:
         """Leave the worker only the item that it is on."""
         if self.job is not None and self._begun and self._slice is not None:
             self._slice.cancel()
-            self._board.counts[shared_buffer.LIMIT] = 1
+            self._buffer.counts[shared_buffer.LIMIT] = 1
             # It counts an item as begun and then reads the limit. A moment later, each has seen the other's number.
             self._slice = self._node.loop.later(0.001, self._report_so_far)
 
@@ -223,17 +229,17 @@ class Worker:
         if (job := self.job) is not None:
             while self.mail.pump():
                 pass
-            begun = max(1, self._board.counts[shared_buffer.BEGUN])
-            results = self._board.collect()
-            self._node.outbox.tell(self._report(job, results, begun - self._board.collected, NO_USAGE), urgent=True)
+            begun = max(1, self._buffer.counts[shared_buffer.BEGUN])
+            results = self._buffer.collect()
+            self._node.outbox.tell(self._report(job, results, begun - self._buffer.collected, NO_USAGE), urgent=True)
 
-    def _report(self, job: Job, results: list[Result], left: int | None, usage: Usage) -> FromAgent:
+    def _report(self, job: RunningTask, results: list[Result], left: int | None, usage: Usage) -> FromAgent:
         start, now = job.start, time.time()
         if results:
             job.start, job.announced = now, False
         return "items", job.attempt, job.cpus[0], start, now, results, left, usage
 
-    def _last_report(self, job: Job, results: list[Result], usage: Usage) -> None:
+    def _last_report(self, job: RunningTask, results: list[Result], usage: Usage) -> None:
         if self._slice is not None:
             self._slice.cancel()
         self._pool.release(job, self._report(job, results, None, usage))
@@ -248,15 +254,16 @@ class Worker:
         self.mail.close()
         if job is None:
             return
-        fault, usage = job.fault(status, crashed=True), (used[0], round(max(0.0, used[1] - self._cpu), 3))
+        fault = job.fault(status, crashed=True)
+        usage = (used[0], round(max(0.0, used[1] - self._cpu), 3))
         assert fault is not None
         if not self._ready and job.cut is None and not self._retiring and status > 0:
             self._node.outbox.tell(("fatal", fault._replace(message=f"its process {fault.message}")))
         if job.kind != CHUNK:
             job.after_stop(lambda: self._pool.finish(job, fault, usage, None, None))
             return
-        results = self._board.collect() if self._begun else []
-        in_an_item = self._begun and self._board.counts[shared_buffer.BEGUN] > self._board.collected
+        results = self._buffer.collect() if self._begun else []
+        in_an_item = self._begun and self._buffer.counts[shared_buffer.BEGUN] > self._buffer.collected
         if fault.kind != "killed" and (in_an_item or not self._ready):
             results.append(fault)
         job.after_stop(lambda: self._last_report(job, results, usage))

@@ -74,7 +74,8 @@ def write(stream: int, data: bytes) -> None:
     if file is None or file.closed:
         return
     if type(file) is io.TextIOWrapper and isinstance(getattr(file.buffer, "raw", file.buffer), io.FileIO):
-        view, descriptor = memoryview(data), file.fileno()
+        view = memoryview(data)
+        descriptor = file.fileno()
         while view:
             try:
                 file.flush()
@@ -93,7 +94,9 @@ def write(stream: int, data: bytes) -> None:
 
 
 class Console:
-    """``shown`` names more kinds of event to print. ``unit`` is what progress counts; only lines get it in a log.
+    """Prints a farm's output, events and progress.
+
+    ``shown`` names more kinds of event to print. ``unit`` is what progress counts; only lines get it in a log.
 
     ``label`` is the form of a mark for each line of output. ``lost`` says why output could not be written.
     """
@@ -128,7 +131,7 @@ class Console:
         except OSError as error:
             if not self.lost and (stream == 1 or task is not None):
                 self.lost = f"cannot pass on its tasks' output: {error.strerror}"
-                self.lost += f": {error.filename}" * bool(error.filename)
+                self.lost += f": {error.filename}" if error.filename else ""
                 self.say(f"the farm {self.lost}")
 
     def _write(self, stream: int, data: bytes) -> None:

@@ -11,33 +11,33 @@ from typing import Any, NamedTuple
 
 from mpirun_kit.errors import FarmStopped, StateLost, TaskFailed
 from mpirun_kit.farm.core import events
-from mpirun_kit.farm.core.coordinator import Outcome
+from mpirun_kit.farm.core.coordinator import FarmOutcome
 from mpirun_kit.farm.core.graph import retrieve
 from mpirun_kit.farm.core.tasks import CANCELLED, SKIPPED, OnDisk, Task
 from mpirun_kit.farm.engine.event_thread import Engine
 from mpirun_kit.farm.wire import blobs, pickles
-from mpirun_kit.farm.wire.serial_executor import Lane, LaneFuture
+from mpirun_kit.farm.wire.serial_executor import CallbackFuture, SerialExecutor
 from mpirun_kit.process import signals
 from mpirun_kit.units import brief, counted
 
 
-class Home(NamedTuple):
+class FutureContext(NamedTuple):
     """What the Futures of one farm share."""
 
     engine: Engine
-    callbacks: Lane
+    callbacks: SerialExecutor
     retrieved: set[Task]  # whose failures somebody has seen
     unreadable: dict[Task, BaseException]  # whose results could not be unpickled
 
 
-class TaskFuture(pickles.Handle, LaneFuture):
+class TaskFuture(pickles.Handle, CallbackFuture):
     """Done when its task, and all that the task added, have ended. It can be an argument of a later task."""
 
     task: Task
     _answered: threading.Event | None = None  # when the coordinator has answered ``cancel``
 
-    def __init__(self, home: Home) -> None:
-        LaneFuture.__init__(self, home.callbacks)
+    def __init__(self, home: FutureContext) -> None:
+        CallbackFuture.__init__(self, home.callbacks)
         self.home = home
 
     def identity(self) -> str:
@@ -66,7 +66,7 @@ class TaskFuture(pickles.Handle, LaneFuture):
             self.home.retrieved.add(self.task)
         return error
 
-    # Notices, on the lane of results.
+    # Notifications, on the results' thread.
 
     def began(self) -> None:
         if not self.running() and not self.done():
@@ -92,16 +92,16 @@ class TaskFuture(pickles.Handle, LaneFuture):
         if task.state == CANCELLED:
             self._give_up()
         elif value is None:
-            trouble = task.source.trouble
-            assert trouble is not None and trouble.fault is not None
-            self.set_exception(pickles.exception_for(str(task.source), trouble.fault, trouble.host))
+            failure = task.source.failure
+            assert failure is not None and failure.fault is not None
+            self.set_exception(pickles.exception_for(str(task.source), failure.fault, failure.host))
         else:
             try:
                 result = blobs.loads(self.home.engine.fetch(value) if isinstance(value, OnDisk) else value)
             except BaseException as error:  # unpickling may even call sys.exit
-                failure = TaskFailed(f"{task} returned a result that cannot be unpickled here: {error!r}")
-                self.home.unreadable[task] = failure
-                self.set_exception(failure)
+                unreadable = TaskFailed(f"{task} returned a result that cannot be unpickled here: {error!r}")
+                self.home.unreadable[task] = unreadable
+                self.set_exception(unreadable)
             else:
                 self.set_result(result)
 
@@ -113,15 +113,17 @@ class TaskFuture(pickles.Handle, LaneFuture):
         return repr(self.task)
 
 
-def failure_of(outcome: Outcome, home: Home, others: Sequence[BaseException], resumable: bool) -> BaseException | None:
+def failure_of(
+    outcome: FarmOutcome, home: FutureContext, others: Sequence[BaseException], resumable: bool
+) -> BaseException | None:
     """What stopped the farm, or else the failures that nobody retrieved."""
     if isinstance(outcome.error, FarmStopped) and not isinstance(outcome.error, StateLost):
         return FarmStopped(f"The farm {outcome.error}, with work left.{' Run it again to resume.' * resumable}")
     if outcome.error is not None:
         return pickles.opened(outcome.error)
     retrieve([task.source for task in home.retrieved.copy()])
-    troubles = [(str(task), task.troubled()) for task in outcome.failures]
-    faults = [(name, each.fault, each.host) for name, each in troubles if each.fault and not each.retrieved]
+    states = [(str(task), task.failure_state()) for task in outcome.failures]
+    faults = [(name, each.fault, each.host) for name, each in states if each.fault and not each.retrieved]
     count = len(faults)
     for mapping in outcome.maps:
         if mapping.first_failure and not mapping.sink.retrieved:
@@ -133,7 +135,7 @@ def failure_of(outcome: Outcome, home: Home, others: Sequence[BaseException], re
     if not faults:
         return others[0] if others else None
     lines = [f"  {brief(name)} {fault.message}" for name, fault, _ in faults[:10]] + [f"  {e}" for e in others[:5]]
-    skipped = f", and {outcome.counts[SKIPPED]:,} skipped" * bool(outcome.counts[SKIPPED])
+    skipped = f", and {outcome.counts[SKIPPED]:,} skipped" if outcome.counts[SKIPPED] else ""
     head = f"{counted(count, 'task')} failed with nobody retrieving the failure{skipped}:"
     failure = TaskFailed("\n".join([head, *lines]))
     failure.__cause__ = pickles.exception_for(*faults[0])

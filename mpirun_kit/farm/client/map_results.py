@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any
 
 from mpirun_kit.errors import FarmError, TaskFailed
-from mpirun_kit.farm.core.map_items import Run
+from mpirun_kit.farm.core.map_items import ItemRun
 from mpirun_kit.farm.resume.keys import ItemDigests
 from mpirun_kit.farm.wire import blobs, pickles
 from mpirun_kit.farm.wire.messages import MAX_CHUNK, Fault, Result
@@ -52,7 +52,7 @@ class Source:
         inputs: tuple[Iterable[Any], ...],
         digests: ItemDigests | None,
         inbox: Inbox,
-        submit: Callable[[Run], None],
+        submit: Callable[[ItemRun], None],
     ) -> None:
         self._digests, self._inbox, self._submit = digests, inbox, submit
         self._items: Iterator[tuple[Any, ...]] | None = zip(*inputs, strict=False)
@@ -75,7 +75,9 @@ class Source:
         """Read until ``upto`` items have been, or the input ends."""
         with self._lock:
             while self._items is not None and self.read < upto and not self.closed:
-                count, began, before = int(min(self._batch, upto - self.read)), time.monotonic(), self.read
+                count = int(min(self._batch, upto - self.read))
+                began = time.monotonic()
+                before = self.read
                 items, self._items = self._items, None  # for good, if it raises
                 self._take(itertools.islice(items, count), began)
                 slow = time.monotonic() - began > _SLOW
@@ -103,13 +105,16 @@ class Source:
                 largest = max(largest, len(item))
                 if time.monotonic() - began > _SLOW:
                     self._hand_over(items, digests, largest)
-                    items, digests, largest, began = [], [], 0, time.monotonic()
+                    items = []
+                    digests = []
+                    largest = 0
+                    began = time.monotonic()
         finally:  # what was read before the input raised still runs
             self._hand_over(items, digests, largest)
 
     def _hand_over(self, items: list[Any], of_pickled: list[bytes], largest: int) -> None:
         if items:
-            self._submit(Run(self.read, items, b"".join(self._all_digests(items, of_pickled)), largest))
+            self._submit(ItemRun(self.read, items, b"".join(self._all_digests(items, of_pickled)), largest))
             self.read += len(items)
 
     def _all_digests(self, items: list[Any], of_pickled: list[bytes]) -> list[bytes]:
@@ -137,7 +142,7 @@ def _packed(args: tuple[Any, ...]) -> Result:
         return pickles.fault_of(error, "has an argument that cannot be pickled")
 
 
-class Results(Iterator[Any]):
+class MapResults(Iterator[Any]):
     """A map's results, in order. After an item's exception, iterating again goes on with the next item."""
 
     def __init__(

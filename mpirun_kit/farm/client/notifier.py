@@ -13,10 +13,10 @@ from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.farm.client.console import Console
 from mpirun_kit.farm.core.actions import ForConsole, ForFutures
 from mpirun_kit.farm.wire.messages import unknown
-from mpirun_kit.farm.wire.serial_executor import Lane, Step
+from mpirun_kit.farm.wire.serial_executor import SerialExecutor, Step
 
 if TYPE_CHECKING:
-    from mpirun_kit.farm.actors.mail import Post
+    from mpirun_kit.farm.actors.mail import MailClient
 
 
 def logger_levels() -> dict[str, int]:
@@ -39,24 +39,28 @@ def _handle_record(fields: dict[str, Any], handled: list[str]) -> None:
         return
     logger: logging.Logger | None = first
     while logger is not None:
-        for handler in () if logger.name in handled else logger.handlers:
-            if record.levelno >= handler.level:
-                handler.handle(record)
+        if logger.name not in handled:
+            for handler in logger.handlers:
+                if record.levelno >= handler.level:
+                    handler.handle(record)
         logger = logger.parent if logger.propagate else None
 
 
 _STALLED = 0.5  # seconds without a write, after which the reader is taken to have paused
-_LAST_CHANCE = 2.0  # seconds for each lane, when the farm is being stopped
+_LAST_CHANCE = 2.0  # seconds for each thread, when the farm is being stopped
 _WAKE_ABOVE = 1 << 20  # bytes
 _RECORD = 500  # bytes that a record of ``logging`` counts as
 
 
 class Notifier:
+    """Completes Futures, prints output and calls plugins, each on its own thread."""
+
     def __init__(self, console: Console) -> None:
         self.console = console
-        self.post: Post | None = None
-        self.callbacks = Lane("callbacks")
-        self._results, self._printer = Lane("results"), Lane("output")
+        self.post: MailClient | None = None
+        self.callbacks = SerialExecutor("callbacks")
+        self._results = SerialExecutor("results")
+        self._printer = SerialExecutor("output")
         self._hooks = registry().has("event")
         self._given = self._written = 0  # bytes; each is changed by one thread only
         self._printed = threading.Event()  # for the latest output
@@ -75,7 +79,7 @@ class Notifier:
         self._wake = wake
 
     def notify(self, for_futures: list[ForFutures], for_console: list[ForConsole]) -> None:
-        if for_console and (shown := [notice for notice in for_console if self._route(notice)]):
+        if for_console and (shown := [notification for notification in for_console if self._route(notification)]):
             size = sum(len(each[3]) if each[0] == "output" else _RECORD for each in shown)
             if self._printed.is_set():
                 self.console.moved_at = time.monotonic()
@@ -83,37 +87,37 @@ class Notifier:
             self._printed = threading.Event()
             self._printer.put(partial(self._print, shown, size, self._printed))
         if self.post is not None:
-            for notice in for_futures:
-                if notice[0] == "mail":
-                    self.post.receive(notice[1])
+            for notification in for_futures:
+                if notification[0] == "mail":
+                    self.post.receive(notification[1])
         if for_futures:
             self.after_output(partial(_resolve, for_futures))
 
-    def _route(self, notice: ForConsole) -> bool:
+    def _route(self, notification: ForConsole) -> bool:
         """Return whether it is for the console."""
-        if notice[0] == "event":
+        if notification[0] == "event":
             if self._hooks:
-                self.callbacks.put(partial(registry().emit, *notice[1:]))
-            return notice[1] in self.console.shown
-        if notice[0] == "verdict":
+                self.callbacks.put(partial(registry().emit, *notification[1:]))
+            return notification[1] in self.console.shown
+        if notification[0] == "verdict":
             from mpirun_kit.watch.settings import record
 
-            record(*notice[1:])
+            record(*notification[1:])
             return False
-        return notice[0] != "progress" or (self.console.shows_progress and self._printed.is_set())
+        return notification[0] != "progress" or (self.console.shows_progress and self._printed.is_set())
 
-    def _print(self, notices: list[ForConsole], size: int, printed: threading.Event) -> None:
+    def _print(self, notifications: list[ForConsole], size: int, printed: threading.Event) -> None:
         console = self.console
         try:
-            for notice in notices:
-                if notice[0] == "output":
-                    console.output(*notice[1:])
-                elif notice[0] == "event":
-                    console.event(*notice[1:])
-                elif notice[0] == "progress":
-                    console.progress(notice[1])
-                elif notice[0] == "record":
-                    _handle_record(*notice[1:])
+            for notification in notifications:
+                if notification[0] == "output":
+                    console.output(*notification[1:])
+                elif notification[0] == "event":
+                    console.event(*notification[1:])
+                elif notification[0] == "progress":
+                    console.progress(notification[1])
+                elif notification[0] == "record":
+                    _handle_record(*notification[1:])
                 console.moved_at = time.monotonic()
         finally:
             was_behind = self.unread > _WAKE_ABOVE
@@ -123,7 +127,7 @@ class Notifier:
                 self._wake()
 
     def after_output(self, step: Step) -> None:
-        """On the lane of results: what a task printed comes before its result, unless the reader has paused."""
+        """On the results' thread: what a task printed comes before its result, unless the reader has paused."""
         printed = self._printed
 
         def wait_and_run() -> None:
@@ -146,27 +150,27 @@ class Notifier:
         self._results.close()
 
     def wait(self, impatient: Callable[[], bool]) -> None:
-        for lane in (self._results, self.callbacks, self._printer):
-            lane.close()
+        for executor in (self._results, self.callbacks, self._printer):
+            executor.close()
             leave_by = float("inf")
-            while not lane.ended.wait(0.1) and time.monotonic() < leave_by:
+            while not executor.ended.wait(0.1) and time.monotonic() < leave_by:
                 if impatient():
                     leave_by = min(leave_by, time.monotonic() + _LAST_CHANCE)
         if not self._printer.ended.is_set() and not self.console.lost:
             self.console.lost = "ended before all of its tasks' output had been read"
 
 
-def _resolve(notices: list[ForFutures]) -> None:
-    for notice in notices:
-        if notice[0] == "settled":
-            notice[1].settled(notice[2], notice[3])
-        elif notice[0] == "items":
-            notice[1].arrived(notice[2], notice[3])
-        elif notice[0] == "began":
-            notice[1].began()
-        elif notice[0] == "withdrawn":
-            notice[1].withdrawn(notice[2])
-        elif notice[0] == "abandoned":
-            notice[1].abandoned(notice[2])
-        elif notice[0] != "mail":
-            unknown(notice)
+def _resolve(notifications: list[ForFutures]) -> None:
+    for notification in notifications:
+        if notification[0] == "settled":
+            notification[1].settled(notification[2], notification[3])
+        elif notification[0] == "items":
+            notification[1].arrived(notification[2], notification[3])
+        elif notification[0] == "began":
+            notification[1].began()
+        elif notification[0] == "withdrawn":
+            notification[1].withdrawn(notification[2])
+        elif notification[0] == "abandoned":
+            notification[1].abandoned(notification[2])
+        elif notification[0] != "mail":
+            unknown(notification)

@@ -15,12 +15,12 @@ from typing import Any, TypeVar
 from mpirun_kit.errors import FarmError, InvalidRunArgument, InvalidValue, warn
 from mpirun_kit.farm import requests
 from mpirun_kit.farm.client import map_results
-from mpirun_kit.farm.client.futures import Home, TaskFuture
+from mpirun_kit.farm.client.futures import FutureContext, TaskFuture
 from mpirun_kit.farm.core import events, map_items
-from mpirun_kit.farm.core.tasks import Kind, Task, kind_of
+from mpirun_kit.farm.core.tasks import Task, TaskSpec, spec_of
 from mpirun_kit.farm.core.waits import Awaited
-from mpirun_kit.farm.engine.farm_nodes import Resources
-from mpirun_kit.farm.requests import Request
+from mpirun_kit.farm.engine.farm_nodes import FarmNodes
+from mpirun_kit.farm.requests import TaskRequest
 from mpirun_kit.farm.resume.keys import Call, Digests, Keys
 from mpirun_kit.farm.wire import pickles
 from mpirun_kit.farm.wire.messages import CALL, CHUNK, LAUNCH, WAIT, Fault
@@ -68,18 +68,25 @@ class ShutDown(FarmError, RuntimeError):
     """Executors raise RuntimeError for work that comes after ``shutdown``."""
 
 
-class Intake:
-    """``context`` is the shared data and the setup, if the farm has a state folder to compare them with."""
+class Submitter:
+    """Makes tasks and maps of a script's calls, and posts them to the engine.
+
+    ``context`` is the shared data and the setup, if the farm has a state folder to compare them with.
+    """
 
     def __init__(
-        self, home: Home, resources: Resources, context: tuple[Any, Any] | None, before_first: Callable[[], object]
+        self,
+        home: FutureContext,
+        resources: FarmNodes,
+        context: tuple[Any, Any] | None,
+        before_first: Callable[[], object],
     ) -> None:
         self._home, self._engine, self._resources, self._sizes = home, home.engine, resources, resources.sizes
         self._before_first = before_first
         self._keys = Keys()
         self._digests = None if context is None else Digests(*context, self._stored_digest)
         self._environment: Environment | None = None
-        self._makers: dict[str, str] = {}  # the name of the task that makes each file
+        self._producers: dict[str, str] = {}  # the name of the task that makes each file
         self._sources: list[map_results.Source] = []
         self._closed = False
         self.lock = threading.RLock()
@@ -107,7 +114,7 @@ class Intake:
     def submit(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], settings: Settings) -> TaskFuture:
         return self._enter(self._call(function, args, kwargs, settings), Call(function, args, kwargs), settings)
 
-    def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], settings: Settings) -> Request:
+    def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], settings: Settings) -> TaskRequest:
         request = requests.call(function, args, kwargs, requests.options_from(settings, pin="cpus" in settings))
         if not settings:
             return request
@@ -119,23 +126,23 @@ class Intake:
             raise InvalidRunArgument(f"{user} depends on a task of another farm. Give it that task's result.")
         return handle.task
 
-    def _enter(self, request: Request, call: Call, settings: Settings) -> TaskFuture:
+    def _enter(self, request: TaskRequest, call: Call, settings: Settings) -> TaskFuture:
         before = [self._task_of(handle, request.name) for handle in (*request.inputs, *request.after)]
         own_key, options = requests.own_key(settings.get("key")), request.options
         if request.kind == LAUNCH:
             from mpirun_kit.farm.engine.mpi_shapes import shape_of
 
-            kind = Kind(
+            kind = TaskSpec(
                 LAUNCH, options, shape_of(request.payload, options, self._resources), watch=settings.get("watch")
             )
         else:
-            kind = kind_of(request.kind, request.payload, options, settings.get("watch"))
+            kind = spec_of(request.kind, request.payload, options, settings.get("watch"))
         future = TaskFuture(self._home)
         with self.lock:
             self.require_open()
-            for path in filter(self._makers.__contains__, options.outputs):
+            if path := next((path for path in options.outputs if path in self._producers), None):
                 raise InvalidValue(
-                    f"{request.name} cannot make {path}, since {self._makers[path]} does. Give each file one maker."
+                    f"{request.name} cannot make {path}, since {self._producers[path]} does. Give each file one maker."
                 )
             key = self._keys.next(request.stem or request.name, own_key)
             name = key if own_key or request.kind == CALL else brief(request.name)
@@ -143,7 +150,7 @@ class Intake:
             if self._digests is not None:
                 task.digest = self._digests.of_task(key, request, call, [each.key for each in before], bool(own_key))
             if options.outputs:
-                self._makers.update(dict.fromkeys(options.outputs, name))
+                self._producers.update(dict.fromkeys(options.outputs, name))
             if request.inputs:
                 task.linked().inputs = before[: len(request.inputs)]
             task.label = (request.stem or request.name) if own_key else ""
@@ -157,13 +164,14 @@ class Intake:
         awaited = Awaited(absolute, given=os.fsdecode(path))
         if until is not None and not isinstance(until, TaskFuture):
             raise InvalidRunArgument(f"until= takes what add() or submit() returned, not {brief(repr(until))}.")
-        maker = None if until is None else self._task_of(until, "wait_for()")
-        kind, future = Kind(WAIT, requests.options_from({"timeout": timeout})), TaskFuture(self._home)
+        producer = None if until is None else self._task_of(until, "wait_for()")
+        kind = TaskSpec(WAIT, requests.options_from({"timeout": timeout}))
+        future = TaskFuture(self._home)
         with self.lock:
             self.require_open()
             key = self._keys.next(f"wait_for({os.fsdecode(path)})")
             future.task = Task(kind, awaited, key, key, sink=future, label="wait_for")
-            self._engine.post(events.AddTask(future.task, until=maker))
+            self._engine.post(events.AddTask(future.task, until=producer))
         return future
 
     def map(
@@ -179,12 +187,14 @@ class Intake:
         ahead = None if buffersize is None else whole(buffersize, "buffersize")
         if unusable := next((name for name in _NOT_FOR_MAPS if settings.get(name)), None):
             raise InvalidRunArgument(f"map() takes no {unusable}=, which is for one task. Use add() for each item.")
-        request, engine, inbox = self._call(function, (), {}, settings), self._engine, map_results.Inbox()
+        request = self._call(function, (), {}, settings)
+        engine = self._engine
+        inbox = map_results.Inbox()
         if request.inputs:
             raise InvalidRunArgument("map() cannot wait for other tasks. Use add(), or give it their results.")
         code = request.payload if isinstance(request.payload, Fault) else request.payload[0]
 
-        def submit(run: map_items.Run) -> None:
+        def submit(run: map_items.ItemRun) -> None:
             with self.lock:
                 self.require_open()
                 engine.post(events.ExtendMap(mapping, run))
@@ -195,10 +205,10 @@ class Intake:
             plain = key in engine.past.plain_maps
             digests = None if self._digests is None else self._digests.of_map(request, function, plain)
             source = map_results.Source(iterables, digests, inbox, submit)
-            kind = kind_of(CHUNK, request.payload, request.options, settings.get("watch"))
-            mapping = map_items.Mapping(kind, key, code, inbox)
+            kind = spec_of(CHUNK, request.payload, request.options, settings.get("watch"))
+            mapping = map_items.MapCall(kind, key, code, inbox)
             engine.post(events.OpenMap(mapping))
-        results = map_results.Results(
+        results = map_results.MapResults(
             key, source, inbox, partial(engine.post, events.CancelMap(mapping)), ahead, timeout, self._resources.slots
         )
         source.feed(ahead or float("inf"))
@@ -208,8 +218,9 @@ class Intake:
 
     def close(self, finish_maps: bool) -> None:
         with contextlib.suppress(FarmError):
-            for source in self._sources if finish_maps and not self._closed else ():
-                source.finish(self._resources.slots)
+            if finish_maps and not self._closed:
+                for source in self._sources:
+                    source.finish(self._resources.slots)
         with self.lock:
             self._closed = True
 
@@ -217,20 +228,20 @@ class Intake:
 class View:
     """A farm with some settings, from ``Farm.options``. Keywords given to ``add`` go before these."""
 
-    def __init__(self, intake: Intake, settings: Settings) -> None:
-        self._intake, self._settings = intake, settings
+    def __init__(self, submitter: Submitter, settings: Settings) -> None:
+        self._submitter, self._settings = submitter, settings
 
     def options(self, **settings: Any) -> View:
         """A view with more settings."""
-        return View(self._intake, {**self._settings, **requests.checked_settings(settings)})
+        return View(self._submitter, {**self._settings, **requests.checked_settings(settings)})
 
     def add(self, work: Any, /, *args: Any, **options: Any) -> Future[Any]:
         """As ``Farm.add``."""
-        return self._intake.add(work, args, options, self._settings)
+        return self._submitter.add(work, args, options, self._settings)
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         """As ``Farm.submit``."""
-        return self._intake.submit(fn, args, kwargs, self._settings)
+        return self._submitter.submit(fn, args, kwargs, self._settings)
 
     def map(
         self,
@@ -241,4 +252,4 @@ class View:
         buffersize: int | None = None,
     ) -> Iterator[T]:
         """As ``Farm.map``. The settings hold for each item."""
-        return self._intake.map(fn, iterables, timeout, chunksize, buffersize, self._settings)
+        return self._submitter.map(fn, iterables, timeout, chunksize, buffersize, self._settings)

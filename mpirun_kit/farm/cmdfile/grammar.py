@@ -18,12 +18,14 @@ _THEN_WAIT = "\nwait $!; status=$?; wait; exit $status"
 
 
 class HereDocument(NamedTuple):
+    """A here-document that a command opens."""
+
     end: str
     strips_tabs: bool
 
 
 class Outline(NamedTuple):
-    """``bare`` is the text without its comments, and with ``_`` for all that is quoted."""
+    """The structure of a command. ``bare`` is the text without its comments, and with ``_`` for all that is quoted."""
 
     bare: str
     documents: list[HereDocument]

@@ -25,7 +25,7 @@ Line = tuple[int, str]
 
 @dataclass
 class CommandFile:
-    """Each command with its line number. ``shell`` is what a ``#!`` line asks for, with its options."""
+    """A file's commands, each with its line number. ``shell`` is what a ``#!`` line asks for, with its options."""
 
     name: str
     shell: str = "/bin/sh"
@@ -47,14 +47,14 @@ def is_stream(path: str | os.PathLike[str]) -> bool:
 
 
 def read(path: str | os.PathLike[str]) -> CommandFile:
-    reader = Reader(path)
+    reader = CommandReader(path)
     for number, command in reader:
         reader.file.numbers.append(number)
         reader.file.commands.append(command)
     return reader.file
 
 
-class Reader:
+class CommandReader:
     """Gives each command as soon as it is whole. ``-`` is standard input. Bytes that are not UTF-8 stay as they are."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:

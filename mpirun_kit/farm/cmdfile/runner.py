@@ -15,16 +15,15 @@ from mpirun_kit.errors import FarmStopped, InvalidValue, StateLost
 from mpirun_kit.farm import requests
 from mpirun_kit.farm.client.console import Console, Logs
 from mpirun_kit.farm.client.notifier import Notifier
-from mpirun_kit.farm.cmdfile import grammar
-from mpirun_kit.farm.cmdfile import reader as command_files
+from mpirun_kit.farm.cmdfile import grammar, reader
 from mpirun_kit.farm.cmdfile.reader import BARRIER, CommandFile, Line
 from mpirun_kit.farm.core import events
-from mpirun_kit.farm.core.coordinator import Outcome, Policy
+from mpirun_kit.farm.core.coordinator import FarmOutcome, Policy
 from mpirun_kit.farm.core.nodes import Member
 from mpirun_kit.farm.core.results import evidence
-from mpirun_kit.farm.core.tasks import DONE, Kind, Task
+from mpirun_kit.farm.core.tasks import DONE, Task, TaskSpec
 from mpirun_kit.farm.engine.event_thread import Engine, Entry
-from mpirun_kit.farm.engine.farm_nodes import Resources, survey
+from mpirun_kit.farm.engine.farm_nodes import FarmNodes, find_nodes
 from mpirun_kit.farm.wire import pickles
 from mpirun_kit.farm.wire.messages import SHELL, WAIT, Options
 from mpirun_kit.process import signals
@@ -52,14 +51,14 @@ class LineTasks:
         barrier: tuple[Task, ...] = ()
         since: list[Task] = []
         for number, text in lines:
-            kind = kind or Kind(
+            kind = kind or TaskSpec(
                 SHELL, self._options._replace(shell=file.shell), file=printable(file.name), watch=self._watch
             )
             key = text if text.isascii() or (shown := printable(text)) == text else shown + "\nbytes"
             seen[key] = occurrence = seen.get(key, 0) + 1
             key = key if occurrence == 1 else f"{key}\n{occurrence}"
             if text == BARRIER:
-                task = Task(Kind(WAIT, Options(always=True), file=printable(file.name)), None, key, key, "", number)
+                task = Task(TaskSpec(WAIT, Options(always=True), file=printable(file.name)), None, key, key, "", number)
                 yield task, since or barrier
                 barrier, since = (task,), []
                 continue
@@ -79,7 +78,7 @@ FileName = str | os.PathLike[str]
 
 
 @dataclass(frozen=True, slots=True)
-class Failure:
+class LineFailure:
     """A line that failed. ``status`` is as a shell gives it; ``tail`` is the end of its output."""
 
     file: str
@@ -102,7 +101,7 @@ class Summary:
 
     done: int
     reused: int
-    failures: tuple[Failure, ...]
+    failures: tuple[LineFailure, ...]
     pending: int
     stopped: str
     seconds: float
@@ -118,11 +117,14 @@ class Summary:
         if rest := self.failures[_MAX_LISTED:]:
             lines.append("Also FAILED: " + brief(" ".join(f"{each.file}:{each.line}" for each in rest), 20_000))
         lines += self.notes
-        counts = f"{self.done:,} done" + f" ({self.reused:,} by an earlier run)" * bool(self.reused)
-        counts += f", {self.failed:,} failed" + f", {self.pending:,} left" * bool(self.pending)
+        counts = f"{self.done:,} done" + (f" ({self.reused:,} by an earlier run)" if self.reused else "")
+        counts += f", {self.failed:,} failed" + (f", {self.pending:,} left" if self.pending else "")
         total = counted(self.done + self.failed + self.pending, "line")
         return "\n".join(
-            [*lines, f"{total} in {span(self.seconds)}: {counts}." + f" The farm {self.stopped}." * bool(self.stopped)]
+            [
+                *lines,
+                f"{total} in {span(self.seconds)}: {counts}." + (f" The farm {self.stopped}." if self.stopped else ""),
+            ]
         )
 
 
@@ -148,7 +150,7 @@ def run_files(
     ``threads``, ``cpus`` and ``memory`` are for each line; the first two default to each other. ``label`` marks output
     with its line's number, and ``logs``, such as ``"logs/{line}.log"``, sends it to files.
     """
-    resources = survey(slots, launcher, site)
+    resources = find_nodes(slots, launcher, site)
     if not files:
         raise InvalidValue("No command file was given. Name one or more, or - for standard input.")
     count = None if threads is None else whole(threads, "threads")
@@ -158,8 +160,9 @@ def run_files(
     options = options._replace(threads=count or options.cpus)
     requests.require_room("Each line", options, resources.sizes)
     names = [os.fspath(file) for file in files]
-    whole_files = {name: command_files.read(name) for name in names if not command_files.is_stream(name)}
-    tasks, streamed = LineTasks(options, watch), not set(names) <= whole_files.keys()
+    whole_files = {name: reader.read(name) for name in names if not reader.is_stream(name)}
+    tasks = LineTasks(options, watch)
+    streamed = not set(names) <= whole_files.keys()
     entries = _in_turn(tasks, names, whole_files) if streamed else tasks.of_files([whole_files[name] for name in names])
     del whole_files
     mark = "{file}:{line}: " if len(files) > 1 else "{line}: "
@@ -169,17 +172,17 @@ def run_files(
     return run_tasks(resources, members, entries, console, state, policy, streamed)
 
 
-def _in_turn(tasks: LineTasks, names: list[str], read: dict[str, command_files.CommandFile]) -> Iterator[Entry]:
+def _in_turn(tasks: LineTasks, names: list[str], read: dict[str, reader.CommandFile]) -> Iterator[Entry]:
     for name in names:
         if name in read:
             yield from tasks.of_files([read[name]])
         else:
-            reader = command_files.Reader(name)
-            yield from tasks.of(reader.file, reader)
+            stream = reader.CommandReader(name)
+            yield from tasks.of(stream.file, stream)
 
 
 def run_tasks(
-    resources: Resources,
+    resources: FarmNodes,
     members: list[Member],
     entries: Iterable[Entry],
     console: Console,
@@ -188,7 +191,8 @@ def run_tasks(
     streamed: bool = False,
 ) -> Summary:
     """``streamed`` entries may be slow to come, and each starts as it does."""
-    began, engine = time.monotonic(), Engine(resources, members, state, Notifier(console), policy)
+    began = time.monotonic()
+    engine = Engine(resources, members, state, Notifier(console), policy)
     unreadable: list[Exception] = []
     all_read = threading.Event()
 
@@ -219,17 +223,22 @@ def run_tasks(
             raise
     summary = _summary(engine.outcome, all_read.is_set(), console.lost, time.monotonic() - began)
     if unreadable:
-        raise InvalidValue(f"{unreadable[0]}" + f" Before it:\n{summary}" * bool(summary.done + summary.failed))
+        raise InvalidValue(f"{unreadable[0]}" + (f" Before it:\n{summary}" if summary.done + summary.failed else ""))
     return summary
 
 
-def _summary(outcome: Outcome, all_read: bool, lost_output: str, took: float) -> Summary:
-    error, failures, done = outcome.error, _failures(outcome.failures), outcome.counts[DONE]
+def _summary(outcome: FarmOutcome, all_read: bool, lost_output: str, took: float) -> Summary:
+    error = outcome.error
+    failures = _failures(outcome.failures)
+    done = outcome.counts[DONE]
     orderly = isinstance(error, FarmStopped) and not isinstance(error, StateLost)
     if error is not None and not isinstance(error, FarmStopped) and not (done or failures or outcome.had_agents):
         raise pickles.opened(error)
     unfinished = error is not None and (outcome.pending or not all_read or not orderly) and not outcome.failed_fast
-    notes = [f"{outcome.absent.rstrip('.')}." * bool(outcome.absent), f"The farm {lost_output}." * bool(lost_output)]
+    notes = [
+        (f"{outcome.absent.rstrip('.')}." if outcome.absent else ""),
+        (f"The farm {lost_output}." if lost_output else ""),
+    ]
     return Summary(
         done=done,
         reused=outcome.counts["reused"],
@@ -242,14 +251,14 @@ def _summary(outcome: Outcome, all_read: bool, lost_output: str, took: float) ->
     )
 
 
-def _failures(tasks: Sequence[Task]) -> tuple[Failure, ...]:
+def _failures(tasks: Sequence[Task]) -> tuple[LineFailure, ...]:
     failures = []
     for task in sorted(tasks, key=lambda task: task.id):
-        trouble = task.troubled()
-        assert trouble.fault is not None
-        fault, command = trouble.fault, command_of(task.key)
+        failure = task.failure_state()
+        assert failure.fault is not None
+        fault, command = failure.fault, command_of(task.key)
         status = shell_status(fault.status or 1)
         failures.append(
-            Failure(task.kind.file, task.line, command, status, fault.message, trouble.host, evidence(fault))
+            LineFailure(task.kind.file, task.line, command, status, fault.message, failure.host, evidence(fault))
         )
     return tuple(failures)

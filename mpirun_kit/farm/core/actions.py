@@ -1,4 +1,4 @@
-"""What the coordinator wants done: messages for agents, notices for the caller, and errands that may take time."""
+"""What the coordinator wants done: messages for agents, notifications for the caller, and blocking requests."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ EVERY_NODE = -1
 
 
 class Progress(NamedTuple):
+    """The counts that a progress bar shows."""
+
     ended: int
     failed: int
     total: int
@@ -83,7 +85,7 @@ class Look(NamedTuple):
     """Look at files, from ``not_before`` on: ``Looked``.
 
     The answer waits for each file in ``awaited`` to exist and to differ from the state there, but at most until
-    ``give_up``. With a ``ticket`` that was given before, it takes the place of that errand.
+    ``give_up``. With a ``ticket`` that was given before, it takes the place of that blocking request.
     """
 
     ticket: int
@@ -93,11 +95,14 @@ class Look(NamedTuple):
     give_up: float = 0
 
 
-Errand = StartAgents | Survey | Fence | Size | LoadInputs | Look
+BlockingRequest = StartAgents | Survey | Fence | Size | LoadInputs | Look
 
 
 class Actions:
-    """Notices must wait until the journal is flushed, so that nobody sees a result that is not yet stored."""
+    """What the coordinator has yet to have done.
+
+    Notifications must wait until the journal is flushed, so that nobody sees a result that is not yet stored.
+    """
 
     def __init__(self) -> None:
         self.now = 0.0
@@ -105,7 +110,7 @@ class Actions:
         self.messages: defaultdict[int, list[ToAgent]] = defaultdict(list)
         self.for_futures: list[ForFutures] = []
         self.for_console: list[ForConsole] = []
-        self.errands: list[Errand] = []
+        self.requests: list[BlockingRequest] = []
 
     def set_time(self, now: float) -> None:
         self.now = now

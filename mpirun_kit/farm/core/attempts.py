@@ -13,9 +13,9 @@ from mpirun_kit.farm.actors.routing import Mailboxes
 from mpirun_kit.farm.core.actions import HERE, Actions
 from mpirun_kit.farm.core.file_deps import Files
 from mpirun_kit.farm.core.map_items import Maps
-from mpirun_kit.farm.core.ready_queue import Scheduler
+from mpirun_kit.farm.core.ready_queue import ReadyQueue
 from mpirun_kit.farm.core.results import Results
-from mpirun_kit.farm.core.shapes import Claims, InUse, NodeSize
+from mpirun_kit.farm.core.shapes import InUse, NodeShares, NodeSize
 from mpirun_kit.farm.core.tasks import (
     CANCELLED,
     DONE,
@@ -40,12 +40,14 @@ if TYPE_CHECKING:
 _MAX_BYTES = 256 << 20  # that an agent keeps beyond those of the latest task
 
 
-class Stock:
+class BlobCache:
+    """Knows which large values one agent holds, so that each is sent to it once."""
+
     def __init__(self) -> None:
         self._sizes: OrderedDict[bytes, int] = OrderedDict()  # by key, the longest unused first
         self._bytes = 0
 
-    def lighten(self, payload: Any, outbox: list[ToAgent]) -> Any:
+    def by_key(self, payload: Any, outbox: list[ToAgent]) -> Any:
         """The payload with keys in place of its blobs. Those that the agent lacks are sent ahead of it."""
         blobs: dict[bytes, Blob] = {}
         light = _by_key(payload, blobs)
@@ -75,7 +77,7 @@ _COVER = 0.04  # seconds of work that an agent's queue should hold
 _MAX_AHEAD = 128
 _SIGNALLED = (None, -2, -9, -15, 130, 137, 143)
 _YOUNGEST_STRAGGLER = 1.0
-_MAX_REPRIEVES = 3
+_MAX_FREE_RETRIES = 3
 
 
 class Attempts:
@@ -84,19 +86,19 @@ class Attempts:
     def __init__(
         self,
         actions: Actions,
-        scheduler: Scheduler[Task],
+        ready_queue: ReadyQueue[Task],
         results: Results,
         maps: Maps,
         files: Files,
         mailboxes: Mailboxes,
         marks_ends: bool,
     ) -> None:
-        self._actions, self._scheduler, self._results = actions, scheduler, results
+        self._actions, self._ready_queue, self._results = actions, ready_queue, results
         self._maps, self._files, self._mailboxes = maps, files, mailboxes
         self._open: dict[int, Attempt] = {}
         self._numbers = itertools.count(1)
         self._names: dict[int, str] = {}
-        self._stocks: defaultdict[int, Stock] = defaultdict(Stock)
+        self._blob_caches: defaultdict[int, BlobCache] = defaultdict(BlobCache)
         self._watched: dict[Watch, tuple[bool, set[int]]] = {}  # whether its running attempts were told to pause
         self._withdrawing: set[Task] = set()
         self._fenced: dict[int, list[Attempt]] = {}  # by a dropped node: what must not run again just yet
@@ -119,8 +121,8 @@ class Attempts:
 
     def nodes_up(self, names: dict[int, str], sizes: dict[int, NodeSize]) -> None:
         self._names = names
-        self._stocks.clear()
-        self._scheduler.set_nodes(sizes)
+        self._blob_caches.clear()
+        self._ready_queue.set_nodes(sizes)
 
     def task_of(self, number: int) -> Task | None:
         return self._open[number].task if number in self._open else None
@@ -146,17 +148,19 @@ class Attempts:
         return place.places[self._names[node]] if place.places else [place.slot]
 
     def dispatch(self, queue_ahead: bool) -> None:
-        scheduler, messages = self._scheduler, self._actions.messages
-        scheduler.ahead = max(1, min(int(_COVER / self._mean), _MAX_AHEAD)) if queue_ahead else 0
-        for task, claims in scheduler.assign():
+        ready_queue, messages = self._ready_queue, self._actions.messages
+        ready_queue.ahead = max(1, min(int(_COVER / self._mean), _MAX_AHEAD)) if queue_ahead else 0
+        for task, claims in ready_queue.assign():
             kind = task.kind
-            if task.state not in (READY, RUNNING) or (kind.kind == CHUNK and not self._maps.fill(task, scheduler.cpus)):
-                scheduler.release(claims, kind.kind == LAUNCH)
+            if task.state not in (READY, RUNNING) or (
+                kind.kind == CHUNK and not self._maps.fill(task, ready_queue.cpus)
+            ):
+                ready_queue.release(claims, kind.kind == LAUNCH)
                 continue
             if task.state == READY:
                 task.move(RUNNING)
             number = next(self._numbers)
-            self._open[number] = attempt = Attempt(task, claims, "memory" if scheduler.waited_for_memory else "")
+            self._open[number] = attempt = Attempt(task, claims, "memory" if ready_queue.waited_for_memory else "")
             task.attempts += (number,)
             if kind.kind == LAUNCH:
                 self._hold(number, attempt)
@@ -164,10 +168,10 @@ class Attempts:
             node = claims[0].node
             payload = task.payload if kind.kind == SHELL else self._payload(task, claims)
             messages[node].append(("run", number, kind.kind, payload, kind.plain_options, task.line))
-        for node, count in scheduler.recalls():
+        for node, count in ready_queue.recalls():
             messages[node].append(("recall", count))
 
-    def _payload(self, task: Task, claims: Claims) -> Any:
+    def _payload(self, task: Task, claims: NodeShares) -> Any:
         """What a worker needs."""
         kind = task.kind
         assert kind.shape is not None
@@ -178,10 +182,10 @@ class Attempts:
             mapping, run = task.payload
             payload, bulky = (mapping.key, mapping.code, run.items), bulky or run.largest >= 1 << 16
         else:
-            self._scheduler.resize(claims, -1)
+            self._ready_queue.resize(claims, -1)
             payload = task.name, task.payload
         node = claims[0].node
-        return self._stocks[node].lighten(payload, self._actions.messages[node]) if bulky else payload
+        return self._blob_caches[node].by_key(payload, self._actions.messages[node]) if bulky else payload
 
     def _hold(self, number: int, attempt: Attempt) -> None:
         attempt.launch, shape = Launch(), attempt.task.kind.shape
@@ -247,14 +251,15 @@ class Attempts:
             self._watched[task.kind.watch][1].discard(number)
         if release:
             if task.kind.kind == ACTOR:
-                self._scheduler.resize(attempt.claims, 1)
-            self._scheduler.release(attempt.claims, attempt.launch is not None)
-            for claim in attempt.claims if attempt.launch is not None else ():
-                self._actions.messages[claim.node].append(("kill", number))
+                self._ready_queue.resize(attempt.claims, 1)
+            self._ready_queue.release(attempt.claims, attempt.launch is not None)
+            if attempt.launch is not None:
+                for claim in attempt.claims:
+                    self._actions.messages[claim.node].append(("kill", number))
         return attempt
 
     def ended(self, node: int, report: Ended) -> None:
-        _, number, slots, start, end, fault, value, family, usage = report
+        _, number, slots, start, end, fault, value, children, usage = report
         if node == HERE:
             self._launching.discard(number)
         if (attempt := self._open.get(number)) is None:
@@ -287,9 +292,9 @@ class Attempts:
             for other in task.attempts:
                 self._tell(other, ("kill", other))
             if task.kind.options.outputs:
-                self._files.verify(task, place, value, family)
+                self._files.verify(task, place, value, children)
             else:
-                self._results.succeed(task, place, value, family)
+                self._results.succeed(task, place, value, children)
 
     def pong(self, node: int, number: int) -> None:
         attempt = self._open.get(number)
@@ -301,22 +306,22 @@ class Attempts:
 
     def _failed(self, task: Task, place: Place, fault: Fault) -> None:
         stopped = self._stopping and fault.kind in ("exit", "crash") and fault.status in _SIGNALLED
-        if fault.kind == "killed" or stopped or task.attempts or self._reprieved(task, place, fault):
+        if fault.kind == "killed" or stopped or task.attempts or self._gets_free_retry(task, place, fault):
             self._results.attempt_ended(task, "interrupted", place)
             if not task.attempts:
                 self._results.enqueue(task, again=True)
         else:
             self._results.retry_or_fail(task, place, fault)
 
-    def _reprieved(self, task: Task, place: Place, fault: Fault) -> bool:
+    def _gets_free_retry(self, task: Task, place: Place, fault: Fault) -> bool:
         """A task that kept within its reservation was killed for another's use of memory, and loses no retry."""
         if fault.kind != "memory" or not 0 < place.peak <= task.kind.options.memory:
             return False
-        trouble = task.troubled()
-        trouble.reprieves += 1
-        if trouble.reprieves <= _MAX_REPRIEVES:
+        failure = task.failure_state()
+        failure.free_retries += 1
+        if failure.free_retries <= _MAX_FREE_RETRIES:
             self._results.note("retry", task, f"{fault.message}, though within its reservation, and runs again")
-        return trouble.reprieves <= _MAX_REPRIEVES
+        return failure.free_retries <= _MAX_FREE_RETRIES
 
     def items(self, node: int, report: Items) -> None:
         _, number, slot, start, end, results, left, usage = report
@@ -324,7 +329,8 @@ class Attempts:
             return
         chunk, place = attempt.task, Place(end, start, self._names[node], slot, None, *usage)
         mapping, run = chunk.payload
-        done, kept = len(results), len(results) + (left or 0)
+        done = len(results)
+        kept = len(results) + (left or 0)
         if chunk.state == RUNNING and results:
             self._maps.finish(mapping, run.part(0, done), results, place)
             self.completed += 1
@@ -347,7 +353,7 @@ class Attempts:
 
     def back(self, node: int, numbers: list[int], answers_recall: bool) -> None:
         if answers_recall:
-            self._scheduler.recall_answered(node)
+            self._ready_queue.recall_answered(node)
         for number in reversed(numbers):
             if number in self._open and self._open[number].launch is None:
                 self._put_back(self._close(number).task)
@@ -355,7 +361,7 @@ class Attempts:
     def _put_back(self, task: Task) -> None:
         if task.state != RUNNING or task.attempts or self._answer_withdrawal(task, True):
             return
-        if task.is_chunk and not (task.trouble and task.trouble.strikes):
+        if task.is_chunk and not (task.failure and task.failure.crashes):
             task.move(CANCELLED)
             self._maps.requeue(*task.payload)
         else:
@@ -407,7 +413,7 @@ class Attempts:
 
     def drop_node(self, node: int) -> None:
         """One node has stopped answering, and the others go on. Its tasks wait for ``node_fenced``."""
-        self._scheduler.drop(node)
+        self._ready_queue.drop(node)
         lost = self._fenced[node] = []
         for number in [number for number, each in self._open.items() for claim in each.claims if claim.node == node]:
             if number in self._launching:  # its other nodes stay reserved until the launch has gone
@@ -420,22 +426,22 @@ class Attempts:
 
     def suspend(self) -> None:
         """The agents have gone. Hand nothing out, and end the MPI tasks."""
-        for node in self._scheduler.nodes:
-            self._scheduler.drop(node)
+        for node in self._ready_queue.nodes:
+            self._ready_queue.drop(node)
         for number in self._launching:
             self._actions.messages[HERE].append(("kill", number))
 
     def lose_all(self, dead: Collection[int] | None) -> None:
         """``dead`` holds the nodes that went with the agents, or is None if no task is to blame."""
         lost = [self._close(number, release=False) for number in list(self._open)]
-        self._scheduler.set_nodes({})
+        self._ready_queue.set_nodes({})
         self._mailboxes.forget_workers()
         for node in list(self._fenced):
             self.node_fenced(node)
         self._requeue(lost, dead)
 
     def _requeue(self, lost: list[Attempt], dead: Collection[int] | None) -> None:
-        """A task is failed for the deaths that it was there for only as the sole suspect, so no innocent one is."""
+        """A task that is present at several crashes runs alone, and fails only if it then crashes again."""
         now = self._actions.now
         tasks = [attempt for attempt in lost if attempt.task.kind.kind != ACTOR and attempt.task.state == RUNNING]
         suspects = {a for a in tasks if dead is not None and (not dead or any(each.node in dead for each in a.claims))}
@@ -444,11 +450,11 @@ class Attempts:
             if task.kind.kind == ACTOR:
                 self._mailboxes.ended(task.name, Fault("crash", "was lost with its agent"))
                 continue
-            strikes = task.troubled().strikes = task.troubled().strikes + (attempt in suspects)
-            guilty = attempt in suspects and strikes > (2 if len(suspects) == 1 else 3)
+            crashes = task.failure_state().crashes = task.failure_state().crashes + (attempt in suspects)
+            guilty = attempt in suspects and crashes > (2 if len(suspects) == 1 else 3)
             if guilty and task.state == RUNNING and not task.attempts:
                 self._answer_withdrawal(task, False)
-                self._give_up(task, place, Fault("crash", f"took its node or agent down {strikes} times"))
+                self._give_up(task, place, Fault("crash", f"took its node or agent down {crashes} times"))
                 continue
             if attempt.place is not None:
                 self._results.attempt_ended(
@@ -472,21 +478,21 @@ class Attempts:
             else:
                 self._maps.suspect(task)
 
-    def fail_misfits(self) -> None:
+    def fail_unschedulable(self) -> None:
         fault = Fault("refused", "no longer fits: nodes were lost or have fewer GPUs, or actors hold the CPUs it needs")
-        for task in self._scheduler.misfits():
+        for task in self._ready_queue.take_unschedulable():
             if task.state == READY:
                 self._give_up(task, Place(self._actions.now), fault)
 
     def speculate(self, most_copies: int) -> None:
         """Give idle slots a copy of the tasks that have run the longest, on another node if one has room."""
-        idle, nodes = self._scheduler.idle_nodes(), self._scheduler.nodes
+        idle, nodes = self._ready_queue.idle_nodes(), self._ready_queue.nodes
         oldest = self._actions.now - max(_YOUNGEST_STRAGGLER, 2 * self._mean if self.completed else 0)
         candidates = [
             (attempt.place.start, number)
             for number, attempt in (self._open.items() if idle else ())
             if attempt.place and attempt.place.start < oldest and _repeatable(attempt.task)
-            if attempt.task.attempts[-1] == number and attempt.task.troubled().copies < most_copies
+            if attempt.task.attempts[-1] == number and attempt.task.failure_state().copies < most_copies
         ]
         for _, number in sorted(candidates)[: len(idle)]:
             task, own_node = self._open[number].task, self._open[number].claims[0].node
@@ -495,8 +501,8 @@ class Attempts:
             roomy = [node for node in idle if nodes[node].has_room_for(shape)]
             if roomy:
                 idle.remove(node := max(roomy, key=lambda node: node != own_node))
-                task.troubled().copies += 1
-                self._scheduler.push(task, shape._replace(node=node))
+                task.failure_state().copies += 1
+                self._ready_queue.push(task, shape._replace(node=node))
 
 
 def _repeatable(task: Task) -> bool:

@@ -14,9 +14,9 @@ from mpirun_kit.farm.core import events
 from mpirun_kit.farm.core.actions import HERE, Actions, ForConsole, ForFutures, Progress
 from mpirun_kit.farm.core.attempts import Attempts
 from mpirun_kit.farm.core.file_deps import Files
-from mpirun_kit.farm.core.map_items import Mapping, Maps
+from mpirun_kit.farm.core.map_items import MapCall, Maps
 from mpirun_kit.farm.core.nodes import Agents, Member
-from mpirun_kit.farm.core.ready_queue import Scheduler
+from mpirun_kit.farm.core.ready_queue import ReadyQueue
 from mpirun_kit.farm.core.results import Results
 from mpirun_kit.farm.core.shapes import InUse
 from mpirun_kit.farm.core.tasks import DONE, FAILED, Task
@@ -43,6 +43,8 @@ _CROWDED = (
 
 
 class Phase(enum.Enum):
+    """Where a farm is in its life."""
+
     OPEN = "takes work"
     DRAINING = "ends when its work has"
     PARTING = "waits for idle agents to end"
@@ -51,6 +53,8 @@ class Phase(enum.Enum):
 
 
 class Policy(NamedTuple):
+    """The settings that change what a coordinator does."""
+
     fail_fast: int = 0  # the signal that stops the other tasks after a failure
     speculate: int = 0
     marks_ends: bool = False  # the console hears of every attempt's end
@@ -62,7 +66,7 @@ class BrokenFarm(FarmError, BrokenExecutor):
     """Workers cannot be started, or their ``setup`` failed."""
 
 
-class Outcome(NamedTuple):
+class FarmOutcome(NamedTuple):
     """How a farm ended. Its tasks and maps now belong to whoever reads this."""
 
     error: BaseException | None  # what stopped it with work left
@@ -72,7 +76,7 @@ class Outcome(NamedTuple):
     counts: dict[str, int]
     pending: int
     failures: list[Task]
-    maps: list[Mapping]
+    maps: list[MapCall]
     others: list[BaseException]  # of actors and of teardown
 
 
@@ -87,13 +91,13 @@ class Coordinator:
     ) -> None:
         self._policy, self._phase = policy, Phase.OPEN
         self._actions = actions = Actions()
-        self._scheduler: Scheduler[Task] = Scheduler()
-        self._results = results = Results(actions, self._scheduler, journal)
+        self._ready_queue: ReadyQueue[Task] = ReadyQueue()
+        self._results = results = Results(actions, self._ready_queue, journal)
         self._maps = Maps(actions, results)
         self._files = Files(actions, results, policy.file_lag, home)
         self._mailboxes = Mailboxes(actions)
         self._attempts = Attempts(
-            actions, self._scheduler, results, self._maps, self._files, self._mailboxes, policy.marks_ends
+            actions, self._ready_queue, results, self._maps, self._files, self._mailboxes, policy.marks_ends
         )
         self._agents = Agents(actions, results, self._attempts, members, python, policy.replaceable)
         self._error: BaseException | None = None
@@ -147,7 +151,7 @@ class Coordinator:
     # What the caller asks for.
 
     def _add(self, event: events.AddTask) -> None:
-        if event.task.kind.needs_errand:
+        if event.task.kind.needs_preparing:
             self._files.add(event.task, event.after, event.until)
         else:
             self._results.add(event.task, event.after)
@@ -158,7 +162,7 @@ class Coordinator:
             if not task.settled:
                 self._attempts.withdraw(task, task.sink)
 
-    def _cancel_maps(self, mappings: Iterable[Mapping]) -> None:
+    def _cancel_maps(self, mappings: Iterable[MapCall]) -> None:
         for mapping in mappings:
             self._maps.cancel(mapping)
         self._attempts.withdraw_cancelled_chunks()
@@ -193,7 +197,7 @@ class Coordinator:
                 self._tell_withheld(node)
 
     def _tell_withheld(self, node: int) -> None:
-        self._scheduler.withhold(node, self._withheld.get(node, Withheld()))
+        self._ready_queue.withhold(node, self._withheld.get(node, Withheld()))
         self._actions.messages[node].append(("withhold", self._withheld.get(node)))
 
     def _oversubscribe(self) -> None:
@@ -251,7 +255,7 @@ class Coordinator:
             elif message[0] == "record":
                 self._actions.for_console.append(message)
             elif message[0] == "gpus":
-                self._scheduler.set_gpus(node, message[1])
+                self._ready_queue.set_gpus(node, message[1])
             elif message[0] == "signalled":
                 self._stop(FarmStopped(f"was stopped by {signal.Signals(message[1]).name}"))
             elif message[0] == "teardown":
@@ -302,9 +306,9 @@ class Coordinator:
         self._stop_if(error)
         self._files.tick()
         if self._agents.up:
-            if self._withheld and self._scheduler.has_misfit:
+            if self._withheld and self._ready_queue.has_unschedulable:
                 self._oversubscribe()
-            self._attempts.fail_misfits()
+            self._attempts.fail_unschedulable()
             self._attempts.pass_on_pauses()
             if self._policy.speculate:
                 self._attempts.speculate(self._policy.speculate)
@@ -314,7 +318,7 @@ class Coordinator:
         self._actions.for_console.append(("progress", Progress(ended, counts[FAILED], ended + left)))
 
     def advance(self) -> Actions:
-        """Act on the events so far. The caller empties the messages and the errands."""
+        """Act on the events so far. The caller empties the messages and the blocking requests."""
         results = self._results
         if self._policy.fail_fast and results.failures and self._is_working:
             self._failed_fast = True
@@ -322,7 +326,7 @@ class Coordinator:
         if not self._is_working:
             return self._actions
         self._files.advance()
-        if not self._agents.up and self._scheduler.waiting and not self._attempts.is_launching:
+        if not self._agents.up and self._ready_queue.waiting and not self._attempts.is_launching:
             self._agents.start()
         if self._unread < _HOLD_TASKS:
             self._attempts.dispatch(queue_ahead=not self._policy.fail_fast)
@@ -331,11 +335,11 @@ class Coordinator:
             self._agents.tell_all(("finish",))
         return self._actions
 
-    def take_notices(self) -> tuple[list[ForFutures], list[ForConsole]]:
+    def take_notifications(self) -> tuple[list[ForFutures], list[ForConsole]]:
         actions = self._actions
-        notices = actions.for_futures, actions.for_console
+        notifications = actions.for_futures, actions.for_console
         actions.for_futures, actions.for_console = [], []
-        return notices
+        return notifications
 
     # The end.
 
@@ -368,7 +372,7 @@ class Coordinator:
         self._attempts.abort(signal.SIGTERM)
         self._attempts.lose_all(None)
         self._actions.messages.clear()
-        self._actions.errands.clear()
+        self._actions.requests.clear()
         self._results.write(records.Close(self._actions.now, "stopped" if self._error else "finished"))
         self._results.abandon(self._closing_error())
         for mapping in self._maps.all:
@@ -378,9 +382,9 @@ class Coordinator:
     def _closing_error(self) -> BaseException:
         return self._error or FarmError("The farm has been shut down.")
 
-    def outcome(self) -> Outcome:
+    def outcome(self) -> FarmOutcome:
         counts = self._results.counts
-        return Outcome(
+        return FarmOutcome(
             error=self._error,
             failed_fast=self._failed_fast,
             had_agents=self._agents.ever_up,

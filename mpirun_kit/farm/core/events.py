@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Struct
 
 from mpirun_kit.farm.core.lookups import Seen
-from mpirun_kit.farm.core.map_items import Mapping, Run
+from mpirun_kit.farm.core.map_items import ItemRun, MapCall
 from mpirun_kit.farm.core.shapes import Shape
 from mpirun_kit.farm.core.tasks import Task
 from mpirun_kit.farm.wire.messages import Fault, FromAgent, Inputs, ToMailboxes, Withheld
@@ -44,20 +44,20 @@ class CancelPending(FarmEvent):
 class OpenMap(FarmEvent):
     """A call of ``map``, before its items."""
 
-    mapping: Mapping
+    mapping: MapCall
 
 
 class ExtendMap(FarmEvent):
     """More items of a map."""
 
-    mapping: Mapping
-    run: Run
+    mapping: MapCall
+    run: ItemRun
 
 
 class CancelMap(FarmEvent):
     """Start no more items of a map."""
 
-    mapping: Mapping
+    mapping: MapCall
 
 
 class SpawnActor(FarmEvent):

@@ -1,4 +1,4 @@
-"""Tasks that name files: their order, and whether they must run again. Errands do the looking."""
+"""Tasks that name files: their order, and whether they must run again. Blocking requests do the looking."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from mpirun_kit.farm.core.graph import waits_for
 from mpirun_kit.farm.core.lookups import Lookups, Seen
 from mpirun_kit.farm.core.results import Results
 from mpirun_kit.farm.core.shapes import Shape
-from mpirun_kit.farm.core.tasks import CHECKING, WAITING, Kind, Place, Task
+from mpirun_kit.farm.core.tasks import CHECKING, WAITING, Place, Task, TaskSpec
 from mpirun_kit.farm.core.waits import Waits
 from mpirun_kit.farm.resume.earlier_runs import Stored
 from mpirun_kit.farm.state import records
@@ -18,7 +18,7 @@ from mpirun_kit.farm.wire.blobs import Packed
 from mpirun_kit.farm.wire.messages import WAIT, Fault
 from mpirun_kit.units import brief
 
-_LATE_MAKER = 0.3  # seconds that a task waits for the script to add the one that makes its input
+_LATE_PRODUCER = 0.3  # seconds that a task waits for the script to add the one that makes its input
 
 
 class Files:
@@ -26,7 +26,7 @@ class Files:
 
     def __init__(self, actions: Actions, results: Results, lag: float, home: str) -> None:
         self._actions, self._results, self._lag = actions, results, lag
-        self._makers: dict[str, Task] = {}
+        self._producers: dict[str, Task] = {}
         self._readers: dict[str, list[Task]] = {}  # of files that no task is known to make
         self._gates: dict[Task, float] = {}
         self._old_outputs: dict[Task, Seen] = {}
@@ -37,7 +37,7 @@ class Files:
 
     def add(self, task: Task, after: Sequence[Task], until: Task | None) -> None:
         self._expect(task, until)
-        self._results.add(task, [*after, *self._makers_of(task)])
+        self._results.add(task, [*after, *self._producers_of(task)])
         self._register(task)
 
     def advance(self) -> None:
@@ -65,44 +65,44 @@ class Files:
     def is_busy(self) -> bool:
         return bool(self._verifying)
 
-    def _maker_of(self, path: str) -> Task | None:
+    def _producer_of(self, path: str) -> Task | None:
         """Of the file, or of a folder that it is in."""
-        while path not in self._makers and (folder := os.path.dirname(path)) != path:
+        while path not in self._producers and (folder := os.path.dirname(path)) != path:
             path = folder
-        return self._makers.get(path)
+        return self._producers.get(path)
 
-    def _makers_of(self, task: Task) -> list[Task]:
-        return [maker for maker in dict.fromkeys(map(self._maker_of, task.kind.options.inputs)) if maker]
+    def _producers_of(self, task: Task) -> list[Task]:
+        return [producer for producer in dict.fromkeys(map(self._producer_of, task.kind.options.inputs)) if producer]
 
     def _expect(self, task: Task, until: Task | None) -> None:
-        """Before the script's task is added. A wait lasts until its file's maker ends, unless it names another task."""
+        """A wait lasts until its file's producer ends, unless it names another task."""
         if task.kind.kind == WAIT and task.payload is not None:
-            if until := until or self._makers.get(task.payload.path):
+            if until := until or self._producers.get(task.payload.path):
                 self._waits.expect(task, until)
-        elif not all(map(self._maker_of, task.kind.options.inputs)):
-            self._gates[task] = self._actions.now + _LATE_MAKER
+        elif not all(map(self._producer_of, task.kind.options.inputs)):
+            self._gates[task] = self._actions.now + _LATE_PRODUCER
 
     def _register(self, task: Task, is_child: bool = False) -> None:
-        """After a task is added. It may be the maker that earlier tasks did not know of."""
+        """After a task is added. It may be the producer that earlier tasks did not know of."""
         options = task.kind.options
         for path in options.outputs:
-            if (other := self._makers.setdefault(path, task)) is not task and task.state in (WAITING, CHECKING):
+            if (other := self._producers.setdefault(path, task)) is not task and task.state in (WAITING, CHECKING):
                 fault = Fault("refused", f"was refused: {other} makes {self._shown(path)} too. Give a file one maker")
                 self._results.fail(task, Place(self._actions.now), fault)
                 return
             for reader in self._readers.pop(path, ()):
                 self._order(reader, task, path)
         for path in options.inputs:
-            if path not in self._makers:
+            if path not in self._producers:
                 self._readers.setdefault(path, []).append(task)
-            if is_child and (maker := self._maker_of(path)):
-                self._order(task, maker, path)
+            if is_child and (producer := self._producer_of(path)):
+                self._order(task, producer, path)
 
-    def _order(self, reader: Task, maker: Task, path: str) -> None:
-        if maker.settled and maker.ok:
-            reader.stamp = max(reader.stamp, maker.stamp)
+    def _order(self, reader: Task, producer: Task, path: str) -> None:
+        if producer.settled and producer.ok:
+            reader.stamp = max(reader.stamp, producer.stamp)
             return
-        if waits_for(maker, reader):
+        if waits_for(producer, reader):
             return
         if reader.state == CHECKING and reader.links is not None and reader.links.files is not None:
             started = True
@@ -110,15 +110,15 @@ class Files:
             started = reader.state not in (WAITING, CHECKING)
         if started:
             message = f"makes {self._shown(path)}, but {reader}, which reads it, did not wait. Add the maker first"
-            self._results.note("warning", maker, message)
+            self._results.note("warning", producer, message)
             return
         if reader.state == CHECKING:
             self._lookups.call_off(reader)
             reader.move(WAITING)
-        self._results.wait_also_for(reader, maker)
+        self._results.wait_also_for(reader, producer)
 
     def _prepare(self, task: Task) -> None:
-        """The graph has let a task go that needs an errand before it can be reused or run."""
+        """The graph has let a task go that needs a blocking request before it can be reused or run."""
         if task.state != CHECKING or self._lookups.under_way(task):
             return
         options, now = task.kind.options, self._actions.now
@@ -130,9 +130,9 @@ class Files:
             self._decide(task, {})
         else:
             awaited = {} if options.always else dict.fromkeys(set(options.inputs) - set(options.outputs))
-            paths, gate = (*options.inputs, *options.outputs), self._gates.pop(task, 0)
-            errand = Look(self._lookups.ticket(task), paths, awaited, not_before=gate, give_up=now + self._lag)
-            self._lookups.look(task, errand, lambda seen: self._decide(task, seen))
+            paths, listener = (*options.inputs, *options.outputs), self._gates.pop(task, 0)
+            request = Look(self._lookups.ticket(task), paths, awaited, not_before=listener, give_up=now + self._lag)
+            self._lookups.look(task, request, lambda seen: self._decide(task, seen))
 
     def _pass_barrier(self, task: Task) -> None:
         stored = self._results.past.finished.get(task.key)
@@ -160,7 +160,7 @@ class Files:
         if options.outputs:
             self._old_outputs[task] = {path: seen[path] for path in options.outputs if path in seen}
         if task.kind.shape is None:
-            self._actions.errands.append(Size(task))
+            self._actions.requests.append(Size(task))
         else:
             results.run(task)
 
@@ -177,10 +177,10 @@ class Files:
         if isinstance(shape, Fault):
             self._results.fail(task, Place(self._actions.now), shape)
         else:
-            task.kind = Kind(task.kind.kind, task.kind.options, shape)
+            task.kind = TaskSpec(task.kind.kind, task.kind.options, shape)
             self._results.run(task)
 
-    def verify(self, task: Task, place: Place, value: Packed | None, family: Packed | None) -> None:
+    def verify(self, task: Task, place: Place, value: Packed | None, children: Packed | None) -> None:
         """An attempt has succeeded, which counts only if it made its outputs. A folder need only exist."""
         options, old = task.kind.options, self._old_outputs[task]
         kept = {path for path in old if old[path].changed < 0 or path in options.inputs}
@@ -190,14 +190,14 @@ class Files:
             self._verifying.discard(task)
             if unmade := [path for path, before in awaited.items() if path not in seen or seen[path] == before]:
                 names = brief(", ".join(map(self._shown, unmade)))
-                left = ", of which only an older version is there" * (unmade[0] in seen)
+                left = ", of which only an older version is there" if unmade[0] in seen else ""
                 fault = Fault("unmade", f"ended well, but did not make its output {names}{left}")
                 self._results.retry_or_fail(task, place, fault)
                 return
             del self._old_outputs[task]
             rewritten = self._lookups.stamps((path for path in options.inputs if path in awaited), seen)
             task.linked().files = {**(task.linked().files or {}), **rewritten}
-            self._results.succeed(task, place, value, family, tuple(rewritten))
+            self._results.succeed(task, place, value, children, tuple(rewritten))
 
         task.move(CHECKING)
         self._verifying.add(task)

@@ -12,7 +12,10 @@ from mpirun_kit.farm.core.tasks import DONE, WAITING, Links, Task
 
 
 class Graph:
-    """Calls ``ready`` for a task that may run, ``skip`` for one that may not, and ``settled`` last."""
+    """The dependencies between tasks.
+
+    Calls ``ready`` for a task that may run, ``skip`` for one that may not, and ``settled`` last.
+    """
 
     def __init__(
         self, ready: Callable[[Task], None], skip: Callable[[Task], None], settled: Callable[[Task], None]
@@ -35,19 +38,20 @@ class Graph:
             if before.settled:
                 self._inherit(task, before)
             else:
-                own, other = task.linked(), before.linked()
+                own = task.linked()
+                other = before.linked()
                 own.waits += 1
                 own.early = True
                 other.dependants = _with(other.dependants, task)
 
-    def adopt(self, parent: Task, family: Sequence[tuple[Task, Sequence[Task], bool]]) -> None:
+    def adopt(self, parent: Task, children: Sequence[tuple[Task, Sequence[Task], bool]]) -> None:
         """Add a parent's children and follow-ons, each with what it waits for. ``ended(parent)`` must follow."""
         links = parent.linked()
-        links.open += len(family) + 1  # so that it cannot settle before ``ended``
-        links.children += 1 + sum(not follows for _, _, follows in family)
+        links.open += len(children) + 1  # so that it cannot settle before ``ended``
+        links.children += 1 + sum(not follows for _, _, follows in children)
         stamp = parent.stamp  # it rises as children settle
         steps, release, ready = self._steps, self._release, self._ready
-        for task, after, follows in family:
+        for task, after, follows in children:
             own = task.links or task.linked()
             task.stamp, own.parent = stamp, parent
             if follows:
@@ -121,9 +125,9 @@ class Graph:
             if dependant.state == WAITING:
                 self._inherit(dependant, task)
                 self._one_less(dependant)
-        if parent is not None and (family := parent.links) is not None:
+        if parent is not None and (parent_links := parent.links) is not None:
             self._inherit(parent, task)
-            self._child_ended(parent, family, follows=not family.children)
+            self._child_ended(parent, parent_links, follows=not parent_links.children)
 
     def _child_ended(self, parent: Task, links: Links, follows: bool) -> None:
         links.open -= 1
@@ -154,8 +158,8 @@ def retrieve(tasks: Iterable[Task]) -> None:
     todo = list(tasks)
     while todo:
         task = todo.pop()
-        if not task.troubled().retrieved:
-            task.troubled().retrieved = True
+        if not task.failure_state().retrieved:
+            task.failure_state().retrieved = True
             todo += task.links.causes if task.links else ()
 
 

@@ -1,4 +1,4 @@
-"""The errands that look at a task's files, one at a time for each task, and the names under which files are stored."""
+"""The requests that look at a task's files, one at a time for each task."""
 
 from __future__ import annotations
 
@@ -30,21 +30,21 @@ class Lookups:
         return {self.shown(path): (seen[path].size, seen[path].modified) for path in paths if path in seen}
 
     def ticket(self, task: Task) -> int:
-        """For the task's next errand, which takes the place of one that is under way."""
+        """For the task's next blocking request, which takes the place of one that is under way."""
         return self._ticket_of.get(task) or next(self._tickets)
 
     def under_way(self, task: Task) -> bool:
         return task in self._ticket_of
 
-    def look(self, task: Task, errand: Look, then: Callable[[Seen], None]) -> None:
-        self._ticket_of[task] = errand.ticket
-        self._asked[errand.ticket] = task, then
-        self._actions.errands.append(errand)
+    def look(self, task: Task, request: Look, then: Callable[[Seen], None]) -> None:
+        self._ticket_of[task] = request.ticket
+        self._asked[request.ticket] = task, then
+        self._actions.requests.append(request)
 
     def call_off(self, task: Task) -> None:
         if (ticket := self._ticket_of.pop(task, None)) is not None:
             del self._asked[ticket]
-            self._actions.errands.append(Look(ticket, ()))
+            self._actions.requests.append(Look(ticket, ()))
 
     def answered(self, ticket: int, seen: Seen) -> None:
         if (asked := self._asked.pop(ticket, None)) is not None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from mpirun_kit.farm.core.actions import Actions
 from mpirun_kit.farm.core.results import Results, evidence
-from mpirun_kit.farm.core.tasks import CANCELLED, DONE, FAILED, READY, Kind, Place, Task
+from mpirun_kit.farm.core.tasks import CANCELLED, DONE, FAILED, READY, Place, Task, TaskSpec
 from mpirun_kit.farm.resume.earlier_runs import BY_CONTENT
 from mpirun_kit.farm.state import records
 from mpirun_kit.farm.wire.blobs import Packed, Parts, packed_from
@@ -20,7 +20,7 @@ _CHUNK_BYTES = 1 << 20
 _DIGEST = 8  # bytes for each item
 
 
-class Run(NamedTuple):
+class ItemRun(NamedTuple):
     """Items with consecutive indexes. Each is a tuple of atoms, or a pickle of arguments."""
 
     first: int
@@ -28,20 +28,20 @@ class Run(NamedTuple):
     digests: bytes  # empty without a state folder
     largest: int = 0  # bytes of the largest pickle
 
-    def part(self, start: int, stop: int) -> Run:
+    def part(self, start: int, stop: int) -> ItemRun:
         digests = self.digests[start * _DIGEST : stop * _DIGEST]
-        return Run(self.first + start, self.items[start:stop], digests, self.largest)
+        return ItemRun(self.first + start, self.items[start:stop], digests, self.largest)
 
 
-class Mapping:
+class MapCall:
     """One call of ``map``. A chunk is a task whose payload is this and a run, or None until it is handed out."""
 
-    def __init__(self, kind: Kind, key: str, code: Packed | Fault, sink: Any) -> None:
+    def __init__(self, kind: TaskSpec, key: str, code: Packed | Fault, sink: Any) -> None:
         self.kind, self.key, self.code, self.sink = kind, key, code, sink
         self.id = self.unfinished = self.failed = 0
         self.first_failure: tuple[int, Fault] | None = None
         self.cancelled = False
-        self.unsent: list[Run] = []  # a heap
+        self.unsent: list[ItemRun] = []  # a heap
         self.unsent_items = 0
         self.blank: Task | None = None  # the chunk that stands for them in the scheduler
         self.chunk_size = 1
@@ -50,12 +50,14 @@ class Mapping:
 
 
 class Maps:
+    """The open maps of a farm."""
+
     def __init__(self, actions: Actions, results: Results) -> None:
         self._actions, self._results = actions, results
-        self.all: list[Mapping] = []
+        self.all: list[MapCall] = []
         self.unfinished = 0
 
-    def open(self, mapping: Mapping) -> None:
+    def open(self, mapping: MapCall) -> None:
         results = self._results
         self.all.append(mapping)
         mapping.id = results.new_id()
@@ -66,7 +68,7 @@ class Maps:
         for record in results.past.items.pop(mapping.key, ()):
             mapping.stored.update(zip(record.indexes, zip(itertools.repeat(record), itertools.count()), strict=False))
 
-    def extend(self, mapping: Mapping, run: Run) -> None:
+    def extend(self, mapping: MapCall, run: ItemRun) -> None:
         known = self._stored_results(mapping, run) if mapping.stored else {}
         self._results.write(records.More(mapping.id, len(run.items), len(known)))
         self._results.counts.update({DONE: len(known), "reused": len(known)})
@@ -91,7 +93,7 @@ class Maps:
             else:
                 self.requeue(mapping, part, again=False)
 
-    def _stored_results(self, mapping: Mapping, run: Run) -> dict[int, Result]:
+    def _stored_results(self, mapping: MapCall, run: ItemRun) -> dict[int, Result]:
         """By position in the run."""
         known: dict[int, Result] = {}
         contents: dict[int, tuple[Packed, list[Packed]]] = {}
@@ -116,7 +118,8 @@ class Maps:
         journal = self._results.journal
         assert journal is not None
         try:
-            digests, values = journal.fetch(record.digests), journal.fetch(record.values)
+            digests = journal.fetch(record.digests)
+            values = journal.fetch(record.values)
         except ValueError:
             return b"", []
         if len(record.sizes) == 1:
@@ -125,14 +128,14 @@ class Maps:
         ends = itertools.pairwise(itertools.accumulate(record.sizes, initial=0))
         return digests, [packed_from([whole[start:stop]]) for start, stop in ends]
 
-    def _count(self, mapping: Mapping, more: int) -> None:
+    def _count(self, mapping: MapCall, more: int) -> None:
         mapping.unfinished += more
         self.unfinished += more
 
-    def _chunk(self, mapping: Mapping, run: Run | None) -> Task:
+    def _chunk(self, mapping: MapCall, run: ItemRun | None) -> Task:
         return Task(mapping.kind, (mapping, run), mapping.key, mapping.key, id=mapping.id)
 
-    def requeue(self, mapping: Mapping, run: Run, again: bool = True) -> None:
+    def requeue(self, mapping: MapCall, run: ItemRun, again: bool = True) -> None:
         if mapping.cancelled:
             self._drop(mapping, run)
         elif run.items:
@@ -140,7 +143,7 @@ class Maps:
             mapping.unsent_items += len(run.items)
             self._stand_in_line(mapping, again)
 
-    def _stand_in_line(self, mapping: Mapping, again: bool, order: int = 0) -> None:
+    def _stand_in_line(self, mapping: MapCall, again: bool, order: int = 0) -> None:
         if mapping.blank is None and mapping.unsent:
             mapping.blank = self._chunk(mapping, None)
             mapping.blank.order = order
@@ -148,7 +151,7 @@ class Maps:
 
     def fill(self, chunk: Task, slots: int) -> bool:
         """Give a blank chunk the earliest items. Return whether it has any to run."""
-        mapping: Mapping
+        mapping: MapCall
         mapping, run = chunk.payload
         if run is not None:
             if mapping.cancelled and not chunk.attempts:
@@ -173,16 +176,18 @@ class Maps:
         middle = len(run.items) // 2
         for half in (run.part(middle, len(run.items)), run.part(0, middle)):
             task = self._chunk(mapping, half)
-            task.troubled().strikes = 2
+            task.failure_state().crashes = 2
             self._results.enqueue(task, again=True)
 
-    def fail_unsent(self, mapping: Mapping, fault: Fault) -> None:
+    def fail_unsent(self, mapping: MapCall, fault: Fault) -> None:
         mapping.blank, mapping.unsent_items = None, 0
         while mapping.unsent:
             run = heapq.heappop(mapping.unsent)
             self._record(mapping, run, [fault] * len(run.items), Place(self._actions.now))
 
-    def finish(self, mapping: Mapping, run: Run, results: list[Result], place: Place, may_retry: bool = True) -> None:
+    def finish(
+        self, mapping: MapCall, run: ItemRun, results: list[Result], place: Place, may_retry: bool = True
+    ) -> None:
         """``results`` are those of all the run's items."""
         options = mapping.kind.options
         if options.timeout is None and options.watch is None:  # which hold for each item
@@ -195,12 +200,13 @@ class Maps:
         for position, result in enumerate(results):
             if not isinstance(result, bytes):
                 self._record(mapping, run.part(start, position), results[start:position], place)
-                start, item = position + 1, run.part(position, position + 1)
+                start = position + 1
+                item = run.part(position, position + 1)
                 if not (may_retry and isinstance(result, Fault) and self._retry(mapping, item, result)):
                     self._record(mapping, item, [result], place)
         self._record(mapping, run.part(start, len(results)), results[start:], place)
 
-    def _retry(self, mapping: Mapping, item: Run, fault: Fault) -> bool:
+    def _retry(self, mapping: MapCall, item: ItemRun, fault: Fault) -> bool:
         retries, tries = mapping.kind.options.retries, mapping.tries.get(item.first, 0) + 1
         if tries > retries or mapping.cancelled:
             return False
@@ -213,7 +219,7 @@ class Maps:
         self.requeue(mapping, item)
         return True
 
-    def _record(self, mapping: Mapping, run: Run, results: list[Any], place: Place) -> None:
+    def _record(self, mapping: MapCall, run: ItemRun, results: list[Any], place: Place) -> None:
         """The results are all bytes, all faults, or one large one."""
         if not results:
             return
@@ -247,16 +253,16 @@ class Maps:
             journal.write(record)
         self._publish(mapping, run.first, results)
 
-    def _publish(self, mapping: Mapping, first: int, results: list[Result]) -> None:
+    def _publish(self, mapping: MapCall, first: int, results: list[Result]) -> None:
         self._actions.for_futures.append(("items", mapping.sink, first, results))
 
-    def cancel(self, mapping: Mapping) -> None:
+    def cancel(self, mapping: MapCall) -> None:
         """Items that have not begun never will."""
         mapping.cancelled, mapping.unsent_items = True, 0
         while mapping.unsent:
             self._drop(mapping, mapping.unsent.pop())
 
-    def _drop(self, mapping: Mapping, run: Run) -> None:
+    def _drop(self, mapping: MapCall, run: ItemRun) -> None:
         if count := len(run.items):
             self._count(mapping, -count)
             self._results.counts[CANCELLED] += count

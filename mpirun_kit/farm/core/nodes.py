@@ -28,6 +28,8 @@ class Member(NamedTuple):
 
 
 class _State(enum.Enum):
+    """Where the agents are in their life."""
+
     DOWN = enum.auto()
     STARTING = enum.auto()
     UP = enum.auto()
@@ -35,7 +37,10 @@ class _State(enum.Enum):
 
 
 class Agents:
-    """Methods that return an exception have found that the farm cannot go on."""
+    """Starts, watches and replaces a farm's agents.
+
+    Methods that return an exception have found that the farm cannot go on.
+    """
 
     def __init__(
         self,
@@ -93,7 +98,7 @@ class Agents:
             self._state, self._waited = _State.STARTING, 0.0
             self._starts += 1
             self._dropped.clear()
-            self._actions.errands.append(StartAgents(list(self._nodes)))
+            self._actions.requests.append(StartAgents(list(self._nodes)))
 
     def greet(self) -> None:
         if self._state is not _State.STARTING:
@@ -144,7 +149,7 @@ class Agents:
         self._results.note("node_lost", None, f"{self.name(node)} {why}, and is dropped", host=self.name(node))
         self._attempts.drop_node(node)
         self._actions.messages[node].append(("abort", 9))
-        self._actions.errands.append(Fence(node, self._token(node)))
+        self._actions.requests.append(Fence(node, self._token(node)))
 
     def gone(self, why: str) -> FarmError | None:
         if self._state not in (_State.STARTING, _State.UP):
@@ -154,7 +159,7 @@ class Agents:
         self._attempts.suspend()
         if not self._replaceable:
             return FarmStopped(f"lost its agents ({why}), and under a launcher it cannot start new ones")
-        self._actions.errands.append(Survey(list(self._nodes), self._token()))
+        self._actions.requests.append(Survey(list(self._nodes), self._token()))
         return None
 
     def abandon(self) -> None:
@@ -173,7 +178,7 @@ class Agents:
             return FarmError(f"The farm's agents could not be started: {why}\n'mpirun-kit check' may show the cause.")
         if dead and not self.ever_up:
             names = brief(",".join(map(self.name, dead)))
-            self.absent = f"{names} could not be reached at the start" + f": {reason}" * bool(reason)
+            self.absent = f"{names} could not be reached at the start" + (f": {reason}" if reason else "")
             self._results.note("warning", None, f"runs on {counted(len(left), 'node')}: {self.absent}")
         self._nodes = left
         if not left or self._fruitless >= (_MAX_FRUITLESS_STARTS if self._were_up else _MAX_FAILED_STARTS):

@@ -9,7 +9,7 @@ from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from mpirun_kit.farm.core.shapes import Claim, Claims, Node, NodeSize, Shape, fit
+from mpirun_kit.farm.core.shapes import NodeLoad, NodeShare, NodeShares, NodeSize, Shape, fit
 from mpirun_kit.farm.wire.messages import Withheld
 from mpirun_kit.placement.layout import Room
 
@@ -23,6 +23,8 @@ def early(shape: Shape) -> Shape:
 
 
 class Ordered(Protocol):
+    """A task with a place in line."""
+
     order: int
 
 
@@ -51,12 +53,14 @@ class _Queue(Generic[T]):
         return heapq.heappop(self.ranked)[3] if self._ranked_first() else self.plain.popleft()
 
 
-class _Reservation(NamedTuple):
+class _HeldRoom(NamedTuple):
+    """Room that is kept idle for a large task."""
+
     task: object
-    claims: dict[int, Claim]
+    claims: dict[int, NodeShare]
 
 
-_NO_RESERVATION = _Reservation(None, {})
+_NO_RESERVATION = _HeldRoom(None, {})
 
 
 def _queue_for(shape: Shape) -> Shape:
@@ -65,23 +69,28 @@ def _queue_for(shape: Shape) -> Shape:
     return shape._replace(priority=0, memory=shape.memory >> coarse << coarse)
 
 
-class Scheduler(Generic[T]):
-    """Tasks start by priority, then early ones first, then in the order that they became ready. Small ones fill gaps.
+class ReadyQueue(Generic[T]):
+    """The ready tasks, and the room on each node.
+
+    Tasks start by priority, then early ones first, then in the order that they became ready. Small ones fill gaps.
 
     Room is reserved for the first in line once a farm's worth of later tasks has passed it, and at once against a lower
     priority. While only one-CPU tasks are ready, each agent is given ``ahead`` more for each slot than it can run.
     """
 
     def __init__(self) -> None:
-        self.nodes: dict[int, Node] = {}
+        self.nodes: dict[int, NodeLoad] = {}
         self.ahead = 1
         self.waited_for_memory = False  # of the task that ``assign`` gave last
         self._ready: dict[Shape, _Queue[T]] = {}
-        self._open: OrderedDict[int, Node] = OrderedDict()  # with a free CPU, the longest unused first
-        self._cool: OrderedDict[int, Node] = OrderedDict()  # with hardware threads, and a core that is wholly idle
-        self._hungry: OrderedDict[int, Node] = OrderedDict()  # whose queue may have room
-        self._queued: dict[int, Node] = {}  # with a queue
-        self._serial, self._turn = itertools.count(), itertools.count()
+        self._open: OrderedDict[int, NodeLoad] = OrderedDict()  # with a free CPU, the longest unused first
+        self._with_idle_core: OrderedDict[int, NodeLoad] = (
+            OrderedDict()
+        )  # with hardware threads, and a core that is wholly idle
+        self._with_queue_room: OrderedDict[int, NodeLoad] = OrderedDict()  # whose queue may have room
+        self._queued: dict[int, NodeLoad] = {}  # with a queue
+        self._serial = itertools.count()
+        self._turn = itertools.count()
         self._last_order = self._newest = self._cpus = 0
         self._overtaken = 0  # how many early tasks have started since the first in line last did
         self._reserved = _NO_RESERVATION
@@ -89,19 +98,21 @@ class Scheduler(Generic[T]):
 
     def set_nodes(self, sizes: dict[int, NodeSize]) -> None:
         """Start again with these nodes, all empty. Ready tasks are kept."""
-        self.nodes = {index: Node(index, size) for index, size in sizes.items()}
-        self._open, self._hungry, self._queued = OrderedDict(self.nodes), OrderedDict(self.nodes), {}
-        self._cool = OrderedDict((index, node) for index, node in self.nodes.items() if node.threads)
+        self.nodes = {index: NodeLoad(index, size) for index, size in sizes.items()}
+        self._open = OrderedDict(self.nodes)
+        self._with_queue_room = OrderedDict(self.nodes)
+        self._queued = {}
+        self._with_idle_core = OrderedDict((index, node) for index, node in self.nodes.items() if node.threads)
         self._cpus = sum(node.cpus for node in self.nodes.values())
         self._reserved = _NO_RESERVATION
 
     def drop(self, index: int) -> None:
         self.nodes[index].alive = False
         self._reserved = _NO_RESERVATION
-        for table in (self._open, self._cool, self._hungry, self._queued):
+        for table in (self._open, self._with_idle_core, self._with_queue_room, self._queued):
             table.pop(index, None)
 
-    def resize(self, claims: Claims, sign: int) -> None:
+    def resize(self, claims: NodeShares, sign: int) -> None:
         """Take claimed CPUs out of the farm for good, as for an actor, or with ``sign`` 1 give them back."""
         for claim in claims:
             node = self.nodes[claim.node]
@@ -115,7 +126,7 @@ class Scheduler(Generic[T]):
         """Leave that much of a node to other work. Nothing is then queued ahead there."""
         node = self.nodes[index]
         node.withhold(withheld)
-        self._cool.pop(index, None)
+        self._with_idle_core.pop(index, None)
         self._book(node, 0)
         self._reserved = _NO_RESERVATION
 
@@ -159,7 +170,7 @@ class Scheduler(Generic[T]):
         else:
             queue.plain.append(task)
 
-    def release(self, claims: Claims, launch: bool = False) -> None:
+    def release(self, claims: NodeShares, launch: bool = False) -> None:
         for index, cpus, gpus, memory in claims:
             node = self.nodes[index]
             node.launches -= launch
@@ -167,27 +178,27 @@ class Scheduler(Generic[T]):
             node.memory_load -= memory
             self._book(node, -cpus)
 
-    def _book(self, node: Node, cpus: int) -> None:
+    def _book(self, node: NodeLoad, cpus: int) -> None:
         node.load += cpus
         if node.alive:
             index = node.index
             if cpus <= 0:
-                self._hungry[index] = node
+                self._with_queue_room[index] = node
             if node.load < node.cpus:
                 self._open[index] = node
                 self._open.move_to_end(index)
             else:
                 self._open.pop(index, None)
             if node.threads:
-                self._cool.pop(index, None)
+                self._with_idle_core.pop(index, None)
                 if node.load < node.cpus - node.threads:
-                    self._cool[index] = node
+                    self._with_idle_core[index] = node
             if node.load > node.cpus and not node.withheld.cpus:
                 self._queued[index] = node
             else:
                 self._queued.pop(index, None)
 
-    def assign(self) -> Iterator[tuple[T, Claims]]:
+    def assign(self) -> Iterator[tuple[T, NodeShares]]:
         """Hand out what can start. Meanwhile the caller may ``release`` and ``push``, but must read to the end."""
         blocked: set[Shape] = set()  # room only shrinks here, so the nodes are searched once for what does not fit
         while self._ready:
@@ -200,28 +211,28 @@ class Scheduler(Generic[T]):
                 return
             yield placed
 
-    def _assign_small(self, shape: Shape) -> Iterator[tuple[T, Claims]]:
-        queue, hungry = self._ready[shape].plain, self._hungry
+    def _assign_small(self, shape: Shape) -> Iterator[tuple[T, NodeShares]]:
+        queue, with_room = self._ready[shape].plain, self._with_queue_room
         while queue and self._open:
-            node = next(iter((self._cool or self._open).values()))
+            node = next(iter((self._with_idle_core or self._open).values()))
             self._book(node, 1)
             yield queue.popleft(), node.one
-        while queue and hungry and self.ahead:
-            share = -(-len(queue) // len(hungry))
-            node = hungry.popitem(last=False)[1]
+        while queue and with_room and self.ahead:
+            share = -(-len(queue) // len(with_room))
+            node = with_room.popitem(last=False)[1]
             room = node.cpus * (1 + self.ahead) - node.load
             if room > 0 and not node.withheld.cpus:
                 self._book(node, count := min(room, share))
                 for task in [queue.popleft() for _ in range(count)]:
                     yield task, node.one
                 if count < room:
-                    hungry[node.index] = node
+                    with_room[node.index] = node
         if not queue:
             del self._ready[shape]
         elif self._open:  # some claims were released at once
             yield from self._assign_small(shape)
 
-    def _assign_one(self, blocked: set[Shape]) -> tuple[T, Claims] | None:
+    def _assign_one(self, blocked: set[Shape]) -> tuple[T, NodeShares] | None:
         line = [(*queue.head(), queue) for queue in self._ready.values()]
         line.sort(key=lambda entry: (-entry[1].priority, entry[0].order))
         first, first_shape, _ = line[0]
@@ -232,7 +243,7 @@ class Scheduler(Generic[T]):
             passed = passed or self._newest >= first.order + self._cpus
             outranked = shape.priority < first_shape.priority
             if first_shape in blocked and (passed or outranked) and self._reserved.task is not first:
-                self._reserved = _Reservation(first, {each.node: each for each in self._fit_empty(first_shape) or ()})
+                self._reserved = _HeldRoom(first, {each.node: each for each in self._fit_empty(first_shape) or ()})
             held = self._reserved.claims if self._reserved.task is first and task is not first else {}
             if shape not in blocked and (claims := self._fit(shape, held)):
                 self._take(queue, shape, claims)
@@ -247,7 +258,7 @@ class Scheduler(Generic[T]):
             blocked.add(shape)
         return None
 
-    def _take(self, queue: _Queue[T], shape: Shape, claims: Claims) -> None:
+    def _take(self, queue: _Queue[T], shape: Shape, claims: NodeShares) -> None:
         self.waited_for_memory = queue.pop().order <= queue.short_of_memory
         if not queue:
             del self._ready[queue.shape]
@@ -258,27 +269,27 @@ class Scheduler(Generic[T]):
             node.memory_load += claim.memory
             self._book(node, claim.cpus)
 
-    def _lacks_only_memory(self, shape: Shape, held: dict[int, Claim]) -> bool:
+    def _lacks_only_memory(self, shape: Shape, held: dict[int, NodeShare]) -> bool:
         if not shape.memory:
             return False
         groups = tuple(need._replace(memory=0) for need in shape.groups)
         return bool(self._fit(shape._replace(memory=0, groups=groups), held))
 
-    def _fit(self, shape: Shape, held: dict[int, Claim]) -> Claims | None:
+    def _fit(self, shape: Shape, held: dict[int, NodeShare]) -> NodeShares | None:
         if shape.alone:
             claims = self._fit_empty(shape) or ()
             return None if any(self.nodes[each.node].load or each.node in held for each in claims) else claims or None
-        nodes: Iterable[Node] = self._open.values()
+        nodes: Iterable[NodeLoad] = self._open.values()
         if not shape.cpus:  # an actor that holds no slot; they take the nodes in turn
             alive = [node.index for node in self.nodes.values() if node.alive]
-            return (Claim(alive[next(self._turn) % len(alive)], 0),) if alive else None
+            return (NodeShare(alive[next(self._turn) % len(alive)], 0),) if alive else None
         if shape.node is not None:
             nodes = [self._open[shape.node]] if shape.node in self._open else []
         if shape.groups:
             nodes = [node for node in nodes if node.size.launches is None or node.launches < node.size.launches]
         return fit(shape, ((node, _room(node, held.get(node.index))) for node in nodes))
 
-    def _fit_empty(self, shape: Shape) -> Claims | None:
+    def _fit_empty(self, shape: Shape) -> NodeShares | None:
         """Where ``shape`` would go if nothing were running, preferring the nodes that are nearest to that."""
         nodes = sorted((node for node in self.nodes.values() if node.alive), key=lambda node: node.load - node.cpus)
         claims = fit(shape, [(node, node.room()) for node in nodes])
@@ -286,17 +297,17 @@ class Scheduler(Generic[T]):
             return claims
         first = self.nodes[claims[0].node]
         others = [node for node in nodes if node is not first] if shape.alone > 1 else []
-        return tuple(Claim(node.index, node.cpus, node.gpus) for node in (first, *others))
+        return tuple(NodeShare(node.index, node.cpus, node.gpus) for node in (first, *others))
 
     def _could_fit(self, shape: Shape) -> bool:
         return bool(fit(shape, ((node, node.room()) for node in self.nodes.values() if node.alive)))
 
     @property
-    def has_misfit(self) -> bool:
-        """Whether ``misfits`` would find any."""
+    def has_unschedulable(self) -> bool:
+        """Whether ``take_unschedulable`` would find any."""
         return not all(self._could_fit(queue.head()[1]) for queue in self._ready.values())
 
-    def misfits(self) -> list[T]:
+    def take_unschedulable(self) -> list[T]:
         """Remove and return ready tasks, from the heads of their lines, that the nodes as they are can never hold."""
         found = []
         for queue in list(self._ready.values()):
@@ -322,7 +333,7 @@ class Scheduler(Generic[T]):
         return wanted
 
 
-def _room(node: Node, held: Claim | None) -> Room:
+def _room(node: NodeLoad, held: NodeShare | None) -> Room:
     if held is None:
         return node.room(node.load, node.gpu_load, node.memory_load)
     return node.room(node.load + held.cpus, node.gpu_load + held.gpus, node.memory_load + held.memory)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from mpirun_kit.farm.core.actions import Actions, LoadInputs
 from mpirun_kit.farm.core.graph import Graph, first_cause
-from mpirun_kit.farm.core.ready_queue import Scheduler, early
+from mpirun_kit.farm.core.ready_queue import ReadyQueue, early
 from mpirun_kit.farm.core.tasks import (
     CANCELLED,
     CHECKING,
@@ -20,18 +20,18 @@ from mpirun_kit.farm.core.tasks import (
     NOW,
     READY,
     SKIPPED,
-    Kind,
     Links,
     OnDisk,
     Place,
     Task,
-    kind_of,
+    TaskSpec,
+    spec_of,
 )
 from mpirun_kit.farm.legacy import stored_children
 from mpirun_kit.farm.requests import intern
 from mpirun_kit.farm.resume.earlier_runs import Past, Stored, difference
 from mpirun_kit.farm.state import records
-from mpirun_kit.farm.wire import children
+from mpirun_kit.farm.wire import added_tasks
 from mpirun_kit.farm.wire.blobs import Packed, Parts
 from mpirun_kit.farm.wire.messages import CALL, WAIT, Fault, Inputs, Options, Result
 from mpirun_kit.farm.wire.pickles import names_script_class
@@ -40,14 +40,15 @@ from mpirun_kit.units import brief, printable
 if TYPE_CHECKING:
     from mpirun_kit.farm.state.journal import Journal
 
-NONE, ZERO = pickle.dumps(None, 5), pickle.dumps(0, 5)
+NONE = pickle.dumps(None, 5)
+ZERO = pickle.dumps(0, 5)
 
 
 class Results:
-    """Ready tasks go to the scheduler or, if they need an errand first, to ``unprepared``."""
+    """Records what becomes of each task, and lets those after it go."""
 
-    def __init__(self, actions: Actions, scheduler: Scheduler[Task], journal: Journal | None) -> None:
-        self._actions, self._scheduler, self.journal = actions, scheduler, journal
+    def __init__(self, actions: Actions, ready_queue: ReadyQueue[Task], journal: Journal | None) -> None:
+        self._actions, self._ready_queue, self.journal = actions, ready_queue, journal
         self.past = journal.past if journal else Past()
         self.open: dict[int, Task] = {}
         self.counts: collections.Counter[str] = collections.Counter()  # of tasks and items, by state, and "reused"
@@ -57,7 +58,7 @@ class Results:
         self.reused: set[Task] = set()  # of the tasks that have a Future
         self.redone: set[Task] = set()  # the same, of those that an earlier run had finished in vain
         self._last_id = 0
-        self._last_kind: tuple[object, Kind] | None = None  # of the latest child, with what it was made from
+        self._last_kind: tuple[object, TaskSpec] | None = None  # of the latest child, with what it was made from
         self._graph = Graph(self._ready, self._skip, self._settled)
 
     def write(self, record: records.Record) -> None:
@@ -111,7 +112,7 @@ class Results:
     def _ready(self, task: Task) -> None:
         if type(task.payload) is Fault:
             self.fail(task, Place(self._actions.now), task.payload)
-        elif task.kind.needs_errand:
+        elif task.kind.needs_preparing:
             task.move(CHECKING)
             self._unprepared.append(task)
         elif not (self.past.finished and self.reuse(task)):
@@ -125,7 +126,7 @@ class Results:
             inputs = [(str(each.source), _result(each.source)) for each in task.links.inputs]
             if any(_needs_loading(value) for _, value in inputs):
                 task.move(CHECKING)
-                self._actions.errands.append(LoadInputs(task, inputs))
+                self._actions.requests.append(LoadInputs(task, inputs))
                 return
             task.payload = *task.payload, inputs
         self.enqueue(task)
@@ -138,7 +139,7 @@ class Results:
             return
         if task.kind.shape and any(type(value) is Parts for _, value in inputs):
             kind = task.kind
-            task.kind = Kind(kind.kind, kind.options, task.kind.shape._replace(bulky=True), watch=kind.watch)
+            task.kind = TaskSpec(kind.kind, kind.options, task.kind.shape._replace(bulky=True), watch=kind.watch)
         task.payload = *task.payload, inputs
         self.enqueue(task)
 
@@ -147,9 +148,9 @@ class Results:
         task.move(READY)
         shape = task.kind.shape
         assert shape is not None
-        if task.trouble is not None and task.trouble.strikes > 1 and not shape.groups:
-            shape = shape._replace(alone=task.trouble.strikes - 1)
-        self._scheduler.push(task, early(shape) if task.links and task.links.early else shape, again)
+        if task.failure is not None and task.failure.crashes > 1 and not shape.groups:
+            shape = shape._replace(alone=task.failure.crashes - 1)
+        self._ready_queue.push(task, early(shape) if task.links and task.links.early else shape, again)
 
     def reuse(self, task: Task, objection: str = "") -> bool:
         """Take the task's result from an earlier run if it is the same work. If it is not, say why."""
@@ -159,11 +160,11 @@ class Results:
             objection = difference(stored.digest, task.digest)
         if not objection and stored.position < task.stamp:
             objection = "a task before it ran again"
-        value = family = None
-        if not objection and (stored.value is not None or stored.family is not None):
+        value = children = None
+        if not objection and (stored.value is not None or stored.children is not None):
             try:
                 value = None if stored.value is None else self.journal.fetch(stored.value)
-                family = None if stored.family is None else children.unpack(self.journal.fetch(stored.family))
+                children = None if stored.children is None else added_tasks.unpack(self.journal.fetch(stored.children))
             except Exception as reason:
                 objection = str(reason)
         if task.sink is not None:
@@ -174,64 +175,65 @@ class Results:
         self.journal.reuse(task.id)
         self.counts["reused"] += 1
         task.stamp = stored.position
-        self._done(task, value, stored.value, family, stored)
+        self._done(task, value, stored.value, children, stored)
         return True
 
     def succeed(
-        self, task: Task, place: Place, value: Packed | None, family: Packed | None, rewritten: tuple[str, ...] = ()
+        self, task: Task, place: Place, value: Packed | None, children: Packed | None, rewritten: tuple[str, ...] = ()
     ) -> None:
         kept = None
         if (journal := self.journal) is not None:
             record = _end_record(task, DONE, place)
             if value is not None and value != NONE:
                 record.value = kept = journal.keep(value)
-            if family is not None:
-                record.family = journal.keep(family)
+            if children is not None:
+                record.children = journal.keep(children)
             if task.links is not None:
                 record.inputs, record.rewritten = task.links.files, rewritten
             journal.write(record)
         task.stamp = NOW if task.payload is not None or task.kind.kind != WAIT else 0  # a barrier passes no age on
-        self._done(task, value, kept, None if family is None else children.unpack(family))
+        self._done(task, value, kept, None if children is None else added_tasks.unpack(children))
 
     def _done(
         self,
         task: Task,
         value: Packed | None,
         kept: records.Data | None,
-        family: children.Family | None,
+        children: added_tasks.AddedTasks | None,
         stored: Stored | None = None,
     ) -> None:
         task.move(DONE)
         task.value = value or (NONE if task.kind.kind == CALL else ZERO)
         task.payload = None
         self.counts[DONE] += 1
-        if task.trouble is not None:
-            task.trouble.fault = None
-        if family is not None:
-            self._adopt(task, family, stored.home if stored else None)
+        if task.failure is not None:
+            task.failure.fault = None
+        if children is not None:
+            self._adopt(task, children, stored.home if stored else None)
         self._graph.ended(task)
         if kept is not None and type(value) is Parts:
             task.value = OnDisk(kept)
 
-    def _adopt(self, parent: Task, family: children.Family, old_home: str | None) -> None:
+    def _adopt(self, parent: Task, children: added_tasks.AddedTasks, old_home: str | None) -> None:
         """``old_home`` is the directory of the run that stored the family, or empty if that is not recorded."""
         born: list[tuple[Task, Sequence[Task], bool]] = []
         stem = blake2b(parent.key.encode(errors="backslashreplace") + b"/", digest_size=12)
         if old_home is not None:  # paths then depend on the parent
             self._last_kind = None
         code = None
-        for number, (kind, name, payload, options, links, inputs, follows, key) in enumerate(family.entries):
+        for number, (kind, name, payload, options, links, inputs, follows, key) in enumerate(children.entries):
             if kind == CALL:
                 code = code if payload[0] == code else intern(payload[0])
                 payload = code, payload[1]
-            elif kind == children.REFUSED:
+            elif kind == added_tasks.REFUSED:
                 kind, payload = CALL, Fault(*payload)
             elif old_home is not None:
                 name = stored_children.without_values(name)
                 payload = stored_children.payload(payload)
-            alike = kind, options, type(code) is type(payload[1]) is bytes if kind == CALL else False, old_home
+            is_small = kind == CALL and isinstance(payload, tuple) and type(code) is type(payload[1]) is bytes
+            alike = kind, options, is_small, old_home
             if self._last_kind is None or alike != self._last_kind[0]:
-                self._last_kind = alike, kind_of(kind, payload, self._options(parent, options, old_home))
+                self._last_kind = alike, spec_of(kind, payload, self._options(parent, options, old_home))
             shared = self._last_kind[1]
             path = stem.copy()  # a digest of the path keeps keys short however deep the tree is
             path.update(b"%d" % number if key is None else repr(key).encode(errors="backslashreplace"))
@@ -246,10 +248,10 @@ class Results:
                 task.label = brief(name)
             self._enter(task, after, parent.id, follows)
             born.append((task, after, follows))
-            if shared.needs_errand:
+            if shared.needs_preparing:
                 self._born_with_files.append(task)
-        if family.forward is not None:
-            parent.linked().forward = born[family.forward][0]
+        if children.forward is not None:
+            parent.linked().forward = born[children.forward][0]
         self._graph.adopt(parent, born)
 
     def _options(self, parent: Task, given: dict[str, Any], old_home: str | None) -> Options:
@@ -265,7 +267,8 @@ class Results:
             inside = (path + os.path.sep).startswith(os.path.join(old_home, ""))
             return os.path.normpath(os.path.join(home, os.path.relpath(path, old_home))) if inside else path
 
-        inputs, outputs = tuple(map(moved, options.inputs)), tuple(map(moved, options.outputs))
+        inputs = tuple(map(moved, options.inputs))
+        outputs = tuple(map(moved, options.outputs))
         return options._replace(cwd=options.cwd and moved(options.cwd), inputs=inputs, outputs=outputs)
 
     def attempt_ended(self, task: Task, state: str, place: Place, fault: Fault | None = None) -> None:
@@ -279,11 +282,11 @@ class Results:
             self.journal.write(record)
 
     def retry_or_fail(self, task: Task, place: Place, fault: Fault) -> None:
-        trouble, retries = task.troubled(), task.kind.options.retries
-        if trouble.tries < retries:
-            trouble.tries += 1
+        failure, retries = task.failure_state(), task.kind.options.retries
+        if failure.tries < retries:
+            failure.tries += 1
             self.attempt_ended(task, "retry", place, fault)
-            self.event("retry", task, f"{fault.message}; retry {trouble.tries} of {retries}")
+            self.event("retry", task, f"{fault.message}; retry {failure.tries} of {retries}")
             self.enqueue(task)
         else:
             self.fail(task, place, fault)
@@ -292,8 +295,8 @@ class Results:
         self.attempt_ended(task, state, place, fault)
         task.move(state)
         task.payload, task.stamp = None, NOW
-        trouble = task.troubled()
-        trouble.fault, trouble.host = fault, "" if fault.culprit else place.node
+        failure = task.failure_state()
+        failure.fault, failure.host = fault, "" if fault.first_failure else place.node
         self.counts[state] += 1
         if state == FAILED:
             self.failures.append(task)
@@ -306,7 +309,7 @@ class Results:
 
     def _skip(self, task: Task) -> None:
         cause = first_cause(task)
-        fault = cause.troubled().fault
+        fault = cause.failure_state().fault
         assert fault is not None
         if cause.state != SKIPPED:
             fault = Fault("skipped", f"was skipped, because {brief(str(cause), 120)} {brief(fault.message)}")
@@ -333,7 +336,7 @@ def _end_record(task: Task, state: str, place: Place) -> records.End:
 
 
 def _result(task: Task) -> Result | OnDisk:
-    result = task.value or task.troubled().fault
+    result = task.value or task.failure_state().fault
     assert result is not None
     return result
 

@@ -11,7 +11,7 @@ from mpirun_kit.placement.layout import Need, Room
 from mpirun_kit.placement.spread import spread
 
 
-class Claim(NamedTuple):
+class NodeShare(NamedTuple):
     """What a task takes of one node."""
 
     node: int
@@ -20,7 +20,7 @@ class Claim(NamedTuple):
     memory: int = 0
 
 
-Claims = tuple[Claim, ...]
+NodeShares = tuple[NodeShare, ...]
 
 
 class Shape(NamedTuple):
@@ -59,8 +59,11 @@ class InUse(NamedTuple):
     memory: int = 0
 
 
-class Node:
-    """``load`` exceeds ``cpus`` by the tasks that its agent has queued ahead."""
+class NodeLoad:
+    """A node's size, and what is taken of it.
+
+    ``load`` exceeds ``cpus`` by the tasks that its agent has queued ahead.
+    """
 
     def __init__(self, index: int, size: NodeSize) -> None:
         self.index, self.size = index, size
@@ -70,7 +73,7 @@ class Node:
         self.withheld = Withheld()  # taken off ``cpus`` and ``gpus`` already
         self.alive = True
         self.recalled = False
-        self.one: Claims = (Claim(index, 1),)
+        self.one: NodeShares = (NodeShare(index, 1),)
 
     def _threads_without(self, slots: frozenset[int]) -> int:
         cores = self.size.cores or self.size.cpus
@@ -93,12 +96,12 @@ class Node:
         return bool(fit(shape, [(self, self.room(self.load, self.gpu_load, self.memory_load))]))
 
 
-def fit(shape: Shape, room: Iterable[tuple[Node, Room]]) -> Claims | None:
+def fit(shape: Shape, room: Iterable[tuple[NodeLoad, Room]]) -> NodeShares | None:
     """Where ``shape`` goes, given the room on each node in order of preference. Idle cores come before threads."""
     if shape.groups:
         usable = [(node, free) for node, free in room if free.cpus + free.threads > 0]
         return _fit_launch(shape, sorted(usable, key=lambda entry: entry[0].index))
-    on_threads: Claims | None = None
+    on_threads: NodeShares | None = None
     for node, free in room:
         if (
             free.cpus + free.threads >= shape.cpus
@@ -106,14 +109,14 @@ def fit(shape: Shape, room: Iterable[tuple[Node, Room]]) -> Claims | None:
             and (free.memory is None or free.memory >= shape.memory)
             and shape.node in (None, node.index)
         ):
-            claims = (Claim(node.index, shape.cpus, shape.gpus, shape.memory),)
+            claims = (NodeShare(node.index, shape.cpus, shape.gpus, shape.memory),)
             if free.cpus >= shape.cpus:
                 return claims
             on_threads = on_threads or claims
     return on_threads
 
 
-def _fit_launch(shape: Shape, nodes: list[tuple[Node, Room]]) -> Claims | None:
+def _fit_launch(shape: Shape, nodes: list[tuple[NodeLoad, Room]]) -> NodeShares | None:
     """The tightest single node is best. Failing that, the fewest nodes; launchers want them in the job's order."""
     if sum(free.cpus + free.threads for _, free in nodes) < shape.cpus:
         return None
@@ -125,10 +128,10 @@ def _fit_launch(shape: Shape, nodes: list[tuple[Node, Room]]) -> Claims | None:
     fewest = sorted(roomy[:enough], key=lambda entry: entry[0].index)
     for choice in (*([entry] for entry in tightest[:8]), fewest, nodes):
         if spans := spread(shape.groups, [free for _, free in choice], shape.isolate, shape.by_card):
-            taken: dict[int, Claim] = {}
+            taken: dict[int, NodeShare] = {}
             for need, own in zip(shape.groups, spans, strict=True):
                 for span in own:
-                    taken[span.node] = Claim(
+                    taken[span.node] = NodeShare(
                         node=choice[span.node][0].index,
                         cpus=span.cpu + span.ranks * need.cpus,
                         gpus=span.gpu + span.ranks * need.gpus,

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec import Struct
 
-from mpirun_kit.farm.core.shapes import Claims, Shape
+from mpirun_kit.farm.core.shapes import NodeShares, Shape
 from mpirun_kit.farm.state.records import Data, Stamps
 from mpirun_kit.farm.wire.blobs import Packed
 from mpirun_kit.farm.wire.messages import CHUNK, LAUNCH, WAIT, Fault, Options
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from mpirun_kit.watch.settings import Watch
 
 WAITING = "waiting"  # for other tasks
-CHECKING = "checking"  # for an errand: its files are looked at, its inputs loaded, or its size worked out
+CHECKING = "checking"  # for a blocking request: its files are looked at, its inputs loaded, or its size worked out
 READY = "ready"  # for room
 RUNNING = "running"  # an agent has it
 DONE, FAILED, SKIPPED, CANCELLED = "done", "failed", "skipped", "cancelled"
@@ -37,10 +37,10 @@ _MOVES = {
 NOW = 1 << 62  # the stamp of work done in this run, which is later than any record
 
 
-class Kind:
+class TaskSpec:
     """What many tasks have in common. ``shape`` is None for an MPI job that has yet to be sized."""
 
-    __slots__ = ("file", "kind", "needs_errand", "options", "plain_options", "shape", "watch")
+    __slots__ = ("file", "kind", "needs_preparing", "options", "plain_options", "shape", "watch")
 
     def __init__(
         self, kind: str, options: Options, shape: Shape | None = None, file: str = "", watch: Watch | None = None
@@ -49,7 +49,7 @@ class Kind:
         self.plain_options = tuple(options)  # which pickles faster
         self.watch = watch  # the caller's, to pause the agents' copies and hear their verdicts
         self.shape = shape or (None if kind == LAUNCH else shape_of(options))
-        self.needs_errand = bool(options.inputs or options.outputs or kind == WAIT or self.shape is None)
+        self.needs_preparing = bool(options.inputs or options.outputs or kind == WAIT or self.shape is None)
 
 
 def shape_of(options: Options, bulky: bool = False) -> Shape:
@@ -57,15 +57,15 @@ def shape_of(options: Options, bulky: bool = False) -> Shape:
 
 
 @functools.lru_cache(maxsize=256)
-def _shared_kind(kind: str, options: Options, bulky: bool) -> Kind:
-    return Kind(kind, options, None if kind == LAUNCH else shape_of(options, bulky))
+def _shared_spec(kind: str, options: Options, bulky: bool) -> TaskSpec:
+    return TaskSpec(kind, options, None if kind == LAUNCH else shape_of(options, bulky))
 
 
-def kind_of(kind: str, payload: Any, options: Options, watch: Watch | None = None) -> Kind:
+def spec_of(kind: str, payload: Any, options: Options, watch: Watch | None = None) -> TaskSpec:
     bulky = type(payload) is tuple and not (type(payload[0]) is type(payload[1]) is bytes)
     if options.watch:
-        return Kind(kind, options, None if kind == LAUNCH else shape_of(options, bulky), watch=watch)
-    return _shared_kind(kind, options, bulky)  # type: ignore[arg-type]  # without a watch it has a hash
+        return TaskSpec(kind, options, None if kind == LAUNCH else shape_of(options, bulky), watch=watch)
+    return _shared_spec(kind, options, bulky)  # type: ignore[arg-type]  # without a watch it has a hash
 
 
 class OnDisk(NamedTuple):
@@ -91,12 +91,12 @@ class Links(Struct, eq=False, gc=False):
     basis: int = 0  # its stamp when it began to run
 
 
-class Trouble(Struct, eq=False):
+class FailureState(Struct, eq=False):
     """What has gone wrong with a task. Most have none."""
 
     tries: int = 0
-    strikes: int = 0  # deaths of a node or agent that it was present at
-    reprieves: int = 0  # kills for memory that were another task's doing
+    crashes: int = 0  # deaths of a node or agent that it was present at
+    free_retries: int = 0  # kills for memory that were another task's doing
     copies: int = 0
     fault: Fault | None = None
     host: str = ""
@@ -104,9 +104,12 @@ class Trouble(Struct, eq=False):
 
 
 class Task(Struct, eq=False, gc=False):
-    """``key`` is its identity across runs. ``stamp`` is the journal position of the newest work that it rests on."""
+    """One unit of a farm's work.
 
-    kind: Kind
+    ``key`` is its identity across runs. ``stamp`` is the journal position of the newest work that it rests on.
+    """
+
+    kind: TaskSpec
     payload: Any
     key: str
     name: str
@@ -119,9 +122,9 @@ class Task(Struct, eq=False, gc=False):
     settled: bool = False
     attempts: tuple[int, ...] = ()
     value: Packed | OnDisk | None = None
-    sink: Any = None  # whoever waits for it. The core only hands it back in notices
+    sink: Any = None  # whoever waits for it. The core only hands it back in notifications
     links: Links | None = None
-    trouble: Trouble | None = None
+    failure: FailureState | None = None
     label: str = ""  # what a report sums it under, where its key does not say
 
     def move(self, state: str) -> None:
@@ -135,10 +138,10 @@ class Task(Struct, eq=False, gc=False):
             self.links = Links()
         return self.links
 
-    def troubled(self) -> Trouble:
-        if self.trouble is None:
-            self.trouble = Trouble()
-        return self.trouble
+    def failure_state(self) -> FailureState:
+        if self.failure is None:
+            self.failure = FailureState()
+        return self.failure
 
     @property
     def ok(self) -> bool:
@@ -184,8 +187,10 @@ class Launch(Struct, eq=False):
 
 
 class Attempt(Struct, eq=False, gc=False):
+    """One handing of a task to an agent."""
+
     task: Task
-    claims: Claims
+    claims: NodeShares
     waited: str = ""
     place: Place | None = None  # once it is known to have started
     launch: Launch | None = None

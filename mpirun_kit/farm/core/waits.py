@@ -98,19 +98,22 @@ class Waits:
             wait.last_look = True
             may_still_show = until.ok and until not in self._results.reused
             give_up = min(give_up, self._actions.now + self._lag) if may_still_show else 0
-        errand = Look(self._lookups.ticket(task), (wait.path,), {wait.path: wait.stale}, give_up=give_up)
-        self._lookups.look(task, errand, lambda seen: self._end(wait, seen))
+        request = Look(self._lookups.ticket(task), (wait.path,), {wait.path: wait.stale}, give_up=give_up)
+        self._lookups.look(task, request, lambda seen: self._end(wait, seen))
 
     def _undecided(self, task: Task, until: Task) -> bool:
-        """Whether a file that is there counts depends on whether its maker runs again, and on what."""
+        """Whether a file that is there counts depends on whether its producer runs again, and on what."""
         finished = self._results.past.finished
         before_start = until.state in (WAITING, CHECKING) and until not in self._verifying
         return before_start and (task.key in finished or until.key in finished)
 
     def _recall(self, wait: _Wait, until: Task) -> None:
         """Find out whether an earlier run has left a stale file, and then look for one that is not."""
-        results, task, name = self._results, wait.task, self._lookups.shown(wait.path)
-        stored, noted = results.past.finished.get(task.key), results.past.stale.get(task.key)
+        results = self._results
+        task = wait.task
+        name = self._lookups.shown(wait.path)
+        stored = results.past.finished.get(task.key)
+        noted = results.past.stale.get(task.key)
         differs = until in results.redone or until.key in results.past.finished
         if stored is not None:
             rests_on_newer = until.links is not None and until.links.basis > stored.position
@@ -122,15 +125,16 @@ class Waits:
         elif noted is not None and until not in results.redone and not self._inputs_differ(noted, until, name):
             wait.stale = noted.get(name)  # what is newer is from a run of this same task that was cut short
         elif differs:
-            errand = Look(self._lookups.ticket(task), (wait.path,))
-            self._lookups.look(task, errand, lambda seen: self._note_stale(wait, seen))
+            request = Look(self._lookups.ticket(task), (wait.path,))
+            self._lookups.look(task, request, lambda seen: self._note_stale(wait, seen))
             return
         self._look(wait)
 
     def _note_stale(self, wait: _Wait, seen: Seen) -> None:
         """``until`` may have started, so its file is stale only if it was there before this run."""
         name, now = self._lookups.shown(wait.path), self._actions.now
-        stored, stamps = self._results.past.finished.get(wait.task.key), self._lookups.stamps((wait.path,), seen)
+        stored = self._results.past.finished.get(wait.task.key)
+        stamps = self._lookups.stamps((wait.path,), seen)
         if (found := seen.get(wait.path)) is not None:
             seen_before = stored is not None and (stored.inputs or {}).get(name) == stamps[name]
             if seen_before or max(found.modified, found.changed) < self._actions.began * 1e9:

@@ -11,37 +11,41 @@ from mpirun_kit.farm.core import events
 from mpirun_kit.farm.core.actions import HERE, LoadInputs, Look, Size
 from mpirun_kit.farm.core.shapes import Shape
 from mpirun_kit.farm.core.tasks import OnDisk
-from mpirun_kit.farm.engine.farm_nodes import Resources
+from mpirun_kit.farm.engine.farm_nodes import FarmNodes
 from mpirun_kit.farm.wire import blobs, pickles
 from mpirun_kit.farm.wire.messages import Fault, FromAgent, Inputs, Result, ToAgent
-from mpirun_kit.farm.wire.serial_executor import Lane
+from mpirun_kit.farm.wire.serial_executor import SerialExecutor
 
 if TYPE_CHECKING:
-    from mpirun_kit.farm.engine.file_poller import Looks
+    from mpirun_kit.farm.engine.file_poller import FilePoller
     from mpirun_kit.farm.engine.mpi_tasks import MpiTasks
     from mpirun_kit.farm.state.journal import Journal
 
 
-class Errands:
-    """Each answer goes back to the coordinator by ``post``. Threads start when they are first needed."""
+class BlockingRequests:
+    """Does the coordinator's blocking requests on threads of their own.
+
+    Each answer goes back to the coordinator by ``post``. Threads start when they are first needed.
+    """
 
     def __init__(
-        self, resources: Resources, journal: Journal | None, post: Callable[[events.FarmEvent], object]
+        self, resources: FarmNodes, journal: Journal | None, post: Callable[[events.FarmEvent], object]
     ) -> None:
         self._resources = resources
         self._journal = journal
         self._post = post
-        self._planning, self._loading = Lane("planning"), Lane("inputs")
-        self._looks: Looks | None = None
+        self._planning = SerialExecutor("planning")
+        self._loading = SerialExecutor("inputs")
+        self._looks: FilePoller | None = None
         self._mpi_tasks: MpiTasks | None = None
 
-    def run(self, errand: Size | LoadInputs | Look) -> None:
-        if isinstance(errand, Look):
-            self._look(errand)
-        elif isinstance(errand, Size):
-            self._planning.put(functools.partial(self._size, errand))
+    def run(self, request: Size | LoadInputs | Look) -> None:
+        if isinstance(request, Look):
+            self._look(request)
+        elif isinstance(request, Size):
+            self._planning.put(functools.partial(self._size, request))
         else:
-            self._loading.put(functools.partial(self._load, errand))
+            self._loading.put(functools.partial(self._load, request))
 
     def launch(self, messages: list[ToAgent]) -> None:
         """Messages about MPI tasks."""
@@ -56,30 +60,30 @@ class Errands:
 
     def _look(self, look: Look) -> None:
         if self._looks is None:
-            from mpirun_kit.farm.engine.file_poller import Looks
+            from mpirun_kit.farm.engine.file_poller import FilePoller
 
-            self._looks = Looks(lambda *answer: self._post(events.Looked(*answer)))
+            self._looks = FilePoller(lambda *answer: self._post(events.Looked(*answer)))
         self._looks.ask(look)
 
-    def _size(self, errand: Size) -> None:
+    def _size(self, request: Size) -> None:
         from mpirun_kit.farm.engine.mpi_shapes import shape_of
 
         shape: Shape | Fault
         try:
-            shape = shape_of(errand.task.payload, errand.task.kind.options, self._resources)
+            shape = shape_of(request.task.payload, request.task.kind.options, self._resources)
         except MpirunKitError as error:
             shape = pickles.fault_of(error)._replace(message=f"was refused: {error}")
         except BaseException as error:
             shape = pickles.fault_of(error, "could not be planned")
-        self._post(events.Sized(errand.task, shape))
+        self._post(events.Sized(request.task, shape))
 
-    def _load(self, errand: LoadInputs) -> None:
+    def _load(self, request: LoadInputs) -> None:
         inputs: Inputs | Fault
         try:
-            inputs = [(name, self._for_worker(value)) for name, value in errand.inputs]
+            inputs = [(name, self._for_worker(value)) for name, value in request.inputs]
         except BaseException as error:
             inputs = pickles.fault_of(error, "has another task's result as an argument, which cannot be unpickled")
-        self._post(events.InputsLoaded(errand.task, inputs))
+        self._post(events.InputsLoaded(request.task, inputs))
 
     def _for_worker(self, value: Result | OnDisk) -> Result:
         """A result's class must become that of this run's script, which is the one that the function knows."""

@@ -17,7 +17,10 @@ _ASK_EVERY = 600.0
 
 
 class Deadline:
-    """``stop_at`` is in seconds since 1970. The scheduler is asked on a thread of its own."""
+    """The time at which a farm must stop.
+
+    ``stop_at`` is in seconds since 1970. The scheduler is asked on a thread of its own.
+    """
 
     def __init__(self, scheduler: Scheduler | None, environ: Mapping[str, str]) -> None:
         self._environ, self._closed = environ, threading.Event()

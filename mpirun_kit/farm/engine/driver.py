@@ -27,11 +27,15 @@ Notify = Callable[[list[ForFutures], list[ForConsole]], object]
 
 
 class Helpers(Protocol):
-    def run(self, errand: Size | LoadInputs | Look) -> None: ...
+    """What does the blocking requests, and launches MPI tasks."""
+
+    def run(self, request: Size | LoadInputs | Look) -> None: ...
     def launch(self, messages: list[ToAgent]) -> None: ...
 
 
 class Driver:
+    """Takes a coordinator's actions to the transport, the journal, the listener and the helpers."""
+
     def __init__(
         self, coordinator: Coordinator, journal: Journal | None, transport: Transport, helpers: Helpers, notify: Notify
     ) -> None:
@@ -51,19 +55,19 @@ class Driver:
         if self._journal is not None:
             self._journal.flush()
         self.announce()
-        errands, actions.errands = actions.errands, []
-        for errand in errands:
-            if isinstance(errand, StartAgents):
-                self._transport.start(errand.nodes)
-            elif isinstance(errand, Survey):
-                self._transport.survey(errand.nodes, errand.token)
-            elif isinstance(errand, Fence):
-                self._transport.fence(errand.node, errand.token)
+        requests, actions.requests = actions.requests, []
+        for request in requests:
+            if isinstance(request, StartAgents):
+                self._transport.start(request.nodes)
+            elif isinstance(request, Survey):
+                self._transport.survey(request.nodes, request.token)
+            elif isinstance(request, Fence):
+                self._transport.fence(request.node, request.token)
             else:
-                self._helpers.run(errand)
+                self._helpers.run(request)
         return pause
 
     def announce(self) -> None:
-        for_futures, for_console = self._coordinator.take_notices()
+        for_futures, for_console = self._coordinator.take_notifications()
         if for_futures or for_console:
             self._notify(for_futures, for_console)

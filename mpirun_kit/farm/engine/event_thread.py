@@ -14,16 +14,16 @@ from typing import Protocol
 from mpirun_kit.errors import FarmError, FarmStopped
 from mpirun_kit.farm.core import events
 from mpirun_kit.farm.core.actions import ForConsole, ForFutures
-from mpirun_kit.farm.core.coordinator import Coordinator, Outcome, Policy
+from mpirun_kit.farm.core.coordinator import Coordinator, FarmOutcome, Policy
 from mpirun_kit.farm.core.nodes import Member
 from mpirun_kit.farm.core.shapes import InUse
 from mpirun_kit.farm.core.tasks import OnDisk, Task
 from mpirun_kit.farm.engine import transports, under_launcher
-from mpirun_kit.farm.engine.blocking import Errands
+from mpirun_kit.farm.engine.blocking import BlockingRequests
 from mpirun_kit.farm.engine.deadline import Deadline
 from mpirun_kit.farm.engine.driver import Driver
-from mpirun_kit.farm.engine.farm_nodes import Resources, Way
-from mpirun_kit.farm.engine.ledger_entries import Sharing
+from mpirun_kit.farm.engine.farm_nodes import AgentStart, FarmNodes
+from mpirun_kit.farm.engine.ledger_entries import LedgerEntries
 from mpirun_kit.farm.resume.earlier_runs import Past
 from mpirun_kit.farm.state.journal import Journal
 from mpirun_kit.farm.wire.blobs import Packed
@@ -38,8 +38,8 @@ _BATCH = 4096  # tasks that are added between two turns
 Entry = tuple[Task, Sequence[Task]]  # a task, and those that it comes after
 
 
-class Audience(Protocol):
-    """Whoever hears the notices. Only ``wait`` may wait."""
+class Listener(Protocol):
+    """Whoever hears the notifications. Only ``wait`` may wait."""
 
     @property
     def unread(self) -> int:
@@ -58,17 +58,17 @@ class Audience(Protocol):
 class Engine:
     """The thread that runs a coordinator. Any other may call its methods, which only post.
 
-    ``closed`` is set when ``outcome`` is there, and ``ended`` when the audience has heard all.
+    ``closed`` is set when ``outcome`` is there, and ``ended`` when the listener has heard all.
     """
 
-    outcome: Outcome
+    outcome: FarmOutcome
 
     def __init__(
         self,
-        resources: Resources,
+        resources: FarmNodes,
         members: list[Member],
         state: str | os.PathLike[str] | None,
-        audience: Audience,
+        listener: Listener,
         policy: Policy,
         python: WorkerSettings | None = None,
         transport: transports.Transport | None = None,
@@ -81,17 +81,18 @@ class Engine:
         self._journal = journal = None if state is None else Journal(state)
         self.past = journal.past if journal else Past()  # other threads may look a key up
         policy = policy._replace(replaceable=transport.replaceable, file_lag=lag)
-        self._loop, self._audience = Loop(), audience
+        self._loop, self._listener = Loop(), listener
         self._coordinator = coordinator = Coordinator(members, journal, policy, python, os.getcwd())
-        self._errands = Errands(resources, journal, self._tell)
-        self._driver = Driver(coordinator, journal, transport, self._errands, audience.notify)
+        self._requests = BlockingRequests(resources, journal, self._tell)
+        self._driver = Driver(coordinator, journal, transport, self._requests, listener.notify)
         self._late = threading.RLock()
         self._stop_asked = False
-        self.closed, self.ended = threading.Event(), threading.Event()
+        self.closed = threading.Event()
+        self.ended = threading.Event()
         transport.attach(self._loop, coordinator.handle)
-        audience.attach(lambda: self._loop.post(lambda: None))
+        listener.attach(lambda: self._loop.post(lambda: None))
         self._claim = resources.claim
-        self.sharing = Sharing(resources, self._in_use, self._tell) if resources.divides_nodes else None
+        self.sharing = LedgerEntries(resources, self._in_use, self._tell) if resources.divides_nodes else None
         threading.Thread(target=self._main, name="mpirun_kit farm", daemon=True).start()
 
     @property
@@ -158,7 +159,7 @@ class Engine:
             error = failure
         try:
             self._close(error)
-            self._audience.wait(lambda: self._stop_asked or self._deadline.passed or self.error is not None)
+            self._listener.wait(lambda: self._stop_asked or self._deadline.passed or self.error is not None)
         finally:
             self.ended.set()
 
@@ -168,7 +169,7 @@ class Engine:
         loop.later(TICK, self._tick)
         while not coordinator.over:
             loop.step(TICK)
-            coordinator.handle(events.OutputUnread(self._audience.unread))
+            coordinator.handle(events.OutputUnread(self._listener.unread))
             if pause := self._driver.act():
                 time.sleep(pause)
 
@@ -194,7 +195,7 @@ class Engine:
         attempt(self._deadline.close)
         if self._journal is not None:
             attempt(self._journal.flush)
-        attempt(self._errands.close)
+        attempt(self._requests.close)
         attempt(lambda: self._transport.close(unharmed))
         if self._journal is not None:
             attempt(self._journal.close)
@@ -207,16 +208,16 @@ class Engine:
             attempt(self.sharing.close)
         if self._claim is not None:
             self._claim.release()
-        self._audience.close(self.outcome.error)
+        self._listener.close(self.outcome.error)
 
 
-def _transport_for(resources: Resources, first: Member) -> transports.Transport:
-    if resources.way is Way.LOCAL:
-        return transports.Local(first.settings.inherit_streams)
-    if resources.way is Way.LAUNCHED:
-        from mpirun_kit.farm.engine.launched_agents import Launched
+def _transport_for(resources: FarmNodes, first: Member) -> transports.Transport:
+    if resources.agent_start is AgentStart.LOCAL:
+        return transports.LocalAgent(first.settings.inherit_streams)
+    if resources.agent_start is AgentStart.LAUNCHED:
+        from mpirun_kit.farm.engine.launched_agents import LaunchedAgents
 
-        return Launched(resources, first.settings.silence)
+        return LaunchedAgents(resources, first.settings.silence)
     if (world := under_launcher.join()) is None:
         raise FarmError("This process is not a rank of a launch.")
     return transports.UnderLauncher(world)

@@ -22,7 +22,7 @@ from mpirun_kit.farm.engine import under_launcher
 from mpirun_kit.farm.wire.auth import SECRET
 from mpirun_kit.farm.wire.messages import Settings
 from mpirun_kit.launch.sharing.claims import OwnClaim, claims_in
-from mpirun_kit.launch.sharing.ledger import Pools, account
+from mpirun_kit.launch.sharing.ledger import Pools, ledger
 from mpirun_kit.placement.allocation import LOCAL, Allocation, Host, Pool
 from mpirun_kit.process import devices, signals, topology, tree
 from mpirun_kit.process.variables import GPU_AWARE_MPI, is_listed
@@ -32,7 +32,7 @@ MAX_LOCAL_SLOTS = 4096
 NodeVariables = Callable[[int], Mapping[str, str]]
 
 
-class Way(enum.Enum):
+class AgentStart(enum.Enum):
     """How the agents come to be."""
 
     LOCAL = "the one agent is a child of this process"
@@ -41,8 +41,10 @@ class Way(enum.Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class Resources:
-    """``pools`` holds the farm's share of each of the allocation's hosts. ``partial``: it leaves some CPUs out.
+class FarmNodes:
+    """The nodes and slots of one farm.
+
+    ``pools`` holds the farm's share of each of the allocation's hosts. ``partial``: it leaves some CPUs out.
 
     ``pinned`` is false where another process has pinned its work to some of them.
     """
@@ -50,7 +52,7 @@ class Resources:
     machine: Machine
     allocation: Allocation
     pools: tuple[Pool, ...]
-    way: Way
+    agent_start: AgentStart
     partial: bool = False
     pinned: bool = True
     claim: OwnClaim | None = None
@@ -63,7 +65,9 @@ class Resources:
     def divides_nodes(self) -> bool:
         """Whether each slot stands for CPUs of its own, so that other work can be kept off them."""
         shares = zip(self.allocation.hosts, self.pools, strict=True)
-        return self.way is not Way.UNDER_LAUNCHER and all(pool.slots <= host.cpus for host, pool in shares)
+        return self.agent_start is not AgentStart.UNDER_LAUNCHER and all(
+            pool.slots <= host.cpus for host, pool in shares
+        )
 
     @property
     def sizes(self) -> list[tuple[int, int, int | None]]:
@@ -76,7 +80,7 @@ class Resources:
 
     def size_of(self, node: int) -> NodeSize:
         host, pool, limit = self.allocation.hosts[node], self.pools[node], self.machine.site.launches_per_node
-        launches = limit and max(1, limit - (self.way is Way.LAUNCHED))  # the agents are one
+        launches = limit and max(1, limit - (self.agent_start is AgentStart.LAUNCHED))  # the agents are one
         cores = sum(slot < host.core_count for slot in pool.cpus) if len(pool.cpus) <= host.cpus else None
         return NodeSize(len(pool.cpus), len(pool.gpus), cores, host.memory, host.tasks, launches)
 
@@ -91,10 +95,11 @@ class Resources:
         return members
 
     def _settings(self, samplers: bytes) -> Settings:
-        environ, site, ranks = self.machine.environ, self.machine.site, self.way is Way.UNDER_LAUNCHER
-        launchers, schedulers = registry().launchers(), registry().schedulers()
+        environ, site, ranks = self.machine.environ, self.machine.site, self.agent_start is AgentStart.UNDER_LAUNCHER
+        launchers = registry().launchers()
+        schedulers = registry().schedulers()
         of_launchers = tuple(name for each in launchers for name in (*each.own_variables, each.rank_variable) if name)
-        if self.way is Way.LAUNCHED:
+        if self.agent_start is AgentStart.LAUNCHED:
             of_launchers += (*self.machine.choose().launcher.replaced_variables, GPU_AWARE_MPI)
         of_jobs = tuple(prefix for each in schedulers for prefix in each.job_variables)
         kept = [each.kept_variables for each in launchers] + [each.kept_variables for each in schedulers]
@@ -124,7 +129,7 @@ def _pool(slots: int) -> Pool:
     return Pool(slots, tuple(range(slots)), ())
 
 
-def survey(slots: int | None, launcher: str | None, site: str | os.PathLike[str] | None) -> Resources:
+def find_nodes(slots: int | None, launcher: str | None, site: str | os.PathLike[str] | None) -> FarmNodes:
     """Under a launcher, every rank but the first serves from here on, and this does not return."""
     world = under_launcher.join()
     count = None if slots is None else whole(slots, "The number of slots")
@@ -149,13 +154,14 @@ def survey(slots: int | None, launcher: str | None, site: str | os.PathLike[str]
         allocation = machine.allocation(gpus=True)
     allocation = _without_dead_nodes(allocation, count)
     partial = count is not None and count < sum(host.cpus for host in allocation.hosts)
-    with account.changed, claims_in(allocation) as claims:
+    with ledger.changed, claims_in(allocation) as claims:
         others = [claim.pools for claim in claims.of_others()]
         shares = _beside_other_work(count, allocation, others) if count and partial else None
         pinned = shares is not None or not any(pool.cpus for pools in others for pool in pools.values())
         shares = shares or dict(zip(allocation.hosts, map(_pool, _spread(count, allocation)), strict=False))
         claim = claims.make({host.name: pool for host, pool in shares.items()}) if pinned else None
-    hosts, first_share = tuple(shares), len(next(iter(shares.values())).cpus)
+    hosts = tuple(shares)
+    first_share = len(next(iter(shares.values())).cpus)
     here = allocation.this_host()
     confined = not allocation.local and len(topology.allowed()) < min(
         first_share, os.cpu_count() or 1
@@ -168,13 +174,13 @@ def survey(slots: int | None, launcher: str | None, site: str | os.PathLike[str]
     guess = devices.count(os.environ) if here else 0
     gpus = {host: guess if host.gpus is None else host.gpus for host in hosts}
     pools = tuple(pool._replace(gpus=tuple(range(gpus[host]))) for host, pool in shares.items())
-    way = Way.LOCAL if alone else Way.LAUNCHED
-    return Resources(machine, replace(allocation, hosts=hosts), pools, way, partial, pinned, claim)
+    agent_start = AgentStart.LOCAL if alone else AgentStart.LAUNCHED
+    return FarmNodes(machine, replace(allocation, hosts=hosts), pools, agent_start, partial, pinned, claim)
 
 
 def _without_dead_nodes(allocation: Allocation, count: int | None) -> Allocation:
     """Those that an earlier launch or farm has found dead. Where too few would be left, the farm tries them again."""
-    dead = account.dead
+    dead = ledger.dead
     alive = tuple(host for host in allocation.hosts if host.name not in dead)
     if len(alive) == len(allocation.hosts) or sum(host.cpus for host in alive) < (count or 1):
         return allocation
@@ -185,9 +191,9 @@ def _without_dead_nodes(allocation: Allocation, count: int | None) -> Allocation
 
 def _beside_other_work(count: int, allocation: Allocation, others: list[Pools]) -> dict[Host, Pool] | None:
     """So many slots of those that are free, on whole cores if there are enough. None if there is no other work."""
-    if not (others or account.holdings):
+    if not (others or ledger.holdings):
         return None
-    free = tuple(host for host in account.free(allocation, others=others) if host.cpus)
+    free = tuple(host for host in ledger.free(allocation, others=others) if host.cpus)
     if sum(host.cpus for host in free) < count:
         if not others:
             warn(
@@ -224,7 +230,7 @@ def _spread(count: int | None, allocation: Allocation) -> tuple[int, ...]:
     return tuple(shares) if all(shares) else (1,) * sum(shares)
 
 
-def _of_ranks(machine: Machine, names: list[str], count: int | None, launcher: str | None) -> Resources:
+def _of_ranks(machine: Machine, names: list[str], count: int | None, launcher: str | None) -> FarmNodes:
     if launcher or (count or 0) > len(names):
         asked = f"the launcher {launcher}" if launcher else f"{count} slots"
         raise InvalidValue(
@@ -238,13 +244,13 @@ def _of_ranks(machine: Machine, names: list[str], count: int | None, launcher: s
     for name in names[:count]:
         pools.append(Pool(0, (on_host[name],), ()))
         on_host[name] += 1
-    return Resources(machine, Allocation(LOCAL, hosts, "the launcher's ranks"), tuple(pools), Way.UNDER_LAUNCHER)
+    return FarmNodes(machine, Allocation(LOCAL, hosts, "the launcher's ranks"), tuple(pools), AgentStart.UNDER_LAUNCHER)
 
 
-def survey_in_place(slots: int) -> Resources:
+def nodes_in_place(slots: int) -> FarmNodes:
     """The launcher's ranks if there are any, else ``slots`` on this machine, whatever the job holds."""
     world = under_launcher.join()
     machine = Machine.find(Target(site="none"), dict(os.environ))
     if world is not None:
         return _of_ranks(machine, world.names, None, None)
-    return Resources(machine, this_machine(os.environ), (_pool(slots),), Way.LOCAL)
+    return FarmNodes(machine, this_machine(os.environ), (_pool(slots),), AgentStart.LOCAL)

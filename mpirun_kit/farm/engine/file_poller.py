@@ -17,7 +17,7 @@ _ROUND = 0.2  # seconds between looks for files that are not there yet, or more 
 _FEW = 8  # new files in a folder that are asked for by name, which is quicker than listing a large one
 
 
-class Looks:
+class FilePoller:
     """``answer`` is given each ticket with the files that exist."""
 
     def __init__(self, answer: Callable[[int, Seen], object]) -> None:
@@ -42,12 +42,13 @@ class Looks:
         next_round = 0.0
         while True:
             with self._changed:
-                patience = max(0, next_round - time.monotonic()) if waiting else None
-                self._changed.wait_for(lambda: self._new or self._closed, patience)
+                timeout = max(0, next_round - time.monotonic()) if waiting else None
+                self._changed.wait_for(lambda: self._new or self._closed, timeout)
                 new, self._new = self._new, {}
             if self._closed:
                 return
-            began, again = time.monotonic(), bool(waiting) and time.monotonic() >= next_round
+            began = time.monotonic()
+            again = bool(waiting) and time.monotonic() >= next_round
             waiting.update(new)
             for ticket in self._settle(list((waiting if again else new).values()), listing=again):
                 del waiting[ticket]

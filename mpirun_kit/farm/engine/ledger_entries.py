@@ -1,7 +1,7 @@
-"""A farm's entries in the account of the job: what it keeps from other work, and what it leaves to other work.
+"""A farm's entries in the ledger of the job: what it keeps from other work, and what it leaves to other work.
 
 A farm of the whole job holds only its busy slots, and gives way to launches. One with fewer ``slots=`` holds those for
-as long as it is open. The engine's thread never calls this, since the account's lock can be held for long.
+as long as it is open. The engine's thread never calls this, since the ledger's lock can be held for long.
 """
 
 from __future__ import annotations
@@ -12,9 +12,9 @@ from dataclasses import replace
 from mpirun_kit.errors import warn
 from mpirun_kit.farm.core.events import Withhold
 from mpirun_kit.farm.core.shapes import InUse
-from mpirun_kit.farm.engine.farm_nodes import Resources
+from mpirun_kit.farm.engine.farm_nodes import FarmNodes
 from mpirun_kit.farm.wire.messages import Withheld
-from mpirun_kit.launch.sharing.ledger import Holding, account
+from mpirun_kit.launch.sharing.ledger import Holding, ledger
 from mpirun_kit.placement.allocation import Host, Pool
 
 
@@ -22,12 +22,12 @@ class _Busy(Holding):
     """What a farm's tasks are using just now. It changes too fast for another farm to follow."""
 
 
-class Sharing:
+class LedgerEntries:
     """Keeps a farm and the ledger in step. ``in_use`` asks the engine, and gives None if that does not answer."""
 
     def __init__(
         self,
-        resources: Resources,
+        resources: FarmNodes,
         in_use: Callable[[], dict[int, InUse] | None],
         post: Callable[[Withhold], object],
     ) -> None:
@@ -38,23 +38,23 @@ class Sharing:
         self._reserved_memory: dict[str, int] = {}
         self._withheld: dict[int, Withheld] = {}
         self._fixed: Holding | None = None
-        with account.changed:
-            if not resources.partial and any(isinstance(each, _Busy) and each.pools() for each in account.holdings):
+        with ledger.changed:
+            if not resources.partial and any(isinstance(each, _Busy) and each.pools() for each in ledger.holdings):
                 warn("Another farm of this script is at work on the same cores. Give each farm slots= to part them.")
             if resources.partial:
                 own = {host.name: pool._replace(gpus=()) for host, pool in zip(hosts, self._pools, strict=True)}
-                self._fixed = account.hold(own)
-            account.listen(self._look)
-            self._busy = account.add(_Busy(self._busy_pools, memory=self._reserved_memory))
+                self._fixed = ledger.hold(own)
+            ledger.listen(self._look)
+            self._busy = ledger.add(_Busy(self._busy_pools, memory=self._reserved_memory))
 
     @property
     def free_slots(self) -> int:
         return sum(len(pool.cpus) for pool in self._pools) - sum(len(each.cpus) for each in self._withheld.values())
 
     def close(self) -> None:
-        account.ignore(self._look)
+        ledger.ignore(self._look)
         for holding in filter(None, (self._busy, self._fixed)):
-            account.release(holding)
+            ledger.release(holding)
 
     def _busy_pools(self) -> dict[str, Pool]:
         """The account reads the memory after these."""
@@ -74,10 +74,10 @@ class Sharing:
         return Pool(pool.slots, tuple(pool.cpus[position] for position in positions), pool.gpus if used.gpus else ())
 
     def _look(self) -> None:
-        ignored = [each for each in account.holdings if isinstance(each, _Busy) or each is self._fixed]
+        ignored = [each for each in ledger.holdings if isinstance(each, _Busy) or each is self._fixed]
         withheld = {}
-        if len(ignored) < len(account.holdings):
-            free = {host.name: host for host in account.free(self._allocation, ignored)}
+        if len(ignored) < len(ledger.holdings):
+            free = {host.name: host for host in ledger.free(self._allocation, ignored)}
             for node, host in enumerate(self._allocation.hosts):
                 if host.name in free and (taken := self._taken(host, free[host.name], self._pools[node])):
                     withheld[node] = taken

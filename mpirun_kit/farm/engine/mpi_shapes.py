@@ -8,8 +8,8 @@ from dataclasses import replace
 from mpirun_kit.cluster.machine import Machine
 from mpirun_kit.errors import InvalidRunArgument, MPITooManyRanks, NestedLaunch
 from mpirun_kit.expr.commands import Redirect, Runner, Stage, Target
-from mpirun_kit.farm.core.shapes import Node, Shape, fit
-from mpirun_kit.farm.engine.farm_nodes import Resources, Way
+from mpirun_kit.farm.core.shapes import NodeLoad, Shape, fit
+from mpirun_kit.farm.engine.farm_nodes import AgentStart, FarmNodes
 from mpirun_kit.farm.wire.messages import Options
 from mpirun_kit.launch import resolve
 from mpirun_kit.launch.plan import PlanOptions
@@ -32,9 +32,9 @@ def anchored(runner: Runner, folder: str, farm: Target) -> Runner:
     return Runner(tuple(map(stage, runner.stages)), stdin, runner.stdout and redirect(runner.stdout))
 
 
-def shape_of(runner: Runner, options: Options, resources: Resources) -> Shape:
+def shape_of(runner: Runner, options: Options, resources: FarmNodes) -> Shape:
     """Refuses a job that could never run."""
-    if resources.way is Way.UNDER_LAUNCHER:
+    if resources.agent_start is AgentStart.UNDER_LAUNCHER:
         raise NestedLaunch(
             "An MPI job cannot be a task of a farm that is itself running under a launcher. "
             "Start the script with plain python, and the farm launches its own agents."
@@ -58,7 +58,7 @@ def shape_of(runner: Runner, options: Options, resources: Resources) -> Shape:
         isolate=bool(isolate),
         by_card=keeps_to_card(needs, layout.allocation.tasks) and all(n <= h.tasks for h, n in layout.hosts),
     )
-    nodes = [Node(index, resources.size_of(index)) for index in range(len(hosts))]
+    nodes = [NodeLoad(index, resources.size_of(index)) for index in range(len(hosts))]
     if fit(shape, [(node, node.room()) for node in nodes]) is None:
         raise MPITooManyRanks(
             f"The job can never fit: it needs {shape.cpus} CPUs on the nodes of its layout "

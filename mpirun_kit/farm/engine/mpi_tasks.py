@@ -16,7 +16,7 @@ from mpirun_kit.errors import CommandTimeout, ExitStatusException, JobHung
 from mpirun_kit.expr.commands import Runner
 from mpirun_kit.farm.agent.output import TAIL, whole_lines
 from mpirun_kit.farm.agent.running_task import INTERRUPTED, last_lines
-from mpirun_kit.farm.engine.farm_nodes import Resources
+from mpirun_kit.farm.engine.farm_nodes import FarmNodes
 from mpirun_kit.farm.engine.mpi_shapes import anchored
 from mpirun_kit.farm.state.records import CULPRIT
 from mpirun_kit.farm.wire.messages import NO_USAGE, Fault, FromAgent, Options, ToAgent
@@ -31,21 +31,21 @@ from mpirun_kit.watch.verdict import Verdict
 
 
 class MpiTasks:
-    """``report`` may be called from any thread."""
+    """Runs a farm's MPI tasks. ``report`` may be called from any thread."""
 
-    def __init__(self, resources: Resources, report: Callable[[FromAgent], object]) -> None:
+    def __init__(self, resources: FarmNodes, report: Callable[[FromAgent], object]) -> None:
         self.resources, self.report = resources, report
         self.environ = dict(os.environ)
         self.readable = threading.Event()  # clear while nobody reads the farm's output
         self.readable.set()
-        self._launches: dict[int, _Launch] = {}
+        self._launches: dict[int, _MpiTask] = {}
 
     def receive(self, messages: list[ToAgent]) -> None:
         for message in messages:
             if message[0] == "run":
                 _, attempt, _, (runner, pools), options, _ = message
                 self._launches = {number: each for number, each in self._launches.items() if each.thread.is_alive()}
-                self._launches[attempt] = _Launch(self, attempt, runner, pools, Options._make(options))
+                self._launches[attempt] = _MpiTask(self, attempt, runner, pools, Options._make(options))
             elif message[0] == "kill":
                 if launch := self._launches.get(message[1]):
                     launch.interrupted.set()
@@ -70,7 +70,9 @@ class MpiTasks:
             launch.thread.join(max(0, leave_by - time.monotonic()))
 
 
-class _Launch:
+class _MpiTask:
+    """One attempt at an MPI task, on its own thread."""
+
     def __init__(self, tasks: MpiTasks, attempt: int, runner: Runner, pools: dict[int, Pool], options: Options) -> None:
         self._tasks, self._attempt, self._pools, self._options = tasks, attempt, pools, options
         folder = options.cwd or os.getcwd()
@@ -133,8 +135,8 @@ class _Launch:
             return Fault("hung", self._verdict, status, tail, detail=failure.message.partition("\n")[2])
         if not failure.failure.cause and failure.failure.rank is None:
             return Fault("exit", ending(status), status, tail)
-        message = CULPRIT + supervisor.culprit.sentence.removesuffix(".")
-        return Fault("exit", message, status, tail, culprit=tuple(failure.failure))
+        message = CULPRIT + supervisor.outcome.sentence.removesuffix(".")
+        return Fault("exit", message, status, tail, first_failure=tuple(failure.failure))
 
     def _output(self, stream: int, data: bytes) -> None:
         while not self._tasks.readable.wait(0.1) and not self.interrupted.is_set():

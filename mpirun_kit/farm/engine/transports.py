@@ -22,7 +22,7 @@ from mpirun_kit.units import ending
 
 _MANY, _PAUSE_A_NODE, _LONGEST_PAUSE = 16, 1e-4, 0.01
 Handler = Callable[[events.FarmEvent], object]  # to be called on the engine's thread only
-PATIENCE = 5.0  # seconds for agents that have said goodbye to end by themselves
+EXIT_TIMEOUT = 5.0  # seconds for agents that have said goodbye to end by themselves
 
 
 def gathering_time(nodes: int) -> float:
@@ -31,7 +31,10 @@ def gathering_time(nodes: int) -> float:
 
 
 class Transport(Protocol):
-    """Only ``close`` may wait. ``start``, ``survey`` and ``fence`` do the errands of those names."""
+    """Starts the agents, and carries messages to and from them.
+
+    Only ``close`` may wait. ``start``, ``survey`` and ``fence`` do the blocking requests of those names.
+    """
 
     replaceable: bool
 
@@ -69,7 +72,7 @@ class SocketTransport:
         """On a helper thread. It must lead to ``_connected``, or to ``_gone``."""
         raise NotImplementedError
 
-    def _end(self, patience: float) -> None:
+    def _end(self, timeout: float) -> None:
         """After hanging up: wait so long for the agents to end, and then stop them."""
         raise NotImplementedError
 
@@ -183,10 +186,10 @@ class SocketTransport:
         leave_by = time.monotonic() + tree.GRACE + 2
         for helper in self._helpers:
             helper.join(max(0, leave_by - time.monotonic()))
-        self._end(PATIENCE if unharmed else 0)
+        self._end(EXIT_TIMEOUT if unharmed else 0)
 
 
-class Local(SocketTransport):
+class LocalAgent(SocketTransport):
     """The agent is a child. It hears of this process's death by its socket."""
 
     def __init__(self, inherit_stdin: bool) -> None:
@@ -211,8 +214,8 @@ class Local(SocketTransport):
         ended.set()
         self._loop.post(lambda: self._gone(generation, why))
 
-    def _end(self, patience: float) -> None:
-        if self._agent is not None and not (self._ended.wait(patience) and patience):
+    def _end(self, timeout: float) -> None:
+        if self._agent is not None and not (self._ended.wait(timeout) and timeout):
             tree.stop(self._token, [] if self._ended.is_set() else [self._agent.pid])
             self._ended.wait(1)
 
@@ -239,7 +242,7 @@ class UnderLauncher(SocketTransport):
         sock = self._world.start()
         self._loop.post(lambda: self._connected(generation, sock))
 
-    def _end(self, patience: float) -> None:
+    def _end(self, timeout: float) -> None:
         self._loop.drain()  # which closes a socket that came late
         self._world.wait()
         self._world.in_use = False

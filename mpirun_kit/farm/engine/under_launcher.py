@@ -53,7 +53,8 @@ class World:
         from mpirun_kit.farm.agent.mpi_link import Peers, Tag
 
         assert self.comm is not None
-        peers, deadline = Peers(self.comm, lambda *_: None), time.monotonic() + 5
+        peers = Peers(self.comm, lambda *_: None)
+        deadline = time.monotonic() + 5
         for rank in range(1, self.comm.size):
             peers.send(rank, [], Tag.GOODBYE)
         while not peers.idle and time.monotonic() < deadline:
@@ -131,7 +132,8 @@ def _serve(comm: MPI.Comm) -> None:
     ending = signal.SIGTERM, signal.SIGINT, *(scheduler.ending_signals if scheduler else ())
     while True:
         relay = Relay(None, comm)
-        for number in ending if threading.current_thread() is threading.main_thread() else ():
-            signal.signal(number, pass_on)
+        if threading.current_thread() is threading.main_thread():
+            for number in ending:
+                signal.signal(number, pass_on)
         if relay.serve(None) == Tag.GOODBYE:
             return

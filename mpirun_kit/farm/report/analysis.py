@@ -61,12 +61,17 @@ def bars(history: History) -> list[Bar]:
 
 def occupancy(bars: Iterable[Bar], began: float, length: float, bins: int) -> list[float]:
     """How many of the bars run, on average, in each of so many equal parts of the time. Each bar costs the same."""
-    partial, steps, scale = [0.0] * (bins + 1), [0] * (bins + 1), bins / length
+    partial = [0.0] * (bins + 1)
+    steps = [0] * (bins + 1)
+    scale = bins / length
     for bar in bars:
-        start, end = (bar.start - began) * scale, (bar.end - began) * scale
+        start = (bar.start - began) * scale
+        end = (bar.end - began) * scale
         if start < 0 or end > bins:  # a node's clock may differ
-            start, end = min(max(start, 0), bins), min(max(end, 0), bins)
-        first, last = int(start), int(end)
+            start = min(max(start, 0), bins)
+            end = min(max(end, 0), bins)
+        first = int(start)
+        last = int(end)
         partial[first] -= start - first
         partial[last] += end - last
         steps[first] += 1
@@ -76,7 +81,8 @@ def occupancy(bars: Iterable[Bar], began: float, length: float, bins: int) -> li
 
 def critical_path(history: History, ordered: list[Bar]) -> Iterator[tuple[Bar, str]]:
     """From the last attempt backwards, each with what it had waited for: whichever of those things ended last."""
-    graph, index = _Graph(history, ordered), len(ordered) - 1
+    graph = _Precedence(history, ordered)
+    index = len(ordered) - 1
     while index >= 0:
         bar = ordered[index]
         limit = min(index, bisect.bisect_right(ordered, bar.start + 0.05, key=END))
@@ -85,22 +91,23 @@ def critical_path(history: History, ordered: list[Bar]) -> Iterator[tuple[Bar, s
             why = f"a file: {history.rows[ordered[before].task].short_name}"
         nodes, on_slots = {node for node, _ in bar.slots}, set(bar.slots)
         retried = len(history.rows[bar.task].attempts) > 1
-        for earlier in range(limit - 1, before, -1) if bar.slots else ():
-            other = ordered[earlier]
-            if retried and other.task == bar.task:
-                before, why = earlier, "its own earlier attempt"
-            elif bar.waited == "memory" and any(node in nodes for node, _ in other.slots):
-                before, why = earlier, "free memory"
-            elif not on_slots.isdisjoint(other.slots):
-                before, why = earlier, "a free slot"
-            else:
-                continue
-            break
+        if bar.slots:
+            for earlier in range(limit - 1, before, -1):
+                other = ordered[earlier]
+                if retried and other.task == bar.task:
+                    before, why = earlier, "its own earlier attempt"
+                elif bar.waited == "memory" and any(node in nodes for node, _ in other.slots):
+                    before, why = earlier, "free memory"
+                elif not on_slots.isdisjoint(other.slots):
+                    before, why = earlier, "a free slot"
+                else:
+                    continue
+                break
         index = before
         yield bar, why if index >= 0 else "the start of the run" if bar.slots else "a file"
 
 
-class _Graph:
+class _Precedence:
     """Finds attempts by their positions among all, in the order that they ended."""
 
     def __init__(self, history: History, ordered: list[Bar]) -> None:

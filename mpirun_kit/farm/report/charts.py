@@ -24,8 +24,13 @@ def _host(note: Note) -> str:
 
 
 class Charts:
+    """Draws the charts of one run."""
+
     def __init__(self, history: History, bars: list[Bar], began: float, ended: float) -> None:
-        self._history, self._bars, self._began, self._length = history, bars, began, max(ended - began, 0.001)
+        self._history = history
+        self._bars = bars
+        self._began = began
+        self._length = max(ended - began, 0.001)
         self.sizes: dict[str, int] = {}
         for nodes in history.nodes:
             self.sizes.update(nodes.slots)
@@ -33,7 +38,8 @@ class Charts:
         for note in history.notes:
             if note.kind == "node_lost":
                 self._lost.setdefault(_host(note), note.time)
-        names, self._by_slot = list(self.sizes), sum(self.sizes.values()) <= MAX_LANES
+        names = list(self.sizes)
+        self._by_slot = sum(self.sizes.values()) <= MAX_LANES
         step = 1 if self._by_slot else -(-len(names) // MAX_LANES)
         self._groups = [names[start : start + step] for start in range(0, len(names), step)]
         self._first: dict[str, int] = {}
@@ -50,11 +56,11 @@ class Charts:
     def _x(self, when: float) -> float:
         return round(LEFT + WIDTH * self._share(when), 1)
 
-    def _lane(self, slot: Slot) -> int:
+    def _executor(self, slot: Slot) -> int:
         return self._first.get(slot[0], 0) + (slot[1] if self._by_slot else 0)
 
-    def _y(self, lane: int) -> int:
-        return TOP + lane * self._height
+    def _y(self, executor: int) -> int:
+        return TOP + executor * self._height
 
     def _svg(self, label: str, bottom: int, parts: list[str]) -> str:
         raw = self._length / 8
@@ -62,7 +68,8 @@ class Charts:
         step = next((each for each in round_numbers if each >= raw), math.ceil(raw / 3600) * 3600)
         axis = []
         for tick in range(int(self._length / step) + 1):
-            x, text = self._x(self._began + tick * step), span(tick * step) if tick else "0"
+            x = self._x(self._began + tick * step)
+            text = span(tick * step) if tick else "0"
             axis.append(f'<path class="grid" d="M{x} {TOP}V{bottom + 4}"/>')
             axis.append(f'<text x="{x}" y="{bottom + 17}" text-anchor="middle">{text}</text>')
         box = f"0 0 {LEFT + WIDTH + 40} {bottom + 24}"
@@ -73,7 +80,8 @@ class Charts:
         parts = [*self._nodes(), *(self._shading() if self.aggregated else self._each_bar(critical))]
         marked = [bar for bar in self._bars if bar.state in _MARKS]
         for bar in marked[:: -(-len(marked) // MAX_MARKS) or 1]:
-            x, y = self._x(bar.end), self._y(self._lane(bar.slots[0])) + self._height / 2
+            x = self._x(bar.end)
+            y = self._y(self._executor(bar.slots[0])) + self._height / 2
             parts.append(
                 f'<g class="mark {bar.state}">{self._title(bar)}<circle cx="{x}" cy="{y}" r="8"/>'
                 f'<text x="{x}" y="{y + 4}">{_MARKS[bar.state]}</text></g>'
@@ -96,7 +104,8 @@ class Charts:
     def _nodes(self) -> Iterator[str]:
         labelled = -100
         for group in self._groups:
-            top, lanes = self._y(self._first[group[0]]), self.sizes[group[0]] if self._by_slot else 1
+            top = self._y(self._first[group[0]])
+            lanes = self.sizes[group[0]] if self._by_slot else 1
             if top - labelled >= 12:
                 labelled, name = top, html.escape(brief(group[0].partition(".")[0], 15))
                 yield f'<path class="grid" d="M0 {top}H{LEFT + WIDTH}"/><text x="2" y="{top + 11}">{name}</text>'
@@ -112,40 +121,42 @@ class Charts:
     def _each_bar(self, critical: set[Bar]) -> Iterator[str]:
         for bar in self._bars:
             x = self._x(bar.start)
-            width, kind = max(self._x(bar.end) - x - 0.6, 0.6), bar.state + " critical" * (bar in critical)
+            width = max(self._x(bar.end) - x - 0.6, 0.6)
+            kind = bar.state + (" critical" if bar in critical else "")
             size = f'width="{width:.1f}" height="{self._height - 1}"'
-            boxes = "".join(f'<rect x="{x}" y="{self._y(self._lane(slot))}" {size}/>' for slot in bar.slots)
+            boxes = "".join(f'<rect x="{x}" y="{self._y(self._executor(slot))}" {size}/>' for slot in bar.slots)
             yield f'<g class="bar {html.escape(kind)}">{self._title(bar)}{boxes}</g>'
 
     @functools.cached_property
     def _busy(self) -> list[list[float]]:
-        """For each lane, how many of its slots are in use at each point of the chart's width."""
+        """For each thread, how many of its slots are in use at each point of the chart's width."""
         lanes: list[list[Bar]] = [[] for _ in range(self._lanes or 1)]
         of_node = {name: lanes[first] for name, first in self._first.items()}
         for bar in self._bars:
             for slot in bar.slots:
                 if self._by_slot:
-                    lanes[min(self._lane(slot), len(lanes) - 1)].append(bar)
+                    lanes[min(self._executor(slot), len(lanes) - 1)].append(bar)
                 else:
                     of_node.get(slot[0], lanes[0]).append(bar)
         return [occupancy(bars, self._began, self._length, WIDTH) for bars in lanes]
 
     def _shading(self) -> Iterator[str]:
         step = WIDTH // BINS
-        for lane, busy in enumerate(self._busy[: self._lanes]):
-            size = 1 if self._by_slot else sum(self.sizes[name] for name in self._groups[lane])
+        for executor, busy in enumerate(self._busy[: self._lanes]):
+            size = 1 if self._by_slot else sum(self.sizes[name] for name in self._groups[executor])
             shares = (sum(busy[start : start + step]) / step / size for start in range(0, WIDTH, step))
             levels = [min(8, math.ceil(8 * share - 0.01)) for share in shares]
             at = 0
             for level, run in itertools.groupby(levels):
                 count = len(list(run))
                 if level > 0:
-                    box = f"M{LEFT + at * WIDTH // BINS} {self._y(lane)}h{count * WIDTH // BINS}v{self._height}"
+                    box = f"M{LEFT + at * WIDTH // BINS} {self._y(executor)}h{count * WIDTH // BINS}v{self._height}"
                     yield f'<path class="shade" opacity="{level / 8}" d="{box}h-{count * WIDTH // BINS}z"/>'
                 at += count
 
     def use(self) -> str:
-        total, bottom = max(sum(self.sizes.values()), 1), TOP + 110
+        total = max(sum(self.sizes.values()), 1)
+        bottom = TOP + 110
         heights = (bottom - 110 * min(sum(lanes) / total, 1) for lanes in zip(*self._busy, strict=True))
         outline = "".join(f"V{y:.1f}h1" for y in heights)
         parts = [f'<path class="shade" opacity=".75" d="M{LEFT} {bottom}{outline}V{bottom}z"/>']

@@ -11,7 +11,9 @@ from mpirun_kit.farm.state.history import History, ItemCounts, Row
 from mpirun_kit.farm.state.records import End, Items
 
 
-class _Line(NamedTuple):
+class _CsvRow(NamedTuple):
+    """One row of the CSV."""
+
     task: str
     file: str = ""
     line: int | str = ""
@@ -33,7 +35,7 @@ class _Line(NamedTuple):
 def write_csv(history: History, file: IO[str]) -> None:
     """One row for each task and each item of a map. Times are UTC; an item has those of its batch."""
     writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(_Line._fields)
+    writer.writerow(_CsvRow._fields)
     seen: dict[int, set[int]] = {}
     for batch in history.batches:
         seen.setdefault(batch.id, set()).update(batch.indexes)
@@ -54,14 +56,14 @@ def _time(when: float) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(when)) + f".{int(when % 1 * 1000):03d}Z"
 
 
-def _placed(task: str, where: End | Items, share: int = 1) -> _Line:
-    line = _Line(_text(task), host=_text(where.node), slot=where.slot if where.node else "")
+def _placed(task: str, where: End | Items, share: int = 1) -> _CsvRow:
+    line = _CsvRow(_text(task), host=_text(where.node), slot=where.slot if where.node else "")
     if where.start:
         line = line._replace(start=_time(where.start), end=_time(where.end), seconds=f"{where.end - where.start:.3f}")
     return line._replace(peak_memory=where.peak, cpu_seconds=round(where.cpu / share, 6)) if where.peak else line
 
 
-def _of_task(row: Row) -> _Line:
+def _of_task(row: Row) -> _CsvRow:
     end = row.last or End(0, "", 0)
     return _placed(row.name, end)._replace(
         file=_text(row.add.file),
@@ -75,19 +77,19 @@ def _of_task(row: Row) -> _Line:
     )
 
 
-def _of_batch(name: str, batch: Items) -> Iterator[_Line]:
+def _of_batch(name: str, batch: Items) -> Iterator[_CsvRow]:
     common = _placed(name, batch, len(batch.sizes) or 1)._replace(attempts=1)
     for index, size in zip(batch.indexes, batch.sizes, strict=False):
         error = _text(batch.error) if batch.error.startswith(f"item {index} ") else ""
         yield common._replace(task=_text(f"{name}[{index}]"), state="done" if size else "failed", error=error)
 
 
-def _other_items(name: str, items: ItemCounts, seen: set[int]) -> Iterator[_Line]:
+def _other_items(name: str, items: ItemCounts, seen: set[int]) -> Iterator[_CsvRow]:
     """The journal counts these, and does not say which is which."""
     counts = {"reused": items.reused, "cancelled": items.cancelled, "pending": items.pending}
     state = " or ".join(each for each, count in counts.items() if count)
     for index in range(items.all):
         if index not in seen:
-            yield _Line(
+            yield _CsvRow(
                 _text(f"{name}[{index}]"), state="done" if state == "reused" else state, reused=int(state == "reused")
             )

@@ -40,7 +40,8 @@ def page(history: History) -> str:
     began = history.run.time if history.run else time.time()
     ends = [bar.end for bar in bars[-1:]] + [note.time for note in history.notes[-1:]]
     ended = max([began, *ends, *([history.close.time] if history.close else [])])
-    charts, path = Charts(history, bars, began, ended), list(analysis.critical_path(history, steps))[::-1]
+    charts = Charts(history, bars, began, ended)
+    path = list(analysis.critical_path(history, steps))[::-1]
     incidents = sorted(_incidents(history), key=lambda incident: incident.time)
     started = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(began))
     legend = "".join(f'<span><i class="{kind}"></i>{text}</span>' for kind, text in _LEGEND.items())
@@ -68,6 +69,8 @@ def page(history: History) -> str:
 
 
 class Incident(NamedTuple):
+    """A row of the report's table of failures and other events."""
+
     time: float
     kind: str
     task: Row | None
@@ -94,13 +97,16 @@ def _name(row: Row | None) -> str:
 
 
 def _tiles(history: History, bars: list[Bar], incidents: list[Incident], length: float, slots: int) -> str:
-    counts, kinds = status.counts(history), [incident.kind for incident in incidents]
+    counts = status.counts(history)
+    kinds = [incident.kind for incident in incidents]
     busy = sum((bar.end - bar.start) * len(bar.slots) for bar in bars)
     tiles = [
         ("", span(length), "wall time"),
         ("", f"{busy / (length * slots or 1):.0%}", f"of {counted(slots, 'slot')} in use"),
     ]
-    tiles += [("", f"{counts['done']:,}", "done" + f", {counts['reused']:,} of them earlier" * bool(counts["reused"]))]
+    tiles += [
+        ("", f"{counts['done']:,}", "done" + (f", {counts['reused']:,} of them earlier" if counts["reused"] else ""))
+    ]
     others = [("failed", counts["failed"], "failed"), ("retry", kinds.count("retry"), "retried")]
     others += [("node_lost", (lost := kinds.count("node_lost")), "node lost" if lost == 1 else "nodes lost")]
     others += [
@@ -123,18 +129,21 @@ def _incident_table(incidents: list[Incident], began: float) -> str:
             span(max(0, when - began)),
             f"<span class='tag {kind}'>{kind.replace('_', ' ')}</span>",
             _name(task),
-            _text(message, 400) + f"<pre>{html.escape(tail[-1500:])}</pre>" * bool(tail),
+            _text(message, 400) + (f"<pre>{html.escape(tail[-1500:])}</pre>" if tail else ""),
         )
         for when, kind, task, message, tail in shown
     )
-    more = f"<p>And {len(incidents) - len(shown):,} more: see <code>status --csv</code>.</p>" * (
-        len(incidents) > len(shown)
+    more = (
+        f"<p>And {len(incidents) - len(shown):,} more: see <code>status --csv</code>.</p>"
+        if len(incidents) > len(shown)
+        else ""
     )
     return _table(("At", "What", "Task", "Detail"), rows) + more
 
 
 def _cells(history: History, bar: Bar, began: float) -> tuple[str, ...]:
-    name, node = _name(history.rows[bar.task]), bar.slots[0][0] if bar.slots else ""
+    name = _name(history.rows[bar.task])
+    node = bar.slots[0][0] if bar.slots else ""
     return span(max(0, bar.start - began)), span(bar.end - bar.start), name, _text(node), _text(bar.state)
 
 
@@ -147,14 +156,16 @@ def _path_table(history: History, path: list[tuple[Bar, str]], began: float, end
         heapq.nlargest(_MAX_ROWS, steps, key=lambda step: step[0].end - step[0].start + step[2]),
         key=lambda step: step[0].end,
     )
-    running, idle = sum(bar.end - bar.start for bar, _ in path), sum(gap for _, _, gap in steps)
+    running = sum(bar.end - bar.start for bar, _ in path)
+    idle = sum(gap for _, _, gap in steps)
     lead = (
         f"<p>The chain of {counted(len(path), 'attempt')} that ended last, each of which waited for the one before. "
         f"Of the run's {span(ended - began)}, they ran for {span(running)}, with {span(idle)} between them."
         f"{f' The {len(shown)} longest steps:' * (len(shown) < len(path))}</p>"
     )
     rows = (
-        (*_cells(history, bar, began), _text(why) + f", then {span(gap)} more" * (gap > 0.1)) for bar, why, gap in shown
+        (*_cells(history, bar, began), _text(why) + (f", then {span(gap)} more" if gap > 0.1 else ""))
+        for bar, why, gap in shown
     )
     return lead + _table(("At", "Took", "Task", "Node", "Ended", "Waited for"), rows)
 

@@ -54,7 +54,9 @@ def joint_order(orders: Iterable[bytes]) -> bytes:
 
 def atoms_digests(rows: Iterable[tuple[Any, ...]], salt: bytes) -> list[bytes]:
     """``digest(row).value`` of tuples of atoms, quickly."""
-    fresh, dumps, digests = blake2b(digest_size=8, salt=salt).copy, marshal.dumps, []
+    fresh = blake2b(digest_size=8, salt=salt).copy
+    dumps = marshal.dumps
+    digests = []
     for row in rows:
         state = fresh()
         state.update(dumps(row, 2))
@@ -64,7 +66,8 @@ def atoms_digests(rows: Iterable[tuple[Any, ...]], salt: bytes) -> list[bytes]:
 
 def function_digest(function: Any) -> Digest:
     """Covers the function's own code, defaults and closure, even when it is imported."""
-    own, describer = getattr(function, "__func__", function), _Describer(by_content=False)
+    own = getattr(function, "__func__", function)
+    describer = _Describer(by_content=False)
     try:
         code = describer.body(own) if isinstance(own, types.FunctionType) else b""
     except Exception:  # an imported function may close over things that cannot be described

@@ -27,7 +27,7 @@ class Stored(Struct, gc=False):
     position: int
     digest: str
     value: Data | None
-    family: Data | None
+    children: Data | None
     inputs: Stamps | None
     home: str
 
@@ -54,7 +54,7 @@ class Past:
         self.finished: dict[str, Stored] = {}
         self.items: dict[str, list[Items]] = {}
         self.plain_maps: set[str] = set()  # the keys of maps whose items' digests were not made by content
-        self.stale: dict[str, Stamps] = {}  # for a wait: the file as it was before its maker ran again
+        self.stale: dict[str, Stamps] = {}  # for a wait: the file as it was before its producer ran again
         self.rewritten: dict[str, Stored] = {}  # for a file: the last task to change it in place
         self.last_run: dict[int, Add] = {}
         self.output_size = 0
@@ -68,7 +68,9 @@ class Past:
                 tasks[record.id] = record
             elif kind is End and record.state == "done":
                 if (task := tasks.get(record.id)) is not None:
-                    finished[task.key] = Stored(position, task.digest, record.value, record.family, record.inputs, home)
+                    finished[task.key] = Stored(
+                        position, task.digest, record.value, record.children, record.inputs, home
+                    )
                     if record.rewritten:
                         self.rewritten.update(dict.fromkeys(record.rewritten, finished[task.key]))
                     if self.stale:

@@ -10,7 +10,7 @@ from hashlib import blake2b
 from typing import Any, NamedTuple
 
 from mpirun_kit.errors import InvalidValue
-from mpirun_kit.farm.requests import Request
+from mpirun_kit.farm.requests import TaskRequest
 from mpirun_kit.farm.resume import digests
 from mpirun_kit.farm.resume.digests import Digest
 from mpirun_kit.farm.resume.earlier_runs import BY_CONTENT, INCOMPARABLE
@@ -70,22 +70,23 @@ class Digests:
     def __init__(self, shared: Any, setup: Any, stored_digest: Callable[[str], str | None]) -> None:
         code = setup and digests.function_digest(setup)
         farm = digests.digest((shared, code and code.value.hex()))
-        self._salt, self._order = farm.value.hex(), digests.joint_order([farm.order, code.order if code else b""])
+        self._salt = farm.value.hex()
+        self._order = digests.joint_order([farm.order, code.order if code else b""])
         self._stored_digest = stored_digest
         self._codes: dict[Packed, Digest] = {}
         self._home = os.getcwd()
 
-    def _moved(self, request: Request) -> list[str]:
+    def _moved(self, request: TaskRequest) -> list[str]:
         """The task's directory, if the script has left the one that it made the farm in."""
         cwd = request.options.cwd
         return [] if cwd is None or cwd == self._home else [os.path.relpath(cwd, self._home)]
 
-    def of_map(self, request: Request, function: Any, plain: bool) -> ItemDigests:
+    def of_map(self, request: TaskRequest, function: Any, plain: bool) -> ItemDigests:
         code = digests.function_digest(function)
         salt = digests.digest((code.value.hex(), self._salt, *self._moved(request)))
         return ItemDigests(Digest(salt.value, digests.joint_order([code.order, self._order])), plain)
 
-    def of_task(self, key: str, request: Request, call: Call, before: Sequence[str], vouched: bool) -> str:
+    def of_task(self, key: str, request: TaskRequest, call: Call, before: Sequence[str], vouched: bool) -> str:
         """Code, arguments, shared data and the order of dicts, each apart so that a rerun can say which changed."""
         if isinstance(request.payload, Fault):
             return ""
@@ -101,7 +102,7 @@ class Digests:
             return text
         return f"{text}:{INCOMPARABLE if order == digests.UNKNOWN else order.hex()}"
 
-    def _code(self, request: Request, function: Any, vouched: bool) -> Digest:
+    def _code(self, request: TaskRequest, function: Any, vouched: bool) -> Digest:
         if vouched:
             return digests.digest(digests.bound_values(function))
         if (code := self._codes.get(request.payload[0])) is None or request.inputs:

@@ -21,6 +21,8 @@ _UNDECIDED = ("retry", "interrupted", "stale")
 
 
 class ItemCounts(Struct, gc=False):
+    """How many of a map's items are in each state."""
+
     all: int = 0
     done: int = 0
     failed: int = 0
@@ -109,7 +111,7 @@ class History:
 def replay(folder: str, run: int | None = None) -> History:
     """The last run, or the one with this number. A reused task has the attempts and output of the run that did it."""
     player = _Player(folder, run)
-    player.play(records.Reader(folder))
+    player.play(records.JournalReader(folder))
     history, runs = player.history, player.runs
     if run is not None and not 1 <= run <= runs:
         raise InvalidValue(f"There is no run {run} in {folder}: its runs are numbered 1 to {runs}.")
@@ -125,12 +127,16 @@ def replay(folder: str, run: int | None = None) -> History:
 
 
 class _Player:
+    """Builds a ``History`` from records."""
+
     def __init__(self, folder: str, wanted: int | None) -> None:
-        self.history, self.runs, self._wanted = History(folder), 0, wanted
+        self.history = History(folder)
+        self.runs = 0
+        self._wanted = wanted
         self._earlier: dict[str, Row] = {}  # finished tasks, by key
         self._last_run: dict[int, Add] = {}
 
-    def play(self, journal: records.Reader) -> None:
+    def play(self, journal: records.JournalReader) -> None:
         """A million tasks make three million records of three kinds, so those are dealt with in the loop."""
         rows, running, ends = self.history.rows, self.history.running, self.history.ends
         stream = iter(journal)
@@ -143,7 +149,7 @@ class _Player:
                     row.started = None
                 elif running:
                     self._ended_on_slot(record)
-                record.value = record.family = None
+                record.value = record.children = None
                 row.attempts += (record,)
                 ends.append(record)
                 if record.state not in _UNDECIDED:

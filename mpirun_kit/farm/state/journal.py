@@ -25,10 +25,12 @@ from mpirun_kit.units import printable
 
 
 class AppendOnly:
-    """It is created when it is first written. ``size`` is what has reached the file."""
+    """A file of the state folder. It is created when it is first written. ``size`` is what has reached the file."""
 
     def __init__(self, path: str) -> None:
-        self.path, self.buffer, self.descriptor = path, bytearray(), -1
+        self.path = path
+        self.buffer = bytearray()
+        self.descriptor = -1
         self.size = os.path.getsize(path) if os.path.exists(path) else 0
         self._queued: list[Buffer] = []  # large data, which is not copied; it comes before ``buffer``
         self._queued_size = 0
@@ -87,12 +89,16 @@ _MAY_PASS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.ESTALE)  
 
 
 class Journal:
-    """Records wait in buffers until ``flush``. Only ``fetch`` may be called from other threads than the engine's."""
+    """Writes a state folder.
+
+    Records wait in buffers until ``flush``. Only ``fetch`` may be called from other threads than the engine's.
+    """
 
     def __init__(self, folder: str | os.PathLike[str], starts_run: bool = True) -> None:
         if not os.fspath(folder).strip():
             raise InvalidValue("The state folder's name is empty. Is a variable unset? Name a folder, or give none.")
-        self.folder, self.home = os.path.abspath(folder), os.getcwd()
+        self.folder = os.path.abspath(folder)
+        self.home = os.getcwd()
         self.past = Past()
         self._encode = msgspec.json.Encoder().encode_into
         self._extents: dict[bytes, Extent] = {}  # of the blobs that this run has stored
@@ -124,7 +130,7 @@ class Journal:
         self._started = True
 
     def _open(self) -> None:
-        reader = records.Reader(self.folder)
+        reader = records.JournalReader(self.folder)
         results, output = (os.path.join(self.folder, name) for name in (records.RESULTS, records.OUTPUT))
         if os.path.exists(reader.path):
             self.past.read(reader)

@@ -47,7 +47,9 @@ def living_owner(folder: str, patient: bool) -> str | None:
     """Who owns the folder, in words. For one on another machine, a ``patient`` caller waits for a sign of life."""
     if not (numbers := _numbers(folder)):
         return None
-    path, first, began = os.path.join(folder, f"owner.{numbers[-1]}"), None, time.monotonic()
+    path = os.path.join(folder, f"owner.{numbers[-1]}")
+    first = None
+    began = time.monotonic()
     while True:
         owner: dict[str, Any] = {}
         try:
@@ -62,7 +64,8 @@ def living_owner(folder: str, patient: bool) -> str | None:
             return None
         if owner.get("machine") == _machine():
             return who if _birth(owner["pid"]) in (owner["birth"], "") else None
-        age, first = time.time() - touched, first or touched
+        age = time.time() - touched
+        first = first or touched
         if touched != first or (not patient and age < STALE):
             return who
         waited = time.monotonic() - began  # clocks may disagree, so an old time alone is not enough
@@ -72,6 +75,8 @@ def living_owner(folder: str, patient: bool) -> str | None:
 
 
 class Ownership:
+    """This process's claim on a state folder."""
+
     def __init__(self, folder: str) -> None:
         numbers = _numbers(folder)
         self._number = 1 + max(numbers, default=0)

@@ -30,10 +30,12 @@ Data = bytes | Extent | Pieces  # small data stands in the record, in base64
 
 
 class Record(msgspec.Struct, tag_field="type", tag=str.lower, omit_defaults=True, gc=False):
-    pass
+    """One line of the journal."""
 
 
-class Journal(Record):
+class Header(Record, tag="journal"):
+    """The first line."""
+
     version: int
 
 
@@ -54,6 +56,8 @@ class Nodes(Record):
 
 
 class Add(Record):
+    """A task, or with ``map`` a whole map, was added."""
+
     id: int
     key: str
     name: str = ""
@@ -69,7 +73,10 @@ class Add(Record):
 
 
 class Same(Record):
-    """``count`` tasks from ``id`` on were added just as those ids were in the run before."""
+    """A range of ``Add`` records.
+
+    ``count`` tasks from ``id`` on were added just as those ids were in the run before.
+    """
 
     id: int
     count: int
@@ -104,6 +111,8 @@ class More(Record):
 
 
 class Start(Record):
+    """An attempt began."""
+
     id: int
     node: str
     slot: int
@@ -112,9 +121,11 @@ class Start(Record):
 
 
 class End(Record):
-    """``state`` is done, failed, skipped or cancelled for a task, and retry or interrupted for one attempt.
+    """A task or an attempt ended.
 
-    A wait for a file is stale while the file is still the one in ``inputs``, whose maker is running again.
+    ``state`` is done, failed, skipped or cancelled for a task, and retry or interrupted for one attempt.
+
+    A wait for a file is stale while the file is still the one in ``inputs``, whose producer is running again.
     """
 
     id: int
@@ -128,7 +139,7 @@ class End(Record):
     error: str = ""
     tail: str = ""
     value: Data | None = None
-    family: Data | None = None
+    children: Data | None = msgspec.field(default=None, name="family")
     peak: int = 0  # bytes of memory
     cpu: float = 0  # seconds
     inputs: Stamps | None = None
@@ -156,12 +167,16 @@ class Items(Record):
 
 
 class Output(Record):
+    """A piece of the output file belongs to a task."""
+
     id: int
     at: int
     size: int
 
 
 class Note(Record):
+    """A log line, a warning or another event."""
+
     time: float
     kind: str
     message: str
@@ -171,18 +186,20 @@ class Note(Record):
 
 
 class Close(Record):
+    """A run ended in good order."""
+
     time: float
     outcome: str
 
 
 _decoder = msgspec.json.Decoder(
-    Journal | Run | Nodes | Add | Same | Reuse | More | Start | End | Items | Output | Note | Forget | Close
+    Header | Run | Nodes | Add | Same | Reuse | More | Start | End | Items | Output | Note | Forget | Close
 )
 _DAMAGE = (msgspec.DecodeError, UnicodeError, RecursionError)
-HEADER = msgspec.json.encode(Journal(FORMAT_VERSION)) + b"\n"
+HEADER = msgspec.json.encode(Header(FORMAT_VERSION)) + b"\n"
 
 
-class Reader:
+class JournalReader:
     """Iterates over a journal. ``whole`` is then its length without a torn last line."""
 
     def __init__(self, folder: str) -> None:
@@ -220,7 +237,7 @@ class Reader:
 
     def _check_version(self, line: bytes) -> None:
         try:
-            version = msgspec.json.decode(line.decode("utf-8-sig"), type=Journal).version
+            version = msgspec.json.decode(line.decode("utf-8-sig"), type=Header).version
         except (msgspec.DecodeError, UnicodeError):
             raise StateError(
                 f"{self.path}, line 1: this is not a farm's journal, or its first line is damaged. "

@@ -20,6 +20,8 @@ _HEADROOM = 1.2
 
 @dataclass(slots=True)
 class KindUse:
+    """The time and memory of all tasks of one function or program."""
+
     name: str
     tasks: int = 0
     seconds: float = 0
@@ -85,10 +87,11 @@ def counts(history: History) -> dict[str, int]:
     for row in history.maps:
         for name in ("done", "failed", "reused", "cancelled", "pending"):
             result[name] += getattr(row.items, name)
-    for start in history.running.values() if history.owner else ():
-        if history.rows[start.id].items is not None and result["pending"]:
-            result["running"] += 1
-            result["pending"] -= 1
+    if history.owner:
+        for start in history.running.values():
+            if history.rows[start.id].items is not None and result["pending"]:
+                result["running"] += 1
+                result["pending"] -= 1
     return result
 
 
@@ -159,11 +162,12 @@ def describe(history: History) -> str:
     lines.append(
         ", ".join(f"{summary[name]:,} {name}" for name in (*STATES, *["cancelled"] * bool(summary["cancelled"])))
     )
-    lines[-1] += f" ({summary['reused']:,} done by earlier runs)" * bool(summary["reused"])
-    for start in sorted(history.running.values(), key=lambda start: start.time)[:10] if history.owner else ():
-        lines.append(
-            f"running for {span(time.time() - start.time)} on {start.node}: {brief(history.rows[start.id].label, 160)}"
-        )
+    lines[-1] += f" ({summary['reused']:,} done by earlier runs)" if summary["reused"] else ""
+    if history.owner:
+        for start in sorted(history.running.values(), key=lambda start: start.time)[:10]:
+            lines.append(
+                f"running for {span(time.time() - start.time)} on {start.node}: {brief(history.rows[start.id].label, 160)}"
+            )
     lines += [
         f"{note.kind.replace('_', ' ')}: {note.message}"
         for note in history.notes
@@ -175,7 +179,8 @@ def describe(history: History) -> str:
     lines += [f"verdict on {brief(each['task'], 120)}: {each['verdict']}" for each in summary["verdicts"][:_MAX_LISTED]]
     for each in summary["failures"][:_MAX_LISTED]:
         where = f"{each['file']}:{each['line']}" if "line" in each else brief(each["task"], 160)
-        host, command = on_host(each["error"], each["host"]), f": {brief(each['task'], 160)}" * ("line" in each)
+        host = on_host(each["error"], each["host"])
+        command = f": {brief(each['task'], 160)}" if "line" in each else ""
         lines += [
             f"FAILED {where} {each['error']}{host}{command}",
             *(f"    | {line}" for line in each["tail"].splitlines()),

@@ -22,7 +22,7 @@ def _proof(secret: str, role: bytes, nonces: bytes) -> bytes:
     return hmac.digest(secret.encode(), role + nonces, "sha256")
 
 
-class Gate:
+class AgentListener:
     """Listens on a Unix socket in a private folder or, for ``peer``, on the address that faces that host."""
 
     def __init__(self, loop: Loop, peer: str | None, admit: Callable[[socket.socket], object]) -> None:
@@ -43,8 +43,8 @@ class Gate:
             self._listener.bind(self.address)
             self._listener.listen()
         else:
-            family, host = _facing(peer)
-            self._listener = socket.create_server((host, 0), family=family)
+            children, host = _facing(peer)
+            self._listener = socket.create_server((host, 0), family=children)
             self.address = f"{host}:{self._listener.getsockname()[1]}"
         self._listener.setblocking(False)
 
@@ -103,10 +103,10 @@ class Gate:
 def _facing(peer: str) -> tuple[socket.AddressFamily, str]:
     """This host's address on the route to ``peer``. Connecting a datagram socket sends nothing."""
     try:
-        family, _, _, _, address = socket.getaddrinfo(peer, 9, type=socket.SOCK_DGRAM)[0]
-        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        children, _, _, _, address = socket.getaddrinfo(peer, 9, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(children, socket.SOCK_DGRAM) as probe:
             probe.connect(address)
-            return family, probe.getsockname()[0]
+            return children, probe.getsockname()[0]
     except OSError:  # the scheduler's name for a node need not resolve
         return socket.AF_INET, socket.gethostbyname(socket.gethostname())
 
@@ -119,7 +119,7 @@ def _prompt(sock: socket.socket) -> socket.socket:
 
 
 def enter(address: str, secret: str) -> socket.socket:
-    """Connect to a gate."""
+    """Connect to a listener."""
     if address.startswith(os.sep):
         sock = socket.socket(socket.AF_UNIX)
         sock.connect(address)

@@ -29,7 +29,9 @@ class Blob:
     __slots__ = ("__weakref__", "_data", "key", "size")
 
     def __init__(self, key: bytes, data: Buffer | _Spooled) -> None:
-        self.key, self.size, self._data = key, len(data), data
+        self.key = key
+        self.size = len(data)
+        self._data = data
 
     @property
     def data(self) -> Buffer:
@@ -105,9 +107,10 @@ Packed = bytes | Parts
 
 def key_of(view: memoryview) -> bytes:
     """Comparing is five times as quick as hashing, and an argument is often given again."""
-    for reference in list(_recent) if len(view) >= _HUGE else ():
-        if (blob := reference()) is not None and blob.equals(view):
-            return blob.key
+    if len(view) >= _HUGE:
+        for reference in list(_recent):
+            if (blob := reference()) is not None and blob.equals(view):
+                return blob.key
     return sha256(view).digest()[:16]
 
 
@@ -143,11 +146,12 @@ class Writer:
         return Parts(tuple(self._pieces)) if self._large else b"".join(self._pieces)  # type: ignore[arg-type]
 
 
-class _Reader:
+class _PartsFile:
     """An unpickler's file. Large data is copied once, straight into the object that it becomes."""
 
     def __init__(self, parts: Parts) -> None:
-        self._buffers, self._view = parts.buffers(), memoryview(b"")
+        self._buffers = parts.buffers()
+        self._view = memoryview(b"")
 
     def readinto(self, target: Any) -> int:
         wanted, done = memoryview(target), 0
@@ -197,7 +201,7 @@ def _import(module: str) -> Any:
 def loads(packed: Packed) -> Any:
     """Every pickle that may have come from a state folder is read here."""
     if not isinstance(packed, bytes):
-        return _Unpickler(_Reader(packed)).load()
+        return _Unpickler(_PartsFile(packed)).load()
     if b"mpirun_kit." in packed:
         return _Unpickler(io.BytesIO(packed)).load()
     return pickle.loads(packed)
@@ -224,12 +228,16 @@ _spool = _Spool()
 
 
 class _Spooled:
+    """Bytes that lie in the temporary file."""
+
     def __init__(self, data: bytes | memoryview) -> None:
         import tempfile
 
         if _spool.file is None:
             _spool.file, _spool.size = tempfile.TemporaryFile(), 0
-        self._file, self._at, self._size = _spool.file, _spool.size, len(data)
+        self._file = _spool.file
+        self._at = _spool.size
+        self._size = len(data)
         self._file.seek(self._at)
         self._file.write(data)
         self._file.flush()

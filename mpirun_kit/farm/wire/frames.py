@@ -172,7 +172,8 @@ class Channel:
                 frames.append((node, data[start : (at := start + size)]))
                 continue
             if size > _READ:
-                self._large, self._filled = (node, room_for(size)), len(data) - start
+                self._large = (node, room_for(size))
+                self._filled = len(data) - start
                 self._large[1][: self._filled] = data[start:]
                 at = len(data)
             break

@@ -20,6 +20,8 @@ _EPOLL = hasattr(select, "epoll")  # poll has the same methods and flags, but co
 
 
 class Timer:
+    """A callback that is due later, and can be cancelled."""
+
     __slots__ = ("callback",)
 
     def __init__(self, callback: Callback) -> None:
@@ -30,7 +32,7 @@ class Timer:
 
 
 class Loop:
-    """Calls back when a descriptor is ready, a timer is due, a child ends or another thread posts."""
+    """An event loop. Calls back when a descriptor is ready, a timer is due, a child ends or another thread posts."""
 
     def __init__(self) -> None:
         self._poller: Any = select.epoll() if _EPOLL else select.poll()

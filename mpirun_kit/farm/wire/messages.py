@@ -53,13 +53,13 @@ class Fault(NamedTuple):
     tail: str = ""  # the end of its output
     exception: Packed = b""  # of an error
     detail: str = ""  # an error's traceback, or what hung processes were doing
-    culprit: tuple[Any, ...] | None = None  # of an MPI job: the fields of its ``Failure``
+    first_failure: tuple[Any, ...] | None = None  # of an MPI job: the fields of its ``Failure``
 
     @property
     def cause(self) -> str:
         """As in ``Failure``."""
-        if self.culprit:
-            return Failure(*self.culprit).cause or ""
+        if self.first_failure:
+            return Failure(*self.first_failure).cause or ""
         if self.kind in ("exit", "crash") and self.status:
             return "signal" if self.status < 0 else "exit status"
         return "out of memory" if self.kind == "memory" else ""
@@ -102,6 +102,8 @@ class Withheld(NamedTuple):
 
 
 class WorkerSettings(NamedTuple):
+    """What a worker needs before its first task."""
+
     path: list[str]
     argv: list[str]
     shared: Packed
@@ -190,7 +192,7 @@ ToWorker = (
 FromWorker = (
     tuple[Literal["ready"]]
     | tuple[Literal["done"], bool, Result | None, Packed | None, Usage]  # whether it has sent mail, result, family
-    | tuple[Literal["item"], int, Result]  # the position of an item whose result is not on the board
+    | tuple[Literal["item"], int, Result]  # the position of an item whose result is not on the shared buffer
     | tuple[Literal["log"], str]
     | tuple[Literal["record"], dict[str, Any], list[str]]
     | tuple[Literal["fatal"], Fault]

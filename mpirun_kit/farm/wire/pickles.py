@@ -205,5 +205,7 @@ def exception_for(name: str, fault: Fault, host: str = "") -> BaseException:
     message += f"\nIts output ended:\n{fault.tail}" if fault.tail else ""
     if fault.kind not in _BY_STATUS:
         return TaskFailed(message)
-    failure = Failure(*fault.culprit) if fault.culprit else Failure(host=host or None, cause=fault.cause or None)
+    failure = (
+        Failure(*fault.first_failure) if fault.first_failure else Failure(host=host or None, cause=fault.cause or None)
+    )
     return _BY_STATUS[fault.kind](message, fault.status or -15, failure)

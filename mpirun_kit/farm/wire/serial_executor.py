@@ -13,8 +13,11 @@ from typing import Any
 Step = Callable[[], object]
 
 
-class Lane:
-    """Its thread starts with the first step. A step that raises is reported, and the next one runs."""
+class SerialExecutor:
+    """Runs steps in order, on one thread.
+
+    Its thread starts with the first step. A step that raises is reported, and the next one runs.
+    """
 
     def __init__(self, name: str) -> None:
         self._steps: queue.SimpleQueue[Step | None] = queue.SimpleQueue()
@@ -54,16 +57,16 @@ class Lane:
             self.ended.set()
 
 
-class LaneFuture(Future[Any]):
-    """Its done-callbacks run on a lane, where one that waits holds up only other callbacks."""
+class CallbackFuture(Future[Any]):
+    """A Future whose done-callbacks run on a serial executor, so that one that waits holds up only other callbacks."""
 
-    def __init__(self, callbacks: Lane) -> None:
+    def __init__(self, callbacks: SerialExecutor) -> None:
         super().__init__()
-        self._lane = callbacks
+        self._executor = callbacks
 
     def add_done_callback(self, fn: Callable[[Future[Any]], object]) -> None:
         if self.done():
             super().add_done_callback(fn)
         else:
             call_now = functools.partial(Future.add_done_callback, self, fn)  # which logs an exception as usual
-            super().add_done_callback(lambda _: self._lane.put(call_now))
+            super().add_done_callback(lambda _: self._executor.put(call_now))

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from mpirun_kit.farm import context
 from mpirun_kit.farm.resume.digests import ATOMS
-from mpirun_kit.farm.wire import children, pickles
+from mpirun_kit.farm.wire import added_tasks, pickles
 from mpirun_kit.farm.wire.blobs import LARGE, Packed, loads
 from mpirun_kit.farm.wire.frames import BlockingChannel
 from mpirun_kit.farm.wire.messages import (
@@ -33,12 +33,14 @@ from mpirun_kit.farm.wire.messages import (
 from mpirun_kit.farm.worker import script_globals, shared_buffer
 
 if TYPE_CHECKING:
-    from mpirun_kit.farm.actors.mail import Post
+    from mpirun_kit.farm.actors.mail import MailClient
 
 _SLACK = 8 << 10  # kB that a task may inherit of an earlier one's peak
 
 
-class Meter:
+class UsageMeter:
+    """Measures each task's peak memory and CPU time."""
+
     def __init__(self) -> None:
         self._cpu = 0.0
         self._floor = 0  # kB
@@ -47,7 +49,8 @@ class Meter:
 
     def read(self) -> Usage:
         """Since the last reading."""
-        own, children = getrusage(RUSAGE_SELF), getrusage(RUSAGE_CHILDREN)
+        own = getrusage(RUSAGE_SELF)
+        children = getrusage(RUSAGE_CHILDREN)
         before, self._cpu = self._cpu, own.ru_utime + own.ru_stime + children.ru_utime + children.ru_stime
         peak = own.ru_maxrss
         if peak > self._floor + _SLACK:
@@ -61,6 +64,8 @@ class Meter:
 
 
 class _Forwarder(logging.Handler):
+    """The handler that sends records of ``logging`` to the caller."""
+
     def __init__(self, tell: Callable[[FromWorker], object]) -> None:
         super().__init__()
         self._tell, self._pid = tell, os.getpid()
@@ -102,22 +107,24 @@ def forward(levels: dict[str, int], tell: Callable[[FromWorker], object]) -> Non
     logging.getLogger().addHandler(_Forwarder(tell))
 
 
-_JOBS, _MAIL, _BOARD = 3, 4, 5
+_JOBS, _MAIL, _BUFFER = 3, 4, 5
 _ARRIVING, _LEAVING = "could not be unpickled on its node", "returned a result that cannot be pickled"
 _NUMBERS = frozenset({type(None), bool, int, float})
 
 
-class Worker:
+class WorkerProcess:
+    """The main loop of a worker."""
+
     def __init__(self) -> None:
         self._channel = BlockingChannel(_JOBS)
-        self._board = shared_buffer.Board(_BOARD)
-        os.close(_BOARD)
+        self._buffer = shared_buffer.SharedBuffer(_BUFFER)
+        os.close(_BUFFER)
         self._sending = threading.RLock()
-        self._post: Post | None = None
+        self._post: MailClient | None = None
         self._functions = script_globals.Functions()
         self._forked = False  # a task forked, and this is the copy
         os.register_at_fork(after_in_child=lambda: setattr(self, "_forked", True))
-        self._context: context.Worker
+        self._context: context.WorkerContext
 
     def _tell(self, message: FromWorker) -> None:
         if self._forked:
@@ -142,18 +149,18 @@ class Worker:
             self._post.flush()
         return self._post is not None
 
-    def post(self) -> Post:
+    def post(self) -> MailClient:
         with self._sending:
             if self._post is None:
-                from mpirun_kit.farm.actors.mail import Post
-                from mpirun_kit.farm.wire.serial_executor import Lane
+                from mpirun_kit.farm.actors.mail import MailClient
+                from mpirun_kit.farm.wire.serial_executor import SerialExecutor
 
                 channel = BlockingChannel(_MAIL)
-                self._post = Post(channel.send, lambda step: step(), Lane("callbacks"))
+                self._post = MailClient(channel.send, lambda step: step(), SerialExecutor("callbacks"))
                 threading.Thread(target=self._listen, args=(channel, self._post), daemon=True).start()
             return self._post
 
-    def _listen(self, channel: BlockingChannel, post: Post) -> None:
+    def _listen(self, channel: BlockingChannel, post: MailClient) -> None:
         while (messages := channel.receive()) is not None:
             for message in messages:
                 post.receive(message)
@@ -170,11 +177,11 @@ class Worker:
         del settings
         self._settle()
         self._tell(("ready",))
-        meter = Meter()
+        meter = UsageMeter()
         while (messages := self._channel.receive()) and messages[0][0] != "finish":
-            result, family = self._run(messages.pop())
-            self._tell(("done", self._settle(), result, family, meter.read()))
-            del result, family
+            result, children = self._run(messages.pop())
+            self._tell(("done", self._settle(), result, children, meter.read()))
+            del result, children
             if is_actor:
                 return
         try:
@@ -189,7 +196,7 @@ class Worker:
         """Return the teardown."""
         sys.path[:] = settings.path
         sys.argv[:] = settings.argv
-        self._context = context.Worker(settings.sizes, self._log, self.post)
+        self._context = context.WorkerContext(settings.sizes, self._log, self.post)
         context.enter(self._context)
         if settings.log_levels:
             forward(settings.log_levels, self._tell)
@@ -225,9 +232,9 @@ class Worker:
             doing = ""
             value = function(*args, **kwargs)
             doing = _LEAVING
-            family = self._context.end(value)
-            result = pickles.pack_result(value if family.forward is None else None, borrow=True)
-            return result, children.pack(family) if family.entries else None
+            children = self._context.end(value)
+            result = pickles.pack_result(value if children.forward is None else None, borrow=True)
+            return result, added_tasks.pack(children) if children.entries else None
         except BaseException as error:
             self._context.end(None)
             return pickles.fault_of(error, doing), None
@@ -237,7 +244,7 @@ class Worker:
 
     def _chunk(self, cwd: str, name: str, code: Packed, items: list[Any]) -> None:
         self._context.current.name = name
-        counts, ends, memory = self._board.counts, self._board.ends, self._board.memory
+        counts, ends, memory = self._buffer.counts, self._buffer.ends, self._buffer.memory
         begun, limit, ended = shared_buffer.BEGUN, shared_buffer.LIMIT, shared_buffer.ENDED
         function: Any = None
         reusable, folder, at = False, -1, shared_buffer.FIRST
@@ -292,7 +299,7 @@ class Worker:
         return b""
 
 
-def _handle(actor: Any, post: Post, delivery: Delivery) -> None:
+def _handle(actor: Any, post: MailClient, delivery: Delivery) -> None:
     _, name, source, actor.sender, letters, asks, weight = delivery
     for position, letter in enumerate(letters):
         answer: Result
@@ -313,7 +320,7 @@ def main() -> None:
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     faulthandler.enable()
     with contextlib.suppress(BrokenPipeError, ConnectionResetError):
-        Worker().serve()
+        WorkerProcess().serve()
     if multiprocessing := sys.modules.get("multiprocessing.process"):
         vars(multiprocessing)["_children"].clear()  # or Python would wait for the daemons that tasks left
     if any(not thread.daemon and thread is not threading.main_thread() for thread in threading.enumerate()):

@@ -30,8 +30,11 @@ def new_file() -> int:
     return descriptor
 
 
-class Board:
-    """``ends`` holds where each result ends. One of no length has gone by the worker's socket."""
+class SharedBuffer:
+    """Memory in which a worker leaves the results of a map's items for its agent.
+
+    ``ends`` holds where each result ends. One of no length has gone by the worker's socket.
+    """
 
     def __init__(self, descriptor: int) -> None:
         self.memory = mmap.mmap(descriptor, SIZE)

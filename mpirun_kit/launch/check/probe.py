@@ -33,7 +33,8 @@ class Seen(NamedTuple):
 
 
 def _look(group: int, rank_variable: str, gpu_variable: str, gpu_tiles: int) -> Seen:
-    mask, count = topology.allowed(), os.cpu_count() or 1
+    mask = topology.allowed()
+    count = os.cpu_count() or 1
     return Seen(
         group=group,
         rank=int(os.environ.get(rank_variable, -1)),

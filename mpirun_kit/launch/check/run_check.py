@@ -20,7 +20,7 @@ from mpirun_kit.expr.commands import Redirect, Runner, Stage
 from mpirun_kit.expr.ranks import MPIRanks
 from mpirun_kit.launch import scratch
 from mpirun_kit.launch.check import probe
-from mpirun_kit.launch.check.node_checks import Fault, Node, Rank
+from mpirun_kit.launch.check.node_checks import NodeCheck, ProbedRank, Problem
 from mpirun_kit.launch.check.probe import Seen
 from mpirun_kit.launch.plan import Plan, PlanOptions
 from mpirun_kit.launch.render import rank_environ
@@ -73,7 +73,9 @@ def check(
     if details.mismatch:
         return Check(0, (details.mismatch,), ("where the ranks land, since they cannot be launched.",))
     programs = _programs(stage, machine, details.layout)
-    ours, theirs, unchecked = mpi4py_library(), programs.families, []
+    ours = mpi4py_library()
+    theirs = programs.families
+    unchecked = []
     if not ours or theirs - {ours}:
         cause = f"the programs use {min(theirs - {ours})} and mpi4py {ours}" if ours else "mpi4py finds no MPI library"
         unchecked.append(f"the size of the MPI world, since {cause}.")
@@ -108,7 +110,9 @@ class _Programs(NamedTuple):
 def _programs(stage: Stage, machine: Machine, layout: Layout) -> _Programs:
     found = _Programs(set(), [], [])
     for group in {(group.argv[0], group.cwd, group.environ): group for group in layout.groups}.values():
-        name, cwd, environ = group.argv[0], group.cwd or stage.cwd, rank_environ(group, stage, machine)
+        name = group.argv[0]
+        cwd = group.cwd or stage.cwd
+        environ = rank_environ(group, stage, machine)
         if (path := locate(name, cwd, environ)) is None:
             if name != NO_PROGRAM:
                 found.unchecked.append(f"the program {name}, since this host has none of that name that can be run.")
@@ -179,16 +183,16 @@ def _hosts(planned: Plan, layout: Layout, ranks: list[Seen], unchecked: list[str
     return [f"{counted(len(wrong), 'rank')} on the wrong node: {wrong[0]}. {cure}"] if wrong else []
 
 
-def _resources(planned: Plan, machine: Machine, ranks: list[Seen]) -> Iterator[Fault]:
+def _resources(planned: Plan, machine: Machine, ranks: list[Seen]) -> Iterator[Problem]:
     layout = planned.details.layout
     assert layout is not None
     groups = {group.first: group for group in layout.groups}
     hosts = [host for host, count in layout.hosts for _ in range(count)]
     granted = {} if machine.job.local else {host.name: host.memory for host in machine.job.hosts}
-    by_node: dict[str, list[Rank]] = collections.defaultdict(list)
+    by_node: dict[str, list[ProbedRank]] = collections.defaultdict(list)
     for seen in ranks:
-        by_node[seen.host].append(Rank(seen, groups[seen.group]))
+        by_node[seen.host].append(ProbedRank(seen, groups[seen.group]))
     pinned, renumbers = planned.details.binding != "none", machine.choose().launcher.names_gpus
     for own in by_node.values():
         host = hosts[own[0].seen.rank if 0 <= own[0].seen.rank < len(hosts) else 0]
-        yield from Node(layout, host, own, granted.get(host.name), pinned, renumbers).faults()
+        yield from NodeCheck(layout, host, own, granted.get(host.name), pinned, renumbers).faults()

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from mpirun_kit.cluster.plugin_api.causes import OF_THE_JOB, OWN_STATUS, PUT_DOWN, Sign
+from mpirun_kit.cluster.plugin_api.causes import KILLED_BY_LAUNCHER, OF_THE_JOB, OWN_STATUS, Sign
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.errors import Failure, MpirunKitError
 from mpirun_kit.expr.commands import Target
@@ -22,13 +22,16 @@ from mpirun_kit.process.pipeline import BROKEN_PIPE
 
 if TYPE_CHECKING:
     from mpirun_kit.launch.failure.first_failure import Finding
-    from mpirun_kit.launch.helper_launches import Visit
+    from mpirun_kit.launch.helper_launches import HelperLaunch
 
 _CLOCK_SLACK = 5  # seconds by which a scheduler's idea of the job's end may differ from ours
 
 
-class Inquiry:
-    """``on_failure`` hears of each rank that fails, and of a node that is lost, as the news comes."""
+class Diagnosis:
+    """Collects the evidence about one launch, and says who failed first.
+
+    ``on_failure`` hears of each rank that fails, and of a node that is lost, as the news comes.
+    """
 
     def __init__(self, planned: Plan, environ: Mapping[str, str], on_failure: Callable[[Sign], None]) -> None:
         assert planned.launcher and planned.details.layout
@@ -37,7 +40,7 @@ class Inquiry:
         self._environ = environ
         self._on_failure = on_failure
         self.launcher = registry().launcher(planned.launcher)
-        self.is_wrapped = planned.details.witness.wanted
+        self.is_wrapped = planned.details.wrapper.wanted
         # The scheduler's own launcher may start this one's daemons, and then speaks of nodes, time and memory.
         scheduler = self._layout.allocation.scheduler
         self._carriers = [each for each in registry().launchers() if each.scheduler == scheduler]
@@ -57,7 +60,7 @@ class Inquiry:
             self._transcript.add(data)
 
     def stop_listening(self) -> None:
-        """The kit is ending the launch, so whatever fails from now on is no culprit."""
+        """The kit is ending the launch, so whatever fails from now on is not the first failure."""
         self._listening = False
 
     def _read(self, text: str) -> None:
@@ -80,7 +83,7 @@ class Inquiry:
     def _signs(self, text: str) -> list[Sign]:
         """A launcher sees only wrappers exit, and would take a rank's signal for an exit status."""
         reports = [self._reports.by_line[line] for line in self._reports.lines_in(text)]
-        culprits = [report for report in reports if report.status and not report.was_told]
+        failed = [report for report in reports if report.status and not report.was_told]
         reported = {report.rank for report in self._all_reports}
         own = [
             sign
@@ -94,7 +97,7 @@ class Inquiry:
             for sign in carrier.read_failure(text)
             if sign.cause in ("out of memory", *OF_THE_JOB)
         ]
-        return [*(report.sign for report in culprits if report.end != "stranded"), *own, *carried]
+        return [*(report.sign for report in failed if report.end != "stranded"), *own, *carried]
 
     @property
     def lost_a_daemon(self) -> bool:
@@ -139,14 +142,14 @@ class Inquiry:
         own = (each.is_own_status and (not each.status or each.status in accepted) for each in self._all_reports)
         return not self.unseen_ranks and all(own)
 
-    def call_the_roll(self, target: Target, launch: Callable[[Visit, float], None]) -> None:
+    def probe_nodes(self, target: Target, launch: Callable[[HelperLaunch, float], None]) -> None:
         """If the launcher has lost a daemon and does not say where, see which node no longer answers."""
         from mpirun_kit.launch import helper_launches
 
-        def trouble(some: Sequence[Host]) -> str:
+        def problem(some: Sequence[Host]) -> str:
             try:
                 launch(
-                    helper_launches.visit(["true"], some, self._layout.allocation, target),
+                    helper_launches.on_each_host(["true"], some, self._layout.allocation, target),
                     helper_launches.ANSWER_WITHIN,
                 )
             except (MpirunKitError, OSError) as error:
@@ -155,7 +158,7 @@ class Inquiry:
 
         hosts = [host for host, _ in self._layout.hosts]
         if len(hosts) > 1 and self.lost_a_daemon:
-            silent = helper_launches.silent_among(hosts, trouble)
+            silent = helper_launches.silent_among(hosts, problem)
             self._silent_hosts = [host.name for host in silent] if len(silent) < len(hosts) else []
 
     def _first_failure(self, excused: Container[int | None]) -> Finding | None:
@@ -176,7 +179,7 @@ class Inquiry:
         if left := self._left_before_init():
             return Finding(Sign("left early", left.rank, left.host, 1), before_init=True)
         finding = self._first_failure(excused)
-        unexplained = finding is None or (finding.sign.cause == "signal" and finding.sign.status in PUT_DOWN)
+        unexplained = finding is None or (finding.sign.cause == "signal" and finding.sign.status in KILLED_BY_LAUNCHER)
         if unexplained and (sign := self._from_scheduler()):
             return Finding(sign)
         if finding and self._killed_for_memory(finding.sign):
@@ -210,7 +213,8 @@ class Inquiry:
     def _killed_for_memory(self, sign: Sign) -> bool:
         if report := self._report_of(sign):
             return report.end == "memory"
-        here, host = self._layout.allocation.this_host(), self.identify(sign).host
+        here = self._layout.allocation.this_host()
+        host = self.identify(sign).host
         if sign.status != -signal.SIGKILL or here is None or host is None:
             return False
         return same_host(here.name, host) and cgroups.kills_on_node() > self._kills_before

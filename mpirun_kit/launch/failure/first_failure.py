@@ -7,7 +7,7 @@ import signal
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from mpirun_kit.cluster.plugin_api.causes import OF_THE_JOB, PUT_DOWN, Sign
+from mpirun_kit.cluster.plugin_api.causes import KILLED_BY_LAUNCHER, OF_THE_JOB, Sign
 from mpirun_kit.errors import Failure
 from mpirun_kit.placement.allocation import same_host
 from mpirun_kit.placement.layout import Group, Layout
@@ -15,7 +15,7 @@ from mpirun_kit.plugins import known_texts
 from mpirun_kit.terms import term
 from mpirun_kit.units import brief, ending, size_text
 
-Reader = Callable[[str], Sequence[Sign]]
+SignReader = Callable[[str], Sequence[Sign]]
 
 _ENDINGS = ("exit status", "signal", "left early", "MPI_Abort", None)
 _NOT_LOADED = 127  # the dynamic loader's status
@@ -31,7 +31,7 @@ class Finding(NamedTuple):
     stack: int | None = None  # the rank's limit in bytes, if it had one
 
 
-def first_failure(text: str, read: Reader) -> Finding | None:
+def first_failure(text: str, read: SignReader) -> Finding | None:
     """``read`` gives the signs in a part of ``text``, the most trusted first."""
     signs = read(text)
     calls = {int(found["rank"]): found["call"] for found in _matches(known_texts.FAILED_CALLS, text)}
@@ -59,7 +59,7 @@ def _endings(signs: Sequence[Sign], calls: Mapping[int, str]) -> list[Sign]:
     if not all(map(str.isidentifier, calls.values())):  # Open MPI names only the first of those ranks
         return others
     by_wrappers = any(sign.cause == "MPI_Abort" for sign in endings)  # which report no rank that a launcher has ended
-    return others if any(by_wrappers or sign.status not in PUT_DOWN for sign in others) else endings
+    return others if any(by_wrappers or sign.status not in KILLED_BY_LAUNCHER for sign in others) else endings
 
 
 def _of_the_job(signs: Sequence[Sign]) -> Finding | None:
@@ -68,14 +68,14 @@ def _of_the_job(signs: Sequence[Sign]) -> Finding | None:
     return Finding((with_host or general)[0]) if general else None
 
 
-def _abort(text: str, read: Reader, calls: Mapping[int, str]) -> Finding | None:
+def _abort(text: str, read: SignReader, calls: Mapping[int, str]) -> Finding | None:
     """The first call of MPI_Abort that MPI tells of, unless another rank had already failed."""
     if not (aborts := _matches(known_texts.ABORTS, text)):
         return None
     abort = aborts[0]
     rank = int(abort["rank"]) if "rank" in abort.groupdict() else None
     earlier = _endings(read(text[: abort.start()]), calls)
-    if any(sign.rank != rank and sign.status not in PUT_DOWN for sign in earlier):
+    if any(sign.rank != rank and sign.status not in KILLED_BY_LAUNCHER for sign in earlier):
         return None
     code = int(abort["code"])
     return Finding(Sign("MPI_Abort", rank, status=code % 256 or 1, abort_code=code))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from mpirun_kit.cluster.plugin_api.causes import OWN_STATUS, Sign
 from mpirun_kit.errors import Failure
-from mpirun_kit.launch.failure.diagnosis import Inquiry
+from mpirun_kit.launch.failure.diagnosis import Diagnosis
 from mpirun_kit.launch.plan import Plan
 from mpirun_kit.launch.stages import StageRun
 from mpirun_kit.process.pipeline import deciding_stage
@@ -21,7 +21,10 @@ _WIDTH = 300
 
 
 class Outcome(NamedTuple):
-    """``sentence`` names the culprit where a launch's ranks have failed, or says that it is unknown."""
+    """How a command ended.
+
+    ``sentence`` names the first failure where a launch's ranks have failed, or says that it is unknown.
+    """
 
     status: int
     failure: Failure = Failure()
@@ -39,45 +42,49 @@ def plain_status(statuses: Sequence[int]) -> int:
 def judge(runs: Sequence[StageRun], statuses: Sequence[int], accepted: Container[int]) -> Outcome:
     """A launch's status is that of the rank that failed first. One that is ``accepted`` hides no other failure."""
     for run in runs:
-        if run.inquiry is not None:
-            run.inquiry.read_reports()
+        if run.diagnosis is not None:
+            run.diagnosis.read_reports()
     statuses = [
-        run.inquiry.true_status(status) if run.inquiry else status for run, status in zip(runs, statuses, strict=True)
+        run.diagnosis.true_status(status) if run.diagnosis else status
+        for run, status in zip(runs, statuses, strict=True)
     ]
     index = deciding_stage(statuses)
     run, status = runs[index], statuses[index]
     if not status:
         return Outcome(0)
-    if run.inquiry is not None:
-        return _of_ranks(run.inquiry, status, accepted)
+    if run.diagnosis is not None:
+        return _of_ranks(run.diagnosis, status, accepted)
     if run.stage.job is not None:
         return Outcome(status)
     cause = Sign.of_rank(None, None, status).cause
     return Outcome(status, Failure(run.stage.argv[0], None, os.uname().nodename, cause))
 
 
-def _of_ranks(inquiry: Inquiry, launchers_status: int, accepted: Container[int]) -> Outcome:
+def _of_ranks(diagnosis: Diagnosis, launchers_status: int, accepted: Container[int]) -> Outcome:
     from mpirun_kit.launch.failure.first_failure import sentence
 
-    finding = inquiry.conclude()
+    finding = diagnosis.conclude()
     if finding is None:
-        return Outcome(launchers_status, sentence=_unexplained(inquiry), is_acceptable=inquiry.all_ended_with(accepted))
+        return Outcome(
+            launchers_status, sentence=_unexplained(diagnosis), is_acceptable=diagnosis.all_ended_with(accepted)
+        )
     if finding.sign.status in accepted:
-        finding = inquiry.conclude(excused=accepted) or finding
-    failure, status = inquiry.identify(finding.sign), finding.sign.status or launchers_status
+        finding = diagnosis.conclude(excused=accepted) or finding
+    failure = diagnosis.identify(finding.sign)
+    status = finding.sign.status or launchers_status
     if status not in accepted or failure.cause not in OWN_STATUS:
         return Outcome(status, failure, sentence(failure, finding), is_acceptable=False)
-    if inquiry.all_ended_with(accepted) and (inquiry.is_wrapped or launchers_status in accepted):
+    if diagnosis.all_ended_with(accepted) and (diagnosis.is_wrapped or launchers_status in accepted):
         return Outcome(status, failure, sentence(failure, finding))
     others = "That status is accepted, but the other ranks were not seen to end well."
     return Outcome(launchers_status, failure, f"{sentence(failure, finding)} {others}", is_acceptable=False)
 
 
-def _unexplained(inquiry: Inquiry) -> str:
-    if inquiry.lost_a_daemon:
+def _unexplained(diagnosis: Diagnosis) -> str:
+    if diagnosis.lost_a_daemon:
         return "The launcher lost one of its daemons. Where, and why, is unknown."
-    unseen = f": {counted(inquiry.unseen_ranks, 'rank')} did not report an end" if inquiry.unseen_ranks else ""
-    hint = inquiry.launcher.silent_failure
+    unseen = f": {counted(diagnosis.unseen_ranks, 'rank')} did not report an end" if diagnosis.unseen_ranks else ""
+    hint = diagnosis.launcher.silent_failure
     return f"The launch failed{unseen}. Which rank failed first, and why, is unknown. {hint}".rstrip()
 
 

@@ -31,7 +31,7 @@ class RankReport(NamedTuple):
     end: str
     code: int
     stack: int | None  # its limit in bytes, if a signal killed it and it had one
-    was_told: bool  # it had been told to end, and so is no culprit
+    was_told: bool  # it had been told to end, and so is not the first failure
 
     @property
     def status(self) -> int:

@@ -29,6 +29,8 @@ class Claim(NamedTuple):
 
 
 class OwnClaim:
+    """A claim that this process has made, and must release."""
+
     def __init__(self, path: str, text: str) -> None:
         self._path = path
         self._file = open(path, "x")

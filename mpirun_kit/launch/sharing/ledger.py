@@ -1,6 +1,6 @@
 """What this process's launches and farms are using of the job, and which of its nodes are dead.
 
-There is one ``account``, and any thread may call it. Only ``ask_scheduler`` can take long.
+There is one ``ledger``, and any thread may call it. Only ``ask_scheduler`` can take long.
 
 A Pool's ``cpus`` are slots as ``process.cpus.slots`` numbers them. Whoever holds one thread of a core holds the core.
 """
@@ -35,8 +35,11 @@ class Holding:
     memory: Mapping[str, int] = field(default_factory=dict)
 
 
-class Account:
-    """``changed`` is notified of each change. Hold it to make ``free`` and ``hold`` one step."""
+class Ledger:
+    """The cores, GPUs and memory that this process's launches and farms hold.
+
+    ``changed`` is notified of each change. Hold it to make ``free`` and ``hold`` one step.
+    """
 
     def __init__(self) -> None:
         self.clear()
@@ -112,7 +115,7 @@ class Account:
                     self._tell()
         return self._lost
 
-    def doubt_hosts(self) -> None:
+    def recheck_hosts(self) -> None:
         """Something has failed, so the scheduler's last answer is not to be used again."""
         self._asked = None
 
@@ -150,5 +153,5 @@ def _rest(host: Host, held: Collection[tuple[Holding, Pools]]) -> Host:
     )
 
 
-account = Account()
-os.register_at_fork(after_in_child=account.clear)  # a copy would never hear that anything was released
+ledger = Ledger()
+os.register_at_fork(after_in_child=ledger.clear)  # a copy would never hear that anything was released

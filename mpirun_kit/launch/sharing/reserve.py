@@ -12,7 +12,7 @@ from mpirun_kit.cluster.sizing import own_domains
 from mpirun_kit.errors import MPITooManyRanks
 from mpirun_kit.launch.plan import Plan
 from mpirun_kit.launch.sharing.claims import OwnClaim, claims_in
-from mpirun_kit.launch.sharing.ledger import Holding, Pools, account
+from mpirun_kit.launch.sharing.ledger import Holding, Pools, ledger
 from mpirun_kit.placement.allocation import Host, Pool
 from mpirun_kit.placement.counts import ranks_that_fit
 from mpirun_kit.placement.layout import Group, Layout
@@ -86,11 +86,15 @@ def _best_cores(free: list[int], sizes: list[int], core_count: int) -> set[int]:
 
 @dataclass(eq=False, repr=False)
 class _LaunchHolding(Holding):
+    """What one launch holds in the ledger."""
+
     unseen: bool = False  # by the scheduler, which would let another launch have the same cores
 
 
-class Place(NamedTuple):
-    """``layout`` is None where the usual plan stands. ``crowded`` says that it may meet other work on its cores.
+class Reservation(NamedTuple):
+    """A launch's place in the job.
+
+    ``layout`` is None where the usual plan stands. ``crowded`` says that it may meet other work on its cores.
 
     ``unpinned`` says that it must not keep to those cores, since others may be idle.
     """
@@ -102,24 +106,24 @@ class Place(NamedTuple):
     claim: OwnClaim | None = None
 
     def release(self) -> None:
-        account.release(self.holding)
+        ledger.release(self.holding)
         if self.claim is not None:
             self.claim.release()
 
 
-def claim(usual: Plan, alone: bool, batch: bool, may_wait: bool) -> Place | None:
+def claim(usual: Plan, alone: bool, batch: bool, may_wait: bool) -> Reservation | None:
     """Hold a place for a launch, or return None if it is to wait for one.
 
     ``alone`` says that the script can start nothing else until it has ended.
     """
     details = usual.details
     assert details.layout is not None
-    with account.changed, claims_in(details.layout.allocation) as claims:
+    with ledger.changed, claims_in(details.layout.allocation) as claims:
         others = [each.pools for each in claims.of_others() if not (each.by_scheduler and details.waits_for_room)]
         meets_others = any(_overlap(_taken(usual, details.layout), pools) for pools in others)
         is_at_risk = meets_others or (others and not details.names_hosts)
         if is_at_risk and details.movable and (beside := _place(usual, batch, [], others)):
-            place: Place | None = Place(_hold(beside), beside)
+            place: Reservation | None = Reservation(_hold(beside), beside)
         elif place := _within_this_process(usual, alone, batch, may_wait):
             layout = place.layout or details.layout
             meets_others = any(_overlap(_taken(usual, layout), pools) for pools in others)
@@ -130,7 +134,7 @@ def claim(usual: Plan, alone: bool, batch: bool, may_wait: bool) -> Place | None
         return place._replace(claim=claims.make(_taken(usual, place.layout or details.layout), by_scheduler))
 
 
-def _within_this_process(usual: Plan, alone: bool, batch: bool, may_wait: bool) -> Place | None:
+def _within_this_process(usual: Plan, alone: bool, batch: bool, may_wait: bool) -> Reservation | None:
     """A scheduler makes its own launcher wait for room, but knows nothing of the launches that the kit has placed.
 
     Behind those, the kit must do the waiting.
@@ -138,20 +142,20 @@ def _within_this_process(usual: Plan, alone: bool, batch: bool, may_wait: bool) 
     details = usual.details
     assert details.layout is not None
     layout = details.layout
-    if alone and account.idle:
-        return Place(_hold(layout))
+    if alone and ledger.idle:
+        return Reservation(_hold(layout))
     crowded = not _untouched(layout)
     nothing_to_gain = not crowded and _fills_its_nodes(layout) and not _scheduler_chooses(usual)
     if nothing_to_gain or not details.movable:
-        return Place(_hold(layout), crowded=crowded)
+        return Reservation(_hold(layout), crowded=crowded)
     if beside := _place(usual, batch, besides=[]):
-        return Place(_hold(beside), beside)
-    launches = [holding for holding in account.holdings if isinstance(holding, _LaunchHolding)]
+        return Reservation(_hold(beside), beside)
+    launches = [holding for holding in ledger.holdings if isinstance(holding, _LaunchHolding)]
     if details.waits_for_room and may_wait and any(holding.unseen for holding in launches):
-        farms = [holding for holding in account.holdings if holding not in launches]  # which may never end
+        farms = [holding for holding in ledger.holdings if holding not in launches]  # which may never end
         among_farms = _place(usual, batch, besides=farms)
-        return Place(_hold(among_farms), among_farms, crowded=True) if among_farms else None
-    return Place(_hold(layout), crowded=crowded, unpinned=crowded and not details.waits_for_room)
+        return Reservation(_hold(among_farms), among_farms, crowded=True) if among_farms else None
+    return Reservation(_hold(layout), crowded=crowded, unpinned=crowded and not details.waits_for_room)
 
 
 def _taken(usual: Plan, layout: Layout) -> Pools:
@@ -162,7 +166,8 @@ def _taken(usual: Plan, layout: Layout) -> Pools:
         if host.pool is not None:
             cores, gpus = host.pool.cpus, host.pool.gpus
         elif details.waits_for_room or not details.movable:
-            cores, gpus = tuple(range(host.cpus)), tuple(range(host.gpus or 0))
+            cores = tuple(range(host.cpus))
+            gpus = tuple(range(host.gpus or 0))
         else:
             cores = first_cores(tuple(runs), host.core_count)
             gpus = tuple(range(sum(count * each for count, _, each in runs)))
@@ -177,7 +182,7 @@ def _overlap(ours: Pools, theirs: Pools) -> bool:
 
 def _untouched(layout: Layout) -> bool:
     """Whether all of each of its nodes is free."""
-    free = {host.name: host.cpus for host in account.free(layout.allocation)}
+    free = {host.name: host.cpus for host in ledger.free(layout.allocation)}
     return all(free.get(host.name) == host.cpus for host, _ in layout.hosts)
 
 
@@ -187,13 +192,13 @@ def _fills_its_nodes(layout: Layout) -> bool:
 
 def _scheduler_chooses(usual: Plan) -> bool:
     """Whether the scheduler picks the nodes, and might pick some that are in use without its knowing."""
-    return not usual.details.names_hosts and bool(account.holdings)
+    return not usual.details.names_hosts and bool(ledger.holdings)
 
 
 def _place(usual: Plan, batch: bool, besides: list[Holding], others: Collection[Pools] = ()) -> Layout | None:
     details = usual.details
     assert details.layout is not None
-    free = account.free(details.layout.allocation, besides, others)
+    free = ledger.free(details.layout.allocation, besides, others)
     return place_on(free, details.layout, details.isolate, details.binding != "none", batch)
 
 
@@ -201,8 +206,9 @@ def _hold(layout: Layout) -> Holding:
     """Where the launcher chooses the cores, all of each node is held."""
     memory: collections.Counter[str] = collections.Counter()
     for group in layout.groups:
-        for span in group.spans if group.memory else ():
-            memory[layout.allocation.hosts[span.node].name] += span.ranks * group.memory
+        if group.memory:
+            for span in group.spans:
+                memory[layout.allocation.hosts[span.node].name] += span.ranks * group.memory
 
     def pools() -> dict[str, Pool]:
         return {
@@ -211,4 +217,4 @@ def _hold(layout: Layout) -> Holding:
         }
 
     ranks = {host.name: count for host, count in layout.hosts}
-    return account.add(_LaunchHolding(pools, ranks, memory, unseen=layout.reserved))
+    return ledger.add(_LaunchHolding(pools, ranks, memory, unseen=layout.reserved))

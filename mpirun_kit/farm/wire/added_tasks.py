@@ -1,7 +1,7 @@
 """The tasks that a task added, as they travel and are stored with its result.
 
 The stored form is the pickle of ``(Python's version, forward, entries)``, where each entry is a plain tuple of the
-fields of ``Entry``. It holds no pickle of users' code that is not itself bytes, so the coordinator may read it.
+fields of ``AddedTask``. It holds no pickle of users' code that is not itself bytes, so the coordinator may read it.
 """
 
 from __future__ import annotations
@@ -16,7 +16,9 @@ from mpirun_kit.farm.wire import blobs
 REFUSED = "refused"  # in place of a kind: the payload is the fields of a Fault
 
 
-class Entry(NamedTuple):
+class AddedTask(NamedTuple):
+    """A child or a follow-on."""
+
     kind: str
     name: str
     payload: Any
@@ -27,19 +29,21 @@ class Entry(NamedTuple):
     key: str | None
 
 
-class Family(NamedTuple):
+class AddedTasks(NamedTuple):
+    """All that one task added."""
+
     forward: int | None  # the entry whose result the task returned as its own
     entries: Sequence[tuple[Any, ...]]
 
 
-def pack(family: Family) -> blobs.Packed:
+def pack(children: AddedTasks) -> blobs.Packed:
     file = blobs.Writer(borrow=True)
-    pickle.Pickler(file, 5).dump((sys.version_info[:2], family.forward, list(map(tuple, family.entries))))
+    pickle.Pickler(file, 5).dump((sys.version_info[:2], children.forward, list(map(tuple, children.entries))))
     return file.result()
 
 
-def unpack(packed: blobs.Packed) -> Family:
+def unpack(packed: blobs.Packed) -> AddedTasks:
     version, forward, entries = blobs.loads(packed)
     if version != sys.version_info[:2]:
         raise ValueError("the tasks that it added were stored by another version of Python")
-    return Family(forward, entries)
+    return AddedTasks(forward, entries)
