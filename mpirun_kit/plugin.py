@@ -9,8 +9,7 @@ from mpirun_kit.cluster.plugin_api.line import Line
 from mpirun_kit.cluster.plugin_api.registry import register
 from mpirun_kit.cluster.plugin_api.scheduler import CARD_REQUESTS, Card, NodeUse, Route, Scheduler, child_of
 from mpirun_kit.errors import MPIEnvironmentInvalid, Unsupported
-from mpirun_kit.placement.allocation import Allocation, Host, count_from
-from mpirun_kit.placement.hostlist import MAX_NODES, expand_counts, expand_hosts
+from mpirun_kit.placement.allocation import MAX_NODES, Allocation, Host, count_from, expand_counts, expand_hosts
 from mpirun_kit.placement.layout import Group, Layout
 from mpirun_kit.terms import term
 from mpirun_kit.units import clock_seconds

@@ -17,7 +17,7 @@ import pytest
 
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.cluster.plugin_api.scheduler import Scheduler
-from mpirun_kit.errors import CommandTimeout, ExitStatusException, Unsupported
+from mpirun_kit.errors import CommandTimeout, ExitStatusException, MPITooManyRanks, Unsupported
 from mpirun_kit.expr.build import mpi, mpirun, openmp
 from mpirun_kit.expr.commands import Runner
 from mpirun_kit.expr.ranks import MPIRanks
@@ -104,7 +104,7 @@ class LauncherSuite(_Suite):
         with_it, without_it = _LAUNCHES[asked]
         try:
             line = self._planned(with_it)
-        except Unsupported as error:
+        except (Unsupported, MPITooManyRanks) as error:
             assert str(error), "a refusal says why"
         else:
             assert line != self._planned(without_it), f"the request for {asked} is dropped"

@@ -22,7 +22,7 @@ from mpirun_kit.plugin import (
     hookimpl,
     term,
 )
-from mpirun_kit.plugins import slurm_config, slurm_failures, slurm_steps
+from mpirun_kit.plugins import slurm_failures, slurm_steps
 
 _MAX_FILE, _MAX_LINE = 60_000, 16_000  # of a --multi-prog file, before Slurm 25.05
 _SPECIAL_STEPS = 0xFFFFFFF0  # Slurm numbers its batch, extern and interactive steps above this
@@ -191,11 +191,11 @@ def _mpi_type(line: Line, request: Request) -> None:
     first = request.scheduler.first_environ(facts.environ) or {}
     if chosen == first.get("SLURM_MPI_TYPE") == "none" and not line.given("--mpi"):
         chosen = ""  # salloc's interactive step has this from Slurm itself, and passes it to the jobs that it submits
-    config = slurm_config.settings(facts)
+    config = slurm_steps.cluster_settings(facts)
     in_force = chosen or (config.get("mpidefault", "none") if config else "")
     if not chosen and in_force:
         wanted = _better_mpi_type(request, in_force)
-        if wanted == "pmi2" or (wanted and slurm_config.has_pmix(facts)):
+        if wanted == "pmi2" or (wanted and slurm_steps.has_pmix(facts)):
             line.option(f"--mpi={wanted}", why=f"with the cluster's default, {in_force}, ranks may not form one world")
             in_force = wanted
     line.refuse_mpi(lambda library: _is_unsuited(library, in_force), f"It has --mpi={in_force}. {Srun.mismatch_cure}")

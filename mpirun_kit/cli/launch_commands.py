@@ -19,10 +19,10 @@ from mpirun_kit.expr.build import mpi, mpirun, openmp
 from mpirun_kit.expr.commands import Runner, Target
 from mpirun_kit.expr.ranks import MPIRanks
 from mpirun_kit.launch import api, resolve
-from mpirun_kit.launch.explain import table
+from mpirun_kit.launch.plan import table
 from mpirun_kit.launch.reporting import LINE_LOGGER
+from mpirun_kit.placement.allocation import summary
 from mpirun_kit.placement.counts import AS_INHERITED
-from mpirun_kit.placement.hostlist import summary
 from mpirun_kit.units import counted, shell_status, size_text
 
 _PLAN_FIELDS = ("launcher", "site", "argv", "env", "files", "nodes", "cwd", "warnings")

@@ -17,8 +17,7 @@ from mpirun_kit.cluster.site_files import choose_site
 from mpirun_kit.cluster.sizing import NodeShape, this_machine
 from mpirun_kit.errors import InvalidValue, MPIDisabled, PluginError, SiteError
 from mpirun_kit.expr.commands import Target
-from mpirun_kit.placement.allocation import LOCAL, Allocation, numbered
-from mpirun_kit.placement.hostlist import MAX_NODES
+from mpirun_kit.placement.allocation import LOCAL, MAX_NODES, Allocation, numbered
 from mpirun_kit.terms import term
 from mpirun_kit.units import whole
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from mpirun_kit.cluster import launcher_options
 from mpirun_kit.cluster.launcher_options import option_words
-from mpirun_kit.cluster.plugin_api.details import Details
+from mpirun_kit.cluster.plugin_api.launcher import Details
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.cluster.plugin_api.scheduler import Card, NodeUse, Scheduler
 from mpirun_kit.cluster.site import Site

@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING
 
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.expr.commands import Runner
-from mpirun_kit.launch.embedding import Embedding
 from mpirun_kit.launch.plan import Plan
 from mpirun_kit.launch.reporting import subject, tell_user
-from mpirun_kit.launch.stages import StageRun
+from mpirun_kit.launch.stages import Embedding, StageRun
 from mpirun_kit.process.pipeline import Pipeline
 from mpirun_kit.watch.meters import Meter, Sampler
 from mpirun_kit.watch.remote import Reports

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from mpirun_kit.cluster.machine import Machine
 from mpirun_kit.cluster.nesting import DEPTH, TASK, enclosing_launch, without_left_overs
-from mpirun_kit.cluster.plugin_api.details import Details
+from mpirun_kit.cluster.plugin_api.launcher import Details
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.cluster.site_files import choose_site
 from mpirun_kit.errors import InvalidRunArgument, MPIDisabled, PluginError

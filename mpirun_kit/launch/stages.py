@@ -1,13 +1,15 @@
-"""One stage of a running command: its input, its plan, its place in the job, and the process that it becomes."""
+"""One stage of a running command: its input, its plan, its files, its place in the job, and its process."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import shutil
 import stat
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from mpirun_kit.cluster.facts import output_of
 from mpirun_kit.cluster.nesting import enclosing_launch
@@ -25,6 +27,53 @@ from mpirun_kit.placement.layout import Layout
 from mpirun_kit.process import tree
 from mpirun_kit.process.pipeline import Command, cannot_run
 from mpirun_kit.process.streams import require_directory
+
+if TYPE_CHECKING:
+    from mpirun_kit.watch.verdict import Verdict
+
+
+@dataclass(eq=False, repr=False)
+class Embedding:
+    """Takes the place of the process's own environment and streams.
+
+    The command reads no input but its own redirect, plugins hear nothing of it, and it holds nothing in the ledger.
+    The callbacks run on threads of the command's own. ``on_output`` gets 1 or 2 and what was not redirected, and the
+    command waits while it blocks. Where a callback is None, the process's streams serve.
+    """
+
+    environ: Mapping[str, str]
+    on_output: Callable[[int, bytes], None] | None = None
+    on_verdict: Callable[[Verdict, str], None] | None = None
+
+
+_run_once = functools.cache(output_of)
+
+
+def prepare(planned: Plan) -> None:
+    details = planned.details
+    if details.before:
+        _run_once(*details.before)
+    if details.wrapper.wanted:
+        with contextlib.suppress(OSError):  # the ranks then report by standard error
+            os.makedirs(details.folder, 0o700, exist_ok=True)
+    try:
+        if planned.files or details.needs_folder:
+            os.makedirs(details.folder, 0o700, exist_ok=True)
+        for path, text in planned.files.items():
+            mode = 0o777 if text.startswith("#!") else 0o666
+            with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
+                file.write(os.fsencode(text))
+    except OSError as error:
+        remove(planned)
+        raise MPIConfigError(
+            f"Cannot write the launch's files in {details.folder}: {error.strerror}. "
+            "Set MPIRUN_KIT_SCRATCH to a folder that you can write and all nodes see."
+        ) from None
+
+
+def remove(planned: Plan) -> None:
+    if planned.files or planned.details.needs_folder or planned.details.wrapper.wanted:
+        shutil.rmtree(planned.details.folder, ignore_errors=True)
 
 
 def input_of(runner: Runner, stage: int, cwd: str | None = None) -> Input:

@@ -16,14 +16,13 @@ from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.errors import CommandTimeout, ExitStatusException, Failure, InvalidValue, JobHung
 from mpirun_kit.expr.arguments import shown
 from mpirun_kit.expr.commands import Redirect, Runner
-from mpirun_kit.launch import reporting, scratch
-from mpirun_kit.launch.embedding import Embedding
+from mpirun_kit.launch import reporting, stages
 from mpirun_kit.launch.failure import outcome
 from mpirun_kit.launch.failure.outcome import Outcome
 from mpirun_kit.launch.failure.transcript import FileEnd, Tail
 from mpirun_kit.launch.plan import Plan, PlanOptions
 from mpirun_kit.launch.sharing.ledger import ledger
-from mpirun_kit.launch.stages import StageRun, input_of, missing_program
+from mpirun_kit.launch.stages import Embedding, StageRun, input_of, missing_program
 from mpirun_kit.process import signals, tree
 from mpirun_kit.process.guardian import Guardian
 from mpirun_kit.process.pipeline import Pipeline
@@ -155,7 +154,7 @@ class Supervisor:
             run.settle()
             if run.plan.launcher:
                 reporting.log_launch_line(run.plan, self._logger)
-            scratch.prepare(run.plan)
+            stages.prepare(run.plan)
         if self._watch is not None:
             self._watcher = self._watcher_for(self._watch)
         self._pipeline.start([run.command(self._rank_failed) for run in self._runs], capture)
@@ -291,7 +290,7 @@ class Supervisor:
         for run in self._runs:
             run.release()
             if not (keep_files and run.plan.files):
-                scratch.remove(run.plan)
+                stages.remove(run.plan)
 
     def finish(self) -> int:
         if self._thread is None:

@@ -10,8 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from mpirun_kit.errors import MPITooManyRanks
-from mpirun_kit.placement.allocation import Allocation, Host, numbered
-from mpirun_kit.placement.hostlist import MAX_NODES
+from mpirun_kit.placement.allocation import MAX_NODES, Allocation, Host, numbered
 from mpirun_kit.placement.layout import Group, Layout, Need, Room, Span, fill, placed
 from mpirun_kit.terms import term
 from mpirun_kit.units import counted, size_text

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from mpirun_kit import MPIEnvironmentInvalid, MPITooManyRanks, mpi, mpirun, openmp, plan
 from mpirun_kit.cluster.plugin_api.registry import registry
-from mpirun_kit.placement.hostlist import expand_counts, expand_hosts
+from mpirun_kit.placement.allocation import expand_counts, expand_hosts
 from mpirun_kit.placement.layout import Need, Room, fill
 
 

@@ -165,7 +165,7 @@ def test_check_under_srun(lab):
 
 
 def test_host_lists_agree_with_scontrol(lab):
-    from mpirun_kit.placement.hostlist import expand_hosts
+    from mpirun_kit.placement.allocation import expand_hosts
 
     chance = random.Random(1)
 

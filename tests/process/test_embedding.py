@@ -6,8 +6,8 @@ import pytest
 from support.machines import lines_of
 
 from mpirun_kit import ExitStatusException, MpirunKitError, Watch, checkrun, exe
-from mpirun_kit.launch.embedding import Embedding
 from mpirun_kit.launch.plan import PlanOptions
+from mpirun_kit.launch.stages import Embedding
 from mpirun_kit.launch.supervisor import Supervisor
 
 sh = exe("sh")["-c"]

@@ -10,11 +10,11 @@ from support import failures
 from support.machines import assert_nothing_left, install
 
 from mpirun_kit import CommandTimeout, ExitStatusException, checkrun, exe, mpi, mpirun, plan, run, runstr
-from mpirun_kit.launch.embedding import Embedding
 from mpirun_kit.launch.failure.diagnosis import Diagnosis
 from mpirun_kit.launch.failure.first_failure import sentence
 from mpirun_kit.launch.failure.transcript import Transcript
 from mpirun_kit.launch.plan import PlanOptions
+from mpirun_kit.launch.stages import Embedding
 from mpirun_kit.launch.supervisor import Supervisor
 
 HERE = os.uname().nodename

@@ -15,8 +15,7 @@ from mpirun_kit.farm.core import events
 from mpirun_kit.farm.core.actions import EVERY_NODE, HERE
 from mpirun_kit.farm.core.coordinator import Coordinator, Policy
 from mpirun_kit.farm.core.nodes import Member
-from mpirun_kit.farm.engine.driver import Driver
-from mpirun_kit.farm.engine.event_thread import TICK
+from mpirun_kit.farm.engine.event_thread import TICK, Driver
 from mpirun_kit.farm.wire import frames
 from mpirun_kit.farm.wire.messages import CHUNK, HOLD, NO_USAGE, Fault, Options, Settings
 

@@ -10,8 +10,7 @@ from mpirun_kit.cluster import launcher_options
 from mpirun_kit.cluster.launcher_options import option_words
 from mpirun_kit.cluster.libraries import MpiLibrary
 from mpirun_kit.cluster.plugin_api import rank_words
-from mpirun_kit.cluster.plugin_api.details import Details, Kind, Part, WrapperSettings
-from mpirun_kit.cluster.plugin_api.launcher import Request
+from mpirun_kit.cluster.plugin_api.launcher import Details, Kind, Part, Request, WrapperSettings
 from mpirun_kit.cluster.plugin_api.scheduler import Route
 from mpirun_kit.cluster.site import LauncherSettings
 from mpirun_kit.errors import SiteError, Unsupported

@@ -15,8 +15,7 @@ import shlex
 import sys
 from collections.abc import Callable, Sequence
 
-from mpirun_kit.cluster.plugin_api.details import WrapperSettings
-from mpirun_kit.cluster.plugin_api.launcher import Request
+from mpirun_kit.cluster.plugin_api.launcher import Request, WrapperSettings
 from mpirun_kit.errors import Unsupported
 from mpirun_kit.expr.arguments import THREADS
 from mpirun_kit.expr.shell_text import carried, carriers_for, change_directory, exports, with_env

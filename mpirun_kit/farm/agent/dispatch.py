@@ -10,9 +10,8 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from mpirun_kit.farm.agent import environment, shell_tasks
-from mpirun_kit.farm.agent.lease import Lease
-from mpirun_kit.farm.agent.outbox import Outbox
+from mpirun_kit.farm.agent import running_task, shell_tasks
+from mpirun_kit.farm.agent.outbox import Lease, Outbox
 from mpirun_kit.farm.agent.running_task import INTERRUPTED, LocalNode, RunningTask
 from mpirun_kit.farm.wire import frames
 from mpirun_kit.farm.wire.blobs import Blob, Packed
@@ -61,11 +60,11 @@ class Agent:
         self._queue: deque[RunningTask] = deque()
         self._running: dict[int, RunningTask] = {}
         self._settling: dict[int, Ended] = {}
-        self._descriptors = environment.descriptors_for(len(settings.slots))
+        self._descriptors = running_task.descriptors_for(len(settings.slots))
         self._most_jobs = max(1, self._descriptors // shell_tasks.DESCRIPTORS)
         self._closing = self._said_bye = self._said_crowded = False
         self._lease = Lease(loop, self.outbox, settings.silence, self._freeze, self._kill_running)
-        if settings.stack is not None and not environment.set_stack(settings.stack):
+        if settings.stack is not None and not running_task.set_stack(settings.stack):
             self.outbox.tell(("fatal", Fault("refused", "the site's stack limit is above the hard limit")), urgent=True)
         names = devices.visible(settings.gpu_variable, os.environ) if settings.gpus else None
         if names is not None and len(names) <= max(settings.gpus):

@@ -1,26 +1,71 @@
-"""One attempt at a task on this node: its CPUs and variables, its limits, and how it is stopped."""
+"""One attempt at a task on this node: its CPUs, variables and limits, its output, and how it is stopped."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import pickle
+import resource
 import shlex
 import signal
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from mpirun_kit.farm.agent import child_processes, environment
+from mpirun_kit.farm.agent import child_processes
 from mpirun_kit.farm.agent.outbox import Outbox
 from mpirun_kit.farm.agent.slots import Slots
 from mpirun_kit.farm.wire.loop import Loop, Timer
 from mpirun_kit.farm.wire.messages import Fault, Options, Settings
 from mpirun_kit.process import tree
+from mpirun_kit.process.topology import OPENMP_BINDING
+from mpirun_kit.process.variables import is_listed
 from mpirun_kit.units import ending, span
 
 if TYPE_CHECKING:
     from mpirun_kit.watch.verdict import Verdict
     from mpirun_kit.watch.watcher import Watcher
+
+_SPARE_DESCRIPTORS = 48  # for the agent itself, and for a start that is under way
+
+
+def for_tasks(environ: Mapping[str, str], settings: Settings) -> dict[str, str]:
+    hidden, kept = settings.hidden_variables, settings.kept_variables
+    env = {name: value for name, value in environ.items() if is_listed(name, kept) or not is_listed(name, hidden)}
+    env.update(settings.env)
+    env[tree.MARK] = tree.marked(env, settings.token)
+    if settings.in_job and "TMPDIR" in env:  # the scheduler may have made it on the first node only
+        with contextlib.suppress(OSError):
+            os.makedirs(env["TMPDIR"], 0o700, exist_ok=True)
+    return env
+
+
+def encoded(variables: Iterable[tuple[str, str]]) -> dict[bytes, bytes]:
+    return {os.fsencode(name): os.fsencode(value) for name, value in variables}
+
+
+def binds_threads(environ: Mapping[str, str]) -> bool:
+    """Whether OpenMP would bind its threads, starting from the first CPU that it may use."""
+    return any(environ.get(name, "").lower() not in ("", "false", "none", "disabled") for name in OPENMP_BINDING)
+
+
+def descriptors_for(slots: int) -> int:
+    """Raise the limit of open files as far as so many slots could need, and return how many are left for tasks."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < (wanted := 256 + 24 * slots):
+        soft = wanted if hard < 0 else min(wanted, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    return (wanted if soft < 0 else soft) - len(os.listdir("/dev/fd")) - _SPARE_DESCRIPTORS
+
+
+def set_stack(limit: int) -> bool:
+    try:
+        resource.setrlimit(resource.RLIMIT_STACK, (limit, resource.getrlimit(resource.RLIMIT_STACK)[1]))
+    except (ValueError, OSError):
+        return False
+    return True
+
 
 INTERRUPTED = Fault("killed", "was interrupted")
 _MARK = tree.MARK.encode()
@@ -36,10 +81,10 @@ class LocalNode:
         self.slots = Slots(settings)
         self.children = child_processes.ChildProcesses(loop, settings.token)
         self.null = os.open(os.devnull, os.O_RDONLY)
-        self.environ = environment.for_tasks(os.environ, settings)
-        self.variables = environment.encoded(self.environ.items())
-        self.pinned_variables = environment.encoded(settings.pinned_env)
-        self.pin_all = environment.binds_threads(self.environ)  # the user's own wish, which only pinning can honour
+        self.environ = for_tasks(os.environ, settings)
+        self.variables = encoded(self.environ.items())
+        self.pinned_variables = encoded(settings.pinned_env)
+        self.pin_all = binds_threads(self.environ)  # the user's own wish, which only pinning can honour
         self.pipes: set[int] = set()  # that children write their output to
 
     def close(self) -> None:
@@ -191,3 +236,87 @@ class RunningTask:
 
 def last_lines(output: bytes) -> str:
     return "\n".join(output.decode(errors="replace").splitlines()[-10:])
+
+
+TAIL = 2000  # bytes kept for a failure's message
+_LONGEST_LINE = 1 << 20
+_READ = 1 << 16
+_PAUSE = 0.02  # seconds
+
+
+def whole_lines(data: bytes) -> tuple[bytes, bytes]:
+    """What can be passed on, and what must wait for the end of its line."""
+    end = data.rfind(b"\n") + 1 or (len(data) if len(data) > _LONGEST_LINE else 0)
+    return data[:end], data[end:]
+
+
+class OutputPipe:
+    """A pipe from a child. What comes is the output of whichever job ``owner`` now is."""
+
+    __slots__ = ("_node", "_partial", "_stream", "owner", "sink", "source")
+
+    def __init__(self, stream: int, owner: RunningTask) -> None:
+        self._node: LocalNode = owner.node
+        self._stream, self.owner, self._partial = stream, owner, b""
+        self.source, self.sink = os.pipe()
+        os.set_blocking(self.source, False)
+
+    def listen(self) -> None:
+        """The child has its end, or could not be started."""
+        os.close(self.sink)
+        self._node.loop.watch(self.source, self._ready)
+        self._node.pipes.add(self.source)
+
+    def _ready(self) -> None:
+        if not self._node.outbox.congested:
+            self._read()
+            return
+        self._node.loop.forget(self.source)  # the child then waits on its full pipe, which is no sign of a hang
+        self._node.loop.later(_PAUSE, functools.partial(self._resume, time.monotonic()))
+        if self.owner.watcher is not None:
+            self.owner.watcher.progressed()
+
+    def _resume(self, paused_at: float) -> None:
+        self.owner.hold(paused_at, time.monotonic())
+        if self.source >= 0:
+            self._node.loop.watch(self.source, self._ready)
+
+    def _read(self) -> bool:
+        """Return whether anything came."""
+        try:
+            data = os.read(self.source, _READ)
+        except BlockingIOError:
+            return False
+        if not data:
+            self._close()
+            return False
+        job = self.owner
+        job.tail = (job.tail + data[-TAIL:])[-TAIL:]
+        if job.watcher is not None:
+            job.watcher.progressed()
+        lines, self._partial = whole_lines(self._partial + data)
+        if lines:
+            self._relay(lines)
+        return True
+
+    def _relay(self, data: bytes) -> None:
+        self._node.outbox.tell(("output", self.owner.attempt, self._stream, data), len(data))
+
+    def drain(self) -> None:
+        """Take what the job has written. A daemon that it left may keep the pipe open, and go on writing."""
+        for _ in range(17):  # a pipe holds at most 1 MiB
+            if self.source < 0 or not self._read():
+                break
+        self.end_line()
+
+    def end_line(self) -> None:
+        if self._partial:
+            partial, self._partial = self._partial, b""
+            self._relay(partial + b"\n")
+
+    def _close(self) -> None:
+        self.end_line()
+        self._node.loop.forget(self.source)
+        self._node.pipes.discard(self.source)
+        os.close(self.source)
+        self.source = -1

@@ -14,8 +14,8 @@ import time
 from typing import TYPE_CHECKING
 
 from mpirun_kit.farm.agent.dispatch import Agent
-from mpirun_kit.farm.agent.lease import beat_interval
 from mpirun_kit.farm.agent.mpi_link import EAGER, Peers, Tag
+from mpirun_kit.farm.agent.outbox import beat_interval
 from mpirun_kit.farm.wire import frames
 from mpirun_kit.farm.wire.blobs import Buffer
 from mpirun_kit.farm.wire.loop import Loop

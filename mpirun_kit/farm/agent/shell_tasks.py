@@ -12,8 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from mpirun_kit.expr.shell_text import SHELL_WORDS
-from mpirun_kit.farm.agent.output import OutputPipe
-from mpirun_kit.farm.agent.running_task import LocalNode, RunningTask
+from mpirun_kit.farm.agent.running_task import LocalNode, OutputPipe, RunningTask
 from mpirun_kit.farm.wire.messages import Fault, Usage
 
 SH = "/bin/sh"

@@ -12,8 +12,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from mpirun_kit.farm.agent.output import OutputPipe
-from mpirun_kit.farm.agent.running_task import LocalNode, RunningTask
+from mpirun_kit.farm.agent.running_task import LocalNode, OutputPipe, RunningTask
 from mpirun_kit.farm.wire import frames
 from mpirun_kit.farm.wire.blobs import Buffer, Packed
 from mpirun_kit.farm.wire.loop import Timer

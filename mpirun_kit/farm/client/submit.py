@@ -130,7 +130,7 @@ class Submitter:
         before = [self._task_of(handle, request.name) for handle in (*request.inputs, *request.after)]
         own_key, options = requests.own_key(settings.get("key")), request.options
         if request.kind == LAUNCH:
-            from mpirun_kit.farm.engine.mpi_shapes import shape_of
+            from mpirun_kit.farm.engine.mpi_tasks import shape_of
 
             kind = TaskSpec(
                 LAUNCH, options, shape_of(request.payload, options, self._resources), watch=settings.get("watch")

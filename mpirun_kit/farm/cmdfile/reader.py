@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from mpirun_kit.errors import InvalidValue, warn
-from mpirun_kit.farm.cmdfile import dialects, grammar
+from mpirun_kit.farm.cmdfile import dialects
 from mpirun_kit.units import brief
 
 MAX_LINES = 10_000_000
@@ -140,7 +140,7 @@ class CommandReader:
             self._caution(number, "wait", "this wait does not wait for other lines. Put it on a line of its own.")
         if not dialects.needs_a_look(command):
             return command
-        while (found := grammar.outline(text)).continued:
+        while (found := dialects.outline(text)).continued:
             if (following := next(lines, None)) is None:
                 break
             text = text[:-1] + following[1] if found.bare.endswith("\\") else f"{text}\n{following[1]}"
@@ -160,7 +160,7 @@ class CommandReader:
             text = text.rstrip(" \t")
         return "\n".join([text, *(line for each in found.documents for line in self._document(number, each, lines))])
 
-    def _document(self, number: int, document: grammar.HereDocument, lines: Iterator[Line]) -> Iterator[str]:
+    def _document(self, number: int, document: dialects.HereDocument, lines: Iterator[Line]) -> Iterator[str]:
         size, advice = 0, ""
         for later, line in lines:
             yield line

@@ -15,7 +15,7 @@ from mpirun_kit.errors import FarmStopped, InvalidValue, StateLost
 from mpirun_kit.farm import requests
 from mpirun_kit.farm.client.console import Console, Logs
 from mpirun_kit.farm.client.notifier import Notifier
-from mpirun_kit.farm.cmdfile import grammar, reader
+from mpirun_kit.farm.cmdfile import dialects, reader
 from mpirun_kit.farm.cmdfile.reader import BARRIER, CommandFile, Line
 from mpirun_kit.farm.core import events
 from mpirun_kit.farm.core.coordinator import FarmOutcome, Policy
@@ -62,7 +62,7 @@ class LineTasks:
                 yield task, since or barrier
                 barrier, since = (task,), []
                 continue
-            command = grammar.waiting(text) if number in file.background else text
+            command = dialects.waiting(text) if number in file.background else text
             task = Task(kind, command.encode("utf-8", "surrogateescape"), key, key, "", number)
             yield task, barrier
             if has_barrier:

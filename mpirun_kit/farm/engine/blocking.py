@@ -66,7 +66,7 @@ class BlockingRequests:
         self._looks.ask(look)
 
     def _size(self, request: Size) -> None:
-        from mpirun_kit.farm.engine.mpi_shapes import shape_of
+        from mpirun_kit.farm.engine.mpi_tasks import shape_of
 
         shape: Shape | Fault
         try:

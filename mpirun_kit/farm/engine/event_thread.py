@@ -1,4 +1,7 @@
-"""Runs a coordinator on a thread of the caller's process. That thread waits only for events, and for the journal."""
+"""Runs a coordinator on a thread of the caller's process, and carries out what it wants done.
+
+That thread waits only for events, and for the journal.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,17 @@ from typing import Protocol
 
 from mpirun_kit.errors import FarmError, FarmStopped
 from mpirun_kit.farm.core import events
-from mpirun_kit.farm.core.actions import ForConsole, ForFutures
+from mpirun_kit.farm.core.actions import (
+    HERE,
+    Fence,
+    ForConsole,
+    ForFutures,
+    LoadInputs,
+    Look,
+    Size,
+    StartAgents,
+    Survey,
+)
 from mpirun_kit.farm.core.coordinator import Coordinator, FarmOutcome, Policy
 from mpirun_kit.farm.core.nodes import Member
 from mpirun_kit.farm.core.shapes import InUse
@@ -21,16 +34,66 @@ from mpirun_kit.farm.core.tasks import OnDisk, Task
 from mpirun_kit.farm.engine import transports, under_launcher
 from mpirun_kit.farm.engine.blocking import BlockingRequests
 from mpirun_kit.farm.engine.deadline import Deadline
-from mpirun_kit.farm.engine.driver import Driver
 from mpirun_kit.farm.engine.farm_nodes import AgentStart, FarmNodes
 from mpirun_kit.farm.engine.ledger_entries import LedgerEntries
+from mpirun_kit.farm.engine.transports import Transport
 from mpirun_kit.farm.resume.earlier_runs import Past
 from mpirun_kit.farm.state.journal import Journal
 from mpirun_kit.farm.wire.blobs import Packed
 from mpirun_kit.farm.wire.loop import Loop
-from mpirun_kit.farm.wire.messages import WorkerSettings
+from mpirun_kit.farm.wire.messages import ToAgent, WorkerSettings
 from mpirun_kit.farm.wire.serial_executor import Step
 from mpirun_kit.units import seconds
+
+Notify = Callable[[list[ForFutures], list[ForConsole]], object]
+
+
+class Helpers(Protocol):
+    """What does the blocking requests, and launches MPI tasks."""
+
+    def run(self, request: Size | LoadInputs | Look) -> None: ...
+    def launch(self, messages: list[ToAgent]) -> None: ...
+
+
+class Driver:
+    """Takes a coordinator's actions to the transport, the journal, the listener and the helpers."""
+
+    def __init__(
+        self, coordinator: Coordinator, journal: Journal | None, transport: Transport, helpers: Helpers, notify: Notify
+    ) -> None:
+        self._coordinator, self._journal, self._transport = coordinator, journal, transport
+        self._helpers, self._notify = helpers, notify
+
+    def act(self) -> float:
+        """Agents get their work first. Nobody hears of a result before it is written. Return the transport's pause."""
+        actions = self._coordinator.advance()
+        for node, messages in actions.messages.items():
+            if node == HERE:
+                self._helpers.launch(messages)
+            else:
+                self._transport.send(node, messages)
+        actions.messages.clear()
+        pause = self._transport.flush()
+        if self._journal is not None:
+            self._journal.flush()
+        self.announce()
+        requests, actions.requests = actions.requests, []
+        for request in requests:
+            if isinstance(request, StartAgents):
+                self._transport.start(request.nodes)
+            elif isinstance(request, Survey):
+                self._transport.survey(request.nodes, request.token)
+            elif isinstance(request, Fence):
+                self._transport.fence(request.node, request.token)
+            else:
+                self._helpers.run(request)
+        return pause
+
+    def announce(self) -> None:
+        for_futures, for_console = self._coordinator.take_notifications()
+        if for_futures or for_console:
+            self._notify(for_futures, for_console)
+
 
 TICK = 0.2
 _ANSWER_WITHIN = 2.0

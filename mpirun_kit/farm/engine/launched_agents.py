@@ -14,8 +14,8 @@ from mpirun_kit.farm.engine.farm_nodes import FarmNodes
 from mpirun_kit.farm.engine.transports import SocketTransport
 from mpirun_kit.farm.wire.auth import SECRET, AgentListener
 from mpirun_kit.launch import helper_launches
-from mpirun_kit.launch.embedding import Embedding
 from mpirun_kit.launch.sharing.ledger import ledger
+from mpirun_kit.launch.stages import Embedding
 from mpirun_kit.launch.supervisor import Supervisor
 from mpirun_kit.process import tree
 from mpirun_kit.units import brief, shell_status, span

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mpirun_kit.cluster.plugin_api.details import Details
+from mpirun_kit.cluster.plugin_api.launcher import Details
 from mpirun_kit.cluster.site import Site
 
 _FIELDS = """why_site why_launcher parts why_env notes layout unset clear stack folder obstacle binding names_hosts

@@ -165,9 +165,8 @@ def describe(history: History) -> str:
     lines[-1] += f" ({summary['reused']:,} done by earlier runs)" if summary["reused"] else ""
     if history.owner:
         for start in sorted(history.running.values(), key=lambda start: start.time)[:10]:
-            lines.append(
-                f"running for {span(time.time() - start.time)} on {start.node}: {brief(history.rows[start.id].label, 160)}"
-            )
+            label = brief(history.rows[start.id].label, 160)
+            lines.append(f"running for {span(time.time() - start.time)} on {start.node}: {label}")
     lines += [
         f"{note.kind.replace('_', ' ')}: {note.message}"
         for note in history.notes

@@ -18,7 +18,7 @@ from mpirun_kit.errors import CommandTimeout, InvalidRunArgument
 from mpirun_kit.expr.build import as_runner
 from mpirun_kit.expr.commands import Redirect, Runner, Stage
 from mpirun_kit.expr.ranks import MPIRanks
-from mpirun_kit.launch import scratch
+from mpirun_kit.launch import stages
 from mpirun_kit.launch.check import probe
 from mpirun_kit.launch.check.node_checks import NodeCheck, ProbedRank, Problem
 from mpirun_kit.launch.check.probe import Seen
@@ -92,7 +92,7 @@ def check(
             outcome = ending(status) if (status := supervisor.complete(None)) else ""
         except CommandTimeout:
             outcome = "hung and was stopped"
-        scratch.remove(supervisor.plans[0])
+        stages.remove(supervisor.plans[0])
         output.seek(0)
         text = output.read().decode(errors="replace")
     found = _compare(supervisor.plans[0], machine, text, outcome, unchecked)

@@ -12,8 +12,7 @@ from mpirun_kit.cluster.plugin_api.causes import KILLED_BY_LAUNCHER, OF_THE_JOB,
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.errors import Failure, MpirunKitError
 from mpirun_kit.expr.commands import Target
-from mpirun_kit.launch.failure.rank_reports import RankReport, RankReports
-from mpirun_kit.launch.failure.transcript import Tail, Transcript
+from mpirun_kit.launch.failure.transcript import RankReport, RankReports, Tail, Transcript
 from mpirun_kit.launch.plan import Plan
 from mpirun_kit.placement.allocation import Host, same_host
 from mpirun_kit.plugins import known_texts
