@@ -1,7 +1,5 @@
 """Makes produtil's launching modules resolve to the kit. ``python -m mpirun_kit.compat SCRIPT`` runs a script so."""
 
-from __future__ import annotations
-
 import importlib
 import importlib.util
 import os

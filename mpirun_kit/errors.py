@@ -1,7 +1,5 @@
 """Every exception of the kit. A message says what was asked, why it failed and what to try."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterable
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The names that scripts take from ``produtil.prog``."""
 
-from __future__ import annotations
-
 import re
 
 from mpirun_kit.errors import (

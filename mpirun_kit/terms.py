@@ -1,7 +1,5 @@
 """How a message names a request: as Python writes it, or as the command line does."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 

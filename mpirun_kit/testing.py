@@ -3,8 +3,6 @@
 A subclass's name must start with ``Test``. Its plugin must be installed, or registered before the tests run.
 """
 
-from __future__ import annotations
-
 import contextlib
 import glob
 import os

@@ -1,7 +1,5 @@
 """Counts, durations, sizes and exit statuses, as people type and read them."""
 
-from __future__ import annotations
-
 import numbers
 import operator
 import re

@@ -1,7 +1,5 @@
 """Flux as a scheduler. Its job, for the kit, is the instance that this process is in."""
 
-from __future__ import annotations
-
 import functools
 import re
 import shlex

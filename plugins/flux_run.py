@@ -1,7 +1,5 @@
 """``flux run``."""
 
-from __future__ import annotations
-
 import glob
 import itertools
 import os

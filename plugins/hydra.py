@@ -1,7 +1,5 @@
 """Hydra, the ``mpiexec`` of MPICH and of Intel MPI."""
 
-from __future__ import annotations
-
 import os
 import signal
 import stat

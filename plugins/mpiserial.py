@@ -1,7 +1,5 @@
 """Batches of serial commands: on the kit's farm, or on ``cfp`` or NOAA's ``mpiserial`` where a site names one."""
 
-from __future__ import annotations
-
 import shlex
 
 from mpirun_kit.plugin import Batch, BatchRunner, Detection, Facts, hookimpl

@@ -1,7 +1,5 @@
 """Open MPI's ``mpiexec``, versions 4 and 5."""
 
-from __future__ import annotations
-
 import os
 import re
 import signal

@@ -1,7 +1,5 @@
 """PBS Professional and OpenPBS as a scheduler. Torque's jobs are read from their variables."""
 
-from __future__ import annotations
-
 import collections
 import functools
 import os

@@ -1,7 +1,5 @@
 """The header of a script for ``qsub``."""
 
-from __future__ import annotations
-
 import itertools
 import re
 

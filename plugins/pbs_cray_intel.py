@@ -1,7 +1,5 @@
 """HPE Cray PALS ``mpiexec``, under PBS."""
 
-from __future__ import annotations
-
 import os
 import re
 import signal

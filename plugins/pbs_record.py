@@ -3,8 +3,6 @@
 The server is asked once for a job: its answer is kept in the job's TMPDIR for the commands that follow.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os

@@ -1,7 +1,5 @@
 """Slurm as a scheduler: its jobs, and how other launchers' daemons become steps of them."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os

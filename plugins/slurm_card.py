@@ -1,7 +1,5 @@
 """The header of a script for ``sbatch``."""
 
-from __future__ import annotations
-
 import re
 
 from mpirun_kit.plugin import Card, Unsupported, term

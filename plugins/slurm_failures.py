@@ -1,7 +1,5 @@
 """Reads what srun and Slurm's daemons say of a step that failed."""
 
-from __future__ import annotations
-
 import re
 import signal
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """What Slurm's controller says of a job. Its variables describe only the first node, and may be another job's."""
 
-from __future__ import annotations
-
 import functools
 import re
 import time

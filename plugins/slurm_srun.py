@@ -1,7 +1,5 @@
 """Slurm's ``srun``. Several programs run by ``--multi-prog``, since heterogeneous steps cannot share a node."""
 
-from __future__ import annotations
-
 import itertools
 import signal
 from collections.abc import Iterator, Mapping

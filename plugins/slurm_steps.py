@@ -1,7 +1,5 @@
 """How Slurm is set up here, and what a step must be told so that it gets what the job has."""
 
-from __future__ import annotations
-
 import glob
 import os
 import re

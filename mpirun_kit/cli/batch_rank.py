@@ -1,7 +1,5 @@
 """The program that each rank of ``mpirun(mpiserial(...) + ...)`` runs. It takes a JSON list of commands."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import json

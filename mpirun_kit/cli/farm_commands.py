@@ -1,7 +1,5 @@
 """``farm``, ``status``, ``report`` and ``forget``."""
 
-from __future__ import annotations
-
 import json
 import sys
 

@@ -1,7 +1,5 @@
 """The commands ``run``, ``plan``, ``check``, ``card`` and ``info``."""
 
-from __future__ import annotations
-
 import argparse
 import functools
 import os

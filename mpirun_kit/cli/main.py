@@ -1,7 +1,5 @@
 """``mpirun-kit``. Each command imports only what it needs."""
 
-from __future__ import annotations
-
 import gc
 import importlib
 import sys

@@ -1,7 +1,5 @@
 """``mpiserial``: stands in for NOAA's program of that name, with its options, variables and exit status."""
 
-from __future__ import annotations
-
 import getopt
 import os
 import re

@@ -1,7 +1,5 @@
 """What is installed on this machine. Each fact is probed when it is first needed, and once."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import mmap

@@ -1,7 +1,5 @@
 """Options for a launcher that users and sites write as text."""
 
-from __future__ import annotations
-
 import re
 import shlex
 from collections.abc import Iterable

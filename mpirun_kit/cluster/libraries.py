@@ -1,7 +1,5 @@
 """Which MPI a program uses, by the libraries that the dynamic loader really gives it."""
 
-from __future__ import annotations
-
 import functools
 import os
 import re

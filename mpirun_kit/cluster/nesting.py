@@ -1,7 +1,5 @@
 """Whether this process is already a rank of some launch, and which of its variables belong to no launch at all."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 

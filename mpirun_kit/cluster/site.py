@@ -1,7 +1,5 @@
 """What a site file may say, and how each value is checked. docs/sites.md describes each key."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Container, Mapping
 from typing import Annotated, Any, NamedTuple

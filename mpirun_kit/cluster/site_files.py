@@ -1,7 +1,5 @@
 """Finds site files, follows ``extends``, and recognises the machine."""
 
-from __future__ import annotations
-
 import fnmatch
 import functools
 import os

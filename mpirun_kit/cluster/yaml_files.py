@@ -1,7 +1,5 @@
 """Reads a YAML file against its schema. Text stays as it was typed, and each error names the file and the line."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Python values as arguments and environment variables."""
 
-from __future__ import annotations
-
 import contextvars
 import numbers
 import os

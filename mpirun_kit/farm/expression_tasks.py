@@ -1,7 +1,5 @@
 """Commands and MPI jobs as tasks."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import replace
 from typing import Any, NamedTuple

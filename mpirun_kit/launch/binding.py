@@ -1,7 +1,5 @@
 """Decides whether ranks can be pinned, and whether a launcher can be trusted to do it."""
 
-from __future__ import annotations
-
 import os
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """What a job must be given for a launch to fit in it. A scheduler's plugin writes it as a job script's header."""
 
-from __future__ import annotations
-
 import math
 import re
 import shlex

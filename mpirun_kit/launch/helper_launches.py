@@ -1,7 +1,5 @@
 """Small launches of the kit's own, with one rank on each node, and the search for the nodes that answer them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """A launch that has been worked out in full and not started, and its text for an operator."""
 
-from __future__ import annotations
-
 import itertools
 import shlex
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """Lays a launch out, has its launcher render it, and makes a plan of the result, with its warnings."""
 
-from __future__ import annotations
-
 import functools
 import os
 from collections.abc import Container, Iterable, Iterator, Mapping

@@ -1,7 +1,5 @@
 """Turns an expression into a plan for a machine."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from dataclasses import replace

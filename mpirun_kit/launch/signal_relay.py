@@ -1,7 +1,5 @@
 """Gets a signal to the ranks of a launch."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal

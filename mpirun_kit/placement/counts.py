@@ -1,7 +1,5 @@
 """Decides the counts that an expression leaves open: threads, CPUs, and the meaning of ``allranks``."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

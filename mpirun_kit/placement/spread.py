@@ -3,8 +3,6 @@
 A launch keeps to cores and to the job card wherever it can.
 """
 
-from __future__ import annotations
-
 import bisect
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

@@ -3,8 +3,6 @@
 Their other ends take their closing for this process's death, and a helper from ``multiprocessing`` may outlive it.
 """
 
-from __future__ import annotations
-
 import os
 
 _private: set[int] = set()

@@ -1,7 +1,5 @@
 """Stops a tree of processes when its owner dies without the chance to, as under SIGKILL."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shlex

@@ -1,7 +1,5 @@
 """Starts the stages of a pipeline and collects their statuses. No Python code runs in a forked child."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import functools

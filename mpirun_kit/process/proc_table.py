@@ -1,7 +1,5 @@
 """Reads the processes of this machine from /proc."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Iterator

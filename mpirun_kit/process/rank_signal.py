@@ -1,7 +1,5 @@
 """Signals the ranks on this node, for a launcher that does not pass a signal on."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys

@@ -1,7 +1,5 @@
 """Stops running commands when the caller is told to end."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal

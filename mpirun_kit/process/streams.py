@@ -3,8 +3,6 @@
 Redirects are opened in the caller, so that a mistake raises there and spoils no file.
 """
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import os

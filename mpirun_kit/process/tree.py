@@ -4,8 +4,6 @@ Children stay in the caller's process group and session, where the terminal and 
 found again by descent and, once orphaned, by a token in their environment.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal

@@ -1,7 +1,5 @@
 """Lists of environment variables, as plugins give them."""
 
-from __future__ import annotations
-
 import functools
 
 # With this set, Cray MPICH aborts a program that is not linked with its library for GPUs, as mpi4py's wheel is not.

@@ -1,7 +1,5 @@
 """Measures how much of the CPUs, GPUs and other devices a tree of processes uses."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

@@ -1,7 +1,5 @@
 """Utilisation across nodes: one small reporter on each writes to a shared folder, and the watch reads them all."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

@@ -1,7 +1,5 @@
 """The settings of a watch, and what it last concluded."""
 
-from __future__ import annotations
-
 import glob
 import os
 import time

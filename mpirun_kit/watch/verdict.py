@@ -1,7 +1,5 @@
 """Decides from one round of observations whether a job is working. Pure."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Literal
 

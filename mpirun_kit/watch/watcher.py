@@ -1,7 +1,5 @@
 """The thread that applies a watch to one job."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import glob

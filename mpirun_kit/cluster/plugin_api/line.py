@@ -1,7 +1,5 @@
 """The command line that a launcher builds: words with their reasons, variables and generated files."""
 
-from __future__ import annotations
-
 import functools
 import os
 from collections.abc import Callable, Sequence

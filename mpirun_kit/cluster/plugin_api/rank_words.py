@@ -8,8 +8,6 @@ Launchers split at ``:``, rewrite their own options wherever they stand, cut lon
 groups. So what is not plain goes in the script.
 """
 
-from __future__ import annotations
-
 import os
 import shlex
 import sys

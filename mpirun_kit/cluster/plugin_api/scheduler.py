@@ -1,7 +1,5 @@
 """What a scheduler plugin is."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence

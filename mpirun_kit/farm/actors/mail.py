@@ -1,7 +1,5 @@
 """One process's end of the actors' mail: it batches what is sent, and slows a sender whose window is full."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import pickle

@@ -1,7 +1,5 @@
 """The coordinator's side of the actors' mail: it routes letters, and tells senders when an actor has gone."""
 
-from __future__ import annotations
-
 from mpirun_kit.errors import ActorError, choices
 from mpirun_kit.farm.core.actions import Actions
 from mpirun_kit.farm.wire.messages import Address, Fault, FromMailboxes, RemoteTraceback, ToMailboxes, Unopened, unknown

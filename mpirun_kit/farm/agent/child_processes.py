@@ -1,7 +1,5 @@
 """The processes that an agent has started, each the leader of a group."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal

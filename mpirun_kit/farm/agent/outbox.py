@@ -1,7 +1,5 @@
 """What an agent sends to the coordinator: its reports, in batches, and the heartbeats that renew its lease."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 

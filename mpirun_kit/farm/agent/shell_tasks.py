@@ -1,7 +1,5 @@
 """Runs lines of shell text, and chooses the program that runs each."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

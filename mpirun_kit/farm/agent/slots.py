@@ -1,7 +1,5 @@
 """A node's CPU and GPU slots: which are free, and which CPUs each stands for."""
 
-from __future__ import annotations
-
 import heapq
 from collections.abc import Sequence
 

@@ -3,8 +3,6 @@
 All of it may wait for a reader.
 """
 
-from __future__ import annotations
-
 import io
 import os
 import re

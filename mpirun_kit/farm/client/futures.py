@@ -1,7 +1,5 @@
 """How a task's outcome reaches the caller: by its Future or, if nobody asks that, at the farm's end."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The caller's side of ``Farm.map``: it reads the input, and gives the results in order."""
 
-from __future__ import annotations
-
 import concurrent.futures
 import contextlib
 import itertools

@@ -1,7 +1,5 @@
 """As much of the shell's grammar as a command file needs, and what other runners' files hold."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterator

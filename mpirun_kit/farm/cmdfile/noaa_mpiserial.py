@@ -1,7 +1,5 @@
 """Runs commands as NOAA's mpiserial does: they inherit the streams, and the status is the highest of theirs."""
 
-from __future__ import annotations
-
 import os
 import signal
 from collections.abc import Mapping

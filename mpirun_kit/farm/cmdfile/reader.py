@@ -1,7 +1,5 @@
 """Reads files of shell lines."""
 
-from __future__ import annotations
-
 import os
 import re
 import stat

@@ -1,7 +1,5 @@
 """All that can happen to a coordinator. ``Coordinator.handle`` takes these."""
 
-from __future__ import annotations
-
 import signal
 from collections.abc import Iterable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Tasks that name files: their order, and whether they must run again. Blocking requests do the looking."""
 
-from __future__ import annotations
-
 import os.path
 from collections.abc import Sequence
 

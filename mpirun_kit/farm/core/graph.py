@@ -3,8 +3,6 @@
 A task *settles* when it and everything that it added have ended. Its dependants wait for that.
 """
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 

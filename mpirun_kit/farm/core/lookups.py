@@ -1,7 +1,5 @@
 """The requests that look at a task's files, one at a time for each task."""
 
-from __future__ import annotations
-
 import itertools
 import os.path
 from collections.abc import Callable, Iterable

@@ -1,7 +1,5 @@
 """The life of a farm's agents: their start, their leases, their silence or death, and their replacement."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Collection
 from typing import NamedTuple

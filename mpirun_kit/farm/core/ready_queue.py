@@ -1,7 +1,5 @@
 """Decides which ready task goes to which node, and when."""
 
-from __future__ import annotations
-
 import functools
 import heapq
 import itertools

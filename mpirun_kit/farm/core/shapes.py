@@ -1,7 +1,5 @@
 """What tasks take and what nodes offer, and where the one fits into the other."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable
 from typing import NamedTuple

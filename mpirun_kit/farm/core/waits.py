@@ -1,7 +1,5 @@
 """Tasks that wait for a file, and that must not take an earlier forecast's file for this one's."""
 
-from __future__ import annotations
-
 import pickle
 from collections.abc import Container
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """When a farm must stop, so that it has ended before its job does."""
 
-from __future__ import annotations
-
 import re
 import threading
 import time

@@ -3,8 +3,6 @@
 That thread waits only for events, and for the journal.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import queue

@@ -1,7 +1,5 @@
 """The nodes and slots that a farm works on, and how its agents get there."""
 
-from __future__ import annotations
-
 import collections
 import enum
 import os

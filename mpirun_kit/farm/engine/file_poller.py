@@ -1,7 +1,5 @@
 """Looks at files for the coordinator, on a thread of its own, since a file system may take any time to answer."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import stat

@@ -1,7 +1,5 @@
 """The transport whose agents a launcher starts, one on each node, and its search for the nodes that are left."""
 
-from __future__ import annotations
-
 import os
 import re
 import signal

@@ -4,8 +4,6 @@ A farm of the whole job holds only its busy slots, and gives way to launches. On
 as long as it is open. The engine's thread never calls this, since the ledger's lock can be held for long.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 

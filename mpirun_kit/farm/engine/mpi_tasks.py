@@ -3,8 +3,6 @@
 To the coordinator, what launches them is one more agent.
 """
 
-from __future__ import annotations
-
 import glob
 import os
 import threading

@@ -1,7 +1,5 @@
 """How the engine reaches its agents, and the two ways that need no launch: a child, or the ranks of this script."""
 
-from __future__ import annotations
-
 import os
 import socket
 import subprocess

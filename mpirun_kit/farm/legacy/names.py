@@ -4,8 +4,6 @@ Stored pickles name them by those paths, and stored digests were made from them.
 When you move or rename one that a task can use or return, change its row in ``_MOVED``, or add one.
 """
 
-from __future__ import annotations
-
 import importlib
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Brings the children that release 0.1.0 stored into today's form."""
 
-from __future__ import annotations
-
 import re
 import shlex
 from typing import Any

@@ -1,7 +1,5 @@
 """Reads a plan that a task returned under release 0.1.0."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from mpirun_kit.cluster.plugin_api.launcher import Details

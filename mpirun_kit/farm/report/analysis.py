@@ -1,7 +1,5 @@
 """Where a run's time went: its attempts on slots, the use of the slots, and the critical path."""
 
-from __future__ import annotations
-
 import bisect
 import functools
 import itertools

@@ -1,7 +1,5 @@
 """The report's two charts, as SVG. Past a few thousand attempts, bars give way to shading."""
 
-from __future__ import annotations
-
 import functools
 import html
 import itertools

@@ -1,7 +1,5 @@
 """A run as CSV."""
 
-from __future__ import annotations
-
 import csv
 import time
 from collections.abc import Iterator

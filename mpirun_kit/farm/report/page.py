@@ -1,7 +1,5 @@
 """A run as one HTML page with no script and nothing to fetch. Every piece of users' text is escaped."""
 
-from __future__ import annotations
-
 import heapq
 import html
 import time

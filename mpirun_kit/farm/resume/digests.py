@@ -1,7 +1,5 @@
 """Digests that are equal for equal values in any process, which a pickle's bytes are not."""
 
-from __future__ import annotations
-
 import contextlib
 import copyreg
 import functools

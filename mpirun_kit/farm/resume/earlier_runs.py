@@ -1,7 +1,5 @@
 """What earlier runs finished, and whether a task of this run is the same work."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Makes the next run repeat chosen tasks."""
 
-from __future__ import annotations
-
 import contextlib
 import time
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Gives each of the caller's tasks the key and the digest by which a later run knows it."""
 
-from __future__ import annotations
-
 import collections
 import inspect
 import os

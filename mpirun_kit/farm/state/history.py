@@ -1,7 +1,5 @@
 """Replays a journal into what one run did. It never unpickles."""
 
-from __future__ import annotations
-
 import os
 import re
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """The one writer of a state folder, whose files only grow."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import os

@@ -3,8 +3,6 @@
 The owner is whoever created the highest-numbered ``owner.N`` file, and it touches that file while it lives.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

@@ -1,7 +1,5 @@
 """The journal's records, and how they are read. docs/journal.md describes the format."""
 
-from __future__ import annotations
-
 import itertools
 import os
 from collections.abc import Iterator

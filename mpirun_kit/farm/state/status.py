@@ -1,7 +1,5 @@
 """What a state folder says of its farm, during a run or after it."""
 
-from __future__ import annotations
-
 import collections
 import math
 import os

@@ -4,8 +4,6 @@ The stored form is the pickle of ``(Python's version, forward, entries)``, where
 fields of ``AddedTask``. It holds no pickle of users' code that is not itself bytes, so the coordinator may read it.
 """
 
-from __future__ import annotations
-
 import pickle
 import sys
 from collections.abc import Sequence

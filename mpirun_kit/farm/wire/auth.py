@@ -3,8 +3,6 @@
 Each side proves that it knows the run's secret before a byte from it is unpickled.
 """
 
-from __future__ import annotations
-
 import contextlib
 import hmac
 import os

@@ -3,8 +3,6 @@
 Large data is not copied into the pickle. Such a frame starts with a table of sizes, and the data follows the pickle.
 """
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import mmap

@@ -1,7 +1,5 @@
 """A thread that runs what it is given in order, so that whoever gives it need not wait."""
 
-from __future__ import annotations
-
 import functools
 import queue
 import threading

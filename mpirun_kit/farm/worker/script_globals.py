@@ -1,7 +1,5 @@
 """The script's functions and classes in a worker, which has not run the script."""
 
-from __future__ import annotations
-
 import functools
 import opcode
 import pickle

@@ -4,8 +4,6 @@ The worker writes each small result here at once, which costs no system call and
 The agent lowers the limit to take back the items that have not begun.
 """
 
-from __future__ import annotations
-
 import itertools
 import mmap
 import os

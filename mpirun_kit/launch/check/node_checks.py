@@ -1,7 +1,5 @@
 """Judges the cores, GPUs and memory that the ranks of one node really have."""
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

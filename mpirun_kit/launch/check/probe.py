@@ -1,7 +1,5 @@
 """The rank that ``check`` launches: it prints what it can really use, and then which MPI world it is in."""
 
-from __future__ import annotations
-
 import json
 import os
 import sys

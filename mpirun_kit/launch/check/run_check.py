@@ -1,7 +1,5 @@
 """Runs a probe through a job's own plan, and compares what each rank sees with what was asked."""
 
-from __future__ import annotations
-
 import collections
 import json
 import os

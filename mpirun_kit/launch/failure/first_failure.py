@@ -1,7 +1,5 @@
 """Decides from a failed launch's messages who failed first and why, and puts that in a sentence. Pure."""
 
-from __future__ import annotations
-
 import re
 import signal
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """What became of a command that has ended: its status, who failed, and the words to say it in."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import shlex

@@ -3,8 +3,6 @@
 process/rank_wrapper.pl writes the reports.
 """
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import os

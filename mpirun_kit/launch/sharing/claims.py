@@ -4,8 +4,6 @@ A job's script and all that it starts run on one host, so each claim is a file i
 locked, and so a claim ends with its process.
 """
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import os

@@ -1,7 +1,5 @@
 """Places a launch on what the job's other launches and farms leave free, and reserves those cores and GPUs."""
 
-from __future__ import annotations
-
 import collections
 import functools
 from collections.abc import Collection, Sequence
