@@ -8,22 +8,8 @@ import signal
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from mpirun_kit.plugin import (
-    CARD_REQUESTS,
-    Allocation,
-    Card,
-    Facts,
-    Host,
-    MPIEnvironmentInvalid,
-    NodeUse,
-    Route,
-    Scheduler,
-    Unsupported,
-    expand_hosts,
-    hookimpl,
-    output_of,
-    term,
-)
+from mpirun_kit import plugin
+from mpirun_kit.plugin import Allocation, Card, Host, MPIEnvironmentInvalid, Scheduler, Unsupported, hookimpl, term
 
 _REMOTE_SHELL = """\
 #!/bin/sh
@@ -53,16 +39,16 @@ class ResourceSet(NamedTuple):
 
 
 def _ids(text: str) -> list[int]:
-    return list(map(int, expand_hosts(f"[{text.strip('[]')}]", "Flux's resources"))) if text else []
+    return list(map(int, plugin.expand_hosts(f"[{text.strip('[]')}]", "Flux's resources"))) if text else []
 
 
 def _ask(flux: str, uri: str) -> ResourceSet:
     import json
 
     try:
-        execution = json.loads(output_of(flux, "kvs", "get", "resource.R", timeout=60))["execution"]
+        execution = json.loads(plugin.output_of(flux, "kvs", "get", "resource.R", timeout=60))["execution"]
         children = {broker: entry["children"] for entry in execution["R_lite"] for broker in _ids(entry["rank"])}
-        names = expand_hosts(",".join(execution["nodelist"]), "Flux's resources")
+        names = plugin.expand_hosts(",".join(execution["nodelist"]), "Flux's resources")
         nodes = (FluxNode(name, broker, children[broker]) for name, broker in zip(names, sorted(children), strict=True))
         return ResourceSet(tuple(nodes), execution.get("expiration", 0))
     except (ValueError, KeyError):
@@ -87,7 +73,7 @@ class Flux(Scheduler):
     """The scheduler Flux."""
 
     name = "flux"
-    offers = CARD_REQUESTS
+    offers = plugin.CARD_REQUESTS
     job_variables = ("FLUX_URI", "FLUX_JOB_", "FLUX_TASK_", "FLUX_PMI_", "FLUX_KVS_NAMESPACE")
     ending_signals = (signal.SIGALRM,)
 
@@ -107,14 +93,14 @@ class Flux(Scheduler):
         return _ask(_flux(environ), environ["FLUX_URI"]).expiration or None
 
     def lost_hosts(self, environ: Mapping[str, str]) -> list[str]:
-        if output_of(_flux(environ), "overlay", "status", "--summary").strip() == "full":
+        if plugin.output_of(_flux(environ), "overlay", "status", "--summary").strip() == "full":
             return []  # this answer takes a twentieth of the time
         # A node whose broker has died is taken off the list, and so is not among those that are down.
-        up = _ids(output_of(_flux(environ), "resource", "list", "-s", "up", "-no", "{ranks}").strip())
+        up = _ids(plugin.output_of(_flux(environ), "resource", "list", "-s", "up", "-no", "{ranks}").strip())
         return [node.name for node in resources(environ).nodes if node.broker not in up] if up else []
 
-    def route(self, facts: Facts, hosts: Sequence[Host], overlap: bool) -> Route:
-        return Route(remote_shell=_REMOTE_SHELL.format(flux=shlex.quote(_flux(facts.environ))))
+    def route(self, facts: plugin.Facts, hosts: Sequence[Host], overlap: bool) -> plugin.Route:
+        return plugin.Route(remote_shell=_REMOTE_SHELL.format(flux=shlex.quote(_flux(facts.environ))))
 
     def card(self, card: Card) -> Sequence[str]:
         """One slot on each node. Flux does not hand out memory, so ranks that need some get whole nodes."""
@@ -149,7 +135,7 @@ class Flux(Scheduler):
         return [f"#flux: {option}" for option in (*from_site, *options)]
 
 
-def _cores(node: NodeUse) -> int:
+def _cores(node: plugin.NodeUse) -> int:
     return min(node.cpus, node.cores or node.cpus)
 
 

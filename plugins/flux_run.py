@@ -6,19 +6,8 @@ import os
 import re
 from collections.abc import Iterator
 
-from mpirun_kit.plugin import (
-    Detection,
-    Facts,
-    Launcher,
-    Line,
-    Program,
-    Request,
-    Sign,
-    Unsupported,
-    hookimpl,
-    signal_described,
-    term,
-)
+from mpirun_kit import plugin
+from mpirun_kit.plugin import Detection, Facts, Launcher, Line, Request, Sign, Unsupported, hookimpl, term
 from mpirun_kit.plugins.flux import resources
 
 _NO_PMIX = "Open MPI 5 needs the flux-pmix plugin, or else each rank is a world of its own"
@@ -50,7 +39,7 @@ class FluxRun(Launcher):
             elif task and not index:  # after another exception, Flux itself has ended the task
                 if task[3]:
                     yield Sign.of_rank(int(task[1]), task[2], int(task[3]))
-                elif number := signal_described(task[4]):
+                elif number := plugin.signal_described(task[4]):
                     yield Sign.of_rank(int(task[1]), task[2], -number)
 
     def detect(self, facts: Facts) -> Detection:
@@ -89,13 +78,13 @@ class FluxRun(Launcher):
         return line
 
 
-def _is_open_mpi_5(mpiexec: Program | None) -> bool:
+def _is_open_mpi_5(mpiexec: plugin.Program | None) -> bool:
     if mpiexec is None or mpiexec.flavour != "openmpi":
         return False
     return os.path.basename(os.path.realpath(mpiexec.path)) != "orterun"  # which it is up to version 4
 
 
-def _has_pmix(facts: Facts, flux: Program) -> bool:
+def _has_pmix(facts: Facts, flux: plugin.Program) -> bool:
     prefix = glob.escape(os.path.dirname(os.path.dirname(os.path.realpath(flux.path))))
     beside = glob.glob(f"{prefix}/lib*/flux/shell/plugins/pmix.so")
     return bool(beside) or "pmix" in facts.environ.get("FLUX_SHELL_RC_PATH", "")

@@ -10,6 +10,8 @@ FLAVOUR_IN_PATH = {"/pals/": "pals"}
 MPI_FAMILIES = {"openmpi": "openmpi", "hydra": "mpich", "intel": "mpich"}  # by flavour
 MPIEXEC_NAMES = ("mpiexec", "mpirun", "mpiexec.hydra", "mpiexec.openmpi")
 
+PRODUTIL_NAMES = {"srun_shell": "slurm_srun", "srun_pack_groups": "slurm_srun", "mpiexec": None}  # for make_mpi
+
 # These would contradict the layout, which comes from the expression alone.
 COUNT_OPTIONS = re.compile(
     r"-[nNcd]\d*|--?(n|np|ntasks|nodes|ppn|perhost|npernode|ntasks-per-node|cpus-per-task|depth|multi-prog)|:"
@@ -24,13 +26,7 @@ TAKEN_WORDS = re.compile(
 )
 
 # What MPI prints when it ends a program. Each such line holds one of the marks.
-LIBRARY_MARKS = (
-    "MPI_Abort(",
-    "MPI_ABORT was",
-    "Fatal error in",
-    "An error occurred in",
-    "loading shared libraries",
-)
+LIBRARY_MARKS = ("MPI_Abort(", "MPI_ABORT was", "Fatal error in", "An error occurred in", "loading shared libraries")
 PEER_LOST = 14  # the status of a rank which Open MPI 5 aborts when a connection breaks
 _MPICH_RANK = r"(?:Abort\(-?\d+\) on node |\[Rank )(?P<rank>\d+)\b"
 ABORTS = (

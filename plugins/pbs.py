@@ -8,20 +8,8 @@ import shlex
 import time
 from collections.abc import Mapping, Sequence
 
-from mpirun_kit.plugin import (
-    CARD_REQUESTS,
-    MAX_NODES,
-    Allocation,
-    Card,
-    Facts,
-    Host,
-    MPIEnvironmentInvalid,
-    Route,
-    Scheduler,
-    child_of,
-    count_from,
-    hookimpl,
-)
+from mpirun_kit import plugin
+from mpirun_kit.plugin import Allocation, Card, Host, MPIEnvironmentInvalid, Scheduler, hookimpl
 from mpirun_kit.plugins import pbs_card, pbs_record
 from mpirun_kit.plugins.pbs_record import Chunk, PbsRecord
 
@@ -50,7 +38,7 @@ class Pbs(Scheduler):
     """The scheduler PBS."""
 
     name = "pbs"
-    offers = CARD_REQUESTS
+    offers = plugin.CARD_REQUESTS
     job_variables = ("PBS_NODEFILE", "PBS_ENVIRONMENT")
 
     def in_job(self, environ: Mapping[str, str]) -> bool:
@@ -68,7 +56,7 @@ class Pbs(Scheduler):
         whole_nodes = record is not None and all(record.sharing(chunk.host) != "shared" for chunk in chunks)
         is_given_nodes = whole_nodes and record is not None and not record.asked_sharing.startswith("excl")
         # NCPUS is the first chunk's ompthreads or, where the card has none, all of its CPUs.
-        threads = count_from(environ, "NCPUS")
+        threads = plugin.count_from(environ, "NCPUS")
         if counted:
             threads = next((chunk.threads for chunk in chunks if chunk.ranks), None)
         else:
@@ -102,12 +90,12 @@ class Pbs(Scheduler):
         found = _mom()
         return found[1] if found and found[1].get("PBS_TASKNUM") == "1" else None
 
-    def route(self, facts: Facts, hosts: Sequence[Host], overlap: bool) -> Route:
+    def route(self, facts: plugin.Facts, hosts: Sequence[Host], overlap: bool) -> plugin.Route:
         """PBS tracks what ``pbs_tmrsh`` starts, and makes TMPDIR on a node only when it starts a task there."""
         tmrsh = "PBS_JOBCOOKIE" in facts.environ and pbs_record.program("pbs_tmrsh", facts.environ)
         has_first_rank = facts.job is None or facts.job.this_host() is facts.job.hosts[0]
         script = _REMOTE_SHELL + (_WAITING if has_first_rank else _NOT_WAITING)
-        return Route(
+        return plugin.Route(
             remote_shell=script.format(tmrsh=shlex.quote(tmrsh)) if tmrsh else "",
             over_ssh=('[ -z "$TMPDIR" ] || mkdir -p -m 700 "$TMPDIR"',) if "TMPDIR" in facts.environ else (),
         )
@@ -116,7 +104,7 @@ class Pbs(Scheduler):
         return pbs_card.lines(card)
 
 
-_mom = functools.cache(lambda: child_of(lambda title: os.path.basename(title.partition(" ")[0]) == "pbs_mom"))
+_mom = functools.cache(lambda: plugin.child_of(lambda title: os.path.basename(title.partition(" ")[0]) == "pbs_mom"))
 
 
 def _own_cpus() -> int:
@@ -132,7 +120,7 @@ def _node_file(path: str) -> dict[str, int]:
     except (OSError, UnicodeError) as error:
         lines = collections.Counter()
         cause = getattr(error, "strerror", None) or "it is not UTF-8 text"
-    if cause or not 0 < len(lines) <= MAX_NODES:
+    if cause or not 0 < len(lines) <= plugin.MAX_NODES:
         raise MPIEnvironmentInvalid(
             f"Cannot read the hosts in PBS_NODEFILE={path}: {cause or f'it names {len(lines)} hosts'}. PBS writes it, "
             "one host a line, for the chunks that have ranks. Unset the variable to run on this machine alone."
@@ -142,7 +130,7 @@ def _node_file(path: str) -> dict[str, int]:
 
 def _chunks_by_variables(environ: Mapping[str, str], ranks: Mapping[str, int]) -> list[Chunk]:
     """Some centres export PBS_SELECT, whose chunks take the node file's lines in turn. Torque lists each CPU."""
-    if count_from(environ, "PBS_NUM_PPN"):
+    if plugin.count_from(environ, "PBS_NUM_PPN"):
         return [Chunk(name, cpus=count, ranks=count) for name, count in ranks.items()]
     chunks = pbs_record.chunks_of(environ.get("PBS_SELECT", ""))
     lines = [name for name, count in ranks.items() for _ in range(count)]

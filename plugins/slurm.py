@@ -9,23 +9,8 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from mpirun_kit.plugin import (
-    CARD_REQUESTS,
-    Allocation,
-    Card,
-    Facts,
-    Host,
-    MPIEnvironmentInvalid,
-    Route,
-    Scheduler,
-    child_of,
-    clock_seconds,
-    count_from,
-    expand_counts,
-    expand_hosts,
-    hookimpl,
-    output_of,
-)
+from mpirun_kit import plugin
+from mpirun_kit.plugin import Allocation, Card, Facts, Host, MPIEnvironmentInvalid, Route, Scheduler, hookimpl
 from mpirun_kit.plugins import slurm_card, slurm_steps
 from mpirun_kit.plugins.slurm_record import SlurmRecord, nodes_now, records_of
 
@@ -45,7 +30,7 @@ class Slurm(Scheduler):
     """The scheduler Slurm."""
 
     name = "slurm"
-    offers = CARD_REQUESTS
+    offers = plugin.CARD_REQUESTS
     job_options = slurm_card.JOB_OPTIONS
     counts_threads = True
     job_variables = ("SLURM_", "SRUN_", *_FOR_MPIEXEC)
@@ -70,7 +55,7 @@ class Slurm(Scheduler):
         records = records_of(job) if _can_ask(environ) else ()
         if records:
             environ = _corrected(environ, records, self.first_environ(environ) or {})
-        size = count_from(environ, "SLURM_HET_SIZE")
+        size = plugin.count_from(environ, "SLURM_HET_SIZE")
         suffixes = [f"_HET_GROUP_{index}" for index in range(min(size, _MAX_COMPONENTS))] if size else [""]
         hosts, per_core = [], 1
         for index, suffix in enumerate(suffixes):
@@ -84,7 +69,7 @@ class Slurm(Scheduler):
             self.name,
             tuple(hosts),
             f"Slurm job {job}".strip(),
-            threads=count_from(environ, "SLURM_CPUS_PER_TASK" + suffixes[0]),
+            threads=plugin.count_from(environ, "SLURM_CPUS_PER_TASK" + suffixes[0]),
             counted="SLURM_JOB_CPUS_PER_NODE" + suffixes[0] in environ,
             threads_per_core=per_core,
             interactive=_in_terminal_step(environ),
@@ -92,8 +77,8 @@ class Slurm(Scheduler):
 
     def end_time(self, environ: Mapping[str, str]) -> float | None:
         if _can_ask(environ):  # the variable stays as it was when a limit is extended
-            answer = output_of("squeue", "--noheader", "--jobs", environ["SLURM_JOB_ID"], "--format", "%L")
-            if (left := clock_seconds(answer.partition("\n")[0])) is not None:
+            answer = plugin.output_of("squeue", "--noheader", "--jobs", environ["SLURM_JOB_ID"], "--format", "%L")
+            if (left := plugin.clock_seconds(answer.partition("\n")[0])) is not None:
                 return time.time() + left
             if answer.startswith("UNLIMITED"):
                 return None
@@ -137,7 +122,7 @@ def _in_terminal_step(environ: Mapping[str, str]) -> bool:
     return True
 
 
-_step_daemon = functools.cache(lambda: child_of(lambda title: title.startswith("slurmstepd: [")))
+_step_daemon = functools.cache(lambda: plugin.child_of(lambda title: title.startswith("slurmstepd: [")))
 
 
 def _script_environ(environ: Mapping[str, str]) -> Mapping[str, str] | None:
@@ -173,7 +158,7 @@ def _counted_threads(environ: Mapping[str, str], suffix: str, host: Host, record
         return threads
     if environ.get("SLURM_HINT") == "nomultithread":
         return 1
-    return count_from(environ, "SLURM_THREADS_PER_CORE" + suffix)
+    return plugin.count_from(environ, "SLURM_THREADS_PER_CORE" + suffix)
 
 
 def _component(environ: Mapping[str, str], suffix: str, index: int) -> list[Host]:
@@ -181,19 +166,21 @@ def _component(environ: Mapping[str, str], suffix: str, index: int) -> list[Host
     source = "SLURM_JOB_NODELIST" + suffix
     if not environ.get(source) and environ.get("SLURM_NODELIST" + suffix):
         source = "SLURM_NODELIST" + suffix
-    names = expand_hosts(environ.get(source, ""), source)
-    sizes = [count_from(environ, "SLURM_CPUS_ON_NODE") or os.cpu_count() or 1] * len(names)
+    names = plugin.expand_hosts(environ.get(source, ""), source)
+    sizes = [plugin.count_from(environ, "SLURM_CPUS_ON_NODE") or os.cpu_count() or 1] * len(names)
     if (name := "SLURM_JOB_CPUS_PER_NODE" + suffix) in environ:
-        sizes = expand_counts(environ[name], name)
+        sizes = plugin.expand_counts(environ[name], name)
         if len(sizes) != len(names):
             raise MPIEnvironmentInvalid(
                 f"{name} describes {len(sizes)} nodes, but {source} names {len(names)}. "
                 "Was one of them changed after the job started? Restore it."
             )
-    gpus = count_from(environ, "SLURM_GPUS_ON_NODE", 0) if index == 0 else None
+    gpus = plugin.count_from(environ, "SLURM_GPUS_ON_NODE", 0) if index == 0 else None
     if gpus is None and (each := environ.get("SLURM_GPUS_PER_NODE" + suffix, "").rpartition(":")[2]).isdigit():
         gpus = int(each)
-    per_node, per_cpu = (count_from(environ, f"SLURM_MEM_PER_{unit}{suffix}", 0) or 0 for unit in ("NODE", "CPU"))
+    per_node, per_cpu = (
+        plugin.count_from(environ, f"SLURM_MEM_PER_{unit}{suffix}", 0) or 0 for unit in ("NODE", "CPU")
+    )
     return [
         Host(name, cpus, gpus, tasks, index, memory=(per_node or per_cpu * cpus) << 20 or None)
         for name, cpus, tasks in zip(names, sizes, _tasks(environ, suffix, sizes), strict=True)
@@ -202,11 +189,11 @@ def _component(environ: Mapping[str, str], suffix: str, index: int) -> list[Host
 
 def _tasks(environ: Mapping[str, str], suffix: str, sizes: list[int]) -> list[int]:
     """The card's tasks on each node."""
-    total, each = (count_from(environ, f"SLURM_{name}{suffix}") for name in ("NTASKS", "NTASKS_PER_NODE"))
+    total, each = (plugin.count_from(environ, f"SLURM_{name}{suffix}") for name in ("NTASKS", "NTASKS_PER_NODE"))
     if total is None:  # with no count on the card, SLURM_TASKS_PER_NODE only repeats the CPUs
         return [each or 0] * len(sizes)
     name = "SLURM_TASKS_PER_NODE" + suffix
-    listed = expand_counts(environ[name], name) if name in environ else []
+    listed = plugin.expand_counts(environ[name], name) if name in environ else []
     if sum(listed) == total and len(listed) == len(sizes):
         return listed
     if each and sum(filled := _filled(total, each, sizes, environ, suffix)) == total:
@@ -217,7 +204,7 @@ def _tasks(environ: Mapping[str, str], suffix: str, sizes: list[int]) -> list[in
 
 def _filled(total: int, each: int, sizes: list[int], environ: Mapping[str, str], suffix: str) -> list[int]:
     """Full nodes first. Where the last is short, SLURM_TASKS_PER_NODE repeats the full count for it."""
-    cpus = count_from(environ, "SLURM_CPUS_PER_TASK" + suffix) or 1
+    cpus = plugin.count_from(environ, "SLURM_CPUS_PER_TASK" + suffix) or 1
     counts: list[int] = []
     for node, size in enumerate(sizes):
         later_nodes = len(sizes) - node - 1

@@ -5,21 +5,8 @@ import signal
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from mpirun_kit.plugin import (
-    Detection,
-    Enclosing,
-    Facts,
-    Group,
-    Host,
-    Launcher,
-    Line,
-    MpiLibrary,
-    Request,
-    Sign,
-    Unsupported,
-    hookimpl,
-    term,
-)
+from mpirun_kit import plugin
+from mpirun_kit.plugin import Detection, Facts, Launcher, Line, Request, Sign, Unsupported, hookimpl, term
 from mpirun_kit.plugins import slurm_failures, slurm_steps
 
 _MAX_FILE, _MAX_LINE = 60_000, 16_000  # of a --multi-prog file, before Slurm 25.05
@@ -85,11 +72,13 @@ class Srun(Launcher):
     def read_failure(self, text: str) -> Iterator[Sign]:
         return slurm_failures.signs_in(text)
 
-    def enclosing(self, environ: Mapping[str, str]) -> Enclosing | None:
+    def enclosing(self, environ: Mapping[str, str]) -> plugin.Enclosing | None:
         step, rank, size = (environ.get(name, "") for name in ("SLURM_STEP_ID", "SLURM_PROCID", self.size_variable))
         if not step.isdigit() or int(step) >= _SPECIAL_STEPS:  # a batch script has a SLURM_PROCID too
             return None
-        return Enclosing("SLURM_STEP_ID", int(rank) if rank.isdigit() else 0, int(size) if size.isdigit() else None)
+        return plugin.Enclosing(
+            "SLURM_STEP_ID", int(rank) if rank.isdigit() else 0, int(size) if size.isdigit() else None
+        )
 
     def detect(self, facts: Facts) -> Detection:
         if (program := next(facts.find("srun"), None)) is None:
@@ -209,13 +198,13 @@ def _better_mpi_type(request: Request, default: str) -> str:
     return {"pmi": "pmi2", "pmix": "pmix"}.get(protocol, "")
 
 
-def _is_unsuited(library: MpiLibrary, mpi_type: str) -> bool:
+def _is_unsuited(library: plugin.MpiLibrary, mpi_type: str) -> bool:
     """Nothing is known of a type that is a vendor's own."""
     spoken = {"none": "", "pmi2": "pmi", "pmix": "pmix"}.get(mpi_type.partition("_v")[0])
     return library.only_protocol and spoken not in (None, library.protocol)
 
 
-def _placement(line: Line, request: Request, hosts: list[tuple[Host, int]], index: int) -> None:
+def _placement(line: Line, request: Request, hosts: list[tuple[plugin.Host, int]], index: int) -> None:
     counts, layout = [ranks for _, ranks in hosts], request.layout
     line.option(f"--ntasks={sum(counts)}", why="the number of ranks", kind="fixed")
     even = all(count == counts[0] for count in counts[:-1]) and counts[-1] <= counts[0]
@@ -276,7 +265,7 @@ def _memory(line: Line) -> None:
         line.option("--mem=0", why="ranks may use all of the job's memory, and no other step waits for it")
 
 
-def _gpus(line: Line, request: Request, step: Step, hosts: list[Host]) -> None:
+def _gpus(line: Line, request: Request, step: Step, hosts: list[plugin.Host]) -> None:
     asked = any(group.gpus for group in request.layout.groups)
     if step.gpus_per_task and (asked or not line.given(*_GPU_OPTIONS)):
         line.option(
@@ -290,7 +279,7 @@ def _gpus(line: Line, request: Request, step: Step, hosts: list[Host]) -> None:
         line.option(gpus.option, why="the step has all the job's GPUs on its nodes")
 
 
-def _several(line: Line, groups: tuple[Group, ...], words: list[list[str]], heterogeneous: bool) -> None:
+def _several(line: Line, groups: tuple[plugin.Group, ...], words: list[list[str]], heterogeneous: bool) -> None:
     # Only single quotes protect a word here: a bare % eats the next character.
     quoted = [" ".join("'" + word.replace("'", "'\\''") + "'" for word in argv) for argv in words]
     text = "".join(f"{g.first}-{g.first + g.ranks - 1} {argv}\n" for g, argv in zip(groups, quoted, strict=True))

@@ -4,21 +4,9 @@ import re
 from collections.abc import Container, Mapping
 from typing import Annotated, Any, NamedTuple
 
+from mpirun_kit.cluster import schema
 from mpirun_kit.cluster.launcher_options import options_problem
-from mpirun_kit.cluster.schema import (
-    NAME,
-    SWITCH,
-    TEXT,
-    VARIABLE,
-    ByName,
-    ListOf,
-    Scalar,
-    Section,
-    YamlFormat,
-    build,
-    one_of,
-    whole_number,
-)
+from mpirun_kit.cluster.schema import NAME, SWITCH, TEXT, ByName, ListOf, Scalar, Section, one_of, whole_number
 from mpirun_kit.errors import InvalidValue, SiteError
 from mpirun_kit.process.topology import OPENMP_BINDING
 from mpirun_kit.units import size
@@ -108,7 +96,7 @@ class Site(NamedTuple):
     gpu_variable: Annotated[str, TEXT] = "CUDA_VISIBLE_DEVICES"
     binding: Annotated[str, one_of("depth", "core", "none")] = "depth"
     launchers: Annotated[Mapping[str, LauncherSettings], ByName(NAME, Section(LauncherSettings))] = {}
-    env: Annotated[Mapping[str, str], ByName(VARIABLE, TEXT)] = {}
+    env: Annotated[Mapping[str, str], ByName(schema.VARIABLE, TEXT)] = {}
     stack: Annotated[str | None, STACK] = None
     batch_node: Annotated[bool, SWITCH] = False
     sync: Annotated[bool, SWITCH] = True
@@ -161,7 +149,7 @@ class Site(NamedTuple):
 
 
 NO_SITE = Site()
-SITE_FILE = YamlFormat(
+SITE_FILE = schema.YamlFormat(
     "site file", FORMAT_VERSION, Section(Site), SiteError, "template.yaml shows each key with a right value."
 )
 
@@ -169,7 +157,7 @@ SITE_FILE = YamlFormat(
 def site_from(values: dict[str, Any], path: str) -> Site:
     """``values`` are what the file ``path`` holds, merged with those that it extends."""
     try:
-        site: Site = build(SITE_FILE.schema, values)
+        site: Site = schema.build(SITE_FILE.schema, values)
     except InvalidValue as error:
         raise SiteError(f"{path}: {error} {SITE_FILE.advice}") from None
     return site

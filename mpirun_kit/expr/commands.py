@@ -8,14 +8,8 @@ from dataclasses import dataclass, field, replace
 from typing import IO, TYPE_CHECKING, Any, Literal
 
 import mpirun_kit
-from mpirun_kit.errors import (
-    InvalidPipeline,
-    InvalidRunArgument,
-    MPIProgSyntaxError,
-    MultipleStderr,
-    MultipleStdin,
-    MultipleStdout,
-)
+from mpirun_kit import errors
+from mpirun_kit.errors import InvalidRunArgument, MPIProgSyntaxError
 from mpirun_kit.expr import arguments
 from mpirun_kit.expr.arguments import shown
 from mpirun_kit.expr.discarded import Tracked, Usage, usage_of
@@ -159,7 +153,7 @@ class Runner(Tracked):
     def inp(self, source: Any, string: bool = False) -> Runner:
         """Read standard input from a file or, with ``string``, from the value itself."""
         if self.stdin is not None:
-            raise MultipleStdin(f"{shown(self)} already has its input. Give it only once.")
+            raise errors.MultipleStdin(f"{shown(self)} already has its input. Give it only once.")
         if not string:
             return _copy(self, ".inp(...)", stdin=Redirect.to(source))
         if source is None:
@@ -170,7 +164,7 @@ class Runner(Tracked):
     def out(self, target: Any, append: bool = False) -> Runner:
         """Send standard output to a file."""
         if self.stdout is not None:
-            raise MultipleStdout(f"{shown(self)} already has its output redirected. Redirect it only once.")
+            raise errors.MultipleStdout(f"{shown(self)} already has its output redirected. Redirect it only once.")
         return _copy(self, ".out(...)", stdout=Redirect.to(target, append))
 
     def err(self, target: Any, append: bool = False) -> Runner:
@@ -183,7 +177,7 @@ class Runner(Tracked):
 
     def _stderr(self, call: str, stderr: Redirect | Literal["stdout"]) -> Runner:
         if self.stages[-1].stderr is not None:
-            raise MultipleStderr(f"{shown(self)} already has its errors redirected. Redirect them only once.")
+            raise errors.MultipleStderr(f"{shown(self)} already has its errors redirected. Redirect them only once.")
         return change_last(self, call, stderr=stderr)
 
     def __lt__(self, source: Any) -> Runner:
@@ -207,13 +201,13 @@ class Runner(Tracked):
     def pipeto(self, other: Runner) -> Runner:
         """Pipe standard output into ``other``."""
         if not isinstance(other, Runner):
-            raise InvalidPipeline(f"Cannot pipe into {shown(other)}. Make it a command with exe() or mpirun().")
+            raise errors.InvalidPipeline(f"Cannot pipe into {shown(other)}. Make it a command with exe() or mpirun().")
         if self.stdout is not None:
-            raise MultipleStdout(f"{shown(self)} cannot feed a pipe: its output is already redirected.")
+            raise errors.MultipleStdout(f"{shown(self)} cannot feed a pipe: its output is already redirected.")
         # Python reads a | b << "text" as a | (b << "text"), and the text is meant for the whole pipeline.
         hands_on_text = isinstance(other.stdin, bytes) and self.stdin is None
         if other.stdin is not None and not hands_on_text:
-            raise MultipleStdin(f"{shown(other)} cannot read from a pipe: it already has its input.")
+            raise errors.MultipleStdin(f"{shown(other)} cannot read from a pipe: it already has its input.")
         usage_of(other).use()
         stdin = other.stdin if hands_on_text else self.stdin
         return _copy(self, ".pipeto(...)", stages=self.stages + other.stages, stdin=stdin, stdout=other.stdout)

@@ -10,12 +10,11 @@ from mpirun_kit.cluster.machine import Machine
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.errors import MPIDisabled
 from mpirun_kit.expr.commands import Target
+from mpirun_kit.plugins import known_texts
 from mpirun_kit.units import whole
 
 if TYPE_CHECKING:
     from logging import Logger
-
-_OLD_NAMES = {"srun_shell": "slurm_srun", "srun_pack_groups": "slurm_srun", "mpiexec": None}
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +54,7 @@ def make_mpi(
     The counts stand in for TOTAL_TASKS, PRODUTIL_RUN_NODESIZE and PRODUTIL_RUN_HYPERTHREADS.
     """
     wanted = mpi_name or name or ""
-    launcher = _OLD_NAMES.get(wanted, wanted) or None
+    launcher = known_texts.PRODUTIL_NAMES.get(wanted, wanted) or None
     counts = {"total_tasks": total_tasks, "nodesize": nodesize, "hyperthreads": hyperthreads}
     tasks, size, threads = (None if value is None else whole(value, key) for key, value in counts.items())
     result = Implementation(launcher and registry().launcher(launcher).name, None, tasks, size, threads, force)

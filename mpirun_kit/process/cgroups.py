@@ -1,5 +1,6 @@
 """How much memory this process may use."""
 
+import contextlib
 import os
 from collections.abc import Iterator
 
@@ -35,22 +36,14 @@ def limit() -> int:
 
 def kills() -> int:
     """How many processes the kernel has killed for memory: in this cgroup or, if that is not told, on this machine."""
-    own = (
-        os.path.join(folder, name) for folder in cgroup_folders() for name in ("memory.events", "memory.oom_control")
-    )
-    for path in (*own, "/proc/vmstat"):
-        try:
-            with open(path) as file:
-                return int(dict(line.split() for line in file)["oom_kill"])
-        except (OSError, KeyError):
-            continue
+    names = "memory.events", "memory.oom_control"
+    return kills_on_node(*(os.path.join(folder, name) for folder in cgroup_folders() for name in names))
+
+
+def kills_on_node(*nearer: str) -> int:
+    """The same for the whole machine, unless one of the ``nearer`` files has a count."""
+    for path in (*nearer, "/proc/vmstat"):
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            if count := (b"\n" + file.read()).partition(b"\noom_kill ")[2].partition(b"\n")[0]:
+                return int(count)
     return 0
-
-
-def kills_on_node() -> int:
-    """How many processes the kernel has killed on this node for want of memory."""
-    try:
-        with open("/proc/vmstat", "rb") as file:
-            return int(file.read().partition(b"\noom_kill ")[2].partition(b"\n")[0])
-    except (OSError, ValueError):
-        return 0

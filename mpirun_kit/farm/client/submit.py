@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
-import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
@@ -27,8 +25,6 @@ from mpirun_kit.farm.wire.messages import CALL, CHUNK, LAUNCH, WAIT, Fault
 from mpirun_kit.process import tree
 from mpirun_kit.units import brief, whole
 
-_SETS = re.compile(rb"""environ\[\s*["'](\w+)["']\s*\]\s*=(?!=)|(?:environ\.setdefault|putenv)\(\s*["'](\w+)["']""")
-
 
 class Environment:
     """Warns of a change to ``os.environ`` that comes too late, since agents take the variables with the first task."""
@@ -36,27 +32,15 @@ class Environment:
     def __init__(self) -> None:
         self._now = tree.raw_environ()
         self._known = dict(self._now)
-        self._modules = len(sys.modules)
 
     def check(self) -> None:
         if self._now != self._known:
-            names = self._not_set_by_imports({name for name, _ in self._now.items() ^ self._known.items()})
+            changed = {os.fsdecode(name) for name, _ in self._now.items() ^ self._known.items()}
             self._known = dict(self._now)
-            if names:
-                warn(
-                    f"{brief(', '.join(sorted(map(os.fsdecode, names))))} changed in os.environ after the farm's first "
-                    "task, and tasks will not see that. Use .env() on a command, or give a function an argument."
-                )
-        self._modules = len(sys.modules)
-
-    def _not_set_by_imports(self, names: set[bytes]) -> set[bytes]:
-        """A library that sets a variable as it is imported does the same in a task that imports it."""
-        for module in reversed(list(sys.modules.values())[self._modules :]):
-            path = getattr(module, "__dict__", {}).get("__file__")
-            if names and isinstance(path, str) and path.endswith(".py"):
-                with contextlib.suppress(OSError), open(path, "rb") as file:
-                    names -= {b"".join(found) for found in _SETS.findall(file.read())}
-        return names
+            warn(
+                f"{brief(', '.join(sorted(changed)))} changed in os.environ after the farm's first task, "
+                "and tasks will not see that. Use .env() on a command, or give a function an argument."
+            )
 
 
 T = TypeVar("T")

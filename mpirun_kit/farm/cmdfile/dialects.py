@@ -133,7 +133,4 @@ def cautions(text: str, bare: str) -> Iterator[tuple[str, str]]:
     if (found := _QUOTE.search(bare)) and not _MAY_NEST_QUOTES.search(text):
         yield "quote", f"a {found[0]} is not closed, and each line is run by itself. Close it, or use a script."
     if _OPENS_BLOCK.search(bare):
-        yield (
-            "block",
-            "a block starts here, but each line is run by itself. Put it on one line, or in a script.",
-        )
+        yield ("block", "a block starts here, but each line is run by itself. Put it on one line, or in a script.")

@@ -16,18 +16,7 @@ from mpirun_kit.farm.core.map_items import Maps
 from mpirun_kit.farm.core.ready_queue import ReadyQueue
 from mpirun_kit.farm.core.results import Results
 from mpirun_kit.farm.core.shapes import InUse, NodeShares, NodeSize
-from mpirun_kit.farm.core.tasks import (
-    CANCELLED,
-    DONE,
-    FAILED,
-    READY,
-    RUNNING,
-    UNSTARTED,
-    Attempt,
-    Launch,
-    Place,
-    Task,
-)
+from mpirun_kit.farm.core.tasks import CANCELLED, DONE, FAILED, READY, RUNNING, UNSTARTED, Attempt, Launch, Place, Task
 from mpirun_kit.farm.state import records
 from mpirun_kit.farm.wire.blobs import Blob, Parts
 from mpirun_kit.farm.wire.messages import ACTOR, CALL, CHUNK, HOLD, LAUNCH, SHELL, Ended, Fault, Items, Options, ToAgent

@@ -21,13 +21,7 @@ from mpirun_kit.farm.core.results import Results
 from mpirun_kit.farm.core.shapes import InUse
 from mpirun_kit.farm.core.tasks import DONE, FAILED, Task
 from mpirun_kit.farm.state import records
-from mpirun_kit.farm.wire.messages import (
-    Fault,
-    Unopened,
-    Withheld,
-    WorkerSettings,
-    unknown,
-)
+from mpirun_kit.farm.wire.messages import Fault, Unopened, Withheld, WorkerSettings, unknown
 from mpirun_kit.placement.allocation import Pool
 from mpirun_kit.process.tree import GRACE
 

@@ -24,10 +24,7 @@ class LedgerEntries:
     """Keeps a farm and the ledger in step. ``in_use`` asks the engine, and gives None if that does not answer."""
 
     def __init__(
-        self,
-        resources: FarmNodes,
-        in_use: Callable[[], dict[int, InUse] | None],
-        post: Callable[[Withhold], object],
+        self, resources: FarmNodes, in_use: Callable[[], dict[int, InUse] | None], post: Callable[[Withhold], object]
     ) -> None:
         self._in_use, self._post, self._pools = in_use, post, resources.pools
         shares = zip(resources.allocation.hosts, resources.pools, strict=True)

@@ -10,15 +10,9 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+from mpirun_kit import errors
 from mpirun_kit.cluster.machine import Machine
-from mpirun_kit.errors import (
-    CommandTimeout,
-    ExitStatusException,
-    InvalidRunArgument,
-    JobHung,
-    MPITooManyRanks,
-    NestedLaunch,
-)
+from mpirun_kit.errors import ExitStatusException
 from mpirun_kit.expr.commands import Redirect, Runner, Stage, Target
 from mpirun_kit.farm.agent.running_task import INTERRUPTED, TAIL, last_lines, whole_lines
 from mpirun_kit.farm.core.shapes import NodeLoad, Shape, fit
@@ -56,13 +50,13 @@ def anchored(runner: Runner, folder: str, farm: Target) -> Runner:
 def shape_of(runner: Runner, options: Options, resources: FarmNodes) -> Shape:
     """Refuses a job that could never run."""
     if resources.agent_start is AgentStart.UNDER_LAUNCHER:
-        raise NestedLaunch(
+        raise errors.NestedLaunch(
             "An MPI job cannot be a task of a farm that is itself running under a launcher. "
             "Start the script with plain python, and the farm launches its own agents."
         )
     stage = resolve.launch_stage(anchored(runner, options.cwd or ".", resources.machine.target), "Farm.add")
     if stage.job is None or stage.job.ranks.check_serial()[0]:
-        raise InvalidRunArgument("An mpiserial batch cannot be one task. Add each of its commands to the farm.")
+        raise errors.InvalidRunArgument("An mpiserial batch cannot be one task. Add each of its commands to the farm.")
     machine = Machine.find(stage.target, resources.machine.environ)
     shares = zip(resources.allocation.hosts, resources.pools, strict=True)
     hosts = tuple(replace(host, cpus=len(pool.cpus), gpus=len(pool.gpus)) for host, pool in shares)
@@ -81,7 +75,7 @@ def shape_of(runner: Runner, options: Options, resources: FarmNodes) -> Shape:
     )
     nodes = [NodeLoad(index, resources.size_of(index)) for index in range(len(hosts))]
     if fit(shape, [(node, node.room()) for node in nodes]) is None:
-        raise MPITooManyRanks(
+        raise errors.MPITooManyRanks(
             f"The job can never fit: it needs {shape.cpus} CPUs on the nodes of its layout "
             f"({'; '.join(map(str, layout.groups[:5]))}), and the farm has {resources.slots} slots on "
             f"{len(hosts)}. Ask for less, or give the farm more slots."
@@ -188,9 +182,9 @@ class _MpiTask:
 
     def _fault(self, failure: ExitStatusException, supervisor: Supervisor) -> Fault:
         status, tail = failure.status, last_lines(self._tail)
-        if isinstance(failure, CommandTimeout):
+        if isinstance(failure, errors.CommandTimeout):
             return Fault("timeout", f"was stopped at its timeout of {span(self._options.timeout or 0)}", status, tail)
-        if isinstance(failure, JobHung):
+        if isinstance(failure, errors.JobHung):
             return Fault("hung", self._verdict, status, tail, detail=failure.message.partition("\n")[2])
         if not failure.failure.cause and failure.failure.rank is None:
             return Fault("exit", ending(status), status, tail)
