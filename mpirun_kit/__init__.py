@@ -27,10 +27,10 @@ if TYPE_CHECKING:
     from mpirun_kit.launch.api import run as run
     from mpirun_kit.launch.api import runbg as runbg
     from mpirun_kit.launch.api import runstr as runstr
+    from mpirun_kit.launch.api import runsync as runsync
+    from mpirun_kit.launch.api import symlink as symlink
     from mpirun_kit.launch.api import waitprocs as waitprocs
     from mpirun_kit.launch.check.run_check import check as check
-    from mpirun_kit.launch.filesystem import runsync as runsync
-    from mpirun_kit.launch.filesystem import symlink as symlink
     from mpirun_kit.launch.make_mpi import detect_mpi as detect_mpi
     from mpirun_kit.launch.make_mpi import make_mpi as make_mpi
     from mpirun_kit.launch.resolve import plan as plan
@@ -42,10 +42,9 @@ _MODULES = {
     "expr.build": "alias batchexe bigexe exe mpi mpirun mpiserial openmp",
     "expr.ranks": "MPIRanks",
     "expr.commands": "Runner",
-    "launch.api": "checkrun run runbg runstr waitprocs",
+    "launch.api": "checkrun run runbg runstr runsync symlink waitprocs",
     "launch.resolve": "plan",
     "launch.check.run_check": "check",
-    "launch.filesystem": "runsync symlink",
     "launch.make_mpi": "detect_mpi make_mpi",
     "watch.settings": "Watch",
     "compat": "stand_in_for_produtil",

@@ -1,13 +1,67 @@
-"""Slurm's ``srun``. Several programs run by ``--multi-prog``, since heterogeneous steps cannot share a node."""
+"""Slurm's launcher, srun: its command line, and what its messages say of a failure."""
 
 import itertools
+import re
 import signal
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from mpirun_kit import plugin
-from mpirun_kit.plugin import Detection, Facts, Launcher, Line, Request, Sign, Unsupported, hookimpl, term
-from mpirun_kit.plugins import slurm_failures, slurm_steps
+from mpirun_kit.plugin import (
+    Detection,
+    Facts,
+    Launcher,
+    Line,
+    Request,
+    Sign,
+    Unsupported,
+    hookimpl,
+    signal_described,
+    term,
+)
+from mpirun_kit.plugins import slurm_steps
+
+MARKS = ("srun: ", "slurmstepd", "CANCELLED AT", "oom-kill", "oom_kill")
+_TASKS = r"srun: error: (?P<host>\S+): task(?P<several>s)? (?P<first>\d+)\S*: (?P<how>.*)"
+_NODE = r"srun: error: Node failure on (?P<host>[\w.-]+)(?:\s|$)|DUE TO NODE FAILURE"
+_MEMORY = r"(?:slurmstepd-(?P<host>[^\s:]+))?: .*Detected \d+ oom[-_]kill"
+_EXIT = r"Exited with exit code (\d+)"
+ABORTED = "Job step aborted"
+_ENDING = (ABORTED, "CANCELLED AT", "Terminating StepId", "forcing job termination")
+_KILLED_BY_LAUNCHER = (signal.SIGTERM, signal.SIGKILL)
+_LOST_A_PEER = "Exited with exit code 14"  # Open MPI 5 aborts the step so when a connection to another rank breaks
+
+
+def signs_in(text: str) -> Iterator[Sign]:
+    aborted = ABORTED in text
+    ending = False  # from here on, Slurm is ending the tasks itself
+    for line in text.splitlines():
+        if "DUE TO TIME LIMIT" in line:
+            yield Sign("wall clock")
+        elif node := re.search(_NODE, line):
+            yield Sign("lost node", host=node["host"])
+        elif memory := re.search(_MEMORY, line):
+            yield Sign("out of memory", host=memory["host"])
+        elif tasks := re.search(_TASKS, line):
+            follows_another = aborted and tasks["how"] == _LOST_A_PEER
+            if not follows_another and (sign := _of_tasks(tasks, ending)):
+                yield sign
+        ending = ending or any(words in line for words in _ENDING)
+
+
+def _of_tasks(tasks: re.Match[str], ending: bool) -> Sign | None:
+    host = tasks["host"]
+    how = tasks["how"]
+    rank = int(tasks["first"])
+    if how.startswith("Out Of Memory"):
+        return Sign("out of memory", None if tasks["several"] else rank, host)
+    if code := re.match(_EXIT, how):
+        return None if ending else Sign.of_rank(rank, host, int(code[1]))
+    number = signal_described(how)
+    if number is None or (number in _KILLED_BY_LAUNCHER and ending):
+        return None
+    return Sign.of_rank(None if tasks["several"] and number in _KILLED_BY_LAUNCHER else rank, host, -number)
+
 
 _MAX_FILE, _MAX_LINE = 60_000, 16_000  # of a --multi-prog file, before Slurm 25.05
 _SPECIAL_STEPS = 0xFFFFFFF0  # Slurm numbers its batch, extern and interactive steps above this
@@ -66,11 +120,11 @@ class Srun(Launcher):
         "--distribution",
         "-m",
     )
-    failure_marks = slurm_failures.MARKS
-    abort_marks = (slurm_failures.ABORTED,)
+    failure_marks = MARKS
+    abort_marks = (ABORTED,)
 
     def read_failure(self, text: str) -> Iterator[Sign]:
-        return slurm_failures.signs_in(text)
+        return signs_in(text)
 
     def enclosing(self, environ: Mapping[str, str]) -> plugin.Enclosing | None:
         step, rank, size = (environ.get(name, "") for name in ("SLURM_STEP_ID", "SLURM_PROCID", self.size_variable))

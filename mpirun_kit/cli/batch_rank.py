@@ -9,7 +9,7 @@ import sys
 from mpirun_kit.cli.common import guarded
 from mpirun_kit.cluster import nesting
 from mpirun_kit.errors import FarmError
-from mpirun_kit.farm.cmdfile import noaa_mpiserial
+from mpirun_kit.farm.cmdfile import runner
 from mpirun_kit.farm.cmdfile.reader import CommandFile
 from mpirun_kit.farm.engine import under_launcher
 
@@ -26,7 +26,7 @@ def _claim(folder: str) -> int:
 def _run() -> int:
     first, step = 0, 1
     try:
-        noaa_mpiserial.world_size()
+        runner.world_size()
     except FarmError:  # without one MPI world the copies cannot share the list as they go, so each takes its part
         rank = nesting.enclosing_rank(os.environ)
         if rank is None or rank.size is None:
@@ -37,7 +37,7 @@ def _run() -> int:
         commands = json.load(file)
     numbers = list(range(1, len(commands) + 1))
     batch = CommandFile("batch", numbers=numbers[first::step], commands=commands[first::step])
-    summary, status = noaa_mpiserial.run_serial([batch], slots=int(sys.argv[2]) if sys.argv[2:] else 1)
+    summary, status = runner.run_serial([batch], slots=int(sys.argv[2]) if sys.argv[2:] else 1)
     if status:
         print(summary, file=sys.stderr)
     return status

@@ -7,7 +7,7 @@ import sys
 
 from mpirun_kit.cli.common import guarded
 from mpirun_kit.errors import InvalidValue
-from mpirun_kit.farm.cmdfile import noaa_mpiserial, reader
+from mpirun_kit.farm.cmdfile import reader, runner
 
 _USAGE = """\
 usage: mpiserial [OPTION...] -m FILE...    a free rank takes the next line (-j is the same)
@@ -53,14 +53,14 @@ def _run(argv: list[str]) -> int:
     if ("-h", "") in flags or not (operands or (mode != "SPMD" and (listed or os.path.exists("cmdfile")))):
         print(_USAGE, file=sys.stderr)
         return 1
-    size = noaa_mpiserial.world_size()
+    size = runner.world_size()
     if mode == "SPMD":
         files = [reader.CommandFile("copy", numbers=list(range(1, size + 1)), commands=[" ".join(operands)] * size)]
     else:
         files = [reader.read(name) for name in [*filter(None, [listed]), *operands] or ["cmdfile"]]
     env = {"SCR_PGMMODEL": mode, "SCR_IMMEDIATE_EXIT": str(int(abort)), "SCR_VERBOSITY": str(verbosity)}
     env |= {"SCR_MPISERIAL_VERSION": "3.0", "SCR_ELOOP_SLEEP_USEC": "1000000"}
-    summary, status = noaa_mpiserial.run_serial(files, by_rank=mode != "MPMD", abort=abort, env=env)
+    summary, status = runner.run_serial(files, by_rank=mode != "MPMD", abort=abort, env=env)
     if status or verbosity > 1:
         print(summary, file=sys.stderr)
     return status

@@ -1,20 +1,23 @@
-"""The functions that run a command, and the handle of one that runs in the background."""
+"""The functions that run a command, in the foreground or the background, and two for file systems that lag."""
 
 from __future__ import annotations
 
 import atexit
+import contextlib
 import locale
 import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from mpirun_kit.errors import InvalidRunArgument
+from mpirun_kit.cluster.site_files import choose_site
+from mpirun_kit.errors import InvalidRunArgument, MpirunKitError, WrongSymlink
 from mpirun_kit.expr.arguments import shown
-from mpirun_kit.expr.build import as_runner
-from mpirun_kit.expr.commands import Runner
+from mpirun_kit.expr.build import as_runner, mpi, mpirun
+from mpirun_kit.expr.commands import Runner, Target
 from mpirun_kit.expr.ranks import MPIRanks
 from mpirun_kit.launch.plan import PlanOptions
 from mpirun_kit.launch.supervisor import Supervisor, wait_for_all
+from mpirun_kit.process.tree import new_token
 from mpirun_kit.units import brief, ending, seconds
 
 if TYPE_CHECKING:
@@ -60,10 +63,6 @@ class Execution:
     def __repr__(self) -> str:
         state = "running" if self.returncode is None else ending(self.returncode)
         return f"<{brief(shown(self._supervisor.runner))}: {state}>"
-
-
-def wait_for(executions: list[Execution], timeout: float | str | None) -> bool:
-    return wait_for_all([execution._supervisor for execution in executions], timeout)  # noqa: SLF001
 
 
 _LAUNCH_KEYWORDS = ("allranks", "launcher", "site", "label_io", "scheduler_distribution", "mpiimpl")
@@ -154,7 +153,7 @@ def waitprocs(
         raise InvalidRunArgument(f"waitprocs() takes what runbg() returned, not {procs!r}.")
     if logger is not None:
         logger.info("Waiting for %s", executions)
-    return wait_for(executions, timeout)
+    return wait_for_all([execution._supervisor for execution in executions], timeout)  # noqa: SLF001
 
 
 @atexit.register
@@ -162,3 +161,53 @@ def _stop_background() -> None:
     for execution, owner in list(_background.items()):
         if owner == os.getpid():
             execution.terminate()
+
+
+def runsync(logger: Logger | None = None, *, mpiimpl: Target | None = None) -> None:
+    """Flush this node's file buffers, unless the site says ``sync: false``."""
+    site, _ = choose_site(mpiimpl.site if mpiimpl else None, os.environ)
+    if logger is not None:
+        logger.info("Syncing" if site.sync else f"Not syncing: the site {site.name} does not want it")
+    if site.sync:
+        os.sync()
+
+
+def symlink(source: str | os.PathLike[str], link: str | os.PathLike[str], logger: Logger | None = None) -> None:
+    """Make ``link`` point to ``source``, in place of any file there, and read it back.
+
+    If it reads back wrong, try once more from a compute node, and then raise ``WrongSymlink``.
+    """
+    source = os.fspath(source)
+    link = os.fspath(link)
+    if os.path.lexists(link) and not os.path.islink(link):
+        with contextlib.suppress(FileNotFoundError):
+            if os.path.samefile(os.path.join(os.path.dirname(link), source), link):
+                raise WrongSymlink(f"A link at {link} to {source} would replace the very file it points to.")
+    temporary = os.path.join(os.path.dirname(link), f".link.{new_token()}")
+    try:
+        os.symlink(source, temporary)
+        os.replace(temporary, link)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            os.unlink(temporary)
+        raise OSError(error.errno, f"Cannot make a link to {source}: {error.strerror}", link) from None
+    if (found := _read(link)) == source:
+        return
+    if logger is not None:
+        logger.warning("%s reads back as %r, not %r. Trying again from a compute node.", link, found, source)
+    retry = "and again after a retry from a compute node"
+    try:
+        checkrun(mpirun(mpi(["ln", "-sfn", "--", source, os.path.abspath(link)])), logger, timeout=300)
+    except MpirunKitError as error:
+        retry = f"and a retry from a compute node failed ({error})"
+    if (found := _read(link)) != source:
+        raise WrongSymlink(
+            f"{link} should point to {source!r} but reads back as {found!r}, {retry}. Tell the site's staff."
+        )
+
+
+def _read(link: str) -> str | None:
+    try:
+        return os.readlink(link)
+    except OSError:
+        return None

@@ -184,7 +184,7 @@ class Night(Cluster):
     def assert_no_idle_slot(self):
         scheduler = self.coordinator._ready_queue
         plain = [shape for shape in scheduler._ready if shape._replace(early=False) == Shape()]
-        if plain and not scheduler.reserving and self.coordinator.error is None:
+        if plain and scheduler._reserved.task is None and self.coordinator.error is None:
             assert not [node for node in scheduler.nodes.values() if node.alive and node.load < node.cpus]
 
     def play(self, seconds):

@@ -237,14 +237,12 @@ def test_a_number_in_a_record_stays_one(caplog):
     assert logging.Formatter("%(error).2f").format(caplog.records[0]) == "0.25"
 
 
-def test_a_library_that_sets_a_variable_as_it_is_imported_is_no_cause_for_a_warning(kit):
-    Path("library.py").write_text("import os\nos.environ.setdefault('KMP_X', '1')\nos.environ['HDF5_X'] = '1'\n")
+def test_a_variable_that_is_set_too_late_is_named(kit):
     script = """
         import os
         from mpirun_kit.farm import Farm
         with Farm() as farm:
             farm.submit(abs, 1)
-            import library
             os.environ["DT"] = "2"
             farm.submit(abs, 1)
     """

@@ -13,21 +13,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from mpirun_kit.farm.agent.running_task import LocalNode, OutputPipe, RunningTask
-from mpirun_kit.farm.wire import frames
+from mpirun_kit.farm.wire import frames, messages
 from mpirun_kit.farm.wire.blobs import Buffer, Packed
 from mpirun_kit.farm.wire.loop import Timer
-from mpirun_kit.farm.wire.messages import (
-    ACTOR,
-    CHUNK,
-    NO_USAGE,
-    Fault,
-    FromAgent,
-    FromWorker,
-    Result,
-    Usage,
-    WorkerSettings,
-    unknown,
-)
+from mpirun_kit.farm.wire.messages import ACTOR, CHUNK, NO_USAGE, Fault, Usage, unknown
 from mpirun_kit.farm.worker import shared_buffer
 from mpirun_kit.process import proc_table, tree
 
@@ -57,9 +46,9 @@ class WorkerPool:
     def __init__(
         self,
         node: LocalNode,
-        python: WorkerSettings,
+        python: messages.WorkerSettings,
         finish: Callable[[RunningTask, Fault | None, Usage, Packed | None, Packed | None], object],
-        release: Callable[[RunningTask, FromAgent], object],
+        release: Callable[[RunningTask, messages.FromAgent], object],
     ) -> None:
         self.node, self.python, self.finish, self.release = node, python, finish, release
         self.workers: dict[int, Worker] = {}
@@ -170,7 +159,7 @@ class Worker:
 
     def _from_worker(self, _: int, payload: Buffer) -> None:
         outbox, job = self._node.outbox, self.job
-        message: FromWorker
+        message: messages.FromWorker
         for message in frames.decode(payload):
             if message[0] == "done":
                 if job is not None and job.cut is None:
@@ -200,7 +189,7 @@ class Worker:
             output.drain() if printed else output.end_line()
 
     def _done(
-        self, job: RunningTask, posted: bool, result: Result | None, children: Packed | None, usage: Usage
+        self, job: RunningTask, posted: bool, result: messages.Result | None, children: Packed | None, usage: Usage
     ) -> None:
         self._drain(posted)
         self.job = None
@@ -232,13 +221,15 @@ class Worker:
             results = self._buffer.collect()
             self._node.outbox.tell(self._report(job, results, begun - self._buffer.collected, NO_USAGE), urgent=True)
 
-    def _report(self, job: RunningTask, results: list[Result], left: int | None, usage: Usage) -> FromAgent:
+    def _report(
+        self, job: RunningTask, results: list[messages.Result], left: int | None, usage: Usage
+    ) -> messages.FromAgent:
         start, now = job.start, time.time()
         if results:
             job.start, job.announced = now, False
         return "items", job.attempt, job.cpus[0], start, now, results, left, usage
 
-    def _last_report(self, job: RunningTask, results: list[Result], usage: Usage) -> None:
+    def _last_report(self, job: RunningTask, results: list[messages.Result], usage: Usage) -> None:
         if self._slice is not None:
             self._slice.cancel()
         self._pool.release(job, self._report(job, results, None, usage))

@@ -144,11 +144,6 @@ class ReadyQueue(Generic[T]):
     def cpus(self) -> int:
         return self._cpus
 
-    @property
-    def reserving(self) -> bool:
-        """Whether room is being kept idle for a task."""
-        return self._reserved is not _NO_RESERVATION
-
     def idle_nodes(self) -> list[int]:
         """Nodes with a free CPU, when there is nothing left to hand out."""
         return [] if self._ready or self._queued else list(self._open)

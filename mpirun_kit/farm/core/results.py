@@ -9,24 +9,11 @@ from collections.abc import Sequence
 from hashlib import blake2b
 from typing import TYPE_CHECKING, Any
 
+from mpirun_kit.farm.core import tasks
 from mpirun_kit.farm.core.actions import Actions, LoadInputs
 from mpirun_kit.farm.core.graph import Graph, first_cause
 from mpirun_kit.farm.core.ready_queue import ReadyQueue, early
-from mpirun_kit.farm.core.tasks import (
-    CANCELLED,
-    CHECKING,
-    DONE,
-    FAILED,
-    NOW,
-    READY,
-    SKIPPED,
-    Links,
-    OnDisk,
-    Place,
-    Task,
-    TaskSpec,
-    spec_of,
-)
+from mpirun_kit.farm.core.tasks import CANCELLED, CHECKING, DONE, FAILED, READY, Links, OnDisk, Place, Task
 from mpirun_kit.farm.legacy import stored_children
 from mpirun_kit.farm.requests import intern
 from mpirun_kit.farm.resume.earlier_runs import Past, Stored, difference
@@ -58,7 +45,7 @@ class Results:
         self.reused: set[Task] = set()  # of the tasks that have a Future
         self.redone: set[Task] = set()  # the same, of those that an earlier run had finished in vain
         self._last_id = 0
-        self._last_kind: tuple[object, TaskSpec] | None = None  # of the latest child, with what it was made from
+        self._last_kind: tuple[object, tasks.TaskSpec] | None = None  # of the latest child, with what it was made from
         self._graph = Graph(self._ready, self._skip, self._settled)
 
     def write(self, record: records.Record) -> None:
@@ -139,7 +126,7 @@ class Results:
             return
         if task.kind.shape and any(type(value) is Parts for _, value in inputs):
             kind = task.kind
-            task.kind = TaskSpec(kind.kind, kind.options, task.kind.shape._replace(bulky=True), watch=kind.watch)
+            task.kind = tasks.TaskSpec(kind.kind, kind.options, task.kind.shape._replace(bulky=True), watch=kind.watch)
         task.payload = *task.payload, inputs
         self.enqueue(task)
 
@@ -191,7 +178,9 @@ class Results:
             if task.links is not None:
                 record.inputs, record.rewritten = task.links.files, rewritten
             journal.write(record)
-        task.stamp = NOW if task.payload is not None or task.kind.kind != WAIT else 0  # a barrier passes no age on
+        task.stamp = (
+            tasks.NOW if task.payload is not None or task.kind.kind != WAIT else 0
+        )  # a barrier passes no age on
         self._done(task, value, kept, None if children is None else added_tasks.unpack(children))
 
     def _done(
@@ -233,7 +222,7 @@ class Results:
             is_small = kind == CALL and isinstance(payload, tuple) and type(code) is type(payload[1]) is bytes
             alike = kind, options, is_small, old_home
             if self._last_kind is None or alike != self._last_kind[0]:
-                self._last_kind = alike, spec_of(kind, payload, self._options(parent, options, old_home))
+                self._last_kind = alike, tasks.spec_of(kind, payload, self._options(parent, options, old_home))
             shared = self._last_kind[1]
             path = stem.copy()  # a digest of the path keeps keys short however deep the tree is
             path.update(b"%d" % number if key is None else repr(key).encode(errors="backslashreplace"))
@@ -294,7 +283,7 @@ class Results:
     def fail(self, task: Task, place: Place, fault: Fault, state: str = FAILED) -> None:
         self.attempt_ended(task, state, place, fault)
         task.move(state)
-        task.payload, task.stamp = None, NOW
+        task.payload, task.stamp = None, tasks.NOW
         failure = task.failure_state()
         failure.fault, failure.host = fault, "" if fault.first_failure else place.node
         self.counts[state] += 1
@@ -311,9 +300,9 @@ class Results:
         cause = first_cause(task)
         fault = cause.failure_state().fault
         assert fault is not None
-        if cause.state != SKIPPED:
+        if cause.state != tasks.SKIPPED:
             fault = Fault("skipped", f"was skipped, because {brief(str(cause), 120)} {brief(fault.message)}")
-        self.fail(task, Place(self._actions.now), fault, SKIPPED)
+        self.fail(task, Place(self._actions.now), fault, tasks.SKIPPED)
 
     def _settled(self, task: Task) -> None:
         del self.open[task.id]

@@ -88,7 +88,7 @@ class LaunchedAgents(SocketTransport):
         try:
             if self._closing:
                 return "the farm has ended"
-            probe = self._one_on_each(nodes, tree.python_call("farm.agent.fence", token), timeout, embedding)
+            probe = self._one_on_each(nodes, tree.python_call("process.tree", token), timeout, embedding)
         except MpirunKitError as error:
             return str(error)
         self._probes.add(probe)

@@ -33,6 +33,7 @@ _MOVED = (
     ("launch.planning.draft", "cluster.plugin_api.launcher", "Part Witness=WrapperSettings"),
     ("launch.proof.probe", "launch.check.probe", "Seen"),
     ("launch.registry", "cluster.plugin_api.registry", "register"),
+    ("launch.filesystem", "launch.api", "runsync symlink"),
     ("launch.running", "launch.api", "checkrun run runbg runstr waitprocs"),
     ("launch.scheduler", "cluster.plugin_api.scheduler", "Card NodeUse Route Scheduler child_of"),
     ("launch.signs", "cluster.plugin_api.causes", "Sign signal_described"),
