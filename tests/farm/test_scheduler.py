@@ -72,7 +72,7 @@ def test_a_stream_of_small_reservations_never_starves_a_large_one():
         if large in dict(running):
             break
         assert sum(claims[0].memory for _, claims in running) <= 100
-        if len(running) > 1 or scheduler.reserving:
+        if len(running) > 1 or scheduler._reserved.task is not None:
             scheduler.release(running.pop(0)[1])
     assert [task for task, _ in running] == [large]
 

@@ -109,9 +109,7 @@ def test_options_belong_to_one_launcher_and_can_be_removed():
     assert "gives way" in plan(mpi("a") * 200, site="ursa").explain()
 
 
-BOMB = "env:\n  A: &a [x, x, x, x]\n" + "".join(
-    f"  {chr(66 + n)}: &{chr(98 + n)} [{f'*{chr(97 + n)}, ' * 8}]\n" for n in range(12)
-)
+BOMB = f"launchers:\n  a: &a {{add: [{'-x, ' * 200}]}}\n" + "".join(f"  b{n}: *a\n" for n in range(200))
 
 
 @pytest.mark.parametrize(

@@ -83,8 +83,8 @@ def test_a_node_known_to_be_dead_is_left_out(kit, lab):
 def test_on_a_workstation_two_launches_have_cores_of_their_own(any_mpi):
     text = """
     import sys
-    from mpirun_kit.process import cpus
-    if len(cpus.cores(cpus.domains(cpus.allowed()))) < 2:
+    from mpirun_kit.process import topology
+    if len(topology.cores(topology.domains(topology.allowed()))) < 2:
         sys.exit(print("null"))
     mask = mpi("sh")["-c", 'taskset -p $$ >> masks; until [ $(wc -l < masks) = 2 ]; do sleep 0.1; done']
     assert waitprocs([runbg(mask, timeout=100), runbg(mask, timeout=100)])

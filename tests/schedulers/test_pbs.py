@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -223,7 +224,11 @@ def test_a_node_that_is_always_exclusive_is_the_jobs_whole(pbs, kit):
     """ALCF sets this, and its cards say only select=N."""
     try:
         for host in WHOLE:
-            machines.execute([*pbs.login, "qmgr", "-c", f"set node {host} sharing = force_exclhost"])
+            settings = Path(pbs.folder, host, "spool/pbs/mom_priv/config.d")  # qmgr cannot set it
+            settings.mkdir(exist_ok=True)
+            (settings / "sharing").write_text(f"$configversion 2\n{host}: sharing = force_exclhost\n")
+            os.kill(int(Path(pbs.folder, host, "pbs_mom.started").read_text()), signal.SIGHUP)
+        until(lambda: machines.execute([*pbs.login, "pbsnodes", "-av"]).stdout.count("force_exclhost") == 2)
         Path("read.py").write_text(READ)
         log = pbs.job(kit, f"{kit.python} read.py", "-l", "select=2", "-l", "place=scatter")
     finally:

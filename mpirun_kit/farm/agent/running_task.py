@@ -180,11 +180,10 @@ class RunningTask:
                     self.stop(Fault("hung", f"was {verdict} and was stopped: {reason}", detail=evidence))
 
         node, folder = self.node, self.options.cwd or "."
-        settings = dict(settings)
-        if pickled := settings.pop("pickled_probe", None):
-            settings["probe"] = shlex.join(tree.python_call("farm.worker.watch_probe", pickled))
         meter = Meter(self.token, lambda: [self.pid], pickle.loads(node.settings.samplers))
-        self.watcher = Watcher(Watch(**settings), [meter], lambda *heard: node.loop.post(lambda: hear(*heard)), folder)
+        self.watcher = Watcher(
+            Watch(**watch_arguments(settings)), [meter], lambda *heard: node.loop.post(lambda: hear(*heard)), folder
+        )
         self.watcher.start()
 
     def disarm(self) -> None:
@@ -232,6 +231,14 @@ class RunningTask:
 
     def with_tail(self, fault: Fault) -> Fault:
         return fault._replace(tail=last_lines(self.tail))
+
+
+def watch_arguments(settings: dict[str, Any]) -> dict[str, Any]:
+    """A task's watch as ``Watch`` takes it. A pickled probe becomes a command."""
+    arguments = dict(settings)
+    if pickled := arguments.pop("pickled_probe", None):
+        arguments["probe"] = shlex.join(tree.python_call("farm.worker.watch_probe", pickled))
+    return arguments
 
 
 def last_lines(output: bytes) -> str:

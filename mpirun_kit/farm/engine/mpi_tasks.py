@@ -14,7 +14,7 @@ from mpirun_kit import errors
 from mpirun_kit.cluster.machine import Machine
 from mpirun_kit.errors import ExitStatusException
 from mpirun_kit.expr.commands import Redirect, Runner, Stage, Target
-from mpirun_kit.farm.agent.running_task import INTERRUPTED, TAIL, last_lines, whole_lines
+from mpirun_kit.farm.agent.running_task import INTERRUPTED, TAIL, last_lines, watch_arguments, whole_lines
 from mpirun_kit.farm.core.shapes import NodeLoad, Shape, fit
 from mpirun_kit.farm.engine.farm_nodes import AgentStart, FarmNodes
 from mpirun_kit.farm.state.records import CULPRIT
@@ -136,7 +136,7 @@ class _MpiTask:
         self.watch: Watch | None = None
         if options.watch is not None:
             files = [os.path.join(glob.escape(folder), pattern) for pattern in options.watch["files"]]
-            self.watch = Watch(**{**options.watch, "files": files})
+            self.watch = Watch(**{**watch_arguments(options.watch), "files": files})
         self.interrupted = threading.Event()
         self.thread = threading.Thread(target=self._main, name="mpirun_kit MPI task", daemon=True)
         self.thread.start()
