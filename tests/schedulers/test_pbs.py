@@ -4,7 +4,6 @@ import json
 import os
 import shlex
 import shutil
-import signal
 from pathlib import Path
 
 import pytest
@@ -220,17 +219,10 @@ def test_nodes_that_are_lost_at_the_start_are_in_the_summary(any_mpi, pbs):
     assert counts.endswith("1 done, 0 failed.")
 
 
-def test_a_node_that_is_always_exclusive_is_the_jobs_whole(pbs, kit):
+def test_a_node_that_is_always_exclusive_is_the_jobs_whole(kit):
     """ALCF sets this, and its cards say only select=N."""
-    try:
-        for host in WHOLE:
-            settings = Path(pbs.folder, host, "spool/pbs/mom_priv/config.d")  # qmgr cannot set it
-            settings.mkdir(exist_ok=True)
-            (settings / "sharing").write_text(f"$configversion 2\n{host}: sharing = force_exclhost\n")
-            os.kill(int(Path(pbs.folder, host, "pbs_mom.started").read_text()), signal.SIGHUP)
-        until(lambda: machines.execute([*pbs.login, "pbsnodes", "-av"]).stdout.count("force_exclhost") == 2)
-        Path("read.py").write_text(READ)
+    Path("read.py").write_text(READ)
+    with PbsLab(SHARING="force_exclhost") as pbs:
+        pbs.up()
         log = pbs.job(kit, f"{kit.python} read.py", "-l", "select=2", "-l", "place=scatter")
-    finally:
-        pbs._crashed = True  # the next test gets a new cluster
     assert json.loads(log) == [{"n1": [8, 1], "n2": [8, 1]}, [[16, 1]], 4 << 30]

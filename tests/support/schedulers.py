@@ -25,8 +25,8 @@ class PbsLab(Lab):
     script = SUPPORT / "pbs-lab"
     programs = ("pg_config", "psql", "ip")
 
-    def __init__(self):
-        super().__init__(PBS_EXEC=str(built("pbs", "sbin/pbs_mom")))
+    def __init__(self, **settings):
+        super().__init__(PBS_EXEC=str(built("pbs", "sbin/pbs_mom")), **settings)
 
     def qsub(self, install, command, *card, env=None, header=None):
         """Submit shell text, to run here with the test's variables. ``outcome`` gives its status and output."""
