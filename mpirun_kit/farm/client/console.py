@@ -118,9 +118,9 @@ class Console:
     def output(self, task: Task | None, stream: int, data: bytes) -> None:
         try:
             if task is not None and self._logs is not None:
-                self._logs.write(task.kind.file, task.line, data)
+                self._logs.write(task.spec.file, task.line, data)
             elif task is not None and self._label:
-                mark = os.fsencode(self._label.format(file=task.kind.file, line=task.line))
+                mark = os.fsencode(self._label.format(file=task.spec.file, line=task.line))
                 self._write(stream, mark + data[:-1].replace(b"\n", b"\n" + mark) + data[-1:])
             else:
                 self._write(stream, data)

@@ -261,7 +261,7 @@ def _failures(tasks: Sequence[Task]) -> tuple[LineFailure, ...]:
         fault, command = failure.fault, command_of(task.key)
         status = shell_status(fault.status or 1)
         failures.append(
-            LineFailure(task.kind.file, task.line, command, status, fault.message, failure.host, evidence(fault))
+            LineFailure(task.spec.file, task.line, command, status, fault.message, failure.host, evidence(fault))
         )
     return tuple(failures)
 
@@ -291,7 +291,7 @@ def run_serial(
         )
     if by_rank:
         for rank, (task, _) in enumerate(tasks):
-            task.kind = TaskSpec(task.kind.kind, task.kind.options, Shape(node=rank), task.kind.file)
+            task.spec = TaskSpec(task.spec.kind, task.spec.options, Shape(node=rank), task.spec.file)
 
     def node_env(rank: int) -> dict[str, str]:
         return {**(env or {}), "SCR_COMM_RANK": str(rank), "SCR_COMM_SIZE": str(size)}

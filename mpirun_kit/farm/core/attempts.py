@@ -140,34 +140,34 @@ class Attempts:
         ready_queue, messages = self._ready_queue, self._actions.messages
         ready_queue.ahead = max(1, min(int(_COVER / self._mean), _MAX_AHEAD)) if queue_ahead else 0
         for task, claims in ready_queue.assign():
-            kind = task.kind
+            spec = task.spec
             if task.state not in (READY, RUNNING) or (
-                kind.kind == CHUNK and not self._maps.fill(task, ready_queue.cpus)
+                spec.kind == CHUNK and not self._maps.fill(task, ready_queue.cpus)
             ):
-                ready_queue.release(claims, kind.kind == LAUNCH)
+                ready_queue.release(claims, spec.kind == LAUNCH)
                 continue
             if task.state == READY:
                 task.move(RUNNING)
             number = next(self._numbers)
             self._open[number] = attempt = Attempt(task, claims, "memory" if ready_queue.waited_for_memory else "")
             task.attempts += (number,)
-            if kind.kind == LAUNCH:
+            if spec.kind == LAUNCH:
                 self._hold(number, attempt)
                 continue
             node = claims[0].node
-            payload = task.payload if kind.kind == SHELL else self._payload(task, claims)
-            messages[node].append(("run", number, kind.kind, payload, kind.plain_options, task.line))
+            payload = task.payload if spec.kind == SHELL else self._payload(task, claims)
+            messages[node].append(("run", number, spec.kind, payload, spec.plain_options, task.line))
         for node, count in ready_queue.recalls():
             messages[node].append(("recall", count))
 
     def _payload(self, task: Task, claims: NodeShares) -> Any:
         """What a worker needs."""
-        kind = task.kind
-        assert kind.shape is not None
-        bulky = kind.shape.bulky
-        if kind.kind == CALL:
+        spec = task.spec
+        assert spec.shape is not None
+        bulky = spec.shape.bulky
+        if spec.kind == CALL:
             payload = (task.name, *task.payload) if len(task.payload) > 2 else (task.name, *task.payload, ())
-        elif kind.kind == CHUNK:
+        elif spec.kind == CHUNK:
             mapping, run = task.payload
             payload, bulky = (mapping.key, mapping.code, run.items), bulky or run.largest >= 1 << 16
         else:
@@ -177,7 +177,7 @@ class Attempts:
         return self._blob_caches[node].by_key(payload, self._actions.messages[node]) if bulky else payload
 
     def _hold(self, number: int, attempt: Attempt) -> None:
-        attempt.launch, shape = Launch(), attempt.task.kind.shape
+        attempt.launch, shape = Launch(), attempt.task.spec.shape
         assert shape is not None
         largest = max(need.cpus for need in shape.groups)
         for claim in attempt.claims:
@@ -192,7 +192,7 @@ class Attempts:
             task = attempt.task
             self._launching.add(number)
             self._tell(number, ("hold", self._holding_output))
-            self._tell(number, ("run", number, LAUNCH, (task.payload, launch.pools), task.kind.plain_options, 0))
+            self._tell(number, ("run", number, LAUNCH, (task.payload, launch.pools), task.spec.plain_options, 0))
 
     def hold_launches(self, holding: bool) -> None:
         """Whether MPI tasks' output must wait."""
@@ -219,11 +219,11 @@ class Attempts:
             return
         task = attempt.task
         attempt.place = place = self._place(attempt, node, slots, start, start)
-        if task.kind.kind != ACTOR and task.state == RUNNING:
+        if task.spec.kind != ACTOR and task.state == RUNNING:
             self._results.write(records.Start(task.id, place.node, place.slot, start, place.places))
         if task.sink is not None:
             self._actions.for_futures.append(("began", task.sink))
-        if (watch := task.kind.watch) is not None:
+        if (watch := task.spec.watch) is not None:
             paused, numbers = self._watched.setdefault(watch, (False, set()))
             numbers.add(number)
             if paused:
@@ -236,10 +236,10 @@ class Attempts:
         attempt = self._open.pop(number)
         task = attempt.task
         task.attempts = () if len(task.attempts) == 1 else tuple(other for other in task.attempts if other != number)
-        if self._watched and task.kind.watch in self._watched:
-            self._watched[task.kind.watch][1].discard(number)
+        if self._watched and task.spec.watch in self._watched:
+            self._watched[task.spec.watch][1].discard(number)
         if release:
-            if task.kind.kind == ACTOR:
+            if task.spec.kind == ACTOR:
                 self._ready_queue.resize(attempt.claims, 1)
             self._ready_queue.release(attempt.claims, attempt.launch is not None)
             if attempt.launch is not None:
@@ -271,7 +271,7 @@ class Attempts:
             self._answer_withdrawal(task, False)
         if self._marks_ends:
             self._actions.for_console.append(("output", task, 1, b""))
-        if task.kind.kind == ACTOR:
+        if task.spec.kind == ACTOR:
             self._mailboxes.ended(task.name, fault)
         elif task.state != RUNNING:  # another copy was first
             self._results.attempt_ended(task, "interrupted", replace(place, start=0))
@@ -280,7 +280,7 @@ class Attempts:
         else:
             for other in task.attempts:
                 self._tell(other, ("kill", other))
-            if task.kind.options.outputs:
+            if task.spec.options.outputs:
                 self._files.verify(task, place, value, children)
             else:
                 self._results.succeed(task, place, value, children)
@@ -304,7 +304,7 @@ class Attempts:
 
     def _gets_free_retry(self, task: Task, place: Place, fault: Fault) -> bool:
         """A task that kept within its reservation was killed for another's use of memory, and loses no retry."""
-        if fault.kind != "memory" or not 0 < place.peak <= task.kind.options.memory:
+        if fault.kind != "memory" or not 0 < place.peak <= task.spec.options.memory:
             return False
         failure = task.failure_state()
         failure.free_retries += 1
@@ -385,7 +385,7 @@ class Attempts:
 
     def verdict(self, number: int, verdict: Verdict, reason: str) -> None:
         if (attempt := self._open.get(number)) is not None:
-            if (watch := attempt.task.kind.watch) is not None:
+            if (watch := attempt.task.spec.watch) is not None:
                 self._actions.for_console.append(("verdict", watch, verdict, reason))
             if verdict != attempt.verdict:
                 attempt.verdict = verdict
@@ -432,11 +432,11 @@ class Attempts:
     def _requeue(self, lost: list[Attempt], dead: Collection[int] | None) -> None:
         """A task that is present at several crashes runs alone, and fails only if it then crashes again."""
         now = self._actions.now
-        tasks = [attempt for attempt in lost if attempt.task.kind.kind != ACTOR and attempt.task.state == RUNNING]
+        tasks = [attempt for attempt in lost if attempt.task.spec.kind != ACTOR and attempt.task.state == RUNNING]
         suspects = {a for a in tasks if dead is not None and (not dead or any(each.node in dead for each in a.claims))}
         for attempt in reversed(lost):
             task, place = attempt.task, replace(attempt.place or Place(now), end=now)
-            if task.kind.kind == ACTOR:
+            if task.spec.kind == ACTOR:
                 self._mailboxes.ended(task.name, Fault("crash", "was lost with its agent"))
                 continue
             crashes = task.failure_state().crashes = task.failure_state().crashes + (attempt in suspects)
@@ -453,7 +453,7 @@ class Attempts:
 
     def _give_up(self, task: Task, place: Place, fault: Fault) -> None:
         self.completed += 1
-        if task.kind.kind == ACTOR:
+        if task.spec.kind == ACTOR:
             self._mailboxes.ended(task.name, fault)
         elif not task.is_chunk:
             self._results.fail(task, place, fault)
@@ -485,7 +485,7 @@ class Attempts:
         ]
         for _, number in sorted(candidates)[: len(idle)]:
             task, own_node = self._open[number].task, self._open[number].claims[0].node
-            shape = task.kind.shape
+            shape = task.spec.shape
             assert shape is not None
             roomy = [node for node in idle if nodes[node].has_room_for(shape)]
             if roomy:
@@ -495,5 +495,5 @@ class Attempts:
 
 
 def _repeatable(task: Task) -> bool:
-    single = task.kind.kind in (CALL, SHELL) or (task.is_chunk and len(task.payload[1].items) == 1)
+    single = task.spec.kind in (CALL, SHELL) or (task.is_chunk and len(task.payload[1].items) == 1)
     return single and task.state == RUNNING

@@ -145,7 +145,7 @@ class Coordinator:
     # What the caller asks for.
 
     def _add(self, event: events.AddTask) -> None:
-        if event.task.kind.needs_preparing:
+        if event.task.spec.needs_preparing:
             self._files.add(event.task, event.after, event.until)
         else:
             self._results.add(event.task, event.after)

@@ -70,19 +70,19 @@ class Files:
         return self._producers.get(path)
 
     def _producers_of(self, task: Task) -> list[Task]:
-        return [producer for producer in dict.fromkeys(map(self._producer_of, task.kind.options.inputs)) if producer]
+        return [producer for producer in dict.fromkeys(map(self._producer_of, task.spec.options.inputs)) if producer]
 
     def _expect(self, task: Task, until: Task | None) -> None:
         """A wait lasts until its file's producer ends, unless it names another task."""
-        if task.kind.kind == WAIT and task.payload is not None:
+        if task.spec.kind == WAIT and task.payload is not None:
             if until := until or self._producers.get(task.payload.path):
                 self._waits.expect(task, until)
-        elif not all(map(self._producer_of, task.kind.options.inputs)):
+        elif not all(map(self._producer_of, task.spec.options.inputs)):
             self._gates[task] = self._actions.now + _LATE_PRODUCER
 
     def _register(self, task: Task, is_child: bool = False) -> None:
         """After a task is added. It may be the producer that earlier tasks did not know of."""
-        options = task.kind.options
+        options = task.spec.options
         for path in options.outputs:
             if (other := self._producers.setdefault(path, task)) is not task and task.state in (WAITING, CHECKING):
                 fault = Fault("refused", f"was refused: {other} makes {self._shown(path)} too. Give a file one maker")
@@ -119,10 +119,10 @@ class Files:
         """The graph has let a task go that needs a blocking request before it can be reused or run."""
         if task.state != CHECKING or self._lookups.under_way(task):
             return
-        options, now = task.kind.options, self._actions.now
-        if task.kind.kind == WAIT and task.payload is None:
+        options, now = task.spec.options, self._actions.now
+        if task.spec.kind == WAIT and task.payload is None:
             self._pass_barrier(task)
-        elif task.kind.kind == WAIT:
+        elif task.spec.kind == WAIT:
             self._waits.begin(task)
         elif not options.inputs and not options.outputs:
             self._decide(task, {})
@@ -142,7 +142,7 @@ class Files:
         task.stamp = 0
 
     def _decide(self, task: Task, seen: Seen) -> None:
-        options, results = task.kind.options, self._results
+        options, results = task.spec.options, self._results
         missing = [path for path in options.inputs if path not in seen and path not in options.outputs]
         if missing and not options.always:
             message = f"lacks its input {self._shown(missing[0])}, and no task has made it. Check the path"
@@ -157,7 +157,7 @@ class Files:
             return
         if options.outputs:
             self._old_outputs[task] = {path: seen[path] for path in options.outputs if path in seen}
-        if task.kind.shape is None:
+        if task.spec.shape is None:
             self._actions.requests.append(Size(task))
         else:
             results.run(task)
@@ -175,12 +175,12 @@ class Files:
         if isinstance(shape, Fault):
             self._results.fail(task, Place(self._actions.now), shape)
         else:
-            task.kind = TaskSpec(task.kind.kind, task.kind.options, shape)
+            task.spec = TaskSpec(task.spec.kind, task.spec.options, shape)
             self._results.run(task)
 
     def verify(self, task: Task, place: Place, value: Packed | None, children: Packed | None) -> None:
         """An attempt has succeeded, which counts only if it made its outputs. A folder need only exist."""
-        options, old = task.kind.options, self._old_outputs[task]
+        options, old = task.spec.options, self._old_outputs[task]
         kept = {path for path in old if old[path].changed < 0 or path in options.inputs}
         awaited = {path: None if path in kept else old.get(path) for path in options.outputs}
 

@@ -102,7 +102,7 @@ class Graph:
         links = task.linked()
         if task.state != WAITING:  # it was cancelled
             return
-        if links.causes and not task.kind.options.always:
+        if links.causes and not task.spec.options.always:
             self._skip(task)
             return
         if links.causes:
@@ -137,7 +137,7 @@ class Graph:
         if not follows and not links.children:
             follow_ons, links.follow_ons = links.follow_ons, ()
             causes, stamp = list(links.causes), parent.stamp
-            if follow_ons and all(task.kind.options.always for task in follow_ons):
+            if follow_ons and all(task.spec.options.always for task in follow_ons):
                 links.causes = ()  # the follow-ons answer for what failed
             for task in follow_ons:
                 task.stamp = max(task.stamp, stamp)

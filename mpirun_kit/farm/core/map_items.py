@@ -36,8 +36,8 @@ class ItemRun(NamedTuple):
 class MapCall:
     """One call of ``map``. A chunk is a task whose payload is this and a run, or None until it is handed out."""
 
-    def __init__(self, kind: TaskSpec, key: str, code: Packed | Fault, sink: Any) -> None:
-        self.kind, self.key, self.code, self.sink = kind, key, code, sink
+    def __init__(self, spec: TaskSpec, key: str, code: Packed | Fault, sink: Any) -> None:
+        self.spec, self.key, self.code, self.sink = spec, key, code, sink
         self.id = self.unfinished = self.failed = 0
         self.first_failure: tuple[int, Fault] | None = None
         self.cancelled = False
@@ -63,7 +63,7 @@ class Maps:
         mapping.id = results.new_id()
         if results.journal is not None:
             style = "" if mapping.key in results.past.plain_maps else BY_CONTENT
-            memory = mapping.kind.options.memory
+            memory = mapping.spec.options.memory
             results.journal.add(records.Add(mapping.id, mapping.key, digest=style, map=True, memory=memory))
         for record in results.past.items.pop(mapping.key, ()):
             mapping.stored.update(zip(record.indexes, zip(itertools.repeat(record), itertools.count()), strict=False))
@@ -133,7 +133,7 @@ class Maps:
         self.unfinished += more
 
     def _chunk(self, mapping: MapCall, run: ItemRun | None) -> Task:
-        return Task(mapping.kind, (mapping, run), mapping.key, mapping.key, id=mapping.id)
+        return Task(mapping.spec, (mapping, run), mapping.key, mapping.key, id=mapping.id)
 
     def requeue(self, mapping: MapCall, run: ItemRun, again: bool = True) -> None:
         if mapping.cancelled:
@@ -189,7 +189,7 @@ class Maps:
         self, mapping: MapCall, run: ItemRun, results: list[Result], place: Place, may_retry: bool = True
     ) -> None:
         """``results`` are those of all the run's items."""
-        options = mapping.kind.options
+        options = mapping.spec.options
         if options.timeout is None and options.watch is None:  # which hold for each item
             affordable = int(_CHUNK_SECONDS * len(results) / max(place.end - place.start, 1e-6))
             mapping.chunk_size = max(1, min(affordable, 8 * max(mapping.chunk_size, len(results)), MAX_CHUNK))
@@ -207,7 +207,7 @@ class Maps:
         self._record(mapping, run.part(start, len(results)), results[start:], place)
 
     def _retry(self, mapping: MapCall, item: ItemRun, fault: Fault) -> bool:
-        retries, tries = mapping.kind.options.retries, mapping.tries.get(item.first, 0) + 1
+        retries, tries = mapping.spec.options.retries, mapping.tries.get(item.first, 0) + 1
         if tries > retries or mapping.cancelled:
             return False
         mapping.tries[item.first] = tries

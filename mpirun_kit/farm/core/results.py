@@ -80,7 +80,7 @@ class Results:
         task.id = self._last_id = self._last_id + 1
         self.open[task.id] = task
         if self.journal is not None:
-            kind, name = task.kind, "" if task.name is task.key else printable(task.name)
+            kind, name = task.spec, "" if task.name is task.key else printable(task.name)
             record = records.Add(
                 task.id,
                 task.key,
@@ -99,7 +99,7 @@ class Results:
     def _ready(self, task: Task) -> None:
         if type(task.payload) is Fault:
             self.fail(task, Place(self._actions.now), task.payload)
-        elif task.kind.needs_preparing:
+        elif task.spec.needs_preparing:
             task.move(CHECKING)
             self._unprepared.append(task)
         elif not (self.past.finished and self.reuse(task)):
@@ -109,7 +109,7 @@ class Results:
         """It has to run. A call first gets the results that are among its arguments."""
         if task.stamp and task.sink is not None:
             task.linked().basis = task.stamp
-        if task.kind.kind == CALL and task.links is not None and task.links.inputs:
+        if task.spec.kind == CALL and task.links is not None and task.links.inputs:
             inputs = [(str(each.source), _result(each.source)) for each in task.links.inputs]
             if any(_needs_loading(value) for _, value in inputs):
                 task.move(CHECKING)
@@ -124,16 +124,16 @@ class Results:
         if isinstance(inputs, Fault):
             self.fail(task, Place(self._actions.now), inputs)
             return
-        if task.kind.shape and any(type(value) is Parts for _, value in inputs):
-            kind = task.kind
-            task.kind = tasks.TaskSpec(kind.kind, kind.options, task.kind.shape._replace(bulky=True), watch=kind.watch)
+        if task.spec.shape and any(type(value) is Parts for _, value in inputs):
+            kind = task.spec
+            task.spec = tasks.TaskSpec(kind.kind, kind.options, task.spec.shape._replace(bulky=True), watch=kind.watch)
         task.payload = *task.payload, inputs
         self.enqueue(task)
 
     def enqueue(self, task: Task, again: bool = False) -> None:
         """A task that was there for two deaths next runs alone on its node, and then alone in the farm."""
         task.move(READY)
-        shape = task.kind.shape
+        shape = task.spec.shape
         assert shape is not None
         if task.failure is not None and task.failure.crashes > 1 and not shape.groups:
             shape = shape._replace(alone=task.failure.crashes - 1)
@@ -179,7 +179,7 @@ class Results:
                 record.inputs, record.rewritten = task.links.files, rewritten
             journal.write(record)
         task.stamp = (
-            tasks.NOW if task.payload is not None or task.kind.kind != WAIT else 0
+            tasks.NOW if task.payload is not None or task.spec.kind != WAIT else 0
         )  # a barrier passes no age on
         self._done(task, value, kept, None if children is None else added_tasks.unpack(children))
 
@@ -192,7 +192,7 @@ class Results:
         stored: Stored | None = None,
     ) -> None:
         task.move(DONE)
-        task.value = value or (NONE if task.kind.kind == CALL else ZERO)
+        task.value = value or (NONE if task.spec.kind == CALL else ZERO)
         task.payload = None
         self.counts[DONE] += 1
         if task.failure is not None:
@@ -250,7 +250,7 @@ class Results:
             return options
         home = self.journal.home
         if not old_home:  # version 1 has only the child's own directory, which was usually its parent's
-            return options._replace(cwd=self.journal.resumed_directory(options.cwd, parent.kind.options.cwd))
+            return options._replace(cwd=self.journal.resumed_directory(options.cwd, parent.spec.options.cwd))
 
         def moved(path: str) -> str:
             inside = (path + os.path.sep).startswith(os.path.join(old_home, ""))
@@ -271,7 +271,7 @@ class Results:
             self.journal.write(record)
 
     def retry_or_fail(self, task: Task, place: Place, fault: Fault) -> None:
-        failure, retries = task.failure_state(), task.kind.options.retries
+        failure, retries = task.failure_state(), task.spec.options.retries
         if failure.tries < retries:
             failure.tries += 1
             self.attempt_ended(task, "retry", place, fault)

@@ -109,7 +109,7 @@ class Task(Struct, eq=False, gc=False):
     ``key`` is its identity across runs. ``stamp`` is the journal position of the newest work that it rests on.
     """
 
-    kind: TaskSpec
+    spec: TaskSpec
     payload: Any
     key: str
     name: str
@@ -155,13 +155,13 @@ class Task(Struct, eq=False, gc=False):
 
     @property
     def is_chunk(self) -> bool:
-        return self.kind.kind == CHUNK
+        return self.spec.kind == CHUNK
 
     def __repr__(self) -> str:
         return f"<task {self}: {self.state}>"
 
     def __str__(self) -> str:
-        return f"{self.kind.file}:{self.line}" if self.line else self.name
+        return f"{self.spec.file}:{self.line}" if self.line else self.name
 
 
 class Place(Struct, gc=False):

@@ -58,7 +58,7 @@ class Waits:
         task.digest = until.digest
 
     def begin(self, task: Task) -> None:
-        now, timeout = self._actions.now, task.kind.options.timeout
+        now, timeout = self._actions.now, task.spec.options.timeout
         wait = _Wait(task, task.payload.path, self._untils.pop(task, None), now + (timeout or _NEVER), now)
         if wait.until is not None:
             self._by_until.setdefault(wait.until, []).append(wait)
@@ -149,7 +149,7 @@ class Waits:
         """Without those that it changes itself."""
         if until is None or until.links is None or until.links.files is None:
             return {}
-        own = set(map(self._lookups.shown, until.kind.options.outputs))
+        own = set(map(self._lookups.shown, until.spec.options.outputs))
         return {name: stamp for name, stamp in until.links.files.items() if name not in own}
 
     def _end(self, wait: _Wait, seen: Seen) -> None:
@@ -182,7 +182,7 @@ class Waits:
     def _fault(self, wait: _Wait, lacking: str) -> Fault:
         if wait.until is None or not wait.last_look:
             return Fault(
-                "timeout", f"gave up: {lacking} did not appear within {span(wait.task.kind.options.timeout or 0)}"
+                "timeout", f"gave up: {lacking} did not appear within {span(wait.task.spec.options.timeout or 0)}"
             )
         how = "ended" if wait.until.ok else "did not succeed"
         advice = ". The one that is there was made from other inputs; touch it if it still holds"

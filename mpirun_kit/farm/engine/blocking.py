@@ -70,7 +70,7 @@ class BlockingRequests:
 
         shape: Shape | Fault
         try:
-            shape = shape_of(request.task.payload, request.task.kind.options, self._resources)
+            shape = shape_of(request.task.payload, request.task.spec.options, self._resources)
         except MpirunKitError as error:
             shape = pickles.fault_of(error)._replace(message=f"was refused: {error}")
         except BaseException as error:
