@@ -99,6 +99,8 @@ class Pbs(Scheduler):
     name = "pbs"
     offers = plugin.CARD_REQUESTS
     job_variables = ("PBS_NODEFILE", "PBS_ENVIRONMENT")
+    work_variables = ("PBS_ARRAY_INDEX", "PBS_ARRAYID", "PBS_O_WORKDIR")
+    incidental_variables = ("PBS_", "NCPUS")
 
     def in_job(self, environ: Mapping[str, str]) -> bool:
         return bool(environ.get("PBS_NODEFILE"))

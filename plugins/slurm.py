@@ -111,6 +111,8 @@ class Slurm(Scheduler):
     job_options = JOB_OPTIONS
     counts_threads = True
     job_variables = ("SLURM_", "SRUN_", *_FOR_MPIEXEC)
+    work_variables = ("SLURM_ARRAY_TASK_", "SLURM_SUBMIT_DIR")
+    incidental_variables = ("SLURMD_", "SBATCH_")
     kept_variables = (
         "SLURM_ARRAY_",
         "SLURM_CLUSTER_NAME",

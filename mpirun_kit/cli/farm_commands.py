@@ -19,6 +19,8 @@ def farm(words: list[str]) -> int:
     parser.add_argument("files", nargs="+", metavar="FILE", help="a command file, or - for standard input")
     parser.add_argument("-j", "--slots", type=int, help="CPUs to use over all nodes (default: all)")
     parser.add_argument("--state", metavar="DIR", help="record the run there, and resume from it")
+    parser.add_argument("--keep-done", action="store_true", help="reuse finished lines, whatever has changed since")
+    parser.add_argument("--dry-run", action="store_true", help="list the lines that would run and why, and run none")
     parser.add_argument("--retries", type=int, default=0, metavar="N", help="run a failed line again, up to N times")
     parser.add_argument("--timeout", metavar="T", help="stop a line after T: seconds, 10m, 2h or HH:MM:SS")
     parser.add_argument("--fail-fast", action="store_true", help="stop everything at the first failure")
@@ -31,20 +33,14 @@ def farm(words: list[str]) -> int:
     common.add_machine(parser)
     common.add_watch(parser)
     given = parser.parse_intermixed_args(words)
-    names: tuple[str, ...] = (
-        "slots",
-        "state",
-        "launcher",
-        "site",
-        "retries",
-        "timeout",
-        "fail_fast",
-        "threads",
-        "cpus",
-        "gpus",
+    names = "slots state launcher site retries timeout fail_fast threads cpus gpus memory label logs keep_done dry_run"
+    summary = run_files(
+        *given.files, watch=common.watch_from(given), **{name: getattr(given, name) for name in names.split()}
     )
-    names += ("memory", "label", "logs")
-    summary = run_files(*given.files, watch=common.watch_from(given), **{name: getattr(given, name) for name in names})
+    if given.dry_run:
+        total = f"{counted(summary.pending, 'line')} would run, and {summary.reused:,} would be reused."
+        print(*summary.would_run, total, sep="\n")
+        return summary.returncode
     advice = "\nRun the same command again to resume." if summary.pending and given.state else ""
     say_last(f"{summary}{advice}", patient=not summary.stopped)
     return summary.returncode
@@ -102,8 +98,6 @@ def forget(words: list[str]) -> int:
         "names", nargs="+", metavar="NAME", help="a line (N or FILE:N), a task's name, or a function or program"
     )
     given = parser.parse_args(words)
-    rows = forget_tasks(given.state, given.names)
-    print(
-        f"The next run repeats {counted(len(rows), 'task')}: {brief(', '.join(row.short_name for row in rows[:100]))}"
-    )
+    names = forget_tasks(given.state, given.names)
+    print(f"The next run repeats {counted(len(names), 'task')}: {brief(', '.join(names[:100]))}")
     return 0

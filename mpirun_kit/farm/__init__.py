@@ -11,12 +11,14 @@ if TYPE_CHECKING:
     from mpirun_kit.farm.cmdfile.runner import run_files as run_files
     from mpirun_kit.farm.context import current as current
     from mpirun_kit.farm.executor import Farm as Farm
+    from mpirun_kit.farm.resume.stored_results import results as results
     from mpirun_kit.farm.state.status import status as status
 else:
     _HOME = {
         "Actor": "actors.actor",
         "current": "context",
         "Farm": "executor",
+        "results": "resume.stored_results",
         "run_files": "cmdfile.runner",
         "status": "state.status",
     }

@@ -9,7 +9,8 @@ from mpirun_kit.errors import FarmError, InvalidRunArgument
 from mpirun_kit.farm import requests
 from mpirun_kit.farm.wire import pickles
 from mpirun_kit.farm.wire.added_tasks import REFUSED, AddedTask, AddedTasks
-from mpirun_kit.farm.wire.messages import Fault, Options
+from mpirun_kit.farm.wire.messages import CALL, Fault, ModuleSettings, Options
+from mpirun_kit.units import brief
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -33,6 +34,7 @@ class WorkerContext:
         self.sizes, self.log, self.post = sizes, log, post
         self.entries: list[AddedTask] | None = None
         self.keys: set[str] = set()
+        self.module_settings: ModuleSettings = ()  # of the running task, which its children get too
         self.current = Current(self)
         self._last_options: tuple[Options, dict[str, Any]] = _DEFAULTS, {}
 
@@ -89,17 +91,25 @@ class Children:
                 raise InvalidRunArgument("A child cannot wait for a follow-on, since follow-ons wait for all children.")
             after.append(handle.number)
         child = Child(entries)
+        options = request.options
+        shown = brief(request.name)
+        if request.kind == CALL:
+            shown = requests.shown_call(request.name, work, args, kwargs)
+            if worker.module_settings:
+                options = options._replace(module_settings=worker.module_settings)
         refused = isinstance(request.payload, Fault)
         entries.append(
             AddedTask(
                 kind=REFUSED if refused else request.kind,
                 name=request.name,
                 payload=tuple(request.payload) if refused else request.payload,
-                options=worker.stored_form(request.options),
+                options=worker.stored_form(options),
                 after=after,
                 inputs=len(request.inputs),
                 follows=follows,
                 key=key,
+                shown=shown,
+                programs=request.programs,
             )
         )
         if key is not None:
@@ -118,6 +128,12 @@ class Current(Children):
         self.shared: Any = None
         self.local: Any = None
         self.name = ""
+        self.index: int | None = None  # of a map's item
+
+    @property
+    def sender(self) -> str:
+        """What an actor knows it as."""
+        return self.name if self.index is None else f"{self.name}[{self.index}]"
 
     def log(self, text: object) -> None:
         """Write a line to the caller's standard error and to the journal."""
@@ -125,11 +141,11 @@ class Current(Children):
 
     def send(self, actor: str, message: Any) -> None:
         """Send a message to an actor. It waits while the actor's mailbox is full."""
-        self._worker.post().send(actor, message, self.name)
+        self._worker.post().send(actor, message, self.sender)
 
     def ask(self, actor: str, message: Any) -> Future[Any]:
         """Send a message, and return a Future of what the actor's ``handle`` returns."""
-        return self._worker.post().ask(actor, message, self.name)
+        return self._worker.post().ask(actor, message, self.sender)
 
 
 _workers: list[WorkerContext] = []

@@ -8,6 +8,7 @@ import functools
 import os
 import signal
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future
@@ -20,6 +21,7 @@ from mpirun_kit.farm.actors.actor import ActorRef
 from mpirun_kit.farm.actors.mail import MailClient
 from mpirun_kit.farm.client.console import Console
 from mpirun_kit.farm.client.futures import FutureContext, failure_of
+from mpirun_kit.farm.client.identify import Identifier, ScriptCode
 from mpirun_kit.farm.client.notifier import Notifier, logger_levels
 from mpirun_kit.farm.client.submit import Submitter, View
 from mpirun_kit.farm.core import events
@@ -27,6 +29,7 @@ from mpirun_kit.farm.core.coordinator import Policy
 from mpirun_kit.farm.core.tasks import Task, TaskSpec
 from mpirun_kit.farm.engine.event_thread import Engine
 from mpirun_kit.farm.engine.farm_nodes import find_nodes
+from mpirun_kit.farm.resume import own_modules
 from mpirun_kit.farm.wire import pickles
 from mpirun_kit.farm.wire.messages import ACTOR, Options, WorkerSettings
 from mpirun_kit.process import signals
@@ -36,6 +39,7 @@ if TYPE_CHECKING:
     from mpirun_kit.watch.settings import Watch
 
 T = TypeVar("T")
+own_modules.note_loaded()  # as early as can be, since their files may be edited while the script runs
 
 
 class Farm(Executor):
@@ -44,6 +48,7 @@ class Farm(Executor):
     With ``state``, a folder, a rerun of the script takes what is finished from there. ``slots`` limits the CPUs used.
     ``shared`` is sent once to each node. ``setup(shared)`` runs once in each worker, and ``teardown`` is given what it
     returned. ``speculate`` is how many extra copies of a straggler may run; tasks must then be safe to repeat.
+    ``keep_done`` reuses finished work whatever has changed since.
     """
 
     def __init__(
@@ -57,26 +62,33 @@ class Farm(Executor):
         *,
         speculate: int = 0,
         site: str | os.PathLike[str] | None = None,
+        keep_done: bool = False,
     ) -> None:
         resources = find_nodes(slots, launcher, site)
         for name, hook in (("setup", setup), ("teardown", teardown)):
             if hook is not None and not callable(hook):
                 raise InvalidValue(f"{name}= takes a function of one argument, not {brief(repr(hook))}.")
         try:
-            packed = pickles.pack_argument(shared), pickles.pack_argument((setup, teardown))
+            data, data_reach = pickles.with_reach(lambda: pickles.pack_argument(shared))
+            hooks, hooks_reach = pickles.with_reach(lambda: pickles.pack_argument((setup, teardown)))
         except Exception as error:
             raise InvalidValue(f"shared, setup and teardown must be picklable to reach the nodes: {error}") from error
         copies = whole(int(speculate) if speculate in (True, False) else speculate, "speculate", 0)
         self._sizes, self._resumable = resources.sizes, state is not None
         self._slots = resources.slots
         path = [os.path.abspath(entry) for entry in sys.path]
-        python = WorkerSettings(path, list(sys.argv), *packed, self._sizes, {})
+        code = ScriptCode(data_reach | hooks_reach)
+        settings = code.reached_by(frozenset())[1].packed
+        python = WorkerSettings(path, list(sys.argv), data, hooks, self._sizes, {}, settings, self._resumable)
+        policy = Policy(speculate=copies, keep_done=bool(keep_done))
         self._notifier = Notifier(Console(("log", "rerun", "stopped"), unit="task"))
         members = resources.members(requests.samplers())
-        self._engine = engine = Engine(resources, members, state, self._notifier, Policy(speculate=copies), python)
-        self._home = FutureContext(engine, self._notifier.callbacks, set(), {})
-        context = (shared, setup) if self._resumable else None
-        self._submitter = Submitter(self._home, resources, context, lambda: python.log_levels.update(logger_levels()))
+        self._engine = engine = Engine(resources, members, state, self._notifier, policy, python)
+        self._home = FutureContext(engine, self._notifier.callbacks, set(), {}, threading.Event())
+        identifier = Identifier(engine, code, (shared, setup) if self._resumable else None, policy.keep_done)
+        self._submitter = Submitter(
+            self._home, resources, code, identifier, lambda: python.log_levels.update(logger_levels())
+        )
         self._actors: set[str] = set()
         self._pid = os.getpid()
         self._signals = contextlib.ExitStack()
@@ -119,7 +131,7 @@ class Farm(Executor):
     def wait_for(
         self, path: str | os.PathLike[str], timeout: float | str | None = None, until: Future[Any] | None = None
     ) -> Future[str]:
-        """A task that holds no slot, and whose result is ``path`` once that file exists.
+        """A task that holds no slot, and whose result is ``path`` once that file is whole.
 
         It fails after ``timeout``, or if the task ``until`` ends without the file.
         """
@@ -170,7 +182,7 @@ class Farm(Executor):
         options = Options(count or min(1, whole(gpus, "gpus", 0)), gpus, count or 1, True, cwd=os.getcwd())
         requests.require_room(actor.__name__, options, self._sizes)
         try:
-            recipe = pickles.pack_argument((actor, args, kwargs))
+            recipe, reach = pickles.with_reach(lambda: pickles.pack_argument((actor, args, kwargs)))
         except Exception as error:
             raise ActorError(
                 f"{actor.__name__} and its arguments must be picklable to reach a node: {error}"
@@ -183,6 +195,7 @@ class Farm(Executor):
             )
             if address in self._actors or address == "caller":
                 raise ActorError(f"The name {address!r} is taken. Give each actor its own.")
+            options = options._replace(module_settings=self._submitter.module_settings(reach))
             self._actors.add(address)
             self._engine.post(events.SpawnActor(Task(TaskSpec(ACTOR, options), recipe, address, address), size))
             return ActorRef(address, post)

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import numbers
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mpirun_kit.errors import InvalidRunArgument, InvalidValue, MPITooManyRanks, choices
 from mpirun_kit.expr.arguments import shown
+from mpirun_kit.farm.resume.reach import Reach
 from mpirun_kit.farm.wire import pickles
 from mpirun_kit.farm.wire.blobs import Packed
-from mpirun_kit.farm.wire.messages import CALL, LAUNCH, SHELL, Options
+from mpirun_kit.farm.wire.messages import CALL, LAUNCH, SHELL, Options, Programs
+from mpirun_kit.process import shared_disk
 from mpirun_kit.units import brief, counted, seconds, size, size_text, whole
 
 if TYPE_CHECKING:
@@ -21,6 +26,8 @@ if TYPE_CHECKING:
 Sizes = Sequence[tuple[int, int, int | None]]  # the CPUs, GPUs and memory of each kind of node
 # ``add`` gives any other keyword to the function, so newer settings come only through ``options()``.
 KEYWORDS = ("after", "always", "cpus", "gpus", "key", "retries", "timeout", "watch")
+SHORT = 32  # characters of an argument that a task's name shows
+_MOST_SHOWN = 6
 SETTINGS = (*KEYWORDS, "inputs", "memory", "outputs", "priority")
 
 
@@ -35,6 +42,9 @@ class TaskRequest(NamedTuple):
     after: Sequence[pickles.Handle] = ()
     stem: str = ""  # of an expression: its program, which stands in its key as a function's name does
     text: str = ""  # of an expression: all of it, with the values of its variables
+    programs: Programs | None = None  # of an expression
+    writes: tuple[str, ...] = ()  # of an expression: the file that its output replaces
+    reach: Reach = frozenset()  # of a call
 
 
 def checked_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -61,6 +71,7 @@ def options_from(settings: Mapping[str, Any], pin: bool = True) -> Options:
     cpus = 1 if get("cpus") is None else whole(get("cpus"), "cpus")
     if not hasattr(priority := get("priority", 0), "__index__"):
         raise InvalidValue(f"priority must be a whole number, not {priority!r}. A higher one starts first.")
+    outputs = paths(get("outputs"), "outputs")
     return Options(
         cpus=cpus,
         gpus=whole(get("gpus", 0), "gpus", 0),
@@ -74,7 +85,8 @@ def options_from(settings: Mapping[str, Any], pin: bool = True) -> Options:
         memory=0 if get("memory") is None else size(settings["memory"], "memory"),
         priority=int(priority),
         inputs=paths(get("inputs"), "inputs"),
-        outputs=paths(get("outputs"), "outputs"),
+        outputs=outputs,
+        real_outputs=tuple((path, real) for path in outputs for real in shared_disk.other_spellings(path)),
     )
 
 
@@ -135,6 +147,44 @@ def name_of(function: Any) -> str:
     return str(getattr(inner, "__qualname__", type(inner).__qualname__)).rpartition("<locals>.")[2]
 
 
+def parameters_of(function: Any) -> tuple[str, ...]:
+    """What stands in front of each positional argument in a task's name."""
+    if isinstance(function, functools.partial):
+        return parameters_of(function.func)[len(function.args) :]
+    return _parameters(function.__code__) if type(function) is FunctionType else ()
+
+
+@functools.lru_cache(maxsize=256)
+def _parameters(code: Any) -> tuple[str, ...]:
+    return tuple(f"{name}=" for name in code.co_varnames[: code.co_argcount])
+
+
+def shown_call(name: str, function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:
+    """As in ``member(kappa=0.1)``. An argument that is not short is ``...``."""
+    if isinstance(function, functools.partial):
+        return shown_call(name, function.func, (*function.args, *args), {**function.keywords, **kwargs})
+    labels = itertools.chain(parameters_of(function), itertools.repeat(""))
+    words = [label + _short(value) for label, value in zip(labels, args[:_MOST_SHOWN], strict=False)]
+    if kwargs:
+        words += [f"{key}={_short(value)}" for key, value in itertools.islice(kwargs.items(), _MOST_SHOWN)]
+    if len(args) + len(kwargs) > _MOST_SHOWN:
+        words[_MOST_SHOWN:] = ["..."]
+    return f"{name}({', '.join(words)})"
+
+
+def _short(value: Any) -> str:
+    kind = type(value)
+    if kind is float or value is None or (kind is int and value.bit_length() < 64) or kind is bool:
+        return repr(value)
+    if kind is str or isinstance(value, os.PathLike):
+        text = repr(os.fspath(value)[:SHORT])
+    elif kind in (tuple, list) and len(value) <= _MOST_SHOWN and pickles.small(value, SHORT):
+        text = "[" + ", ".join(map(_short, value)) + "]"
+    else:
+        text = str(value) if isinstance(value, numbers.Number) and kind is not int else "..."
+    return text if len(text) <= SHORT else "..."
+
+
 def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> TaskRequest:
     if hasattr(function, "to_shell"):
         raise InvalidRunArgument(f"submit() and map() take functions. Give {brief(shown(function))} to add().")
@@ -144,11 +194,11 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: 
             "Give fn and its arguments apart, or a command such as exe('prog')['arg']."
         )
     try:
-        code, arguments, inputs = pickles.pack_call(function, args, kwargs)
+        code, arguments, inputs, reach = pickles.pack_call(function, args, kwargs)
     except Exception as error:
         fault = pickles.fault_of(error, "cannot be pickled with its arguments")
         return TaskRequest(CALL, name_of(function), fault, options)
-    return TaskRequest(CALL, name_of(function), (intern(code), arguments), options, inputs)
+    return TaskRequest(CALL, name_of(function), (intern(code), arguments), options, inputs, reach=reach)
 
 
 def make(
@@ -175,7 +225,14 @@ def make(
         described = describe(work, options, settings.get("cpus"), settings.get("watch"))
         kind = LAUNCH if described.launches else SHELL
         request = TaskRequest(
-            kind, described.name, described.payload, described.options, stem=described.programs, text=repr(work)
+            kind,
+            described.name,
+            described.payload,
+            described.options,
+            stem=described.stem,
+            text=repr(work),
+            programs=described.programs,
+            writes=described.writes,
         )
     if request.kind != LAUNCH:
         require_room(request.name, request.options, sizes)

@@ -24,7 +24,7 @@ from mpirun_kit.launch.resolve import plan_stage, require_runnable
 from mpirun_kit.launch.sharing import reserve
 from mpirun_kit.launch.sharing.ledger import ledger
 from mpirun_kit.placement.layout import Layout
-from mpirun_kit.process import tree
+from mpirun_kit.process import shared_disk, tree
 from mpirun_kit.process.pipeline import Command, cannot_run
 from mpirun_kit.process.streams import require_directory
 
@@ -108,7 +108,8 @@ def missing_program(planned: Plan, environ: Mapping[str, str] = os.environ) -> t
         program, cwd = group.argv[0], group.cwd or planned.cwd or "."
         path = dict(group.environ).get("PATH") or planned.env.get("PATH") or environ.get("PATH", os.defpath)
         folders = [""] if os.sep in program else path.split(os.pathsep)
-        found = [file for folder in folders if os.path.exists(file := os.path.join(cwd, folder, program))]
+        exists = shared_disk.exists if os.sep in program else os.path.exists  # another node may have just built it
+        found = [file for folder in folders if exists(file := os.path.join(cwd, folder, program))]
         if not any(map(shutil.which, found)):
             return cannot_run(program, 13 if found else 2)
     return None

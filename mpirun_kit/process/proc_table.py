@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+import stat
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
@@ -89,3 +90,24 @@ def threads(pid: int) -> list[int]:
         return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
     except OSError:
         return []
+
+
+def being_written() -> Callable[[Iterable[str]], list[str]]:
+    """A function that says which of some files and folders a process of this user has open for writing now."""
+    opened = set()
+    for pid in pids():
+        with contextlib.suppress(OSError):
+            for entry in list(os.scandir(f"/proc/{pid}/fd")):
+                with contextlib.suppress(OSError):
+                    if entry.stat(follow_symlinks=False).st_mode & stat.S_IWUSR:  # the link's mode is the file's access
+                        path = os.readlink(entry.path)
+                        while path.startswith(os.sep) and path not in opened:
+                            opened.add(path)
+                            path = os.path.dirname(path)
+
+    def among(paths: Iterable[str]) -> list[str]:
+        return [
+            path for path in paths if os.path.realpath(path) in opened and (os.path.isfile(path) or os.path.isdir(path))
+        ]
+
+    return among

@@ -104,7 +104,7 @@ class Night(Cluster):
 
     def _names(self, job):
         if job.kind == CHUNK:
-            return [number for (number,) in job.payload[2]]
+            return [number for (number,) in job.payload[3]]
         return [job.payload[0] if job.kind == LAUNCH else pickle.loads(job.payload[2])[0][0]]
 
     def begin(self, job):

@@ -79,7 +79,7 @@ def test_an_items_change_of_directory_ends_with_it():
         assert set(seen) == {os.getcwd()}
 
 
-def test_stored_children_run_in_this_runs_directory(tmp_path):
+def test_old_children_run_in_this_runs_directory(tmp_path):
     def parent():
         current().add_child(lambda: Path("out").write_text(Path("in").read_text()))
 

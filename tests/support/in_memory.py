@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 from mpirun_kit.farm.agent.outbox import GATHER
 from mpirun_kit.farm.core import events
-from mpirun_kit.farm.core.actions import EVERY_NODE, HERE
+from mpirun_kit.farm.core.actions import EVERY_NODE, HERE, Examine
 from mpirun_kit.farm.core.coordinator import Coordinator, Policy
 from mpirun_kit.farm.core.nodes import Member
 from mpirun_kit.farm.engine.event_thread import TICK, Driver
+from mpirun_kit.farm.resume.fingerprint import Basis
 from mpirun_kit.farm.wire import frames
 from mpirun_kit.farm.wire.messages import CHUNK, HOLD, NO_USAGE, Fault, Options, Settings
 
@@ -283,6 +284,9 @@ class Cluster:
     # As the driver's helpers.
 
     def run(self, request):
+        if isinstance(request, Examine):
+            self.tell(events.Examined([Basis({})] * len(request.commands), [""] * len(request.values)))
+            return
         raise AssertionError(f"no errand is simulated: {request}")
 
     def launch(self, messages):

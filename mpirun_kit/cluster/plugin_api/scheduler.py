@@ -93,6 +93,8 @@ class Scheduler:
     name: str
     job_variables: tuple[str, ...] = ()  # that a farm's tasks must not inherit. One that ends in _ or * is a prefix
     kept_variables: tuple[str, ...] = ()  # those among them that they do inherit
+    incidental_variables: tuple[str, ...] = ()  # others that only say which job or host this is
+    work_variables: tuple[str, ...] = ()  # those among all these that change a result, such as an array's index
     offers: tuple[str, ...] = ()  # the requests that ``card`` honours or refuses; see ``CARD_REQUESTS``
     job_options: tuple[str, ...] = ()  # of its own launcher, which ask for what the job's card must ask for too
     ending_signals: tuple[int, ...] = ()  # that announce the job's end, beside SIGTERM and SIGHUP

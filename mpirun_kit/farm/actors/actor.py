@@ -48,7 +48,7 @@ class ActorRef:
         self.name, self._own_post = name, post
 
     def _end(self) -> tuple[MailClient, str]:
-        return (self._own_post, "caller") if self._own_post else (this_worker().post(), current().name)
+        return (self._own_post, "caller") if self._own_post else (this_worker().post(), current().sender)
 
     def send(self, message: Any) -> None:
         """Send a message. It waits while the mailbox is full."""

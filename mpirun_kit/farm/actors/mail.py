@@ -45,7 +45,9 @@ class MailClient:
         transmit: Callable[[list[ToMailboxes]], object],
         defer: Callable[[Step], object],
         callbacks: SerialExecutor,
+        on_send: Callable[[str, Packed, bool], object] = lambda *_: None,
     ) -> None:
+        self._on_send = on_send  # given the actor, the message, and whether the sender waits for the actor
         self.own_name: str | None = None
         self.inbox: queue.SimpleQueue[Delivery | None] = queue.SimpleQueue()  # None says to finish
         self._transmit, self._defer, self._callbacks = transmit, defer, callbacks
@@ -68,6 +70,7 @@ class MailClient:
             if future is not None:
                 route.asks[len(route.letters)] = number = next(self._numbers)
                 route.waiting[number] = future
+            self._on_send(name, letter, future is not None)
             route.letters.append(letter)
             route.weight += weight
             route.window -= weight  # type: ignore[operator]
@@ -87,6 +90,7 @@ class MailClient:
         """Stop an actor once it has handled what it has been sent."""
         with self._lock:
             route = self._route(name)
+            self._on_send(name, b"", True)
             self.flush(("stop", name))
             self._changed.wait_for(lambda: route.closed or not wait or name == self.own_name)
 

@@ -1,8 +1,11 @@
 """The coordinator's side of the actors' mail: it routes letters, and tells senders when an actor has gone."""
 
 from mpirun_kit.errors import ActorError, choices
+from mpirun_kit.farm.actors.repeats import Heard
 from mpirun_kit.farm.core.actions import Actions
+from mpirun_kit.farm.wire.blobs import Packed
 from mpirun_kit.farm.wire.messages import Address, Fault, FromMailboxes, RemoteTraceback, ToMailboxes, Unopened, unknown
+from mpirun_kit.farm.wire.sent_mail import Letters
 from mpirun_kit.units import counted
 
 _GONE = -3, 0  # the address of a sender whose agent has been replaced
@@ -28,6 +31,8 @@ class Mailboxes:
     def __init__(self, actions: Actions) -> None:
         self._actions = actions
         self._boxes: dict[str, _Mailbox] = {}
+        self._heard: dict[int, dict[str, dict[str, Heard]]] = {}  # by a task's id, the sender's name and the actor's
+        self._has_warned = False
         self.errors: list[BaseException] = []
 
     def open(self, name: str, size: int) -> None:
@@ -39,6 +44,53 @@ class Mailboxes:
         elif address != _GONE:
             node, worker = address
             self._actions.messages[node].append(("mail", worker, message))
+
+    def from_task(self, source: Address, message: ToMailboxes, task: int | None, attempt: int) -> None:
+        """Mail from a worker. ``task`` is as ``Attempts.sender_of`` gives it."""
+        if message[0] == "send" and task != 0:
+            _, name, sender, letters, asks, weight = message
+            repeated = len(letters)
+            if task is not None:
+                heard = self._heard.setdefault(task, {}).setdefault(sender, {}).setdefault(name, Heard())
+                repeated = heard.repeated(attempt, letters)
+            if repeated:  # a question needs its answer again
+                kept = [at for at in range(len(letters)) if at >= repeated or at in asks]
+                asks = {new: asks[old] for new, old in enumerate(kept) if old in asks}
+                message = "send", name, sender, [letters[at] for at in kept], asks, weight
+        self.receive(source, message)
+
+    def has_heard(self, task: int) -> bool:
+        return task in self._heard
+
+    def sender_succeeded(self, task: int, attempt: int, item: str | None = None) -> None:
+        """``item`` names one of a map."""
+        if task not in self._heard:
+            return
+        senders = self._heard.pop(task) if item is None else {item: self._heard[task].pop(item, {})}
+        for sender, actors in senders.items():
+            for name, heard in actors.items():
+                if not heard.is_all_from(attempt) and len(self.errors) < _MAX_ERRORS:
+                    self.errors.append(
+                        ActorError(
+                            f"The actor {name!r} has heard from two attempts at {sender}, which said different things. "
+                            "Send as a task's last step, or run the script again with a state folder."
+                        )
+                    )
+
+    def replay(self, sender: str, letters: Letters | None, run_format: int) -> None:
+        """A task is reused. An actor starts afresh in each run, so it hears again what that task sent."""
+        if not run_format and self._boxes and not self._has_warned:
+            self._has_warned = True
+            message = "is reused, and release 0.1.0 did not store its messages to actors. If it sent any, forget it"
+            self._actions.for_console.append(("event", "warning", sender, message))
+        by_actor: dict[str, list[Packed]] = {}
+        for name, letter in letters or ():
+            by_actor.setdefault(name, []).append(letter)
+        for name, own in by_actor.items():
+            if name in self._boxes:
+                self.receive(_GONE, ("send", name, sender, own, {}, 0))
+            else:
+                self._lost(name, len(own), f"{sender} sent them in an earlier run, and there is now no such actor.")
 
     def receive(self, source: Address, message: ToMailboxes) -> None:
         name = message[1]

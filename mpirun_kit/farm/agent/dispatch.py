@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import signal
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -25,6 +26,7 @@ from mpirun_kit.farm.wire.messages import (
     Fault,
     FromAgent,
     Items,
+    ModuleSource,
     Settings,
     ToAgent,
     Usage,
@@ -32,7 +34,7 @@ from mpirun_kit.farm.wire.messages import (
     WorkerSettings,
     unknown,
 )
-from mpirun_kit.process import devices, tree
+from mpirun_kit.process import devices, proc_table, shared_disk, tree
 
 if TYPE_CHECKING:
     from mpirun_kit.farm.agent.worker_pool import WorkerPool
@@ -56,6 +58,7 @@ class Agent:
         self._commands = shell_tasks.Commands(self._node, self._finish)
         self._python: WorkerSettings | None = None
         self._pool: WorkerPool | None = None
+        self._modules: list[dict[str, ModuleSource]] = []  # as they came
         self._blobs: dict[bytes, Blob] = {}
         self._queue: deque[RunningTask] = deque()
         self._running: dict[int, RunningTask] = {}
@@ -106,12 +109,20 @@ class Agent:
                 self._withhold(message[1])
             elif message[0] == "python":
                 self._python = message[1]
+            elif message[0] == "modules":
+                self._modules.append(message[1])
+            elif message[0] == "writers":
+                threading.Thread(target=self._find_writers, args=message[1:], daemon=True).start()
             elif message[0] == "finish":
                 self._closing = True
             elif message[0] == "abort":
                 self.abort(message[1])
             elif message[0] != "setup":  # which made this agent
                 unknown(message)
+
+    def _find_writers(self, query: int, paths: list[str]) -> None:
+        found = proc_table.being_written()(paths)
+        self._loop.post(lambda: self.outbox.tell(("writers", query, found), urgent=True))
 
     def _withdraw(self, attempt: int) -> None:
         if (job := self._running.get(attempt)) is None:
@@ -190,6 +201,8 @@ class Agent:
                 job.gpus = slots.take_gpus(options.gpus)
             job.start = time.time()
             self._running[job.attempt] = job
+            for path in options.inputs:  # a task on this node may have looked for it too early
+                shared_disk.exists(path)
             if job.kind == HOLD:
                 self._hold(job)
             elif not self._start(job):
@@ -246,7 +259,7 @@ class Agent:
             from mpirun_kit.farm.agent import worker_pool
 
             assert self._python is not None
-            self._pool = worker_pool.WorkerPool(self._node, self._python, self._finish, self._release)
+            self._pool = worker_pool.WorkerPool(self._node, self._python, self._modules, self._finish, self._release)
             self._most_jobs = min(
                 self._most_jobs, max(1, self._descriptors // (2 * worker_pool.DESCRIPTORS))
             )  # some idle

@@ -47,10 +47,12 @@ class WorkerPool:
         self,
         node: LocalNode,
         python: messages.WorkerSettings,
+        modules: list[dict[str, messages.ModuleSource]],
         finish: Callable[[RunningTask, Fault | None, Usage, Packed | None, Packed | None], object],
         release: Callable[[RunningTask, messages.FromAgent], object],
     ) -> None:
         self.node, self.python, self.finish, self.release = node, python, finish, release
+        self.modules = modules
         self.workers: dict[int, Worker] = {}
         self.idle: list[Worker] = []
         self._numbers = itertools.count(1)
@@ -108,7 +110,8 @@ class Worker:
             self._printed.register(output.source, select.POLLIN)
         self._jobs = frames.Channel(self._node.loop, jobs, self._from_worker, lambda: None)
         self.mail = frames.Channel(self._node.loop, mail, self._from_post, lambda: None)
-        self._jobs.send(0, frames.encode([("start", pool.python, job.kind == ACTOR)]))
+        self._modules_sent = 0
+        self._jobs.send(0, frames.encode([("start", pool.python, job.kind == ACTOR, self._new_modules())]))
         self._node.children.adopt(self.pid, self._ended)
 
     def _spawn(self, job: RunningTask) -> tuple[socket.socket, socket.socket]:
@@ -133,6 +136,10 @@ class Worker:
             on_failure.pop_all()
         return jobs, mail
 
+    def _new_modules(self) -> dict[str, messages.ModuleSource]:
+        new, self._modules_sent = self._pool.modules[self._modules_sent :], len(self._pool.modules)
+        return {name: source for sources in new for name, source in sources.items()}
+
     def take(self, job: RunningTask) -> None:
         self.job, job.pid, job.token = job, self.pid, self._token
         self._begun = False
@@ -150,12 +157,15 @@ class Worker:
         if job.kind == CHUNK:
             self._buffer.open(len(job.payload[-1]))
             self._slice = self._node.loop.later(SLICE, self.give_back)
-        self._jobs.send(0, frames.encode([(job.kind, job.options.cwd, *job.payload)]))
+        if self._modules_sent < len(self._pool.modules):
+            self._jobs.send(0, frames.encode([("modules", self._new_modules())]))
+        self._jobs.send(0, frames.encode([(job.kind, job.options.cwd, job.options.module_settings, *job.payload)]))
         job.payload, self._begun = None, True
         job.arm()
 
     def _from_post(self, _: int, payload: Buffer) -> None:
-        self._node.outbox.tell(("mail", self.number, frames.decode(payload)), len(payload), urgent=True)
+        attempt = self.job.attempt if self.job else 0
+        self._node.outbox.tell(("mail", self.number, frames.decode(payload), attempt), len(payload), urgent=True)
 
     def _from_worker(self, _: int, payload: Buffer) -> None:
         outbox, job = self._node.outbox, self.job

@@ -26,20 +26,27 @@ class FutureContext(NamedTuple):
     callbacks: SerialExecutor
     retrieved: set[Task]  # whose failures somebody has seen
     unreadable: dict[Task, BaseException]  # whose results could not be unpickled
+    may_hold: threading.Event  # set while the engine may be holding a reader back for its file's producer
+
+    def script_waits(self) -> None:
+        if self.may_hold.is_set():
+            self.may_hold.clear()
+            self.engine.post(events.ScriptWaits())
 
 
 class TaskFuture(pickles.Handle, CallbackFuture):
     """Done when its task, and all that the task added, have ended. It can be an argument of a later task."""
 
     task: Task
+    position: str  # which call of its function it is
     _answered: threading.Event | None = None  # when the coordinator has answered ``cancel``
 
     def __init__(self, home: FutureContext) -> None:
         CallbackFuture.__init__(self, home.callbacks)
         self.home = home
 
-    def identity(self) -> str:
-        return self.task.key
+    def keys(self) -> tuple[str, str]:
+        return self.task.key, self.position
 
     def cancel(self) -> bool:
         """Cancel the task unless it has started. Tasks that wait for it are skipped."""
@@ -57,11 +64,13 @@ class TaskFuture(pickles.Handle, CallbackFuture):
         return super().result(0)
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
+        self.home.script_waits()
         while timeout is None and not self.done():  # as signals.wait does
             with contextlib.suppress(FutureTimeout):
                 super().exception(signals.WAKE)
         if (error := super().exception(timeout)) is not None:
             self.home.retrieved.add(self.task)
+        self.task.is_read = True
         return error
 
     # Notifications, on the results' thread.
@@ -95,7 +104,7 @@ class TaskFuture(pickles.Handle, CallbackFuture):
             self.set_exception(pickles.exception_for(str(task.source), failure.fault, failure.host))
         else:
             try:
-                result = blobs.loads(self.home.engine.fetch(value) if isinstance(value, OnDisk) else value)
+                result = blobs.loads(self.home.engine.fetch(value.data) if isinstance(value, OnDisk) else value)
             except BaseException as error:  # unpickling may even call sys.exit
                 unreadable = TaskFailed(f"{task} returned a result that cannot be unpickled here: {error!r}")
                 self.home.unreadable[task] = unreadable
@@ -126,7 +135,7 @@ def failure_of(
     for mapping in outcome.maps:
         if mapping.first_failure and not mapping.sink.retrieved:
             index, fault = mapping.first_failure
-            faults.append((f"{mapping.key}[{index}]", fault, ""))
+            faults.append((f"{mapping.name}[{index}]", fault, ""))
             count += mapping.failed
     unreadable = [error for task, error in home.unreadable.items() if task not in home.retrieved]
     others = [*unreadable, *map(pickles.opened, outcome.others), *others]

@@ -3,14 +3,15 @@
 import concurrent.futures
 import contextlib
 import itertools
+import pickle
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any
 
 from mpirun_kit.errors import FarmError, TaskFailed
-from mpirun_kit.farm.core.map_items import ItemRun
-from mpirun_kit.farm.resume.keys import ItemDigests
+from mpirun_kit.farm.client.item_facts import ItemDescriber, ItemFacts
+from mpirun_kit.farm.resume.reach import Reach
 from mpirun_kit.farm.wire import blobs, pickles
 from mpirun_kit.farm.wire.messages import MAX_CHUNK, Fault, Result
 from mpirun_kit.process import signals
@@ -48,11 +49,11 @@ class Source:
     def __init__(
         self,
         inputs: tuple[Iterable[Any], ...],
-        digests: ItemDigests | None,
+        describer: ItemDescriber | None,
         inbox: Inbox,
-        submit: Callable[[ItemRun], None],
+        submit: Callable[[list[Any], int, int, ItemFacts], None],
     ) -> None:
-        self._digests, self._inbox, self._submit = digests, inbox, submit
+        self._describer, self._inbox, self._submit = describer, inbox, submit
         self._items: Iterator[tuple[Any, ...]] | None = zip(*inputs, strict=False)
         self._finite = any(isinstance(each, Sized) for each in inputs)
         self._fixed = all(type(each) in _FIXED for each in inputs)
@@ -86,43 +87,35 @@ class Source:
         if self._fixed:
             rows = list(rows)
             if pickles.small(list(itertools.chain.from_iterable(rows))):
-                self._hand_over(rows, [], 0)
+                self._hand_over(rows, 0, ItemFacts())
                 return
         items: list[Any] = []
-        digests: list[bytes] = []  # of the items that are pickled. Atoms cannot change, so theirs can wait
+        facts = ItemFacts()
         largest = 0
         try:
             for args in rows:  # each is packed as it is now
                 if pickles.small(args):
                     items.append(args)
                     continue
-                item = _packed(args)
-                if self._digests is not None:
-                    digests.append(self._digests.of(args))
+                item, reach = _packed(args)
+                if self._describer is not None:  # atoms cannot change, so theirs have waited
+                    self._describer.add_atoms(items[len(facts.digests) :], facts)
+                    self._describer.add_other(args, reach, facts)
                 items.append(item)
                 largest = max(largest, len(item))
                 if time.monotonic() - began > _SLOW:
-                    self._hand_over(items, digests, largest)
-                    items = []
-                    digests = []
-                    largest = 0
+                    self._hand_over(items, largest, facts)
+                    items, facts, largest = [], ItemFacts(), 0
                     began = time.monotonic()
         finally:  # what was read before the input raised still runs
-            self._hand_over(items, digests, largest)
+            self._hand_over(items, largest, facts)
 
-    def _hand_over(self, items: list[Any], of_pickled: list[bytes], largest: int) -> None:
+    def _hand_over(self, items: list[Any], largest: int, facts: ItemFacts) -> None:
         if items:
-            self._submit(ItemRun(self.read, items, b"".join(self._all_digests(items, of_pickled)), largest))
+            if self._describer is not None:
+                self._describer.add_atoms(items[len(facts.digests) :], facts)
+            self._submit(items, self.read, largest, facts)
             self.read += len(items)
-
-    def _all_digests(self, items: list[Any], of_pickled: list[bytes]) -> list[bytes]:
-        if self._digests is None:
-            return []
-        if not of_pickled:
-            return self._digests.of_atoms(items)
-        of_atoms = iter(self._digests.of_atoms([item for item in items if type(item) is tuple]))
-        others = iter(of_pickled)
-        return [next(of_atoms if type(item) is tuple else others) for item in items]
 
     def finish(self, slots: int) -> None:
         """An endless input cannot be finished, so it is read to its end only if it has one or was never used."""
@@ -133,11 +126,11 @@ class Source:
                     self._inbox.changed.wait(signals.WAKE)
 
 
-def _packed(args: tuple[Any, ...]) -> Result:
+def _packed(args: tuple[Any, ...]) -> tuple[Result, Reach]:
     try:
-        return pickles.pack_argument(args)
+        return pickles.with_reach(lambda: pickles.pack_argument(args))
     except Exception as error:
-        return pickles.fault_of(error, "has an argument that cannot be pickled")
+        return pickles.fault_of(error, "has an argument that cannot be pickled"), frozenset()
 
 
 class MapResults(Iterator[Any]):
@@ -164,6 +157,8 @@ class MapResults(Iterator[Any]):
             self._refill()
         result = self._ready.pop()
         try:
+            if type(result) is bytes and len(result) < 24:  # too short to name anything of the kit's
+                return pickle.loads(result)
             if not isinstance(result, Fault):
                 return blobs.loads(result)
         except BaseException as error:

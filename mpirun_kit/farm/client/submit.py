@@ -14,14 +14,18 @@ from mpirun_kit.errors import FarmError, InvalidRunArgument, InvalidValue, warn
 from mpirun_kit.farm import requests
 from mpirun_kit.farm.client import map_results
 from mpirun_kit.farm.client.futures import FutureContext, TaskFuture
+from mpirun_kit.farm.client.identify import Identifier, ScriptCode
+from mpirun_kit.farm.client.item_facts import ItemDescriber, ItemFacts
 from mpirun_kit.farm.core import events, map_items
 from mpirun_kit.farm.core.tasks import Task, TaskSpec, spec_of
 from mpirun_kit.farm.core.waits import Awaited
 from mpirun_kit.farm.engine.farm_nodes import FarmNodes
 from mpirun_kit.farm.requests import TaskRequest
-from mpirun_kit.farm.resume.keys import Call, Digests, Keys
+from mpirun_kit.farm.resume.keys import Call
+from mpirun_kit.farm.resume.reach import ANY_MODULE, Reach
+from mpirun_kit.farm.state.records import Add
 from mpirun_kit.farm.wire import pickles
-from mpirun_kit.farm.wire.messages import CALL, CHUNK, LAUNCH, WAIT, Fault
+from mpirun_kit.farm.wire.messages import CALL, CHUNK, LAUNCH, WAIT, Fault, ModuleSettings
 from mpirun_kit.process import tree
 from mpirun_kit.units import brief, whole
 
@@ -53,31 +57,25 @@ class ShutDown(FarmError, RuntimeError):
 
 
 class Submitter:
-    """Makes tasks and maps of a script's calls, and posts them to the engine.
-
-    ``context`` is the shared data and the setup, if the farm has a state folder to compare them with.
-    """
+    """Makes tasks and maps of a script's calls, and posts them to the engine."""
 
     def __init__(
         self,
         home: FutureContext,
         resources: FarmNodes,
-        context: tuple[Any, Any] | None,
+        code: ScriptCode,
+        identifier: Identifier,
         before_first: Callable[[], object],
     ) -> None:
         self._home, self._engine, self._resources, self._sizes = home, home.engine, resources, resources.sizes
+        self._code = code
+        self._identifier = identifier
         self._before_first = before_first
-        self._keys = Keys()
-        self._digests = None if context is None else Digests(*context, self._stored_digest)
         self._environment: Environment | None = None
         self._producers: dict[str, str] = {}  # the name of the task that makes each file
         self._sources: list[map_results.Source] = []
         self._closed = False
         self.lock = threading.RLock()
-
-    def _stored_digest(self, key: str) -> str | None:
-        stored = self._engine.past.finished.get(key)
-        return None if stored is None else stored.digest
 
     def require_open(self) -> None:
         if self._environment is None:
@@ -105,56 +103,71 @@ class Submitter:
         requests.require_room(request.name, request.options, self._sizes)
         return request._replace(after=requests.handles(settings.get("after", ())))
 
-    def _task_of(self, handle: object, user: str) -> Task:
+    def module_settings(self, reach: Reach) -> ModuleSettings:
+        with self.lock:
+            return self._code.settings_for(reach, self._engine)
+
+    def _with_settings(self, request: TaskRequest, for_items: bool = False) -> TaskRequest:
+        """The items of a map are yet to come, and may reach any module."""
+        reach = request.reach | {ANY_MODULE} if for_items else request.reach
+        settings = self.module_settings(reach) if request.kind == CALL else ()
+        return request._replace(options=request.options._replace(module_settings=settings)) if settings else request
+
+    def _own_future(self, handle: object, user: str) -> TaskFuture:
         if not isinstance(handle, TaskFuture) or handle.home is not self._home:
             raise InvalidRunArgument(f"{user} depends on a task of another farm. Give it that task's result.")
-        return handle.task
+        return handle
 
     def _enter(self, request: TaskRequest, call: Call, settings: Settings) -> TaskFuture:
-        before = [self._task_of(handle, request.name) for handle in (*request.inputs, *request.after)]
+        before = [self._own_future(handle, request.name) for handle in (*request.inputs, *request.after)]
+        request = self._with_settings(request)
         own_key, options = requests.own_key(settings.get("key")), request.options
         if request.kind == LAUNCH:
             from mpirun_kit.farm.engine.mpi_tasks import shape_of
 
-            kind = TaskSpec(
-                LAUNCH, options, shape_of(request.payload, options, self._resources), watch=settings.get("watch")
-            )
+            shape = shape_of(request.payload, options, self._resources)
+            spec = TaskSpec(LAUNCH, options, shape, watch=settings.get("watch"))
         else:
-            kind = spec_of(request.kind, request.payload, options, settings.get("watch"))
+            spec = spec_of(request.kind, request.payload, options, settings.get("watch"))
+        name = own_key or (requests.shown_call(request.name, *call) if request.kind == CALL else brief(request.name))
+        outputs = [
+            os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path)) for path in options.outputs
+        ]
         future = TaskFuture(self._home)
         with self.lock:
             self.require_open()
-            if path := next((path for path in options.outputs if path in self._producers), None):
+            if path := next((path for path in outputs if path in self._producers), None):
                 raise InvalidValue(
                     f"{request.name} cannot make {path}, since {self._producers[path]} does. Give each file one maker."
                 )
-            key = self._keys.next(request.stem or request.name, own_key)
-            name = key if own_key or request.kind == CALL else brief(request.name)
-            future.task = task = Task(kind, request.payload, key, name, sink=future)
-            if self._digests is not None:
-                task.digest = self._digests.of_task(key, request, call, [each.key for each in before], bool(own_key))
-            if options.outputs:
-                self._producers.update(dict.fromkeys(options.outputs, name))
+            future.position = self._identifier.position(request.stem or request.name, own_key)
+            future.task = task = Task(
+                spec, request.payload, future.position, name, sink=future, programs=request.programs
+            )
+            self._identifier.identify(task, request, call, [each.keys() for each in before], own_key is not None)
+            if outputs:
+                self._producers.update(dict.fromkeys(outputs, name))
             if request.inputs:
-                task.linked().inputs = before[: len(request.inputs)]
-            task.label = (request.stem or request.name) if own_key else ""
-            self._engine.post(events.AddTask(task, before))
+                task.linked().inputs = [each.task for each in before[: len(request.inputs)]]
+            self._engine.post(events.AddTask(task, [each.task for each in before]))
+            if options.inputs:
+                self._home.may_hold.set()
         return future
 
     def wait_for(self, path: str | os.PathLike[str], timeout: float | str | None, until: object) -> TaskFuture:
         if not isinstance(path, (str, os.PathLike)):
             raise InvalidValue(f"wait_for() takes the name of one file, not {brief(repr(path))}.")
         [absolute] = requests.paths(path, "wait_for()")
-        awaited = Awaited(absolute, given=os.fsdecode(path))
+        awaited = Awaited(absolute, os.path.realpath(absolute), given=os.fsdecode(path))
         if until is not None and not isinstance(until, TaskFuture):
             raise InvalidRunArgument(f"until= takes what add() or submit() returned, not {brief(repr(until))}.")
-        producer = None if until is None else self._task_of(until, "wait_for()")
+        producer = None if until is None else self._own_future(until, "wait_for()").task
         kind = TaskSpec(WAIT, requests.options_from({"timeout": timeout}))
         future = TaskFuture(self._home)
         with self.lock:
             self.require_open()
-            key = self._keys.next(f"wait_for({os.fsdecode(path)})")
-            future.task = Task(kind, awaited, key, key, sink=future, label="wait_for")
+            key = future.position = self._identifier.position(f"wait_for({os.fsdecode(path)})")
+            future.task = Task(kind, awaited, key, key, sink=future, record=Add(0, key, kind="wait_for"))
             self._engine.post(events.AddTask(future.task, until=producer))
         return future
 
@@ -171,34 +184,40 @@ class Submitter:
         ahead = None if buffersize is None else whole(buffersize, "buffersize")
         if unusable := next((name for name in _NOT_FOR_MAPS if settings.get(name)), None):
             raise InvalidRunArgument(f"map() takes no {unusable}=, which is for one task. Use add() for each item.")
-        request = self._call(function, (), {}, settings)
+        request = self._with_settings(self._call(function, (), {}, settings), for_items=True)
         engine = self._engine
         inbox = map_results.Inbox()
         if request.inputs:
             raise InvalidRunArgument("map() cannot wait for other tasks. Use add(), or give it their results.")
         code = request.payload if isinstance(request.payload, Fault) else request.payload[0]
 
-        def submit(run: map_items.ItemRun) -> None:
+        def submit(items: list[Any], first: int, largest: int, known: ItemFacts) -> None:
             with self.lock:
                 self.require_open()
-                engine.post(events.ExtendMap(mapping, run))
+                earlier = stored.find(first, known.digests, known.old_digests) if stored else None
+                run = map_items.ItemRun(first, items, b"".join(known.digests), largest)
+                engine.post(events.ExtendMap(mapping, run, known.packed_names(), earlier))
 
         with self.lock:
             self.require_open()
-            key = self._keys.next(f"map({request.name})")
-            plain = key in engine.past.plain_maps
-            digests = None if self._digests is None else self._digests.of_map(request, function, plain)
-            source = map_results.Source(iterables, digests, inbox, submit)
-            kind = spec_of(CHUNK, request.payload, request.options, settings.get("watch"))
-            mapping = map_items.MapCall(kind, key, code, inbox)
+            name = self._identifier.position(f"map({request.name})")
+            spec = spec_of(CHUNK, request.payload, request.options, settings.get("watch"))
+            mapping = map_items.MapCall(spec, name, code, inbox)
+            stored, old = self._identifier.identify_map(mapping, request, function)
+            describer = ItemDescriber(request.name, function, self._item_digest, old) if stored else None
+            source = map_results.Source(iterables, describer, inbox, submit)
             engine.post(events.OpenMap(mapping))
         results = map_results.MapResults(
-            key, source, inbox, partial(engine.post, events.CancelMap(mapping)), ahead, timeout, self._resources.slots
+            name, source, inbox, partial(engine.post, events.CancelMap(mapping)), ahead, timeout, self._resources.slots
         )
         source.feed(ahead or float("inf"))
         if not source.exhausted:
             self._sources.append(source)
         return results
+
+    def _item_digest(self, args: tuple[Any, ...], reach: Reach) -> bytes:
+        with self.lock:
+            return self._identifier.item_digest(args, reach)
 
     def close(self, finish_maps: bool) -> None:
         with contextlib.suppress(FarmError):

@@ -26,6 +26,7 @@ from mpirun_kit.farm.core.tasks import DONE, Task, TaskSpec
 from mpirun_kit.farm.engine import under_launcher
 from mpirun_kit.farm.engine.event_thread import Engine, Entry
 from mpirun_kit.farm.engine.farm_nodes import FarmNodes, find_nodes, nodes_in_place
+from mpirun_kit.farm.resume import keys
 from mpirun_kit.farm.wire import pickles
 from mpirun_kit.farm.wire.messages import SHELL, WAIT, Options
 from mpirun_kit.process import signals
@@ -61,6 +62,7 @@ class LineTasks:
             key = key if occurrence == 1 else f"{key}\n{occurrence}"
             if text == BARRIER:
                 task = Task(TaskSpec(WAIT, Options(always=True), file=printable(file.name)), None, key, key, "", number)
+                task.digest = ":" + keys.of_tasks_before([each.key for each in since])
                 yield task, since or barrier
                 barrier, since = (task,), []
                 continue
@@ -109,6 +111,7 @@ class Summary:
     seconds: float
     returncode: int
     notes: tuple[str, ...] = ()  # nodes that took no part, and output that could not be written
+    would_run: tuple[str, ...] = ()  # of a dry run: each line, with the reason
 
     @property
     def failed(self) -> int:
@@ -146,11 +149,14 @@ def run_files(
     memory: int | str | None = None,
     label: bool = False,
     logs: FileName | None = None,
+    keep_done: bool = False,
+    dry_run: bool = False,
 ) -> Summary:
     """Run every line of ``files``, as ``mpirun-kit farm`` does. Failures are in the summary, and are not raised.
 
     ``threads``, ``cpus`` and ``memory`` are for each line; the first two default to each other. ``label`` marks output
-    with its line's number, and ``logs``, such as ``"logs/{line}.log"``, sends it to files.
+    with its line's number, and ``logs``, such as ``"logs/{line}.log"``, sends it to files. ``keep_done`` reuses
+    finished lines whatever has changed. ``dry_run`` changes nothing, and the summary lists what would run.
     """
     resources = find_nodes(slots, launcher, site)
     if not files:
@@ -168,8 +174,10 @@ def run_files(
     entries = _in_turn(tasks, names, whole_files) if streamed else tasks.of_files([whole_files[name] for name in names])
     del whole_files
     mark = "{file}:{line}: " if len(files) > 1 else "{line}: "
-    console = Console(unit="line", label=mark * label, logs=None if logs is None else Logs(os.fspath(logs), names))
-    policy = Policy(signal.SIGTERM * fail_fast, marks_ends=logs is not None)
+    files_of_output = None if logs is None or dry_run else Logs(os.fspath(logs), names)
+    console = Console(("rerun",), "line", label=mark if label else "", logs=files_of_output)
+    first_signal = signal.SIGTERM if fail_fast else 0
+    policy = Policy(first_signal, marks_ends=logs is not None, keep_done=bool(keep_done), dry_run=bool(dry_run))
     members = resources.members(requests.samplers() if watch else b"")
     return run_tasks(resources, members, entries, console, state, policy, streamed)
 
@@ -232,7 +240,7 @@ def run_tasks(
 def _summary(outcome: FarmOutcome, all_read: bool, lost_output: str, took: float) -> Summary:
     error = outcome.error
     failures = _failures(outcome.failures)
-    done = outcome.counts[DONE]
+    done = outcome.counts[DONE] - len(outcome.would_run)
     orderly = isinstance(error, FarmStopped) and not isinstance(error, StateLost)
     if error is not None and not isinstance(error, FarmStopped) and not (done or failures or outcome.had_agents):
         raise pickles.opened(error)
@@ -245,12 +253,17 @@ def _summary(outcome: FarmOutcome, all_read: bool, lost_output: str, took: float
         done=done,
         reused=outcome.counts["reused"],
         failures=failures,
-        pending=outcome.pending,
+        pending=outcome.pending + len(outcome.would_run),
         stopped=("" if error is None else str(error) if orderly else f"stopped: {error}").rstrip("."),
         seconds=took,
         returncode=os.EX_TEMPFAIL if unfinished else int(bool(failures or lost_output)),
         notes=tuple(filter(None, notes)),
+        would_run=tuple(_would_run(task, why) for task, why in sorted(outcome.would_run, key=lambda each: each[0].id)),
     )
+
+
+def _would_run(task: Task, why: str) -> str:
+    return f"{task} would run, since {why or 'no run has finished it'}: {brief(command_of(task.key), 200)}"
 
 
 def _failures(tasks: Sequence[Task]) -> tuple[LineFailure, ...]:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from mpirun_kit.farm.core.tasks import OnDisk, Task
+from mpirun_kit.farm.state.records import Data, Stamp
 from mpirun_kit.farm.wire.blobs import Packed
 from mpirun_kit.farm.wire.messages import FromMailboxes, Result, ToAgent
 
@@ -75,27 +77,55 @@ class LoadInputs(NamedTuple):
     inputs: list[tuple[str, Result | OnDisk]]
 
 
+class Examine(NamedTuple):
+    """Find the bases of these commands' fingerprints, and try to unpickle these results: ``Examined``."""
+
+    commands: list[Task]
+    values: list[Data]
+
+
 class FileState(NamedTuple):
-    size: int
-    modified: int  # nanoseconds
-    changed: int  # the same for its inode, or -1 for a folder
+    """A file or a folder as it was at one look."""
+
+    stamp: Stamp
+    changed: int  # its inode's time of change, in nanoseconds
+    members: Mapping[str, Any] | None = None  # of a folder: the state of each file in it, by its path
+    skew: float = 0  # of a file that is waited for: seconds by which its times are ahead of the farm's clock
 
 
 class Look(NamedTuple):
     """Look at files, from ``not_before`` on: ``Looked``.
 
     The answer waits for each file in ``awaited`` to exist and to differ from the state there, but at most until
-    ``give_up``. With a ``ticket`` that was given before, it takes the place of that blocking request.
+    ``give_up``.
     """
 
-    ticket: int
-    paths: tuple[str, ...]
-    awaited: dict[str, tuple[int, ...] | None] = {}  # noqa: RUF012
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
+    awaited: Mapping[str, FileState | None] = {}
+    waited: tuple[str, ...] = ()  # the files of waits
     not_before: float = 0
     give_up: float = 0
+    set_aside: tuple[str, ...] = ()  # to rename first
+    finds_links: bool = False
+    finds_writers: bool = False
+    ticket: int = 0
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return *self.inputs, *self.outputs, *self.waited
 
 
-BlockingRequest = StartAgents | Survey | Fence | Size | LoadInputs | Look
+class Seen(NamedTuple):
+    """What a look found. ``states`` has the files that exist."""
+
+    states: Mapping[str, FileState]
+    real: tuple[str, ...] = ()  # other spellings of the inputs, with links resolved
+    set_aside: Mapping[str, str] = {}  # the new name of each
+    being_written: Collection[str] = ()  # by a process of this host
+
+
+BlockingRequest = StartAgents | Survey | Fence | Size | LoadInputs | Examine | Look
 
 
 class Actions:
@@ -108,6 +138,7 @@ class Actions:
         self.now = 0.0
         self.began = 0.0  # when the farm did
         self.messages: defaultdict[int, list[ToAgent]] = defaultdict(list)
+        self.writes_first = False  # the journal must be flushed before these messages leave
         self.for_futures: list[ForFutures] = []
         self.for_console: list[ForConsole] = []
         self.requests: list[BlockingRequest] = []

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import os.path
 from collections import OrderedDict, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
@@ -116,6 +117,18 @@ class Attempts:
     def task_of(self, number: int) -> Task | None:
         return self._open[number].task if number in self._open else None
 
+    def nodes_running(self, tasks: Iterable[Task | None]) -> set[int]:
+        """The nodes that these tasks run on. None, or a task that has left its work to its children, stands for any."""
+        numbers: set[int] = set()
+        for task in tasks:
+            numbers.update(task.attempts if task is not None and task.state != DONE else self._open)
+        return {claim.node for number in numbers for claim in self._open[number].claims}
+
+    def sender_of(self, number: int) -> int | None:
+        """The id of the task whose attempt is sending mail: 0 for an actor, and None if another copy has won."""
+        task = self.task_of(number)
+        return 0 if task is None or task.spec.kind == ACTOR else task.id if task.state == RUNNING else None
+
     def in_use(self) -> dict[int, InUse]:
         found: dict[int, InUse] = {}
         for attempt in self._open.values():
@@ -148,6 +161,7 @@ class Attempts:
                 continue
             if task.state == READY:
                 task.move(RUNNING)
+                self._results.begin(task)
             number = next(self._numbers)
             self._open[number] = attempt = Attempt(task, claims, "memory" if ready_queue.waited_for_memory else "")
             task.attempts += (number,)
@@ -169,7 +183,7 @@ class Attempts:
             payload = (task.name, *task.payload) if len(task.payload) > 2 else (task.name, *task.payload, ())
         elif spec.kind == CHUNK:
             mapping, run = task.payload
-            payload, bulky = (mapping.key, mapping.code, run.items), bulky or run.largest >= 1 << 16
+            payload, bulky = (mapping.name, mapping.code, run.first, run.items), bulky or run.largest >= 1 << 16
         else:
             self._ready_queue.resize(claims, -1)
             payload = task.name, task.payload
@@ -180,8 +194,11 @@ class Attempts:
         attempt.launch, shape = Launch(), attempt.task.spec.shape
         assert shape is not None
         largest = max(need.cpus for need in shape.groups)
+        task, cwd = attempt.task, attempt.task.spec.options.cwd or ""
+        programs = [(folder, argv[0]) for argv, folder, _ in (task.programs[0] if task.programs else ())]
+        needed = (*task.spec.options.inputs, *(os.path.join(cwd, *each) for each in programs if os.path.sep in each[1]))
         for claim in attempt.claims:
-            options = Options(claim.cpus, claim.gpus, threads=largest, pin=True)
+            options = Options(claim.cpus, claim.gpus, threads=largest, pin=True, inputs=needed)
             self._actions.messages[claim.node].append(("run", number, HOLD, None, tuple(options), 0))
 
     def held(self, node: int, number: int, slots: list[int], pool: Pool) -> None:
@@ -278,6 +295,7 @@ class Attempts:
         elif fault is not None:
             self._failed(task, place, fault)
         else:
+            self._mailboxes.sender_succeeded(task.id, number)
             for other in task.attempts:
                 self._tell(other, ("kill", other))
             if task.spec.options.outputs:
@@ -321,6 +339,10 @@ class Attempts:
         done = len(results)
         kept = len(results) + (left or 0)
         if chunk.state == RUNNING and results:
+            if self._mailboxes.has_heard(chunk.id):
+                for index, result in enumerate(results, run.first):
+                    if not isinstance(result, Fault):
+                        self._mailboxes.sender_succeeded(chunk.id, number, f"{mapping.name}[{index}]")
             self._maps.finish(mapping, run.part(0, done), results, place)
             self.completed += 1
             self._mean += (max(end - start, 1e-5) - self._mean) / 4
@@ -496,4 +518,4 @@ class Attempts:
 
 def _repeatable(task: Task) -> bool:
     single = task.spec.kind in (CALL, SHELL) or (task.is_chunk and len(task.payload[1].items) == 1)
-    return single and task.state == RUNNING
+    return single and task.state == RUNNING and not task.spec.options.outputs

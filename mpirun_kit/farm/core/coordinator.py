@@ -54,6 +54,8 @@ class Policy(NamedTuple):
     marks_ends: bool = False  # the console hears of every attempt's end
     replaceable: bool = True  # new agents can be started
     file_lag: float = 10.0
+    keep_done: bool = False  # finished work is reused whatever has changed
+    dry_run: bool = False  # tasks are listed, and taken to have succeeded
 
 
 class BrokenFarm(FarmError, BrokenExecutor):
@@ -71,7 +73,8 @@ class FarmOutcome(NamedTuple):
     pending: int
     failures: list[Task]
     maps: list[MapCall]
-    others: list[BaseException]  # of actors and of teardown
+    others: list[BaseException]  # of actors, of files and of teardown
+    would_run: list[tuple[Task, str]]  # in a dry run, each with the reason
 
 
 class Coordinator:
@@ -86,10 +89,12 @@ class Coordinator:
         self._policy, self._phase = policy, Phase.OPEN
         self._actions = actions = Actions()
         self._ready_queue: ReadyQueue[Task] = ReadyQueue()
-        self._results = results = Results(actions, self._ready_queue, journal)
-        self._maps = Maps(actions, results)
-        self._files = Files(actions, results, policy.file_lag, home)
+        self._late_errors: list[BaseException] = []
         self._mailboxes = Mailboxes(actions)
+        results = Results(actions, self._ready_queue, self._mailboxes, journal, policy.keep_done, policy.dry_run)
+        self._results = results
+        self._maps = Maps(actions, results, self._mailboxes)
+        self._files = Files(actions, results, policy.file_lag, home, self._late_errors)
         self._attempts = Attempts(
             actions, self._ready_queue, results, self._maps, self._files, self._mailboxes, policy.marks_ends
         )
@@ -101,13 +106,14 @@ class Coordinator:
         self._withheld: dict[int, Withheld] = {}
         self._unread = 0
         self._leave_by = float("inf")
-        self._late_errors: list[BaseException] = []
         self._handlers: dict[type[events.FarmEvent], Callable[[Any], object]] = {
             events.AddTask: self._add,
+            events.AddModules: lambda event: self._agents.add_modules(event.sources),
+            events.ScriptWaits: lambda _: self._files.release(),
             events.CancelTask: lambda event: self._attempts.withdraw(event.task, event.sink),
             events.CancelPending: self._cancel_pending,
             events.OpenMap: lambda event: self._maps.open(event.mapping),
-            events.ExtendMap: lambda event: self._maps.extend(event.mapping, event.run),
+            events.ExtendMap: lambda event: self._maps.extend(event.mapping, event.run, event.names, event.earlier),
             events.CancelMap: lambda event: self._cancel_maps([event.mapping]),
             events.SpawnActor: self._spawn,
             events.SendMail: self._mail,
@@ -122,6 +128,7 @@ class Coordinator:
             events.Fenced: lambda event: self._attempts.node_fenced(event.node),
             events.Sized: lambda event: self._files.sized(event.task, event.shape),
             events.InputsLoaded: lambda event: results.inputs_loaded(event.task, event.inputs),
+            events.Examined: lambda event: results.examined(event.bases, event.problems),
             events.Looked: lambda event: self._files.looked(event.ticket, event.seen),
             events.Clock: lambda event: actions.set_time(event.now),
             events.Tick: self._tick,
@@ -172,6 +179,7 @@ class Coordinator:
     def _finish(self, _: events.Finish) -> None:
         if self._phase is Phase.OPEN:
             self._phase = Phase.DRAINING
+            self._files.release()
 
     def _stop(self, error: BaseException, first: int = signal.SIGTERM) -> None:
         if self._phase is Phase.STOPPING:
@@ -232,7 +240,9 @@ class Coordinator:
                 self._actions.messages[node].append(("lease", message[1]))
             elif message[0] == "mail":
                 for letter in message[2]:
-                    self._mailboxes.receive((node, message[1]), letter)
+                    self._mailboxes.from_task((node, message[1]), letter, attempts.sender_of(message[3]), message[3])
+            elif message[0] == "writers":
+                self._files.writers_found(node, *message[1:])
             elif message[0] == "back":
                 attempts.back(node, *message[1:])
             elif message[0] == "held":
@@ -299,6 +309,7 @@ class Coordinator:
             return
         self._stop_if(error)
         self._files.tick()
+        self._results.say_reasons()
         if self._agents.up:
             if self._withheld and self._ready_queue.has_unschedulable:
                 self._oversubscribe()
@@ -319,12 +330,13 @@ class Coordinator:
             self._stop(FarmStopped("stopped at the first failure"), self._policy.fail_fast)
         if not self._is_working:
             return self._actions
-        self._files.advance()
+        self._files.advance(self._attempts.nodes_running)
+        results.examine()
         if not self._agents.up and self._ready_queue.waiting and not self._attempts.is_launching:
             self._agents.start()
         if self._unread < _HOLD_TASKS:
             self._attempts.dispatch(queue_ahead=not self._policy.fail_fast)
-        if self._phase is Phase.DRAINING and self.idle and self._mailboxes.wind_down():
+        if self._phase is Phase.DRAINING and self.idle and self._files.wind_down() and self._mailboxes.wind_down():
             self._phase = Phase.PARTING
             self._agents.tell_all(("finish",))
         return self._actions
@@ -367,6 +379,7 @@ class Coordinator:
         self._attempts.lose_all(None)
         self._actions.messages.clear()
         self._actions.requests.clear()
+        self._results.say_reasons()
         self._results.write(records.Close(self._actions.now, "stopped" if self._error else "finished"))
         self._results.abandon(self._closing_error())
         for mapping in self._maps.all:
@@ -388,6 +401,7 @@ class Coordinator:
             failures=self._results.failures,
             maps=self._maps.all,
             others=[*self._mailboxes.errors, *self._late_errors],
+            would_run=self._results.would_run or [],
         )
 
 

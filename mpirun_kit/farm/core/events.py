@@ -6,11 +6,13 @@ from typing import Any
 
 from msgspec import Struct
 
-from mpirun_kit.farm.core.lookups import Seen
+from mpirun_kit.farm.core.actions import Seen
 from mpirun_kit.farm.core.map_items import ItemRun, MapCall
 from mpirun_kit.farm.core.shapes import Shape
 from mpirun_kit.farm.core.tasks import Task
-from mpirun_kit.farm.wire.messages import Fault, FromAgent, Inputs, ToMailboxes, Withheld
+from mpirun_kit.farm.resume.fingerprint import Basis
+from mpirun_kit.farm.resume.stored_items import EarlierItems
+from mpirun_kit.farm.wire.messages import Fault, FromAgent, Inputs, ModuleSource, ToMailboxes, Withheld
 
 
 class FarmEvent(Struct, gc=False):
@@ -26,6 +28,16 @@ class AddTask(FarmEvent):
     task: Task
     after: Sequence[Task] = ()
     until: Task | None = None
+
+
+class AddModules(FarmEvent):
+    """Sources of the user's own modules, for the workers."""
+
+    sources: dict[str, ModuleSource]
+
+
+class ScriptWaits(FarmEvent):
+    """The script is waiting for a result, so it is not about to add a task."""
 
 
 class CancelTask(FarmEvent):
@@ -50,6 +62,8 @@ class ExtendMap(FarmEvent):
 
     mapping: MapCall
     run: ItemRun
+    names: bytes = b""  # as the journal holds them
+    earlier: EarlierItems | None = None
 
 
 class CancelMap(FarmEvent):
@@ -143,6 +157,13 @@ class InputsLoaded(FarmEvent):
 
     task: Task
     inputs: Inputs | Fault
+
+
+class Examined(FarmEvent):
+    """The answer to ``Examine``: a basis for each command, and for each result why it cannot be read, if so."""
+
+    bases: list[Basis]
+    problems: list[str]
 
 
 class Looked(FarmEvent):

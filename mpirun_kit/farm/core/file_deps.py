@@ -1,57 +1,102 @@
-"""Tasks that name files: their order, and whether they must run again. Blocking requests do the looking."""
+"""Looks at a task's declared files before it runs and after."""
 
-import os.path
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
-from mpirun_kit.farm.core.actions import Actions, Look, Size
-from mpirun_kit.farm.core.graph import waits_for
-from mpirun_kit.farm.core.lookups import Lookups, Seen
+from mpirun_kit.errors import TaskFailed
+from mpirun_kit.farm.core.actions import Actions, FileState, Look, Seen, Size
+from mpirun_kit.farm.core.file_order import FileOrder
+from mpirun_kit.farm.core.lookups import Lookups
 from mpirun_kit.farm.core.results import Results
 from mpirun_kit.farm.core.shapes import Shape
-from mpirun_kit.farm.core.tasks import CHECKING, WAITING, Place, Task, TaskSpec
+from mpirun_kit.farm.core.tasks import CHECKING, Place, Task, TaskSpec
 from mpirun_kit.farm.core.waits import Waits
-from mpirun_kit.farm.resume.earlier_runs import Stored
-from mpirun_kit.farm.state import records
+from mpirun_kit.farm.resume.fingerprint import same_file
+from mpirun_kit.farm.state.records import Stamp, Stamps
 from mpirun_kit.farm.wire.blobs import Packed
 from mpirun_kit.farm.wire.messages import WAIT, Fault
 from mpirun_kit.units import brief
 
-_LATE_PRODUCER = 0.3  # seconds that a task waits for the script to add the one that makes its input
+# A script may add a file's producer just after its reader. So the reader is held while the script is still adding.
+_PAUSE = 0.05  # seconds without a new task, after which the script has stopped
+_LONGEST_HOLD = 5.0
+
+States = Mapping[str, FileState]
+
+
+class _Outputs(NamedTuple):
+    """A task's outputs as they were before its attempt, and those of them that an earlier attempt left half made."""
+
+    before: States
+    half_made: frozenset[str]
 
 
 class Files:
-    """``lag`` is how many seconds a file that another node made may take to show."""
+    """Prepares the tasks that name files, and checks their outputs.
 
-    def __init__(self, actions: Actions, results: Results, lag: float, home: str) -> None:
-        self._actions, self._results, self._lag = actions, results, lag
-        self._producers: dict[str, Task] = {}
-        self._readers: dict[str, list[Task]] = {}  # of files that no task is known to make
-        self._gates: dict[Task, float] = {}
-        self._old_outputs: dict[Task, Seen] = {}
-        self._verifying: set[Task] = set()
+    ``lag`` is how many seconds a file that another node made may take to show. ``errors`` fail the run at its end.
+    """
+
+    def __init__(self, actions: Actions, results: Results, lag: float, home: str, errors: list[BaseException]) -> None:
+        self._actions = actions
+        self._results = results
+        self._lag = lag
+        self._errors = errors
         self._lookups = Lookups(actions, home)
-        self._waits = Waits(actions, results, self._lookups, self._verifying, lag)
         self._shown = self._lookups.shown
+        self._order = FileOrder(actions, results, self._lookups)
+        self._outputs: dict[Task, _Outputs] = {}
+        self._verifying: set[Task] = set()
+        self._held: dict[Task, bool] = {}  # and whether each is otherwise ready
+        self._last_added = 0.0
+        self._waits = Waits(actions, results, self._lookups, self._order, self._verifying, lag, errors)
 
     def add(self, task: Task, after: Sequence[Task], until: Task | None) -> None:
-        self._expect(task, until)
-        self._results.add(task, [*after, *self._producers_of(task)])
-        self._register(task)
+        inputs = task.spec.options.inputs
+        self._last_added = self._actions.now
+        if task.spec.kind == WAIT and task.payload is not None:
+            self._waits.expect(task, until)
+        elif not all(self._order.declarer_of(path) for path in inputs):
+            if not self._held:
+                self._hold_until(self._actions.now + _LONGEST_HOLD)
+            self._held[task] = False
+        self._results.add(task, [*after, *self._order.producers_of(inputs)])
+        self._order.register(task, is_child=False)
 
-    def advance(self) -> None:
+    def _hold_until(self, latest: float) -> None:
+        def check() -> None:
+            if self._held and self._actions.now < min(self._last_added + _PAUSE, latest):
+                self._hold_until(latest)
+            else:
+                self.release()
+
+        self._lookups.later(None, self._last_added + _PAUSE, check)
+
+    def release(self) -> None:
+        """The script has stopped adding tasks, for now."""
+        held, self._held = self._held, {}
+        for task, is_ready in held.items():
+            if is_ready:
+                self._prepare(task)
+
+    def advance(self, nodes_running: Callable[[Iterable[Task | None]], set[int]]) -> None:
         while True:
             if (child := self._results.next_child_with_files()) is not None:
-                self._register(child, is_child=True)
+                self._order.register(child, is_child=True)
             elif (task := self._results.next_unprepared()) is not None:
                 self._prepare(task)
             else:
-                return
+                break
+        self._waits.ask_for_writers(nodes_running)
 
     def tick(self) -> None:
         self._waits.tick()
 
     def looked(self, ticket: int, seen: Seen) -> None:
         self._lookups.answered(ticket, seen)
+
+    def writers_found(self, node: int, query: int, paths: list[str]) -> None:
+        self._waits.writers_found(node, query, paths)
 
     def call_off(self, task: Task) -> None:
         self._lookups.call_off(task)
@@ -63,111 +108,148 @@ class Files:
     def is_busy(self) -> bool:
         return bool(self._verifying)
 
-    def _producer_of(self, path: str) -> Task | None:
-        """Of the file, or of a folder that it is in."""
-        while path not in self._producers and (folder := os.path.dirname(path)) != path:
-            path = folder
-        return self._producers.get(path)
-
-    def _producers_of(self, task: Task) -> list[Task]:
-        return [producer for producer in dict.fromkeys(map(self._producer_of, task.spec.options.inputs)) if producer]
-
-    def _expect(self, task: Task, until: Task | None) -> None:
-        """A wait lasts until its file's producer ends, unless it names another task."""
-        if task.spec.kind == WAIT and task.payload is not None:
-            if until := until or self._producers.get(task.payload.path):
-                self._waits.expect(task, until)
-        elif not all(map(self._producer_of, task.spec.options.inputs)):
-            self._gates[task] = self._actions.now + _LATE_PRODUCER
-
-    def _register(self, task: Task, is_child: bool = False) -> None:
-        """After a task is added. It may be the producer that earlier tasks did not know of."""
-        options = task.spec.options
-        for path in options.outputs:
-            if (other := self._producers.setdefault(path, task)) is not task and task.state in (WAITING, CHECKING):
-                fault = Fault("refused", f"was refused: {other} makes {self._shown(path)} too. Give a file one maker")
-                self._results.fail(task, Place(self._actions.now), fault)
-                return
-            for reader in self._readers.pop(path, ()):
-                self._order(reader, task, path)
-        for path in options.inputs:
-            if path not in self._producers:
-                self._readers.setdefault(path, []).append(task)
-            if is_child and (producer := self._producer_of(path)):
-                self._order(task, producer, path)
-
-    def _order(self, reader: Task, producer: Task, path: str) -> None:
-        if producer.settled and producer.ok:
-            reader.stamp = max(reader.stamp, producer.stamp)
-            return
-        if waits_for(producer, reader):
-            return
-        if reader.state == CHECKING and reader.links is not None and reader.links.files is not None:
-            started = True
-        else:
-            started = reader.state not in (WAITING, CHECKING)
-        if started:
-            message = f"makes {self._shown(path)}, but {reader}, which reads it, did not wait. Add the maker first"
-            self._results.note("warning", producer, message)
-            return
-        if reader.state == CHECKING:
-            self._lookups.call_off(reader)
-            reader.move(WAITING)
-        self._results.wait_also_for(reader, producer)
+    def wind_down(self) -> bool:
+        """Every task has ended. Return whether the last checks have too."""
+        return self._waits.wind_down()
 
     def _prepare(self, task: Task) -> None:
-        """The graph has let a task go that needs a blocking request before it can be reused or run."""
-        if task.state != CHECKING or self._lookups.under_way(task):
+        if task.state != CHECKING or self._lookups.under_way(task) or self._results.is_examining(task):
             return
-        options, now = task.spec.options, self._actions.now
-        if task.spec.kind == WAIT and task.payload is None:
-            self._pass_barrier(task)
+        options = task.spec.options
+        if task in self._held:
+            self._held[task] = True
+        elif task in self._outputs:
+            self._prepare_again(task)
+        elif task.spec.kind == WAIT and task.payload is None:
+            if not self._results.reuse(task):
+                self._results.succeed(task, Place(self._actions.now), None, None)
         elif task.spec.kind == WAIT:
             self._waits.begin(task)
-        elif not options.inputs and not options.outputs:
-            self._decide(task, {})
+        elif options.inputs or options.outputs:
+            request = Look(options.inputs, options.outputs, finds_links=True)
+            self._lookups.look(task, request, lambda seen: self._first_look(task, seen))
+        elif not self._results.reuse(task):
+            self._start(task)
+
+    def _first_look(self, task: Task, seen: Seen) -> None:
+        options = task.spec.options
+        if self._order.follow_links(task, seen.real):
+            return
+        if not self._missing(task, seen.states) or self._results.may_keep(task):
+            self._decide(task, seen.states)
+            return
+        awaited = dict.fromkeys(self._missing(task, seen.states))
+        request = Look(options.inputs, options.outputs, awaited, give_up=self._actions.now + self._lag)
+        self._lookups.look(task, request, lambda seen: self._decide(task, seen.states))
+
+    def _missing(self, task: Task, states: States) -> list[str]:
+        options = task.spec.options
+        return (
+            []
+            if options.always
+            else [path for path in options.inputs if not (path in states or path in options.outputs)]
+        )
+
+    def _decide(self, task: Task, states: States) -> None:
+        options, links = task.spec.options, task.linked()
+        missing = self._missing(task, states)
+        if missing and not self._results.may_keep(task):
+            self._refuse(task, f"lacks its input {self._shown(missing[0])}, and no task has made it. Check the path")
+            return
+        links.files = self._lookups.stamps(options.inputs, states)
+        links.outputs = self._output_stamps(task, states, {})
+        if problem := self._changed_in_place(task):
+            self._refuse(task, problem)
+        elif self._results.reuse(task):
+            return
+        elif problem := self._changed_already(task):
+            self._refuse(task, problem)
         else:
-            awaited = {} if options.always else dict.fromkeys(set(options.inputs) - set(options.outputs))
-            paths, listener = (*options.inputs, *options.outputs), self._gates.pop(task, 0)
-            request = Look(self._lookups.ticket(task), paths, awaited, not_before=listener, give_up=now + self._lag)
-            self._lookups.look(task, request, lambda seen: self._decide(task, seen))
+            earlier = self._results.past.half_made
+            names = {path: self._shown(path) for path in options.outputs}
+            before = {path: earlier[name] for path, name in names.items() if name in earlier}
+            self._set_aside(task, before, states, lambda: self._start(task))
 
-    def _pass_barrier(self, task: Task) -> None:
-        stored = self._results.past.finished.get(task.key)
-        if stored is not None and stored.position < task.stamp:
-            advice = "those after it that an earlier run finished do not. If they should, use 'mpirun-kit forget'"
-            self._results.note("warning", task, f"follows a line that ran again, but {advice}")
-        if not self._results.reuse(task):
-            self._results.succeed(task, Place(self._actions.now), None, None)
-        task.stamp = 0
+    def _refuse(self, task: Task, message: str) -> None:
+        self._results.fail(task, Place(self._actions.now), Fault("refused", message))
 
-    def _decide(self, task: Task, seen: Seen) -> None:
-        options, results = task.spec.options, self._results
-        missing = [path for path in options.inputs if path not in seen and path not in options.outputs]
-        if missing and not options.always:
-            message = f"lacks its input {self._shown(missing[0])}, and no task has made it. Check the path"
-            results.fail(task, Place(self._actions.now), Fault("refused", message))
-            return
-        stamps = task.linked().files = self._lookups.stamps(options.inputs, seen)
-        objections = [f"its output {self._shown(path)} is missing" for path in options.outputs if path not in seen]
-        if (stored := results.past.finished.get(task.key)) is not None:
-            names = map(self._shown, options.inputs)
-            objections += [f"its input {name} changed" for name in names if self._changed(name, stamps, stored)]
-        if results.reuse(task, objections[0] if objections else ""):
-            return
-        if options.outputs:
-            self._old_outputs[task] = {path: seen[path] for path in options.outputs if path in seen}
+    def _in_place(self, task: Task) -> list[str]:
+        return [path for path in task.spec.options.outputs if path in task.spec.options.inputs]
+
+    def _changed_in_place(self, task: Task) -> str:
+        """An attempt that died may have made its change, or half of it, and the file cannot be put back."""
+        last, now = self._results.past.unfinished.get(task.key), task.linked().files or {}
+        if last is None or last.position < task.stamp or self._results.keeps_done:
+            return ""
+        for name in map(self._shown, self._in_place(task)):
+            before = (last.begin.inputs or {}).get(name)
+            if before and now[name] and not same_file(before, now[name]):
+                return self._half_changed(name)
+        return ""
+
+    def _half_changed(self, name: str) -> str:
+        return (
+            f"was refused: an attempt that did not succeed has changed {name} in place. "
+            "Restore the file, or take it as it is with 'mpirun-kit forget'"
+        )
+
+    def _changed_already(self, task: Task) -> str:
+        """A fresh run would make the file anew before this task changed it."""
+        for path in self._in_place(task):
+            last = self._results.past.last_writer.get(self._shown(path))
+            is_own = last is not None and self._shown(path) in last.rewritten
+            for producer in self._order.producers_of([path], task) if is_own else ():
+                if producer.is_reused:
+                    return (
+                        f"was refused: it has changed {self._shown(path)} before. Use 'mpirun-kit forget' on {producer}"
+                    )
+        return ""
+
+    def _set_aside(self, task: Task, before: Mapping[str, Stamp], states: States, then: Callable[[], None]) -> None:
+        """``before`` holds the outputs as they were before an attempt that did not succeed."""
+        outputs, in_place = task.spec.options.outputs, self._in_place(task)
+        changed = [path for path in before if path in states and states[path].stamp != tuple(before[path])]
+        half_made = [
+            path for path in changed if path not in in_place and not same_file(before[path], states[path].stamp)
+        ]
+        # A folder that was there before may hold others' files.
+        movable = tuple(path for path in half_made if states[path].members is None or not before[path])
+
+        def done(seen: Seen) -> None:
+            for path, aside in seen.set_aside.items():
+                self._results.note(
+                    "retry", task, f"left {self._shown(path)} half made, which is now {self._shown(aside)}"
+                )
+            if outputs:
+                self._outputs[task] = _Outputs(seen.states, frozenset(half_made))
+            task.linked().outputs = self._lookups.stamps(outputs, seen.states)
+            self._results.track(task)
+            then()
+
+        if movable:
+            self._lookups.look(task, Look(outputs=outputs, set_aside=movable), done)
+        else:
+            done(Seen(states))
+
+    def _prepare_again(self, task: Task) -> None:
+        """An attempt of this run has not succeeded."""
+        outputs, first = task.spec.options.outputs, self._outputs[task].before
+        before = {path: first[path].stamp if path in first else () for path in outputs}
+
+        def judge(seen: Seen) -> None:
+            for path in self._in_place(task):
+                if before[path] and path in seen.states and not same_file(before[path], seen.states[path].stamp):
+                    self._refuse(task, self._half_changed(self._shown(path)))
+                    return
+            self._set_aside(task, before, seen.states, lambda: self._results.enqueue(task, again=True, is_clean=True))
+
+        self._lookups.look(task, Look(outputs=outputs), judge)
+
+    def _start(self, task: Task) -> None:
         if task.spec.shape is None:
             self._actions.requests.append(Size(task))
         else:
-            results.run(task)
-
-    def _changed(self, name: str, stamps: records.Stamps, stored: Stored) -> bool:
-        """What a later task has done to the file in place is no change, or each run would do that again."""
-        if stamps.get(name) == (stored.inputs or {}).get(name):
-            return False
-        later = self._results.past.rewritten.get(name)
-        return later is None or later.position < stored.position or (later.inputs or {}).get(name) != stamps.get(name)
+            self._results.run(task)
 
     def sized(self, task: Task, shape: Shape | Fault) -> None:
         if task.state != CHECKING:
@@ -178,28 +260,53 @@ class Files:
             task.spec = TaskSpec(task.spec.kind, task.spec.options, shape)
             self._results.run(task)
 
+    def _output_stamps(self, task: Task, states: States, before: States) -> Stamps:
+        """With each file of a folder that is not as it was ``before``."""
+        stamps = self._lookups.stamps(task.spec.options.outputs, states)
+        for path in task.spec.options.outputs:
+            members = (states[path].members or {}) if path in states else {}
+            earlier = (before[path].members or {}) if path in before else {}
+            stamps |= self._lookups.stamps([each for each in members if members[each] != earlier.get(each)], members)
+        return stamps
+
     def verify(self, task: Task, place: Place, value: Packed | None, children: Packed | None) -> None:
         """An attempt has succeeded, which counts only if it made its outputs. A folder need only exist."""
-        options, old = task.spec.options, self._old_outputs[task]
-        kept = {path for path in old if old[path].changed < 0 or path in options.inputs}
-        awaited = {path: None if path in kept else old.get(path) for path in options.outputs}
+        options, (before, half_made) = task.spec.options, self._outputs[task]
+        awaited: dict[str, FileState | None] = {path: before.get(path) for path in options.outputs}
+        for path, state in awaited.items():
+            if state is not None and path not in half_made and (state.members is not None or path in options.inputs):
+                awaited[path] = None
 
         def judge(seen: Seen) -> None:
             self._verifying.discard(task)
-            if unmade := [path for path, before in awaited.items() if path not in seen or seen[path] == before]:
+            if unmade := [path for path, old in awaited.items() if path not in seen.states or seen.states[path] == old]:
                 names = brief(", ".join(map(self._shown, unmade)))
-                left = ", of which only an older version is there" if unmade[0] in seen else ""
+                left = ", of which only an older version is there" if unmade[0] in seen.states else ""
                 fault = Fault("unmade", f"ended well, but did not make its output {names}{left}")
                 self._results.retry_or_fail(task, place, fault)
-                return
-            del self._old_outputs[task]
-            rewritten = self._lookups.stamps((path for path in options.inputs if path in awaited), seen)
-            task.linked().files = {**(task.linked().files or {}), **rewritten}
-            self._results.succeed(task, place, value, children, tuple(rewritten))
+            else:
+                del self._outputs[task]
+                self._results.succeed(task, place, value, children, self._note_made(task, before, seen.states))
 
         task.move(CHECKING)
         self._verifying.add(task)
-        give_up = self._actions.now + self._lag
-        self._lookups.look(
-            task, Look(self._lookups.ticket(task), options.outputs, dict(awaited), give_up=give_up), judge
+        request = Look(outputs=options.outputs, awaited=awaited, give_up=self._actions.now + self._lag)
+        self._lookups.look(task, request, judge)
+
+    def _note_made(self, task: Task, before: States, states: States) -> tuple[str, ...]:
+        """Return the outputs that it changed by design after a task had read them."""
+        links, in_place = task.linked(), self._in_place(task)
+        overtaken, read_first = self._order.take_early_readers(task)
+        for path, reader in overtaken.items():
+            if path in states and not (path in before and same_file(before[path].stamp, states[path].stamp)):
+                self._errors.append(
+                    TaskFailed(
+                        f"{reader} did not wait for {self._shown(path)}, which {task} made afterwards. "
+                        "Add a file's maker before its readers, and run the script again."
+                    )
+                )
+        links.outputs = self._output_stamps(task, states, before)
+        links.files = {**(links.files or {}), **self._lookups.stamps(in_place, states)}
+        return tuple(
+            self._shown(path) for path in dict.fromkeys((*in_place, *sorted(read_first))) if path not in overtaken
         )

@@ -4,7 +4,7 @@ A task *settles* when it and everything that it added have ended. Its dependants
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from mpirun_kit.farm.core.tasks import DONE, WAITING, Links, Task
 
@@ -40,6 +40,7 @@ class Graph:
                 other = before.linked()
                 own.waits += 1
                 own.early = True
+                own.before = _with(own.before, before)
                 other.dependants = _with(other.dependants, task)
 
     def adopt(self, parent: Task, children: Sequence[tuple[Task, Sequence[Task], bool]]) -> None:
@@ -118,7 +119,8 @@ class Graph:
             links.forward = links.forward.source
         self._settled(task)
         dependants, parent = links.dependants, links.parent
-        links.dependants, links.inputs, links.parent = (), (), None
+        links.before = links.dependants = links.inputs = ()
+        links.parent = None
         for dependant in dependants:
             if dependant.state == WAITING:
                 self._inherit(dependant, task)
@@ -169,11 +171,45 @@ def first_cause(task: Task) -> Task:
 
 
 def waits_for(task: Task, other: Task) -> bool:
-    """Whether ``task`` cannot settle before ``other`` has."""
-    seen, todo = {other}, [other]
+    """Whether ``task`` cannot settle before ``other`` has.
+
+    It searches from both ends in turn, so that a long chain on one side costs nothing.
+    """
+    later, earlier = _reached(other, _later), _reached(task, _earlier)
+    is_whole = True  # a task does not know its children, so the search from that end may miss some
+    for after in later:
+        if after is task:
+            return True
+        if is_whole:
+            if (before := next(earlier, None)) is None or before is other:
+                return before is other
+            is_whole = not _has_unlisted_waits(before)
+    return False
+
+
+def _has_unlisted_waits(task: Task) -> bool:
+    links = task.links
+    return links is not None and bool(links.open or links.waits > sum(not each.settled for each in links.before))
+
+
+def _reached(start: Task, step: Callable[[Task], Iterable[Task]]) -> Iterator[Task]:
+    seen, todo = {start}, [start]
     while todo:
-        if (links := todo.pop().links) is not None:
-            later = {*links.dependants, *([links.parent] if links.parent else ())} - seen
-            seen |= later
-            todo += later
-    return task in seen
+        yield (task := todo.pop())
+        for found in step(task):
+            if found not in seen:
+                seen.add(found)
+                todo.append(found)
+
+
+def _earlier(task: Task) -> Iterable[Task]:
+    return task.links.before if task.links else ()
+
+
+def _later(task: Task) -> Iterator[Task]:
+    if (links := task.links) is not None:
+        yield from links.dependants
+        if (parent := links.parent) is not None:
+            yield parent
+            follow_ons = parent.linked().follow_ons
+            yield from () if task in follow_ons else follow_ons

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import heapq
 import itertools
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
+from mpirun_kit.farm.actors.routing import Mailboxes
 from mpirun_kit.farm.core.actions import Actions
 from mpirun_kit.farm.core.results import Results, evidence
 from mpirun_kit.farm.core.tasks import CANCELLED, DONE, FAILED, READY, Place, Task, TaskSpec
-from mpirun_kit.farm.resume.earlier_runs import BY_CONTENT
+from mpirun_kit.farm.resume.fingerprint import Basis
+from mpirun_kit.farm.resume.stored_items import EarlierItems
 from mpirun_kit.farm.state import records
-from mpirun_kit.farm.wire.blobs import Packed, Parts, packed_from
+from mpirun_kit.farm.wire import sent_mail
+from mpirun_kit.farm.wire.blobs import Packed, Parts
 from mpirun_kit.farm.wire.messages import MAX_CHUNK, Fault, Result
 from mpirun_kit.units import printable
 
@@ -36,8 +40,10 @@ class ItemRun(NamedTuple):
 class MapCall:
     """One call of ``map``. A chunk is a task whose payload is this and a run, or None until it is handed out."""
 
-    def __init__(self, spec: TaskSpec, key: str, code: Packed | Fault, sink: Any) -> None:
-        self.spec, self.key, self.code, self.sink = spec, key, code, sink
+    def __init__(self, spec: TaskSpec, name: str, code: Packed | Fault, sink: Any) -> None:
+        self.record = records.Add(0, name)  # whose key is the map's identity across runs
+        self.basis: Basis | None = None
+        self.spec, self.name, self.code, self.sink = spec, name, code, sink
         self.id = self.unfinished = self.failed = 0
         self.first_failure: tuple[int, Fault] | None = None
         self.cancelled = False
@@ -46,13 +52,13 @@ class MapCall:
         self.blank: Task | None = None  # the chunk that stands for them in the scheduler
         self.chunk_size = 1
         self.tries: dict[int, int] = {}
-        self.stored: dict[int, tuple[records.Items, int]] = {}  # by index: the record, and the position in it
 
 
 class Maps:
     """The open maps of a farm."""
 
-    def __init__(self, actions: Actions, results: Results) -> None:
+    def __init__(self, actions: Actions, results: Results, mailboxes: Mailboxes) -> None:
+        self._mailboxes = mailboxes
         self._actions, self._results = actions, results
         self.all: list[MapCall] = []
         self.unfinished = 0
@@ -62,15 +68,22 @@ class Maps:
         self.all.append(mapping)
         mapping.id = results.new_id()
         if results.journal is not None:
-            style = "" if mapping.key in results.past.plain_maps else BY_CONTENT
-            memory = mapping.spec.options.memory
-            results.journal.add(records.Add(mapping.id, mapping.key, digest=style, map=True, memory=memory))
-        for record in results.past.items.pop(mapping.key, ()):
-            mapping.stored.update(zip(record.indexes, zip(itertools.repeat(record), itertools.count()), strict=False))
+            record = mapping.record
+            record.id = mapping.id
+            record.map = True
+            record.memory = mapping.spec.options.memory
+            record.basis = results.basis_id(mapping.basis)
+            results.journal.add(record)
 
-    def extend(self, mapping: MapCall, run: ItemRun) -> None:
-        known = self._stored_results(mapping, run) if mapping.stored else {}
-        self._results.write(records.More(mapping.id, len(run.items), len(known)))
+    def extend(self, mapping: MapCall, run: ItemRun, names: bytes, earlier: EarlierItems | None) -> None:
+        known = earlier.values if earlier else {}
+        if (journal := self._results.journal) is not None:
+            record = records.More(mapping.id, len(run.items), len(known), 0, journal.keep(run.digests))
+            record.names = journal.keep(names) if names else None
+            record.known = [(run.first + start, run.first + stop) for start, stop in _ranges(known)]
+            journal.write(record)
+        if earlier is not None:
+            self._take(mapping, run, earlier)
         self._results.counts.update({DONE: len(known), "reused": len(known)})
         self._count(mapping, len(run.items) - len(known))
         code = mapping.code
@@ -93,47 +106,23 @@ class Maps:
             else:
                 self.requeue(mapping, part, again=False)
 
-    def _stored_results(self, mapping: MapCall, run: ItemRun) -> dict[int, Result]:
-        """By position in the run."""
-        known: dict[int, Result] = {}
-        contents: dict[int, tuple[Packed, list[Packed]]] = {}
-        changed = 0
-        for position in range(len(run.items)):
-            record, at = mapping.stored.pop(run.first + position, (None, 0))
-            if record is not None and record.sizes[at]:
-                if id(record) not in contents:
-                    contents[id(record)] = self._contents(record)
-                digests, values = contents[id(record)]
-                own = run.digests[position * _DIGEST : (position + 1) * _DIGEST]
-                if isinstance(digests, bytes) and digests[at * _DIGEST : (at + 1) * _DIGEST] == own:
-                    known[position] = values[at]
-                else:
-                    changed += 1
-        if changed:
-            why = "their arguments, the function or the shared data changed"
-            self._results.note("rerun", self._chunk(mapping, None), f"runs {changed} items again: {why}")
-        return known
-
-    def _contents(self, record: records.Items) -> tuple[Packed, list[Packed]]:
-        journal = self._results.journal
-        assert journal is not None
-        try:
-            digests = journal.fetch(record.digests)
-            values = journal.fetch(record.values)
-        except ValueError:
-            return b"", []
-        if len(record.sizes) == 1:
-            return digests, [values]
-        whole = values if isinstance(values, bytes) else b"".join(values.buffers())
-        ends = itertools.pairwise(itertools.accumulate(record.sizes, initial=0))
-        return digests, [packed_from([whole[start:stop]]) for start, stop in ends]
+    def _take(self, mapping: MapCall, run: ItemRun, earlier: EarlierItems) -> None:
+        for why, count in earlier.reasons.items():
+            self._results.count_reason(why, mapping.id, f"an item of {mapping.name}", count)
+        for position, value in earlier.values.items():
+            if letters := sent_mail.letters_of(value):
+                self._mailboxes.replay(f"{mapping.name}[{run.first + position}]", letters, records.FORMAT_VERSION)
+        large = {position for position in earlier.kept if isinstance(earlier.values[position], Parts)}
+        for start, stop in (*_ranges(earlier.kept - large), *((position, position + 1) for position in large)):
+            values = [earlier.values[position] for position in range(start, stop)]
+            self._store(mapping, run.part(start, stop), values, Place(self._actions.now), is_kept=True)
 
     def _count(self, mapping: MapCall, more: int) -> None:
         mapping.unfinished += more
         self.unfinished += more
 
     def _chunk(self, mapping: MapCall, run: ItemRun | None) -> Task:
-        return Task(mapping.spec, (mapping, run), mapping.key, mapping.key, id=mapping.id)
+        return Task(mapping.spec, (mapping, run), mapping.name, mapping.name, id=mapping.id)
 
     def requeue(self, mapping: MapCall, run: ItemRun, again: bool = True) -> None:
         if mapping.cancelled:
@@ -215,7 +204,7 @@ class Maps:
         self._results.write(
             records.Note(self._actions.now, "retry", printable(f"item {item.first} {message}"), mapping.id)
         )
-        self._results.event("retry", f"{mapping.key}[{item.first}]", message)
+        self._results.event("retry", f"{mapping.name}[{item.first}]", message)
         self.requeue(mapping, item)
         return True
 
@@ -231,7 +220,12 @@ class Maps:
             if mapping.first_failure is None or run.first < mapping.first_failure[0]:
                 mapping.first_failure = run.first, head
             for index, fault in enumerate(results, run.first):
-                self._results.event(FAILED, f"{mapping.key}[{index}]", fault.message)
+                self._results.event(FAILED, f"{mapping.name}[{index}]", fault.message)
+        self._store(mapping, run, results, place)
+        self._publish(mapping, run.first, results)
+
+    def _store(self, mapping: MapCall, run: ItemRun, results: list[Any], place: Place, is_kept: bool = False) -> None:
+        count, head = len(results), results[0]
         if (journal := self._results.journal) is not None:
             values = b"" if isinstance(head, Fault) else head if isinstance(head, Parts) else b"".join(results)
             record = records.Items(
@@ -246,12 +240,12 @@ class Maps:
                 values=journal.keep(values),
                 peak=place.peak,
                 cpu=place.cpu,
+                is_kept=is_kept,
             )
             if isinstance(head, Fault):
                 record.error = printable(f"item {run.first} {head.message}")
                 record.tail = printable(evidence(head))
             journal.write(record)
-        self._publish(mapping, run.first, results)
 
     def _publish(self, mapping: MapCall, first: int, results: list[Result]) -> None:
         self._actions.for_futures.append(("items", mapping.sink, first, results))
@@ -268,3 +262,10 @@ class Maps:
             self._results.counts[CANCELLED] += count
             self._results.write(records.More(mapping.id, 0, cancelled=count))
             self._publish(mapping, run.first, [Fault("cancelled", "was cancelled")] * count)
+
+
+def _ranges(positions: Collection[int]) -> list[tuple[int, int]]:
+    """The start and the stop of each run of consecutive numbers."""
+    ordered = sorted(positions)
+    starts = [position for position in ordered if position - 1 not in positions]
+    return list(zip(starts, [position + 1 for position in ordered if position + 1 not in positions], strict=True))

@@ -10,7 +10,7 @@ from mpirun_kit.farm.core.attempts import Attempts
 from mpirun_kit.farm.core.results import Results
 from mpirun_kit.farm.core.shapes import NodeSize
 from mpirun_kit.farm.state import records
-from mpirun_kit.farm.wire.messages import Settings, ToAgent, WorkerSettings
+from mpirun_kit.farm.wire.messages import ModuleSource, Settings, ToAgent, WorkerSettings
 from mpirun_kit.units import brief, counted
 
 _MAX_FRUITLESS_STARTS = 8
@@ -60,6 +60,7 @@ class Agents:
         self._progress = -1
         self._why_gone = ""
         self._were_up = False
+        self._modules: dict[str, ModuleSource] = {}
         self.ever_up = False
         self._quiet: dict[int, float] = {}  # for each agent that has yet to say goodbye, seconds since it was heard
         self.absent = ""  # which nodes were lost before the first task, and why
@@ -108,9 +109,14 @@ class Agents:
             self._actions.messages[node].append(("setup", member.settings._replace(token=self._token(node))))
         if self._python is not None:
             self._actions.messages[EVERY_NODE].append(("python", self._python))
+            self._actions.messages[EVERY_NODE].append(("modules", dict(self._modules)))
         names = {node: member.name for node, member in members.items()}
         self._attempts.nodes_up(names, {node: member.size for node, member in members.items()})
         self._results.write(records.Nodes(self._actions.now, {each.name: each.size.cpus for each in members.values()}))
+
+    def add_modules(self, sources: dict[str, ModuleSource]) -> None:
+        self._modules.update(sources)
+        self.tell_all(("modules", sources))
 
     def tell_all(self, message: ToAgent) -> None:
         for node in self._quiet:

@@ -1,51 +1,70 @@
-"""What became of each task: it keeps the graph and the journal in step, and reuses the results of earlier runs."""
+"""What became of each task: it keeps the graph and the journal in step."""
 
 from __future__ import annotations
 
 import collections
-import os.path
+import functools
 import pickle
 from collections.abc import Sequence
-from hashlib import blake2b
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from mpirun_kit.farm.actors.routing import Mailboxes
 from mpirun_kit.farm.core import tasks
-from mpirun_kit.farm.core.actions import Actions, LoadInputs
+from mpirun_kit.farm.core.actions import Actions, Examine, LoadInputs
+from mpirun_kit.farm.core.children import ChildMaker
 from mpirun_kit.farm.core.graph import Graph, first_cause
 from mpirun_kit.farm.core.ready_queue import ReadyQueue, early
-from mpirun_kit.farm.core.tasks import CANCELLED, CHECKING, DONE, FAILED, READY, Links, OnDisk, Place, Task
-from mpirun_kit.farm.legacy import stored_children
-from mpirun_kit.farm.requests import intern
-from mpirun_kit.farm.resume.earlier_runs import Past, Stored, difference
+from mpirun_kit.farm.core.reuse import Reuse
+from mpirun_kit.farm.core.tasks import CANCELLED, CHECKING, DONE, FAILED, READY, WAITING, OnDisk, Place, Task
+from mpirun_kit.farm.resume.earlier_runs import Past, Stored
+from mpirun_kit.farm.resume.fingerprint import Basis
 from mpirun_kit.farm.state import records
-from mpirun_kit.farm.wire import added_tasks
+from mpirun_kit.farm.wire import added_tasks, sent_mail
+from mpirun_kit.farm.wire.added_tasks import ZERO
 from mpirun_kit.farm.wire.blobs import Packed, Parts
-from mpirun_kit.farm.wire.messages import CALL, WAIT, Fault, Inputs, Options, Result
-from mpirun_kit.farm.wire.pickles import names_script_class
+from mpirun_kit.farm.wire.messages import CALL, LAUNCH, SHELL, Fault, Inputs, Result
+from mpirun_kit.farm.wire.pickles import may_be_unreadable, names_script_class
 from mpirun_kit.units import brief, printable
 
 if TYPE_CHECKING:
     from mpirun_kit.farm.state.journal import Journal
 
 NONE = pickle.dumps(None, 5)
-ZERO = pickle.dumps(0, 5)
+_MOST_EXAMINED = 2048  # tasks in one request
 
 
 class Results:
     """Records what becomes of each task, and lets those after it go."""
 
-    def __init__(self, actions: Actions, ready_queue: ReadyQueue[Task], journal: Journal | None) -> None:
-        self._actions, self._ready_queue, self.journal = actions, ready_queue, journal
+    def __init__(
+        self,
+        actions: Actions,
+        ready_queue: ReadyQueue[Task],
+        mailboxes: Mailboxes,
+        journal: Journal | None,
+        keep_done: bool,
+        dry_run: bool,
+    ) -> None:
+        self._actions = actions
+        self._ready_queue = ready_queue
+        self._mailboxes = mailboxes
+        self.journal = journal
+        self.keeps_done = keep_done
+        self.would_run: list[tuple[Task, str]] | None = [] if dry_run else None  # each with the reason
+        warn = functools.partial(self.note, "warning")
+        self._reuse = None if journal is None else Reuse(actions, journal, keep_done, warn)
+        self._children = ChildMaker(journal.home if journal else "", journal is not None)
+        self._unexamined: collections.OrderedDict[Task, None] = collections.OrderedDict()
+        self._examining: dict[Task, None] = {}
+        self._examined: Examine | None = None  # the request that is under way
+        self._tried: list[Stored] = []
         self.past = journal.past if journal else Past()
         self.open: dict[int, Task] = {}
         self.counts: collections.Counter[str] = collections.Counter()  # of tasks and items, by state, and "reused"
         self.failures: list[Task] = []
         self._unprepared: collections.deque[Task] = collections.deque()
         self._born_with_files: collections.deque[Task] = collections.deque()
-        self.reused: set[Task] = set()  # of the tasks that have a Future
-        self.redone: set[Task] = set()  # the same, of those that an earlier run had finished in vain
         self._last_id = 0
-        self._last_kind: tuple[object, tasks.TaskSpec] | None = None  # of the latest child, with what it was made from
         self._graph = Graph(self._ready, self._skip, self._settled)
 
     def write(self, record: records.Record) -> None:
@@ -74,32 +93,68 @@ class Results:
         self._graph.add(task, after)
 
     def wait_also_for(self, task: Task, other: Task) -> None:
+        self._unexamined.pop(task, None)
+        self._examining.pop(task, None)
+        if task.state == CHECKING:
+            task.move(WAITING)
         self._graph.add(task, [other])
 
-    def _enter(self, task: Task, after: Sequence[Task], parent: int = 0, follows: bool = False) -> None:
+    def _enter(self, task: Task, after: Sequence[Task]) -> None:
         task.id = self._last_id = self._last_id + 1
         self.open[task.id] = task
         if self.journal is not None:
-            kind, name = task.spec, "" if task.name is task.key else printable(task.name)
-            record = records.Add(
-                task.id,
-                task.key,
-                name,
-                task.digest,
-                kind.file,
-                task.line,
-                parent=parent,
-                kind=task.label and printable(task.label),
-            )
-            record.memory, record.follows = kind.options.memory, follows
+            record = task.record or records.Add(0, task.key, file=task.spec.file, line=task.line)
+            record.id = task.id
+            record.digest = task.digest
+            record.memory = task.spec.options.memory
             if after:
                 record.after = tuple([before.id for before in after])
             self.journal.add(record)
+            if not record.was:
+                task.record = None
 
     def _ready(self, task: Task) -> None:
         if type(task.payload) is Fault:
             self.fail(task, Place(self._actions.now), task.payload)
-        elif task.spec.needs_preparing:
+        elif self._reuse and (self._unexamined or self._examining or _is_command(task) or self._suspect(task)):
+            task.move(CHECKING)  # others wait in line with it, to keep their order
+            self._unexamined[task] = None
+        else:
+            self._proceed(task)
+
+    def _suspect(self, task: Task) -> Stored | None:
+        """Its stored result, if that may no longer unpickle."""
+        stored = self._reuse.stored(task) if self._reuse and self.past.finished else None
+        if stored is None or stored.value is None:
+            return None
+        return None if isinstance(stored.value, bytes) and not may_be_unreadable(stored.value) else stored
+
+    def examine(self) -> None:
+        """Ask about the next of the ready tasks, unless a request is under way."""
+        if self._unexamined and self._examined is None:
+            batch = [self._unexamined.popitem(last=False)[0] for _ in range(min(len(self._unexamined), _MOST_EXAMINED))]
+            self._examining = {task: None for task in batch if task.state == CHECKING}
+            self._tried = list(filter(None, map(self._suspect, self._examining)))
+            values = [stored.value for stored in self._tried if stored.value is not None]
+            self._examined = Examine(list(filter(_is_command, self._examining)), values)
+            self._actions.requests.append(self._examined)
+
+    def is_examining(self, task: Task) -> bool:
+        return task in self._unexamined or task in self._examining
+
+    def examined(self, bases: list[Basis], problems: list[str]) -> None:
+        assert self._examined is not None
+        for task, basis in zip(self._examined.commands, bases, strict=True):
+            task.basis = basis
+        for stored, problem in zip(self._tried, problems, strict=True):
+            stored.objection = stored.objection or problem
+        batch, self._examining, self._examined = self._examining, {}, None
+        for task in batch:
+            if task.state == CHECKING:
+                self._proceed(task)
+
+    def _proceed(self, task: Task) -> None:
+        if task.spec.needs_preparing:
             task.move(CHECKING)
             self._unprepared.append(task)
         elif not (self.past.finished and self.reuse(task)):
@@ -107,8 +162,10 @@ class Results:
 
     def run(self, task: Task) -> None:
         """It has to run. A call first gets the results that are among its arguments."""
-        if task.stamp and task.sink is not None:
-            task.linked().basis = task.stamp
+        if self.would_run is not None and self._reuse is not None:
+            self.would_run.append((task, self._reuse.take_last_reason()))
+            self.succeed(task, Place(self._actions.now), None, None)
+            return
         if task.spec.kind == CALL and task.links is not None and task.links.inputs:
             inputs = [(str(each.source), _result(each.source)) for each in task.links.inputs]
             if any(_needs_loading(value) for _, value in inputs):
@@ -130,8 +187,12 @@ class Results:
         task.payload = *task.payload, inputs
         self.enqueue(task)
 
-    def enqueue(self, task: Task, again: bool = False) -> None:
+    def enqueue(self, task: Task, again: bool = False, is_clean: bool = False) -> None:
         """A task that was there for two deaths next runs alone on its node, and then alone in the farm."""
+        if task.began and task.spec.options.outputs and not is_clean:  # its last attempt may have left some half made
+            task.move(CHECKING)
+            self._unprepared.append(task)
+            return
         task.move(READY)
         shape = task.spec.shape
         assert shape is not None
@@ -140,30 +201,44 @@ class Results:
         self._ready_queue.push(task, early(shape) if task.links and task.links.early else shape, again)
 
     def reuse(self, task: Task, objection: str = "") -> bool:
-        """Take the task's result from an earlier run if it is the same work. If it is not, say why."""
-        if (stored := self.past.finished.pop(task.key, None)) is None or self.journal is None:
+        """Take the task's result from an earlier run, if that still holds."""
+        if self._reuse is None or (found := self._reuse.take(task, objection)) is None:
             return False
-        if not objection and stored.digest != task.digest:
-            objection = difference(stored.digest, task.digest)
-        if not objection and stored.position < task.stamp:
-            objection = "a task before it ran again"
-        value = children = None
-        if not objection and (stored.value is not None or stored.children is not None):
-            try:
-                value = None if stored.value is None else self.journal.fetch(stored.value)
-                children = None if stored.children is None else added_tasks.unpack(self.journal.fetch(stored.children))
-            except Exception as reason:
-                objection = str(reason)
-        if task.sink is not None:
-            (self.redone if objection else self.reused).add(task)
-        if objection:
-            self.note("rerun", task, f"runs again: {objection}")
-            return False
-        self.journal.reuse(task.id)
+        stored, value, children = found
         self.counts["reused"] += 1
-        task.stamp = stored.position
+        task.is_reused = True
+        task.began = stored.since
+        if task.spec.kind == CALL:
+            self._mailboxes.replay(task.name, sent_mail.letters_of(value) if value else [], stored.run.format)
         self._done(task, value, stored.value, children, stored)
         return True
+
+    def may_keep(self, task: Task) -> bool:
+        """Whether it has a result that is kept whatever has changed."""
+        return self._reuse is not None and self._reuse.may_keep(task)
+
+    def track(self, task: Task) -> None:
+        if self._reuse is not None:
+            self._reuse.track(task)
+
+    def begin(self, task: Task) -> None:
+        """An attempt is about to be handed out."""
+        if task.began and not task.linked().since:
+            task.linked().since = task.began
+        task.began = self._actions.now
+        if self._reuse is not None:
+            self._reuse.begin(task)
+
+    def count_reason(self, why: str, task: int, name: str, count: int) -> None:
+        if self._reuse is not None:
+            self._reuse.count_reason(why, task, name, count)
+
+    def say_reasons(self) -> None:
+        if self._reuse is not None and self.would_run is None:
+            self._reuse.say_reasons()
+
+    def basis_id(self, basis: Basis | None) -> int:
+        return self._reuse.basis_id(basis) if self._reuse else 0
 
     def succeed(
         self, task: Task, place: Place, value: Packed | None, children: Packed | None, rewritten: tuple[str, ...] = ()
@@ -171,16 +246,18 @@ class Results:
         kept = None
         if (journal := self.journal) is not None:
             record = _end_record(task, DONE, place)
+            record.basis = self.basis_id(task.basis)
             if value is not None and value != NONE:
                 record.value = kept = journal.keep(value)
             if children is not None:
                 record.children = journal.keep(children)
-            if task.links is not None:
-                record.inputs, record.rewritten = task.links.files, rewritten
+            if (links := task.links) is not None:
+                record.inputs = links.files or None
+                record.outputs = links.outputs or None
+                record.rewritten = rewritten
+                record.since = links.since
             journal.write(record)
-        task.stamp = (
-            tasks.NOW if task.payload is not None or task.spec.kind != WAIT else 0
-        )  # a barrier passes no age on
+        task.stamp = tasks.NOW
         self._done(task, value, kept, None if children is None else added_tasks.unpack(children))
 
     def _done(
@@ -193,72 +270,25 @@ class Results:
     ) -> None:
         task.move(DONE)
         task.value = value or (NONE if task.spec.kind == CALL else ZERO)
-        task.payload = None
+        task.payload = task.basis = task.programs = None
         self.counts[DONE] += 1
         if task.failure is not None:
             task.failure.fault = None
         if children is not None:
-            self._adopt(task, children, stored.home if stored else None)
+            self._adopt(task, children, stored)
         self._graph.ended(task)
         if kept is not None and type(value) is Parts:
             task.value = OnDisk(kept)
 
-    def _adopt(self, parent: Task, children: added_tasks.AddedTasks, old_home: str | None) -> None:
-        """``old_home`` is the directory of the run that stored the family, or empty if that is not recorded."""
-        born: list[tuple[Task, Sequence[Task], bool]] = []
-        stem = blake2b(parent.key.encode(errors="backslashreplace") + b"/", digest_size=12)
-        if old_home is not None:  # paths then depend on the parent
-            self._last_kind = None
-        code = None
-        for number, (kind, name, payload, options, links, inputs, follows, key) in enumerate(children.entries):
-            if kind == CALL:
-                code = code if payload[0] == code else intern(payload[0])
-                payload = code, payload[1]
-            elif kind == added_tasks.REFUSED:
-                kind, payload = CALL, Fault(*payload)
-            elif old_home is not None:
-                name = stored_children.without_values(name)
-                payload = stored_children.payload(payload)
-            is_small = kind == CALL and isinstance(payload, tuple) and type(code) is type(payload[1]) is bytes
-            alike = kind, options, is_small, old_home
-            if self._last_kind is None or alike != self._last_kind[0]:
-                self._last_kind = alike, tasks.spec_of(kind, payload, self._options(parent, options, old_home))
-            shared = self._last_kind[1]
-            path = stem.copy()  # a digest of the path keeps keys short however deep the tree is
-            path.update(b"%d" % number if key is None else repr(key).encode(errors="backslashreplace"))
-            short = path.hexdigest()
-            task = Task(shared, payload, short, key or f"{name if len(name) < 300 else brief(name)}#{short[:6]}")
-            after: Sequence[Task] = ()
-            task.links = Links()
-            if links:
-                after = tuple([born[index][0] for index in links])
-                task.links.inputs = after[:inputs]
-            if key:
-                task.label = brief(name)
-            self._enter(task, after, parent.id, follows)
-            born.append((task, after, follows))
-            if shared.needs_preparing:
+    def _adopt(self, parent: Task, children: added_tasks.AddedTasks, stored: Stored | None) -> None:
+        born = list(self._children.make(parent, children, stored))
+        for task, after, _ in born:
+            self._enter(task, after)
+            if task.spec.needs_preparing:
                 self._born_with_files.append(task)
         if children.forward is not None:
             parent.linked().forward = born[children.forward][0]
         self._graph.adopt(parent, born)
-
-    def _options(self, parent: Task, given: dict[str, Any], old_home: str | None) -> Options:
-        """A stored child's paths move with the farm's directory."""
-        options = Options(**(given if old_home is None else stored_children.options(given)))
-        if old_home is None or self.journal is None or old_home == self.journal.home:
-            return options
-        home = self.journal.home
-        if not old_home:  # version 1 has only the child's own directory, which was usually its parent's
-            return options._replace(cwd=self.journal.resumed_directory(options.cwd, parent.spec.options.cwd))
-
-        def moved(path: str) -> str:
-            inside = (path + os.path.sep).startswith(os.path.join(old_home, ""))
-            return os.path.normpath(os.path.join(home, os.path.relpath(path, old_home))) if inside else path
-
-        inputs = tuple(map(moved, options.inputs))
-        outputs = tuple(map(moved, options.outputs))
-        return options._replace(cwd=options.cwd and moved(options.cwd), inputs=inputs, outputs=outputs)
 
     def attempt_ended(self, task: Task, state: str, place: Place, fault: Fault | None = None) -> None:
         if self.journal is not None:
@@ -316,6 +346,10 @@ class Results:
             if task.sink is not None:
                 self._actions.for_futures.append(("abandoned", task.sink, error))
             task.sink = task.links = task.payload = None
+
+
+def _is_command(task: Task) -> bool:
+    return task.spec.kind in (SHELL, LAUNCH)
 
 
 def _end_record(task: Task, state: str, place: Place) -> records.End:

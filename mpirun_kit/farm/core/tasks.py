@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from msgspec import Struct
 
 from mpirun_kit.farm.core.shapes import NodeShares, Shape
-from mpirun_kit.farm.state.records import Data, Stamps
+from mpirun_kit.farm.resume.fingerprint import Basis
+from mpirun_kit.farm.state.records import Add, Data, Stamps
 from mpirun_kit.farm.wire.blobs import Packed
-from mpirun_kit.farm.wire.messages import CHUNK, LAUNCH, WAIT, Fault, Options
+from mpirun_kit.farm.wire.messages import CHUNK, LAUNCH, WAIT, Fault, Options, Programs
 from mpirun_kit.placement.allocation import Pool
 
 if TYPE_CHECKING:
@@ -80,6 +81,7 @@ class Links(Struct, eq=False, gc=False):
     waits: int = 0  # tasks before it that have not settled
     early: bool = False  # it had to wait for one, so it goes ahead of work that has not begun
     inputs: Sequence[Task] = ()  # those whose results are its arguments
+    before: Sequence[Task] = ()  # those that it has had to wait for
     dependants: Sequence[Task] = ()
     causes: Sequence[Task] = ()  # tasks before or below it that did not succeed
     parent: Task | None = None
@@ -88,7 +90,8 @@ class Links(Struct, eq=False, gc=False):
     follow_ons: Sequence[Task] = ()
     forward: Task | None = None  # the task whose result it returned as its own
     files: Stamps | None = None  # its input files, as they were when it became ready
-    basis: int = 0  # its stamp when it began to run
+    outputs: Stamps | None = None  # the same, and once it has succeeded as it left them
+    since: float = 0  # when the first attempt at this same work began, in this run or an earlier one
 
 
 class FailureState(Struct, eq=False):
@@ -125,7 +128,13 @@ class Task(Struct, eq=False, gc=False):
     sink: Any = None  # whoever waits for it. The core only hands it back in notifications
     links: Links | None = None
     failure: FailureState | None = None
-    label: str = ""  # what a report sums it under, where its key does not say
+    record: Add | None = None  # for the journal, where it has more to say than of a line
+    basis: Basis | None = None  # of its fingerprint. ``digest`` is the part that is its own
+    programs: Programs | None = None  # of an expression
+    objection: str = ""  # how it differs from its record of format 1 or 2
+    began: float = 0  # when its last attempt was handed out. If it is reused, when that work first began
+    is_reused: bool = False
+    is_read: bool = False  # the script has asked for its result
 
     def move(self, state: str) -> None:
         """The one place where a task changes state."""

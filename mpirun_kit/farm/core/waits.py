@@ -1,190 +1,311 @@
-"""Tasks that wait for a file, and that must not take an earlier forecast's file for this one's."""
+"""Tasks that wait for a file until it is whole: new, if its producer runs, and no longer being written."""
 
+import itertools
 import pickle
-from collections.abc import Container
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from mpirun_kit.farm.core.actions import Actions, Look
-from mpirun_kit.farm.core.lookups import Lookups, Seen
+from mpirun_kit.errors import TaskFailed
+from mpirun_kit.farm.core.actions import Actions, FileState, Look, Seen
+from mpirun_kit.farm.core.file_order import FileOrder
+from mpirun_kit.farm.core.lookups import Lookups
 from mpirun_kit.farm.core.results import Results
-from mpirun_kit.farm.core.tasks import CHECKING, WAITING, Place, Task
-from mpirun_kit.farm.state import records
+from mpirun_kit.farm.core.tasks import CHECKING, DONE, NOW, RUNNING, Place, Task
+from mpirun_kit.farm.resume.fingerprint import same_file
 from mpirun_kit.farm.wire.messages import Fault
 from mpirun_kit.units import brief, span
 
 _NEVER = float("inf")
-
-
-@dataclass(eq=False)
-class _Wait:
-    task: Task
-    path: str
-    until: Task | None
-    deadline: float
-    began: float
-    recalled: bool = False
-    looking: bool = False
-    last_look: bool = False
-    stale: tuple[int, ...] | None = None  # the file as ``until`` left it before it had to run again
-    outdated: bool = False  # and it was made from other inputs, so it never counts
+_QUIET = 0.1  # seconds for which a file that no process has open must stay as it is
+_QUIET_UNSEEN = 0.5  # the same where its writer is not known, and may be on another machine
+_LONGEST_PAUSE = 5.0  # between two looks at a file that is being written, and for the agents' answers
+_CLOCK_SLACK = 0.05  # seconds by which a file's time may seem earlier than it was
 
 
 class Awaited(NamedTuple):
     """The payload of a wait."""
 
     path: str
+    real: str  # with links resolved
     given: str  # as the script named it, which is the wait's result
 
 
-class Waits:
-    """A finished wait is stored with the digest and the inputs of its ``until``, which may itself never finish.
+@dataclass(eq=False)
+class _Wait:
+    """One wait. ``round`` counts its fresh starts, so that a late answer is ignored."""
 
-    ``verifying`` holds the tasks that have run, and whose outputs are being looked for.
-    """
+    task: Task
+    path: str
+    until: Task | None
+    deadline: float
+    began: float
+    round: int = 0
+    pause: float = _QUIET
+
+
+@dataclass(eq=False)
+class _Group:
+    """The waits that last until one task, and the state in which they last saw that."""
+
+    waits: list[_Wait] = field(default_factory=list)
+    seen: object = None
+
+
+class _Candidate(NamedTuple):
+    """A new file, which may still be open."""
+
+    wait: _Wait
+    round: int
+    state: FileState
+
+
+class _Query(NamedTuple):
+    """A question to some agents: which of these files are open for writing."""
+
+    candidates: list[_Candidate]
+    nodes: set[int]  # that have yet to answer
+    open: set[str]
+    asked: float
+
+
+class _Handed(NamedTuple):
+    """A file that readers were given, to look at again once the tasks in ``after`` have ended."""
+
+    path: str
+    state: FileState
+    until: Task | None
+    after: list[Task]
+
+
+class Waits:
+    """Ends each wait. ``verifying`` holds the tasks that have run, and whose outputs are being looked for."""
 
     def __init__(
-        self, actions: Actions, results: Results, lookups: Lookups, verifying: Container[Task], lag: float
+        self,
+        actions: Actions,
+        results: Results,
+        lookups: Lookups,
+        order: FileOrder,
+        verifying: Container[Task],
+        lag: float,
+        errors: list[BaseException],
     ) -> None:
-        self._actions, self._results, self._lookups = actions, results, lookups
+        self._actions = actions
+        self._results = results
+        self._lookups = lookups
+        self._order = order
         self._verifying = verifying
         self._lag = lag
+        self._errors = errors
         self._untils: dict[Task, Task] = {}
-        self._by_until: dict[Task, list[_Wait]] = {}
+        self._groups: dict[Task, _Group] = {}
+        self._candidates: list[_Candidate] = []
+        self._queries: dict[int, _Query] = {}
+        self._numbers = itertools.count(1)
+        self._handed: list[_Handed] = []
+        self._rechecks = 0  # that are under way
 
-    def expect(self, task: Task, until: Task) -> None:
-        """Before the wait is added."""
-        self._untils[task] = until
-        task.digest = until.digest
+    def expect(self, task: Task, until: Task | None) -> None:
+        """Before the wait is added. It lasts until its file's producer ends, unless it names another task."""
+        until = until or self._order.declarer_of(task.payload.path) or self._order.declarer_of(task.payload.real)
+        if until is not None:
+            self._untils[task] = until
+            self._results.track(until)
+            if task.record is not None:
+                task.record.until = until.id
+                task.record.writes = (self._lookups.shown(task.payload.path),)
 
     def begin(self, task: Task) -> None:
         now, timeout = self._actions.now, task.spec.options.timeout
         wait = _Wait(task, task.payload.path, self._untils.pop(task, None), now + (timeout or _NEVER), now)
-        if wait.until is not None:
-            self._by_until.setdefault(wait.until, []).append(wait)
-        self._advance(wait)
+        if self._results.may_keep(task):
+            self._lookups.look(task, Look(waited=(wait.path,)), lambda seen: self._keep(wait, seen))
+        else:
+            self._follow(wait)
+
+    def _keep(self, wait: _Wait, seen: Seen) -> None:
+        if not self._reuse(wait, seen.states.get(wait.path), "it is kept"):
+            self._follow(wait)
+
+    def _follow(self, wait: _Wait) -> None:
+        if wait.until is not None and not wait.until.settled:
+            self._groups.setdefault(wait.until, _Group()).waits.append(wait)
+        self._start(wait)
 
     def tick(self) -> None:
-        """Act on the tasks that waits last until."""
-        for until, waits in list(self._by_until.items()):
-            for wait in waits:
-                self._advance(wait)
+        """Start the waits afresh whose producer has started, ended or begun another attempt."""
+        for until, group in list(self._groups.items()):
+            now = self._is_writing(until), until.began, until.settled
+            if now != group.seen:
+                group.seen = now
+                group.waits = [wait for wait in group.waits if wait.task.state == CHECKING]
+                for wait in group.waits:
+                    self._start(wait)
             if until.settled:
-                del self._by_until[until]
+                del self._groups[until]
+        for number, query in list(self._queries.items()):
+            if self._actions.now > query.asked + _LONGEST_PAUSE:  # an agent has gone
+                query.open.update(candidate.wait.path for candidate in query.candidates)
+                self._answered(self._queries.pop(number))
+        self._recheck()
 
-    def _advance(self, wait: _Wait) -> None:
-        task, until, now = wait.task, wait.until, self._actions.now
-        ended = until is not None and until.settled
-        if task.state != CHECKING or wait.last_look:
-            return
-        if wait.recalled:  # if it is not yet looking, it will when it knows what is stale
-            if wait.looking and ended:
-                self._look(wait)
-            return
-        if until is not None and self._undecided(task, until) and now < wait.deadline:
-            return
-        wait.recalled = True
-        if until is not None:
-            self._recall(wait, until)
-        else:
-            self._look(wait)
+    def _is_writing(self, until: Task) -> bool:
+        """Whether it, or a task that it added, may be at work."""
+        return not until.settled and (until.state in (RUNNING, DONE) or until in self._verifying)
 
-    def _look(self, wait: _Wait) -> None:
-        task, until, give_up = wait.task, wait.until, wait.deadline
-        wait.looking = True
+    def _start(self, wait: _Wait, old: FileState | None = None) -> None:
+        task, until = wait.task, wait.until
+        wait.round += 1
         if until is not None and until.settled:
-            wait.last_look = True
-            may_still_show = until.ok and until not in self._results.reused
-            give_up = min(give_up, self._actions.now + self._lag) if may_still_show else 0
-        request = Look(self._lookups.ticket(task), (wait.path,), {wait.path: wait.stale}, give_up=give_up)
-        self._lookups.look(task, request, lambda seen: self._end(wait, seen))
-
-    def _undecided(self, task: Task, until: Task) -> bool:
-        """Whether a file that is there counts depends on whether its producer runs again, and on what."""
-        finished = self._results.past.finished
-        before_start = until.state in (WAITING, CHECKING) and until not in self._verifying
-        return before_start and (task.key in finished or until.key in finished)
-
-    def _recall(self, wait: _Wait, until: Task) -> None:
-        """Find out whether an earlier run has left a stale file, and then look for one that is not."""
-        results = self._results
-        task = wait.task
-        name = self._lookups.shown(wait.path)
-        stored = results.past.finished.get(task.key)
-        noted = results.past.stale.get(task.key)
-        differs = until in results.redone or until.key in results.past.finished
-        if stored is not None:
-            rests_on_newer = until.links is not None and until.links.basis > stored.position
-            wait.outdated = rests_on_newer or self._inputs_differ(stored.inputs or {}, until, name)
-            differs = differs or wait.outdated or stored.digest != until.digest
-        if until in results.reused:
-            known = noted or (stored and stored.inputs) or {}
-            wait.stale = known.get(name) if wait.outdated else None
-        elif noted is not None and until not in results.redone and not self._inputs_differ(noted, until, name):
-            wait.stale = noted.get(name)  # what is newer is from a run of this same task that was cut short
-        elif differs:
-            request = Look(self._lookups.ticket(task), (wait.path,))
-            self._lookups.look(task, request, lambda seen: self._note_stale(wait, seen))
-            return
-        self._look(wait)
-
-    def _note_stale(self, wait: _Wait, seen: Seen) -> None:
-        """``until`` may have started, so its file is stale only if it was there before this run."""
-        name, now = self._lookups.shown(wait.path), self._actions.now
-        stored = self._results.past.finished.get(wait.task.key)
-        stamps = self._lookups.stamps((wait.path,), seen)
-        if (found := seen.get(wait.path)) is not None:
-            seen_before = stored is not None and (stored.inputs or {}).get(name) == stamps[name]
-            if seen_before or max(found.modified, found.changed) < self._actions.began * 1e9:
-                wait.stale = stamps[name]
-                inputs = {**self._inputs_of(wait.until), **stamps}
-                self._results.write(records.End(wait.task.id, "stale", now, inputs=inputs))
-        self._look(wait)
-
-    def _inputs_differ(self, before: records.Stamps, until: Task, name: str) -> bool:
-        now = self._inputs_of(until)
-        return any(now.get(other, stamp) != stamp for other, stamp in before.items() if other != name)
-
-    def _inputs_of(self, until: Task | None) -> records.Stamps:
-        """Without those that it changes itself."""
-        if until is None or until.links is None or until.links.files is None:
-            return {}
-        own = set(map(self._lookups.shown, until.spec.options.outputs))
-        return {name: stamp for name, stamp in until.links.files.items() if name not in own}
-
-    def _end(self, wait: _Wait, seen: Seen) -> None:
-        task, until, results = wait.task, wait.until, self._results
-        name = self._lookups.shown(wait.path)
-        stamp = self._lookups.stamps((wait.path,), seen).get(name)
-        place = Place(self._actions.now, wait.began, waited="file")
-        is_old = stamp is not None and stamp == wait.stale
-        if is_old and until is not None and wait.last_look and until.ok and not wait.outdated:
-            is_old = False  # a model that restarts does not write its earlier hours again
-            results.note("warning", task, f"takes the {name} of an earlier run, since {until} did not write it again")
-        if is_old:
-            results.fail(task, place, self._fault(wait, f"new {name}"))
-        elif self._is_as_before(wait, stamp) and results.reuse(task):
-            return
-        elif stamp is None:
-            results.fail(task, place, self._fault(wait, name))
+            lag = self._lag if until.ok and until.stamp == NOW else 0
+            request = Look(waited=(wait.path,), awaited={wait.path: None}, give_up=self._actions.now + lag)
+            self._lookups.look(task, request, lambda seen: self._last_look(wait, until, seen.states.get(wait.path)))
+        elif until is None or self._is_writing(until):
+            request = Look(waited=(wait.path,), awaited={wait.path: old}, give_up=wait.deadline)
+            self._lookups.look(task, request, lambda seen: self._appeared(wait, seen))
+        elif wait.deadline < _NEVER:
+            self._lookups.later(task, wait.deadline, lambda: self._time_out(wait, "did not appear"))
         else:
-            task.linked().files = {**self._inputs_of(until), name: stamp}
-            results.succeed(task, place, pickle.dumps(task.payload.given, 5), None)
+            self._lookups.call_off(task)
 
-    def _is_as_before(self, wait: _Wait, stamp: tuple[int, int] | None) -> bool:
-        """The file of a forecast that is reused may have been cleared away since."""
-        if (stored := self._results.past.finished.get(wait.task.key)) is None:
-            return False
-        if stamp is None:
-            return wait.until in self._results.reused and not wait.outdated
-        return (stored.inputs or {}).get(self._lookups.shown(wait.path)) == stamp
+    def _is_new(self, wait: _Wait, seen: Seen) -> bool:
+        """Whether the attempt that is now running has written it."""
+        if wait.until is None:
+            return True
+        began = self._actions.began if wait.until.is_reused else wait.until.began
+        state = seen.states[wait.path]
+        return state.changed / 1e9 - state.skew >= began
 
-    def _fault(self, wait: _Wait, lacking: str) -> Fault:
-        if wait.until is None or not wait.last_look:
-            return Fault(
-                "timeout", f"gave up: {lacking} did not appear within {span(wait.task.spec.options.timeout or 0)}"
-            )
-        how = "ended" if wait.until.ok else "did not succeed"
-        advice = ". The one that is there was made from other inputs; touch it if it still holds"
-        message = f"gave up: {brief(str(wait.until), 120)} {how}, and made no {lacking}"
-        return Fault("unmade", message + advice * (wait.outdated and wait.until.ok))
+    def _appeared(self, wait: _Wait, seen: Seen) -> None:
+        state = seen.states.get(wait.path)
+        if state is not None and self._is_new(wait, seen):
+            self._candidates.append(_Candidate(wait, wait.round, state))
+        elif self._actions.now >= wait.deadline:
+            self._time_out(wait, "did not appear" if state is None else "was not written anew")
+        else:
+            self._start(wait, state)
+
+    def ask_for_writers(self, nodes_running: Callable[[Iterable[Task | None]], set[int]]) -> None:
+        if not self._candidates:
+            return
+        candidates, self._candidates = self._candidates, []
+        query = _Query(candidates, nodes_running({each.wait.until for each in candidates}), set(), self._actions.now)
+        if not query.nodes:
+            self._answered(query)
+            return
+        self._queries[number := next(self._numbers)] = query
+        for node in query.nodes:
+            self._actions.messages[node].append(("writers", number, [each.wait.path for each in candidates]))
+
+    def writers_found(self, node: int, number: int, paths: list[str]) -> None:
+        if (query := self._queries.get(number)) is not None:
+            query.open.update(paths)
+            query.nodes.discard(node)
+            if not query.nodes:
+                self._answered(self._queries.pop(number))
+
+    def _answered(self, query: _Query) -> None:
+        for wait, number, state in query.candidates:
+            if wait.round == number and wait.task.state == CHECKING:
+                if wait.path in query.open:
+                    self._being_written(wait)
+                else:
+                    self._confirm(wait, state)
+
+    def _confirm(self, wait: _Wait, state: FileState) -> None:
+        def judge(seen: Seen) -> None:
+            until = wait.until
+            if seen.states.get(wait.path) != state or wait.path in seen.being_written:
+                self._being_written(wait)
+            elif until is not None and not (self._is_writing(until) and self._is_new(wait, seen)):
+                self._start(wait)
+            else:
+                after = [until] if until else list(wait.task.linked().dependants)
+                self._handed.append(_Handed(wait.path, state, until, after))
+                self._accept(wait, state, is_rewritten=until is not None)
+
+        now = self._actions.now
+        is_long_quiet = wait.until is None and now - (state.changed / 1e9 - state.skew) > _LONGEST_PAUSE
+        quiet = 0 if is_long_quiet else _QUIET if wait.until else _QUIET_UNSEEN
+        self._lookups.look(wait.task, Look(waited=(wait.path,), not_before=now + quiet, finds_writers=True), judge)
+
+    def _being_written(self, wait: _Wait) -> None:
+        now = self._actions.now
+        if now >= wait.deadline:
+            self._time_out(wait, "was not closed")
+        else:
+            wait.pause = min(1.3 * wait.pause, _LONGEST_PAUSE)
+            self._lookups.later(wait.task, min(now + wait.pause, wait.deadline), lambda: self._start(wait))
+
+    def _last_look(self, wait: _Wait, until: Task, state: FileState | None) -> None:
+        """Its producer has ended. A model that restarts does not write its earlier hours again, and they count."""
+        name, stored = self._lookups.shown(wait.path), self._results.past.finished.get(wait.task.key)
+        since = (until.links and until.links.since) or until.began
+        if until.ok and stored is not None and (stored.is_legacy or stored.since >= since):
+            is_as_before = state is not None and same_file((stored.inputs or {}).get(name), state.stamp)
+            is_cleared_away = state is None and until.stamp != NOW
+            is_rewritten = state is not None and not until.is_reused and self._written_since(state, until.began)
+            if (is_cleared_away or (is_as_before and not is_rewritten)) and self._reuse(wait, state):
+                return
+        if until.ok and state is not None and self._written_since(state, since):
+            self._accept(wait, state, is_rewritten=not until.is_reused)
+            return
+        if not until.ok:
+            how = f"did not succeed, and made no {'whole ' if state else ''}{name}"
+        elif state is None:
+            how = f"ended, and made no {name}"
+        else:
+            how = f"ended, and made no new {name}. The one that is there is older; touch it if it still holds"
+        self._fail(wait, Fault("unmade", f"gave up: {brief(str(until), 120)} {how}"))
+
+    def _written_since(self, state: FileState, when: float) -> bool:
+        slack = _CLOCK_SLACK if state.changed % 10**9 else 1 + _CLOCK_SLACK
+        return state.changed / 1e9 - state.skew >= when - slack
+
+    def _reuse(self, wait: _Wait, state: FileState | None, objection: str = "") -> bool:
+        links = wait.task.linked()
+        links.files = None if state is None else {self._lookups.shown(wait.path): state.stamp}
+        links.since = self._actions.now
+        return self._results.reuse(wait.task, objection)
+
+    def _accept(self, wait: _Wait, state: FileState, is_rewritten: bool) -> None:
+        """A marker that is written again may be the same, though what it stands for is not."""
+        if not self._reuse(wait, state, "the file has been written again" if is_rewritten else ""):
+            place = Place(self._actions.now, wait.began, waited="file")
+            self._results.succeed(wait.task, place, pickle.dumps(wait.task.payload.given, 5), None)
+
+    def _time_out(self, wait: _Wait, how: str) -> None:
+        within = span(wait.task.spec.options.timeout or 0)
+        self._fail(wait, Fault("timeout", f"gave up: {self._lookups.shown(wait.path)} {how} within {within}"))
+
+    def _fail(self, wait: _Wait, fault: Fault) -> None:
+        self._results.fail(wait.task, Place(self._actions.now, wait.began, waited="file"), fault)
+
+    def _recheck(self) -> None:
+        """A writer that closes its file between records cannot be seen to be at work, except afterwards."""
+        for handed in self._handed:
+            while handed.after and handed.after[-1].settled:
+                handed.after.pop()
+        due = [handed for handed in self._handed if not handed.after]
+        if due:
+            self._handed = [handed for handed in self._handed if handed.after]
+            self._rechecks += 1
+            self._lookups.look(None, Look(waited=tuple(each.path for each in due)), lambda seen: self._judge(due, seen))
+
+    def _judge(self, due: list[_Handed], seen: Seen) -> None:
+        self._rechecks -= 1
+        for path, state, until, _ in due:
+            is_changed = path in seen.states and not same_file(state.stamp, seen.states[path].stamp)
+            if is_changed and self._order.declarer_of(path) in (None, until):
+                self._errors.append(
+                    TaskFailed(
+                        f"{self._lookups.shown(path)} changed after wait_for() had handed it over, so a task may have "
+                        "read half of it. Run the script again. Wait for a file that is written once, or for a marker; "
+                        "if a task changes it in place, name it in that task's inputs= and outputs=."
+                    )
+                )
+
+    def wind_down(self) -> bool:
+        self._recheck()
+        return not self._rechecks

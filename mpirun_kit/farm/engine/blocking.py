@@ -6,12 +6,14 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from mpirun_kit.errors import MpirunKitError
+from mpirun_kit.errors import FarmError, MpirunKitError
 from mpirun_kit.farm.core import events
-from mpirun_kit.farm.core.actions import HERE, LoadInputs, Look, Size
+from mpirun_kit.farm.core.actions import HERE, Examine, LoadInputs, Look, Size
 from mpirun_kit.farm.core.shapes import Shape
 from mpirun_kit.farm.core.tasks import OnDisk
 from mpirun_kit.farm.engine.farm_nodes import FarmNodes
+from mpirun_kit.farm.resume.surroundings import Surroundings
+from mpirun_kit.farm.state.records import Data
 from mpirun_kit.farm.wire import blobs, pickles
 from mpirun_kit.farm.wire.messages import Fault, FromAgent, Inputs, Result, ToAgent
 from mpirun_kit.farm.wire.serial_executor import SerialExecutor
@@ -19,6 +21,7 @@ from mpirun_kit.farm.wire.serial_executor import SerialExecutor
 if TYPE_CHECKING:
     from mpirun_kit.farm.engine.file_poller import FilePoller
     from mpirun_kit.farm.engine.mpi_tasks import MpiTasks
+    from mpirun_kit.farm.resume.programs import ProgramExaminer
     from mpirun_kit.farm.state.journal import Journal
 
 
@@ -29,19 +32,28 @@ class BlockingRequests:
     """
 
     def __init__(
-        self, resources: FarmNodes, journal: Journal | None, post: Callable[[events.FarmEvent], object]
+        self,
+        resources: FarmNodes,
+        journal: Journal | None,
+        post: Callable[[events.FarmEvent], object],
+        surroundings: Callable[[], Surroundings],
     ) -> None:
         self._resources = resources
         self._journal = journal
         self._post = post
+        self._surroundings = surroundings
+        self._examiner: ProgramExaminer | None = None
+        self._examining = SerialExecutor("fingerprints")
         self._planning = SerialExecutor("planning")
         self._loading = SerialExecutor("inputs")
         self._looks: FilePoller | None = None
         self._mpi_tasks: MpiTasks | None = None
 
-    def run(self, request: Size | LoadInputs | Look) -> None:
+    def run(self, request: Size | LoadInputs | Examine | Look) -> None:
         if isinstance(request, Look):
             self._look(request)
+        elif isinstance(request, Examine):
+            self._examining.put(functools.partial(self._examine, request))
         elif isinstance(request, Size):
             self._planning.put(functools.partial(self._size, request))
         else:
@@ -62,8 +74,25 @@ class BlockingRequests:
         if self._looks is None:
             from mpirun_kit.farm.engine.file_poller import FilePoller
 
-            self._looks = FilePoller(lambda *answer: self._post(events.Looked(*answer)))
+            state = self._journal.folder if self._journal else None
+            self._looks = FilePoller(lambda *answer: self._post(events.Looked(*answer)), state)
         self._looks.ask(look)
+
+    def _examine(self, request: Examine) -> None:
+        from mpirun_kit.farm.resume.programs import ProgramExaminer
+
+        try:
+            self._examiner = self._examiner or ProgramExaminer(self._surroundings())
+            self._post(events.Examined(self._examiner.bases(request.commands), list(map(self._try, request.values))))
+        except Exception as error:
+            self._post(events.Stop(FarmError(f"The farm cannot examine its tasks' programs: {error!r}")))
+
+    def _try(self, value: Data) -> str:
+        assert self._journal is not None
+        try:
+            return pickles.why_unreadable(self._journal.fetch(value))
+        except ValueError as error:
+            return str(error)
 
     def _size(self, request: Size) -> None:
         from mpirun_kit.farm.engine.mpi_tasks import shape_of
@@ -95,6 +124,6 @@ class BlockingRequests:
         return pickles.pack_argument(blobs.loads(value))
 
     def close(self) -> None:
-        for helper in (self._planning, self._loading, self._looks, self._mpi_tasks):
+        for helper in (self._planning, self._loading, self._examining, self._looks, self._mpi_tasks):
             if helper is not None:
                 helper.close()

@@ -16,6 +16,7 @@ from mpirun_kit.errors import FarmError, FarmStopped
 from mpirun_kit.farm.core import events
 from mpirun_kit.farm.core.actions import (
     HERE,
+    Examine,
     Fence,
     ForConsole,
     ForFutures,
@@ -28,7 +29,7 @@ from mpirun_kit.farm.core.actions import (
 from mpirun_kit.farm.core.coordinator import Coordinator, FarmOutcome, Policy
 from mpirun_kit.farm.core.nodes import Member
 from mpirun_kit.farm.core.shapes import InUse
-from mpirun_kit.farm.core.tasks import OnDisk, Task
+from mpirun_kit.farm.core.tasks import Task
 from mpirun_kit.farm.engine import transports, under_launcher
 from mpirun_kit.farm.engine.blocking import BlockingRequests
 from mpirun_kit.farm.engine.deadline import Deadline
@@ -36,7 +37,9 @@ from mpirun_kit.farm.engine.farm_nodes import AgentStart, FarmNodes
 from mpirun_kit.farm.engine.ledger_entries import LedgerEntries
 from mpirun_kit.farm.engine.transports import Transport
 from mpirun_kit.farm.resume.earlier_runs import Past
-from mpirun_kit.farm.state.journal import Journal
+from mpirun_kit.farm.resume.surroundings import Surroundings
+from mpirun_kit.farm.state.journal import DryJournal, Journal
+from mpirun_kit.farm.state.records import Data
 from mpirun_kit.farm.wire.blobs import Packed
 from mpirun_kit.farm.wire.loop import Loop
 from mpirun_kit.farm.wire.messages import ToAgent, WorkerSettings
@@ -49,7 +52,7 @@ Notify = Callable[[list[ForFutures], list[ForConsole]], object]
 class Helpers(Protocol):
     """What does the blocking requests, and launches MPI tasks."""
 
-    def run(self, request: Size | LoadInputs | Look) -> None: ...
+    def run(self, request: Size | LoadInputs | Examine | Look) -> None: ...
     def launch(self, messages: list[ToAgent]) -> None: ...
 
 
@@ -63,8 +66,15 @@ class Driver:
         self._helpers, self._notify = helpers, notify
 
     def act(self) -> float:
-        """Agents get their work first. Nobody hears of a result before it is written. Return the transport's pause."""
+        """Return the transport's pause.
+
+        Agents get their work first, unless it makes a stored result void.
+        Nobody hears of a result before it is written.
+        """
         actions = self._coordinator.advance()
+        if actions.writes_first and self._journal is not None:
+            actions.writes_first = False
+            self._journal.flush()
         for node, messages in actions.messages.items():
             if node == HERE:
                 self._helpers.launch(messages)
@@ -139,12 +149,14 @@ class Engine:
         lag = seconds(machine.environ.get("MPIRUN_KIT_FILE_LAG") or policy.file_lag, "MPIRUN_KIT_FILE_LAG")
         self._deadline = Deadline(None if machine.job.local else machine.scheduler, machine.environ)
         self._transport = transport = transport or _transport_for(resources, members[0])
-        self._journal = journal = None if state is None else Journal(state)
+        self._journal = journal = DryJournal(state) if policy.dry_run else None if state is None else Journal(state)
         self.past = journal.past if journal else Past()  # other threads may look a key up
         policy = policy._replace(replaceable=transport.replaceable, file_lag=lag)
         self._loop, self._listener = Loop(), listener
         self._coordinator = coordinator = Coordinator(members, journal, policy, python, os.getcwd())
-        self._requests = BlockingRequests(resources, journal, self._tell)
+        self._site = machine.site
+        self._surroundings: Surroundings | None = None
+        self._requests = BlockingRequests(resources, journal, self._tell, self.surroundings)
         self._driver = Driver(coordinator, journal, transport, self._requests, listener.notify)
         self._late = threading.RLock()
         self._stop_asked = False
@@ -161,10 +173,18 @@ class Engine:
         """What has stopped the farm, if anything has."""
         return self._coordinator.error
 
-    def fetch(self, value: OnDisk) -> Packed:
+    def fetch(self, data: Data) -> Packed:
         """This one does not post, but reads the state folder."""
         assert self._journal is not None
-        return self._journal.fetch(value.data)
+        return self._journal.fetch(data)
+
+    def surroundings(self) -> Surroundings:
+        """Of a farm with a state folder. Its variables are those of the first call, as the agents' are."""
+        assert self._journal is not None
+        if self._surroundings is None:
+            environ = {**self._site.variables(os.environ, pinned=False), **os.environ}
+            self._surroundings = Surroundings(environ, self._journal.home, self._journal.folder)
+        return self._surroundings
 
     def _post(self, step: Step) -> None:
         self._loop.post(step)

@@ -29,7 +29,7 @@ _MOVED = (
     ("launch.line", "cluster.plugin_api.line", "Line"),
     ("launch.machine.hostlist", "placement.allocation", "expand_counts expand_hosts"),
     ("launch.planner", "launch.resolve", "plan"),
-    ("launch.planning.details", "farm.legacy.stored_plans", "Details=DetailsTuple"),
+    ("launch.planning.details", "farm.legacy.old_plans", "Details=DetailsTuple"),
     ("launch.planning.draft", "cluster.plugin_api.launcher", "Part Witness=WrapperSettings"),
     ("launch.proof.probe", "launch.check.probe", "Seen"),
     ("launch.registry", "cluster.plugin_api.registry", "register"),

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
-from mpirun_kit.farm.state.history import History, ItemCounts, Row
+from mpirun_kit.farm.state.history import History, ItemCounts, Row, items_of, reused_items
 from mpirun_kit.farm.state.records import End, Items
 
 
@@ -35,14 +35,15 @@ def write_csv(history: History, file: IO[str]) -> None:
     writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(_CsvRow._fields)
     seen: dict[int, set[int]] = {}
+    names = {row.add.id: [item.name for item in items_of(history, row)] for row in history.maps}
     for batch in history.batches:
         seen.setdefault(batch.id, set()).update(batch.indexes)
-        writer.writerows(_of_batch(history.rows[batch.id].name, batch))
+        writer.writerows(_of_batch(names[batch.id], batch))
     for number, row in history.rows.items():
         if row.items is None:
             writer.writerow(_of_task(row))
         else:
-            writer.writerows(_other_items(row.name, row.items, seen.get(number, set())))
+            writer.writerows(_other_items(names[number], row.items, reused_items(row), seen.get(number, set())))
 
 
 def _text(value: str) -> str:
@@ -75,19 +76,20 @@ def _of_task(row: Row) -> _CsvRow:
     )
 
 
-def _of_batch(name: str, batch: Items) -> Iterator[_CsvRow]:
-    common = _placed(name, batch, len(batch.sizes) or 1)._replace(attempts=1)
+def _of_batch(names: list[str], batch: Items) -> Iterator[_CsvRow]:
+    common = _placed("", batch, len(batch.sizes) or 1)._replace(attempts=1)
     for index, size in zip(batch.indexes, batch.sizes, strict=False):
         error = _text(batch.error) if batch.error.startswith(f"item {index} ") else ""
-        yield common._replace(task=_text(f"{name}[{index}]"), state="done" if size else "failed", error=error)
+        name = names[index] if index < len(names) else ""
+        yield common._replace(task=_text(name), state="done" if size else "failed", error=error)
 
 
-def _other_items(name: str, items: ItemCounts, seen: set[int]) -> Iterator[_CsvRow]:
-    """The journal counts these, and does not say which is which."""
-    counts = {"reused": items.reused, "cancelled": items.cancelled, "pending": items.pending}
-    state = " or ".join(each for each, count in counts.items() if count)
-    for index in range(items.all):
-        if index not in seen:
-            yield _CsvRow(
-                _text(f"{name}[{index}]"), state="done" if state == "reused" else state, reused=int(state == "reused")
-            )
+def _other_items(names: list[str], items: ItemCounts, reused: set[int], seen: set[int]) -> Iterator[_CsvRow]:
+    """Of the others, the journal may have only counts."""
+    counts = {"reused": items.reused - len(reused), "cancelled": items.cancelled, "pending": items.pending}
+    unknown = " or ".join(each for each, count in counts.items() if count)
+    for index, name in enumerate(names):
+        if index in reused or (index not in seen and unknown == "reused"):
+            yield _CsvRow(_text(name), state="done", reused=1)
+        elif index not in seen:
+            yield _CsvRow(_text(name), state=unknown)

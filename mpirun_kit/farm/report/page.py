@@ -16,7 +16,7 @@ from mpirun_kit.farm.state.status import by_kind
 from mpirun_kit.units import brief, counted, size_text, span
 
 _MAX_INCIDENTS, _MAX_ROWS = 150, 12
-_NOTED = ("node_lost", "relaunch", "verdict", "stopped", "warning")
+_NOTED = ("node_lost", "relaunch", "verdict", "stopped", "warning", "rerun")
 _LEGEND = {"done": "done", "failed": "failed", "retry": "failed, then retried", "interrupted": "interrupted"}
 _LEGEND |= {"running": "running", "critical": "critical path", "gone": "node lost"}
 

@@ -1,86 +1,73 @@
-"""Digests that are equal for equal values in any process, which a pickle's bytes are not."""
+"""Digests that are equal for equal values in any process, which a pickle's bytes are not.
 
-import contextlib
+Stored keys are made from these. A change to what any value gives needs a new version of the journal.
+"""
+
 import copyreg
 import functools
 import marshal
-import os
 import pickle
 import re
 import sys
 import types
 from collections.abc import Iterable
 from hashlib import blake2b
-from typing import Any, NamedTuple
+from typing import Any
 
+from mpirun_kit.expr.discarded import Tracked
 from mpirun_kit.farm.wire import blobs
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
-_METHODS = (types.FunctionType, classmethod, staticmethod, property)
-_MACHINERY = re.compile(r"_.*_|_abc_impl")  # what Python itself keeps in a class
-_BUFFERS = frozenset({bytes, pickle.PickleBuffer})
 CACHED = type(functools.cache(abs))
-_WRAPPERS = (CACHED, functools.partialmethod, functools.cached_property)
+SIZE = 8  # bytes of a digest
+
+_FLAT = ATOMS - {bytes}
+_METHODS = (types.FunctionType, classmethod, staticmethod, property, CACHED)
+_METHODS += (functools.partialmethod, functools.cached_property)  # type: ignore[assignment]
+_MACHINERY = re.compile(r"_.*_|_abc_impl")  # what Python itself keeps in a class
+_GENERATED = ("__repr__", "__replace__", "__annotate_func__")
+_NO_PART_OF_THE_VALUE = {"xarray": ("_close", "_cache")}  # attributes that hold an open file, or a cache
 
 
-class Digest(NamedTuple):
-    """``value`` is as release 0.1.0 made it. ``order`` covers what that leaves out, chiefly the order of dicts."""
+class Named:
+    """Stands for a task among the arguments of another."""
 
-    value: bytes
-    order: bytes = b""
-
-
-UNKNOWN = b"unknown!"  # as an order: the value could not be described, and never counts as unchanged
+    def keys(self) -> tuple[str, str]:
+        """The task's key, and the one that it had in formats 1 and 2."""
+        raise NotImplementedError
 
 
-def digest(value: Any, salt: bytes = b"", by_content: bool = False) -> Digest:
-    """Eight bytes for ``value``. ``by_content`` gives other bytes, and is far quicker for large data."""
-    describer = _Describer(by_content)
+def digest(value: Any) -> bytes | None:
+    """None for a value that cannot be described."""
     try:
-        described = blake2b(describer.describe(value), digest_size=8, salt=salt).digest()
+        return blake2b(_Describer().describe(value), digest_size=SIZE).digest()
     except Exception:
-        return Digest(os.urandom(8), UNKNOWN)
-    return Digest(described, joint_order(describer.left_out()))
+        return None
 
 
-def joint_order(orders: Iterable[bytes]) -> bytes:
-    known = sorted(filter(None, orders))
-    if UNKNOWN in known:
-        return UNKNOWN
-    return blake2b(b"".join(known), digest_size=8).digest() if known else b""
+def text_digest(text: str | bytes) -> str:
+    data = text if isinstance(text, bytes) else text.encode(errors="surrogatepass")
+    return blake2b(data, digest_size=SIZE).hexdigest()
 
 
-def atoms_digests(rows: Iterable[tuple[Any, ...]], salt: bytes) -> list[bytes]:
-    """``digest(row).value`` of tuples of atoms, quickly."""
-    fresh = blake2b(digest_size=8, salt=salt).copy
-    dumps = marshal.dumps
+def atoms_digests(rows: Iterable[tuple[Any, ...]]) -> list[bytes]:
+    """A digest of each tuple of small atoms, quickly."""
+    fresh = blake2b(digest_size=SIZE).copy
     digests = []
     for row in rows:
         state = fresh()
-        state.update(dumps(row, 2))
+        state.update(marshal.dumps(row, 2))
         digests.append(state.digest())
     return digests
 
 
-def function_digest(function: Any) -> Digest:
-    """Covers the function's own code, defaults and closure, even when it is imported."""
-    own = getattr(function, "__func__", function)
-    describer = _Describer(by_content=False)
-    try:
-        code = describer.body(own) if isinstance(own, types.FunctionType) else b""
-    except Exception:  # an imported function may close over things that cannot be described
-        code = digest(own.__code__).value
-    whole = digest((code, function))
-    return Digest(whole.value, joint_order([whole.order, *describer.left_out()]))
-
-
 def bound_values(function: Any) -> Any:
-    """The data that a callable carries, which is input rather than code."""
+    """The data that a callable carries, which counts among its arguments."""
     if isinstance(function, functools.partial):
         return bound_values(function.func), function.args, function.keywords
     if isinstance(function, types.FunctionType):
-        cells = [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
-        return function.__defaults__, function.__kwdefaults__, [value for value in cells if not callable(value)]
+        data = [value for value in _closure(function) if not callable(value)]
+        return function.__defaults__, function.__kwdefaults__, data
     owner = getattr(function, "__self__", function)
     return None if isinstance(owner, (type, types.ModuleType)) else getattr(owner, "__dict__", None)
 
@@ -96,131 +83,105 @@ def imported(value: Any) -> bool:
 @functools.lru_cache(maxsize=256)
 def global_names(code: types.CodeType) -> frozenset[str]:
     """Every name that the code may look up among its globals, and some more."""
-    return frozenset(code.co_names).union(
-        *(global_names(inner) for inner in code.co_consts if isinstance(inner, types.CodeType))
-    )
+    inner = (global_names(each) for each in code.co_consts if isinstance(each, types.CodeType))
+    return frozenset(code.co_names).union(*inner)
 
 
-class Named:
-    """Stands for something else, and is described by a name."""
-
-    def identity(self) -> str:
-        raise NotImplementedError
+def _closure(function: types.FunctionType) -> list[Any]:
+    return [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
 
 
 class _Describer:
-    """What ``describe`` gives must never change, since stored digests were made from it."""
+    """Describes one value. What is imported goes in by its name, since its module counts apart."""
 
-    def __init__(self, by_content: bool) -> None:
-        self._orders: list[bytes] = []  # of the keys of each dict whose order a task could depend on
-        self._passed_over: list[Any] = []
-        self._by_content = by_content
-        self._unordered: list[Any] = []  # the members of classes
+    def __init__(self) -> None:
         self._open: dict[int, int] = {}
         self._done: dict[int, tuple[Any, bytes]] = {}
 
-    def describe(self, value: Any, ordered: bool = True) -> bytes:
+    def describe(self, value: Any) -> bytes:
         kind = type(value)
-        if self._by_content and kind in _BUFFERS:
-            return b"buffer" + blobs.key_of(value.raw() if kind is pickle.PickleBuffer else memoryview(value))
-        if kind in ATOMS or (kind in (tuple, list) and self._is_flat(value)):
+        if kind is bytes or kind is pickle.PickleBuffer:
+            return b"buffer" + blobs.key_of(memoryview(value) if kind is bytes else value.raw())
+        if kind in _FLAT or (kind in (tuple, list) and _FLAT.issuperset(map(type, value))):
             return marshal.dumps(value, 2)  # version 2 does not record which objects are shared
         if id(value) in self._done:
             return self._done[id(value)][1]
         if id(value) in self._open:
             return b"cycle %d" % (len(self._open) - self._open[id(value)])
         self._open[id(value)] = len(self._open)
-        result = blake2b(marshal.dumps([_name_of(kind), self._parts(value, ordered)], 2), digest_size=16).digest()
+        result = blake2b(marshal.dumps(self._parts(value), 2), digest_size=16).digest()
         del self._open[id(value)]
         self._done[id(value)] = value, result
         return result
 
-    def left_out(self) -> list[bytes]:
-        """Digests of the rest. Ask last, since the order in which a cycle is met shows in its description."""
-        more = []
-        for value in self._passed_over:  # grows as it is walked
-            with contextlib.suppress(Exception):
-                more.append(blake2b(self.describe(value, ordered=False), digest_size=8).digest())
-        return self._orders + more
-
-    def _is_flat(self, items: Any) -> bool:
-        kinds = set(map(type, items))
-        return kinds <= ATOMS and not (self._by_content and bytes in kinds)
-
-    def body(self, function: types.FunctionType) -> bytes:
-        cells = [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
-        return self.describe((function.__code__, function.__defaults__, function.__kwdefaults__, cells))
-
-    def _parts(self, value: Any, ordered: bool) -> Any:
-        describe, kind = self.describe, type(value)
+    def _parts(self, value: Any) -> Any:
+        kind = type(value)
+        if isinstance(value, Named):
+            return "task", value.keys()[0]
+        if isinstance(value, Tracked):
+            return "expression", repr(value)
         if kind in (tuple, list):
-            return [describe(item) for item in value]
+            return kind.__name__, [self.describe(item) for item in value]
         if kind in (dict, types.MappingProxyType):
-            pairs = [[describe(key), describe(item)] for key, item in value.items()]
-            if ordered and len(pairs) > 1 and not any(value is other for other in self._unordered):
-                self._orders.append(blake2b(marshal.dumps(pairs, 2), digest_size=8).digest())
-            return sorted(pairs)
+            return "dict", [(self.describe(key), self.describe(item)) for key, item in value.items()]
         if isinstance(value, (set, frozenset)):
-            self._passed_over += [vars(value)] if getattr(value, "__dict__", None) else []
-            return sorted(map(describe, value))
+            return self.describe(kind), sorted(map(self.describe, value)), self._members(getattr(value, "__dict__", {}))
         if kind is types.CodeType:  # not its line numbers, so that an edit above it changes nothing
             names = value.co_names, value.co_varnames, value.co_argcount, value.co_kwonlyargcount
-            return [value.co_code, getattr(value, "co_exceptiontable", b""), describe(names), describe(value.co_consts)]
+            return value.co_code, getattr(value, "co_exceptiontable", b""), names, self.describe(value.co_consts)
         if isinstance(value, types.ModuleType):
-            return value.__name__
+            return "module", value.__name__
         if isinstance(value, (type, types.FunctionType)):
-            return [*_path_of(value), b"" if imported(value) else self._definition(value)]
-        if kind in (classmethod, staticmethod, property):
-            if kind is property and (value.fset or value.fdel):
-                self._passed_over.append((value.fset, value.fdel))
-            return describe(value.fget if kind is property else value.__func__)
-        if kind is CACHED and not imported(value):
-            return describe(value.__wrapped__)
-        if isinstance(value, Named):
-            return value.identity()
-        reducer = copyreg.dispatch_table.get(kind)
-        reduced: Any = reducer(value) if reducer else value.__reduce_ex__(5 if self._by_content else 4)
-        if isinstance(reduced, str):
-            return reduced
-        parts = [part if part is None or index < 3 else list(part) for index, part in enumerate(reduced[:5])]
-        return [describe(part, ordered=False) for part in parts]  # an object's attributes have no order
+            if str(value.__module__).startswith("mpirun_kit."):  # whose modules may move
+                return "mpirun_kit", value.__qualname__
+            return value.__module__, value.__qualname__, None if imported(value) else self._definition(value)
+        if (wrapped := _wrapped_by(value)) is not None:
+            return kind.__name__, self.describe(wrapped)
+        return self._reduced(value)
 
-    def _definition(self, value: type | types.FunctionType) -> bytes:
+    def _reduced(self, value: Any) -> Any:
+        kind = type(value)
+        reducer = copyreg.dispatch_table.get(kind)
+        reduced: Any = reducer(value) if reducer else value.__reduce_ex__(5)
+        if isinstance(reduced, str):
+            return getattr(value, "__module__", None), reduced
+        make, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
+        ignored = _NO_PART_OF_THE_VALUE.get(str(kind.__module__).partition(".")[0], ())
+        parts = state if type(state) is tuple else (state,)  # a class with slots has two dicts
+        states = [self._members(part, ignored) if type(part) is dict else self.describe(part) for part in parts]
+        return self.describe((make, arguments, list(items or ()), list(pairs or ()))), states
+
+    def _members(self, members: dict[Any, Any], ignored: tuple[str, ...] = ()) -> list[tuple[bytes, bytes]]:
+        """Attributes and globals, whose order says nothing."""
+        names = sorted((self.describe(name), name) for name in members if name not in ignored)
+        return [(described, self.describe(members[name])) for described, name in names]
+
+    def _definition(self, value: type | types.FunctionType) -> Any:
         """What travels with a function or class that cannot be imported."""
         if isinstance(value, type):
-            members = {k: v for k, v in vars(value).items() if isinstance(v, _METHODS) or not _MACHINERY.fullmatch(k)}
-            plain = {k: v for k, v in members.items() if not hasattr(v, "__get__") or isinstance(v, _METHODS)}
-            generated = ("__repr__", "__replace__", "__annotate_func__")
-            own = {k: v for k, v in plain.items() if k not in generated}
-            self._unordered.append(own)
-            self._passed_over += [(k, _wrapped(v)) for k, v in members.items() if isinstance(v, _WRAPPERS)]
-            return self.describe((value.__bases__, own))
-        used = global_names(value.__code__) & value.__globals__.keys()
-        if value.__module__ != "__main__":
-            if used and value.__globals__.get("__name__") == "__main__":  # functools.wraps has given it another's name
-                self._passed_over.append({name: value.__globals__[name] for name in used})
-            used = frozenset()
-        attributes = self.describe(vars(value), ordered=False) if vars(value) else b""
-        return (
-            self.body(value)
-            + self.describe({name: value.__globals__[name] for name in used}, ordered=False)
-            + attributes
-        )
+            members = {name: member for name, member in vars(value).items() if _is_own(name, member)}
+            return self.describe(value.__bases__), self._members(members)
+        used = {name: value.__globals__[name] for name in global_names(value.__code__) & value.__globals__.keys()}
+        body = value.__code__, value.__defaults__, value.__kwdefaults__, _closure(value)
+        return self.describe(body), self._members(used), self._members(vars(value))
 
 
-def _wrapped(member: Any) -> Any:
-    if isinstance(member, functools.partialmethod):
-        return member.func, member.args, member.keywords
-    return member.func if isinstance(member, functools.cached_property) else member
+def _is_own(name: str, member: Any) -> bool:
+    """Whether a class's author wrote this member."""
+    if isinstance(member, _METHODS):
+        return name not in _GENERATED
+    return not _MACHINERY.fullmatch(name) and not hasattr(member, "__get__")
 
 
-def _path_of(value: Any) -> tuple[str, str]:
-    if not str(value.__module__).startswith("mpirun_kit."):
-        return value.__module__, value.__qualname__
-    from mpirun_kit.farm.legacy import names
-
-    return names.digested_as(value)
-
-
-def _name_of(kind: type) -> str:
-    return _path_of(kind)[1] if str(kind.__module__).startswith("mpirun_kit.") else kind.__name__
+def _wrapped_by(value: Any) -> Any:
+    """What a decorator of Python's own holds, or None for any other value."""
+    kind = type(value)
+    if kind in (classmethod, staticmethod):
+        return value.__func__
+    if kind is property:
+        return value.fget, value.fset, value.fdel
+    if kind is functools.partialmethod:
+        return value.func, value.args, value.keywords
+    if kind is functools.cached_property:
+        return value.func
+    return value.__wrapped__ if kind is CACHED else None

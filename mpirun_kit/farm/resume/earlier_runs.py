@@ -1,48 +1,41 @@
-"""What earlier runs finished, and whether a task of this run is the same work."""
+"""What earlier runs finished, and what they began and did not finish."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
+from mpirun_kit.farm.resume import shell_uses
 from mpirun_kit.farm.state import records
-from mpirun_kit.farm.state.records import Add, Data, End, Items, Stamps, Start
+from mpirun_kit.farm.state.records import Add, Begin, Data, End, Items, Stamp, Stamps, Start
 
-BY_CONTENT = "v"  # in front of a digest of arguments: large data went into it by its key
-INCOMPARABLE = "?"  # in place of the last part of a digest
-_FORGOTTEN = "forgotten"  # in place of a digest
-_WHY = (
-    "its code changed",
-    "its arguments changed",
-    "the shared data or setup changed",
-    "the order of a dict's keys, or some code that it uses, changed",
-)
+FORGOTTEN = "mpirun-kit forget was asked for that"
 
 
 class Stored(Struct, gc=False):
-    """A finished task. ``position`` orders it among the others. ``home`` is the directory of the farm that ran it."""
+    """A finished task. ``position`` orders it among the others."""
+
+    position: int
+    add: Add
+    run: records.Run  # that did it
+    stem: str  # the key that its children's keys are made from
+    value: Data | None
+    children: Data | None
+    basis: int
+    inputs: Stamps | None
+    outputs: Stamps | None
+    rewritten: tuple[str, ...]
+    since: float  # when its first attempt began
+    is_legacy: bool  # it has no fingerprint but the digest of formats 1 and 2
+    objection: str = ""  # why it no longer holds, whatever its fingerprint
+
+
+class Unfinished(Struct, gc=False):
+    """The last attempt at a task, which did not succeed."""
 
     position: int
     digest: str
-    value: Data | None
-    children: Data | None
-    inputs: Stamps | None
-    home: str
-
-
-def difference(old: str, new: str) -> str:
-    """Why two of a task's digests stand for different work. Nothing, if they do not.
-
-    Release 0.1.0 stored no fourth part, so there the first three decide.
-    """
-    if old == _FORGOTTEN:
-        return "mpirun-kit forget was asked for that"
-    if new.endswith(INCOMPARABLE):
-        return "its code or arguments hold something that cannot be compared between runs"
-    if old == new or (old.count(":") == 2 and new.startswith(old + ":")):
-        return ""
-    parts = zip(_WHY, old.split(":"), new.split(":"), strict=False)
-    return next((why for why, before, now in parts if before != now), "it changed")
+    begin: Begin
 
 
 class Past:
@@ -50,58 +43,147 @@ class Past:
 
     def __init__(self) -> None:
         self.finished: dict[str, Stored] = {}
-        self.items: dict[str, list[Items]] = {}
-        self.plain_maps: set[str] = set()  # the keys of maps whose items' digests were not made by content
-        self.stale: dict[str, Stamps] = {}  # for a wait: the file as it was before its producer ran again
-        self.rewritten: dict[str, Stored] = {}  # for a file: the last task to change it in place
+        self.unfinished: dict[str, Unfinished] = {}
+        self.half_made: dict[str, Stamp] = {}  # the outputs of those, as they were before
+        self.last_writer: dict[str, Stored] = {}  # of each output
+        self.bases: dict[int, Mapping[str, Stamp]] = {0: {}}
+        self.items: dict[str, list[tuple[Add, Items | records.Forget]]] = {}  # by the key of their maps
+        self.old_items: dict[str, list[tuple[Add, Items]]] = {}  # the same, from formats 1 and 2
+        self.old_forgotten: dict[str, set[int]] = {}  # indexes of those
         self.last_run: dict[int, Add] = {}
         self.output_size = 0
+        self.has_legacy = False
+        self._run = records.Run(0, "", "")
+        self._ran: set[int] = set()  # the tasks of that run which have begun
+        self._waited_for: dict[str, set[str]] = {}  # the files that each task was waited on for
 
     def read(self, journal: Iterable[Any]) -> None:
-        finished, tasks, before = self.finished, self.last_run, self.last_run
-        resumed, home = False, ""
+        finished = self.finished
+        tasks = before = self.last_run
+        resumed = False
         for position, record in enumerate(journal, 1):
             kind = type(record)
             if kind is Add:
                 tasks[record.id] = record
-            elif kind is End and record.state == "done":
-                if (task := tasks.get(record.id)) is not None:
-                    finished[task.key] = Stored(
-                        position, task.digest, record.value, record.children, record.inputs, home
-                    )
-                    if record.rewritten:
-                        self.rewritten.update(dict.fromkeys(record.rewritten, finished[task.key]))
-                    if self.stale:
-                        self.stale.pop(task.key, None)
-            elif kind is Start or kind is End:
-                if resumed and (task := tasks.get(record.id)) is not None:
-                    self._ran_again(task.key, record)
+            elif kind is End or kind is Start:
+                if (task := tasks.get(record.id)) is None:
+                    continue
+                if resumed and (kind is Start or (record.start and record.waited != "file")):
+                    self._ran.add(record.id)
+                    finished.pop(task.key, None)  # it may have overwritten what it had made
+                if kind is End and record.state == "done":
+                    self._finish(position, task, record)
             elif kind is records.Run:
+                self._end_run(tasks)
                 before, tasks = tasks, {}
-                resumed, home = bool(finished), record.home
+                resumed = bool(finished)
+                self._run = record
+                self.has_legacy |= not record.format
             elif kind is records.Same:
                 tasks.update(records.repeated(record, before))
             else:
-                self._other(record, tasks)
+                self._other(position, record, tasks)
+        self._end_run(tasks)
         self.last_run = tasks
 
-    def _ran_again(self, key: str, record: Start | End) -> None:
-        """It may have overwritten what it had made."""
-        if isinstance(record, Start) or (record.start and record.waited != "file"):
-            self.finished.pop(key, None)
-        elif record.state == "stale" and record.inputs:
-            self.stale[key] = record.inputs
+    def _finish(self, position: int, task: Add, end: End) -> None:
+        self.finished[task.key] = stored = Stored(
+            position,
+            task,
+            self._run,
+            task.key,
+            end.value,
+            end.children,
+            end.basis,
+            end.inputs,
+            end.outputs,
+            end.rewritten,
+            end.since or end.start,
+            not self._run.format,
+        )
+        if self.unfinished:
+            self.unfinished.pop(task.key, None)
+        if end.outputs or end.rewritten:
+            self._note_outputs(stored)
 
-    def _other(self, record: Any, tasks: dict[int, Add]) -> None:
-        if isinstance(record, Items) and (task := tasks.get(record.id)):
-            self.items.setdefault(task.key, []).append(record)
-            if task.digest != BY_CONTENT:
-                self.plain_maps.add(task.key)
+    def _note_outputs(self, stored: Stored) -> None:
+        for name in (*(stored.outputs or ()), *stored.rewritten):
+            self.last_writer[name] = stored
+            self.half_made.pop(name, None)
+
+    def _other(self, position: int, record: Any, tasks: dict[int, Add]) -> None:
+        task = tasks.get(getattr(record, "id", 0))
+        if isinstance(record, records.BasisRecord):
+            self.bases[record.number] = record.parts
         elif isinstance(record, records.Output):
             self.output_size = record.at + record.size
         elif isinstance(record, records.Forget):
-            for key in record.keys:
-                if key in self.finished:
-                    self.finished[key].digest = _FORGOTTEN
-                self.items.pop(key, None)
-                self.plain_maps.discard(key)
+            self._forget(record)
+        elif task is None:
+            return
+        elif isinstance(record, Begin):
+            self._ran.add(record.id)
+            self.finished.pop(record.was or task.key, None)
+            self.unfinished[task.key] = Unfinished(position, task.digest, record)
+            for name, stamp in (record.outputs or {}).items():
+                self.half_made.setdefault(name, stamp)
+        elif isinstance(record, records.Keep):
+            self._keep(position, task, record)
+        elif isinstance(record, Items):
+            if self._run.format:
+                self.items.setdefault(pool_of(task.key), []).append((task, record))
+            else:
+                self.old_items.setdefault(task.key, []).append((task, record))
+
+    def _keep(self, position: int, task: Add, record: records.Keep) -> None:
+        if (old := self.finished.pop(record.was or task.key, None)) is not None:
+            self.finished[task.key] = stored = structs.replace(
+                old,
+                position=position if record.is_newer else old.position,
+                add=task,
+                basis=record.basis,
+                inputs=record.inputs,
+                outputs=record.outputs,
+                since=record.since or old.since,
+                is_legacy=False,
+                objection="",
+            )
+            for name in stored.outputs or ():
+                if self.last_writer.get(name, old).position <= old.position:
+                    self.last_writer[name] = stored
+
+    def _forget(self, record: records.Forget) -> None:
+        for key in record.keys:
+            if key in self.finished:
+                self.finished[key].objection = FORGOTTEN
+            self.unfinished.pop(key, None)
+            self.old_items.pop(key, None)
+        for key, indexes in record.old_items.items():
+            self.old_forgotten.setdefault(key, set()).update(indexes)
+        for key in record.items:
+            self.items.setdefault(pool_of(key), []).append((Add(0, key), record))
+
+    def _end_run(self, tasks: dict[int, Add]) -> None:
+        """A result is void if a run that lacked its task has let another task write the same file."""
+        for task in tasks.values():
+            if task.until and task.until in tasks:
+                self._waited_for.setdefault(tasks[task.until].key, set()).update(task.writes)
+        ran, self._ran = self._ran, set()
+        lacked = self.finished.keys() - {task.key for task in tasks.values()} if ran else ()
+        written = {name for number in ran for name in self._written_by(tasks[number])} if lacked else set()
+        for key in lacked if written else ():
+            stored = self.finished[key]
+            if name := min(written.intersection(self._written_by(stored.add)), default=""):
+                stored.objection = stored.objection or f"another task has since written {name}"
+
+    def _written_by(self, task: Add) -> Iterator[str]:
+        """The files that a task is known to write, though it does not declare them."""
+        if task.line:
+            yield from (name for name in shell_uses.written_by(task.key) if not name.startswith("/dev/"))
+        elif not task.until:
+            yield from (*task.writes, *self._waited_for.get(task.key, ()))
+
+
+def pool_of(key: str) -> str:
+    """Maps of one function share their items, whichever call of ``map`` each was in."""
+    return key.rpartition("#")[0]

@@ -1,4 +1,4 @@
-"""Gives each of the caller's tasks the key and the digest by which a later run knows it."""
+"""Gives each of a script's tasks the key by which a later run knows it, and the start of its fingerprint."""
 
 import collections
 import inspect
@@ -10,107 +10,119 @@ from typing import Any, NamedTuple
 from mpirun_kit.errors import InvalidValue
 from mpirun_kit.farm.requests import TaskRequest
 from mpirun_kit.farm.resume import digests
-from mpirun_kit.farm.resume.digests import Digest
-from mpirun_kit.farm.resume.earlier_runs import BY_CONTENT, INCOMPARABLE
-from mpirun_kit.farm.wire.blobs import Packed, Parts
+from mpirun_kit.farm.resume.fingerprint import CODE, INCOMPARABLE, SHARED, Basis
+from mpirun_kit.farm.resume.module_settings import FoundSettings
+from mpirun_kit.farm.resume.own_modules import Closure
+from mpirun_kit.farm.resume.surroundings import Surroundings
+from mpirun_kit.farm.wire import pickles
 from mpirun_kit.farm.wire.messages import CALL, Fault
 from mpirun_kit.units import printable
 
 _MAX_KEY = 200
+_MOST_REMEMBERED = 64
 
 
 class Call(NamedTuple):
+    """What the script gave to ``add``."""
+
     work: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
 
 class Keys:
-    """A task is known by its own key, or else by its name and which call of that name it is."""
+    """Numbers the tasks that would have the same key, and refuses a ``key=`` that is taken."""
 
     def __init__(self) -> None:
-        self._calls: collections.Counter[str] = collections.Counter()
+        self._counts: collections.Counter[str] = collections.Counter()
         self._taken: set[str] = set()
 
-    def next(self, name: str, own: str | None = None) -> str:
-        if own is not None:
-            if own in self._taken or not own:
-                raise InvalidValue(f"key={own!r} is empty or already taken by another task. Give each task its own.")
-            self._taken.add(own)
-            return printable(own).replace("#", "##")  # so that it cannot pass for a call number
+    def own(self, key: str) -> str:
+        if key in self._taken or not key:
+            raise InvalidValue(f"key={key!r} is empty or already taken by another task. Give each task its own.")
+        self._taken.add(key)
+        return printable(key).replace("#", "##")  # so that it cannot pass for a number
+
+    def numbered(self, name: str) -> str:
         name = printable(name)
         if len(name) > _MAX_KEY:
             name = name[:160] + blake2b(name.encode(), digest_size=16).hexdigest()
-        self._calls[name] += 1
-        return f"{name}#{self._calls[name]}"
+        self._counts[name] += 1
+        return f"{name}#{self._counts[name]}"
 
 
-class ItemDigests:
-    """Eight bytes for each item of a map. A ``plain`` map, which release 0.1.0 began, ignores the order of dicts."""
+class _Function(NamedTuple):
+    """The digests of a callable's code, and of the data that it carries."""
 
-    def __init__(self, salt: Digest, plain: bool) -> None:
-        self._plain = plain
-        self._salt = self._joined(salt)
-
-    def _joined(self, digest: Digest) -> bytes:
-        return digest.value if self._plain or not digest.order else blake2b(b"".join(digest), digest_size=8).digest()
-
-    def of(self, args: tuple[Any, ...]) -> bytes:
-        return self._joined(digests.digest(args, self._salt, by_content=not self._plain))
-
-    def of_atoms(self, rows: list[tuple[Any, ...]]) -> list[bytes]:
-        return digests.atoms_digests(rows, self._salt)
+    code: str
+    data: str
 
 
-class Digests:
-    """``stored_digest`` gives what an earlier run recorded for a key, so that the two can be compared."""
+class CallFingerprints:
+    """Works on the thread that adds a task, so that it sees the values as they then are."""
 
-    def __init__(self, shared: Any, setup: Any, stored_digest: Callable[[str], str | None]) -> None:
-        code = setup and digests.function_digest(setup)
-        farm = digests.digest((shared, code and code.value.hex()))
-        self._salt = farm.value.hex()
-        self._order = digests.joint_order([farm.order, code.order if code else b""])
-        self._stored_digest = stored_digest
-        self._codes: dict[Packed, Digest] = {}
-        self._home = os.getcwd()
+    def __init__(self, shared: Any, setup: Any, surroundings: Callable[[], Surroundings]) -> None:
+        self._shared = _hex((shared, setup))
+        self._surroundings = surroundings
+        self._functions: dict[object, _Function] = {}
+        self._bases: dict[object, tuple[object, Basis]] = {}
 
-    def _moved(self, request: TaskRequest) -> list[str]:
-        """The task's directory, if the script has left the one that it made the farm in."""
-        cwd = request.options.cwd
-        return [] if cwd is None or cwd == self._home else [os.path.relpath(cwd, self._home)]
+    def _function(self, request: TaskRequest, function: Any) -> _Function:
+        known = None if request.inputs else self._functions.get(request.payload[0])
+        if known is None:
+            if len(self._functions) > _MOST_REMEMBERED:
+                self._functions.clear()
+            known = _Function(_hex(function), _hex(digests.bound_values(function)))
+            self._functions[request.payload[0]] = known
+        return known
 
-    def of_map(self, request: TaskRequest, function: Any, plain: bool) -> ItemDigests:
-        code = digests.function_digest(function)
-        salt = digests.digest((code.value.hex(), self._salt, *self._moved(request)))
-        return ItemDigests(Digest(salt.value, digests.joint_order([code.order, self._order])), plain)
-
-    def of_task(self, key: str, request: TaskRequest, call: Call, before: Sequence[str], vouched: bool) -> str:
-        """Code, arguments, shared data and the order of dicts, each apart so that a rerun can say which changed."""
+    def arguments(self, request: TaskRequest, call: Call) -> str:
+        """A digest of all that a task is given."""
+        cwd, home = request.options.cwd, self._surroundings().home
+        where = "" if cwd in (None, home) else os.path.relpath(cwd or home, home)
         if isinstance(request.payload, Fault):
-            return ""
-        context = sorted(before) + self._moved(request)
+            return INCOMPARABLE
         if request.kind != CALL:
-            return f":{digests.digest((request.text, context)).value.hex()}:"
-        code = self._code(request, call.work, vouched)
-        by_content = isinstance(request.payload[1], Parts) and BY_CONTENT in (self._stored_digest(key) or BY_CONTENT)
-        given = (call.args, _keywords(call), context) if call.kwargs or context else call.args
-        arguments = digests.digest(given, by_content=by_content)
-        text = f"{code.value.hex()}:{BY_CONTENT if by_content else ''}{arguments.value.hex()}:{self._salt}"
-        if not (order := digests.joint_order([code.order, arguments.order, self._order])):
-            return text
-        return f"{text}:{INCOMPARABLE if order == digests.UNKNOWN else order.hex()}"
+            return digests.text_digest(request.text + where)
+        data = self._function(request, call.work).data
+        if data == INCOMPARABLE:
+            return data
+        if not call.kwargs and pickles.small(call.args):
+            return digests.atoms_digests([(data, where, call.args)])[0].hex()
+        return _hex((data, where, call.args, keywords_of(call)))
 
-    def _code(self, request: TaskRequest, function: Any, vouched: bool) -> Digest:
-        if vouched:
-            return digests.digest(digests.bound_values(function))
-        if (code := self._codes.get(request.payload[0])) is None or request.inputs:
-            if len(self._codes) > 64:
-                self._codes.clear()
-            code = self._codes[request.payload[0]] = digests.function_digest(function)
-        return code
+    def basis(
+        self, request: TaskRequest, function: Any, closure: Closure, settings: FoundSettings, is_vouched: bool
+    ) -> Basis:
+        """A ``key=`` vouches for the code, which then has no part."""
+        code = "" if is_vouched else self._function(request, function).code
+        alike = code, id(closure), id(settings), request.options.cwd
+        if alike not in self._bases:
+            if len(self._bases) > _MOST_REMEMBERED:
+                self._bases.clear()
+            parts = {SHARED: (self._shared,), **settings.parts}
+            parts |= self._surroundings().parts(request.options.cwd or self._surroundings().home, closure.variables)
+            if code:
+                parts = {CODE: (code,), **closure.parts, **parts}
+            self._bases[alike] = (closure, settings), Basis(parts)  # which keeps their ids from being used again
+        return self._bases[alike][1]
 
 
-def _keywords(call: Call) -> dict[str, Any]:
+def of_tasks_before(keys: Sequence[str]) -> str:
+    return digests.text_digest("\n".join(sorted(set(keys)))) if keys else ""
+
+
+def item_digest(args: tuple[Any, ...], modules: list[tuple[str, str]]) -> bytes:
+    """Of an item that is not all small atoms. One that cannot be described is never the same."""
+    return digests.digest((args, modules)) or os.urandom(digests.SIZE)
+
+
+def _hex(value: Any) -> str:
+    found = digests.digest(value)
+    return INCOMPARABLE if found is None else found.hex()
+
+
+def keywords_of(call: Call) -> dict[str, Any]:
     """The keywords, in an order of their own unless the function could tell theirs."""
-    blind = inspect.isfunction(call.work) and not call.work.__code__.co_flags & inspect.CO_VARKEYWORDS
-    return dict(sorted(call.kwargs.items())) if blind else call.kwargs
+    is_blind = inspect.isfunction(call.work) and not call.work.__code__.co_flags & inspect.CO_VARKEYWORDS
+    return dict(sorted(call.kwargs.items())) if is_blind else call.kwargs

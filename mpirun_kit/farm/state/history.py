@@ -1,20 +1,24 @@
 """Replays a journal into what one run did. It never unpickles."""
 
+import contextlib
 import os
 import re
+import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
 from mpirun_kit.errors import InvalidValue
-from mpirun_kit.farm.legacy.stored_children import without_values
+from mpirun_kit.farm.legacy.old_children import without_values
 from mpirun_kit.farm.state import owner, records
 from mpirun_kit.farm.state.records import Add, End, Items, Note, Start
 from mpirun_kit.units import brief
 
 _PROGRAM = re.compile(r"(?:exe|mpi)\('?([^'(),]+)[')]")
 _FIRST_WORD = re.compile(r"(?:\w+=\S*\s+)*([^\s;&|<>]*)")
+_DIGEST = 8  # bytes for each item
 _UNDECIDED = ("retry", "interrupted", "stale")
 
 
@@ -26,6 +30,7 @@ class ItemCounts(Struct, gc=False):
     failed: int = 0
     reused: int = 0
     cancelled: int = 0
+    read: list[records.More] = []
 
     @property
     def pending(self) -> int:
@@ -69,6 +74,8 @@ class Row(Struct, gc=False, eq=False):
         add = self.add
         if add.line:
             return f"{os.path.basename(add.file)}:{add.line} {brief(self.name, 60)}"
+        if add.is_command and not add.has_own_key:
+            return f"{self.kind}#{add.number or self.name.rpartition('#')[2]}"
         if add.kind or not _PROGRAM.search(add.name):
             return self.name
         return f"{self.kind}#{(add.name if add.parent else add.key).rpartition('#')[2]}"
@@ -79,10 +86,12 @@ class Row(Struct, gc=False, eq=False):
         return next((end for end in reversed(self.attempts) if end.state == self.state), None)
 
     def is_called(self, name: str) -> bool:
-        """By its line's number, FILE:LINE, its key, or its name in ``status`` or the report."""
+        """By its line's number, FILE:LINE, its key, as in ``member#3``, or by its name in ``status`` or the report."""
         add = self.add
         if not add.line:
-            return name in (add.key, self.name, self.short_name)
+            return name in (add.key, self.name, self.short_name) or (
+                add.number > 0 and name == f"{self.kind}#{add.number}"
+            )
         return name in (add.key, str(add.line), f"{add.file}:{add.line}", f"{os.path.basename(add.file)}:{add.line}")
 
 
@@ -104,6 +113,46 @@ class History:
     forgotten: set[str] = field(default_factory=set)  # keys, since the run
     close: records.Close | None = None
     owner: str | None = None
+
+    def called(self, name: str) -> list[Row]:
+        return [row for row in self.rows.values() if row.is_called(name)]
+
+
+class Item(NamedTuple):
+    """An item of a map. Formats 1 and 2 recorded no digest or name for one that was only read."""
+
+    position: int
+    name: str
+    digest: bytes = b""
+
+
+def items_of(history: History, row: Row) -> Iterator[Item]:
+    first = 0
+    for more in row.items.read if row.items else ():
+        names, digests = [], b""
+        with contextlib.suppress(ValueError, zlib.error):  # the results file may be gone
+            if more.names is not None and more.digests is not None:
+                digests = _bytes(history, more.digests)
+                names = zlib.decompress(_bytes(history, more.names)).decode().split("\n")
+        for at in range(more.count):
+            name = names[at] if at < len(names) else f"{row.name}[{first + at}]"
+            yield Item(first + at, name, digests[at * _DIGEST : (at + 1) * _DIGEST])
+        first += more.count
+
+
+def _bytes(history: History, data: records.Data) -> bytes:
+    packed = records.fetch(history.folder, data)
+    return packed if isinstance(packed, bytes) else b"".join(packed.buffers())
+
+
+def reused_items(row: Row) -> set[int]:
+    return {index for more in (row.items.read if row.items else ()) for span in more.known for index in range(*span)}
+
+
+def finished_items(history: History, row: Row) -> set[int]:
+    own = (batch for batch in history.batches if batch.id == row.add.id)
+    made = (index for batch in own for index, size in zip(batch.indexes, batch.sizes, strict=False) if size)
+    return reused_items(row).union(made)
 
 
 def replay(folder: str, run: int | None = None) -> History:
@@ -197,12 +246,14 @@ class _Player:
                 self._add(add)
         elif isinstance(record, records.Reuse):
             self._reuse(record)
+        elif isinstance(record, records.Keep):
+            self._reuse(records.Reuse(record.id), record.was)
         elif isinstance(record, records.Nodes):
             history.nodes.append(record)
         elif isinstance(record, records.Close):
             history.close = record
         elif isinstance(record, records.Forget):
-            history.forgotten.update(record.keys)
+            history.forgotten.update(record.keys, record.items)
         elif isinstance(record, Note):
             history.notes.append(record)
             if record.kind == "verdict" and record.id in history.rows:
@@ -210,11 +261,11 @@ class _Player:
         elif (row := history.rows.get(getattr(record, "id", 0))) is not None:
             self._about(row, record)
 
-    def _reuse(self, record: records.Reuse) -> None:
+    def _reuse(self, record: records.Reuse, was: str = "") -> None:
         rows = self.history.rows
         for row in filter(None, map(rows.get, range(record.id, record.id + min(record.count, len(rows))))):
             row.state, row.reused = "done", True
-            if before := self._earlier.pop(row.add.key, None):
+            if before := self._earlier.pop(was or row.add.key, None):
                 row.attempts, row.output = before.attempts, before.output
 
     def _about(self, row: Row, record: records.Record) -> None:
@@ -222,11 +273,12 @@ class _Player:
             row.output = row.output or []
             row.output.append((record.at, record.size))
         elif isinstance(record, records.More) and row.items:
+            row.items.read.append(record)
             row.items.all += record.count
             row.items.done += record.reused
             row.items.reused += record.reused
             row.items.cancelled += record.cancelled
-        elif isinstance(record, Items) and row.items:
+        elif isinstance(record, Items) and row.items and not record.is_kept:
             self._ended_on_slot(record)
             record.values = record.digests = b""
             self.history.batches.append(record)

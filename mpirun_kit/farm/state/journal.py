@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import shlex
+import stat
 import sys
 import threading
 import time
@@ -20,6 +21,8 @@ from mpirun_kit.farm.wire import blobs
 from mpirun_kit.farm.wire.blobs import LARGE, Blob, Buffer, Packed
 from mpirun_kit.process import forks
 from mpirun_kit.units import printable
+
+PRIVATE = 0o660  # the files hold users' values, so others may not read them. The umask decides for the group
 
 
 class AppendOnly:
@@ -50,7 +53,10 @@ class AppendOnly:
 
     def flush(self) -> None:
         if self.descriptor < 0:
-            self.descriptor = forks.private(os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666))
+            self.descriptor = forks.private(os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_APPEND, PRIVATE))
+            with contextlib.suppress(OSError):  # an earlier release left it open to all
+                if (mode := os.fstat(self.descriptor).st_mode) & stat.S_IRWXO:
+                    os.fchmod(self.descriptor, stat.S_IMODE(mode) & ~stat.S_IRWXO)
         while self._queued:
             view = memoryview(self._queued.pop(0))
             self._queued_size -= len(view)
@@ -119,7 +125,9 @@ class Journal:
                 self._open()
             if starts_run:
                 command = printable(shlex.join(sys.argv)[:1000])
-                self.write(records.Run(time.time(), os.uname().nodename, command, printable(self.home)))
+                self.write(
+                    records.Run(time.time(), os.uname().nodename, command, printable(self.home), records.FORMAT_VERSION)
+                )
             self.flush()
         except BaseException:
             with contextlib.suppress(StateError):
@@ -135,7 +143,9 @@ class Journal:
             reader.make_appendable()
         if self.past.output_size > (os.path.getsize(output) if os.path.exists(output) else 0):
             warn(f"{output} has been removed or cut short, so some output of earlier runs is gone.")
-            with open(output, "ab") as file:  # or new output would be taken for the old
+            with open(
+                os.open(output, os.O_WRONLY | os.O_CREAT, PRIVATE), "ab"
+            ) as file:  # or new output would be taken for the old
                 file.truncate(self.past.output_size)
         # Data goes to disk before the record that points to it.
         self._files = [AppendOnly(path) for path in (results, output, reader.path)]
@@ -204,27 +214,7 @@ class Journal:
         return self._results.append(data), len(data), zlib.crc32(data)
 
     def fetch(self, data: Data) -> Packed:
-        """Raises ValueError if the results file no longer holds it."""
-        if isinstance(data, bytes):
-            return data
-        with contextlib.suppress(OSError), open(self._results.path, "rb") as file:
-            pieces = []
-            for at, size, checksum in data.extents if isinstance(data, Pieces) else [data]:
-                file.seek(at)
-                pieces.append(file.read(size))
-                if zlib.crc32(pieces[-1]) != checksum:
-                    break
-            else:
-                return blobs.packed_from(pieces)
-        raise ValueError(f"{records.RESULTS} is missing or damaged")
-
-    def resumed_directory(self, stored: str | None, parents: str | None) -> str | None:
-        """Where a child runs that version 1 stored, which did not record the farm's own directory.
-
-        It runs where its parent now would, unless it had chosen a place in or beside this run's directory.
-        """
-        inside = stored is not None and (stored + os.sep).startswith(os.path.join(self.home, ""))
-        return stored if inside else parents
+        return records.fetch(self.folder, data)
 
     def output(self, task: int, data: bytes) -> None:
         self.write(records.Output(task, self._output.append(data), len(data)))
@@ -275,3 +265,32 @@ class Journal:
                 closing.callback(file.close)
             if self._started and self._broken is None:
                 self._confirm(every=0)
+
+
+class DryJournal(Journal):
+    """Reads a state folder, if there is one, and writes nothing."""
+
+    def __init__(self, folder: str | os.PathLike[str] | None) -> None:
+        self.folder = os.path.abspath(os.devnull if folder is None else folder)
+        self.home = os.getcwd()
+        self.past = Past()
+        if os.path.exists((reader := records.JournalReader(self.folder)).path):
+            self.past.read(reader)
+
+    def add(self, record: Add) -> None:
+        pass
+
+    def reuse(self, task: int) -> None:
+        pass
+
+    def write_ranges(self) -> None:
+        pass
+
+    def write(self, record: Record) -> None:
+        pass
+
+    def flush(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass

@@ -64,10 +64,10 @@ def living_owner(folder: str, patient: bool) -> str | None:
             return who if _birth(owner["pid"]) in (owner["birth"], "") else None
         age = time.time() - touched
         first = first or touched
-        if touched != first or (not patient and age < STALE):
+        if touched != first or (not patient and -1 < age < STALE):
             return who
-        waited = time.monotonic() - began  # clocks may disagree, so an old time alone is not enough
-        if not patient or waited > STALE or (age > STALE and waited > 2 * BEAT):
+        waited = time.monotonic() - began  # the file system's clock may not be this one, so a time alone proves nothing
+        if waited > STALE or (not -1 < age < STALE and waited > 2 * BEAT):
             return None
         time.sleep(0.1)
 

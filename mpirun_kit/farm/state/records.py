@@ -1,21 +1,28 @@
 """The journal's records, and how they are read. docs/journal.md describes the format."""
 
+import contextlib
 import itertools
 import os
+import re
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
 from mpirun_kit.errors import StateError
+from mpirun_kit.farm.wire import blobs
 
-FORMAT_VERSION = 2  # it only adds to version 1
+FORMAT_VERSION = 3  # each only adds to the one before
 JOURNAL, RESULTS, OUTPUT = "journal.jsonl", "results.bin", "output.log"
 
 CULPRIT = "failed: "  # how the error of an MPI job starts, if it goes on to say who failed first
 
 Extent = tuple[int, int, int]  # an offset, a size and a CRC-32 in the results file
-Stamps = dict[str, tuple[int, int]]  # for each file: its size, and its time of change in nanoseconds
+# A file's size, its time of change in nanoseconds, and a digest of its content if it is small.
+# A file that is not there has an empty one.
+Stamp = tuple[int | str, ...]
+Stamps = dict[str, Stamp]
 
 
 class Pieces(msgspec.Struct, gc=False):
@@ -44,6 +51,7 @@ class Run(Record):
     host: str
     command: str
     home: str = ""  # its working directory
+    format: int = 0  # of the records that follow, from version 3 on
 
 
 class Nodes(Record):
@@ -68,6 +76,43 @@ class Add(Record):
     map: bool = False
     kind: str = ""  # what the report sums it under, where its key does not say
     memory: int = 0  # reserved
+    number: int = 0  # which of the script's calls of its function or program it is
+    has_own_key: bool = False
+    is_command: bool = False
+    was: str = ""  # its key in formats 1 and 2, where it has a record from those
+    writes: tuple[str, ...] = ()  # files that it redirects its output to; for a wait, the file that ``until`` writes
+    until: int = 0
+    basis: int = 0  # of a map
+
+
+class BasisRecord(Record, tag="basis"):
+    """Parts of a fingerprint that tasks share. Its number holds for all runs."""
+
+    number: int
+    parts: Stamps
+
+
+class Begin(Record):
+    """A task is about to start, so an earlier result of it is void. Its files are as they are before it starts."""
+
+    id: int
+    since: float  # when the first attempt at this same work began
+    was: str = ""
+    basis: int = 0
+    inputs: Stamps | None = None
+    outputs: Stamps | None = None
+
+
+class Keep(Record):
+    """A task takes an earlier result, which gains its fingerprint."""
+
+    id: int
+    was: str = ""  # the key that the result had, if that was another
+    basis: int = 0
+    is_newer: bool = False  # it counts as made now, since a task before it ran later than it did
+    inputs: Stamps | None = None
+    outputs: Stamps | None = None
+    since: float = 0
 
 
 class Same(Record):
@@ -90,6 +135,8 @@ class Forget(Record):
 
     time: float
     keys: list[str]
+    items: dict[str, Data] = {}  # for a map's key, the digests of items
+    old_items: dict[str, list[int]] = {}  # the same by index, for a map of formats 1 and 2
 
 
 class Reuse(Record):
@@ -106,6 +153,9 @@ class More(Record):
     count: int
     reused: int = 0
     cancelled: int = 0  # of those read before
+    digests: Data | None = None
+    names: Data | None = None  # compressed, with a newline between
+    known: list[tuple[int, int]] = []  # the ranges of indexes that are reused
 
 
 class Start(Record):
@@ -122,8 +172,6 @@ class End(Record):
     """A task or an attempt ended.
 
     ``state`` is done, failed, skipped or cancelled for a task, and retry or interrupted for one attempt.
-
-    A wait for a file is stale while the file is still the one in ``inputs``, whose producer is running again.
     """
 
     id: int
@@ -141,9 +189,14 @@ class End(Record):
     peak: int = 0  # bytes of memory
     cpu: float = 0  # seconds
     inputs: Stamps | None = None
-    rewritten: tuple[str, ...] = ()  # the inputs that it changed in place
+    rewritten: tuple[
+        str, ...
+    ] = ()  # outputs that it changed in place, or after tasks that were meant to read them first
     cause: str = ""  # of a failure, as in ``Failure``
     waited: str = ""  # for memory or a file, if it did
+    basis: int = 0
+    outputs: Stamps | None = None
+    since: float = 0  # as in ``Begin``
 
 
 class Items(Record):
@@ -162,6 +215,7 @@ class Items(Record):
     tail: str = ""
     peak: int = 0
     cpu: float = 0
+    is_kept: bool = False  # an earlier run made them, and they gain this map's fingerprint
 
 
 class Output(Record):
@@ -191,10 +245,42 @@ class Close(Record):
 
 
 _decoder = msgspec.json.Decoder(
-    Header | Run | Nodes | Add | Same | Reuse | More | Start | End | Items | Output | Note | Forget | Close
+    Header
+    | Run
+    | BasisRecord
+    | Begin
+    | Keep
+    | Nodes
+    | Add
+    | Same
+    | Reuse
+    | More
+    | Start
+    | End
+    | Items
+    | Output
+    | Note
+    | Forget
+    | Close
 )
 _DAMAGE = (msgspec.DecodeError, UnicodeError, RecursionError)
 HEADER = msgspec.json.encode(Header(FORMAT_VERSION)) + b"\n"
+
+
+def fetch(folder: str, data: Data) -> blobs.Packed:
+    """Raises ValueError if the results file no longer holds it."""
+    if isinstance(data, bytes):
+        return data
+    with contextlib.suppress(OSError), open(os.path.join(folder, RESULTS), "rb") as file:
+        pieces = []
+        for at, size, checksum in data.extents if isinstance(data, Pieces) else [data]:
+            file.seek(at)
+            pieces.append(file.read(size))
+            if zlib.crc32(pieces[-1]) != checksum:
+                break
+        else:
+            return blobs.packed_from(pieces)
+    raise ValueError(f"{RESULTS} is missing or damaged")
 
 
 class JournalReader:
@@ -209,7 +295,7 @@ class JournalReader:
         """After reading: cut a torn last line off, and raise an older version's number."""
         if os.path.getsize(self.path) > self.whole:
             os.truncate(self.path, self.whole)
-        if (header := self._header.replace(b"1", b"%d" % FORMAT_VERSION)) != self._header:
+        if (header := re.sub(rb"[0-9]", b"%d" % FORMAT_VERSION, self._header)) != self._header:
             with open(self.path, "r+b") as file:
                 file.write(header)
 
@@ -220,7 +306,7 @@ class JournalReader:
         try:
             with open(self.path, "rb") as file:
                 first = file.readline(1000)
-                if not first.endswith(b"\n") and HEADER.startswith(first.rstrip(b"\0").rstrip(b"1}")):
+                if not first.endswith(b"\n") and HEADER.startswith(first.rstrip(b"\0").rstrip(b"12}")):
                     return
                 self._check_version(first)
                 self.whole, self._header = len(first), first

@@ -202,7 +202,7 @@ def on_host(error: str, host: str) -> str:
 
 def stored_output(history: History, which: str) -> Iterator[bytes]:
     """A task's output. ``which`` is a line number, FILE:LINE, or a task's name."""
-    rows = [row for row in history.rows.values() if row.is_called(which)]
+    rows = history.called(which)
     if len(rows) != 1:
         found = f"{len(rows)} tasks, such as {brief(rows[0].label, 80)!r}" if rows else "no task"
         raise InvalidValue(

@@ -10,7 +10,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from mpirun_kit.farm.wire import blobs
+from mpirun_kit.farm.wire.messages import Programs
 
+ZERO = pickle.dumps(0, 5)  # the result of a command
 REFUSED = "refused"  # in place of a kind: the payload is the fields of a Fault
 
 
@@ -25,6 +27,8 @@ class AddedTask(NamedTuple):
     inputs: int  # how many of those, from the first, are among its arguments
     follows: bool
     key: str | None
+    shown: str  # its name, with its short arguments
+    programs: Programs | None
 
 
 class AddedTasks(NamedTuple):
@@ -45,3 +49,9 @@ def unpack(packed: blobs.Packed) -> AddedTasks:
     if version != sys.version_info[:2]:
         raise ValueError("the tasks that it added were stored by another version of Python")
     return AddedTasks(forward, entries)
+
+
+def forward_of(packed: blobs.Packed) -> int | None:
+    """Under any version of Python."""
+    forward: int | None = blobs.loads(packed)[1]
+    return forward

@@ -18,6 +18,10 @@ if TYPE_CHECKING:
 SHELL, CALL, CHUNK, LAUNCH, HOLD, ACTOR, WAIT = "shell", "call", "chunk", "launch", "hold", "actor", "wait"
 MAX_CHUNK = 4096  # items of a map that travel together
 CommandPayload = bytes | tuple[bytes, dict[bytes, bytes]]  # shell text, and any variables that it needs
+ModuleSource = tuple[str, bytes]  # the path of one of the user's own modules, and its text as the script imported it
+ModuleSettings = tuple[tuple[str, str, bytes], ...]  # a module, a name in it, and the pickle of the script's value
+# An expression's programs, each with its words, directory and variables, and the file that it redirects its input from.
+Programs = tuple[tuple[tuple[tuple[str, ...], str, tuple[tuple[str, str], ...]], ...], str]
 
 
 class Options(NamedTuple):
@@ -37,6 +41,8 @@ class Options(NamedTuple):
     priority: int = 0
     inputs: tuple[str, ...] = ()  # absolute paths
     outputs: tuple[str, ...] = ()
+    real_outputs: tuple[tuple[str, str], ...] = ()  # an output, and another spelling of it with links resolved
+    module_settings: ModuleSettings = ()
 
 
 FaultKind = Literal[
@@ -110,6 +116,8 @@ class WorkerSettings(NamedTuple):
     hooks: Packed  # setup and teardown
     sizes: list[tuple[int, int, int | None]]  # the CPUs, GPUs and memory of each kind of node
     log_levels: dict[str, int]  # of the script's loggers; empty if it has no handler
+    module_settings: ModuleSettings = ()  # for ``setup``
+    keeps_mail: bool = False  # a result is stored, and with it what its task sent to actors
 
 
 Result = Packed | Fault
@@ -141,6 +149,8 @@ ToAgent = (
     tuple[Literal["run"], int, str, Any, tuple[Any, ...], int]  # attempt, kind, payload, options, line
     | tuple[Literal["setup"], Settings]
     | tuple[Literal["python"], WorkerSettings]
+    | tuple[Literal["modules"], dict[str, ModuleSource]]
+    | tuple[Literal["writers"], int, list[str]]  # the question's number, and which files it is about
     | tuple[Literal["lease"], float]  # the time in the beat that it answers
     | tuple[Literal["extend"]]  # from the relay: the coordinator lives, but is too busy to answer
     | tuple[Literal["keep"], list[Blob], list[bytes]]  # blobs that later messages name; keys of others to forget
@@ -174,7 +184,8 @@ FromAgent = (
     | tuple[Literal["record"], dict[str, Any], list[str]]  # of ``logging``; the loggers that have handled it
     | tuple[Literal["warning"], int, str]  # attempt, or 0
     | tuple[Literal["verdict"], int, "Verdict", str]  # attempt, verdict, reason
-    | tuple[Literal["mail"], int, list[ToMailboxes]]  # worker
+    | tuple[Literal["mail"], int, list[ToMailboxes], int]  # worker, mail, the attempt that it is running or 0
+    | tuple[Literal["writers"], int, list[str]]  # the question's number, and the files that are open for writing
     | tuple[Literal["fatal"], Fault]  # it can run no task
     | tuple[Literal["teardown"], Fault]
     | tuple[Literal["signalled"], int]
@@ -183,10 +194,12 @@ FromAgent = (
 
 Inputs = list[tuple[str, Result]]  # each with the name of its task
 ToWorker = (
-    tuple[Literal["start"], WorkerSettings, bool]  # whether it is for an actor
-    | tuple[Literal["call"], str, str, Packed, Packed, Inputs]  # cwd, name, function, arguments
-    | tuple[Literal["chunk"], str, str, Packed, list[Any]]  # cwd, name, function, each item's arguments
-    | tuple[Literal["actor"], str, str, Packed]  # cwd, name, class and arguments
+    tuple[Literal["start"], WorkerSettings, bool, dict[str, ModuleSource]]  # whether it is for an actor
+    | tuple[Literal["modules"], dict[str, ModuleSource]]
+    # These three begin with a directory, settings and a name.
+    | tuple[Literal["call"], str, ModuleSettings, str, Packed, Packed, Inputs]  # function, arguments
+    | tuple[Literal["chunk"], str, ModuleSettings, str, Packed, int, list[Any]]  # function, first index, the items
+    | tuple[Literal["actor"], str, ModuleSettings, str, Packed]  # class and arguments
     | tuple[Literal["finish"]]
 )
 FromWorker = (

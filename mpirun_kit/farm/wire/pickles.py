@@ -8,13 +8,14 @@ import re
 import sys
 import threading
 import traceback
-from collections.abc import Sequence
-from types import BuiltinFunctionType, FunctionType, ModuleType
-from typing import Any
+from collections.abc import Callable, Sequence
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
 
 import cloudpickle
 
 from mpirun_kit.errors import CommandTimeout, ExitStatusException, Failure, JobHung, TaskFailed, TaskSkipped
+from mpirun_kit.farm.resume import reach
 from mpirun_kit.farm.resume.digests import ATOMS, CACHED, Named, global_names, imported
 from mpirun_kit.farm.wire.blobs import LARGE, Packed, Writer, loads
 from mpirun_kit.farm.wire.messages import Fault, Inputs, RemoteTraceback, Unopened
@@ -54,11 +55,35 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Also carries the script's cached functions, which would go by a name that no worker has."""
 
     def reducer_override(self, value: Any) -> Any:
+        if (reached := getattr(_local, "reached", None)) is not None:
+            _note_reach(value, reached)
         if type(value) is CACHED and not imported(value):
             return _cached, (value.__wrapped__, value.cache_parameters())
         if type(value) is functools.cached_property:  # which holds a lock before Python 3.12
             return _cached_property, (value.func, value.attrname)
         return super().reducer_override(value)
+
+
+def _note_reach(value: Any, reached: set[str]) -> None:
+    kind = type(value)
+    if kind is CodeType:
+        reached |= reach.of_code(value)
+    elif isinstance(value, ModuleType):
+        reached.add(value.__name__)
+    elif kind is FunctionType and not imported(value):
+        reached |= reach.of_code(value.__code__, value.__globals__.get("__package__") or "")
+    elif isinstance(value, type) or kind in (FunctionType, BuiltinFunctionType, CACHED):
+        reached.add(str(value.__module__))
+
+
+def with_reach(pack: Callable[[], Packed]) -> tuple[Packed, reach.Reach]:
+    """A pickle, and all that its code and its classes reach."""
+    outer = getattr(_local, "reached", None)
+    reached = _local.reached = set()
+    try:
+        return pack(), frozenset(reached)
+    finally:
+        _local.reached = outer
 
 
 def _dumps(value: Any, pickler: type[_Pickler] = _Pickler, borrow: bool = False) -> Packed:
@@ -81,18 +106,30 @@ def small(values: Sequence[Any], limit: int = 256) -> bool:
     return True
 
 
-def pack_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Packed, Packed, list[Handle]]:
-    """The function, its arguments, and the handles in either."""
+class PackedCall(NamedTuple):
+    """A function and its arguments, the handles in either, and what they reach."""
+
+    code: Packed
+    arguments: Packed
+    handles: list[Handle]
+    reach: reach.Reach
+
+
+def pack_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> PackedCall:
     found = _local.found = {}
     try:
-        code = _pack_function(function)
-        arguments = pickle.dumps((args, kwargs), 5) if not kwargs and small(args) else _dumps((args, kwargs))
-        return code, arguments, [handle for _, handle in found.values()]
+        code, reached = _pack_function(function)
+        if not kwargs and small(args):
+            arguments: Packed = pickle.dumps((args, kwargs), 5)
+        else:
+            arguments, more = with_reach(lambda: _dumps((args, kwargs)))
+            reached = reached if more <= reached else reached | more
+        return PackedCall(code, arguments, [handle for _, handle in found.values()], reached)
     finally:
         _local.found = None
 
 
-def _pack_function(function: Any) -> Packed:
+def _pack_function(function: Any) -> tuple[Packed, reach.Reach]:
     """Pickling is slow, so the pickle of a function that holds nothing mutable is reused until a name is rebound."""
     if type(function) is FunctionType and not (function.__closure__ or function.__dict__ or function.__kwdefaults__):
         scope = function.__globals__
@@ -100,7 +137,7 @@ def _pack_function(function: Any) -> Packed:
         values = (*(function.__defaults__ or ()), *used)
         if all(type(value) in ATOMS or value is function or _by_name(value) for value in values):
             return _fixed_function(function, function.__code__, values, tuple(map(id, values)), len(sys.modules))
-    return _dumps(function)
+    return with_reach(lambda: _dumps(function))
 
 
 def _by_name(value: Any) -> bool:
@@ -115,8 +152,8 @@ def _by_name(value: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=64)
-def _fixed_function(function: FunctionType, *unchanged: object) -> Packed:
-    return _dumps(function)
+def _fixed_function(function: FunctionType, *unchanged: object) -> tuple[Packed, reach.Reach]:
+    return with_reach(lambda: _dumps(function))
 
 
 def set_inputs(inputs: Inputs) -> None:
@@ -128,6 +165,20 @@ def main_class(name: str, definition: bytes) -> Any:
     """The script's class of this name. Stored results call this function, so its arguments must not change."""
     found = vars(sys.modules["__main__"]).get(name)
     return found if isinstance(found, type) else loads(definition)
+
+
+def may_be_unreadable(result: Packed) -> bool:
+    """Whether it may name a class, which may have moved since it was stored."""
+    return not isinstance(result, bytes) or pickle.STACK_GLOBAL in result
+
+
+def why_unreadable(result: Packed) -> str:
+    try:
+        if may_be_unreadable(result):
+            loads(result)
+    except (Exception, SystemExit) as error:
+        return f"its stored result can no longer be unpickled: {brief(repr(error))}"
+    return ""
 
 
 def names_script_class(result: Packed) -> bool:

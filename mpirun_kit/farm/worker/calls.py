@@ -24,13 +24,16 @@ from mpirun_kit.farm.wire.messages import (
     Fault,
     FromWorker,
     Inputs,
+    ModuleSettings,
     Result,
     ToWorker,
     Usage,
     WorkerSettings,
     unknown,
 )
+from mpirun_kit.farm.wire.sent_mail import SentMail
 from mpirun_kit.farm.worker import script_globals, shared_buffer
+from mpirun_kit.farm.worker.script_modules import ScriptModules
 
 if TYPE_CHECKING:
     from mpirun_kit.farm.actors.mail import MailClient
@@ -122,6 +125,9 @@ class WorkerProcess:
         self._sending = threading.RLock()
         self._post: MailClient | None = None
         self._functions = script_globals.Functions()
+        self._modules = ScriptModules()
+        self._keeps_mail = False
+        self._sent: SentMail | None = None  # by the task that is running
         self._forked = False  # a task forked, and this is the copy
         os.register_at_fork(after_in_child=lambda: setattr(self, "_forked", True))
         self._context: context.WorkerContext
@@ -156,9 +162,18 @@ class WorkerProcess:
                 from mpirun_kit.farm.wire.serial_executor import SerialExecutor
 
                 channel = BlockingChannel(_MAIL)
-                self._post = MailClient(channel.send, lambda step: step(), SerialExecutor("callbacks"))
+                self._post = MailClient(channel.send, lambda step: step(), SerialExecutor("callbacks"), self._note_sent)
                 threading.Thread(target=self._listen, args=(channel, self._post), daemon=True).start()
             return self._post
+
+    def _note_sent(self, actor: str, letter: Packed, is_answered: bool) -> None:
+        if self._keeps_mail:
+            self._sent = self._sent or SentMail()
+            self._sent.add(actor, letter, is_answered)
+
+    def _with_mail(self, result: Result) -> Result:
+        sent, self._sent = self._sent, None
+        return result if sent is None or isinstance(result, Fault) else sent.attached_to(result)
 
     def _listen(self, channel: BlockingChannel, post: MailClient) -> None:
         while (messages := channel.receive()) is not None:
@@ -167,7 +182,7 @@ class WorkerProcess:
         os._exit(1)  # the agent has gone
 
     def serve(self) -> None:
-        [(_, settings, is_actor)] = self._channel.receive() or sys.exit(1)
+        [(_, settings, is_actor, self._modules.sources)] = self._channel.receive() or sys.exit(1)
         try:
             teardown = self._set_up(settings, is_actor)
         except BaseException as error:
@@ -179,6 +194,9 @@ class WorkerProcess:
         self._tell(("ready",))
         meter = UsageMeter()
         while (messages := self._channel.receive()) and messages[0][0] != "finish":
+            if messages[0][0] == "modules":
+                self._modules.sources.update(messages[0][1])
+                continue
             result, children = self._run(messages.pop())
             self._tell(("done", self._settle(), result, children, meter.read()))
             del result, children
@@ -196,6 +214,8 @@ class WorkerProcess:
         """Return the teardown."""
         sys.path[:] = settings.path
         sys.argv[:] = settings.argv
+        sys.meta_path.insert(0, self._modules)
+        self._modules.use(settings.module_settings)
         self._context = context.WorkerContext(settings.sizes, self._log, self.post)
         context.enter(self._context)
         if settings.log_levels:
@@ -204,27 +224,36 @@ class WorkerProcess:
         me.name, me.shared = "setup", loads(settings.shared)
         setup, teardown = (None, None) if is_actor else loads(settings.hooks)
         me.local = self._functions.set_up(setup, me.shared) if setup else None
+        self._modules.keep_what_setup_changed()
+        self._keeps_mail = settings.keeps_mail and not is_actor
         return teardown
 
     def _run(self, message: ToWorker) -> tuple[Result | None, Packed | None]:
         if message[0] == "call":
-            return self._call(*message[1:])
+            result, children = self._call(*message[1:])
+            return self._with_mail(result), children
         if message[0] == "chunk":
             self._chunk(*message[1:])
             return None, None
         if message[0] == "actor":
             return self._act(*message[1:]), None
-        assert message[0] != "start" and message[0] != "finish"
+        assert message[0] != "start" and message[0] != "modules" and message[0] != "finish"
         unknown(message)
 
+    def _use(self, settings: ModuleSettings) -> None:
+        if settings != self._modules.settings:
+            self._modules.use(settings)
+        self._context.module_settings = settings
+
     def _call(
-        self, cwd: str, name: str, code: Packed, arguments: Packed, inputs: Inputs
+        self, cwd: str, settings: ModuleSettings, name: str, code: Packed, arguments: Packed, inputs: Inputs
     ) -> tuple[Result, Packed | None]:
         doing = "cannot enter its directory"
         self._context.begin(name)
         try:
             os.chdir(cwd)
             doing = _ARRIVING
+            self._use(settings)
             if inputs:
                 pickles.set_inputs(inputs)
             function, _ = self._functions.load(code, reusable=not inputs)
@@ -242,8 +271,9 @@ class WorkerProcess:
             if inputs:
                 pickles.set_inputs([])
 
-    def _chunk(self, cwd: str, name: str, code: Packed, items: list[Any]) -> None:
-        self._context.current.name = name
+    def _chunk(self, cwd: str, settings: ModuleSettings, name: str, code: Packed, first: int, items: list[Any]) -> None:
+        me = self._context.current
+        me.name = name
         counts, ends, memory = self._buffer.counts, self._buffer.ends, self._buffer.memory
         begun, limit, ended = shared_buffer.BEGUN, shared_buffer.LIMIT, shared_buffer.ENDED
         function: Any = None
@@ -254,8 +284,10 @@ class WorkerProcess:
                 counts[begun] = position
                 break
             doing = _ARRIVING
+            me.index = first + position
             try:
                 if not reusable:
+                    self._use(settings)
                     folder = os.open(cwd, getattr(os, "O_PATH", os.O_RDONLY)) if folder < 0 else folder
                     function, reusable = self._functions.load(code)
                 os.fchdir(folder)  # the last item may have left it
@@ -268,6 +300,7 @@ class WorkerProcess:
                 result = pickles.fault_of(error, "cannot enter its directory" if folder < 0 else doing)
             if self._post is not None:
                 self._post.flush()
+                result = self._with_mail(result)
             if type(result) is bytes and (end := at + len(result)) <= shared_buffer.SIZE and len(result) < LARGE:
                 if self._forked:
                     os._exit(0)
@@ -277,16 +310,18 @@ class WorkerProcess:
                 self._tell(("item", position, result))
             ends[position] = at
             counts[ended] = position + 1
+        me.index = None
         if folder >= 0:
             os.close(folder)
 
-    def _act(self, cwd: str, name: str, recipe: Packed) -> Result:
+    def _act(self, cwd: str, settings: ModuleSettings, name: str, recipe: Packed) -> Result:
         from mpirun_kit.farm.actors.actor import Actor
 
         post = self.post()
         self._context.current.name = post.own_name = Actor.name = name
         try:
             os.chdir(cwd)
+            self._use(settings)
             kind, args, kwargs = loads(recipe)
             actor = kind(*args, **kwargs)
             post.flush(("up", name))

@@ -1,26 +1,41 @@
 """Brings the children that release 0.1.0 stored into today's form."""
 
+import os.path
 import re
 import shlex
 from typing import Any
+
+from mpirun_kit.farm.wire.messages import CALL
+from mpirun_kit.units import brief
 
 _TEXT = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _PIECE = rf"\.env\((?:{_TEXT}|[^'\")])*\)|{_TEXT}"
 _VALUE = rf"(=|: )(?:{_TEXT})|{_TEXT}"
 
 
-def options(stored: dict[str, Any]) -> dict[str, Any]:
+def entry(stored: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The fields of an ``AddedTask``. A command in ASCII was a string."""
+    kind, name, payload, given, *rest = stored
+    name = name if kind == CALL else without_values(name)
+    payload = payload.encode() if isinstance(payload, str) else payload
+    return kind, name, payload, _options(given), *rest, name if len(name) < 300 else brief(name), None
+
+
+def directory(stored: str | None, parents: str | None, home: str) -> str | None:
+    """Where a child runs that format 1 stored, which did not record the farm's own directory.
+
+    It runs where its parent now would, unless it had chosen a place in this run's directory.
+    """
+    return stored if stored is not None and (stored + os.sep).startswith(os.path.join(home, "")) else parents
+
+
+def _options(stored: dict[str, Any]) -> dict[str, Any]:
     """It had one more field, and kept a watch's callable probe as a command that named a module of the kit."""
     current = {name: value for name, value in stored.items() if name != "reports"}
     probe = (current.get("watch") or {}).get("probe")
     if probe and "from mpirun_kit.farm.node.probe import main" in probe:
         current["watch"] = {**current["watch"], "probe": None, "pickled_probe": shlex.split(probe)[-1]}
     return current
-
-
-def payload(stored: Any) -> Any:
-    """It kept a command as a string, if that was ASCII."""
-    return stored.encode() if isinstance(stored, str) else stored
 
 
 def without_values(name: str) -> str:

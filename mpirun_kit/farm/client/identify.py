@@ -1,0 +1,135 @@
+"""Works out what each of a script's tasks is: its key, its fingerprint so far, and what its worker must be given."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from mpirun_kit.farm.core import events
+from mpirun_kit.farm.core.map_items import MapCall
+from mpirun_kit.farm.core.tasks import Task
+from mpirun_kit.farm.engine.event_thread import Engine
+from mpirun_kit.farm.requests import TaskRequest
+from mpirun_kit.farm.resume import keys
+from mpirun_kit.farm.resume.earlier_runs import pool_of
+from mpirun_kit.farm.resume.fingerprint import INCOMPARABLE
+from mpirun_kit.farm.resume.keys import Call, CallFingerprints, Keys
+from mpirun_kit.farm.resume.module_settings import FoundSettings, SettingsFinder
+from mpirun_kit.farm.resume.own_modules import Closure, ModuleIndex
+from mpirun_kit.farm.resume.reach import Reach
+from mpirun_kit.farm.resume.stored_items import ItemPool, StoredItems
+from mpirun_kit.farm.state.records import Add
+from mpirun_kit.farm.wire.messages import CALL, Fault, ModuleSettings
+from mpirun_kit.units import printable
+
+if TYPE_CHECKING:
+    from mpirun_kit.farm.legacy.old_keys import OldDigests, OldItems
+
+
+class ScriptCode:
+    """The script's own modules, and the settings that it has given them.
+
+    ``common`` is what ``setup`` and ``shared`` reach.
+    """
+
+    def __init__(self, common: Reach) -> None:
+        self._common = common
+        self._index = ModuleIndex()
+        self._settings = SettingsFinder()
+        self._with_common: dict[Reach, Reach] = {}
+
+    def reached_by(self, start: Reach) -> tuple[Closure, FoundSettings]:
+        self._index.refresh()
+        if start not in self._with_common:
+            self._with_common[start] = start | self._common
+        closure = self._index.closure(self._with_common[start])
+        return closure, self._settings.of(closure.modules)
+
+    def digests_of(self, start: Reach) -> list[tuple[str, str]]:
+        self._index.refresh()
+        return sorted((module.name, module.digest) for module in self._index.closure(start).modules)
+
+    def settings_for(self, start: Reach, engine: Engine) -> ModuleSettings:
+        """It also sends the workers any sources that they lack."""
+        settings = self.reached_by(start)[1].packed
+        if sources := self._index.take_unsent():
+            engine.post(events.AddModules(sources))
+        return settings
+
+
+class Identifier:
+    """Gives tasks their keys. ``context`` is the shared data and the setup, or None without a state folder."""
+
+    def __init__(self, engine: Engine, code: ScriptCode, context: tuple[Any, Any] | None, keep_done: bool) -> None:
+        self._engine = engine
+        self._code = code
+        self._keep_done = keep_done
+        self._keys = Keys()
+        self._home = os.path.join(os.getcwd(), "")
+        self._pools: dict[str, ItemPool] = {}
+        self._calls = None if context is None else CallFingerprints(*context, engine.surroundings)
+        self._old: OldDigests | None = None
+        if context is not None and engine.past.has_legacy:
+            from mpirun_kit.farm.legacy.old_keys import OldDigests
+
+            self._old = OldDigests(*context, engine.past)
+
+    @property
+    def is_stored(self) -> bool:
+        return self._calls is not None
+
+    def position(self, name: str, own_key: str | None = None) -> str:
+        """Which call of that name it is, as in ``member#3``, unless it has a key of its own."""
+        return self._keys.numbered(name) if own_key is None else self._keys.own(own_key)
+
+    def identify(
+        self, task: Task, request: TaskRequest, call: Call, before: Sequence[tuple[str, str]], has_own_key: bool
+    ) -> None:
+        """The task's key is so far its position. ``before`` has the key and the position of each task before it."""
+        if self._calls is None:
+            return
+        position, kind = task.key, printable(request.stem or request.name)
+        arguments = self._calls.arguments(request, call)
+        if not has_own_key and arguments != INCOMPARABLE:
+            task.key = self._keys.numbered(f"{kind}:{arguments}")
+            arguments = ""
+        after = keys.of_tasks_before([key for key, _ in before])
+        task.digest = f"{arguments}:{after}" if after else arguments
+        task.record = record = Add(0, task.key, printable(task.name), kind=kind, has_own_key=has_own_key)
+        record.number = 0 if has_own_key else int(position.rpartition("#")[2])
+        if isinstance(request.payload, Fault):
+            return
+        if request.kind == CALL:
+            task.basis = self._calls.basis(request, call.work, *self._code.reached_by(request.reach), has_own_key)
+        else:
+            record.is_command = True
+            record.writes = tuple(printable(path.removeprefix(self._home)) for path in request.writes)
+        if self._old and (old := self._old.compare(position, request, call, [each for _, each in before], has_own_key)):
+            record.was, task.objection = old
+
+    def identify_map(
+        self, mapping: MapCall, request: TaskRequest, function: Any
+    ) -> tuple[StoredItems | None, OldItems | None]:
+        """Return what earlier runs have of its items."""
+        if self._calls is None or isinstance(request.payload, Fault):
+            return None, None
+        past, record = self._engine.past, mapping.record
+        data = self._calls.arguments(request, Call(function, (), {}))
+        record.name = mapping.name
+        record.kind = printable(f"map({request.name})")
+        record.key = self._keys.numbered(f"{record.kind}:{os.urandom(8).hex() if data == INCOMPARABLE else data}")
+        mapping.basis = self._calls.basis(request, function, *self._code.reached_by(request.reach), is_vouched=False)
+        if (key := pool_of(record.key)) not in self._pools:
+            self._pools[key] = ItemPool(past, key, self._engine.fetch)
+        old = None
+        if self._old is not None and mapping.name in past.old_items:
+            from mpirun_kit.farm.legacy.old_keys import OldItems
+
+            record.was = mapping.name
+            old = OldItems(past, mapping.name, self._old.salt_of_map(request, function), self._engine.fetch)
+        return StoredItems(past, self._pools[key], mapping.basis, self._keep_done, old), old
+
+    def item_digest(self, args: tuple[Any, ...], reached: Reach) -> bytes:
+        """An item may hold objects of one of the user's modules that its function does not reach."""
+        return keys.item_digest(args, self._code.digests_of(reached))

@@ -1,0 +1,210 @@
+"""Decides whether a task takes an earlier run's result, and says why when it does not."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+from mpirun_kit.farm.core.actions import Actions
+from mpirun_kit.farm.core.tasks import NOW, Task
+from mpirun_kit.farm.resume.earlier_runs import Stored
+from mpirun_kit.farm.resume.fingerprint import INCOMPARABLE, Basis, Fingerprint, difference, same_file
+from mpirun_kit.farm.state import records
+from mpirun_kit.farm.state.records import Stamp
+from mpirun_kit.farm.wire import added_tasks, sent_mail
+from mpirun_kit.farm.wire.blobs import Packed
+from mpirun_kit.farm.wire.messages import WAIT
+from mpirun_kit.units import brief, printable
+
+if TYPE_CHECKING:
+    from mpirun_kit.farm.state.journal import Journal
+
+_AFTER_A_RERUN = "a task before it ran again"
+
+
+class Reused(NamedTuple):
+    """A result that holds."""
+
+    stored: Stored
+    value: Packed | None
+    children: added_tasks.AddedTasks | None
+
+
+class _Reason(NamedTuple):
+    """The first task to run again for one reason, and how many have since that was last recorded."""
+
+    task: int
+    name: str
+    tasks: int
+
+
+class Reuse:
+    """Compares tasks with the past. With ``keep_done``, no difference counts."""
+
+    def __init__(self, actions: Actions, journal: Journal, keep_done: bool, warn: Callable[[Task, str], None]) -> None:
+        self._actions = actions
+        self._journal = journal
+        self._past = journal.past
+        self._keep_done = keep_done
+        self._warn = warn
+        self._basis_ids = {_content(parts): number for number, parts in self._past.bases.items()}
+        self._incomparable: set[int] = set()
+        self._unbegun: set[Task] = set()  # that need a record before they start
+        self._reasons: dict[str, _Reason] = {}
+        self._said: set[str] = set()
+        self._last_reason = ""
+
+    def basis_id(self, basis: Basis | None) -> int:
+        if basis is None:
+            return 0
+        if not basis.id and basis.parts:
+            content = _content(basis.parts)
+            if content not in self._basis_ids:
+                self._basis_ids[content] = number = len(self._basis_ids)
+                self._journal.write(records.BasisRecord(number, dict(basis.parts)))
+            basis.id = self._basis_ids[content]
+            if (INCOMPARABLE,) in basis.parts.values():
+                self._incomparable.add(basis.id)
+        return basis.id
+
+    def stored(self, task: Task) -> Stored | None:
+        finished = self._past.finished
+        return finished.get(task.key) or (finished.get(task.record.was) if task.record and task.record.was else None)
+
+    def may_keep(self, task: Task) -> bool:
+        return self._keep_done and (stored := self.stored(task)) is not None and not stored.objection
+
+    def take(self, task: Task, objection: str = "") -> Reused | None:
+        """``objection`` is one more difference, which the caller has found."""
+        if (stored := self.stored(task)) is None:
+            return None
+        del self._past.finished[stored.add.key]
+        is_same = stored.basis == self.basis_id(task.basis) and stored.add.digest == task.digest
+        is_same = is_same and not stored.is_legacy
+        differs = objection
+        if not differs and (not is_same or task.links or self._incomparable or INCOMPARABLE in task.digest):
+            differs = self._difference(task, stored)
+        is_older = stored.position < task.stamp
+        if is_older and stored.is_legacy and task.line:
+            self._say_not_run_again(task)
+        elif is_older:
+            differs = differs or _AFTER_A_RERUN
+        found = stored.objection or (differs if not self._keep_done else "") or self._load(stored)
+        if isinstance(found, str):
+            self._supersede(task, found)
+            return None
+        if differs or is_older or not is_same:
+            self._keep(task, stored, is_older)
+        else:
+            self._journal.reuse(task.id)
+        task.stamp = NOW if is_older else stored.position
+        return found
+
+    def _difference(self, task: Task, stored: Stored) -> str:
+        links = task.links
+        inputs, outputs = (links.files, links.outputs) if links else (None, None)
+        now = Fingerprint(task.basis.parts if task.basis else {}, task.digest, inputs, outputs)
+        if stored.is_legacy:
+            if task.objection:
+                return task.objection
+            now = now._replace(basis={}, own=stored.add.digest.replace(INCOMPARABLE, ""))
+        own = now.own if stored.is_legacy else stored.add.digest
+        then = Fingerprint(self._past.bases.get(stored.basis, {}), own, stored.inputs, stored.outputs)
+
+        def is_excused(name: str, is_input: bool) -> bool:
+            """A later task has declared that change."""
+            later = self._past.last_writer.get(name)
+            if later is None or later.position <= stored.position:
+                return False
+            is_in_folder = not is_input and any(name.startswith(f"{other}/") for other in stored.outputs or ())
+            left = (later.outputs or later.inputs or {}).get(name)
+            present = ((inputs if is_input else outputs) or {}).get(name)
+            return (is_in_folder or name in later.rewritten) and same_file(left, present)
+
+        return difference(then, now, is_excused)
+
+    def _load(self, stored: Stored) -> Reused | str:
+        """Or why it cannot be."""
+        if stored.value is None and stored.children is None:
+            return Reused(stored, None, None)
+        try:
+            value = None if stored.value is None else self._journal.fetch(stored.value)
+            children = None if stored.children is None else added_tasks.unpack(self._journal.fetch(stored.children))
+        except Exception as reason:
+            return str(reason)
+        return (value is not None and sent_mail.objection(value)) or Reused(stored, value, children)
+
+    def _keep(self, task: Task, stored: Stored, is_newer: bool) -> None:
+        """The result gains the task's fingerprint, so that the next run finds no difference."""
+        was = "" if stored.add.key == task.key else stored.add.key
+        record = records.Keep(task.id, was, self.basis_id(task.basis), is_newer)
+        if (links := task.links) is not None:
+            declared = len(task.spec.options.outputs)  # they come first, and then the files of folders
+            outputs = enumerate((links.outputs or {}).items())
+            kept = {name: stamp for at, (name, stamp) in outputs if at < declared or name in (stored.outputs or ())}
+            record.inputs = stored.inputs if links.files is None else links.files
+            record.outputs = kept or None
+            record.since = links.since
+        self._journal.write(record)
+
+    def _say_not_run_again(self, task: Task) -> None:
+        if _AFTER_A_RERUN not in self._said and not self._keep_done:
+            self._said.add(_AFTER_A_RERUN)
+            advice = "but release 0.1.0 finished it, so it is kept. If it should run again, use 'mpirun-kit forget'"
+            self._warn(task, f"follows a line that ran later, {advice}")
+
+    def _supersede(self, task: Task, why: str) -> None:
+        if task.spec.kind != WAIT:
+            self._last_reason = why
+            self._unbegun.add(task)
+            self.count_reason(why, task.id, str(task))
+
+    def take_last_reason(self) -> str:
+        """Why the task that was last refused its result runs again. Nothing, if it had none."""
+        why, self._last_reason = self._last_reason, ""
+        return why
+
+    def count_reason(self, why: str, task: int, name: str, count: int = 1) -> None:
+        first = self._reasons.get(why) or _Reason(task, name, 0)
+        self._reasons[why] = first._replace(tasks=first.tasks + count)
+
+    def say_reasons(self) -> None:
+        """The journal counts them all. The user hears each reason once."""
+        for why, (task, name, count) in self._reasons.items():
+            message = f"and {count - 1:,} more run again: {why}" if count > 1 else f"runs again: {why}"
+            self._journal.write(records.Note(self._actions.now, "rerun", printable(message), task))
+            if why not in self._said:
+                self._said.add(why)
+                self._actions.for_console.append(("event", "rerun", brief(name, 120), message))
+        self._reasons.clear()
+
+    def track(self, task: Task) -> None:
+        """Have the journal say when the task starts, and what its files then are."""
+        if not task.settled and not task.is_reused and not (task.links and task.links.since):
+            self._unbegun.add(task)
+            if task.began and task.payload is not None:
+                self.begin(task)
+
+    def begin(self, task: Task) -> None:
+        """The task is about to be handed to an agent."""
+        if task not in self._unbegun and task.key not in self._past.unfinished:
+            return
+        self._unbegun.discard(task)
+        links, basis = task.linked(), self.basis_id(task.basis)
+        links.since = links.since or task.began
+        last = self._past.unfinished.pop(task.key, None)
+        if last is not None and (self._keep_done or self._continues(task, last.digest, last.begin, last.position)):
+            links.since = last.begin.since
+        was = task.record.was if task.record and task.record.was != task.key else ""
+        self._journal.write(records.Begin(task.id, links.since, was, basis, links.files, links.outputs))
+        self._actions.writes_first = True
+
+    def _continues(self, task: Task, digest: str, begin: records.Begin, position: int) -> bool:
+        """Whether it is the same work as an earlier run's attempt."""
+        then = Fingerprint(self._past.bases.get(begin.basis, {}), digest, begin.inputs)
+        now = Fingerprint(task.basis.parts if task.basis else {}, task.digest, task.linked().files)
+        return position >= task.stamp and not difference(then, now, lambda name, _: name in (begin.outputs or ()))
+
+
+def _content(parts: Mapping[str, Stamp]) -> frozenset[tuple[str, Stamp]]:
+    return frozenset(parts.items())

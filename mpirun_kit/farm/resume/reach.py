@@ -1,0 +1,48 @@
+"""What Python code reaches: the modules that it imports, and the variables that it reads by name."""
+
+import dis
+import functools
+import importlib.util
+from collections.abc import Iterator
+from types import CodeType
+
+# A reach is a set of names. Each is a module's, or starts with one of these marks.
+Reach = frozenset[str]
+VARIABLE = "$"
+ATTRIBUTE = "."  # which may be a submodule of a package that is reached
+ANY_MODULE = "*"  # the code imports by a name that it computes
+
+_IMPORTERS = frozenset({"import_module", "__import__", "run_module"})
+_ENVIRON = frozenset({"environ", "getenv"})
+_NEAR = 3  # instructions between the name environ and a variable's name
+
+
+@functools.lru_cache(maxsize=1024)
+def of_code(code: CodeType, package: str = "") -> Reach:
+    """``package`` is the one that relative imports start from."""
+    inner = (of_code(each, package) for each in code.co_consts if isinstance(each, CodeType))
+    return frozenset(_names(code, package)).union(*inner)
+
+
+def _names(code: CodeType, package: str) -> Iterator[str]:
+    yield from (ATTRIBUTE + name for name in code.co_names)
+    if not _IMPORTERS.isdisjoint(code.co_names):
+        yield ANY_MODULE
+        yield from (text for text in code.co_consts if isinstance(text, str) and text.replace(".", "_").isidentifier())
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for index, step in enumerate(steps):
+        if step.opname == "IMPORT_NAME":
+            yield from _imported(step.argval, steps[index - 2].argval, steps[index - 1].argval, package)
+        elif step.opname == "LOAD_CONST" and isinstance(step.argval, str) and step.argval.isidentifier():
+            before = steps[max(0, index - _NEAR) : index]
+            if any(each.opname != "LOAD_CONST" and each.argval in _ENVIRON for each in before):
+                yield VARIABLE + step.argval
+
+
+def _imported(name: str, level: int, members: tuple[str, ...] | None, package: str) -> Iterator[str]:
+    try:
+        module = importlib.util.resolve_name("." * level + name, package)
+    except ImportError:
+        return
+    yield module
+    yield from (f"{module}.{member}" for member in members or () if member != "*")

@@ -1,0 +1,47 @@
+"""The parts of a fingerprint for a task's directory and variables."""
+
+import os
+from collections.abc import Iterable, Mapping
+
+from mpirun_kit.cluster.plugin_api.registry import registry
+from mpirun_kit.farm.resume.digests import text_digest
+from mpirun_kit.farm.resume.fingerprint import DIRECTORY
+from mpirun_kit.farm.state.records import Stamp
+from mpirun_kit.process.variables import is_listed
+
+LINE = "MPIRUN_KIT_LINE"
+# These only say which job, host, slot or shell this is. NCO's jobs export pid and jobid.
+_INCIDENTAL = """_ BASH_ BASHPID COLUMNS DISPLAY HOST HOSTNAME JOB_ID jobid LINENO MPIRUN_KIT_ OLDPWD pid PPID PWD
+    RANDOM SECONDS SHLVL SSH_ TEMP TERM TMP TMPDIR XDG_RUNTIME_DIR XDG_SESSION_ CUDA_VISIBLE_DEVICES
+    ROCR_VISIBLE_DEVICES ZE_AFFINITY_MASK"""
+
+
+class Surroundings:
+    """``environ`` holds the variables that tasks get."""
+
+    def __init__(self, environ: Mapping[str, str], home: str, state: str) -> None:
+        self.environ = environ
+        self.home = home
+        self._state = os.path.realpath(state)
+        schedulers, launchers = registry().schedulers(), registry().launchers()
+        self._incidental = (
+            *_INCIDENTAL.split(),
+            *(name for each in schedulers for name in (*each.job_variables, *each.incidental_variables)),
+            *(name for each in launchers for name in each.own_variables),
+        )
+        self._of_the_work = (LINE, *(name for each in schedulers for name in each.work_variables))
+
+    def parts(self, cwd: str, variables: Iterable[str], own: Mapping[str, str] | None = None) -> dict[str, Stamp]:
+        """``own`` are the task's own values."""
+        parts: dict[str, Stamp] = {DIRECTORY: (text_digest(cwd), text_digest(os.path.relpath(cwd, self._state)))}
+        for name in sorted(variables):
+            if is_listed(name, self._of_the_work) or not is_listed(name, self._incidental):
+                value = (own or {}).get(name, self.environ.get(name))
+                parts[f"the variable {name}"] = ("" if value is None else text_digest(self._portable(value)),)
+        return parts
+
+    def _portable(self, value: str) -> str:
+        """A path in the farm's directory moves with the case."""
+        if self.home != os.sep and (value + os.sep).startswith(self.home + os.sep):
+            return "\0" + value.removeprefix(self.home)
+        return value

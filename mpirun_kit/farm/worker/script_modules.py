@@ -1,0 +1,98 @@
+"""Makes a worker import the user's own modules as the script did, and with the settings that it gave them."""
+
+import copy
+import importlib.machinery
+import importlib.util
+import os
+import sys
+from types import CodeType, ModuleType
+from typing import Any
+
+from mpirun_kit.farm.wire.blobs import loads
+from mpirun_kit.farm.wire.messages import ModuleSettings, ModuleSource
+
+_ABSENT = object()
+
+
+class ScriptModules:
+    """A finder for ``sys.meta_path``, which knows the script's copy of each source."""
+
+    def __init__(self) -> None:
+        self.sources: dict[str, ModuleSource] = {}
+        self.settings: ModuleSettings = ()
+        self._originals: dict[tuple[str, str], Any] = {}  # what the settings in force have replaced
+        self._from_setup: set[tuple[str, str]] = set()
+
+    def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
+        if name not in self.sources:
+            return None
+        path, text = self.sources[name]
+        return importlib.util.spec_from_file_location(name, path, loader=_Loader(name, path, text, self))
+
+    def use(self, settings: ModuleSettings) -> None:
+        """Put these in place of the settings in force."""
+        before, self.settings = set(self.settings), settings
+        for module, name, _ in before.difference(settings):
+            if (module, name) in self._originals and (module, name) not in self._from_setup:
+                _assign(sys.modules[module], name, self._originals.pop((module, name)))
+        for module, name, value in settings:
+            if module in sys.modules and (module, name, value) not in before:
+                self._set(sys.modules[module], name, value)
+
+    def configure(self, module: ModuleType) -> None:
+        """It has just been imported."""
+        for owner, name, value in self.settings:
+            if owner == module.__name__:
+                self._set(module, name, value)
+
+    def keep_what_setup_changed(self) -> None:
+        for module, name, value in self.settings:
+            if module in sys.modules and repr(getattr(sys.modules[module], name, None)) != repr(loads(value)):
+                self._from_setup.add((module, name))
+
+    def _set(self, module: ModuleType, name: str, value: bytes) -> None:
+        if (module.__name__, name) not in self._from_setup:
+            original = vars(module).get(name, _ABSENT)
+            is_changed_in_place = type(original) in (dict, list, set)
+            self._originals.setdefault(
+                (module.__name__, name), copy.copy(original) if is_changed_in_place else original
+            )
+            _assign(module, name, loads(value))
+
+
+def _assign(module: ModuleType, name: str, value: Any) -> None:
+    """A container is changed in place, since other modules may have imported it by name."""
+    present: Any = vars(module).get(name)
+    if value is _ABSENT:
+        vars(module).pop(name, None)
+    elif type(present) is type(value) and type(value) in (dict, list, set):
+        present.clear()
+        (present.extend if type(value) is list else present.update)(value)
+    else:
+        setattr(module, name, value)
+
+
+class _Loader(importlib.machinery.SourceFileLoader):
+    """Runs the script's copy of a source, whatever its file holds by now."""
+
+    def __init__(self, name: str, path: str, text: bytes, modules: ScriptModules) -> None:
+        super().__init__(name, path)
+        self._text = text
+        self._modules = modules
+
+    def get_code(self, fullname: str) -> CodeType | None:
+        if self._has_fresh_bytecode():
+            return super().get_code(fullname)
+        return compile(self._text, self.path, "exec", dont_inherit=True)
+
+    def _has_fresh_bytecode(self) -> bool:
+        """Python would trust bytecode from the same second as an edit."""
+        try:
+            age = os.path.getmtime(importlib.util.cache_from_source(self.path)) - os.path.getmtime(self.path)
+            return age > 1 and self.get_data(self.path) == self._text
+        except OSError:
+            return False
+
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        self._modules.configure(module)
