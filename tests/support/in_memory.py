@@ -34,7 +34,7 @@ class Fate(NamedTuple):
 
 
 class Job:
-    __slots__ = ("attempt", "fate", "kind", "node", "options", "payload", "slots", "start")
+    __slots__ = ("attempt", "fate", "kind", "name", "node", "options", "payload", "slots", "start")
 
     def __init__(self, node, attempt, kind, payload, options):
         self.node, self.attempt, self.kind, self.payload = node, attempt, kind, payload
@@ -103,6 +103,8 @@ class Agent:
                 self.advance()
                 self.withheld = rest[0].cpus if rest[0] else frozenset()
                 self.give_back([job for job in self.queue if job.kind != HOLD], False)
+            elif kind == "writers":
+                self.send(("writers", rest[0], self.cluster.being_written(rest[1])))
             elif kind == "ping":
                 self.send(("pong", rest[0]))
             elif kind in ("finish", "abort"):
@@ -200,6 +202,9 @@ class Cluster:
 
     def ended(self, job, succeeded):
         pass
+
+    def being_written(self, paths):
+        return []
 
     def notify(self, for_futures, for_console):
         pass
