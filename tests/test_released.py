@@ -10,7 +10,7 @@ import cloudpickle
 import pytest
 from support.machines import ROOT, lines_of
 
-from mpirun_kit.farm import run_files, status
+from mpirun_kit.farm import results, run_files, status
 from mpirun_kit.farm.legacy import names
 from mpirun_kit.farm.wire.blobs import loads
 
@@ -88,10 +88,33 @@ def test_every_public_name_in_version_2_is_read_and_only_what_failed_runs_again(
     late = ["late command", "late follow-on", "late job", "late large", "late mpi", "late names"]
     assert sorted(lines_of("ran")) == late
     assert [status("state")[name] for name in ("reused", "done", "failed")] == [15, 21, 0]
+    any_mpi.run(any_mpi.python, "script.py", env=env)
+    assert sorted(lines_of("ran")) == late
 
 
 def test_only_the_failed_line_of_version_2_runs_again():
     shutil.copytree(SAMPLES / "state_v2/commands", ".", dirs_exist_ok=True)
     Path("open").touch()
     assert run_files("cmds", state="state").reused == 7
+    assert run_files("cmds", state="state").reused == 8
+    assert lines_of("ran") == ["late"]
+
+
+def test_lines_of_version_3_are_reused_until_their_script_changes(monkeypatch):
+    shutil.copytree(SAMPLES / "state_v3/commands", ".", dirs_exist_ok=True)
+    monkeypatch.setenv("PDY", "20261225")
+    Path("open").touch()
+    assert run_files("cmds", state="state").reused == 4
+    assert lines_of("ran") == ["late"]
+    Path("post.sh").write_text("#!/bin/sh\necho mended $1 >> ran\n")
+    run_files("cmds", state="state")
+    assert sorted(lines_of("ran")) == ["late", "late", "mended a", "mended b"]
+
+
+@pytest.mark.skipif(not SAME_PYTHON, reason="the sample's functions were stored by Python 3.11")
+def test_only_what_failed_in_version_3_runs_again(kit):
+    shutil.copytree(SAMPLES / "state_v3/functions", ".", dirs_exist_ok=True)
+    assert {each.name: each.value for each in results("state")}["member(kappa=2)"] == 4
+    Path("open").touch()
+    assert kit.run(kit.python, "script.py").stdout == "[2, 4] 70000 in.txt 6\n"
     assert lines_of("ran") == ["late"]

@@ -19,6 +19,8 @@ from mpirun_kit.farm.core.coordinator import Policy
 from mpirun_kit.farm.core.map_items import ItemRun, MapCall
 from mpirun_kit.farm.core.shapes import NodeSize, Shape
 from mpirun_kit.farm.core.tasks import Task, TaskSpec
+from mpirun_kit.farm.resume.fingerprint import Basis
+from mpirun_kit.farm.resume.stored_items import ItemPool, StoredItems
 from mpirun_kit.farm.state.journal import Journal
 from mpirun_kit.farm.wire import added_tasks
 from mpirun_kit.farm.wire.messages import CALL, CHUNK, LAUNCH, Fault, Options, Withheld
@@ -86,11 +88,15 @@ class Night(Cluster):
             self.tasks[work] = task = self._task(work)
             self.tell(events.AddTask(task, [self.tasks[each] for each in work.after]))
         self.mapping = MapCall(TaskSpec(CHUNK, Options()), "map", b"", "map")
+        self.mapping.record.key, self.mapping.basis = "map#1", Basis({})
+        pool = ItemPool(journal.past, "map", journal.fetch)
+        stored = StoredItems(journal.past, pool, self.mapping.basis, False, None)
         self.tell(events.OpenMap(self.mapping))
         for first in range(0, items, 100):
             numbers = range(first, min(first + 100, items))
-            run = ItemRun(first, [(number,) for number in numbers], b"".join(b"%8d" % number for number in numbers))
-            self.tell(events.ExtendMap(self.mapping, run))
+            digests = [b"%8d" % number for number in numbers]
+            run = ItemRun(first, [(number,) for number in numbers], b"".join(digests))
+            self.tell(events.ExtendMap(self.mapping, run, earlier=stored.find(first, digests, [])))
         self.tell(events.Finish())
 
     def _task(self, work):

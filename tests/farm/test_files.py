@@ -47,6 +47,8 @@ def test_exactly_what_a_changed_or_missing_file_touches_runs_again(capfd):
     assert night() == ["grid"]
     assert "its output grid is missing" in capfd.readouterr().err
     os.utime("terrain", (1, 1))
+    assert night() == []
+    Path("grid").write_text("edited")
     assert (night(), night()) == (["grid"], [])
 
 
@@ -105,7 +107,7 @@ def test_a_thousand_waits_hold_no_slot_and_cost_a_listing_a_round(monkeypatch):
     for name, real in (("stat", os.stat), ("listdir", os.listdir)):
 
         def counting(path, *more, name=name, real=real, **keywords):
-            calls.extend([(name, threading.current_thread().name)] * ("hours" in str(path)))
+            calls.extend([(name, threading.current_thread().name)] * ("hours" in str(path) and "f999" not in str(path)))
             return real(path, *more, **keywords)
 
         monkeypatch.setattr(os, name, counting)
@@ -117,9 +119,10 @@ def test_a_thousand_waits_hold_no_slot_and_cost_a_listing_a_round(monkeypatch):
         assert waits.pop().result(60) == "hours/f999"
         calls.clear()
         until(lambda: len(calls) >= 3)
-        assert set(calls) == {("listdir", "mpirun_kit files")}
-        assert len(calls) < 100
+        idle = list(calls)
         farm.shutdown(cancel_futures=True)
+    assert set(idle) == {("listdir", "mpirun_kit files")}
+    assert len(idle) < 100
     assert all(wait.cancelled() for wait in waits)
 
 
@@ -167,16 +170,14 @@ def hours(command, count=2):
         return [str(product.exception() or product.result()) for product in products]
 
 
-EACH_HOUR = "sleep 0.5; for h in $(cat forcing); do cp forcing new; mv new f$h || exit; done; ! grep -q crash forcing"
+EACH_HOUR = "sleep 0.5; for h in $(cat forcing); do cp forcing new; mv new f$h || exit; done"
 
 
-def test_the_files_of_an_unfinished_forecast_count_only_while_it_is_the_same():
-    Path("forcing").write_text("0 crash")
-    assert hours(EACH_HOUR)[0] == "0 crash"
-    hours(EACH_HOUR)
-    assert status("state")["reused"] == 2
-    Path("forcing").write_text("0 1")
-    assert hours(EACH_HOUR) == ["0 1", "0 1"]
+def test_a_forecast_that_restarts_need_not_write_its_first_hours_again():
+    Path("forcing").touch()
+    restarts = "if test -e f0; then printf b > f1; else printf a > f0; false; fi"
+    assert "did not succeed, and made no f1" in hours(restarts)[1]
+    assert hours(restarts) == ["a", "b"]
 
 
 def test_a_file_from_other_inputs_never_counts_until_it_is_touched():
@@ -185,16 +186,17 @@ def test_a_file_from_other_inputs_never_counts_until_it_is_touched():
     Path("forcing").write_text("0")
     for _ in range(2):
         first, second = hours(EACH_HOUR)
-        assert first == "0" and "ended, and made no new f1. The one that is there was made from other inputs" in second
-    os.utime("f1", (1, 1))
+        assert first == "0" and "ended, and made no new f1. The one that is there is older" in second
+    Path("f1").touch()
     assert hours(EACH_HOUR) == ["0", "0 1"]
 
 
-def test_a_forecast_that_is_made_longer_may_keep_its_first_hours(capfd):
+def test_a_file_from_another_command_does_not_count():
     Path("forcing").touch()
     hours("printf a > new; mv new f0", count=1)
-    assert hours("printf b > new; mv new f1") == ["a", "b"]
-    assert "takes the f0 of an earlier run" in capfd.readouterr().err
+    time.sleep(0.1)
+    first, second = hours("printf b > new; mv new f1")
+    assert "made no new f0" in first and second == "b"
 
 
 def test_a_wait_lasts_until_the_maker_of_its_file_ends():
@@ -256,7 +258,9 @@ def test_forget_repeats_a_task_and_what_came_after_it(kit):
         Path(name).touch()
     night()
     assert "no task 'cpy', so nothing was forgotten" in kit.cli("forget", "state", "copy#3", "cpy", expect=2).stderr
-    assert kit.cli("forget", "state", "copy#1").stdout == "The next run repeats 2 tasks: copy#1, copy#2\n"
+    assert kit.cli("forget", "state", "copy#1").stdout == (
+        "The next run repeats 2 tasks: copy(source='forcing', target='member'), copy(source='member', target='mean')\n"
+    )
     assert "forgotten since" in kit.cli("status", "state").stdout
     assert (night(), night()) == (["mean", "member"], [])
 

@@ -134,7 +134,9 @@ def test_each_kind_of_failure_fails_one_task():
 
 def test_leaving_raises_for_failures_that_nobody_retrieved():
     with (
-        pytest.raises(TaskFailed, match=r"(?s)3 tasks failed.*int#1 raised ValueError.*map\(int\)#1\[0\]") as caught,
+        pytest.raises(
+            TaskFailed, match=r"(?s)3 tasks failed.*int\('x'\) raised ValueError.*map\(int\)#1\[0\]"
+        ) as caught,
         Farm() as farm,
     ):
         farm.submit(int, "x")
@@ -230,8 +232,7 @@ def test_a_rerun_does_only_what_changed(kit):
 
     assert rerun()[0] == "first keyed use x y z"
     assert rerun(retries=1) == ("", "")
-    ran, said = rerun(letter="e")
-    assert (ran, "its arguments changed" in said, "a task before it ran again" in said) == ("first use y", True, True)
+    assert rerun(letter="e")[0] == "first use y"
     ran, said = rerun(edit=" + 0")
     assert (ran, "its code changed" in said) == ("first use x y z", True)
     assert rerun(shared=5)[0] == "first keyed use x y z"

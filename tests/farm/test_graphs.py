@@ -26,7 +26,7 @@ def test_handles_become_results_and_a_failure_skips_only_its_dependants():
         mean = farm.add(lambda values: [type(v).__name__ for v in values], [good, bad, skipped], always=True)
     assert (total.result(), mean.result()) == (12, ["int", "ValueError", "TaskSkipped"])
     assert isinstance(further.exception(), TaskSkipped)
-    assert "because int#2 raised ValueError" in str(further.exception())
+    assert "because int('x') raised ValueError" in str(further.exception())
     assert [status("state")[name] for name in ("done", "failed", "skipped")] == [3, 1, 2]
 
 

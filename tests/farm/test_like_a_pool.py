@@ -79,7 +79,7 @@ def test_an_items_change_of_directory_ends_with_it():
         assert set(seen) == {os.getcwd()}
 
 
-def test_old_children_run_in_this_runs_directory(tmp_path):
+def test_a_run_in_another_directory_makes_its_files_there(tmp_path):
     def parent():
         current().add_child(lambda: Path("out").write_text(Path("in").read_text()))
 
@@ -91,7 +91,7 @@ def test_old_children_run_in_this_runs_directory(tmp_path):
         farm = Farm(state=tmp_path / "state")
         farm.add(parent)
         farm.shutdown()
-    assert (lines_of("out"), status(tmp_path / "state")["reused"]) == (["second"], 1)
+    assert (lines_of("out"), status(tmp_path / "state")["reused"]) == (["second"], 0)
 
 
 def test_tasks_may_use_processes_threads_and_pickle(kit):

@@ -132,7 +132,7 @@ def test_the_csv_has_a_safe_row_for_each_task(kit):
     kit.cli("status", "state", "--csv", "tasks.csv")
     with open("tasks.csv", encoding="utf-8-sig", newline="") as file:
         states = {row["task"]: row["state"] for row in csv.DictReader(file)}
-    done = [*("'" + key for key in keys[:-1]), keys[-1], *(f"map(abs)#1[{index}]" for index in range(3))]
+    done = [*("'" + key for key in keys[:-1]), keys[-1], *(f"abs({index})" for index in range(3))]
     assert states == {**dict.fromkeys(done, "done"), "bad": "failed", "after": "skipped"}
 
 

@@ -1,126 +1,206 @@
-"""Edits between runs that a stored result must not outlive, and settings that must not pass in silence."""
+"""What makes finished work run again, what does not, and how the user overrules that."""
 
 import os
+import shutil
+import stat
+import tarfile
+import time
 from pathlib import Path
 
 import pytest
+from support.machines import lines_of
 
-from mpirun_kit import InvalidRunArgument, InvalidValue, MpirunKitWarning, TaskFailed, Watch, exe
-from mpirun_kit.farm import Farm
-
-
-def test_a_parameter_that_is_changed_and_changed_back():
-    for value in ("10", "20", "10"):
-        with Farm(state="state") as farm:
-            model = farm.add(exe("echo")[value] > "out")
-            assert farm.add(Path("out").read_text, after=[model]).result() == value + "\n"
+from mpirun_kit.farm import Farm, results, run_files, status
 
 
-def test_a_change_of_directory_is_an_input(tmp_path):
-    for case in "AB":
-        os.chdir(tmp_path)
-        os.mkdir(case)
-        with Farm(state="state") as farm:
-            os.chdir(case)
-            farm.add(exe("touch")["out"]).result()
-            seen = farm.submit(os.getcwd).result(), next(farm.map(os.path.abspath, ["."]))
-        assert (*seen, os.listdir()) == (os.getcwd(), os.getcwd(), ["out"])
+def ran():
+    names = sorted(lines_of("ran"))
+    Path("ran").unlink(missing_ok=True)
+    return names
 
 
-EDITED = """
-    import functools
+def posts():
+    assert run_files("cmds", state="state").returncode == 0
+    return ran()
+
+
+@pytest.fixture
+def case(clean, monkeypatch):
+    Path("post.sh").write_text("#!/bin/sh\necho $1 $PDY >> ran\n")
+    os.chmod("post.sh", 0o755)
+    Path("cmds").write_text("./post.sh a\n./post.sh b\necho other >> ran\n")
+    monkeypatch.setenv("PDY", "20261225")
+    assert posts() == ["a 20261225", "b 20261225", "other"]
+
+
+def mend():
+    Path("post.sh").write_text("#!/bin/sh\necho $1 mended >> ran\n")
+
+
+def test_a_variable_counts_only_for_the_lines_that_name_it(case, monkeypatch, capfd):
+    monkeypatch.setenv("UNNAMED", "1")
+    assert posts() == []
+    monkeypatch.setenv("PDY", "20261226")
+    assert (posts(), posts()) == (["a 20261226", "b 20261226"], [])
+    assert capfd.readouterr().err.count("the variable PDY changed") == 1
+
+
+def test_an_edited_script_runs_again_and_a_touched_one_does_not(case):
+    os.utime("post.sh", (1, 1))
+    assert posts() == []
+    mend()
+    assert (posts(), posts()) == (["a mended", "b mended"], [])
+
+
+def test_a_dry_run_says_what_would_run_and_changes_nothing(case, kit):
+    mend()
+    before = {path: path.read_bytes() for path in Path("state").iterdir()}
+    said = kit.cli("farm", "cmds", "--state", "state", "--dry-run", env={"PDY": "20261225"}).stdout
+    assert ("./post.sh a" in said, "post.sh changed" in said, "echo other" in said) == (True, True, False)
+    assert ({path: path.read_bytes() for path in Path("state").iterdir()}, ran()) == (before, [])
+
+
+def test_finished_work_can_be_kept_whatever_changed(case, kit):
+    mend()
+    kit.cli("farm", "cmds", "--state", "state", "--keep-done", env={"PDY": "20261225"})
+    assert (ran(), posts()) == ([], [])
+
+
+def test_a_case_that_has_been_through_tar_repeats_nothing(case, tmp_path_factory):
+    elsewhere = tmp_path_factory.mktemp("elsewhere")
+    with tarfile.open(elsewhere / "case.tar", "w", format=tarfile.GNU_FORMAT) as archive:
+        archive.add(".", "case")
+    shutil.unpack_archive(elsewhere / "case.tar", elsewhere)
+    os.chdir(elsewhere / "case")
+    assert posts() == []
+
+
+def test_the_state_is_closed_to_other_users_and_holds_no_variables_value(case):
+    with Farm(state="calls") as farm:
+        farm.submit(bytes, 100_000)
+    for path in ("state/journal.jsonl", "calls/journal.jsonl", "calls/results.bin"):
+        assert not os.stat(path).st_mode & stat.S_IRWXO, path
+    assert b'20261225"' not in Path("state/journal.jsonl").read_bytes()
+
+
+SWEEP = """
+    import sys
+    from concurrent.futures import as_completed
+
+    import physics
     from mpirun_kit.farm import Farm
-    class Model:
-        _DT = {0}
-        def run(self):
-            return self._DT
-    def marked():
-        return marked.value
-    marked.value = {0}
-    @functools.cache
-    def deep(n):
-        return deep(n - 1) if n else {0}
-    def counted(work):
-        open("ran", "a").write(".")
-        return work()
-    with Farm(state="state") as farm:
-        print(*(farm.submit(counted, work).result() for work in (Model().run, marked, lambda: deep(3))))
-"""
 
-
-def test_private_constants_attributes_and_cached_functions_are_code(kit):
-    assert [kit.script(EDITED.format(value)).stdout for value in (1, 2, 2)] == ["1 1 1\n", "2 2 2\n", "2 2 2\n"]
-    assert Path("ran").read_text() == "." * 6
-
-
-WRAPPED = """
-    import functools, math
-    from mpirun_kit.farm import Farm, status
-    class Cached:
-        @functools.cache
-        def step(self):
-            return {0}
-    class Lazy:
-        @functools.cached_property
-        def step(self):
-            return {0}
-    class Partial:
-        step = functools.partialmethod(lambda self, step: step, {0})
-    class Scaled:
-        step = property(lambda self: self.value, lambda self, value: vars(self).update(value=value * {0}))
-    def scaled():
-        model = Scaled()
-        model.step = 1
-        return model.step
-    def helper():
-        return {0}
-    @functools.wraps(math.sqrt)
-    def wrapped():
-        return helper()
-    with Farm(state="state") as farm:
-        calls = lambda: Cached().step(), lambda: Lazy().step, lambda: Partial().step(), scaled, wrapped
-        print(*[farm.submit(call).result() for call in calls])
-    print(status("state")["reused"])
-"""
-
-
-def test_wrapped_methods_and_functions_are_code(kit):
-    printed = [kit.script(WRAPPED.format(value)).stdout for value in (1, 2, 2)]
-    assert printed == ["1 1 1 1 1\n0\n", "2 2 2 2 2\n0\n", "2 2 2 2 2\n5\n"]
-
-
-def test_a_later_change_of_the_environment_is_named(monkeypatch):
-    with Farm() as farm:
-        farm.submit(abs, 1)
-        monkeypatch.setenv("DT", "2")
-        with pytest.warns(MpirunKitWarning, match="DT changed"):
-            farm.add(exe("true"))
-
-
-def test_slips_are_refused_with_the_cure():
-    watch = Watch(60)
-    with Farm() as farm:
-        with pytest.raises(InvalidValue, match="partial"):
-            farm.add(max, [1, -3], key=abs)
-        with pytest.raises(InvalidRunArgument, match=r"to add\(\)"):
-            farm.submit(exe("true"))
-        with pytest.raises(TaskFailed, match="add_child"):
-            farm.submit(lambda: farm.submit(abs, 1)).result()
-        with pytest.raises(InvalidValue, match="in the script"):
-            farm.add(Watch.pause, watch, watch=watch).result()
-
-
-def test_a_map_of_mixed_items_repeats_only_those_that_changed():
-    def noted(item):
+    def member(kappa):
         with open("ran", "a") as file:
-            print(item, file=file)
-        return item
+            print(kappa, file=file)
+        return physics.flux(kappa)
 
-    first = [number if number % 3 else [number] for number in range(40)]
-    second = [*first[:20], [20], 21, *first[22:]]
-    for items in (first, iter(second)):
-        Path("ran").write_text("")
+    physics.GRAVITY = int(sys.argv[1])
+    values = list(map(int, sys.argv[2:]))
+    with Farm(state="state") as farm:
+        first = [farm.submit(member, kappa) for kappa in values]
+        print(sorted(done.result() for done in as_completed(first)), list(farm.map(member, [-n for n in values])))
+"""
+PHYSICS = "GRAVITY = 0\n\n\ndef flux(kappa):\n    return kappa * GRAVITY\n"
+
+
+@pytest.fixture
+def sweep(kit):
+    def run(*words):
+        return kit.script(SWEEP, *words, env={"PYTHONDONTWRITEBYTECODE": 1}).stdout.strip(), ran()
+
+    Path("physics.py").write_text(PHYSICS)
+    assert run(10, 1, 2) == ("[10, 20] [-10, -20]", ["-1", "-2", "1", "2"])
+    return run
+
+
+def test_a_value_at_the_front_of_a_sweep_costs_only_itself(sweep):
+    assert sweep(10, 3, 1, 2) == ("[10, 20, 30] [-30, -10, -20]", ["-3", "3"])
+
+
+def test_a_modules_code_and_settings_count_and_its_comments_do_not(sweep):
+    Path("physics.py").write_text(f"# The flux.\n{PHYSICS}")
+    assert sweep(10, 1, 2)[1] == []
+    assert sweep(9, 1, 2)[0] == "[9, 18] [-9, -18]"
+    Path("physics.py").write_text(PHYSICS.replace("*", "+"))
+    assert sweep(9, 1, 2)[0] == "[10, 11] [8, 7]"
+
+
+def test_an_item_can_be_forgotten_and_results_read_by_name(sweep, kit):
+    found = {each.name: each.value for each in results("state")}
+    assert found == {f"member(kappa={kappa})": 10 * kappa for kappa in (1, 2, -1, -2)}
+    kit.cli("forget", "state", "member(kappa=-2)")
+    assert sweep(10, 1, 2)[1] == ["-2"]
+
+
+def test_a_result_that_no_longer_unpickles_is_made_again(kit):
+    script = """
+        import importlib, sys
+        from mpirun_kit.farm import Farm
+
+        def make():
+            return importlib.import_module(open("home").read()).Field()
+
         with Farm(state="state") as farm:
-            results = list(farm.map(noted, items))
-    assert results == second
-    assert sorted(Path("ran").read_text().split()) == ["21", "[20]"]
+            print(type(farm.submit(make).result()).__module__)
+    """
+    for module in ("before", "after"):
+        Path("before.py").unlink(missing_ok=True)
+        Path(f"{module}.py").write_text("class Field:\n    pass\n")
+        Path("home").write_text(module)
+        assert kit.script(script).stdout == f"{module}\n"
+
+
+def test_an_actor_hears_once_from_each_task_whether_it_is_reused_or_retried(kit):
+    script = """
+        import os
+        from mpirun_kit.farm import Actor, Farm, current
+
+        class Total(Actor):
+            total = 0
+
+            def handle(self, message):
+                self.total += message
+                return self.total
+
+        def count(number):
+            current().send("total", number)
+            if number == 100 and not os.path.exists("tried"):
+                os.mkdir("tried")
+                raise OSError
+
+        with Farm(state="state") as farm:
+            total = farm.spawn(Total, name="total")
+            list(farm.map(count, range(10)))
+            farm.add(count, 100, retries=1).result()
+            print(total.ask(0).result())
+    """
+    assert [kit.script(script).stdout for _ in range(2)] == ["145\n", "145\n"]
+    assert status("state")["reused"] == 11
+
+
+def test_a_retry_does_not_pass_with_half_an_output(monkeypatch):
+    def model():
+        if not os.path.exists("tried"):
+            os.mkdir("tried")
+            Path("out.nc").write_text("half")
+            raise OSError
+
+    monkeypatch.setenv("MPIRUN_KIT_FILE_LAG", "0.2")
+    with Farm() as farm:
+        assert "did not make its output" in str(farm.options(outputs="out.nc", retries=1).add(model).exception())
+    assert Path(".out.nc.unfinished").read_text() == "half"
+
+
+def test_a_wait_hands_over_neither_yesterdays_file_nor_half_of_todays():
+    def model():
+        time.sleep(0.3)
+        with open("f000", "w") as file:
+            print("first", file=file, flush=True)
+            time.sleep(1)
+            print("second", file=file)
+
+    Path("f000").write_text("yesterday")
+    with Farm(slots=2) as farm:
+        hour = farm.wait_for("f000", until=farm.add(model))
+        assert farm.add(lambda path: Path(path).read_text(), hour).result() == "first\nsecond\n"

@@ -7,14 +7,15 @@ import re
 import sys
 
 _STANDARD = os.path.join(os.path.dirname(os.__file__), "")
+_NOT_COUNTED = ("mpirun_kit", "cloudpickle", "__main__", "__mp_main__")
 _METADATA = re.compile(r"([^-]+)-([^-]+).*\.(dist|egg)-info")
 
 
 def is_ignored(name: str, path: str) -> bool:
-    """Python's own modules count by its version, and the kit's do not count."""
+    """Python's own modules count by its version, and those that only carry a task do not count."""
     top = name.partition(".")[0]
     is_standard = top in sys.stdlib_module_names and path.startswith(_STANDARD)
-    return is_standard or top in ("mpirun_kit", "__main__", "__mp_main__") or top.startswith("_sysconfigdata")
+    return is_standard or top in _NOT_COUNTED or top.startswith("_sysconfigdata")
 
 
 def root_of(name: str, path: str) -> str:

@@ -1,0 +1,2 @@
+def flux(kappa):
+    return 2 * kappa

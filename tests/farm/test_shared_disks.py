@@ -1,0 +1,96 @@
+"""Farms on three Slurm nodes whose disk caches as NFS does, or keeps whole seconds as Lustre does."""
+
+import contextlib
+import os
+import textwrap
+from pathlib import Path
+
+import pytest
+from support.machines import SUPPORT, Lab, execute, needs
+
+pytestmark = pytest.mark.slow
+
+
+@contextlib.contextmanager
+def on_disk(kit, *disk):
+    """Yield a function that runs shell text as a job, and returns its output."""
+
+    def job(text, script):
+        Path("job.py").write_text(textwrap.dedent(script))
+        Path("job.sh").write_text(textwrap.dedent(text))
+        card = lab.salloc("-N3", "--ntasks-per-node=1")
+        return kit.run("bash", "-e", "job.sh", kit.python, via=card).stdout
+
+    needs("gcc", "pkg-config", "fusermount3")
+    home = os.getcwd()
+    with Lab() as lab:
+        try:
+            execute([SUPPORT / "disk-lab", "up", lab.folder, *disk])
+            lab.up()
+            os.chdir(Path(lab.folder, "shared"))
+            yield job
+        finally:
+            os.chdir(home)
+            execute([Lab.script, "down", lab.folder])
+            execute([SUPPORT / "disk-lab", "down", lab.folder])
+
+
+def test_nfs_hides_neither_an_edit_nor_a_rewritten_output(kit):
+    script = """
+        from mpirun_kit import exe
+        from mpirun_kit.farm import Farm
+
+        with Farm(state="state") as farm:
+            for name in ("out/1", "out/2", "out/3"):
+                model = exe("sh")["-c", f"sleep 0.5; cat case/namelist > {name}"]
+                farm.options(inputs="case/namelist", outputs=name).add(model)
+    """
+    text = """
+        mkdir case out
+        echo dt=60 > case/namelist
+        $1 job.py
+        srun -N1 -n1 -w n2 sh -c 'echo dt=120 > case/namelist'
+        $1 job.py
+        cat out/1 out/2 out/3
+    """
+    with on_disk(kit, "nfs", "actimeo=60") as job:
+        assert job(text, script).split() == ["dt=120"] * 3
+
+
+def test_a_node_finds_an_input_that_it_looked_for_too_early(kit):
+    script = """
+        from mpirun_kit import exe, mpi
+        from mpirun_kit.farm import Farm
+
+        with Farm() as farm:
+            early = farm.add(mpi("sh")["-c", "! test -e in/restart"] * 3)
+            farm.options(outputs="in/restart").add(exe("sh")["-c", "echo warm > in/restart"], after=[early])
+            for _ in range(3):
+                farm.options(inputs="in/restart").add(exe("sh")["-c", "sleep 1; cat in/restart"])
+    """
+    with on_disk(kit, "nfs", "actimeo=60") as job:
+        assert job("mkdir in; $1 job.py", script).split() == ["warm"] * 3
+
+
+def test_a_large_input_that_changes_within_its_second_counts_on_lustre(kit):
+    script = """
+        import time
+        from pathlib import Path
+
+        from mpirun_kit import exe
+        from mpirun_kit.farm import Farm
+
+        def add(farm):
+            return farm.options(inputs="big", outputs="first").add(exe("head")["-c1", "big"] > "first")
+
+        with Farm(state="state") as farm:
+            farm.add(exe("true")).result()
+            time.sleep(1.02 - time.time() % 1)
+            Path("big").write_bytes(b"a" * 5_000_000)
+            add(farm).result()
+            Path("big").write_bytes(b"b" * 5_000_000)
+        with Farm(state="state") as farm:
+            add(farm)
+    """
+    with on_disk(kit, "lustre") as job:
+        assert job("$1 job.py; cat first", script) == "b"
