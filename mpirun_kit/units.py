@@ -95,6 +95,8 @@ def ending(status: int) -> str:
 
 def printable(text: str) -> str:
     """``text`` with any bytes that are not UTF-8 written as escapes."""
+    if text.isascii():
+        return text
     try:
         return text.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
     except UnicodeEncodeError:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import numbers
+import operator
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -28,6 +29,7 @@ Sizes = Sequence[tuple[int, int, int | None]]  # the CPUs, GPUs and memory of ea
 KEYWORDS = ("after", "always", "cpus", "gpus", "key", "retries", "timeout", "watch")
 SHORT = 32  # characters of an argument that a task's name shows
 _MOST_SHOWN = 6
+_NO_LABELS = ("",) * _MOST_SHOWN
 SETTINGS = (*KEYWORDS, "inputs", "memory", "outputs", "priority")
 
 
@@ -163,8 +165,8 @@ def shown_call(name: str, function: Any, args: tuple[Any, ...], kwargs: Mapping[
     """As in ``member(kappa=0.1)``. An argument that is not short is ``...``."""
     if isinstance(function, functools.partial):
         return shown_call(name, function.func, (*function.args, *args), {**function.keywords, **kwargs})
-    labels = itertools.chain(parameters_of(function), itertools.repeat(""))
-    words = [label + _short(value) for label, value in zip(labels, args[:_MOST_SHOWN], strict=False)]
+    labels = parameters_of(function) + _NO_LABELS
+    words = list(map(operator.add, labels, map(_short, args[:_MOST_SHOWN])))
     if kwargs:
         words += [f"{key}={_short(value)}" for key, value in itertools.islice(kwargs.items(), _MOST_SHOWN)]
     if len(args) + len(kwargs) > _MOST_SHOWN:
@@ -174,7 +176,7 @@ def shown_call(name: str, function: Any, args: tuple[Any, ...], kwargs: Mapping[
 
 def _short(value: Any) -> str:
     kind = type(value)
-    if kind is float or value is None or (kind is int and value.bit_length() < 64) or kind is bool:
+    if (kind is int and value.bit_length() < 64) or kind is float or value is None or kind is bool:
         return repr(value)
     if kind is str or isinstance(value, os.PathLike):
         text = repr(os.fspath(value)[:SHORT])

@@ -50,8 +50,12 @@ def text_digest(text: str | bytes) -> str:
     return blake2b(data, digest_size=SIZE).hexdigest()
 
 
+def atoms_digest(row: tuple[Any, ...]) -> bytes:
+    return blake2b(marshal.dumps(row, 2), digest_size=SIZE).digest()
+
+
 def atoms_digests(rows: Iterable[tuple[Any, ...]]) -> list[bytes]:
-    """A digest of each tuple of small atoms, quickly."""
+    """``atoms_digest`` of each, which a copied state makes quicker."""
     fresh = blake2b(digest_size=SIZE).copy
     digests = []
     for row in rows:

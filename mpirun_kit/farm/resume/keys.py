@@ -1,6 +1,5 @@
 """Gives each of a script's tasks the key by which a later run knows it, and the start of its fingerprint."""
 
-import collections
 import inspect
 import os
 from collections.abc import Callable, Sequence
@@ -34,7 +33,7 @@ class Keys:
     """Numbers the tasks that would have the same key, and refuses a ``key=`` that is taken."""
 
     def __init__(self) -> None:
-        self._counts: collections.Counter[str] = collections.Counter()
+        self._counts: dict[str, int] = {}
         self._taken: set[str] = set()
 
     def own(self, key: str) -> str:
@@ -47,8 +46,8 @@ class Keys:
         name = printable(name)
         if len(name) > _MAX_KEY:
             name = name[:160] + blake2b(name.encode(), digest_size=16).hexdigest()
-        self._counts[name] += 1
-        return f"{name}#{self._counts[name]}"
+        count = self._counts[name] = self._counts.get(name, 0) + 1
+        return f"{name}#{count}"
 
 
 class _Function(NamedTuple):
@@ -88,7 +87,7 @@ class CallFingerprints:
         if data == INCOMPARABLE:
             return data
         if not call.kwargs and pickles.small(call.args):
-            return digests.atoms_digests([(data, where, call.args)])[0].hex()
+            return digests.atoms_digest((data, where, call.args)).hex()
         return _hex((data, where, call.args, keywords_of(call)))
 
     def basis(
