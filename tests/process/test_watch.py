@@ -190,7 +190,7 @@ def test_every_node_reports(kit, lab):
     Path("script.py").write_text(textwrap.dedent(REMOTE))
     job = lab.sbatch(kit, f"{kit.python} script.py")
     heard("but CPU on n3 at")
-    [reporter] = [p for p in processes_here() if "reporter" in "".join(p.words[2:3]) and p.words[-2] == "2"]
+    [reporter] = [p for p in processes_here() if "watch.remote" in "".join(p.words[2:3]) and p.words[-2] == "2"]
     reporter.suspend()
     heard("the report from n3 is stale")
     assert lines_of("verdicts")[-1].startswith("unknown")
