@@ -2,7 +2,10 @@
 
 import warnings
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from mpirun_kit.watch.stack_groups import StackGroup
 
 
 class MpirunKitError(Exception):
@@ -122,6 +125,7 @@ class ExitStatusException(MpirunKitError):
     """A command ended with a status that was not accepted: its exit code, or minus a signal's number."""
 
     failure = Failure()
+    stacks: "tuple[StackGroup, ...]" = ()  # of a launch that was stopped for a hang or at its timeout
 
     def __init__(self, message: str, status: int, failure: Failure | None = None) -> None:
         super().__init__(message, status)
@@ -138,7 +142,7 @@ class CommandTimeout(ExitStatusException, TimeoutError):
 
 
 class JobHung(ExitStatusException):
-    """A watch stopped a command or task. The message shows what its processes were doing."""
+    """A watch stopped a command or task. The message shows where its ranks were."""
 
 
 class FarmError(MpirunKitError):

@@ -49,6 +49,13 @@ def size_text(amount: int) -> str:
     return f"{amount / 1024**power:.4g}{'KMGT'[power - 1]}"
 
 
+def size_to_ask(peak: int) -> str:
+    """A round size with a fifth to spare."""
+    wanted = int(peak * 1.2)
+    step = max(16 << 20, 1 << max(0, wanted.bit_length() - 4))
+    return size_text(max(1, -(-wanted // step)) * step)
+
+
 def clock_seconds(text: str) -> float | None:
     """``[D-][HH:]MM:SS``, as schedulers print it, in seconds."""
     if not (match := re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", text.strip())):

@@ -25,6 +25,7 @@ class FluxRun(Launcher):
     forwards_limits = True
     names_gpus = True
     signals_children = True
+    agent_launches = 0  # a job ends with any of its nodes
     mismatch_cure = f"{_NO_PMIX}. Install that, or use --launcher openmpi."
     host_options = ("--requires", "--taskmap")
     failure_marks = ("job.exception",)
@@ -91,7 +92,12 @@ def _has_pmix(facts: Facts, flux: plugin.Program) -> bool:
 
 
 def _pmi(line: Line, request: Request) -> None:
-    if request.program is None or request.layout.ranks == 1 or any("pmi=" in word for word in line.given_words):
+    if (
+        request.program is None
+        or request.layout.ranks == 1
+        or request.agents
+        or any("pmi=" in word for word in line.given_words)
+    ):
         return
     library = request.likely_mpi()
     if library is None or library.family != "openmpi":
@@ -113,7 +119,8 @@ def _whole_launch(line: Line, request: Request) -> None:
     if request.label:
         line.option("--label-io", why=term("label_io"))
     _shell_option(line, "exit-timeout=none", "a rank that ends early and well is no failure")
-    _shell_option(line, "exit-on-error", "a failed rank ends the launch, rather than leave the others waiting")
+    if not request.is_independent:
+        _shell_option(line, "exit-on-error", "a failed rank ends the launch, rather than leave the others waiting")
     # Flux heeds only the first rank to exit, and if that one has failed it drops the output of the last half second.
     goes_on = any("exit-on-error=" in word for word in line.given_words)
     line.tune_wrapper(patience=None if goes_on else 3, linger=1)

@@ -72,7 +72,7 @@ def _escaped(text: str) -> str:
     return re.sub(r"[^\w@%+=:,./-]", r"\\\g<0>", text)
 
 
-_ASK_AGAIN = 60  # seconds before the end, in case the limit has been extended
+_ASK_AGAIN = 5  # seconds. The limit may have been extended, and the nearer the end, the newer its record must be
 # pbs_tmrsh runs no shell, but launchers quote their words for one.
 _REMOTE_SHELL = """\
 #!/bin/bash
@@ -140,7 +140,7 @@ class Pbs(Scheduler):
 
     def end_time(self, environ: Mapping[str, str]) -> float | None:
         record = pbs_record.of_job(environ)
-        if record and record.end and record.end - time.time() < _ASK_AGAIN and record.age > _ASK_AGAIN:
+        if record and record.end and record.age > max(_ASK_AGAIN, (record.end - time.time()) / 4):
             record = pbs_record.ask(environ) or record
         return record.end if record else None
 

@@ -89,6 +89,7 @@ class Srun(Launcher):
     forwards_limits = True
     names_gpus = True
     signals_children = True
+    agent_launches = 1  # a step can be told to outlive a node
     aliases = ("srun",)
     size_variable = "SLURM_STEP_NUM_TASKS"
     launch_variables = (
@@ -122,6 +123,7 @@ class Srun(Launcher):
     )
     failure_marks = MARKS
     abort_marks = (ABORTED,)
+    ending_marks = _ENDING
 
     def read_failure(self, text: str) -> Iterator[Sign]:
         return signs_in(text)
@@ -213,7 +215,12 @@ def _slurm_can_bind(line: Line, request: Request) -> bool:
 def _whole_launch(line: Line, request: Request) -> None:
     facts = request.facts
     line.option("--export=ALL", why="ranks get the environment even after sbatch --export=NONE")
-    line.option("--kill-on-bad-exit=1", why="a failed rank ends the launch, rather than leave the others waiting")
+    if request.is_independent:
+        for option in ("--kill-on-bad-exit=0", "--no-kill", "--wait=0"):
+            line.option(option, why="each rank outlives the others and their nodes", kind="fixed")
+        line.option("--mpi=none", why="the ranks use no MPI, and PMIx would end the step for a dead node", kind="fixed")
+    else:
+        line.option("--kill-on-bad-exit=1", why="a failed rank ends the launch, rather than leave the others waiting")
     if request.label:
         line.option("--label", why=term("label_io"))
     if request.site.stack is not None:
@@ -221,7 +228,7 @@ def _whole_launch(line: Line, request: Request) -> None:
     line.tune_wrapper(patience=None)  # Slurm ends the other ranks itself
     if line.given(*_OF_THE_PROGRAM) or "SLURM_BCAST" in facts.environ:
         line.omit_wrapper(*_OF_THE_PROGRAM)
-    if facts.scheduler == "slurm":
+    if facts.scheduler == "slurm" and not request.is_independent:
         _mpi_type(line, request)
 
 

@@ -23,6 +23,7 @@ def farm(words: list[str]) -> int:
     parser.add_argument("--dry-run", action="store_true", help="list the lines that would run and why, and run none")
     parser.add_argument("--retries", type=int, default=0, metavar="N", help="run a failed line again, up to N times")
     parser.add_argument("--timeout", metavar="T", help="stop a line after T: seconds, 10m, 2h or HH:MM:SS")
+    parser.add_argument("--grace", metavar="T", help="tell the lines to stop T before the job ends (default: 30 s)")
     parser.add_argument("--fail-fast", action="store_true", help="stop everything at the first failure")
     parser.add_argument("-t", "--threads", type=int, help="OpenMP threads, and as many CPUs, for each line")
     parser.add_argument("--cpus", type=int, metavar="C", help="CPUs for each line (default: its threads)")
@@ -35,7 +36,10 @@ def farm(words: list[str]) -> int:
     given = parser.parse_intermixed_args(words)
     names = "slots state launcher site retries timeout fail_fast threads cpus gpus memory label logs keep_done dry_run"
     summary = run_files(
-        *given.files, watch=common.watch_from(given), **{name: getattr(given, name) for name in names.split()}
+        *given.files,
+        watch=common.watch_from(given),
+        grace=given.grace,
+        **{name: getattr(given, name) for name in names.split()},
     )
     if given.dry_run:
         total = f"{counted(summary.pending, 'line')} would run, and {summary.reused:,} would be reused."

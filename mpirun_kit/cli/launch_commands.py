@@ -137,11 +137,12 @@ def run(words: list[str]) -> int:
     parser = _parser("run", "Launch programs as one MPI world. The exit status is the launch's.")
     parser.add_argument("--timeout", metavar="T", help="stop it after T, and exit 124")
     parser.add_argument("-v", "--verbose", action="store_true", help="print the launcher's line before it runs")
+    parser.add_argument("--usage", action="store_true", help="end with the time and memory that each program used")
     common.add_watch(parser)
     job, given = _parse(parser, words)
     if given.verbose:
         _print_launch_lines()
-    return shell_status(api.run(job, timeout=given.timeout, watch=common.watch_from(given)))
+    return shell_status(api.run(job, timeout=given.timeout, watch=common.watch_from(given), usage=given.usage))
 
 
 def _print_launch_lines() -> None:

@@ -57,7 +57,8 @@ def _run(argv: list[str]) -> int:
     if mode == "SPMD":
         files = [reader.CommandFile("copy", numbers=list(range(1, size + 1)), commands=[" ".join(operands)] * size)]
     else:
-        files = [reader.read(name) for name in [*filter(None, [listed]), *operands] or ["cmdfile"]]
+        names = [*filter(None, [listed]), *operands] or ["cmdfile"]
+        files = [reader.read(name, has_one_shell=mode == "MPMD") for name in names]
     env = {"SCR_PGMMODEL": mode, "SCR_IMMEDIATE_EXIT": str(int(abort)), "SCR_VERBOSITY": str(verbosity)}
     env |= {"SCR_MPISERIAL_VERSION": "3.0", "SCR_ELOOP_SLEEP_USEC": "1000000"}
     summary, status = runner.run_serial(files, by_rank=mode != "MPMD", abort=abort, env=env)

@@ -28,6 +28,11 @@ SHELL_WORDS = frozenset(
 Carriers = Mapping[tuple[str, str], str]  # by the name and the value
 
 
+BOTH_WAYS = (
+    "is both input and output, and would be emptied before it is read. Write to another name and rename it afterwards."
+)
+
+
 class PrivateCommand(NamedTuple):
     """Shell text, and the variables to run it with."""
 
@@ -99,7 +104,26 @@ def command_text(
 def private_command(runner: Runner) -> PrivateCommand:
     """A serial command, for the kit's own use."""
     carriers = carriers_for(pair for stage in runner.stages for pair in stage.environ)
-    return PrivateCommand(shell_text(runner, lambda stage: serial_text(stage, carriers)), carried(carriers))
+    text = shell_text(runner, lambda stage: serial_text(stage, carriers))
+    return PrivateCommand(_guards(runner) + text, carried(carriers))
+
+
+def _guards(runner: Runner) -> str:
+    """What ``checkrun`` refuses before it opens an output, as commands for a shell to run first."""
+    outputs = [each for each in (runner.stdout, *(stage.stderr for stage in runner.stages)) if hasattr(each, "target")]
+    replaced = [_file(each) for each in outputs if not each.append]  # type: ignore[union-attr, arg-type]
+    guards = []
+    for stage in runner.stages if outputs else ():
+        if stage.cwd is not None:
+            guards.append(f"( {change_directory(stage.cwd)} ) || exit 126; ")
+    if runner.stdin is not None and not isinstance(runner.stdin, bytes):
+        source = _file(runner.stdin)
+        complaint = f"printf 'mpirun-kit: %s {BOTH_WAYS}\\n' {source} >&2"
+        guards += [
+            f"! {{ [ -f {source} ] && [ {source} -ef {each} ]; }} || {{ {complaint}; exit 126; }}; "
+            for each in replaced
+        ]
+    return "".join(guards)
 
 
 def shell_text(runner: Runner, stage_text: Callable[[Stage], str]) -> str:

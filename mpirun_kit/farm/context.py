@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +35,7 @@ class WorkerContext:
     def __init__(self, sizes: requests.Sizes, log: Callable[[str], None], post: Callable[[], MailClient]) -> None:
         self.sizes, self.log, self.post = sizes, log, post
         self.entries: list[AddedTask] | None = None
+        self.stop_time: Callable[[], float] = lambda: math.inf  # in seconds since 1970
         self.keys: set[str] = set()
         self.module_settings: ModuleSettings = ()  # of the running task, which its children get too
         self.current = Current(self)
@@ -134,6 +137,12 @@ class Current(Children):
     def sender(self) -> str:
         """What an actor knows it as."""
         return self.name if self.index is None else f"{self.name}[{self.index}]"
+
+    @property
+    def time_left(self) -> float | None:
+        """Seconds until the farm tells its tasks to stop for the end of the job, or None if no end is known."""
+        stop_at = self._worker.stop_time()
+        return None if stop_at == math.inf else max(0.0, stop_at - time.time())
 
     def log(self, text: object) -> None:
         """Write a line to the caller's standard error and to the journal."""

@@ -19,6 +19,7 @@ from mpirun_kit.errors import ActorError, FarmError, FarmStopped, InvalidRunArgu
 from mpirun_kit.farm import requests
 from mpirun_kit.farm.actors.actor import ActorRef
 from mpirun_kit.farm.actors.mail import MailClient
+from mpirun_kit.farm.client import exit_status
 from mpirun_kit.farm.client.console import Console
 from mpirun_kit.farm.client.futures import FutureContext, failure_of
 from mpirun_kit.farm.client.identify import Identifier, ScriptCode
@@ -48,7 +49,8 @@ class Farm(Executor):
     With ``state``, a folder, a rerun of the script takes what is finished from there. ``slots`` limits the CPUs used.
     ``shared`` is sent once to each node. ``setup(shared)`` runs once in each worker, and ``teardown`` is given what it
     returned. ``speculate`` is how many extra copies of a straggler may run; tasks must then be safe to repeat.
-    ``keep_done`` reuses finished work whatever has changed since.
+    ``keep_done`` reuses finished work whatever has changed since. ``grace`` is how long before the end of the job
+    the tasks are told to stop.
     """
 
     def __init__(
@@ -63,6 +65,7 @@ class Farm(Executor):
         speculate: int = 0,
         site: str | os.PathLike[str] | None = None,
         keep_done: bool = False,
+        grace: float | str | None = None,
     ) -> None:
         resources = find_nodes(slots, launcher, site)
         for name, hook in (("setup", setup), ("teardown", teardown)):
@@ -82,7 +85,7 @@ class Farm(Executor):
         python = WorkerSettings(path, list(sys.argv), data, hooks, self._sizes, {}, settings, self._resumable)
         policy = Policy(speculate=copies, keep_done=bool(keep_done))
         self._notifier = Notifier(Console(("log", "rerun", "stopped"), unit="task"))
-        members = resources.members(requests.samplers())
+        members = resources.members(requests.samplers(), grace=grace)
         self._engine = engine = Engine(resources, members, state, self._notifier, policy, python)
         self._home = FutureContext(engine, self._notifier.callbacks, set(), {}, threading.Event())
         identifier = Identifier(engine, code, (shared, setup) if self._resumable else None, policy.keep_done)
@@ -95,6 +98,7 @@ class Farm(Executor):
         handler = functools.partial(_terminated, weakref.ref(engine), self._pid)
         self._signals.enter_context(signals.handling(handler, *resources.ending_signals))
         atexit.register(self._at_exit)
+        exit_status.report_stops()
 
     @property
     def slots(self) -> int:
@@ -220,15 +224,24 @@ class Farm(Executor):
             return notifier.post
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """Take no more work, and end once all of it has ended. ``cancel_futures`` cancels what has not started."""
+        """Take no more work, and end once all of it has ended. ``cancel_futures`` cancels what has not started.
+
+        Raises ``FarmStopped`` if the farm is stopped with work left.
+        """
+        self._shut_down(wait, cancel_futures)
+        if wait and isinstance(self._engine.error, FarmStopped) and (failure := self._failure()):
+            raise failure
+
+    def _shut_down(self, wait: bool = True, cancel_futures: bool = False, has_script_failed: bool = False) -> None:
+        """A script that has failed makes no more files, and reads no more of an endless map."""
         engine = self._engine
         try:
-            self._submitter.close(finish_maps=not cancel_futures)
+            self._submitter.close(finish_maps=not cancel_futures, only_sized=has_script_failed)
             if self._notifier.post is not None:
                 self._notifier.post.flush()
             if cancel_futures:
                 engine.post(events.CancelPending())
-            engine.post(events.Finish())
+            engine.post(events.Finish(abandons_waits=has_script_failed))
             if wait:
                 self._wait()
         except BaseException as error:
@@ -256,18 +269,23 @@ class Farm(Executor):
             return
         if error is not None and not isinstance(error, Exception):  # Ctrl-C, SIGTERM or sys.exit
             self._stop(error)
+            if isinstance(error, SystemExit) and error.code == os.EX_TEMPFAIL and (failure := self._failure()):
+                self._notifier.console.say(self._engine.outcome.cut_off.sentence("task") or str(failure))
             return
-        self.shutdown()
+        self._shut_down(has_script_failed=error is not None)
         if error is None and (failure := self._failure()):
             raise failure
 
     def _at_exit(self) -> None:
         if os.getpid() == self._pid:
-            if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
-                self._stop(KeyboardInterrupt())
-            self.shutdown()
-            if failure := self._failure():
+            uncaught = getattr(sys, "last_value", None)
+            if isinstance(uncaught, KeyboardInterrupt):
+                self._stop(uncaught)
+            self._shut_down(has_script_failed=uncaught is not None)
+            if (failure := self._failure()) and not isinstance(uncaught, FarmStopped):
                 print(f"mpirun-kit: {failure}", file=sys.stderr)
+                if uncaught is None:
+                    exit_status.replace(os.EX_TEMPFAIL if isinstance(failure, FarmStopped) else 1)
 
 
 def _terminated(reference: weakref.ref[Engine], pid: int, number: int, frame: object) -> None:
@@ -275,5 +293,5 @@ def _terminated(reference: weakref.ref[Engine], pid: int, number: int, frame: ob
         signal.signal(number, signal.SIG_DFL)
         os.kill(os.getpid(), number)
     elif engine := reference():
-        engine.stop(FarmStopped(f"was stopped by {signal.Signals(number).name}"))
+        engine.stop(FarmStopped(f"was stopped by {signal.Signals(number).name}"), is_graceful=True)
     raise SystemExit(os.EX_TEMPFAIL)

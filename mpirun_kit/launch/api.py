@@ -78,15 +78,17 @@ def _prepare(
     *,
     timeout: float | str | None = None,
     watch: Watch | None = None,
+    usage: bool = False,
     **launch: Any,
 ) -> Supervisor:
     if unknown := launch.keys() - _LAUNCH_KEYWORDS:
-        known = ", ".join(("logger", "timeout", "watch", "ret (checkrun and runstr)", *_LAUNCH_KEYWORDS))
+        known = ", ".join(("logger", "timeout", "watch", "usage", "ret (checkrun and runstr)", *_LAUNCH_KEYWORDS))
         raise InvalidRunArgument(f"{caller}() has no keyword {min(unknown)}=. It takes {known}.")
     limit = None if timeout is None else seconds(timeout, "timeout")
-    return Supervisor(
-        as_runner(command, caller, **launch), logger, limit, watch, PlanOptions(accepted=accepted or frozenset())
-    )
+    runner = as_runner(command, caller, **launch)
+    if usage and not any(stage.job for stage in runner.stages):
+        raise InvalidRunArgument("usage=True is for a launch. To measure one process, make it one: mpi(...).")
+    return Supervisor(runner, logger, limit, watch, PlanOptions(accepted=accepted or frozenset(), usage=bool(usage)))
 
 
 def _accepted(ret: int | Iterable[int] | None) -> frozenset[int]:
@@ -101,7 +103,9 @@ def run(
 ) -> int:
     """Run a command and return its status: the exit code, or minus the number of the signal that killed it.
 
-    ``timeout=`` and ``watch=`` stop it and raise. With ``ret=`` it acts like ``checkrun``. The keywords of ``mpirun``
+    ``timeout=`` and ``watch=`` stop it and raise. ``usage=True`` ends a launch with what it used.
+
+    With ``ret=`` it acts like ``checkrun``. The keywords of ``mpirun``
     apply to its launches. ``sleeptime`` has no effect, since nothing polls.
     """
     accepted = None if (ret := options.pop("ret", None)) is None else _accepted(ret)

@@ -11,7 +11,7 @@ from mpirun_kit.launch.plan import PlanOptions
 from mpirun_kit.placement.allocation import Allocation, Host, Pool
 
 ANSWER_WITHIN = 20.0  # seconds
-_AT_ONCE = 32
+AT_ONCE = 32
 T = TypeVar("T")
 
 
@@ -22,19 +22,21 @@ class HelperLaunch(NamedTuple):
     options: PlanOptions
 
 
-def on_each_host(words: Sequence[str], hosts: Sequence[Host], allocation: Allocation, target: Target) -> HelperLaunch:
-    """Its ranks are unpinned, and run beside whatever else is on the nodes."""
+def on_each_host(
+    words: Sequence[str], hosts: Sequence[Host], allocation: Allocation, target: Target, is_independent: bool = False
+) -> HelperLaunch:
+    """Its ranks are unpinned, and run beside whatever else is on the nodes. Independent ones outlive each other."""
     share = tuple(Host(host.name, 1, None, 0, host.component, Pool(0, (), ())) for host in hosts)
-    options = PlanOptions(allocation=replace(allocation, hosts=share), agents=True)
+    options = PlanOptions(allocation=replace(allocation, hosts=share), agents=True, is_independent=is_independent)
     return HelperLaunch(mpirun(mpi(list(words)) * len(hosts), mpiimpl=target), options)
 
 
 def silent_among(nodes: Sequence[T], problem: Callable[[Sequence[T]], str]) -> dict[T, str]:
     """Each node that cannot be reached, and why. ``problem`` probes some, and gives nothing if all answer."""
     silent, suspects = {}, [nodes]
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
+    with ThreadPoolExecutor(AT_ONCE) as pool:
         while suspects:
-            size = -(-max(map(len, suspects)) // _AT_ONCE)
+            size = -(-max(map(len, suspects)) // AT_ONCE)
             groups = [each[start : start + size] for each in suspects for start in range(0, len(each), size)]
             failed = [(group, why) for group, why in zip(groups, pool.map(problem, groups), strict=True) if why]
             silent.update({group[0]: why for group, why in failed if len(group) == 1})

@@ -30,13 +30,14 @@ class PlanOptions(NamedTuple):
     allocation: Allocation | None = None  # a farm's share of the job
     agents: bool = False  # the ranks are a farm's agents: unbound, beside other steps, with no prefix
     substitute: Callable[[Group], tuple[str, ...]] | None = None  # a probe in place of each program
-    watch_token: str = ""
+    is_independent: bool = False  # the ranks use no MPI, and each should outlive the others
     stdin: Input = Input()
     lost_hosts: Callable[[Machine], Collection[str]] | None = None  # which are left out of the job
     layout: Layout | None = None  # to plan a launch again, for the place that it has been given
     folder: str = ""  # that it was first planned with
     unpinned: bool = False  # other work may be pinned to its cores
     batch: bool = False  # the ranks work through a list of serial commands
+    usage: bool = False  # the ranks' wrappers report what they used
     is_run: bool = False  # the kit will run the plan, and read its ranks' reports
     accepted: frozenset[int] = frozenset()  # statuses that are no failure
 

@@ -166,16 +166,17 @@ def plan_launch(stage: Stage, machine: Machine, choice: Choice, options: PlanOpt
         distribution=stage.job.scheduler_distribution,
         libraries=functools.cache(libraries),
         prefixes=prefixes,
-        watch_token="" if layout.allocation.local else options.watch_token,
         scheduler=machine.scheduler,
         hidden_gpus=hidden_gpus,
         own_stdin=bool(feeder),
         agents=options.agents,
+        is_independent=options.is_independent,
         added=machine.added,
         cwd=stage.cwd,
         near_gpus=binding.near_gpus,
         wrapped=wrapped,
         reports=options.is_run,
+        usage=options.usage,
         accepted=options.accepted,
     )
     line = _render(request)
@@ -270,8 +271,8 @@ def _environment(stage: Stage, machine: Machine, layout: Layout, binding: Bindin
     from_site = site.variables(_exported(stage, machine), pinned=binding.style != "none")
     env.update({key: (value, f"the site {site.name}") for key, value in from_site.items()})
     env.update({key: (value, term("env")) for key, value in stage.environ})
-    if (options.agents or options.substitute) and (GPU_AWARE_MPI in env or GPU_AWARE_MPI in machine.environ):
-        env[GPU_AWARE_MPI] = "0", "Cray MPICH would abort the kit's own ranks, which use no GPU"
+    if options.substitute and (GPU_AWARE_MPI in env or GPU_AWARE_MPI in machine.environ):
+        env[GPU_AWARE_MPI] = "0", "Cray MPICH would abort the kit's probe, which uses no GPU"
     env.pop(arguments.THREADS, None)
     if (threads := layout.common_threads) and not options.agents:
         env[arguments.THREADS] = str(threads), layout.groups[0].why_threads

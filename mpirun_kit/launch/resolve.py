@@ -19,7 +19,7 @@ from mpirun_kit.launch.plan import Plan, PlanOptions
 from mpirun_kit.launch.render import allocation_for, plan_launch
 from mpirun_kit.placement.allocation import count_from
 from mpirun_kit.placement.counts import serial_threads
-from mpirun_kit.process import topology, tree
+from mpirun_kit.process import scratch, topology
 
 
 def plan(
@@ -63,7 +63,7 @@ def scratch_folder(cwd: str | None, environ: Mapping[str, str]) -> str:
     base = environ.get("MPIRUN_KIT_SCRATCH") or cwd or "."
     if base == (cwd or ".") and os.path.isdir(base) and not os.access(base, os.W_OK):
         base = os.path.expanduser("~")
-    return os.path.join(os.path.abspath(base), f".mpirun_kit.{tree.new_token()}")
+    return scratch.new_name(base)
 
 
 def _serial(stage: Stage, options: PlanOptions, environ: Mapping[str, str]) -> Plan:

@@ -24,7 +24,7 @@ from mpirun_kit.launch.resolve import plan_stage, require_runnable
 from mpirun_kit.launch.sharing import reserve
 from mpirun_kit.launch.sharing.ledger import ledger
 from mpirun_kit.placement.layout import Layout
-from mpirun_kit.process import shared_disk, tree
+from mpirun_kit.process import scratch, shared_disk, tree
 from mpirun_kit.process.pipeline import Command, cannot_run
 from mpirun_kit.process.streams import require_directory
 
@@ -44,6 +44,8 @@ class Embedding:
     environ: Mapping[str, str]
     on_output: Callable[[int, bytes], None] | None = None
     on_verdict: Callable[[Verdict, str], None] | None = None
+    stacks_folder: str | None = None
+    waits_out_stalls: bool = False  # its timeout does not count the time in which its directory's disk is silent
 
 
 _run_once = functools.cache(output_of)
@@ -55,10 +57,10 @@ def prepare(planned: Plan) -> None:
         _run_once(*details.before)
     if details.wrapper.wanted:
         with contextlib.suppress(OSError):  # the ranks then report by standard error
-            os.makedirs(details.folder, 0o700, exist_ok=True)
+            scratch.make(details.folder)
     try:
         if planned.files or details.needs_folder:
-            os.makedirs(details.folder, 0o700, exist_ok=True)
+            scratch.make(details.folder)
         for path, text in planned.files.items():
             mode = 0o777 if text.startswith("#!") else 0o666
             with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
@@ -73,7 +75,7 @@ def prepare(planned: Plan) -> None:
 
 def remove(planned: Plan) -> None:
     if planned.files or planned.details.needs_folder or planned.details.wrapper.wanted:
-        shutil.rmtree(planned.details.folder, ignore_errors=True)
+        scratch.remove(planned.details.folder)
 
 
 def input_of(runner: Runner, stage: int, cwd: str | None = None) -> Input:

@@ -16,14 +16,14 @@ from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.errors import CommandTimeout, ExitStatusException, Failure, InvalidValue, JobHung
 from mpirun_kit.expr.arguments import shown
 from mpirun_kit.expr.commands import Redirect, Runner
-from mpirun_kit.launch import reporting, stages
+from mpirun_kit.launch import reporting, stages, wall_clock
 from mpirun_kit.launch.failure import outcome
 from mpirun_kit.launch.failure.outcome import Outcome
 from mpirun_kit.launch.failure.transcript import FileEnd, Tail
 from mpirun_kit.launch.plan import Plan, PlanOptions
 from mpirun_kit.launch.sharing.ledger import ledger
 from mpirun_kit.launch.stages import Embedding, StageRun, input_of, missing_program
-from mpirun_kit.process import signals, tree
+from mpirun_kit.process import scratch, signals, tree
 from mpirun_kit.process.guardian import Guardian
 from mpirun_kit.process.pipeline import Pipeline
 from mpirun_kit.units import ending, seconds, span
@@ -32,11 +32,8 @@ if TYPE_CHECKING:
     from logging import Logger
 
     from mpirun_kit.launch.helper_launches import HelperLaunch
+    from mpirun_kit.launch.monitoring import Monitor
     from mpirun_kit.watch.settings import Watch
-    from mpirun_kit.watch.watcher import Watcher
-
-
-_HELPER_TIMEOUT = 120.0  # seconds for the launch that takes a signal to each node
 
 
 class _Cut(NamedTuple):
@@ -72,7 +69,6 @@ class Supervisor:
 
             if not isinstance(watch, Watch):
                 raise InvalidValue(f"watch= takes a Watch, such as Watch('10m'), not {watch!r}.")
-            options = options._replace(watch_token=self._token)
         options = options._replace(is_run=True)
         shares = not (embedding or options.allocation or options.substitute)
         self._runs = [
@@ -84,17 +80,20 @@ class Supervisor:
         self._pipeline = Pipeline(self._token, runner, environ, divert)
         self._file: FileEnd | None = None
         self._guardian: Guardian | None = None
-        self._watcher: Watcher | None = None
+        self._usage = options.usage
+        self._monitor: Monitor | None = None
+        self._is_over = threading.Event()
         self._thread: threading.Thread | None = None
         self._reapers: dict[StageRun, threading.Timer] = {}  # for the launches in which a rank has failed
         self._stopping = threading.RLock()
         self._queued = False
+        self.were_ranks_warned = False
         self._cut_short: _Cut | None = None
         self._late_error: Exception | None = None  # from a start that had to wait
         self._accepted: frozenset[int] | None = None
         self._outcome = Outcome(0)
         self._output_ends: Mapping[str, bytes] = {}
-        self._began = time.monotonic()
+        self._began = self._launched = time.monotonic()
         self.done = threading.Event()
         self.returncode: int | None = None
 
@@ -155,15 +154,19 @@ class Supervisor:
             if run.plan.launcher:
                 reporting.log_launch_line(run.plan, self._logger)
             stages.prepare(run.plan)
-        if self._watch is not None:
-            self._watcher = self._watcher_for(self._watch)
+        self._launched = time.monotonic()
+        if self._watch is not None or self._usage:
+            self._monitoring().start(self._watch, self._usage, functools.partial(self._cut, JobHung))
+        if self.has_ranks and self._embedding is None:
+            environ = self._pipeline.environ
+            self._is_over = wall_clock.shortly_before_the_end(
+                registry().job_scheduler(environ), environ, self._near_end
+            )
         self._pipeline.start([run.command(self._rank_failed) for run in self._runs], capture)
         if self._guardian is not None:
             self._guardian.track(self._pipeline.pids)
         if self._cut_short:  # by another thread, meanwhile
             self._pipeline.stop()
-        if self._watcher is not None:
-            self._watcher.start()
 
     def _divert(self, number: int, data: bytes) -> None:
         assert self._embedding is not None and self._embedding.on_output is not None
@@ -171,16 +174,25 @@ class Supervisor:
             self._diverted.add(data)
         self._embedding.on_output(number, data)
 
-    def _watcher_for(self, watch: Watch) -> Watcher:
+    def _monitoring(self) -> Monitor:
         from mpirun_kit.launch.monitoring import Monitor
 
-        stop = functools.partial(self._cut, JobHung)
-        return Monitor(watch, self.runner, self._logger, self._embedding, stop).watcher_for(self._runs, self._pipeline)
+        def supervise(helper: HelperLaunch, embedding: Embedding) -> Supervisor:
+            return Supervisor(helper.runner, None, None, None, helper.options, embedding)
+
+        if self._monitor is None:
+            self._monitor = Monitor(self._runs, self._pipeline, self._logger, self._embedding, supervise)
+        return self._monitor
+
+    def _near_end(self, left: float) -> None:
+        if self._pipeline.pids:
+            monitor = self._monitoring()
+            monitor.say(f"is still running, and its job ends in {span(left)}. {monitor.whereabouts()}")
 
     def _rank_failed(self, run: StageRun, sign: Sign) -> None:
         patience = run.plan.details.wrapper.patience
         is_accepted = sign.cause in OWN_STATUS and sign.status in (self._accepted or ())
-        if patience is not None and run not in self._reapers and not is_accepted:
+        if patience is not None and run not in self._reapers and not is_accepted and not self.were_ranks_warned:
             self._reapers[run] = _timer(patience, self._end_other_ranks, run)
 
     def _end_other_ranks(self, run: StageRun) -> None:
@@ -189,7 +201,9 @@ class Supervisor:
             if launcher is not None and self._cut_short is None:
                 run.end_other_ranks(launcher)
 
-    def _cut(self, kind: type[ExitStatusException], message: str) -> None:
+    def _cut(self, kind: type[ExitStatusException], message: str, takes_stacks: bool = False) -> None:
+        if takes_stacks and self.has_ranks and self._pipeline.pids:
+            message += f". {self._monitoring().whereabouts()}"
         with self._stopping:
             if self.returncode is None and self._cut_short is None:
                 self._cut_short = _Cut(kind, message)
@@ -202,21 +216,30 @@ class Supervisor:
                 ledger.changed.notify_all()
 
     def _supervise(self) -> None:
-        timer = None
         if self._timeout is not None:
-            message = f"was stopped at its timeout of {span(self._timeout)}"
-            timer = _timer(self._timeout, self._cut, CommandTimeout, message)
+            threading.Thread(target=self._time, args=[self._timeout], name="mpirun_kit timeout", daemon=True).start()
         try:
             if self._queued:
                 self._launch_when_there_is_room()
             self._collect()
         finally:
-            if timer is not None:
-                timer.cancel()
             self.done.set()
+
+    def _time(self, timeout: float) -> None:
+        if self._embedding and self._embedding.waits_out_stalls:
+            from mpirun_kit.process.stalls import WorkingClock
+
+            with contextlib.closing(WorkingClock(self._runs[0].stage.cwd or os.sep, timeout)) as clock:
+                while (left := timeout - clock.elapsed()) > 0 and not self.done.wait(max(left, 0.1)):
+                    pass
+        else:
+            self.done.wait(timeout)
+        if not self.done.is_set():
+            self._cut(CommandTimeout, f"was stopped at its timeout of {span(timeout)}", takes_stacks=True)
 
     def _collect(self) -> None:
         statuses = self._pipeline.collect()
+        seconds = time.monotonic() - self._launched
         for reaper in self._reapers.values():
             reaper.cancel()
         with self._stopping:  # a stop that is under way ends first
@@ -224,9 +247,18 @@ class Supervisor:
             if self._cut_short or self._reapers or min(statuses) < 0:
                 self._cancel()
             files_may_explain = self._outcome.status != 0 and not self._cut_short and not self._pipeline.complaints
+            usage = self._usage_lines(seconds) if self._usage else []
             self.release(keep_files=files_may_explain)
             self.returncode = self._outcome.status
+        for line in usage:
+            reporting.tell_user(line) if self._logger is None else self._logger.info("%s", line)
         self._announce_end(self._outcome)
+
+    def _usage_lines(self, seconds: float) -> list[str]:
+        for run in self._runs:
+            if run.diagnosis is not None:
+                run.diagnosis.read_reports()
+        return self._monitor.usage(seconds, is_complete=not self._outcome.status) if self._monitor else []
 
     def _announce_end(self, ended: Outcome) -> None:
         took = f"{ending(ended.status)} after {span(time.monotonic() - self._began)}"
@@ -282,14 +314,17 @@ class Supervisor:
             run.cancel()
 
     def release(self, keep_files: bool) -> None:
-        if self._watcher is not None:
-            self._watcher.finish()
+        self._is_over.set()
+        if self._monitor is not None:
+            self._monitor.finish()
         guardian, self._guardian = self._guardian, None
         if guardian is not None:
             guardian.dismiss()
         for run in self._runs:
             run.release()
-            if not (keep_files and run.plan.files):
+            if keep_files and run.plan.files:
+                scratch.keep(run.plan.details.folder)
+            else:
                 stages.remove(run.plan)
 
     def finish(self) -> int:
@@ -317,6 +352,7 @@ class Supervisor:
             lines += [*outcome.about_launches(self.plans, are_kept=False), *outcome.ends_of(self._output_ends)]
             error = self._cut_short.error("\n".join(lines), self.returncode, self._outcome.failure)
             error.__cause__ = self._late_error
+            error.stacks = self._monitor.stacks.groups if self._monitor else ()
             return error
         if accepted is None or self._outcome.is_among(accepted):
             return None
@@ -363,13 +399,23 @@ class Supervisor:
 
     def pass_on(self, number: int) -> None:
         """Send a signal to the ranks. It may take as long as a launch."""
-        from mpirun_kit.launch.signal_relay import relay
-
         for index, run in enumerate(self._runs):
             if run.diagnosis is not None and (pid := self._pipeline.pid_of(index)):
-                relay(number, run, pid, self._run_helper)
+                self._monitoring().pass_on(number, run, pid)
 
-    def _run_helper(self, helper: HelperLaunch, timeout: float = _HELPER_TIMEOUT) -> None:
+    def warn_ranks(self, patience: float) -> None:
+        """Send SIGTERM to the ranks themselves, and wait so long for them to end."""
+        if self.returncode is None:
+            self.were_ranks_warned = True
+            self._monitoring().signal_ranks(signal.SIGTERM)
+            self.done.wait(patience)
+
+    @property
+    def whereabouts(self) -> str:
+        """Of its ranks, if it was stopped for a hang or at its timeout."""
+        return self._monitor.stacks.text if self._monitor else ""
+
+    def _run_helper(self, helper: HelperLaunch, timeout: float) -> None:
         quiet = Embedding(self._pipeline.environ, on_output=lambda *_: None)
         Supervisor(helper.runner, None, timeout, None, helper.options, quiet).complete(frozenset({0}))
 

@@ -61,6 +61,26 @@ def find(pid: int) -> Process | None:
     )
 
 
+def machine() -> str:
+    """Equal for two processes only if each can see the other's id."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            return file.read().strip() + os.readlink("/proc/self/ns/pid")
+    except OSError:
+        return os.uname().nodename
+
+
+def birth(pid: int) -> str | None:
+    """Tells a living process from a later one with the same id. Empty if it is hidden, and None if it has ended."""
+    if (process := find(pid)) is not None:
+        return None if process.state == "zombie" else str(process.birth)
+    with contextlib.suppress(ProcessLookupError):
+        with contextlib.suppress(PermissionError):  # /proc may hide other users' processes
+            os.kill(pid, 0)
+        return ""
+    return None
+
+
 def pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit()]
 
@@ -83,6 +103,17 @@ def variable(pid: int, name: str) -> str:
     """One of those, more quickly."""
     rest = (b"\0" + read(pid, "environ")).partition(b"\0%b=" % name.encode())[2]
     return os.fsdecode(rest.partition(b"\0")[0])
+
+
+def memory(pid: int, name: str, field: bytes) -> int:
+    """In bytes, from one of its files."""
+    words = read(pid, name).partition(b"\n%b:" % field)[2].split(None, 1)
+    return int(words[0]) * 1024 if words else 0
+
+
+def memory_of_all(pids: Iterable[int]) -> int:
+    """What these processes hold now. A page that they share, as after a fork, counts once."""
+    return sum(memory(pid, "smaps_rollup", b"Pss") or memory(pid, "status", b"VmRSS") for pid in pids)
 
 
 def threads(pid: int) -> list[int]:

@@ -8,7 +8,6 @@ cpus          pin the rank, which has this many. ``if_pinned`` names variables t
 gpu_tiles     show the rank its GPUs in ``gpu_variable``, where a GPU is this many devices. Its CPUs are near them
 home          a host on which ``gpu_variable`` is ``home_gpus``, though the launcher was not to pass it on
 stdin         rank 0 reads the file that this variable names
-watch         start the watch's ``reporter`` on each node, with this token and ``folder``
 """
 
 from __future__ import annotations
@@ -26,7 +25,7 @@ class Block:
 
     def __init__(self, text: str) -> None:
         *counts, sizes, cpu_slots, gpu_slots = text.split(",")
-        self.first_rank, self.first_node, self.per_node, self.ranks_before, self.capacity = map(int, counts)
+        self.first_rank, self.per_node, self.ranks_before, self.capacity = map(int, counts)
         runs = [map(int, run.split("x")) for run in sizes.split("+")]
         ranks = [(cpus, gpus) for count, cpus, gpus in runs for _ in range(count)]  # all those of the node
         self.sizes = [cpus for cpus, _ in ranks]
@@ -60,21 +59,10 @@ def _pin(block: Block, local: int, gpu_nodes: list[int | None]) -> bool:
     return bool(masks)
 
 
-def _report_usage(settings: dict[str, str], env: dict[str, str], node: int, leads: bool) -> None:
-    token = f"{settings['watch']}@{node}"
-    if leads:
-        import subprocess
-
-        command = [sys.executable, "-c", settings["reporter"], settings["folder"], str(node), token]
-        null = subprocess.DEVNULL
-        subprocess.run(command, stdin=null, stdout=null, stderr=null, env=env, check=False)
-    env["MPIRUN_KIT_RUN"] = f"{env.get('MPIRUN_KIT_RUN', '')} {token}"
-
-
 def _prepare(settings: dict[str, str], env: dict[str, str]) -> None:
     rank = int(env[settings["rank"]])
     block = Block([text for text in settings["blocks"].split("/") if int(text.partition(",")[0]) <= rank][-1])
-    nodes_before, local = divmod(rank - block.first_rank, block.per_node)
+    local = (rank - block.first_rank) % block.per_node
     variable = settings.get("gpu_variable", "")
     if settings.get("home") == os.uname().nodename:
         env.setdefault(variable, settings["home_gpus"])
@@ -94,8 +82,6 @@ def _prepare(settings: dict[str, str], env: dict[str, str]) -> None:
             sys.exit(126)
     if "stdin" in settings and (path := env.pop(settings["stdin"], None)) and rank == 0:
         os.dup2(os.open(path, os.O_RDONLY), 0)
-    if "watch" in settings:
-        _report_usage(settings, env, block.first_node + nodes_before, leads=block.ranks_before + local == 0)
 
 
 def _hand_over_stdin(settings: dict[str, str], env: dict[str, str]) -> None:

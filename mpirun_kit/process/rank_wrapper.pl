@@ -1,4 +1,4 @@
-# Runs one rank as its child, and reports how that ended. launch/runtime/rank_reports.py reads the reports.
+# Runs one rank as its child, and reports how that ended. launch/failure/transcript.py reads the reports.
 #
 #   perl -t rank_wrapper.pl KEY=VALUE,... PROGRAM ARGUMENT...
 #
@@ -7,6 +7,7 @@
 #   forward   pass signals on to the rank, for a launcher that signals only the process that it started
 #   linger    seconds to wait after a failure
 #   least     seconds to last after a success
+#   usage     report the rank's CPU time and, if this is the number of getrusage(2), its peak memory
 #   reports   the launch's folder. It comes last, since a path may hold a comma
 #
 # A rank that uses MPI has a connection to its launcher, by PMI or PMIx. It is led through this process, where
@@ -191,7 +192,15 @@ sub report_line {
     my ($fields) = @_;
     my $rank = $ENV{$option{rank} // ''} // '?';
     my ($launch) = ($folder // '') =~ /(\w{8})$/;
+    $fields .= used() if $option{usage};
     return "mpirun-kit: rank=$rank host=$host pid=$child $fields" . ($launch ? " launch=$launch\n" : "\n");
+}
+
+sub used {
+    my (undef, undef, $user, $system) = times;
+    my ($RUSAGE_CHILDREN, $buffer) = (-1, "\0" x 256);
+    syscall($option{usage} + 0, $RUSAGE_CHILDREN, $buffer) if $option{usage} > 0;
+    return sprintf ' ms=%d kb=%d', 1000 * ($user + $system), unpack 'x32 q', $buffer;
 }
 
 # Each node has files of its own, since NFS keeps appended lines whole only among the processes of one node.

@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 
 from mpirun_kit.errors import InvalidRunArgument
 from mpirun_kit.expr.commands import Redirect
+from mpirun_kit.expr.shell_text import BOTH_WAYS
 from mpirun_kit.process import forks
 from mpirun_kit.terms import term
 
@@ -64,10 +65,7 @@ class Streams(contextlib.ExitStack):
         if (identity := _identity(descriptor)) is None:
             return descriptor
         if identity == self._input and not redirect.append:
-            raise InvalidRunArgument(
-                f"{redirect.target} is both input and output, and would be emptied before it is read. "
-                "Write to another name and rename it afterwards."
-            )
+            raise InvalidRunArgument(f"{redirect.target} {BOTH_WAYS}")
         if identity not in self._outputs and not redirect.append:
             os.ftruncate(descriptor, 0)
         return self._outputs.setdefault(identity, descriptor)

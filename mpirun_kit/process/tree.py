@@ -113,8 +113,3 @@ def python_call(module: str, *args: str) -> list[str]:
     first = [] if os.path.basename(root).endswith("-packages") else [root]
     path = f"sys.path[:not sys.path[0]] = {first!r}"
     return [sys.executable, "-c", f"import sys; {path}; from mpirun_kit.{module} import main; main()", *args]
-
-
-def main() -> None:
-    """Run on a node whose agent is lost: kills what is left of its tasks."""
-    kill(sys.argv[1])

@@ -83,9 +83,19 @@ def _sleeps(pids: Iterable[int]) -> set[tuple[int, bytes]]:
 
 
 class Meter:
-    """Samples the processes that carry ``token``, are among ``roots()``, or descend from one that is."""
+    """Samples the processes that carry ``token``, are among ``roots()``, or descend from one that is.
 
-    def __init__(self, token: str, roots: Callable[[], Iterable[int]], samplers: Sequence[Sampler]) -> None:
+    One that carries the token counts only if it ``is_here``.
+    """
+
+    def __init__(
+        self,
+        token: str,
+        roots: Callable[[], Iterable[int]],
+        samplers: Sequence[Sampler],
+        is_here: Callable[[int], bool] = bool,
+    ) -> None:
+        self._is_here = is_here
         self._token, self._roots, self._samplers = token, roots, samplers
         self._last: tuple[float, int] | None = None
         self._runnable: set[tuple[int, bytes]] = set()  # at the last sample, as ``_sleeps`` gives them
@@ -101,7 +111,7 @@ class Meter:
             table = _processes(max_age)
         except FileNotFoundError:
             return Reading(blind="this system has no /proc to read the use of CPU from")
-        pids = [*self._roots(), *table.marked.get(self._token, ())]
+        pids = [*self._roots(), *filter(self._is_here, table.marked.get(self._token, ()))]
         self.pids = set(pids)
         for pid in pids:  # grows as it is walked
             fresh = [child for child in table.children.get(pid, ()) if child not in self.pids]

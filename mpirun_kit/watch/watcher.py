@@ -12,33 +12,34 @@ from typing import Literal, Protocol
 
 from mpirun_kit.expr.shell_text import PrivateCommand
 from mpirun_kit.process import tree
+from mpirun_kit.process.stalls import WorkingClock
 from mpirun_kit.units import brief
 from mpirun_kit.watch.meters import Reading
 from mpirun_kit.watch.settings import Watch
 from mpirun_kit.watch.verdict import Round, Verdict, judge
 
+_SLOW_FILES = 2.0  # seconds for a look at files, past which their disk has stalled
 Probed = Literal["passed", "failed", "timed out", "skipped", ""]
 
 
 class Gauge(Protocol):
-    """A ``Meter`` for this node, or ``Reports`` for several."""
+    """A ``Meter`` for this node, or the samples of several."""
 
     def pace(self, patience: float) -> float: ...
     def read(self, max_age: float) -> Reading: ...
-    def evidence(self) -> str: ...
 
 
 class Watcher(threading.Thread):
     """The thread that samples one job and judges it.
 
-    Calls ``tell(verdict, reason, evidence)`` after each round. Evidence comes only with a call to kill.
+    Calls ``tell(verdict, reason, kills)`` after each round. Its times leave out the stalls of the disk.
     """
 
     def __init__(
         self,
         watch: Watch,
         gauges: Sequence[Gauge],
-        tell: Callable[[Verdict, str, str | None], None],
+        tell: Callable[[Verdict, str, bool], None],
         cwd: str = ".",
         files: Sequence[str] = (),
     ) -> None:
@@ -47,33 +48,46 @@ class Watcher(threading.Thread):
         self._gauges = gauges
         self._tell = tell
         self._cwd = os.path.abspath(cwd)
-        self._progress = time.monotonic()
+        self._clock = WorkingClock(self._cwd, watch.patience)
+        self._progress = 0.0
         self._finished = threading.Event()
         self._prober: threading.Thread | None = None
         self._skips = 0
 
     def progressed(self) -> None:
-        self._progress = time.monotonic()
+        self._progress = self._clock.elapsed()
 
     def finish(self) -> None:
         self._finished.set()
 
     def run(self) -> None:
+        with contextlib.closing(self._clock):
+            self._judge_rounds()
+
+    def _judge_rounds(self) -> None:
         watch = self.watch
+        clock = self._clock.elapsed
+        was_stalled = False
         window: collections.deque[tuple[float, Reading]] = collections.deque()
         sizes = self._sizes()
-        last_round = time.monotonic()
+        last_round = clock()
         pace = 0.0
         while not self._finished.wait(pace):
             pace = min(gauge.pace(watch.patience) for gauge in self._gauges)
             readings = [gauge.read(pace / 2) for gauge in self._gauges]
-            now = time.monotonic()
+            if self._clock.is_stalled:
+                if not was_stalled and not watch.paused:
+                    self._tell("unknown", f"the disk of {self._cwd} does not answer", False)
+                was_stalled = True
+                continue
+            was_stalled = False
+            now = clock()
             window.extend((now, reading) for reading in readings)
             while window[0][0] < now - watch.patience * 0.75:  # the work that ended in progress is not counted
                 window.popleft()
-            if sizes != (sizes := self._sizes()) or watch.paused:
+            if sizes != (sizes := self._sizes()) or watch.paused or clock() - now > _SLOW_FILES:
                 self.progressed()
-            quiet = time.monotonic() - self._progress
+            quiet = clock() - self._progress
             just_due = quiet >= watch.patience and last_round < self._progress + watch.patience
             if watch.paused or not (just_due or now - last_round >= watch.patience):
                 continue
@@ -81,7 +95,7 @@ class Watcher(threading.Thread):
             probe = self._probe(quiet, top.utilisation > watch.threshold)
             if probe == "passed":
                 self.progressed()
-            last_round = time.monotonic()
+            last_round = clock()
             blind = next((reading.blind for reading in readings if reading.blind), "")
             seen = Round(last_round - self._progress, top.utilisation, top.busiest, blind, probe)
             verdict, reason = judge(seen, watch.patience, watch.threshold, watch.stall)
@@ -89,10 +103,21 @@ class Watcher(threading.Thread):
                 reason += f"; no file matches {brief(', '.join(watch.files), 100)} in {self._cwd}"
             if self._finished.is_set() or watch.paused:
                 continue
-            if verdict in ("hung", "stalled") and watch.on_hang == "kill":
-                self._tell(verdict, reason, "\n".join(gauge.evidence() for gauge in self._gauges))
+            kills = verdict in ("hung", "stalled") and watch.on_hang == "kill"
+            if kills and self._was_a_stall():
+                continue
+            self._tell(verdict, reason, kills)
+            if kills:
                 return
-            self._tell(verdict, reason, None)
+
+    def _was_a_stall(self) -> bool:
+        """One may have begun since the disk was last asked. The job then gets its whole patience again."""
+        asked = time.monotonic()
+        with contextlib.suppress(OSError):
+            os.close(os.open(self._cwd, os.O_RDONLY | os.O_DIRECTORY))
+        if is_slow := time.monotonic() - asked > _SLOW_FILES:
+            self.progressed()
+        return is_slow or self._finished.is_set()
 
     def _sizes(self) -> dict[str, tuple[int, int]]:
         sizes = {}

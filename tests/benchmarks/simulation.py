@@ -22,8 +22,8 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from support.in_memory import LATENCY, Cluster, Fate
 
 from mpirun_kit.farm import context
+from mpirun_kit.farm.cmdfile.line_tasks import LineTasks
 from mpirun_kit.farm.cmdfile.reader import CommandFile
-from mpirun_kit.farm.cmdfile.runner import LineTasks
 from mpirun_kit.farm.core.results import NONE
 from mpirun_kit.farm.core.shapes import NodeSize
 from mpirun_kit.farm.core.tasks import Task, TaskSpec

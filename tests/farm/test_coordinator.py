@@ -161,8 +161,8 @@ class Night(Cluster):
     def disturb(self):
         chance, others = self.chance, [node for node in self.agents if node]
         event = chance.choice(["crash", "stall", "long stall", "death"])
-        if event == "crash":
-            self.crash()
+        if event == "crash" and self.agents:
+            self.kill_agent(chance.choice(list(self.agents)))
         elif event == "stall" and self.agents:
             chance.choice(list(self.agents.values())).stall(SILENCE / 2)
         elif event == "long stall" and others:
@@ -170,6 +170,7 @@ class Night(Cluster):
         elif others:
             self.dead.add(node := chance.choice(others))
             self.agents[node].die()
+            self.later(chance.uniform(0, 200), self.dead.discard, node)
 
     def share_the_job(self):
         """Other work takes some of the CPUs and memory, and may never give them back."""
@@ -190,7 +191,12 @@ class Night(Cluster):
     def assert_no_idle_slot(self):
         scheduler = self.coordinator._ready_queue
         plain = [shape for shape in scheduler._ready if shape._replace(early=False) == Shape()]
-        if plain and scheduler._reserved.task is None and self.coordinator.error is None:
+        if (
+            plain
+            and self.coordinator._agents.is_open
+            and scheduler._reserved.task is None
+            and self.coordinator.error is None
+        ):
             assert not [node for node in scheduler.nodes.values() if node.alive and node.load < node.cpus]
 
     def play(self, seconds):

@@ -3,6 +3,7 @@
 import collections
 import json
 import os
+import re
 from pathlib import Path
 
 from support.machines import assert_nothing_left, lines_of, processes_here, until
@@ -47,7 +48,10 @@ def assert_each_ran(count, once):
 
 
 def agents(host=None):
-    found = [p for p in processes_here() if "agent.serve" in " ".join(p.words[2:3]) and p.words[1] == "-c"]
+    """The processes that start the tasks. A launched one is a fork of the process that beats for it."""
+    found = [p for p in processes_here() if re.search(r"agent\.(serve|heartbeat)", " ".join(p.words[2:3]))]
+    parents = {p.ppid() for p in found}
+    found = [p for p in found if p.words[1] == "-c" and p.pid not in parents]
     return [p for p in found if host in (None, p.environ().get("SLURMD_NODENAME"))]
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from mpirun_kit.farm.agent.outbox import GATHER
 from mpirun_kit.farm.core import events
-from mpirun_kit.farm.core.actions import EVERY_NODE, HERE, Examine
+from mpirun_kit.farm.core.actions import HERE, Examine
 from mpirun_kit.farm.core.coordinator import Coordinator, Policy
 from mpirun_kit.farm.core.nodes import Member
 from mpirun_kit.farm.engine.event_thread import TICK, Driver
@@ -80,17 +80,21 @@ class Agent:
             self.release(job, succeeded=False)
 
     def beat(self):
-        self.send(("beat", 0.0))
+        self.send(("beat", False))
         self.later(1, self.beat)
 
     def send(self, *messages):
-        if messages := [*self.outbox, *messages]:
+        if (messages := [*self.outbox, *messages]) and self.cluster.agents.get(self.node) is self:
             self.cluster.report(self.node, messages)
         self.outbox, self.ends = [], 0
 
     def receive(self, payload):
         for kind, *rest in frames.decode(payload):
-            if kind == "run":
+            if kind == "setup":
+                if earlier := self.cluster.earlier.pop(self.node, None):
+                    earlier.die()
+                self.send(("ready",))
+            elif kind == "run":
                 self.queue.append(Job(self.node, *rest[:4]))
             elif kind == "recall":
                 small = [job for job in self.queue if job.kind != HOLD and job.options[:2] == (1, 0)]
@@ -182,8 +186,6 @@ def _decoded(payload):
 class Cluster:
     """The transport, and the launcher of MPI tasks. ``spent`` is the CPU time of the coordinator and its journal."""
 
-    replaceable = True
-
     def __init__(self, sizes, journal, chance, policy=Policy()):  # noqa: B008
         self.sizes, self.chance, self.now = sizes, chance, time.time()
         blank = Settings._make([None] * len(Settings._fields))._replace(token="", silence=SILENCE)
@@ -191,6 +193,7 @@ class Cluster:
         self.coordinator = Coordinator(members, journal, policy, None, os.getcwd())
         self.driver = Driver(self.coordinator, journal, self, self, self.notify)
         self.agents, self.launches, self.dead = {}, {}, set()
+        self.earlier = {}  # agents that were hung up on, and may still be at work
         self.busy = self.frames = 0
         self.spent = 0.0
         self._events, self._order, self._inbox, self._sent = [], itertools.count(), [], []
@@ -250,41 +253,31 @@ class Cluster:
             action(*args)
         self.now = max(self.now, until)
 
-    def crash(self):
-        """The launch of the agents ends."""
-        if self.agents:
-            self._end_agents()
-            self.tell(events.AgentsGone("they crashed"))
-
-    def _end_agents(self):
-        for agent in self.agents.values():
-            agent.die()
-        self.agents = {}
+    def kill_agent(self, node):
+        self.agents[node].die()
+        self.tell(events.AgentGone(node, "it crashed"))
 
     # As a transport.
 
     def start(self, nodes):
-        if self.dead.intersection(nodes):
-            self.tell(events.AgentsGone("a node cannot be reached"))
-            return
-        self.agents = {node: Agent(self, node, self.sizes[node]) for node in nodes}
-        self.tell(events.AgentsUp())
+        for node in nodes:
+            if node in self.dead:
+                self.later(1, self.tell, events.StartFailed([node], "it cannot be reached", is_alone=True))
+            else:
+                self.agents[node] = Agent(self, node, self.sizes[node])
+                self.tell(events.AgentConnected(node))
 
     def send(self, node, messages):
-        if node != EVERY_NODE and node in self.agents:
+        if node in self.agents:
             self._sent.append((self.agents[node], frames.encode(messages)[0]))
 
     def flush(self):
         return 0
 
-    def survey(self, nodes, token):
-        self._end_agents()
-        self.later(1, self.tell, events.Surveyed(sorted(set(nodes) - self.dead), "", True))
-
-    def fence(self, node, token):
-        if node in self.agents:
-            self.later(1, self.agents[node].die)
-        self.later(2, self.tell, events.Fenced(node))
+    def hang_up(self, node):
+        if agent := self.agents.pop(node, None):
+            self.earlier[node] = agent
+            agent.later(LATENCY, agent.die)
 
     # As the driver's helpers.
 

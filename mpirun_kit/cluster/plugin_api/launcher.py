@@ -137,17 +137,18 @@ class Request:
     distribution: str | None = None
     libraries: Callable[[], Sequence[MpiLibrary]] = tuple  # of the programs that are known to have an MPI
     prefixes: Mapping[int, Sequence[str]] = field(default_factory=dict)  # by a group's first rank
-    watch_token: str = ""
     scheduler: Scheduler = field(default_factory=Scheduler)  # of the job
     whole_domains: bool = True  # ranks that take cores in order are split over NUMA domains no more than they must be
     hidden_gpus: str | None = None  # this host's own GPUs, where their variable is kept from the launcher
     own_stdin: bool = False  # rank 0 opens its input itself
     agents: bool = False  # the ranks are a farm's agents, which need all that the job has on their nodes
+    is_independent: bool = False  # the ranks use no MPI, and each should outlive the others and their nodes
     added: tuple[str, ...] = ()  # options from the command line, which ``Line`` treats as it does the site's
     cwd: str | None = None  # of the launcher
     near_gpus: bool = False  # ranks are to choose their GPUs, and pin themselves to the cores nearest to those
     wrapped: bool = False  # each rank is to run under the wrapper that reports its end
     reports: bool = False  # the wrappers report to ``folder``
+    usage: bool = False  # and say what their ranks used
     accepted: frozenset[int] = frozenset()  # statuses that are no failure
 
     def runs_from_anywhere(self, program: str) -> bool:
@@ -200,9 +201,12 @@ class Launcher:
     failure_marks: tuple[str, ...] = ()  # one of these texts is in each line that ``read_failure`` needs
     lost_daemon_marks: tuple[str, ...] = ()  # texts by which it says that it has lost a daemon, but not where
     abort_marks: tuple[str, ...] = ()  # texts by which it says that it was aborted, though it may exit with 0
+    ending_marks: tuple[str, ...] = ()  # texts by which it says that it is now killing the ranks itself
     silent_failure = ""  # a sentence on what to suspect when it fails and nothing says why
     passes_on: tuple[int, ...] = ()  # the signals that it sends to its ranks when it gets them
     signals_children = False  # whether its signals reach the children of a rank too, as by their process group
+    # A dead node may end a whole launch, so a farm's agents are started in up to so many. With 0 each has its own.
+    agent_launches = 32
     placing_options: tuple[str, ...] = ()  # by which a user takes the choice of nodes, cores or GPUs from the kit
     host_options: tuple[str, ...] = ()  # after which a rank's host cannot be told from the layout
 

@@ -2,7 +2,7 @@
 
 wrapper   process/rank_wrapper.pl, which stays and reports how the rank ended
 script    a generated one, for a directory, for variables, and for words that a launcher would mangle
-starter   process/rank_start.py, for what the launcher cannot do: pinning, GPUs, input and a watch
+starter   process/rank_start.py, for what the launcher cannot do: pinning, GPUs and input
 
 Launchers split at ``:``, rewrite their own options wherever they stand, cut long lines and leak variables between
 groups. So what is not plain goes in the script.
@@ -19,13 +19,14 @@ from mpirun_kit.expr.arguments import THREADS
 from mpirun_kit.expr.shell_text import carried, carriers_for, change_directory, exports, with_env
 from mpirun_kit.placement.layout import Group, Layout, Span
 from mpirun_kit.plugins import known_texts
-from mpirun_kit.process import rank_start, tree
+from mpirun_kit.process import rank_start
 from mpirun_kit.process.topology import OPENMP_BINDING
 
 STARTER = (sys.executable, "-I", "-S", rank_start.__file__)
 WRAPPER = os.path.join(os.path.dirname(rank_start.__file__), "rank_wrapper.pl")
 STDIN = "MPIRUN_KIT_STDIN"
 _MAX_WORDS, _MAX_BYTES = 60, 4000
+_GETRUSAGE = {"x86_64": 98, "aarch64": 165, "ppc64le": 77}  # the system call's number, which Perl does not know
 
 
 def _fragile(argv: list[str]) -> bool:
@@ -44,6 +45,7 @@ def wrapper(request: Request, wanted: WrapperSettings) -> list[str]:
         "forward": int(not request.launcher.signals_children),
         "linger": wanted.linger,
         "least": wanted.least,
+        "usage": _GETRUSAGE.get(os.uname().machine, -1) if request.usage else 0,
         "reports": request.folder if request.reports else "",
     }
     word = ",".join(f"{key}={value}" for key, value in settings.items() if value)
@@ -101,12 +103,9 @@ def _settings(request: Request, group: Group, pin: bool, gpus: bool) -> dict[str
         settings["gpu_variable"] = request.site.gpu_variable
     if request.own_stdin and group.first == 0:
         settings["stdin"] = STDIN
-    if request.watch_token:
-        reporter = tree.python_call("watch.remote")[-1]
-        settings |= {"watch": request.watch_token, "folder": request.folder, "reporter": reporter}
     if settings and not request.launcher.rank_variable:
         raise Unsupported(
-            f"The launcher {request.launcher.name} cannot {'give ranks GPUs' if gpus else 'pin or watch ranks'}: its "
+            f"The launcher {request.launcher.name} cannot {'give ranks GPUs' if gpus else 'pin ranks'}: its "
             "plugin names no rank_variable. Use another launcher, or set that."
         )
     return settings and {"rank": request.launcher.rank_variable, "blocks": _blocks(request, group), **settings}
@@ -115,7 +114,6 @@ def _settings(request: Request, group: Group, pin: bool, gpus: bool) -> dict[str
 def _blocks(request: Request, group: Group) -> str:
     """The text of the group's ``rank_start.Block``s."""
     layout = request.layout
-    order = {node: position for position, node in enumerate(layout.load)} if request.watch_token else {}
     blocks: list[str] = []
     rank, previous = group.first, ""
     described = None  # what ``previous`` was made from: thousands of nodes in a row may be alike
@@ -124,7 +122,7 @@ def _blocks(request: Request, group: Group) -> str:
         if (node := (span.ranks, span.cpu, host.core_count, host.pool, runs)) != described:
             described, text = node, _block(layout, span)
             if text != previous:
-                blocks.append(f"{rank},{order.get(span.node, 0)},{text}")
+                blocks.append(f"{rank},{text}")
             previous = text
         rank += span.ranks
     return "/".join(blocks)

@@ -8,7 +8,7 @@ from mpirun_kit.farm.wire.messages import Address, Fault, FromMailboxes, RemoteT
 from mpirun_kit.farm.wire.sent_mail import Letters
 from mpirun_kit.units import counted
 
-_GONE = -3, 0  # the address of a sender whose agent has been replaced
+_GONE = -3, 0  # the address of a sender that ran in an earlier run
 _MAX_ERRORS = 1000
 
 
@@ -159,22 +159,9 @@ class Mailboxes:
             error.__cause__ = RemoteTraceback(fault.detail) if fault.detail else None
             self.errors.append(error)
 
-    def forget_workers(self) -> None:
-        """The agents have gone, and new ones will number their workers afresh."""
-        for box in self._boxes.values():
-            box.senders &= {None}
-            box.early = list(map(_orphaned, box.early))
-
     def wind_down(self) -> bool:
         """Once all mail is handled, stop the actors one at a time, oldest first. Return whether all have gone."""
         living = {name: box for name, box in self._boxes.items() if not box.closed}
         if living and not any(box.unhandled or box.stopping for box in living.values()):
             self._stop(*next(iter(living.items())))
         return not living
-
-
-def _orphaned(message: FromMailboxes) -> FromMailboxes:
-    if message[0] != "deliver":
-        return message
-    kind, name, source, sender, letters, asks, weight = message
-    return kind, name, source and _GONE, sender, letters, asks, weight

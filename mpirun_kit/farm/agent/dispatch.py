@@ -12,7 +12,9 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from mpirun_kit.farm.agent import running_task, shell_tasks
-from mpirun_kit.farm.agent.outbox import Lease, Outbox
+from mpirun_kit.farm.agent.lease import Lease
+from mpirun_kit.farm.agent.memory_meter import MemoryMeter
+from mpirun_kit.farm.agent.outbox import Outbox
 from mpirun_kit.farm.agent.running_task import INTERRUPTED, LocalNode, RunningTask
 from mpirun_kit.farm.wire import frames
 from mpirun_kit.farm.wire.blobs import Blob, Packed
@@ -32,6 +34,7 @@ from mpirun_kit.farm.wire.messages import (
     Usage,
     Withheld,
     WorkerSettings,
+    kill_delay,
     unknown,
 )
 from mpirun_kit.process import devices, proc_table, shared_disk, tree
@@ -40,6 +43,7 @@ if TYPE_CHECKING:
     from mpirun_kit.farm.agent.worker_pool import WorkerPool
 
 _LONGEST_SETTLE, _SHORTEST_SETTLE = 0.3, 0.01
+_LEASE_POLL = 0.1
 _CROWDED = (errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM)
 
 
@@ -50,7 +54,12 @@ class Agent:
     """
 
     def __init__(
-        self, loop: Loop, settings: Settings, send: Callable[[list[FromAgent]], object], backlog: Callable[[], int]
+        self,
+        loop: Loop,
+        settings: Settings,
+        lease: Lease | None,
+        send: Callable[[list[FromAgent]], object],
+        backlog: Callable[[], int],
     ) -> None:
         self._loop, self._settings = loop, settings
         self.outbox = Outbox(loop, send, backlog, self._announce)
@@ -66,7 +75,12 @@ class Agent:
         self._descriptors = running_task.descriptors_for(len(settings.slots))
         self._most_jobs = max(1, self._descriptors // shell_tasks.DESCRIPTORS)
         self._closing = self._said_bye = self._said_crowded = False
-        self._lease = Lease(loop, self.outbox, settings.silence, self._freeze, self._kill_running)
+        self._lease = lease
+        self._is_aborting = False
+        MemoryMeter(lambda: list(self._running.values())).start()
+        if settings.earlier_token:
+            tree.kill(settings.earlier_token)
+        self.outbox.tell(("ready",), urgent=True)
         if settings.stack is not None and not running_task.set_stack(settings.stack):
             self.outbox.tell(("fatal", Fault("refused", "the site's stack limit is above the hard limit")), urgent=True)
         names = devices.visible(settings.gpu_variable, os.environ) if settings.gpus else None
@@ -77,11 +91,12 @@ class Agent:
         for message in messages:
             if message[0] == "run":
                 job = RunningTask(self._node, *message[1:])
-                (self._queue.append if job.options.cpus else self._queue.appendleft)(job)
-            elif message[0] == "lease":
-                self._lease.renew(message[1])
-            elif message[0] == "extend":
-                self._lease.extend()
+                if not self._is_aborting:
+                    (self._queue.append if job.options.cpus else self._queue.appendleft)(job)
+            elif message[0] == "stop_at":
+                self._node.stop_at = message[1]
+                if self._pool is not None:
+                    self._pool.tell_stop_time()
             elif message[0] == "mail":
                 if self._pool and (worker := self._pool.workers.get(message[1])):
                     worker.mail.send(0, frames.encode([message[2]]))
@@ -116,7 +131,7 @@ class Agent:
             elif message[0] == "finish":
                 self._closing = True
             elif message[0] == "abort":
-                self.abort(message[1])
+                self.abort(*message[1:])
             elif message[0] != "setup":  # which made this agent
                 unknown(message)
 
@@ -162,34 +177,36 @@ class Agent:
         if self._pool is not None:
             self._pool.forget_masks()
 
-    def abort(self, first: int = signal.SIGTERM) -> None:
-        """Start nothing more, and stop what runs. Idle workers still get their teardown, for as long as the grace."""
-        self._closing, self.outbox.holding = True, False
+    @property
+    def _is_leased(self) -> bool:
+        return self._lease is None or self._lease.holds()
+
+    def abort(self, first: int = signal.SIGTERM, is_graceful: bool = False) -> None:
+        """Start nothing more, and stop what runs. Idle workers still get their teardown, until the others are killed.
+
+        ``is_graceful`` gives the tasks the time that the user has asked for.
+        """
+        self._closing = self._is_aborting = True
+        self.outbox.holding = False
         self._queue.clear()
-        if not self._lease.holds():  # its tasks may be running elsewhere by now, so they get no last word
+        if not self._is_leased:  # its tasks may be running elsewhere by now, so they get no last word
             first = signal.SIGKILL
+        patience = kill_delay(self._settings.grace if is_graceful else None)
         while self._settling:
             _, attempt, slots, start, end, _, _, _, usage = self._settling.popitem()[1]
             self._report_end(("ended", attempt, slots, start, end, INTERRUPTED, None, None, usage))
         for job in list(self._running.values()):
             if job.pid:
-                job.stop(INTERRUPTED, first)
+                job.stop(INTERRUPTED, first, patience)
             else:
                 self._release(job, None)
-        delay = 0 if first == signal.SIGKILL else tree.GRACE * (2 if first == signal.SIGINT else 1)
+        delay = 0 if first == signal.SIGKILL else patience * (2 if first == signal.SIGINT else 1)
         self._loop.later(delay, lambda: self._node.children.signal_all(signal.SIGKILL))
-
-    def _freeze(self, frozen: bool) -> None:
-        self._node.children.signal_all(signal.SIGSTOP if frozen else signal.SIGCONT)
-
-    def _kill_running(self) -> None:
-        for job in self._running.values():
-            job.stop(INTERRUPTED, signal.SIGKILL)
 
     def _advance(self) -> None:
         queue, node, slots = self._queue, self._node, self._node.slots
         while queue and len(slots.free_cpus) >= (options := queue[0].options).cpus:
-            if len(slots.free_gpus) < options.gpus or not self._lease.holds():
+            if len(slots.free_gpus) < options.gpus or not self._is_leased:
                 break
             if len(self._running) >= self._most_jobs and options.cpus:
                 self._say_crowded("its limit of open files or processes is reached")
@@ -277,6 +294,7 @@ class Agent:
         exit 0. So there a command's success counts only if the agent lives a little longer. Its slot is free at once.
         """
         end = time.time()
+        usage = max(usage[0], job.peak), usage[1]
         report: Ended = "ended", job.attempt, list(job.cpus), job.start, end, fault, value, children, usage
         delay = min((end - job.start) / 5, _LONGEST_SETTLE)
         if delay > _SHORTEST_SETTLE and fault is None and self._settings.in_job and job.kind == SHELL:
@@ -306,13 +324,15 @@ class Agent:
 
     def act(self) -> None:
         """Call after each step of the loop, so that all that has come is read before anything starts."""
-        if self._queue:
+        if self._queue and self._is_leased:
             self._advance()
+        elif self._queue:
+            self._loop.later(_LEASE_POLL, lambda: None)
         if self._closing:
             if self._pool:
                 self._pool.retire_idle()
             if self.finished and not self._said_bye:
-                self._said_bye, self._lease.beating = True, False
+                self._said_bye = True
                 self.outbox.tell(("bye",), urgent=True)
         self.outbox.flush()
 

@@ -18,13 +18,15 @@ EAGER = 4096  # bytes that are sent without waiting for the receiver
 
 
 class Tag(enum.IntEnum):
-    """The kinds of MPI message between agents."""
+    """The kinds of MPI message between ranks."""
 
     WHOLE = 1  # a frame
     SIZE = 2  # of a large frame, whose parts follow
     PART = 3
-    END = 4  # of the farm
+    END = 4  # of the farm, or of one rank's part in it
     GOODBYE = 5  # the end of the script
+    BEAT = 6  # with its sender's time. Rank 0 sends it back
+    GONE = 7  # a rank's agent has ended, and why
 
 
 class _Arrival(NamedTuple):

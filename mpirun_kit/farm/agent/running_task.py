@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 import pickle
 import resource
@@ -18,7 +19,8 @@ from mpirun_kit.farm.agent.outbox import Outbox
 from mpirun_kit.farm.agent.slots import Slots
 from mpirun_kit.farm.wire.loop import Loop, Timer
 from mpirun_kit.farm.wire.messages import Fault, Options, Settings
-from mpirun_kit.process import tree
+from mpirun_kit.process import limits, tree
+from mpirun_kit.process.stalls import WorkingClock
 from mpirun_kit.process.topology import OPENMP_BINDING
 from mpirun_kit.process.variables import is_listed
 from mpirun_kit.units import ending, span
@@ -51,12 +53,8 @@ def binds_threads(environ: Mapping[str, str]) -> bool:
 
 
 def descriptors_for(slots: int) -> int:
-    """Raise the limit of open files as far as so many slots could need, and return how many are left for tasks."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < (wanted := 256 + 24 * slots):
-        soft = wanted if hard < 0 else min(wanted, hard)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
-    return (wanted if soft < 0 else soft) - len(os.listdir("/dev/fd")) - _SPARE_DESCRIPTORS
+    """How many the tasks of so many slots may hold."""
+    return limits.allow_open_files(24 * slots) - _SPARE_DESCRIPTORS
 
 
 def set_stack(limit: int) -> bool:
@@ -85,6 +83,7 @@ class LocalNode:
         self.variables = encoded(self.environ.items())
         self.pinned_variables = encoded(settings.pinned_env)
         self.pin_all = binds_threads(self.environ)  # the user's own wish, which only pinning can honour
+        self.stop_at = math.inf  # when the farm will stop its tasks, in seconds since 1970
         self.pipes: set[int] = set()  # that children write their output to
 
     def close(self) -> None:
@@ -106,7 +105,9 @@ class RunningTask:
     tail = b""  # the end of its output
     cut: Fault | None = None  # why it is being stopped
     watcher: Watcher | None = None
-    _held = 0.0  # seconds that its timeout has yet to allow for
+    _held = 0.0  # seconds for which its output has waited for a reader
+    _clock: WorkingClock | None = None
+    peak = 0  # bytes that all its processes were seen to hold at once
     _held_until = 0.0
     _timer: Timer | None = None
     _at_once = False
@@ -152,6 +153,7 @@ class RunningTask:
         """Start the clock and the watch, now that the task's own code is about to run."""
         options = self.options
         if options.timeout is not None:
+            self._clock = WorkingClock(options.cwd or os.sep, options.timeout)
             self._timer = self.node.loop.later(options.timeout, self._time_is_up)
         if options.watch is not None:
             self._watch(options.watch)
@@ -162,9 +164,10 @@ class RunningTask:
         self._held_until = until
 
     def _time_is_up(self) -> None:
-        if self._held:
-            self._timer = self.node.loop.later(self._held, self._time_is_up)
-            self._held = 0.0
+        assert self._clock is not None and self.options.timeout is not None
+        left = self.options.timeout + self._held - self._clock.elapsed()
+        if left > 0.01:
+            self._timer = self.node.loop.later(max(left, 0.1), self._time_is_up)
         else:
             self.stop(Fault("timeout", f"was stopped at its timeout of {span(self.options.timeout or 0)}"))
 
@@ -173,11 +176,17 @@ class RunningTask:
         from mpirun_kit.watch.settings import Watch
         from mpirun_kit.watch.watcher import Watcher
 
-        def hear(verdict: Verdict, reason: str, evidence: str | None) -> None:
+        def hear(verdict: Verdict, reason: str, kills: bool) -> None:
             if self.watcher is not None:
                 node.outbox.tell(("verdict", self.attempt, verdict, reason))
-                if evidence is not None:
-                    self.stop(Fault("hung", f"was {verdict} and was stopped: {reason}", detail=evidence))
+                if kills:
+                    self.stop(
+                        Fault(
+                            "hung",
+                            f"was {verdict} and was stopped: {reason}",
+                            detail=f"Its processes were:\n{meter.evidence()}",
+                        )
+                    )
 
         node, folder = self.node, self.options.cwd or "."
         meter = Meter(self.token, lambda: [self.pid], pickle.loads(node.settings.samplers))
@@ -187,6 +196,9 @@ class RunningTask:
         self.watcher.start()
 
     def disarm(self) -> None:
+        if self._clock is not None:
+            self._clock.close()
+            self._clock = None
         if self._timer is not None:
             self._timer.cancel()
             self._timer = None
@@ -194,19 +206,19 @@ class RunningTask:
             self.watcher.finish()
             self.watcher = None
 
-    def stop(self, why: Fault, first: int = signal.SIGTERM) -> None:
-        """Signal the process group, and kill it after the grace. After SIGKILL, nothing of it runs again."""
+    def stop(self, why: Fault, first: int = signal.SIGTERM, patience: float = tree.GRACE) -> None:
+        """Signal the process group, and kill it ``patience`` seconds later. After SIGKILL, nothing of it runs again."""
         if self.pid and (self.cut is None or first == signal.SIGKILL):
             self.cut, self._at_once = self.cut or why, first == signal.SIGKILL
             self.disarm()
-            self._signal(first)
+            self._signal(first, patience)
             child_processes.signal_group(self.pid, signal.SIGCONT)
 
-    def _signal(self, number: int) -> None:
+    def _signal(self, number: int, patience: float) -> None:
         child_processes.signal_group(self.pid, number)
         following = signal.SIGTERM if number == signal.SIGINT else signal.SIGKILL
         last = number == signal.SIGKILL
-        self._timer = None if last else self.node.loop.later(tree.GRACE, lambda: self._signal(following))
+        self._timer = None if last else self.node.loop.later(patience, lambda: self._signal(following, patience))
 
     def after_stop(self, then: Callable[[], object]) -> None:
         """Its leader has ended. If it was being stopped, call back only once the rest has gone too."""

@@ -11,22 +11,15 @@ from typing import NamedTuple
 
 from mpirun_kit.expr.shell_text import SHELL_WORDS
 from mpirun_kit.farm.agent.running_task import LocalNode, OutputPipe, RunningTask
-from mpirun_kit.farm.wire.messages import Fault, Usage
+from mpirun_kit.farm.wire.messages import Fault, Options, Usage
+from mpirun_kit.process import shells
 
-SH = "/bin/sh"
-_LONGEST_WORD = 100_000  # bytes; the kernel takes 128 KiB in one argument
+_LONGEST_WORD = 100_000  # bytes; the kernel takes 128 KiB in one argument or variable
 _PLAIN = re.compile(rb"[ \t]*[\w./+-]+(?:[ \t]+[\w./+=:,@%-]+)*[ \t]*")
-_ALIKE = ": case cd do done echo elif else esac exit fi for if in then until while"  # in every shell
-_OTHER_WORDS = frozenset(word.encode() for word in SHELL_WORDS - set(_ALIKE.split()))
-_WORD = re.compile(rb"[^\s;&|()<>'\"`]+")
-_BRACED_NAME = re.compile(rb"\$\{(\w+)\}")
-_MAYBE_BASH = re.compile(
-    rb"""[][{}!~\\] | &> | \|& | ;& | >&(?![0-9]\b(?!-)) | <[<(&] | [>=(@+*?]\( | \+= | \d\d[<>] | \$['"_] | \becho\s+-
-    | \$(?:BASH|COMP|DIRSTACK|EPOCH|E?UID|FUNCNAME|GROUPS|HOST|LINENO)
-    | \$(?:MACHTYPE|OSTYPE|PIPESTATUS|S?RANDOM|SECONDS|SH)""",
-    re.VERBOSE,
-)
-_ECHOES_ESCAPES = re.compile(rb"\becho\b.*\\", re.DOTALL)
+
+
+def _pieces(text: bytes) -> list[bytes]:
+    return [text[start : start + _LONGEST_WORD] for start in range(0, len(text), _LONGEST_WORD)]
 
 
 class Invocation(NamedTuple):
@@ -45,10 +38,6 @@ class Shells:
         self._programs_until = 0.0
         functions = (re.fullmatch(r"BASH_FUNC_(.+)(?:%%|\(\))", name) for name in environ)
         self._functions = {os.fsencode(match[1]) for match in functions if match}
-        self._odd_names = not all(name.isidentifier() for name in environ)  # which only bash passes on
-        self._bash = None
-        if os.path.basename(os.path.realpath(SH)) != "bash":
-            self._bash = b"/bin/bash" if os.access("/bin/bash", os.X_OK) else self._find(b"bash")
 
     def _find(self, name: bytes) -> bytes | None:
         if b"/" in name:
@@ -73,23 +62,19 @@ class Shells:
         path = None if words[0] in self._functions else self._find(words[0])
         return None if path is None else Invocation(path, words)
 
-    def through(self, shell: str, text: bytes) -> Invocation:
-        """``shell`` may have options."""
-        name, *options = os.fsencode(shell).split()
-        path = self._find(name) or name
-        if self._bash is not None and os.path.basename(name) == b"sh" and self._needs_bash(text):
-            path = self._bash  # under the name sh, as on a cluster
-            if _ECHOES_ESCAPES.search(text):  # this machine's sh expands those, and bash can if it has its own name
-                name, options = b"bash", [b"-O", b"xpg_echo", *options]
+    def through(self, options: Options, text: bytes) -> Invocation:
+        path, *words = os.fsencode(options.shell).split()
+        if shells.is_default(options.shell):
+            path = os.fsencode(shells.default_shell())
+        name = os.path.basename(path)
+        if name == b"bash":
+            words.insert(0, b"--norc")  # which it would read if it took itself for a command of ssh
+        script = os.fsencode(options.script) or name
         if len(text) <= _LONGEST_WORD:
-            return Invocation(path, [name, *options, b"-c", b" " + text if text[:1] in b"-+" else text])
-        pieces = [text[start : start + _LONGEST_WORD] for start in range(0, len(text), _LONGEST_WORD)]
-        return Invocation(path, [name, *options, b"-c", b'IFS=; eval "unset IFS; set --; $*"', name, *pieces])
-
-    def _needs_bash(self, text: bytes) -> bool:
-        if self._odd_names or _MAYBE_BASH.search(_BRACED_NAME.sub(rb"$\1", text) if b"${" in text else text):
-            return True
-        return not _OTHER_WORDS.isdisjoint(_WORD.findall(text))
+            words += b"-c", b" " + text if text[:1] in b"-+" else text, script
+        else:
+            words += b"-c", b'IFS=; eval "unset IFS; set --; $*"', script, *_pieces(text)
+        return Invocation(self._find(path) or path, [name, *words])
 
 
 DESCRIPTORS = 3  # that the agent holds for each
@@ -139,12 +124,16 @@ class Commands:
         if isinstance(text, tuple):
             text, own = text
             env = {**env, **own}
+        if job.options.setup:  # in variables, since other users can read a command line
+            carriers = {b"_mk_setup%d" % at: piece for at, piece in enumerate(_pieces(job.options.setup))}
+            env.update(carriers)
+            text = b'eval "unset %b; %b"\n%b' % (b" ".join(carriers), b"".join(b"$" + name for name in carriers), text)
         if cwd is not None and cwd != _working_directory():
             text = os.fsencode(f"cd {shlex.quote(cwd)} || exit 126\n") + text
-        if job.options.shell == SH and (call := self._shells.direct(text)):
+        if job.options.shell == shells.SH and (call := self._shells.direct(text)):
             with contextlib.suppress(OSError):  # a shell has its own message, and runs scripts that have no #! line
                 return job.spawn(*call, env, streams)
-        return job.spawn(*self._shells.through(job.options.shell, text), env, streams)
+        return job.spawn(*self._shells.through(job.options, text), env, streams)
 
 
 def _working_directory() -> str | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import itertools
 import os
 import select
 import socket
@@ -55,7 +54,6 @@ class WorkerPool:
         self.modules = modules
         self.workers: dict[int, Worker] = {}
         self.idle: list[Worker] = []
-        self._numbers = itertools.count(1)
 
     def start(self, job: RunningTask) -> None:
         """Raises OSError if it needs a new worker and cannot start one."""
@@ -68,7 +66,7 @@ class WorkerPool:
         for other in [each for each in idle if each in surplus or set(each.key.gpus) & set(job.gpus)]:
             idle.remove(other)
             other.retire()
-        worker = Worker(self, next(self._numbers), job)
+        worker = Worker(self, job)
         self.workers[worker.number] = worker
         worker.take(job)
 
@@ -80,6 +78,10 @@ class WorkerPool:
     def retire_idle(self) -> None:
         while self.idle:
             self.idle.pop().retire()
+
+    def tell_stop_time(self) -> None:
+        for worker in self.workers.values():
+            worker.tell_stop_time()
 
     def forget_masks(self) -> None:
         """Workers have been moved to other CPUs."""
@@ -93,10 +95,12 @@ class WorkerPool:
 
 
 class Worker:
-    """One process."""
+    """One process. Its ``number`` is that of its first attempt, so no later agent has a worker with the same."""
 
-    def __init__(self, pool: WorkerPool, number: int, job: RunningTask) -> None:
-        self._pool, self._node, self.number = pool, pool.node, number
+    def __init__(self, pool: WorkerPool, job: RunningTask) -> None:
+        self._pool = pool
+        self._node = pool.node
+        self.number = job.attempt
         self.key = _key_of(job)
         self.job: RunningTask | None = None
         self._ready = self._retiring = self._begun = False
@@ -123,6 +127,7 @@ class Worker:
                 theirs.enter_context(far)
             theirs.callback(os.close, memory := shared_buffer.new_file())
             self._buffer = shared_buffer.SharedBuffer(memory)
+            self.tell_stop_time()
             self._outputs: list[OutputPipe] = []
             for stream in (1, 2):
                 self._outputs.append(output := OutputPipe(stream, job))
@@ -135,6 +140,9 @@ class Worker:
             self.pid = job.spawn(argv[0], argv, job.variables(), streams)
             on_failure.pop_all()
         return jobs, mail
+
+    def tell_stop_time(self) -> None:
+        self._buffer.stop_at[0] = self._node.stop_at
 
     def _new_modules(self) -> dict[str, messages.ModuleSource]:
         new, self._modules_sent = self._pool.modules[self._modules_sent :], len(self._pool.modules)
@@ -237,7 +245,7 @@ class Worker:
         start, now = job.start, time.time()
         if results:
             job.start, job.announced = now, False
-        return "items", job.attempt, job.cpus[0], start, now, results, left, usage
+        return "items", job.attempt, job.cpus[0], start, now, results, left, (max(usage[0], job.peak), usage[1])
 
     def _last_report(self, job: RunningTask, results: list[messages.Result], usage: Usage) -> None:
         if self._slice is not None:
@@ -264,7 +272,7 @@ class Worker:
             return
         results = self._buffer.collect() if self._begun else []
         in_an_item = self._begun and self._buffer.counts[shared_buffer.BEGUN] > self._buffer.collected
-        if fault.kind != "killed" and (in_an_item or not self._ready):
+        if fault.kind != "killed" and (in_an_item or not self._buffer.collected):  # it may die as it receives the first
             results.append(fault)
         job.after_stop(lambda: self._last_report(job, results, usage))
 

@@ -3,16 +3,17 @@
 All of it may wait for a reader.
 """
 
+import contextlib
 import io
 import os
 import re
 import select
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from mpirun_kit.errors import InvalidValue
+from mpirun_kit.errors import InvalidValue, StateError
 from mpirun_kit.farm.core.actions import Progress
 from mpirun_kit.farm.core.tasks import Task
 from mpirun_kit.units import brief, span
@@ -48,6 +49,21 @@ class Logs:
 
         return os.path.join(self._folder, _FIELD.sub(field, self._pattern))
 
+    def restore(self, state: str) -> None:
+        """Give each line that an earlier run finished the log of its present number, from the stored output."""
+        from mpirun_kit.farm.state.history import Row, replay
+        from mpirun_kit.farm.state.status import output_of
+
+        history = replay(state)
+        logs: dict[str, list[Row]] = {}
+        for row in history.rows.values():
+            if row.reused and row.add.line and row.attempts and row.attempts[-1].node:
+                logs.setdefault(self._path(row.add.file, row.add.line), []).append(row)
+        for path, rows in logs.items():
+            if path not in self._begun:
+                with contextlib.suppress(OSError, StateError):  # the state folder has what there is of it
+                    _make_equal(path, (piece for row in rows for piece in output_of(history, row)))
+
     def write(self, file: str, line: int, data: bytes) -> None:
         path = self._path(file, line)
         begun = path in self._begun
@@ -57,6 +73,18 @@ class Logs:
         if data or not begun:
             with open(path, "ab" if begun else "wb") as log:
                 log.write(data)
+
+
+def _make_equal(path: str, pieces: Iterable[bytes]) -> None:
+    """A file that already has this content is not written."""
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
+        for piece in pieces:
+            if (found := file.read(len(piece))) != piece:
+                file.seek(-len(found), os.SEEK_CUR)
+                file.write(piece)
+        if file.tell() != os.fstat(file.fileno()).st_size:
+            file.truncate()
 
 
 ALWAYS_SHOWN = ("verdict", "retry", "relaunch", "node_lost", "warning")

@@ -125,7 +125,9 @@ def failure_of(
 ) -> BaseException | None:
     """What stopped the farm, or else the failures that nobody retrieved."""
     if isinstance(outcome.error, FarmStopped) and not isinstance(outcome.error, StateLost):
-        return FarmStopped(f"The farm {outcome.error}, with work left.{' Run it again to resume.' * resumable}")
+        advice = "Run it again to resume." if resumable else ""
+        sentences = f"The farm {outcome.error}, with work left.", outcome.cut_off.sentence("task"), advice
+        return FarmStopped(" ".join(filter(None, sentences)))
     if outcome.error is not None:
         return pickles.opened(outcome.error)
     retrieve([task.source for task in home.retrieved.copy()])

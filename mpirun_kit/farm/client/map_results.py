@@ -52,7 +52,9 @@ class Source:
         describer: ItemDescriber | None,
         inbox: Inbox,
         submit: Callable[[list[Any], int, int, ItemFacts], None],
+        on_end: Callable[[], object],
     ) -> None:
+        self._on_end = on_end
         self._describer, self._inbox, self._submit = describer, inbox, submit
         self._items: Iterator[tuple[Any, ...]] | None = zip(*inputs, strict=False)
         self._finite = any(isinstance(each, Sized) for each in inputs)
@@ -82,6 +84,8 @@ class Source:
                 slow = time.monotonic() - began > _SLOW
                 self._items = items if self.read - before == count else None
                 self._batch = max(1, count // 4) if slow else min(2 * self._batch, MAX_CHUNK)
+                if self._items is None:
+                    self._on_end()
 
     def _take(self, rows: Iterable[tuple[Any, ...]], began: float) -> None:
         if self._fixed:
@@ -117,9 +121,9 @@ class Source:
             self._submit(items, self.read, largest, facts)
             self.read += len(items)
 
-    def finish(self, slots: int) -> None:
+    def finish(self, slots: int, only_sized: bool) -> None:
         """An endless input cannot be finished, so it is read to its end only if it has one or was never used."""
-        while not self.exhausted and (self._finite or not self.consumed):
+        while not self.exhausted and (self._finite or not (self.consumed or only_sized)):
             self.feed(self.read + MAX_CHUNK * slots)
             with self._inbox.changed:
                 while self.read - self._inbox.count >= 2 * MAX_CHUNK * slots and not self._inbox.error:

@@ -205,7 +205,9 @@ class Submitter:
             mapping = map_items.MapCall(spec, name, code, inbox)
             stored, old = self._identifier.identify_map(mapping, request, function)
             describer = ItemDescriber(request.name, function, self._item_digest, old) if stored else None
-            source = map_results.Source(iterables, describer, inbox, submit)
+            source = map_results.Source(
+                iterables, describer, inbox, submit, partial(engine.post, events.CloseMap(mapping))
+            )
             engine.post(events.OpenMap(mapping))
         results = map_results.MapResults(
             name, source, inbox, partial(engine.post, events.CancelMap(mapping)), ahead, timeout, self._resources.slots
@@ -219,11 +221,11 @@ class Submitter:
         with self.lock:
             return self._identifier.item_digest(args, reach)
 
-    def close(self, finish_maps: bool) -> None:
+    def close(self, finish_maps: bool, only_sized: bool = False) -> None:
         with contextlib.suppress(FarmError):
             if finish_maps and not self._closed:
                 for source in self._sources:
-                    source.finish(self._resources.slots)
+                    source.finish(self._resources.slots, only_sized)
         with self.lock:
             self._closed = True
 

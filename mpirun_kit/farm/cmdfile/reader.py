@@ -1,5 +1,8 @@
 """Reads files of shell lines."""
 
+import collections
+import contextlib
+import itertools
 import os
 import re
 import stat
@@ -9,6 +12,9 @@ from dataclasses import dataclass, field
 
 from mpirun_kit.errors import InvalidValue, warn
 from mpirun_kit.farm.cmdfile import dialects
+from mpirun_kit.farm.cmdfile.meaning import PLAIN_TASK, Interpreter, Meaning, Unrunnable
+from mpirun_kit.farm.cmdfile.syntax import ShellParser
+from mpirun_kit.process import shells
 from mpirun_kit.units import brief
 
 MAX_LINES = 10_000_000
@@ -16,8 +22,9 @@ MAX_LINE = 500_000  # characters; with the environment it must fit the kernel's 
 BARRIER = "wait"  # later lines start when all earlier ones have ended
 
 _SHEBANG = re.compile(r"#! ?(?:/usr/bin/env +(?:-S +)?)?(\S*\b(?:ba|da|k|z|)sh[\d.]*)(?!\S)((?:\s+-*\w+)*)")
-_BARRIER = re.compile(r"""wait(?:[ \t]+"?\$[!\w{}\[\]@*]+"?)*[ \t]*;?(?:[ \t]+#.*)?""")
-_STARTS_WITH_WAIT = re.compile(r"wait(?![^\s;&|])")
+_DIGITS = re.compile(r"[0-9]+")
+_MOST_SHAPES = 10_000
+_LEFT_BEHIND = "work is left in the background, and the line counts as done without it. End the line with '; wait'."
 Line = tuple[int, str]
 
 
@@ -29,7 +36,12 @@ class CommandFile:
     shell: str = "/bin/sh"
     numbers: list[int] = field(default_factory=list)
     commands: list[str] = field(default_factory=list)
-    background: set[int] = field(default_factory=set)  # the numbers of those that end with &
+    meanings: dict[int, Meaning] = field(default_factory=dict)  # by number, of those that are not plain tasks
+    strict_waits: set[int] = field(default_factory=set)  # the numbers of those that stop the file after a failure
+
+    @property
+    def has_setups(self) -> bool:
+        return any(meaning.is_setup for meaning in self.meanings.values())
 
     def __iter__(self) -> Iterator[Line]:
         return zip(self.numbers, self.commands, strict=True)
@@ -44,8 +56,8 @@ def is_stream(path: str | os.PathLike[str]) -> bool:
     return stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode) or stat.S_ISCHR(mode)
 
 
-def read(path: str | os.PathLike[str]) -> CommandFile:
-    reader = CommandReader(path)
+def read(path: str | os.PathLike[str], has_one_shell: bool = True) -> CommandFile:
+    reader = CommandReader(path, has_one_shell, is_whole=True)
     for number, command in reader:
         reader.file.numbers.append(number)
         reader.file.commands.append(command)
@@ -53,12 +65,21 @@ def read(path: str | os.PathLike[str]) -> CommandFile:
 
 
 class CommandReader:
-    """Gives each command as soon as it is whole. ``-`` is standard input. Bytes that are not UTF-8 stay as they are."""
+    """Gives each command as soon as it is whole. ``-`` is standard input. Bytes that are not UTF-8 stay as they are.
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    If the file ``is_whole``, none of it runs before all is read.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], has_one_shell: bool = True, is_whole: bool = False) -> None:
         self._path = os.fspath(path)
         self.file = CommandFile("stdin" if self._path == "-" else self._path)
-        self._cautioned: set[str] = set()
+        self._is_whole = is_whole
+        self._interpreter = Interpreter(os.environ, has_one_shell)
+        self._parser = ShellParser()
+        self._whole_shapes: set[str] = set()  # of single lines, without their digits
+        self._ahead: collections.deque[Line] = collections.deque()  # lines that have been read, and not yet taken
+        self._unawaited: list[int] = []  # lines that have left work in the background since the last wait
+        self._has_warned = False
         self._prefix = self._suffix = ""
         self._extra = 0  # commands that ranges of ranks have added
 
@@ -80,14 +101,17 @@ class CommandReader:
     def _refusal(self, number: int, problem: str) -> InvalidValue:
         return InvalidValue(f"{self.file.name}, line {number} {problem}.")
 
-    def _caution(self, number: int, kind: str, message: str) -> None:
-        if message and kind not in self._cautioned:
-            self._cautioned.add(kind)
-            warn(f"{self.file.name}, line {number}: {message}")
-
     def __iter__(self) -> Iterator[Line]:
-        lines = self._lines()
-        for number, whole in lines:
+        with contextlib.closing(self._parser):
+            yield from self._commands(self._lines())
+        for number in self._unawaited:  # as in bash, nothing waits for that work
+            self.file.meanings[number] = self.file.meanings[number]._replace(has_background=False)
+            self._warn_of_background(number)
+
+    def _commands(self, lines: Iterator[Line]) -> Iterator[Line]:
+        is_simple = self._interpreter.is_simple
+        while line := (self._ahead.popleft() if self._ahead else next(lines, None)):
+            number, whole = line
             text, ranks = whole.lstrip(" \t\ufeff"), None  # files joined by cat may each bring a BOM
             if text[:1].isdigit():
                 ranks, text = dialects.ranks_of(text)
@@ -95,31 +119,74 @@ class CommandReader:
                 continue
             if text[0] == "#":
                 yield from self._comment(number, text)
-            elif text[0] == "w" and _BARRIER.fullmatch(text.rstrip()):
-                yield number, BARRIER
-            elif ranks:
-                yield from self._for_ranks(number, ranks, self._command(number, text, lines))
+                continue
+            if text[0] == "*" and dialects.OTHER_RANKS.match(text):
+                raise self._refusal(
+                    number, "is for srun's other ranks, *, but a farm has no count of ranks. Give a range"
+                )
+            if not ranks and text != BARRIER:
+                text = self._prefix + text + self._suffix
+            if not ranks and is_simple(text):
+                yield number, text.rstrip(" \t")
             else:
-                yield number, self._command(number, self._prefix + text + self._suffix, lines)
+                yield from self._interpret(number, self._whole_command(number, text, lines), ranks or [])
 
     def _comment(self, number: int, text: str) -> Iterator[Line]:
         if number == 1 and (shebang := _SHEBANG.match(text)):
             self.file.shell = shebang[1] + shebang[2]
         elif number == 1 and text.startswith("#!"):
-            self._caution(
-                1, "#!", f"{brief(text, 80)} is not followed, and lines run in /bin/sh. Name bash, ksh or zsh."
-            )
+            warn(f"{self.file.name}, line 1: {brief(text, 80)} is not followed, and lines run in bash.")
         elif directive := dialects.DISBATCH.match(text):
             word, rest = directive[1].upper(), directive[2]
             if word == "PREFIX":
                 self._prefix = rest
             elif word == "SUFFIX":
                 self._suffix = rest
-            elif word == "BARRIER":
-                yield number, BARRIER
-            if word not in ("PREFIX", "SUFFIX") and (word != "BARRIER" or rest.strip()):
-                advice = "Of disBatch's directives, PREFIX, SUFFIX and a plain BARRIER are. Write the lines out."
-                self._caution(number, word, f"{brief(text, 80)} is not followed. {advice}")
+            elif word == "BARRIER" and rest.strip().upper() in ("", "CHECK"):
+                yield self._barrier(number, is_strict=bool(rest.strip()))
+            else:
+                advice = "Of disBatch's directives, PREFIX, SUFFIX and BARRIER are followed. Write the lines out"
+                raise self._refusal(number, f"has {brief(text, 80)}, which cannot be followed. {advice}")
+
+    def _barrier(self, number: int, is_strict: bool = False) -> Line:
+        self._unawaited.clear()
+        if is_strict:
+            self.file.strict_waits.add(number)
+        return number, BARRIER
+
+    def _interpret(self, number: int, command: str, ranks: list[range]) -> Iterator[Line]:
+        try:
+            meaning = self._interpreter.meaning_of(number, command, is_for_ranks=bool(ranks))
+        except Unrunnable as problem:
+            raise self._refusal(number, str(problem)) from None
+        if meaning.is_setup and not self._is_bash:
+            raise self._refusal(number, "changes the shell for later lines, which only bash can do here. Name it in #!")
+        if meaning.waits_before:
+            yield self._barrier(number, meaning.stops_at_failure)
+        if meaning.has_background and not meaning.ends_in_background:
+            if self._is_whole:
+                self._unawaited.append(number)
+            else:
+                meaning = meaning._replace(has_background=False, leaves_work=True)
+        if meaning.leaves_work:
+            self._warn_of_background(number)
+        if meaning != PLAIN_TASK:
+            self.file.meanings[number] = meaning
+        if ranks:
+            yield from self._for_ranks(number, ranks, command)
+        elif meaning.is_task or meaning.is_setup:
+            yield number, command
+        if meaning.waits_after:
+            yield self._barrier(number)
+
+    @property
+    def _is_bash(self) -> bool:
+        return shells.is_default(self.file.shell) and shells.default_shell() != shells.SH
+
+    def _warn_of_background(self, number: int) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warn(f"{self.file.name}, line {number}: {_LEFT_BEHIND}")
 
     def _for_ranks(self, number: int, ranks: list[range], command: str) -> Iterator[Line]:
         self._extra += sum(map(len, ranks)) - 1
@@ -127,49 +194,61 @@ class CommandReader:
             raise self._refusal(number, f"has a range of ranks that runs backwards, or past {MAX_LINES:,} commands")
         return ((number, text) for text in dialects.for_each_rank(ranks, command))
 
-    def _command(self, number: int, text: str, lines: Iterator[Line]) -> str:
+    def _whole_command(self, number: int, text: str, lines: Iterator[Line]) -> str:
         """With the lines that belong to it."""
-        if text[0] == "*" and dialects.OTHER_RANKS.match(text):
-            raise self._refusal(number, "is for srun's other ranks, *, but a farm has no count of ranks. Give a range")
-        command = text.rstrip(" \t")
-        if "sets up" not in self._cautioned:
-            self._caution(number, "sets up", dialects.only_sets_up(command))
-        if text[0] == "w" and _STARTS_WITH_WAIT.match(text):
-            self._caution(number, "wait", "this wait does not wait for other lines. Put it on a line of its own.")
-        if not dialects.needs_a_look(command):
-            return command
-        while (found := dialects.outline(text)).continued:
-            if (following := next(lines, None)) is None:
-                break
-            text = text[:-1] + following[1] if found.bare.endswith("\\") else f"{text}\n{following[1]}"
-            if len(text) > MAX_LINE or (following[0] - number) * len(text) > 1000 * MAX_LINE:
-                raise self._refusal(number, "goes on for too many lines. Put it in a script")
-        for kind, message in dialects.cautions(text, found.bare):
-            self._caution(number, kind, message)
-        if found.ends_in_background:
-            self.file.background.add(number)
-        if found.loses_a_status:
-            self._caution(number, "& &", "only the status of the last command counts. Give each a line of its own.")
-        if found.abandons_work:
-            advice = "The line counts as done without it. End the line with '; wait'."
-            by = ">(...)" if ">(" in found.bare else "&"
-            self._caution(number, by, f"work is left in the background by {by}. {advice}")
-        if not text.rstrip(" \t").endswith("\\"):
-            text = text.rstrip(" \t")
-        return "\n".join([text, *(line for each in found.documents for line in self._document(number, each, lines))])
+        if "<<" in text and shells.default_shell() == shells.SH:
+            raise self._refusal(number, "may start a here-document, and it takes bash to find its end. Use a script")
+        taken = [text]
+        if (shape := _DIGITS.sub("0", text)) not in self._whole_shapes:
+            taken += [self._ahead.popleft()[1] for _ in range(self._lines_after(number, text, lines))]
+            if len(taken) == 1 and len(self._whole_shapes) < _MOST_SHAPES:
+                self._whole_shapes.add(shape)
+        command = "\n".join(taken)
+        if "<<" not in command and "'" not in command and "#" not in command:
+            command = re.sub(r"(?s)\\(.)", lambda found: "" if found[1] == "\n" else found[0], command)
+        return command if command.rstrip(" \t").endswith("\\") else command.rstrip(" \t")
 
-    def _document(self, number: int, document: dialects.HereDocument, lines: Iterator[Line]) -> Iterator[str]:
-        size, advice = 0, ""
-        for later, line in lines:
-            yield line
-            if (line.lstrip("\t") if document.strips_tabs else line) == document.end:
-                return
-            if not advice and line.strip() == document.end:
-                advice = f". Remove the spaces around it on line {later}"
-            if (size := size + len(line) + 1) > MAX_LINE:
-                break
-        problem = f"starts a here-document, and no line {document.end} ends it"
-        raise self._refusal(number, problem + (advice or f" within {MAX_LINE:,} characters"))
+    def _lines_after(self, number: int, text: str, lines: Iterator[Line]) -> int:
+        """How many more the command has. Where the rest is at hand, the count is found by doubling and halving."""
+
+        def first(count: int) -> list[str]:
+            return [text, *(line for _, line in itertools.islice(self._ahead, count))]
+
+        too_few, count = -1, 0
+        while (parsed := self._parser.parse(tried := first(count))).complaint:
+            if parsed.is_hopeless and not shells.is_default(self.file.shell):  # it may be of that other shell
+                return count
+            wanted = 2 * count + 1 if self._is_whole else count + 1
+            if not parsed.is_hopeless and sum(map(len, tried)) <= MAX_LINE:
+                self._ahead.extend(itertools.islice(lines, max(0, wanted - len(self._ahead))))
+            if (
+                len(self._ahead) <= count
+                and tried[-1].endswith("\\")
+                and not self._parser.parse([*tried, ""]).complaint
+            ):
+                return count
+            if parsed.is_hopeless or len(self._ahead) <= count or sum(map(len, tried)) > MAX_LINE:
+                raise self._refusal(number, _why_not_whole(parsed.complaint, number, tried))
+            too_few, count = count, min(wanted, len(self._ahead))
+        while count - too_few > 1:
+            middle = (too_few + count) // 2
+            too_few, count = (middle, count) if self._parser.parse(first(middle)).complaint else (too_few, middle)
+        if sum(map(len, first(count))) > MAX_LINE:
+            raise self._refusal(number, _TOO_LONG)
+        return count
+
+
+_TOO_LONG = f"starts a command that does not end within {MAX_LINE:,} characters. Put it in a script"
+
+
+def _why_not_whole(complaint: str, number: int, lines: list[str]) -> str:
+    if document := re.search(r"wanted `(.*)'", complaint):
+        near = next((later for later, line in enumerate(lines, number) if line.strip() == document[1]), None)
+        advice = f". Remove the spaces around it on line {near}" if near else f" within {MAX_LINE:,} characters"
+        return f"starts a here-document, and no line {document[1]} ends it{advice}"
+    if sum(map(len, lines)) > MAX_LINE:
+        return _TOO_LONG
+    return f"does not start a whole command. The shell says: {brief(complaint, 200)}"
 
 
 def _problem(text: str) -> str:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-import re
 import signal
 import threading
 import time
@@ -15,66 +15,25 @@ from mpirun_kit.errors import FarmStopped, InvalidValue, StateLost
 from mpirun_kit.farm import requests
 from mpirun_kit.farm.client.console import Console, Logs
 from mpirun_kit.farm.client.notifier import Notifier
-from mpirun_kit.farm.cmdfile import dialects, reader
-from mpirun_kit.farm.cmdfile.reader import BARRIER, CommandFile, Line
+from mpirun_kit.farm.cmdfile import reader
+from mpirun_kit.farm.cmdfile.line_tasks import LineTasks, command_of
+from mpirun_kit.farm.cmdfile.reader import CommandFile
 from mpirun_kit.farm.core import events
 from mpirun_kit.farm.core.coordinator import FarmOutcome, Policy
 from mpirun_kit.farm.core.nodes import Member
 from mpirun_kit.farm.core.results import evidence
 from mpirun_kit.farm.core.shapes import Shape
-from mpirun_kit.farm.core.tasks import DONE, Task, TaskSpec
+from mpirun_kit.farm.core.tasks import DONE, SKIPPED, Task, TaskSpec
 from mpirun_kit.farm.engine import under_launcher
 from mpirun_kit.farm.engine.event_thread import Engine, Entry
 from mpirun_kit.farm.engine.farm_nodes import FarmNodes, find_nodes, nodes_in_place
-from mpirun_kit.farm.resume import keys
 from mpirun_kit.farm.wire import pickles
-from mpirun_kit.farm.wire.messages import SHELL, WAIT, Options
+from mpirun_kit.farm.wire.messages import Options
 from mpirun_kit.process import signals
 from mpirun_kit.units import brief, counted, printable, shell_status, span, whole
 
 if TYPE_CHECKING:
     from mpirun_kit.watch.settings import Watch
-
-
-class LineTasks:
-    """A line is known by its text and by which occurrence of that text it is."""
-
-    def __init__(self, options: Options, watch: Watch | None = None) -> None:
-        self._options, self._watch = options._replace(cwd=os.getcwd()), watch
-        self._seen: dict[str, int] = {}
-
-    def of_files(self, files: list[CommandFile]) -> Iterator[Entry]:
-        """This empties ``files``, to free their memory."""
-        while files:
-            file = files.pop(0)
-            yield from self.of(file, file, has_barrier=BARRIER in file.commands)
-
-    def of(self, file: CommandFile, lines: Iterable[Line], has_barrier: bool = True) -> Iterator[Entry]:
-        seen, kind = self._seen, None
-        barrier: tuple[Task, ...] = ()
-        since: list[Task] = []
-        for number, text in lines:
-            kind = kind or TaskSpec(
-                SHELL, self._options._replace(shell=file.shell), file=printable(file.name), watch=self._watch
-            )
-            key = text if text.isascii() or (shown := printable(text)) == text else shown + "\nbytes"
-            seen[key] = occurrence = seen.get(key, 0) + 1
-            key = key if occurrence == 1 else f"{key}\n{occurrence}"
-            if text == BARRIER:
-                task = Task(TaskSpec(WAIT, Options(always=True), file=printable(file.name)), None, key, key, "", number)
-                task.digest = ":" + keys.of_tasks_before([each.key for each in since])
-                yield task, since or barrier
-                barrier, since = (task,), []
-                continue
-            command = dialects.waiting(text) if number in file.background else text
-            task = Task(kind, command.encode("utf-8", "surrogateescape"), key, key, "", number)
-            yield task, barrier
-            if has_barrier:
-                since.append(task)
-
-
-def command_of(key: str) -> str:
-    return re.sub(r"(\nbytes)?(\n[0-9]+)?\Z", "", key, count=1)
 
 
 _MAX_LISTED = 50
@@ -110,7 +69,7 @@ class Summary:
     stopped: str
     seconds: float
     returncode: int
-    notes: tuple[str, ...] = ()  # nodes that took no part, and output that could not be written
+    notes: tuple[str, ...] = ()  # nodes that took no part, output that could not be written, and work that was cut off
     would_run: tuple[str, ...] = ()  # of a dry run: each line, with the reason
 
     @property
@@ -151,12 +110,14 @@ def run_files(
     logs: FileName | None = None,
     keep_done: bool = False,
     dry_run: bool = False,
+    grace: float | str | None = None,
 ) -> Summary:
     """Run every line of ``files``, as ``mpirun-kit farm`` does. Failures are in the summary, and are not raised.
 
     ``threads``, ``cpus`` and ``memory`` are for each line; the first two default to each other. ``label`` marks output
     with its line's number, and ``logs``, such as ``"logs/{line}.log"``, sends it to files. ``keep_done`` reuses
     finished lines whatever has changed. ``dry_run`` changes nothing, and the summary lists what would run.
+    ``grace`` is how long before the end of the job the lines are told to stop.
     """
     resources = find_nodes(slots, launcher, site)
     if not files:
@@ -169,8 +130,11 @@ def run_files(
     requests.require_room("Each line", options, resources.sizes)
     names = [os.fspath(file) for file in files]
     whole_files = {name: reader.read(name) for name in names if not reader.is_stream(name)}
-    tasks = LineTasks(options, watch)
-    streamed = not set(names) <= whole_files.keys()
+    members = resources.members(requests.samplers() if watch else b"", grace=grace)
+    tasks = LineTasks(
+        options, watch, {**resources.machine.site.variables(os.environ, pinned=False), **os.environ}, dry_run
+    )
+    streamed = not set(names) <= whole_files.keys() or any(file.has_setups for file in whole_files.values())
     entries = _in_turn(tasks, names, whole_files) if streamed else tasks.of_files([whole_files[name] for name in names])
     del whole_files
     mark = "{file}:{line}: " if len(files) > 1 else "{line}: "
@@ -178,8 +142,11 @@ def run_files(
     console = Console(("rerun",), "line", label=mark if label else "", logs=files_of_output)
     first_signal = signal.SIGTERM if fail_fast else 0
     policy = Policy(first_signal, marks_ends=logs is not None, keep_done=bool(keep_done), dry_run=bool(dry_run))
-    members = resources.members(requests.samplers() if watch else b"")
-    return run_tasks(resources, members, entries, console, state, policy, streamed)
+    with contextlib.closing(tasks):
+        summary = run_tasks(resources, members, entries, console, state, policy, streamed)
+    if files_of_output is not None and state is not None and summary.reused:
+        files_of_output.restore(os.fspath(state))
+    return summary
 
 
 def _in_turn(tasks: LineTasks, names: list[str], read: dict[str, reader.CommandFile]) -> Iterator[Entry]:
@@ -210,13 +177,15 @@ def run_tasks(
         try:
             for entry in entries:
                 engine.post(events.AddTask(*entry))
-            all_read.set()
+            if engine.error is None:
+                all_read.set()
         except Exception as error:  # the lines before it still finish
-            unreadable.append(error)
+            if not engine.closed.is_set():
+                unreadable.append(error)
         engine.post(events.Finish())
 
     def stop(number: int, _: object) -> None:
-        engine.stop(FarmStopped(f"was stopped by {signal.Signals(number).name}"))
+        engine.stop(FarmStopped(f"was stopped by {signal.Signals(number).name}"), is_graceful=number != signal.SIGINT)
 
     with signals.handling(stop, signal.SIGINT, *resources.ending_signals):
         try:
@@ -248,12 +217,13 @@ def _summary(outcome: FarmOutcome, all_read: bool, lost_output: str, took: float
     notes = [
         (f"{outcome.absent.rstrip('.')}." if outcome.absent else ""),
         (f"The farm {lost_output}." if lost_output else ""),
+        outcome.cut_off.sentence("line"),
     ]
     return Summary(
         done=done,
         reused=outcome.counts["reused"],
         failures=failures,
-        pending=outcome.pending + len(outcome.would_run),
+        pending=outcome.pending + outcome.counts[SKIPPED] + len(outcome.would_run),
         stopped=("" if error is None else str(error) if orderly else f"stopped: {error}").rstrip("."),
         seconds=took,
         returncode=os.EX_TEMPFAIL if unfinished else int(bool(failures or lost_output)),
@@ -296,7 +266,9 @@ def run_serial(
     """``slots`` counts only without a launcher. With ``by_rank``, command i runs on rank i."""
     resources = nodes_in_place(slots)
     size = world_size()
-    tasks = list(LineTasks(Options(threads=0)).of_files(files))
+    streamed = any(file.has_setups for file in files)
+    lines = LineTasks(Options(threads=0), environ={**os.environ, **(env or {})})
+    tasks = [] if streamed else list(lines.of_files(files))
     if by_rank and len(tasks) != size:
         raise InvalidValue(
             f"-M runs line i on rank i, but there are {counted(len(tasks), 'command')} for {counted(size, 'rank')}. "
@@ -311,6 +283,8 @@ def run_serial(
 
     members = resources.members(node_variables=node_env)
     console = Console(prefix="mpiserial")
-    summary = run_tasks(resources, members, tasks, console, None, Policy(signal.SIGINT * abort))
+    with contextlib.closing(lines):
+        entries = lines.of_files(files) if streamed else tasks
+        summary = run_tasks(resources, members, entries, console, None, Policy(signal.SIGINT * abort), streamed)
     highest = max((failure.status for failure in summary.failures), default=0)
     return summary, max(highest, 128 + signal.SIGTERM) if summary.returncode == os.EX_TEMPFAIL else highest

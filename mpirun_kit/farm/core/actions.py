@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from mpirun_kit.watch.verdict import Verdict
 
 HERE = -2  # in place of a node's number: the part of the caller's process that launches MPI tasks
-EVERY_NODE = -1
 
 
 class Progress(NamedTuple):
@@ -45,23 +44,15 @@ ForConsole = (
 
 
 class StartAgents(NamedTuple):
-    """Answered by ``AgentsUp`` or ``AgentsGone``."""
+    """Answered, for each node, by ``AgentConnected`` or ``StartFailed``."""
 
     nodes: list[int]
 
 
-class Survey(NamedTuple):
-    """Hang up on the agents, end the processes marked with ``token``, and see which nodes answer: ``Surveyed``."""
-
-    nodes: list[int]
-    token: str
-
-
-class Fence(NamedTuple):
-    """End a silent node's processes that are marked with ``token``: ``Fenced``."""
+class HangUp(NamedTuple):
+    """Close the connection to a node's agent, or give up its start. An agent that hears of that ends its tasks."""
 
     node: int
-    token: str
 
 
 class Size(NamedTuple):
@@ -125,7 +116,7 @@ class Seen(NamedTuple):
     being_written: Collection[str] = ()  # by a process of this host
 
 
-BlockingRequest = StartAgents | Survey | Fence | Size | LoadInputs | Examine | Look
+BlockingRequest = StartAgents | HangUp | Size | LoadInputs | Examine | Look
 
 
 class Actions:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 import os.path
 from collections import OrderedDict, defaultdict
-from collections.abc import Collection, Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -22,6 +22,7 @@ from mpirun_kit.farm.state import records
 from mpirun_kit.farm.wire.blobs import Blob, Parts
 from mpirun_kit.farm.wire.messages import ACTOR, CALL, CHUNK, HOLD, LAUNCH, SHELL, Ended, Fault, Items, Options, ToAgent
 from mpirun_kit.placement.allocation import Pool
+from mpirun_kit.units import counted, span
 
 if TYPE_CHECKING:
     from mpirun_kit.watch.settings import Watch
@@ -70,6 +71,22 @@ _YOUNGEST_STRAGGLER = 1.0
 _MAX_FREE_RETRIES = 3
 
 
+class CutOff(NamedTuple):
+    """The tasks that were running when the farm was stopped, and the seconds for which they had run in all."""
+
+    tasks: int = 0
+    seconds: float = 0
+
+    def sentence(self, unit: str) -> str:
+        if not self.tasks:
+            return ""
+        return f"{counted(self.tasks, unit)} {'was' if self.tasks == 1 else 'were'} cut off after {self._work}."
+
+    @property
+    def _work(self) -> str:
+        return f"{span(self.seconds)} of work{' in all' if self.tasks > 1 else ''}"
+
+
 class Attempts:
     """The attempts that agents have been given and have not ended. ``marks_ends`` tells the console of each end."""
 
@@ -87,7 +104,7 @@ class Attempts:
         self._maps, self._files, self._mailboxes = maps, files, mailboxes
         self._open: dict[int, Attempt] = {}
         self._numbers = itertools.count(1)
-        self._names: dict[int, str] = {}
+        self._names: list[str] = []
         self._blob_caches: defaultdict[int, BlobCache] = defaultdict(BlobCache)
         self._watched: dict[Watch, tuple[bool, set[int]]] = {}  # whether its running attempts were told to pause
         self._withdrawing: set[Task] = set()
@@ -95,24 +112,41 @@ class Attempts:
         self._mean = 1.0  # of recent tasks' durations
         self._launching: set[int] = set()  # attempts whose launcher runs
         self.completed = 0
+        self.cut_off = CutOff()
         self._marks_ends = marks_ends
         self._stopping = False
+        self._is_unordered = False
         self._holding_output = False
 
     @property
     def is_launching(self) -> bool:
         return bool(self._launching)
 
-    def abort(self, first: int) -> None:
+    @property
+    def has_tasks(self) -> bool:
+        """Whether any attempt is open, but for those of actors."""
+        return bool(self._fenced) or any(attempt.task.spec.kind != ACTOR for attempt in self._open.values())
+
+    def abort(self, first: int, is_graceful: bool) -> None:
         """The farm is stopping. From now on, a task that a signal ends counts as interrupted."""
         self._stopping = True
         if self._launching:
-            self._actions.messages[HERE].append(("abort", first))
+            self._actions.messages[HERE].append(("abort", first, is_graceful))
 
-    def nodes_up(self, names: dict[int, str], sizes: dict[int, NodeSize]) -> None:
+    def set_nodes(self, names: list[str], sizes: list[NodeSize]) -> None:
+        """None has an agent yet."""
         self._names = names
-        self._blob_caches.clear()
-        self._ready_queue.set_nodes(sizes)
+        self._ready_queue.set_nodes(dict(enumerate(sizes)))
+        for node in range(len(names)):
+            self._ready_queue.drop(node)
+
+    def node_up(self, node: int) -> None:
+        """Its agent has ended whatever an earlier one left."""
+        self._blob_caches.pop(node, None)
+        self._ready_queue.revive(node)
+        if not self.completed and not self._open:
+            self._is_unordered = True
+        self.release_tasks_of(node)
 
     def task_of(self, number: int) -> Task | None:
         return self._open[number].task if number in self._open else None
@@ -151,13 +185,16 @@ class Attempts:
 
     def dispatch(self, queue_ahead: bool) -> None:
         ready_queue, messages = self._ready_queue, self._actions.messages
+        if self._is_unordered:
+            self._is_unordered = False
+            ready_queue.reorder()
         ready_queue.ahead = max(1, min(int(_COVER / self._mean), _MAX_AHEAD)) if queue_ahead else 0
         for task, claims in ready_queue.assign():
             spec = task.spec
             if task.state not in (READY, RUNNING) or (
                 spec.kind == CHUNK and not self._maps.fill(task, ready_queue.cpus)
             ):
-                ready_queue.release(claims, spec.kind == LAUNCH)
+                ready_queue.release(claims, _launches(task))
                 continue
             if task.state == READY:
                 task.move(RUNNING)
@@ -248,20 +285,19 @@ class Attempts:
         if self._withdrawing:
             self._answer_withdrawal(task, False)
 
-    def _close(self, number: int, release: bool = True) -> Attempt:
+    def _close(self, number: int) -> Attempt:
         """Forget an attempt, and free what it held."""
         attempt = self._open.pop(number)
         task = attempt.task
         task.attempts = () if len(task.attempts) == 1 else tuple(other for other in task.attempts if other != number)
         if self._watched and task.spec.watch in self._watched:
             self._watched[task.spec.watch][1].discard(number)
-        if release:
-            if task.spec.kind == ACTOR:
-                self._ready_queue.resize(attempt.claims, 1)
-            self._ready_queue.release(attempt.claims, attempt.launch is not None)
-            if attempt.launch is not None:
-                for claim in attempt.claims:
-                    self._actions.messages[claim.node].append(("kill", number))
+        if task.spec.kind == ACTOR:
+            self._ready_queue.resize(attempt.claims, 1)
+        self._ready_queue.release(attempt.claims, _launches(task))
+        if attempt.launch is not None:
+            for claim in attempt.claims:
+                self._actions.messages[claim.node].append(("kill", number))
         return attempt
 
     def ended(self, node: int, report: Ended) -> None:
@@ -273,8 +309,12 @@ class Attempts:
         task, place = attempt.task, self._place(attempt, node, slots, start, end)
         place.peak, place.cpu = usage
         if (launch := attempt.launch) is not None:
-            if dropped := [claim.node for claim in attempt.claims if claim.node in self._fenced]:
-                self._fenced[dropped[0]].append(self._close(number))
+            if launch.lost_node is not None and fault is not None:
+                self._close(number)
+                if launch.lost_node in self._fenced:
+                    self._fenced[launch.lost_node].append(attempt)
+                else:
+                    self._requeue([attempt], are_suspects=True)
                 return
             if fault is not None and fault.kind == "exit" and not self._stopping:  # it may be a dead node's doing
                 launch.unheard, launch.failure = set(launch.pools), (place, fault)
@@ -314,11 +354,16 @@ class Attempts:
     def _failed(self, task: Task, place: Place, fault: Fault) -> None:
         stopped = self._stopping and fault.kind in ("exit", "crash") and fault.status in _SIGNALLED
         if fault.kind == "killed" or stopped or task.attempts or self._gets_free_retry(task, place, fault):
-            self._results.attempt_ended(task, "interrupted", place)
+            self._interrupted(task, place)
             if not task.attempts:
                 self._results.enqueue(task, again=True)
         else:
             self._results.retry_or_fail(task, place, fault)
+
+    def _interrupted(self, task: Task, place: Place) -> None:
+        self._results.attempt_ended(task, "interrupted", place)
+        if self._stopping and place.start:
+            self.cut_off = CutOff(self.cut_off.tasks + 1, self.cut_off.seconds + place.end - place.start)
 
     def _gets_free_retry(self, task: Task, place: Place, fault: Fault) -> bool:
         """A task that kept within its reservation was killed for another's use of memory, and loses no retry."""
@@ -347,7 +392,7 @@ class Attempts:
             self.completed += 1
             self._mean += (max(end - start, 1e-5) - self._mean) / 4
         elif left is None and attempt.place is not None:
-            self._results.attempt_ended(chunk, "interrupted", replace(place, start=0))
+            self._interrupted(chunk, place if self._stopping else replace(place, start=0))
         if results:
             attempt.place = None
         if left is None:
@@ -423,41 +468,38 @@ class Attempts:
                     self._tell(number, ("pause", number, not paused))
 
     def drop_node(self, node: int) -> None:
-        """One node has stopped answering, and the others go on. Its tasks wait for ``node_fenced``."""
+        """One node's agent is lost. Its tasks may still be running, and wait for ``release_tasks_of``."""
         self._ready_queue.drop(node)
-        lost = self._fenced[node] = []
+        lost = []
         for number in [number for number, each in self._open.items() for claim in each.claims if claim.node == node]:
             if number in self._launching:  # its other nodes stay reserved until the launch has gone
+                launch = self._open[number].launch
+                assert launch is not None
+                launch.lost_node = node
                 self._tell(number, ("kill", number))
             else:
                 lost.append(self._close(number))
+        self._requeue([attempt for attempt in lost if attempt.task.spec.kind == ACTOR], are_suspects=False)
+        self._fenced[node] = [attempt for attempt in lost if attempt.task.spec.kind != ACTOR]
 
-    def node_fenced(self, node: int) -> None:
-        self._requeue(self._fenced.pop(node, []), {node})
+    def release_tasks_of(self, node: int) -> None:
+        """A lost agent's tasks can no longer be running."""
+        self._requeue(self._fenced.pop(node, []), are_suspects=True)
 
-    def suspend(self) -> None:
-        """The agents have gone. Hand nothing out, and end the MPI tasks."""
-        for node in self._ready_queue.nodes:
-            self._ready_queue.drop(node)
-        for number in self._launching:
-            self._actions.messages[HERE].append(("kill", number))
+    def lose_all(self) -> None:
+        """The farm has ended."""
+        lost = [self._close(number) for number in list(self._open)]
+        lost += [attempt for attempts in self._fenced.values() for attempt in attempts]
+        self._fenced.clear()
+        self._requeue(lost, are_suspects=False)
 
-    def lose_all(self, dead: Collection[int] | None) -> None:
-        """``dead`` holds the nodes that went with the agents, or is None if no task is to blame."""
-        lost = [self._close(number, release=False) for number in list(self._open)]
-        self._ready_queue.set_nodes({})
-        self._mailboxes.forget_workers()
-        for node in list(self._fenced):
-            self.node_fenced(node)
-        self._requeue(lost, dead)
-
-    def _requeue(self, lost: list[Attempt], dead: Collection[int] | None) -> None:
-        """A task that is present at several crashes runs alone, and fails only if it then crashes again."""
+    def _requeue(self, lost: list[Attempt], are_suspects: bool) -> None:
+        """A task that is present at several crashes runs alone on a node, and fails only if it then crashes again."""
         now = self._actions.now
-        tasks = [attempt for attempt in lost if attempt.task.spec.kind != ACTOR and attempt.task.state == RUNNING]
-        suspects = {a for a in tasks if dead is not None and (not dead or any(each.node in dead for each in a.claims))}
+        suspects = {attempt for attempt in lost if are_suspects and attempt.task.state == RUNNING}
         for attempt in reversed(lost):
-            task, place = attempt.task, replace(attempt.place or Place(now), end=now)
+            task = attempt.task
+            place = replace(attempt.place or Place(now), end=now)
             if task.spec.kind == ACTOR:
                 self._mailboxes.ended(task.name, Fault("crash", "was lost with its agent"))
                 continue
@@ -468,9 +510,7 @@ class Attempts:
                 self._give_up(task, place, Fault("crash", f"took its node or agent down {crashes} times"))
                 continue
             if attempt.place is not None:
-                self._results.attempt_ended(
-                    task, "interrupted", place if task.state != DONE else replace(place, start=0)
-                )
+                self._interrupted(task, place if task.state != DONE else replace(place, start=0))
             self._put_back(task)
 
     def _give_up(self, task: Task, place: Place, fault: Fault) -> None:
@@ -514,6 +554,10 @@ class Attempts:
                 idle.remove(node := max(roomy, key=lambda node: node != own_node))
                 task.failure_state().copies += 1
                 self._ready_queue.push(task, shape._replace(node=node))
+
+
+def _launches(task: Task) -> int:
+    return task.spec.shape.launches if task.spec.shape else 0
 
 
 def _repeatable(task: Task) -> bool:

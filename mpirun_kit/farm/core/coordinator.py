@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 import signal
 from collections.abc import Callable, Iterable
 from concurrent.futures import BrokenExecutor, CancelledError
@@ -12,24 +13,24 @@ from mpirun_kit.errors import FarmError, FarmStopped
 from mpirun_kit.farm.actors.routing import Mailboxes
 from mpirun_kit.farm.core import events
 from mpirun_kit.farm.core.actions import HERE, Actions, ForConsole, ForFutures, Progress
-from mpirun_kit.farm.core.attempts import Attempts
+from mpirun_kit.farm.core.attempts import Attempts, CutOff
 from mpirun_kit.farm.core.file_deps import Files
 from mpirun_kit.farm.core.map_items import MapCall, Maps
 from mpirun_kit.farm.core.nodes import Agents, Member
 from mpirun_kit.farm.core.ready_queue import ReadyQueue
 from mpirun_kit.farm.core.results import Results
 from mpirun_kit.farm.core.shapes import InUse
-from mpirun_kit.farm.core.tasks import DONE, FAILED, Task
+from mpirun_kit.farm.core.tasks import CHECKING, DONE, FAILED, Task
 from mpirun_kit.farm.state import records
-from mpirun_kit.farm.wire.messages import Fault, Unopened, Withheld, WorkerSettings, unknown
+from mpirun_kit.farm.wire.messages import WAIT, Fault, Unopened, Withheld, WorkerSettings, kill_delay, unknown
 from mpirun_kit.placement.allocation import Pool
-from mpirun_kit.process.tree import GRACE
 
 if TYPE_CHECKING:
     from mpirun_kit.farm.state.journal import Journal
 
 _HOLD_OUTPUT = 8 << 20  # bytes that wait for a reader, past which tasks that print must wait too
 _HOLD_TASKS = 64 << 20  # and past which none starts, since each that ends brings its last output
+_LAST_FILES = 2.0  # seconds for a wait to find a file that the last task has made
 _CROWDED = (
     "shares cores with other work of this script, since too little of the job is free for its tasks. "
     "Let that work end first, or ask for a larger job"
@@ -52,7 +53,6 @@ class Policy(NamedTuple):
     fail_fast: int = 0  # the signal that stops the other tasks after a failure
     speculate: int = 0
     marks_ends: bool = False  # the console hears of every attempt's end
-    replaceable: bool = True  # new agents can be started
     file_lag: float = 10.0
     keep_done: bool = False  # finished work is reused whatever has changed
     dry_run: bool = False  # tasks are listed, and taken to have succeeded
@@ -71,6 +71,7 @@ class FarmOutcome(NamedTuple):
     absent: str  # nodes that could not be reached at the start
     counts: dict[str, int]
     pending: int
+    cut_off: CutOff
     failures: list[Task]
     maps: list[MapCall]
     others: list[BaseException]  # of actors, of files and of teardown
@@ -98,7 +99,11 @@ class Coordinator:
         self._attempts = Attempts(
             actions, self._ready_queue, results, self._maps, self._files, self._mailboxes, policy.marks_ends
         )
-        self._agents = Agents(actions, results, self._attempts, members, python, policy.replaceable)
+        self._attempts.set_nodes([member.name for member in members], [member.size for member in members])
+        self._agents = Agents(actions, results, self._attempts, members, python)
+        self._grace = members[0].settings.grace
+        self._stop_at = math.inf
+        self._idle_for: float | None = None  # seconds in which nothing has run, once waits are to be abandoned
         self._error: BaseException | None = None
         self._failed_fast = False
         self._holding_output = False
@@ -114,18 +119,19 @@ class Coordinator:
             events.CancelPending: self._cancel_pending,
             events.OpenMap: lambda event: self._maps.open(event.mapping),
             events.ExtendMap: lambda event: self._maps.extend(event.mapping, event.run, event.names, event.earlier),
+            events.CloseMap: lambda event: self._maps.close(event.mapping),
             events.CancelMap: lambda event: self._cancel_maps([event.mapping]),
             events.SpawnActor: self._spawn,
             events.SendMail: self._mail,
             events.Withhold: lambda event: self._withhold(event.withheld),
             events.OutputUnread: self._output_unread,
             events.Finish: self._finish,
-            events.Stop: lambda event: self._stop(event.error, event.first),
+            events.Stop: lambda event: self._stop(event.error, event.first, event.is_graceful),
             events.Reports: self._receive,
-            events.AgentsUp: self._agents_up,
-            events.AgentsGone: self._agents_gone,
-            events.Surveyed: self._surveyed,
-            events.Fenced: lambda event: self._attempts.node_fenced(event.node),
+            events.AgentConnected: self._agent_connected,
+            events.StartFailed: lambda event: self._agents.start_failed(event.nodes, event.why, event.is_alone),
+            events.AgentGone: lambda event: self._agent_gone(event.node, event.why),
+            events.StopTime: self._stop_time,
             events.Sized: lambda event: self._files.sized(event.task, event.shape),
             events.InputsLoaded: lambda event: results.inputs_loaded(event.task, event.inputs),
             events.Examined: lambda event: results.examined(event.bases, event.problems),
@@ -176,31 +182,34 @@ class Coordinator:
         for message in event.messages:
             self._mailboxes.receive(None, message)
 
-    def _finish(self, _: events.Finish) -> None:
+    def _finish(self, event: events.Finish) -> None:
         if self._phase is Phase.OPEN:
+            self._idle_for = 0.0 if event.abandons_waits else None
             self._phase = Phase.DRAINING
             self._files.release()
 
-    def _stop(self, error: BaseException, first: int = signal.SIGTERM) -> None:
+    def _stop(self, error: BaseException, first: int = signal.SIGTERM, is_graceful: bool = False) -> None:
         if self._phase is Phase.STOPPING:
             return
         if not self.idle or not isinstance(error, FarmStopped) or self._phase is Phase.OPEN:
             self._error = error
             self._results.note("stopped", None, str(error))
         self._phase = Phase.STOPPING
-        self._leave_by = self._actions.now + GRACE * (2 if first == signal.SIGINT else 1) + 3
-        self._agents.tell_all(("abort", first))
-        self._attempts.abort(first)
+        patience = kill_delay(self._grace if is_graceful else None)
+        self._leave_by = self._actions.now + patience * (2 if first == signal.SIGINT else 1) + 3
+        self._agents.tell_all(("abort", first, is_graceful))
+        self._attempts.abort(first, is_graceful)
+
+    def _stop_time(self, event: events.StopTime) -> None:
+        self._stop_at = event.time
+        self._agents.tell_all(("stop_at", event.time))
 
     def _withhold(self, withheld: dict[int, Withheld]) -> None:
         before, self._withheld = self._withheld, withheld
-        for node in self._agents.connected:
+        for node in before.keys() | withheld.keys():
             if withheld.get(node) != before.get(node):
-                self._tell_withheld(node)
-
-    def _tell_withheld(self, node: int) -> None:
-        self._ready_queue.withhold(node, self._withheld.get(node, Withheld()))
-        self._actions.messages[node].append(("withhold", self._withheld.get(node)))
+                self._ready_queue.withhold(node, withheld.get(node, Withheld()))
+                self._actions.messages[node].append(("withhold", withheld.get(node)))
 
     def _oversubscribe(self) -> None:
         """The other work may be waiting for the task that does not fit, so that task must not wait for it."""
@@ -237,7 +246,9 @@ class Coordinator:
             elif message[0] == "output":
                 self._output(*message[1:])
             elif message[0] == "beat":
-                self._actions.messages[node].append(("lease", message[1]))
+                self._agents.beat(node, message[1])
+            elif message[0] == "ready":
+                self._agents.ready(node)
             elif message[0] == "mail":
                 for letter in message[2]:
                     self._mailboxes.from_task((node, message[1]), letter, attempts.sender_of(message[3]), message[3])
@@ -261,13 +272,13 @@ class Coordinator:
             elif message[0] == "gpus":
                 self._ready_queue.set_gpus(node, message[1])
             elif message[0] == "signalled":
-                self._stop(FarmStopped(f"was stopped by {signal.Signals(message[1]).name}"))
+                self._stop(FarmStopped(f"was stopped by {signal.Signals(message[1]).name}"), is_graceful=True)
             elif message[0] == "teardown":
                 self._late_errors.append(_hook_error(FarmError, "teardown", self._agents.name(node), message[1]))
             elif message[0] == "fatal":
                 self._stop(_hook_error(BrokenFarm, "setup", self._agents.name(node), message[1]))
             elif message[0] == "bye":
-                self._agents.said_goodbye(node)
+                self._goodbye(node)
             else:
                 unknown(message)
 
@@ -279,41 +290,43 @@ class Coordinator:
 
     # What the transport says.
 
-    def _agents_up(self, _: events.AgentsUp) -> None:
-        if self._is_working:
-            self._agents.greet()
-            if self._holding_output:
-                self._agents.tell_all(("hold", True))
-            for node in self._withheld.keys() & self._agents.connected:
-                self._tell_withheld(node)
+    def _agent_connected(self, event: events.AgentConnected) -> None:
+        if not self._is_working:
+            return
+        self._agents.greet(event.node)
+        messages = self._actions.messages[event.node]
+        messages += ("stop_at", self._stop_at), ("hold", self._holding_output)
+        if event.node in self._withheld:
+            messages.append(("withhold", self._withheld[event.node]))
 
-    def _agents_gone(self, event: events.AgentsGone) -> None:
+    def _agent_gone(self, node: int, why: str) -> None:
         if self._is_working:
-            self._stop_if(self._agents.gone(event.why))
+            self._agents.gone(node, why)
         else:
-            self._agents.abandon()
+            self._agents.forget(node)
 
-    def _surveyed(self, event: events.Surveyed) -> None:
+    def _goodbye(self, node: int) -> None:
         if self._is_working:
-            self._stop_if(self._agents.surveyed(event.left, event.reason, event.killed))
-
-    def _stop_if(self, error: BaseException | None) -> None:
-        if error is not None:
-            self._stop(error)
+            self._agents.gone(node, "a signal stopped it")
+        else:
+            self._agents.said_goodbye(node)
 
     # Time.
 
     def _tick(self, event: events.Tick) -> None:
-        error = self._agents.tick(event.passed)
         if not self._is_working:
+            self._agents.forget_the_silent(event.passed)
             return
-        self._stop_if(error)
+        if (error := self._agents.tick(event.passed, not self.idle or self._ready_queue.waiting)) is not None:
+            self._stop(error)
+        self._abandon_waits(event.passed)
         self._files.tick()
         self._results.say_reasons()
-        if self._agents.up:
+        if self._agents.is_settled:
             if self._withheld and self._ready_queue.has_unschedulable:
                 self._oversubscribe()
             self._attempts.fail_unschedulable()
+        if self._agents.is_open:
             self._attempts.pass_on_pauses()
             if self._policy.speculate:
                 self._attempts.speculate(self._policy.speculate)
@@ -321,6 +334,16 @@ class Coordinator:
         ended = counts.total() - counts["reused"]
         left = len(self._results.open) + self._maps.unfinished
         self._actions.for_console.append(("progress", Progress(ended, counts[FAILED], ended + left)))
+
+    def _abandon_waits(self, passed: float) -> None:
+        if self._idle_for is None:
+            return
+        is_busy = self._attempts.has_tasks or self._ready_queue.waiting or self._files.is_busy
+        self._idle_for = 0 if is_busy else self._idle_for + passed
+        if self._idle_for > _LAST_FILES:
+            for task in [task for task in self._results.open.values() if task.spec.kind == WAIT]:
+                if task.state == CHECKING and task.sink is not None:
+                    self._attempts.withdraw(task, task.sink)
 
     def advance(self) -> Actions:
         """Act on the events so far. The caller empties the messages and the blocking requests."""
@@ -332,9 +355,9 @@ class Coordinator:
             return self._actions
         self._files.advance(self._attempts.nodes_running)
         results.examine()
-        if not self._agents.up and self._ready_queue.waiting and not self._attempts.is_launching:
+        if self._ready_queue.waiting:
             self._agents.start()
-        if self._unread < _HOLD_TASKS:
+        if self._agents.is_open and self._unread < _HOLD_TASKS:
             self._attempts.dispatch(queue_ahead=not self._policy.fail_fast)
         if self._phase is Phase.DRAINING and self.idle and self._files.wind_down() and self._mailboxes.wind_down():
             self._phase = Phase.PARTING
@@ -367,16 +390,15 @@ class Coordinator:
         return not busy or self._actions.now >= self._leave_by
 
     @property
-    def agents_unharmed(self) -> bool:
-        return self._agents.unharmed
+    def parted_agents(self) -> frozenset[int]:
+        return self._agents.parted
 
     def _shut_down(self, event: events.Shutdown) -> None:
         """Whoever still waits is told why nothing will come."""
         self._phase = Phase.CLOSED
         self._error = event.error or self._error
-        self._agents.abandon()
-        self._attempts.abort(signal.SIGTERM)
-        self._attempts.lose_all(None)
+        self._attempts.abort(signal.SIGTERM, is_graceful=False)
+        self._attempts.lose_all()
         self._actions.messages.clear()
         self._actions.requests.clear()
         self._results.say_reasons()
@@ -398,6 +420,7 @@ class Coordinator:
             absent=self._agents.absent,
             counts={name: counts[name] for name in (DONE, FAILED, "skipped", "cancelled", "reused")},
             pending=len(self._results.open),
+            cut_off=self._attempts.cut_off,
             failures=self._results.failures,
             maps=self._maps.all,
             others=[*self._mailboxes.errors, *self._late_errors],

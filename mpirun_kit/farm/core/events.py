@@ -66,6 +66,12 @@ class ExtendMap(FarmEvent):
     earlier: EarlierItems | None = None
 
 
+class CloseMap(FarmEvent):
+    """A map has no more items."""
+
+    mapping: MapCall
+
+
 class CancelMap(FarmEvent):
     """Start no more items of a map."""
 
@@ -98,14 +104,17 @@ class OutputUnread(FarmEvent):
 
 
 class Finish(FarmEvent):
-    """End once all work has."""
+    """End once all work has. ``abandons_waits``: the script has failed, so a file that no task makes will not come."""
+
+    abandons_waits: bool = False
 
 
 class Stop(FarmEvent):
-    """End now. Tasks get the signal ``first``."""
+    """End now. Tasks get the signal ``first`` and, if it ``is_graceful``, the time that the user has asked for."""
 
     error: BaseException
     first: int = signal.SIGTERM
+    is_graceful: bool = False
 
 
 # From the transport.
@@ -118,28 +127,25 @@ class Reports(FarmEvent):
     messages: Iterable[FromAgent]
 
 
-class AgentsUp(FarmEvent):
-    """The answer to ``StartAgents``."""
-
-
-class AgentsGone(FarmEvent):
-    """The agents have ended, or could not be started."""
-
-    why: str
-
-
-class Surveyed(FarmEvent):
-    """The nodes that are ``left``, the launcher's ``reason`` for the others, and whether a signal ended the agents."""
-
-    left: list[int]
-    reason: str = ""
-    killed: bool = False
-
-
-class Fenced(FarmEvent):
-    """The answer to ``Fence``."""
+class AgentConnected(FarmEvent):
+    """An agent that was asked for waits for its settings."""
 
     node: int
+
+
+class StartFailed(FarmEvent):
+    """No agent has come from these nodes. ``is_alone``: no other node can be the cause."""
+
+    nodes: list[int]
+    why: str
+    is_alone: bool
+
+
+class AgentGone(FarmEvent):
+    """An agent has ended, or its connection has."""
+
+    node: int
+    why: str
 
 
 # The answers to other blocking requests.
@@ -180,6 +186,12 @@ class Clock(FarmEvent):
     """The time of the events that follow."""
 
     now: float
+
+
+class StopTime(FarmEvent):
+    """When the farm will be stopped for the end of its job, in seconds since 1970."""
+
+    time: float
 
 
 class Tick(FarmEvent):

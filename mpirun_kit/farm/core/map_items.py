@@ -47,6 +47,7 @@ class MapCall:
         self.id = self.unfinished = self.failed = 0
         self.first_failure: tuple[int, Fault] | None = None
         self.cancelled = False
+        self.is_closed = False  # no more items will come
         self.unsent: list[ItemRun] = []  # a heap
         self.unsent_items = 0
         self.blank: Task | None = None  # the chunk that stands for them in the scheduler
@@ -120,6 +121,12 @@ class Maps:
     def _count(self, mapping: MapCall, more: int) -> None:
         mapping.unfinished += more
         self.unfinished += more
+        if mapping.is_closed and not mapping.unfinished:
+            mapping.code = b""  # which may be large
+
+    def close(self, mapping: MapCall) -> None:
+        mapping.is_closed = True
+        self._count(mapping, 0)
 
     def _chunk(self, mapping: MapCall, run: ItemRun | None) -> Task:
         return Task(mapping.spec, (mapping, run), mapping.name, mapping.name, id=mapping.id)

@@ -1,20 +1,26 @@
-"""The life of a farm's agents: their start, their leases, their silence or death, and their replacement."""
+"""The life of each node's agent: its start, its silence or death, and its replacement. No node's fate is another's."""
 
 import enum
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from mpirun_kit.errors import FarmError, FarmStopped
-from mpirun_kit.farm.core.actions import EVERY_NODE, Actions, Fence, StartAgents, Survey
+from mpirun_kit.farm.core.actions import Actions, HangUp, StartAgents
 from mpirun_kit.farm.core.attempts import Attempts
 from mpirun_kit.farm.core.results import Results
 from mpirun_kit.farm.core.shapes import NodeSize
 from mpirun_kit.farm.state import records
 from mpirun_kit.farm.wire.messages import ModuleSource, Settings, ToAgent, WorkerSettings
-from mpirun_kit.units import brief, counted
+from mpirun_kit.units import brief, counted, span
 
-_MAX_FRUITLESS_STARTS = 8
-_MAX_FAILED_STARTS = 3
+_MAX_FRUITLESS_STARTS = 8  # of agents that die before the farm has finished anything more
+_MAX_FAILED_STARTS = 2  # of the last nodes
+_HOPELESS = 64  # nodes that fail to start, with none that has, after which the rest are not waited for
+_RESTART_DELAY = 0.3  # if the whole job is being ended, the farm is about to hear of it
+_STRAGGLERS = 10.0  # seconds for which the first work waits for the last agents
+_REACHED_WITHIN = 20.0  # seconds for a new agent to end a lost one's tasks, before they start elsewhere
+_LONGEST_RETRANSMISSION = 120.0  # TCP_RTO_MAX of Linux
 
 
 class Member(NamedTuple):
@@ -25,13 +31,43 @@ class Member(NamedTuple):
     settings: Settings
 
 
-class _State(enum.Enum):
-    """Where the agents are in their life."""
+def tasks_token(settings: Settings, node: int) -> str:
+    """Marks the tasks of every agent that a node has had."""
+    return f"{settings.token}.{node}."
 
-    DOWN = enum.auto()
-    STARTING = enum.auto()
-    UP = enum.auto()
-    SURVEYING = enum.auto()
+
+class _State(enum.Enum):
+    """Where a node's agent is in its life."""
+
+    DOWN = "there is none"
+    STARTING = "the transport is starting one"
+    CONNECTED = "it has its settings, and is ending an earlier agent's tasks"
+    UP = "it takes tasks"
+    PARTED = "it has said goodbye"
+
+
+@dataclass(eq=False)
+class _Node:
+    """What is known of a node. Time is counted in ticks, so that a pause of this process is no node's silence."""
+
+    index: int
+    name: str
+    state: _State = _State.DOWN
+    waited: float = 0  # seconds in this state
+    quiet: float = 0  # seconds since its agent was heard
+    in_disk_wait: float | None = None  # seconds for which its agent has been
+    starts: int = 0
+    failed_starts: int = 0  # in a row, of launches that had no other node
+    fruitless_starts: int = 0
+    progress: int = -1  # how many attempts the farm had completed at its last start
+    why: str = ""  # it last went down
+    is_death_unsaid: bool = False
+    is_reported_lost: bool = False
+    was_up: bool = False
+
+    def become(self, state: _State) -> None:
+        self.state = state
+        self.waited = 0
 
 
 class Agents:
@@ -47,145 +83,244 @@ class Agents:
         attempts: Attempts,
         members: list[Member],
         python: WorkerSettings | None,
-        replaceable: bool,
     ) -> None:
-        self._actions, self._results, self._attempts = actions, results, attempts
-        self._members, self._python, self._replaceable = members, python, replaceable
+        self._actions = actions
+        self._results = results
+        self._attempts = attempts
+        self._members = members
+        self._python = python
         self._silence = members[0].settings.silence
-        self._state = _State.DOWN
-        self._nodes = list(range(len(members)))  # that are not lost
-        self._dropped: set[int] = set()  # since the last start
-        self._waited = 0.0
-        self._starts = self._fruitless = 0
-        self._progress = -1
-        self._why_gone = ""
-        self._were_up = False
+        self._nodes = [_Node(index, member.name) for index, member in enumerate(members)]
+        self._connected: dict[int, _Node] = {}
         self._modules: dict[str, ModuleSource] = {}
+        self._has_started = False
+        self._since_first = 0.0  # seconds since the first agent was up
+        self._outage = 0.0  # seconds for which most nodes have been silent
+        self._said_stalled = False
         self.ever_up = False
-        self._quiet: dict[int, float] = {}  # for each agent that has yet to say goodbye, seconds since it was heard
-        self.absent = ""  # which nodes were lost before the first task, and why
-
-    @property
-    def up(self) -> bool:
-        return self._state is _State.UP
-
-    @property
-    def unharmed(self) -> bool:
-        """Whether all have said goodbye, so that they will end by themselves."""
-        return self.up and not self._quiet and not self._dropped
+        self.is_open = False  # tasks may be handed out
 
     @property
     def connected(self) -> Collection[int]:
         """The nodes whose agents have yet to say goodbye."""
-        return self._quiet.keys()
+        return self._connected.keys()
 
-    def said_goodbye(self, node: int) -> None:
-        self._quiet.pop(node, None)
+    @property
+    def parted(self) -> frozenset[int]:
+        """The nodes whose agents have said goodbye, and will end by themselves."""
+        return frozenset(node.index for node in self._nodes if node.state is _State.PARTED)
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether each node is either at work or lost, and some are at work."""
+        are_known = all(node.state is _State.UP or node.failed_starts for node in self._nodes)
+        return are_known and bool(self._connected)
+
+    @property
+    def absent(self) -> str:
+        """Which nodes have taken no part, and why."""
+        nodes = [node for node in self._nodes if not node.was_up]
+        if not nodes or not self.is_open:
+            return ""
+        why = next((node.why for node in nodes if node.why), "no agent had reported from there")
+        return f"{brief(','.join(node.name for node in nodes))} could not be reached at the start: {why}"
 
     def name(self, node: int) -> str:
-        return self._members[node].name
-
-    def _token(self, node: int | None = None) -> str:
-        """Marks the tasks of this start of the agents, or those on one node."""
-        return f"{self._members[0].settings.token}.{self._starts}." + ("" if node is None else f"{node}.")
-
-    def start(self) -> None:
-        """Unless they are started already."""
-        if self._state is _State.DOWN:
-            self._fruitless = 1 if self._attempts.completed != self._progress else self._fruitless + 1
-            self._progress = self._attempts.completed
-            self._state, self._waited = _State.STARTING, 0.0
-            self._starts += 1
-            self._dropped.clear()
-            self._actions.requests.append(StartAgents(list(self._nodes)))
-
-    def greet(self) -> None:
-        if self._state is not _State.STARTING:
-            return
-        self._state, self.ever_up = _State.UP, True
-        self._quiet = dict.fromkeys(self._nodes, 0.0)
-        members = {node: self._members[node] for node in self._nodes}
-        for node, member in members.items():
-            self._actions.messages[node].append(("setup", member.settings._replace(token=self._token(node))))
-        if self._python is not None:
-            self._actions.messages[EVERY_NODE].append(("python", self._python))
-            self._actions.messages[EVERY_NODE].append(("modules", dict(self._modules)))
-        names = {node: member.name for node, member in members.items()}
-        self._attempts.nodes_up(names, {node: member.size for node, member in members.items()})
-        self._results.write(records.Nodes(self._actions.now, {each.name: each.size.cpus for each in members.values()}))
+        return self._nodes[node].name
 
     def add_modules(self, sources: dict[str, ModuleSource]) -> None:
         self._modules.update(sources)
         self.tell_all(("modules", sources))
 
     def tell_all(self, message: ToAgent) -> None:
-        for node in self._quiet:
+        for node in self._connected:
             self._actions.messages[node].append(message)
 
-    def heard(self, node: int) -> bool:
-        """Return whether the agent's word still counts. A dropped one that wakes is told to end."""
-        if node in self._quiet:
-            self._quiet[node] = 0.0
-            return True
-        if node in self._dropped and self.up:
-            self._actions.messages[node].append(("abort", 9))
-        return False
+    # Starting.
 
-    def tick(self, passed: float) -> FarmError | None:
-        """Time is counted in ticks, so that a pause of this process is not taken for the nodes' silence."""
-        self._waited += passed
-        self._quiet = {node: quiet + passed for node, quiet in self._quiet.items()}
-        if self._state is _State.STARTING and self._waited > 10 * self._silence:
-            return self.gone(f"they did not report within {10 * self._silence:.0f} s")
-        silent = [node for node, quiet in self._quiet.items() if quiet > self._silence]
-        if not silent:
+    def start(self) -> None:
+        """Unless they have been started already."""
+        if not self._has_started:
+            self._has_started = True
+            self._start(self._nodes)
+
+    def _start(self, nodes: list[_Node]) -> None:
+        for node in nodes:
+            node.fruitless_starts = node.fruitless_starts + 1 if self._attempts.completed == node.progress else 1
+            node.progress = self._attempts.completed
+            node.starts += 1
+            node.become(_State.STARTING)
+        self._actions.requests.append(StartAgents([node.index for node in nodes]))
+
+    def greet(self, index: int) -> None:
+        node = self._connected[index] = self._nodes[index]
+        node.become(_State.CONNECTED)
+        node.quiet = 0
+        settings = self._members[index].settings
+        token = tasks_token(settings, index)
+        settings = settings._replace(token=f"{token}{node.starts}.", earlier_token=token if node.was_up else "")
+        messages = self._actions.messages[index] = [("setup", settings)]  # anything there was for an earlier agent
+        if self._python is not None:
+            messages += ("python", self._python), ("modules", dict(self._modules))
+
+    def ready(self, index: int) -> None:
+        node = self._nodes[index]
+        node.become(_State.UP)
+        node.failed_starts = 0
+        node.was_up = self.ever_up = True
+        self._attempts.node_up(index)
+        if node.is_reported_lost:
+            node.is_reported_lost = False
+            self._results.note("relaunch", None, f"uses {node.name} again", host=node.name)
+        if self.is_open:
+            self._results.write(records.Nodes(self._actions.now, {node.name: self._members[index].size.cpus}))
+        else:
+            self._open_if_all_are_known()
+
+    def _open_if_all_are_known(self) -> None:
+        """The first tasks are spread over all nodes, and so wait for them, but not for long."""
+        is_overdue = self._since_first > min(_STRAGGLERS, self._silence)
+        if self.is_open or not self.ever_up or not (is_overdue or self.is_settled):
+            return
+        self.is_open = True
+        sizes = {node.name: self._members[node.index].size.cpus for node in self._nodes if node.was_up}
+        self._results.write(records.Nodes(self._actions.now, sizes))
+        if any(node.failed_starts and not node.was_up for node in self._nodes):
+            self._results.note("warning", None, f"runs on {counted(len(sizes), 'node')}: {self.absent}")
+
+    def start_failed(self, indexes: list[int], why: str, is_alone: bool) -> None:
+        """A launch of several nodes may have failed for any one of them, so that is no node's failure."""
+        for node in (self._nodes[index] for index in indexes):
+            if node.state is _State.STARTING:
+                node.become(_State.DOWN)
+                node.why = why
+                if is_alone:
+                    node.failed_starts += 1
+                    self._report_lost(node, f"is lost: {why}")
+
+    def _report_lost(self, node: _Node, how: str) -> None:
+        if not node.is_reported_lost and node.was_up:
+            node.is_reported_lost = True
+            self._results.note("node_lost", None, f"{node.name} {how}", host=node.name)
+
+    # Ending.
+
+    def heard(self, index: int) -> bool:
+        """Return whether the agent's word still counts."""
+        if (node := self._connected.get(index)) is not None:
+            node.quiet = 0
+        return node is not None
+
+    def beat(self, index: int, is_in_disk_wait: bool) -> None:
+        node = self._nodes[index]
+        node.in_disk_wait = (node.in_disk_wait or 0.0) if is_in_disk_wait else None
+
+    def said_goodbye(self, index: int) -> None:
+        if (node := self._connected.pop(index, None)) is not None:
+            node.become(_State.PARTED)
+
+    def forget(self, index: int) -> None:
+        """It has gone while the farm was ending."""
+        if (node := self._connected.pop(index, None)) is not None:
+            node.become(_State.DOWN)
+
+    def gone(self, index: int, why: str) -> None:
+        if (node := self._connected.get(index)) is not None:
+            self._lose(node, why)
+            node.is_death_unsaid = True
+
+    def _lose(self, node: _Node, why: str) -> None:
+        del self._connected[node.index]
+        if node.state is _State.UP:
+            self._attempts.drop_node(node.index)
+        node.become(_State.DOWN)
+        node.why = why
+        node.in_disk_wait = None
+        self._actions.requests.append(HangUp(node.index))
+        if node.fruitless_starts >= _MAX_FRUITLESS_STARTS:
+            node.failed_starts = _MAX_FAILED_STARTS
+            self._report_lost(node, f"is lost, since it cannot keep an agent: {why}")
+
+    # Time.
+
+    def tick(self, passed: float, has_work: bool) -> FarmError | None:
+        if not self._has_started:
             return None
-        relay, why = self._nodes[0], f"has not answered for {self._silence:.0f} s"
-        relay_silent = self._quiet.get(relay, 0) > 0.8 * self._silence or len(silent) == len(self._quiet)
-        for node in [relay] * (len(self._nodes) > 1) if relay_silent else silent:
-            self._drop(node, why)
-        return self.gone(f"the first of them {why}") if relay_silent else None  # nobody can be heard without it
+        self._since_first += passed if self.ever_up else 0
+        for node in self._nodes:
+            node.waited += passed
+            node.quiet += passed
+            if node.in_disk_wait is not None:
+                node.in_disk_wait += passed
+        self._drop_the_silent(passed)
+        self._say_stalled()
+        down = [node for node in self._nodes if node.state in (_State.DOWN, _State.STARTING)]
+        for node in down:
+            self._follow(node)
+        self._open_if_all_are_known()
+        return self._restart([node for node in down if node.state is _State.DOWN]) if has_work else None
 
-    def _drop(self, node: int, why: str) -> None:
-        self._nodes.remove(node)
-        self._dropped.add(node)
-        self._quiet.pop(node, None)
-        self._results.note("node_lost", None, f"{self.name(node)} {why}, and is dropped", host=self.name(node))
-        self._attempts.drop_node(node)
-        self._actions.messages[node].append(("abort", 9))
-        self._actions.requests.append(Fence(node, self._token(node)))
+    def forget_the_silent(self, passed: float) -> None:
+        """In place of ``tick``, while the farm is ending."""
+        for node in list(self._connected.values()):
+            node.quiet += passed
+            if node.quiet > self._silence:
+                self.forget(node.index)
 
-    def gone(self, why: str) -> FarmError | None:
-        if self._state not in (_State.STARTING, _State.UP):
-            return None
-        self._were_up, self._why_gone = self.up, why
-        self._state, self._quiet = _State.SURVEYING, {}
-        self._attempts.suspend()
-        if not self._replaceable:
-            return FarmStopped(f"lost its agents ({why}), and under a launcher it cannot start new ones")
-        self._actions.requests.append(Survey(list(self._nodes), self._token()))
-        return None
+    def _drop_the_silent(self, passed: float) -> None:
+        """When most nodes fall silent together, the network is the suspect, and the farm waits for it."""
+        doubtful = [node for node in self._connected.values() if node.quiet > self._silence / 2]
+        if len(doubtful) > max(1, len(self._connected) / 2):
+            self._outage += passed
+            if self._outage < 10 * self._silence:
+                return
+        elif self._outage:
+            for node in doubtful:  # TCP has backed off meanwhile, and each node tries again in its own time
+                node.quiet = -min(self._outage + self._silence / 2, _LONGEST_RETRANSMISSION)
+            self._outage = 0
+        for node in doubtful:
+            if node.quiet > self._silence:
+                why = f"has not answered for {span(self._silence)}"
+                self._report_lost(node, f"{why}, and is dropped")
+                self._lose(node, f"it {why}")
 
-    def abandon(self) -> None:
-        """They have gone while the farm was ending."""
-        if self._quiet:
-            self._state, self._quiet = _State.DOWN, {}
+    def _say_stalled(self) -> None:
+        stalled = [node.name for node in self._connected.values() if (node.in_disk_wait or 0) > self._silence]
+        if stalled and not self._said_stalled:
+            self._results.note("warning", None, f"waits for a disk that does not answer on {brief(','.join(stalled))}")
+        self._said_stalled = bool(stalled)
 
-    def surveyed(self, left: list[int], reason: str, killed: bool) -> FarmError | None:
-        """``reason`` is the launcher's, for the other nodes. ``killed`` says that a signal ended the agents."""
-        self._state, why = _State.DOWN, self._why_gone
-        dead = sorted(set(self._nodes) - set(left))
-        for node in dead:
-            self._results.note("node_lost", None, f"{self.name(node)} is lost", host=self.name(node))
-        self._attempts.lose_all(dead if dead or not self._dropped else None)
-        if not self.ever_up and (not left or not (dead or killed)):
-            return FarmError(f"The farm's agents could not be started: {why}\n'mpirun-kit check' may show the cause.")
-        if dead and not self.ever_up:
-            names = brief(",".join(map(self.name, dead)))
-            self.absent = f"{names} could not be reached at the start" + (f": {reason}" if reason else "")
-            self._results.note("warning", None, f"runs on {counted(len(left), 'node')}: {self.absent}")
-        self._nodes = left
-        if not left or self._fruitless >= (_MAX_FRUITLESS_STARTS if self._were_up else _MAX_FAILED_STARTS):
-            return FarmStopped(f"lost its agents and {'cannot keep new ones' if left else 'has no node left'}: {why}")
-        self._results.note("relaunch", None, f"lost its agents, and starts new ones on {counted(len(left), 'node')}")
+    def _follow(self, node: _Node) -> None:
+        """It has no agent. Its old tasks start elsewhere once their lease is over, and no new agent can reach them."""
+        if node.is_death_unsaid and (node.waited > _RESTART_DELAY or node.state is _State.STARTING):
+            node.is_death_unsaid = False
+            self._results.note("relaunch", None, f"lost its agent on {node.name}: {node.why}", host=node.name)
+        reached_within = max(3.0, min(_REACHED_WITHIN, self._silence))
+        is_unreachable = node.failed_starts or (node.state is _State.STARTING and node.waited > reached_within)
+        if is_unreachable and node.quiet > self._silence:
+            self._attempts.release_tasks_of(node.index)
+        limit = 10 * self._silence
+        if node.was_up:
+            limit = min(limit, 2 * reached_within * (1 + node.failed_starts))
+        if node.state is _State.STARTING and node.waited > max(limit, _REACHED_WITHIN):
+            self._actions.requests.append(HangUp(node.index))
+            self.start_failed([node.index], f"no agent reported within {span(node.waited)}", is_alone=node.starts > 1)
+
+    def _restart(self, down: list[_Node]) -> FarmError | None:
+        lost = [node for node in down if node.failed_starts]
+        is_last_chance = len(lost) == len(self._nodes)
+        is_over = is_last_chance and all(node.failed_starts >= _MAX_FAILED_STARTS for node in lost)
+        if not self.ever_up and (is_over or len(lost) >= _HOPELESS):
+            advice = "'mpirun-kit check' may show the cause."
+            return FarmError(f"The farm's agents could not be started: {lost[0].why}\n{advice}")
+        if is_over:
+            return FarmStopped(f"lost its agents and has no node left: {lost[0].why}")
+
+        def delay(node: _Node) -> float:
+            if not node.failed_starts or (is_last_chance and node.failed_starts < _MAX_FAILED_STARTS):
+                return _RESTART_DELAY
+            return self._silence * min(node.failed_starts, 4)
+
+        if due := [node for node in down if node.waited > delay(node)]:
+            self._start(due)
         return None

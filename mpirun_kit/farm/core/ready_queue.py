@@ -110,6 +110,19 @@ class ReadyQueue(Generic[T]):
         for table in (self._open, self._with_idle_core, self._with_queue_room, self._queued):
             table.pop(index, None)
 
+    def reorder(self) -> None:
+        """Take the nodes in their own order, whichever was up first."""
+        for table in (self._open, self._with_idle_core, self._with_queue_room):
+            for index in sorted(table):
+                table.move_to_end(index)
+
+    def revive(self, index: int) -> None:
+        node = self.nodes[index]
+        node.alive = True
+        node.recalled = False
+        self._book(node, 0)
+        self._reserved = _NO_RESERVATION
+
     def resize(self, claims: NodeShares, sign: int) -> None:
         """Take claimed CPUs out of the farm for good, as for an actor, or with ``sign`` 1 give them back."""
         for claim in claims:
@@ -163,10 +176,10 @@ class ReadyQueue(Generic[T]):
         else:
             queue.plain.append(task)
 
-    def release(self, claims: NodeShares, launch: bool = False) -> None:
+    def release(self, claims: NodeShares, launches: int = 0) -> None:
         for index, cpus, gpus, memory in claims:
             node = self.nodes[index]
-            node.launches -= launch
+            node.launches -= launches
             node.gpu_load -= gpus
             node.memory_load -= memory
             self._book(node, -cpus)
@@ -257,7 +270,7 @@ class ReadyQueue(Generic[T]):
             del self._ready[queue.shape]
         for claim in claims:
             node = self.nodes[claim.node]
-            node.launches += bool(shape.groups)
+            node.launches += shape.launches
             node.gpu_load += claim.gpus
             node.memory_load += claim.memory
             self._book(node, claim.cpus)
@@ -279,7 +292,7 @@ class ReadyQueue(Generic[T]):
         if shape.node is not None:
             nodes = [self._open[shape.node]] if shape.node in self._open else []
         if shape.groups:
-            nodes = [node for node in nodes if node.size.launches is None or node.launches < node.size.launches]
+            nodes = [node for node in nodes if node.can_launch(shape.launches)]
         return fit(shape, ((node, _room(node, held.get(node.index))) for node in nodes))
 
     def _fit_empty(self, shape: Shape) -> NodeShares | None:
@@ -289,8 +302,7 @@ class ReadyQueue(Generic[T]):
         if claims is None or not shape.alone:
             return claims
         first = self.nodes[claims[0].node]
-        others = [node for node in nodes if node is not first] if shape.alone > 1 else []
-        return tuple(NodeShare(node.index, node.cpus, node.gpus) for node in (first, *others))
+        return (NodeShare(first.index, first.cpus, first.gpus),)
 
     def _could_fit(self, shape: Shape) -> bool:
         return bool(fit(shape, ((node, node.room()) for node in self.nodes.values() if node.alive)))

@@ -188,7 +188,7 @@ class Results:
         self.enqueue(task)
 
     def enqueue(self, task: Task, again: bool = False, is_clean: bool = False) -> None:
-        """A task that was there for two deaths next runs alone on its node, and then alone in the farm."""
+        """A task that was there for two deaths next runs alone on its node."""
         if task.began and task.spec.options.outputs and not is_clean:  # its last attempt may have left some half made
             task.move(CHECKING)
             self._unprepared.append(task)
@@ -197,7 +197,7 @@ class Results:
         shape = task.spec.shape
         assert shape is not None
         if task.failure is not None and task.failure.crashes > 1 and not shape.groups:
-            shape = shape._replace(alone=task.failure.crashes - 1)
+            shape = shape._replace(alone=True)
         self._ready_queue.push(task, early(shape) if task.links and task.links.early else shape, again)
 
     def reuse(self, task: Task, objection: str = "") -> bool:

@@ -31,10 +31,16 @@ class Shape(NamedTuple):
     node: int | None = None
     groups: tuple[Need, ...] = ()
     isolate: bool = False
-    alone: int = 0  # 1 for a node to itself, and 2 for the whole farm
+    alone: bool = False  # it has a node to itself
     early: bool = False  # it has waited for other tasks already
     by_card: bool = False  # an MPI job that keeps to the job card's tasks on each node
     bulky: bool = False  # its arguments are too large to wait in an agent's queue
+    is_watched: bool = False  # an MPI job that has the watch's helpers beside it
+
+    @property
+    def launches(self) -> int:
+        """How many it makes on each of its nodes."""
+        return 1 + self.is_watched if self.groups else 0
 
 
 class NodeSize(NamedTuple):
@@ -89,6 +95,9 @@ class NodeLoad:
         threads = max(0, min(free, self.threads))
         memory = self.size.memory and max(0, self.size.memory - self.withheld.memory - memory_taken)
         return Room(free - threads, max(0, self.gpus - gpus_taken), memory, self.size.tasks, threads)
+
+    def can_launch(self, count: int) -> bool:
+        return self.size.launches is None or not self.launches or self.launches + count <= self.size.launches
 
     def has_room_for(self, shape: Shape) -> bool:
         return bool(fit(shape, [(self, self.room(self.load, self.gpu_load, self.memory_load))]))

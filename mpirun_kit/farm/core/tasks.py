@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from mpirun_kit.farm.core.shapes import NodeShares, Shape
 from mpirun_kit.farm.resume.fingerprint import Basis
+from mpirun_kit.farm.resume.shell_setup import ShellSetup
 from mpirun_kit.farm.state.records import Add, Data, Stamps
 from mpirun_kit.farm.wire.blobs import Packed
 from mpirun_kit.farm.wire.messages import CHUNK, LAUNCH, WAIT, Fault, Options, Programs
@@ -41,11 +42,18 @@ NOW = 1 << 62  # the stamp of work done in this run, which is later than any rec
 class TaskSpec:
     """What many tasks have in common. ``shape`` is None for an MPI job that has yet to be sized."""
 
-    __slots__ = ("file", "kind", "needs_preparing", "options", "plain_options", "shape", "watch")
+    __slots__ = ("file", "kind", "needs_preparing", "options", "plain_options", "setup", "shape", "watch")
 
     def __init__(
-        self, kind: str, options: Options, shape: Shape | None = None, file: str = "", watch: Watch | None = None
+        self,
+        kind: str,
+        options: Options,
+        shape: Shape | None = None,
+        file: str = "",
+        watch: Watch | None = None,
+        setup: ShellSetup | None = None,
     ) -> None:
+        self.setup = setup
         self.kind, self.options, self.file = kind, options, file
         self.plain_options = tuple(options)  # which pickles faster
         self.watch = watch  # the caller's, to pause the agents' copies and hear their verdicts
@@ -193,6 +201,7 @@ class Launch(Struct, eq=False):
     slots: dict[int, list[int]] = {}
     unheard: set[int] = set()
     failure: tuple[Place, Fault] | None = None
+    lost_node: int | None = None
 
 
 class Attempt(Struct, eq=False, gc=False):

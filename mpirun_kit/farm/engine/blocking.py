@@ -35,11 +35,13 @@ class BlockingRequests:
         self,
         resources: FarmNodes,
         journal: Journal | None,
+        grace: float | None,
         post: Callable[[events.FarmEvent], object],
         surroundings: Callable[[], Surroundings],
     ) -> None:
         self._resources = resources
         self._journal = journal
+        self._grace = grace
         self._post = post
         self._surroundings = surroundings
         self._examiner: ProgramExaminer | None = None
@@ -64,7 +66,9 @@ class BlockingRequests:
         if self._mpi_tasks is None:
             from mpirun_kit.farm.engine.mpi_tasks import MpiTasks
 
-            self._mpi_tasks = MpiTasks(self._resources, self._report)
+            self._mpi_tasks = MpiTasks(
+                self._resources, self._journal.folder if self._journal else None, self._grace, self._report
+            )
         self._mpi_tasks.receive(messages)
 
     def _report(self, message: FromAgent) -> None:

@@ -17,14 +17,13 @@ from mpirun_kit.farm.core import events
 from mpirun_kit.farm.core.actions import (
     HERE,
     Examine,
-    Fence,
     ForConsole,
     ForFutures,
+    HangUp,
     LoadInputs,
     Look,
     Size,
     StartAgents,
-    Survey,
 )
 from mpirun_kit.farm.core.coordinator import Coordinator, FarmOutcome, Policy
 from mpirun_kit.farm.core.nodes import Member
@@ -44,6 +43,7 @@ from mpirun_kit.farm.wire.blobs import Packed
 from mpirun_kit.farm.wire.loop import Loop
 from mpirun_kit.farm.wire.messages import ToAgent, WorkerSettings
 from mpirun_kit.farm.wire.serial_executor import Step
+from mpirun_kit.process import scratch
 from mpirun_kit.units import seconds
 
 Notify = Callable[[list[ForFutures], list[ForConsole]], object]
@@ -89,10 +89,8 @@ class Driver:
         for request in requests:
             if isinstance(request, StartAgents):
                 self._transport.start(request.nodes)
-            elif isinstance(request, Survey):
-                self._transport.survey(request.nodes, request.token)
-            elif isinstance(request, Fence):
-                self._transport.fence(request.node, request.token)
+            elif isinstance(request, HangUp):
+                self._transport.hang_up(request.node)
             else:
                 self._helpers.run(request)
         return pause
@@ -147,16 +145,20 @@ class Engine:
         _fill_standard_streams()
         machine = resources.machine
         lag = seconds(machine.environ.get("MPIRUN_KIT_FILE_LAG") or policy.file_lag, "MPIRUN_KIT_FILE_LAG")
-        self._deadline = Deadline(None if machine.job.local else machine.scheduler, machine.environ)
+        scheduler = None if machine.job.local else machine.scheduler
+        self._deadline = Deadline(scheduler, machine.environ, members[0].settings.grace)
+        self._has_workers = python is not None
         self._transport = transport = transport or _transport_for(resources, members[0])
         self._journal = journal = DryJournal(state) if policy.dry_run else None if state is None else Journal(state)
         self.past = journal.past if journal else Past()  # other threads may look a key up
-        policy = policy._replace(replaceable=transport.replaceable, file_lag=lag)
+        policy = policy._replace(file_lag=lag)
         self._loop, self._listener = Loop(), listener
+        if not policy.dry_run:
+            scratch.clear_dead(os.path.abspath(machine.environ.get("MPIRUN_KIT_SCRATCH") or "."))
         self._coordinator = coordinator = Coordinator(members, journal, policy, python, os.getcwd())
         self._site = machine.site
         self._surroundings: Surroundings | None = None
-        self._requests = BlockingRequests(resources, journal, self._tell, self.surroundings)
+        self._requests = BlockingRequests(resources, journal, members[0].settings.grace, self._tell, self.surroundings)
         self._driver = Driver(coordinator, journal, transport, self._requests, listener.notify)
         self._late = threading.RLock()
         self._stop_asked = False
@@ -217,10 +219,10 @@ class Engine:
         except queue.Empty:
             return None
 
-    def stop(self, error: BaseException) -> None:
+    def stop(self, error: BaseException, is_graceful: bool = False) -> None:
         """End now. Safe in a signal handler."""
         self._stop_asked = True
-        self._tell(events.Stop(error))
+        self._tell(events.Stop(error, is_graceful=is_graceful))
 
     # The engine's thread.
 
@@ -234,7 +236,9 @@ class Engine:
     def _main(self) -> None:
         error = None
         try:
-            self._deadline.start()
+            self._deadline.start(lambda stop_at: self._tell(events.StopTime(stop_at)))
+            if self._has_workers:  # for their first tasks' time_left
+                self._deadline.wait_for_first_answer()
             self._run()
         except BaseException as failure:
             error = failure
@@ -256,14 +260,15 @@ class Engine:
 
     def _tick(self) -> None:
         self._loop.later(TICK, self._tick)
-        if self._deadline.passed:
-            self._coordinator.handle(events.Stop(FarmStopped("stopped shortly before the allocation ends")))
-        self._coordinator.handle(events.Tick(0 if self._transport.clogged() else TICK))
+        if self._deadline.is_due(TICK):
+            error = FarmStopped("stopped shortly before the allocation ends")
+            self._coordinator.handle(events.Stop(error, is_graceful=True))
+        self._coordinator.handle(events.Tick(TICK))
         if self._journal is not None:
             self._journal.write_ranges()
 
     def _close(self, error: BaseException | None) -> None:
-        coordinator, unharmed = self._coordinator, self._coordinator.agents_unharmed
+        coordinator = self._coordinator
         failures: list[BaseException] = []
 
         def attempt(step: Step) -> None:
@@ -277,7 +282,7 @@ class Engine:
         if self._journal is not None:
             attempt(self._journal.flush)
         attempt(self._requests.close)
-        attempt(lambda: self._transport.close(unharmed))
+        attempt(lambda: self._transport.close(coordinator.parted_agents))
         if self._journal is not None:
             attempt(self._journal.close)
         attempt(self._loop.close)
@@ -301,7 +306,7 @@ def _transport_for(resources: FarmNodes, first: Member) -> transports.Transport:
         return LaunchedAgents(resources, first.settings.silence)
     if (world := under_launcher.join()) is None:
         raise FarmError("This process is not a rank of a launch.")
-    return transports.UnderLauncher(world)
+    return transports.UnderLauncher(world, first.settings)
 
 
 def _fill_standard_streams() -> None:

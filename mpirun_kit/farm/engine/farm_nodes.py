@@ -14,6 +14,7 @@ from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.cluster.sizing import this_machine
 from mpirun_kit.errors import InvalidValue, MPIDisabled, MPITooManyRanks, warn
 from mpirun_kit.expr.commands import Target
+from mpirun_kit.farm.agent.lease import silence_of
 from mpirun_kit.farm.core.nodes import Member
 from mpirun_kit.farm.core.shapes import NodeSize
 from mpirun_kit.farm.engine import under_launcher
@@ -23,7 +24,7 @@ from mpirun_kit.launch.sharing.claims import OwnClaim, claims_in
 from mpirun_kit.launch.sharing.ledger import Pools, ledger
 from mpirun_kit.placement.allocation import LOCAL, Allocation, Host, Pool
 from mpirun_kit.process import devices, signals, topology, tree
-from mpirun_kit.process.variables import GPU_AWARE_MPI, is_listed
+from mpirun_kit.process.variables import is_listed
 from mpirun_kit.units import brief, counted, seconds, whole
 
 MAX_LOCAL_SLOTS = 4096
@@ -82,9 +83,13 @@ class FarmNodes:
         cores = sum(slot < host.core_count for slot in pool.cpus) if len(pool.cpus) <= host.cpus else None
         return NodeSize(len(pool.cpus), len(pool.gpus), cores, host.memory, host.tasks, launches)
 
-    def members(self, samplers: bytes = b"", node_variables: NodeVariables | None = None) -> list[Member]:
+    def members(
+        self, samplers: bytes = b"", node_variables: NodeVariables | None = None, grace: float | str | None = None
+    ) -> list[Member]:
         """With ``node_variables``, commands get those, and inherit their agent's streams."""
-        common, members = self._settings(samplers or pickle.dumps([])), []
+        common = self._settings(samplers or pickle.dumps([]))
+        common = common._replace(grace=None if grace is None else seconds(grace, "grace"))
+        members = []
         for node, (host, pool) in enumerate(zip(self.allocation.hosts, self.pools, strict=True)):
             settings = common._replace(slots=pool.cpus, divisions=pool.slots, gpus=pool.gpus)
             if node_variables is not None:
@@ -98,7 +103,7 @@ class FarmNodes:
         schedulers = registry().schedulers()
         of_launchers = tuple(name for each in launchers for name in (*each.own_variables, each.rank_variable) if name)
         if self.agent_start is AgentStart.LAUNCHED:
-            of_launchers += (*self.machine.choose().launcher.replaced_variables, GPU_AWARE_MPI)
+            of_launchers += self.machine.choose().launcher.replaced_variables
         of_jobs = tuple(prefix for each in schedulers for prefix in each.job_variables)
         kept = [each.kept_variables for each in launchers] + [each.kept_variables for each in schedulers]
         # The MPI settings of a caller that is not itself a rank are the user's own, so tasks get them back.
@@ -119,7 +124,7 @@ class FarmNodes:
             inherit_streams=False,
             samplers=samplers,
             in_job=not self.machine.job.local,
-            silence=seconds(environ.get("MPIRUN_KIT_SILENCE") or 30, "MPIRUN_KIT_SILENCE"),
+            silence=silence_of(environ),
         )
 
 

@@ -1,118 +1,271 @@
-"""The transport whose agents a launcher starts, one on each node, and its search for the nodes that are left."""
+"""The transport whose agents a launcher starts, one on each node. Each connects to this process by itself."""
 
 import os
 import re
-import signal
+import socket
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection
+from dataclasses import dataclass, field
 
 from mpirun_kit.errors import MpirunKitError
-from mpirun_kit.farm.core.events import Surveyed
+from mpirun_kit.farm.client import console
+from mpirun_kit.farm.core import events
 from mpirun_kit.farm.engine.farm_nodes import FarmNodes
-from mpirun_kit.farm.engine.transports import SocketTransport
-from mpirun_kit.farm.wire.auth import SECRET, AgentListener
+from mpirun_kit.farm.engine.transports import EXIT_TIMEOUT, ThreadedTransport, gathering_time
+from mpirun_kit.farm.wire import auth, frames
+from mpirun_kit.farm.wire.auth import SECRET, AgentListener, Hello
+from mpirun_kit.farm.wire.blobs import Buffer
+from mpirun_kit.farm.wire.messages import ToAgent
 from mpirun_kit.launch import helper_launches
 from mpirun_kit.launch.sharing.ledger import ledger
 from mpirun_kit.launch.stages import Embedding
 from mpirun_kit.launch.supervisor import Supervisor
-from mpirun_kit.process import tree
-from mpirun_kit.units import brief, shell_status, span
+from mpirun_kit.process import forks, limits, tree
+from mpirun_kit.units import brief
 
 _OWN_TRACE = re.compile(r"\.c:\d+\)")  # a launcher's places in its own source say less than its other lines
-_KILLED = {each + offset for each in (signal.SIGKILL, signal.SIGTERM) for offset in (0, 128)}
+_MOST_SAID = 8192  # bytes of a launcher's output that are kept
+_DESCRIPTORS_A_LAUNCH = 16
+_LAST_WORDS_WITHIN = 1.0  # seconds between the end of an agent's messages and that of its beats
 
 
-class LaunchedAgents(SocketTransport):
+@dataclass(eq=False)
+class _Launch:
+    """One run of the launcher. Its rank i is on ``nodes[i]``."""
+
+    number: int
+    nodes: list[int]
+    awaited: set[int]  # whose agents have yet to connect
+    halves: dict[tuple[str, int, int], socket.socket] = field(default_factory=dict)  # the first of two connections
+    supervisor: Supervisor | None = None
+    said: bytes = b""
+    has_connected: bool = False
+    is_unwanted: threading.Event = field(default_factory=threading.Event)
+
+    @property
+    def reason(self) -> str:
+        """Why it failed, in the launcher's own words."""
+        lines = [line.strip() for line in self.said.decode(errors="replace").splitlines() if line.strip("- \t")]
+        errors = [line for line in lines if re.match(r"\w*Error: |\S+ cannot connect to the farm", line)]
+        return brief(" ".join(errors[:1] or [line for line in lines if not _OWN_TRACE.search(line)][:3] or lines[:1]))
+
+
+@dataclass(eq=False)
+class _Link:
+    """The two connections of one agent."""
+
+    launch: _Launch
+    channel: frames.Channel
+    beats: socket.socket
+    last_words: bytes | None = None
+
+
+class LaunchedAgents(ThreadedTransport):
     """The transport for agents that a launcher starts."""
 
     def __init__(self, resources: FarmNodes, silence: float) -> None:
         super().__init__()
         self._resources = resources
-        self._fence_timeout = max(3.0, min(helper_launches.ANSWER_WITHIN, silence))
+        self._silence = silence
+        self._launcher = resources.machine.choose().launcher
+        self._environ: dict[str, str] = {}
         self._listener: AgentListener | None = None
-        self._agents: Supervisor | None = None
-        self._probes: set[Supervisor] = set()
-        self._killed = False
+        self._listening = threading.Lock()
+        self._launches: dict[int, _Launch] = {}  # that have not ended
+        self._last_number = 0
+        self._links: dict[int, _Link] = {}
+        self._unflushed: set[frames.Channel] = set()
+        self._is_strained = False
+        self._marked_dead: set[int] = set()
+        self._is_closed = False
 
-    def _one_on_each(
-        self, nodes: Sequence[int], words: list[str], timeout: float | None, embedding: Embedding
-    ) -> Supervisor:
-        allocation, target = self._resources.allocation, self._resources.machine.target
-        runner, options = helper_launches.on_each_host(
-            words, [allocation.hosts[node] for node in nodes], allocation, target
-        )
-        supervisor = Supervisor(runner, None, timeout, None, options, embedding)
-        supervisor.start(capture=False, background=True)
-        return supervisor
+    # Launches.
 
-    def _launch(self, generation: int, nodes: list[int]) -> None:
+    def start(self, nodes: list[int]) -> None:
+        """A launch that fails as a whole is tried again in parts, so that a dead node keeps no other from starting."""
+        most = self._launcher.agent_launches or len(nodes)
+        if self._last_number:
+            most = max(most, helper_launches.AT_ONCE)
+        else:
+            self._environ = dict(os.environ)
+            limits.allow_open_files(2 * len(nodes) + _DESCRIPTORS_A_LAUNCH * min(len(nodes), max(most, 32)))
+        size = -(-len(nodes) // most)
+        for first in range(0, len(nodes), size):
+            self._last_number += 1
+            launch = _Launch(self._last_number, nodes[first : first + size], set(nodes[first : first + size]))
+            self._launches[launch.number] = launch
+            self._aside(lambda launch=launch: self._run(launch))  # type: ignore[misc]
+
+    def _listen(self) -> AgentListener:
+        with self._listening:
+            if self._listener is None:
+                allocation = self._resources.allocation
+                here = allocation.this_host()
+                peer = next((host.name for host in allocation.hosts if host is not here), None)
+                self._listener = AgentListener(self._loop, peer, len(allocation.hosts), self._admit)
+                self._loop.post(self._listener.open)
+            return self._listener
+
+    def _run(self, launch: _Launch) -> None:
+        """On a helper thread, for as long as the launch lasts."""
+        listener = self._listen()
         allocation = self._resources.allocation
-        first = allocation.hosts[nodes[0]]
-        peer = None if first is allocation.this_host() else first.name
-        listener = self._listener = AgentListener(self._loop, peer, lambda sock: self._connected(generation, sock))
-        self._loop.post(lambda: listener.open() if generation == self._generation else listener.close())
-        words = tree.python_call("farm.agent.serve", listener.address)
-        self._agents = self._one_on_each(nodes, words, None, Embedding({**os.environ, SECRET: listener.secret}))
-        threading.Thread(target=self._wait, args=[generation, self._agents], daemon=True).start()
-
-    def _wait(self, generation: int, agents: Supervisor) -> None:
-        self._killed = False
-        agents.done.wait()
-        if generation == self._generation:
-            failure = agents.failure(frozenset({0}))
-            self._killed = failure is not None and (
-                shell_status(failure.status) in _KILLED or failure.failure.cause in ("signal", "out of memory")
-            )
-            self._loop.post(lambda: self._gone(generation, str(failure or "they exited")))
-
-    def _hang_up(self) -> None:
-        super()._hang_up()
-        if self._listener is not None:
-            self._listener.close()
-
-    def close(self, unharmed: bool) -> None:
-        self._closing = True
-        for probe in list(self._probes):
-            probe.terminate()
-        super().close(unharmed)
-        self._hang_up()  # a start that was under way has made a listener
-
-    def _end(self, timeout: float) -> None:
-        if self._agents is not None:
-            self._agents.end_within(timeout)
-
-    def _problem(self, nodes: Sequence[int], token: str, timeout: float) -> str:
-        """Why the launcher cannot clear these nodes of ``token``, in its own words. Nothing, if it can."""
-        said = bytearray()
-        embedding = Embedding(dict(os.environ), on_output=lambda _, data: said.extend(data))
+        arguments = listener.address, str(launch.number), self._launcher.rank_variable or "none", str(self._silence)
+        words = tree.python_call("farm.agent.heartbeat", *arguments)
+        hosts = [allocation.hosts[node] for node in launch.nodes]
+        runner, options = helper_launches.on_each_host(words, hosts, allocation, self._resources.machine.target, True)
+        embedding = Embedding({**self._environ, SECRET: listener.secret}, lambda _, data: self._hear(launch, data))
         try:
-            if self._closing:
-                return "the farm has ended"
-            probe = self._one_on_each(nodes, tree.python_call("process.tree", token), timeout, embedding)
-        except MpirunKitError as error:
-            return str(error)
-        self._probes.add(probe)
-        status = probe.finish()
-        self._probes.discard(probe)
-        probe.release(keep_files=False)
-        lines = [line.strip() for line in said.decode(errors="replace").splitlines() if line.strip("- \t")]
-        telling = [line for line in lines if not _OWN_TRACE.search(line)][:3] or lines[:1]
-        return "" if status == 0 else brief(" ".join(telling)) or f"no answer within {span(timeout)}"
+            supervisor = Supervisor(runner, None, None, None, options, embedding)
+            supervisor.start(capture=False, background=True)
+        except (MpirunKitError, OSError) as error:
+            if not any(each.has_connected for each in self._launches.values()) and launch.number == 1:
+                raise
+            why = str(error)
+        else:
+            launch.supervisor = supervisor
+            if launch.is_unwanted.is_set():
+                supervisor.terminate()
+            supervisor.done.wait()
+            why = launch.reason or str(supervisor.failure(frozenset({0})) or "the launcher exited")
+            supervisor.end_within(0)
+        self._loop.post(lambda: self._ended(launch, why))
 
-    def _fence(self, node: int, token: str) -> None:
-        tree.kill(token)
-        if not self._resources.allocation.local:
-            self._problem([node], token, self._fence_timeout)
+    def _hear(self, launch: _Launch, data: bytes) -> None:
+        """What a launcher says of a failed start becomes the reason. An agent's own complaint is passed on."""
+        launch.said += data[: _MOST_SAID - len(launch.said)]
+        if launch.has_connected and b"mpirun-kit: " in data:
+            console.write(2, data)
 
-    def _probe(self, nodes: list[int], token: str) -> Surveyed:
-        allocation = self._resources.allocation
-        if allocation.local:
-            return Surveyed(nodes, "", self._killed)
-        silent = helper_launches.silent_among(
-            nodes, lambda group: self._problem(group, token, helper_launches.ANSWER_WITHIN)
-        )
-        good = [node for node in nodes if node not in silent]
-        if good and not self._closing:
-            for node in nodes:
-                ledger.mark_dead(allocation.hosts[node].name, node in silent)
-        return Surveyed(good, next(iter(silent.values()), ""), self._killed)
+    def _ended(self, launch: _Launch, why: str) -> None:
+        del self._launches[launch.number]
+        for sock in launch.halves.values():
+            sock.close()
+        if launch.awaited and not self._is_closed:
+            is_alone = len(launch.nodes) == 1
+            if is_alone and self._links:
+                self._mark_dead(launch.nodes[0], True)
+            self._handle(events.StartFailed(sorted(launch.awaited), why, is_alone))
+
+    def _mark_dead(self, node: int, is_dead: bool) -> None:
+        """For the script's other launches."""
+        if is_dead != (node in self._marked_dead):
+            self._marked_dead ^= {node}
+            name = self._resources.allocation.hosts[node].name
+            self._aside(lambda: ledger.mark_dead(name, node in self._marked_dead))
+
+    def _end(self, launch: _Launch, patience: float) -> None:
+        def work() -> None:
+            if launch.supervisor is not None:
+                launch.supervisor.end_within(patience)
+
+        launch.is_unwanted.set()
+        self._aside(work)
+
+    # Connections.
+
+    def _admit(self, sock: socket.socket, hello: Hello) -> None:
+        if (launch := self._launches.get(hello.launch)) is None or self._is_closed:
+            sock.close()
+        elif hello.is_beats:
+            launch.halves[hello.host, hello.rank, hello.pid] = sock
+        elif (beats := launch.halves.pop((hello.host, hello.rank, hello.pid), None)) is None:
+            sock.close()
+        elif (node := self._node_of(launch, hello)) not in launch.awaited:
+            sock.close()
+            beats.close()
+        else:
+            launch.awaited.remove(node)
+            launch.has_connected = True
+            self._connect(node, launch, sock, beats)
+
+    def _node_of(self, launch: _Launch, hello: Hello) -> int:
+        """By its rank or, under a launcher that names none, by its host."""
+        if 0 <= hello.rank < len(launch.nodes):
+            return launch.nodes[hello.rank]
+        hosts = self._resources.allocation.hosts
+        short = hello.host.partition(".")[0]
+        named = (node for node in launch.awaited if hosts[node].name.partition(".")[0] == short)
+        return next(named, min(launch.awaited, default=-1))
+
+    def _connect(self, node: int, launch: _Launch, sock: socket.socket, beats: socket.socket) -> None:
+        def on_frame(_: int, payload: Buffer) -> None:
+            self._is_strained |= link.channel.strained
+            self._handle(events.Reports(node, frames.decode(payload)))
+
+        def on_close() -> None:
+            self._loop.later(_LAST_WORDS_WITHIN, lambda: self._gone(node, link))
+
+        link = self._links[node] = _Link(launch, frames.Channel(self._loop, sock, on_frame, on_close), beats)
+        self._loop.watch(forks.private(beats.fileno()), lambda: self._read_beats(node, link))
+        self._mark_dead(node, False)
+        self._handle(events.AgentConnected(node))
+
+    def _read_beats(self, node: int, link: _Link) -> None:
+        try:
+            data = link.beats.recv(1 << 16)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if not data:
+            self._gone(node, link)
+        elif link.last_words is not None:
+            link.last_words += data
+        elif auth.LAST_WORDS in data:
+            link.last_words = data.partition(auth.LAST_WORDS)[2]
+        else:
+            self._handle(events.Reports(node, [("beat", data.endswith(auth.IN_DISK_WAIT))]))
+
+    def _gone(self, node: int, link: _Link) -> None:
+        if self._links.get(node) is link:
+            while link.channel.pump():
+                pass
+            self._disconnect(node)
+            self._handle(events.AgentGone(node, (link.last_words or b"its connection closed").decode()))
+
+    def _disconnect(self, node: int) -> None:
+        if (link := self._links.pop(node, None)) is not None:
+            link.channel.close()
+            self._loop.forget(forks.release(link.beats.fileno()))
+            link.beats.close()
+
+    def send(self, node: int, messages: list[ToAgent]) -> None:
+        if (link := self._links.get(node)) is not None:
+            link.channel.queue(0, frames.encode(messages))
+            self._unflushed.add(link.channel)
+
+    def flush(self) -> float:
+        is_strained, self._is_strained = self._is_strained, False
+        while self._unflushed:
+            if not (channel := self._unflushed.pop()).closed:
+                channel.flush()
+                is_strained |= channel.strained
+        return 0 if is_strained else gathering_time(len(self._links))
+
+    def hang_up(self, node: int) -> None:
+        """A launch that has no agent left is ended."""
+        self._disconnect(node)
+        in_use = {link.launch for link in self._links.values()}
+        for launch in self._launches.values():
+            launch.awaited.discard(node)
+            if not launch.awaited and launch not in in_use and not launch.is_unwanted.is_set():
+                self._end(launch, 1)
+
+    def close(self, parted: Collection[int]) -> None:
+        self._is_closed = True
+        unharmed = {launch for launch in self._launches.values() if not launch.awaited}
+        for launch in list(unharmed):
+            if not all(node in parted and self._launch_of(node) in (launch, None) for node in launch.nodes):
+                unharmed.remove(launch)
+        for node in list(self._links):
+            self._disconnect(node)
+        for launch in self._launches.values():
+            self._end(launch, EXIT_TIMEOUT if launch in unharmed else 0)
+        self._join_helpers(EXIT_TIMEOUT + 2 * tree.GRACE)
+        with self._listening:
+            if self._listener is not None:
+                self._listener.close()
+
+    def _launch_of(self, node: int) -> _Launch | None:
+        return self._links[node].launch if node in self._links else None

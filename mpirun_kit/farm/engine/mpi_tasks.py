@@ -18,7 +18,7 @@ from mpirun_kit.farm.agent.running_task import INTERRUPTED, TAIL, last_lines, wa
 from mpirun_kit.farm.core.shapes import NodeLoad, Shape, fit
 from mpirun_kit.farm.engine.farm_nodes import AgentStart, FarmNodes
 from mpirun_kit.farm.state.records import CULPRIT
-from mpirun_kit.farm.wire.messages import NO_USAGE, Fault, FromAgent, Options, ToAgent
+from mpirun_kit.farm.wire.messages import NO_USAGE, Fault, FromAgent, Options, ToAgent, kill_delay
 from mpirun_kit.launch import resolve
 from mpirun_kit.launch.plan import PlanOptions
 from mpirun_kit.launch.render import arrange
@@ -69,6 +69,7 @@ def shape_of(runner: Runner, options: Options, resources: FarmNodes) -> Shape:
         gpus=sum(need.ranks * need.gpus for need in needs),
         memory=max(need.memory for need in needs),
         priority=options.priority,
+        is_watched=options.watch is not None,
         groups=needs,
         isolate=bool(isolate),
         by_card=keeps_to_card(needs, layout.allocation.tasks) and all(n <= h.tasks for h, n in layout.hosts),
@@ -86,8 +87,14 @@ def shape_of(runner: Runner, options: Options, resources: FarmNodes) -> Shape:
 class MpiTasks:
     """Runs a farm's MPI tasks. ``report`` may be called from any thread."""
 
-    def __init__(self, resources: FarmNodes, report: Callable[[FromAgent], object]) -> None:
-        self.resources, self.report = resources, report
+    def __init__(
+        self, resources: FarmNodes, state: str | None, grace: float | None, report: Callable[[FromAgent], object]
+    ) -> None:
+        self.resources = resources
+        self.state = state
+        self._grace = grace
+        self.report = report
+        self.kill_delay = tree.GRACE
         self.environ = dict(os.environ)
         self.readable = threading.Event()  # clear while nobody reads the farm's output
         self.readable.set()
@@ -108,6 +115,7 @@ class MpiTasks:
             elif message[0] == "hold":
                 self.readable.clear() if message[1] else self.readable.set()
             elif message[0] == "abort":
+                self.kill_delay = kill_delay(self._grace if message[2] else None)
                 self._interrupt_all()
             else:
                 raise AssertionError(f"a message that is not for an MPI task: {message[0]}")
@@ -164,28 +172,31 @@ class _MpiTask:
         return PlanOptions(allocation=replace(allocation, hosts=tuple(hosts)))
 
     def _run(self) -> Fault | None:
-        embedding = Embedding(self._tasks.environ, self._output, self._hear)
+        embedding = Embedding(self._tasks.environ, self._output, self._hear, self._tasks.state, waits_out_stalls=True)
         supervisor = Supervisor(self._runner, None, self._options.timeout, self.watch, self._share(), embedding)
         try:
             supervisor.start(capture=False, background=True)
             while not supervisor.done.wait(0.05):
                 if self.interrupted.is_set():
+                    if self._tasks.kill_delay > tree.GRACE:  # a launcher that is told to end kills its ranks at once
+                        supervisor.warn_ranks(self._tasks.kill_delay - tree.GRACE)
                     supervisor.terminate()
         except BaseException:
             supervisor.abandon()
             raise
         failure = supervisor.failure(frozenset({0}))
         supervisor.release(keep_files=False)
-        if failure is None:
-            return None
-        return INTERRUPTED if self.interrupted.is_set() else self._fault(failure, supervisor)
+        if supervisor.were_ranks_warned or (failure and self.interrupted.is_set()):
+            return INTERRUPTED
+        return self._fault(failure, supervisor) if failure else None
 
     def _fault(self, failure: ExitStatusException, supervisor: Supervisor) -> Fault:
         status, tail = failure.status, last_lines(self._tail)
         if isinstance(failure, errors.CommandTimeout):
-            return Fault("timeout", f"was stopped at its timeout of {span(self._options.timeout or 0)}", status, tail)
+            message = f"was stopped at its timeout of {span(self._options.timeout or 0)}"
+            return Fault("timeout", message, status, tail, detail=supervisor.whereabouts, stacks=failure.stacks)
         if isinstance(failure, errors.JobHung):
-            return Fault("hung", self._verdict, status, tail, detail=failure.message.partition("\n")[2])
+            return Fault("hung", self._verdict, status, tail, detail=supervisor.whereabouts, stacks=failure.stacks)
         if not failure.failure.cause and failure.failure.rank is None:
             return Fault("exit", ending(status), status, tail)
         message = CULPRIT + supervisor.outcome.sentence.removesuffix(".")

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 from mpirun_kit.cluster import nesting
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.errors import FarmError
+from mpirun_kit.farm.agent.lease import silence_of
 from mpirun_kit.process.variables import GPU_AWARE_MPI
 
 if TYPE_CHECKING:
@@ -37,11 +38,13 @@ class World:
         self.in_use = False
 
     def start(self) -> socket.socket:
-        """Start rank 0's agent, and return the coordinator's end of its socket."""
-        from mpirun_kit.farm.agent.serve import Relay
+        """Start rank 0's relay, and return the coordinator's end of its socket."""
+        from mpirun_kit.farm.agent.relay import Relay
 
         ours, theirs = socket.socketpair()
-        self._relay = threading.Thread(target=lambda: Relay(theirs, self.comm).serve(self.names), daemon=True)
+        self._relay = threading.Thread(
+            target=lambda: Relay(theirs, self.comm, silence_of(os.environ)).serve(), daemon=True
+        )
         self._relay.start()
         return ours
 
@@ -122,7 +125,7 @@ def join() -> World | None:
 
 def _serve(comm: MPI.Comm) -> None:
     from mpirun_kit.farm.agent.mpi_link import Tag
-    from mpirun_kit.farm.agent.serve import Relay
+    from mpirun_kit.farm.agent.relay import Relay
 
     def pass_on(number: int, _: object) -> None:
         """Rank 0 stops the farm in good order, and needs this rank for that."""
@@ -131,9 +134,9 @@ def _serve(comm: MPI.Comm) -> None:
     scheduler = registry().job_scheduler(os.environ)
     ending = signal.SIGTERM, signal.SIGINT, *(scheduler.ending_signals if scheduler else ())
     while True:
-        relay = Relay(None, comm)
+        relay = Relay(None, comm, silence_of(os.environ))
         if threading.current_thread() is threading.main_thread():
             for number in ending:
                 signal.signal(number, pass_on)
-        if relay.serve(None) == Tag.GOODBYE:
+        if relay.serve() == Tag.GOODBYE:
             return

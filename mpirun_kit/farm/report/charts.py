@@ -33,8 +33,9 @@ class Charts:
         for nodes in history.nodes:
             self.sizes.update(nodes.slots)
         self._lost: dict[str, float] = {}
+        last_up = {name: nodes.time for nodes in history.nodes for name in nodes.slots}
         for note in history.notes:
-            if note.kind == "node_lost":
+            if note.kind == "node_lost" and note.time >= last_up.get(_host(note), 0):  # and it did not come back
                 self._lost.setdefault(_host(note), note.time)
         names = list(self.sizes)
         self._by_slot = sum(self.sizes.values()) <= MAX_LANES

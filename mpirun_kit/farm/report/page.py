@@ -86,7 +86,7 @@ def _incidents(history: History) -> Iterator[Incident]:
             yield Incident(batch.end, "failed", history.rows[batch.id], batch.error, batch.tail)
     for note in history.notes:
         if note.kind in _NOTED and (note.verdict or note.message.partition(":")[0]) not in ("busy", "progressing"):
-            yield Incident(note.time, note.kind, history.rows.get(note.id), note.message)
+            yield Incident(note.time, note.kind, history.rows.get(note.id), *note.message.split("\n", 1))
 
 
 def _name(row: Row | None) -> str:
@@ -111,6 +111,8 @@ def _tiles(history: History, bars: list[Bar], incidents: list[Incident], length:
         ("relaunch", kinds.count("relaunch"), "relaunched"),
         ("verdict", kinds.count("verdict"), "hang verdicts"),
     ]
+    attempts, seconds = status.cut_off(history)
+    others += [("interrupted", attempts, f"cut off, after {span(seconds)} of work")]
     others += [("", counts[name], name) for name in ("skipped", "running", "pending", "cancelled")]
     tiles += [(kind, f"{count:,}", text) for kind, count, text in others if count]
     return (
@@ -127,7 +129,7 @@ def _incident_table(incidents: list[Incident], began: float) -> str:
             span(max(0, when - began)),
             f"<span class='tag {kind}'>{kind.replace('_', ' ')}</span>",
             _name(task),
-            _text(message, 400) + (f"<pre>{html.escape(tail[-1500:])}</pre>" if tail else ""),
+            _text(message, 400) + (f"<pre>{html.escape(tail[-4000:])}</pre>" if tail else ""),
         )
         for when, kind, task, message, tail in shown
     )

@@ -54,13 +54,20 @@ class ProgramExaminer:
         if plain and (basis := self._bases.get((task.spec, plain[1]))):
             return basis
         commands = list(self._commands(task, cwd))
+        setup = ""
+        if task.spec.setup is not None and isinstance(payload, bytes):
+            texts = task.spec.setup.of_consequence(
+                os.fsdecode(payload), commands[0][1].variables, self._surroundings.counts
+            )
+            setup = self._surroundings.digest(texts)
         alike = (
             cwd,
             task.spec.options.shell,
+            setup,
             tuple((environ, tuple(uses.files), frozenset(uses.variables)) for environ, uses in commands),
         )
         if (basis := self._bases.get(alike)) is None:
-            shell = {"its shell": (task.spec.options.shell,)} if task.line else {}
+            shell = {"its shell": (task.spec.options.shell,), "what its file has set": (setup,)} if task.line else {}
             basis = Basis({**self._parts(commands, cwd, task.line), **shell})
         if f"the variable {LINE}" not in basis.parts:
             self._bases[alike] = basis
@@ -74,9 +81,12 @@ class ProgramExaminer:
         if programs is None:
             text = payload[0] if isinstance(payload, tuple) else payload
             uses = Uses()
+            setup = task.spec.setup
             if isinstance(text, bytes):
-                ShellReader(uses, self._surroundings.environ, cwd).read(os.fsdecode(text))
-            return [((), uses)]
+                reader = ShellReader(uses, self._environ(setup.environ if setup else ()), cwd)
+                for each in (os.fsdecode(text), *(setup.functions_reached(os.fsdecode(text)) if setup else ())):
+                    reader.read(each)
+            return [(setup.environ if setup else (), uses)]
         commands, stdin = programs
         found: list[tuple[Environ, Uses]] = [((), Uses([(INPUT, stdin, cwd)]))] if stdin else []
         for argv, folder, environ in commands:

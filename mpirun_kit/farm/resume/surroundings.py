@@ -35,10 +35,18 @@ class Surroundings:
         """``own`` are the task's own values."""
         parts: dict[str, Stamp] = {DIRECTORY: (text_digest(cwd), text_digest(os.path.relpath(cwd, self._state)))}
         for name in sorted(variables):
-            if is_listed(name, self._of_the_work) or not is_listed(name, self._incidental):
+            if self.counts(name):
                 value = (own or {}).get(name, self.environ.get(name))
                 parts[f"the variable {name}"] = ("" if value is None else text_digest(self._portable(value)),)
         return parts
+
+    def counts(self, variable: str) -> bool:
+        return is_listed(variable, self._of_the_work) or not is_listed(variable, self._incidental)
+
+    def digest(self, texts: Iterable[str]) -> str:
+        """Of shell text, in which paths in the farm's directory move with the case."""
+        text = "\0".join(texts)
+        return text and text_digest(text if self.home == os.sep else text.replace(self.home, "\1"))
 
     def _portable(self, value: str) -> str:
         """A path in the farm's directory moves with the case."""

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import msgspec
 
@@ -118,8 +118,13 @@ class Journal:
             os.makedirs(self.folder, exist_ok=True)
             self._owner = owner.Ownership(self.folder)
         self._files: list[AppendOnly] = []
-        self._keeper = threading.Thread(target=self._keep, name="mpirun_kit journal", daemon=True)
-        self._keeper.start()
+        self._synced: dict[str, int] = {}
+        self._keepers = [
+            threading.Thread(target=self._repeat, args=[step], name="mpirun_kit journal", daemon=True)
+            for step in (self._owner.beat, self._sync)
+        ]
+        for keeper in self._keepers:
+            keeper.start()
         try:
             with self._writing():
                 self._open()
@@ -244,21 +249,23 @@ class Journal:
                 raise self._broken
             self._checked = time.monotonic()
 
-    def _keep(self) -> None:
-        """Show that the owner lives, and push the files to disk, away from the engine's thread."""
-        synced: dict[str, int] = {}
+    def _repeat(self, step: Callable[[], None]) -> None:
+        """Each step has a thread, so that a slow fsync does not make the owner look dead."""
         while not self._closed.wait(owner.BEAT):
             with contextlib.suppress(StateError), self._writing():
-                self._owner.beat()
-                for file in self._files:
-                    if file.descriptor >= 0 and synced.get(file.path) != (size := file.size):
-                        os.fsync(file.descriptor)
-                        synced[file.path] = size
+                step()
+
+    def _sync(self) -> None:
+        for file in self._files:
+            if file.descriptor >= 0 and self._synced.get(file.path) != (size := file.size):
+                os.fsync(file.descriptor)
+                self._synced[file.path] = size
 
     def close(self) -> None:
         """Raises if what was written cannot be relied on."""
         self._closed.set()
-        self._keeper.join()
+        for keeper in self._keepers:
+            keeper.join()
         with self._writing(), contextlib.ExitStack() as closing:
             closing.callback(self._owner.release)
             for file in self._files:

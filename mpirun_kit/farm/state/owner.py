@@ -17,26 +17,6 @@ BEAT = 2.0
 STALE = 15.0
 
 
-def _machine() -> str:
-    """Equal for two processes only if each can see the other's id."""
-    try:
-        with open("/proc/sys/kernel/random/boot_id") as file:
-            return file.read().strip() + os.readlink("/proc/self/ns/pid")
-    except OSError:
-        return os.uname().nodename
-
-
-def _birth(pid: int) -> str | None:
-    """Tells a living process from a later one with the same id."""
-    if (process := proc_table.find(pid)) is not None:
-        return None if process.state == "zombie" else str(process.birth)
-    with contextlib.suppress(ProcessLookupError):
-        with contextlib.suppress(PermissionError):  # /proc may hide other users' processes
-            os.kill(pid, 0)
-        return ""
-    return None
-
-
 def _numbers(folder: str) -> list[int]:
     return sorted(int(match[1]) for name in os.listdir(folder) if (match := re.fullmatch(r"owner\.(\d+)", name)))
 
@@ -60,8 +40,8 @@ def living_owner(folder: str, patient: bool) -> str | None:
         who = f"process {owner.get('pid', '?')} on {owner.get('host', 'another host')}"
         if owner.get("closed"):
             return None
-        if owner.get("machine") == _machine():
-            return who if _birth(owner["pid"]) in (owner["birth"], "") else None
+        if owner.get("machine") == proc_table.machine():
+            return who if proc_table.birth(owner["pid"]) in (owner["birth"], "") else None
         age = time.time() - touched
         first = first or touched
         if touched != first or (not patient and -1 < age < STALE):
@@ -79,7 +59,12 @@ class Ownership:
         numbers = _numbers(folder)
         self._number = 1 + max(numbers, default=0)
         self._stem = os.path.join(folder, "owner.")
-        me = {"host": os.uname().nodename, "pid": os.getpid(), "birth": _birth(os.getpid()), "machine": _machine()}
+        me = {
+            "host": os.uname().nodename,
+            "pid": os.getpid(),
+            "birth": proc_table.birth(os.getpid()),
+            "machine": proc_table.machine(),
+        }
         if not (who := living_owner(folder, patient=True)):
             try:
                 self._descriptor = os.open(f"{self._stem}{self._number}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)

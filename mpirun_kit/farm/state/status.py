@@ -1,7 +1,6 @@
 """What a state folder says of its farm, during a run or after it."""
 
 import collections
-import math
 import os
 import time
 from collections.abc import Iterator
@@ -10,10 +9,8 @@ from typing import Any
 
 from mpirun_kit.errors import InvalidValue, StateError
 from mpirun_kit.farm.state import records
-from mpirun_kit.farm.state.history import History, replay
-from mpirun_kit.units import brief, counted, size_text, span
-
-_HEADROOM = 1.2
+from mpirun_kit.farm.state.history import History, Row, replay
+from mpirun_kit.units import brief, counted, size_text, size_to_ask, span
 
 
 @dataclass(slots=True)
@@ -30,11 +27,7 @@ class KindUse:
     @property
     def suggested_memory(self) -> str:
         """What to reserve for each next time, as a round size. Nothing, where that is not known."""
-        if not self.peak_memory or self.ran_out:
-            return ""
-        wanted = self.peak_memory * _HEADROOM
-        step = max(16 << 20, 1 << (int(wanted).bit_length() - 4))
-        return size_text(math.ceil(wanted / step) * step)
+        return size_to_ask(self.peak_memory) if self.peak_memory and not self.ran_out else ""
 
 
 def by_kind(history: History) -> list[KindUse]:
@@ -123,6 +116,12 @@ def failures(history: History) -> Iterator[dict[str, Any]]:
             }
 
 
+def cut_off(history: History) -> tuple[int, float]:
+    """How many attempts a stop or a lost node cut off, and the seconds for which they had run."""
+    lengths = [end.end - end.start for end in history.ends if end.state == "interrupted" and end.start]
+    return len(lengths), sum(lengths)
+
+
 def summarise(history: History) -> dict[str, Any]:
     verdicts = [
         {"task": row.label, "state": row.state, "verdict": row.verdict} for row in history.rows.values() if row.verdict
@@ -139,6 +138,8 @@ def summarise(history: History) -> dict[str, Any]:
         }
         for use in by_kind(history)
     ]
+    attempts, seconds = cut_off(history)
+    run |= {"cut_off": attempts, "cut_off_seconds": round(seconds, 3)}
     return {**counts(history), **run, "failures": list(failures(history)), "verdicts": verdicts, "kinds": kinds}
 
 
@@ -161,6 +162,10 @@ def describe(history: History) -> str:
         ", ".join(f"{summary[name]:,} {name}" for name in (*STATES, *["cancelled"] * bool(summary["cancelled"])))
     )
     lines[-1] += f" ({summary['reused']:,} done by earlier runs)" if summary["reused"] else ""
+    if summary["cut_off"]:
+        lines.append(
+            f"cut off: {counted(summary['cut_off'], 'attempt')}, after {span(summary['cut_off_seconds'])} of work"
+        )
     if history.owner:
         for start in sorted(history.running.values(), key=lambda start: start.time)[:10]:
             label = brief(history.rows[start.id].label, 160)
@@ -208,11 +213,15 @@ def stored_output(history: History, which: str) -> Iterator[bytes]:
         raise InvalidValue(
             f"{which!r} names {found} in {history.folder}. Give a line number, FILE:LINE or a task's name."
         )
+    return output_of(history, rows[0])
+
+
+def output_of(history: History, row: Row) -> Iterator[bytes]:
     path = os.path.join(history.folder, records.OUTPUT)
     try:
-        if rows[0].output:
+        if row.output:
             with open(path, "rb") as file:
-                for at, size in rows[0].output:
+                for at, size in row.output:
                     yield (piece := os.pread(file.fileno(), size, at))
                     if len(piece) < size:
                         raise StateError(f"{path} has been cut short, so the rest of this output is gone.")

@@ -1,61 +1,99 @@
-"""Lets the agents' rank 0, and nobody else, connect to the coordinator.
+"""Lets a farm's agents, and nobody else, connect to the coordinator.
 
 Each side proves that it knows the run's secret before a byte from it is unpickled.
 """
+
+from __future__ import annotations
 
 import contextlib
 import hmac
 import os
 import socket
+import struct
 from collections.abc import Callable
+from typing import NamedTuple
 
 from mpirun_kit.farm.wire.loop import Loop
+from mpirun_kit.process import forks
 
 SECRET = "MPIRUN_KIT_SECRET"
+ALIVE, IN_DISK_WAIT, LAST_WORDS = b".", b",", b"\0"  # what a connection for beats carries
 _SIZE = 32
-_MAX_STRANGERS = 64
+_MAX_STRANGERS = 64  # beyond the agents that may be connecting
+_HELLO = struct.Struct("<iii?255s")
+_ANSWER = _SIZE + _HELLO.size + _SIZE  # a nonce, a hello and a proof
+_CONNECT_WITHIN = 60.0
 
 
-def _proof(secret: str, role: bytes, nonces: bytes) -> bytes:
-    return hmac.digest(secret.encode(), role + nonces, "sha256")
+class Hello(NamedTuple):
+    """Who is connecting. Each agent has one connection for its messages and one for its beats."""
+
+    launch: int
+    rank: int  # or -1 if the launcher does not say
+    pid: int
+    is_beats: bool
+    host: str
+
+    def packed(self) -> bytes:
+        return _HELLO.pack(*self[:-1], self.host.encode())
+
+    @classmethod
+    def unpacked(cls, data: bytes) -> Hello:
+        launch, rank, pid, is_beats, host = _HELLO.unpack(data)
+        return cls(launch, rank, pid, is_beats, host.rstrip(b"\0").decode())
+
+
+def _proof(secret: str, role: bytes, transcript: bytes) -> bytes:
+    return hmac.digest(secret.encode(), role + transcript, "sha256")
 
 
 class AgentListener:
     """Listens on a Unix socket in a private folder or, for ``peer``, on the address that faces that host."""
 
-    def __init__(self, loop: Loop, peer: str | None, admit: Callable[[socket.socket], object]) -> None:
+    def __init__(
+        self, loop: Loop, peer: str | None, agents: int, admit: Callable[[socket.socket, Hello], object]
+    ) -> None:
         """It may wait for a name server, so any thread may make it. The rest is for the loop's thread."""
-        self._loop, self._admit = loop, admit
+        self._loop = loop
+        self._admit = admit
+        self._most_strangers = _MAX_STRANGERS + agents
         self._strangers: dict[socket.socket, tuple[bytes, bytearray]] = {}
         self._folder = ""
         self.secret = os.urandom(_SIZE).hex()
         if peer is None:
             import tempfile  # here, since agents import this module too
 
+            from mpirun_kit.process import scratch
+
             # A socket's path is limited to about 100 bytes.
-            self._folder = tempfile.mkdtemp(
-                prefix="mpirun_kit.", dir="/tmp" if len(tempfile.gettempdir()) > 60 else None
-            )
+            self._folder = scratch.new_name("/tmp" if len(tempfile.gettempdir()) > 50 else tempfile.gettempdir())
+            scratch.make(self._folder)
             self.address = os.path.join(self._folder, "socket")
             self._listener = socket.socket(socket.AF_UNIX)
             self._listener.bind(self.address)
-            self._listener.listen()
+            self._listener.listen(self._most_strangers)
         else:
-            children, host = _facing(peer)
-            self._listener = socket.create_server((host, 0), family=children)
+            family, host = _facing(peer)
+            self._listener = socket.create_server((host, 0), family=family, backlog=self._most_strangers)
             self.address = f"{host}:{self._listener.getsockname()[1]}"
         self._listener.setblocking(False)
+        forks.private(self._listener.fileno())
 
     def open(self) -> None:
-        self._loop.watch(self._listener.fileno(), self._accept)
+        if self._listener.fileno() >= 0:
+            self._loop.watch(self._listener.fileno(), self._accept)
 
     def _accept(self) -> None:
-        try:
-            sock = self._listener.accept()[0]
-        except OSError:
-            return
-        if len(self._strangers) >= _MAX_STRANGERS:
-            self._dismiss(next(iter(self._strangers))).close()
+        for _ in range(_MAX_STRANGERS):
+            try:
+                sock = self._listener.accept()[0]
+            except OSError:
+                return
+            if len(self._strangers) >= self._most_strangers:
+                self._dismiss(next(iter(self._strangers))).close()
+            self._challenge(sock)
+
+    def _challenge(self, sock: socket.socket) -> None:
         sock.setblocking(False)
         self._strangers[sock] = os.urandom(_SIZE), bytearray()
         self._loop.watch(sock.fileno(), lambda: self._listen(sock))
@@ -65,19 +103,18 @@ class AgentListener:
     def _listen(self, sock: socket.socket) -> None:
         nonce, answer = self._strangers[sock]
         try:
-            answer += (data := sock.recv(2 * _SIZE - len(answer)))
-            if data and len(answer) < 2 * _SIZE:
+            answer += (data := sock.recv(_ANSWER - len(answer)))
+            if data and len(answer) < _ANSWER:
                 return
-            nonces = nonce + answer[:_SIZE]
-            known = hmac.compare_digest(answer[_SIZE:], _proof(self.secret, b"agent", nonces))
-            if known:
-                sock.send(_proof(self.secret, b"coordinator", nonces))
+            transcript = nonce + answer[:-_SIZE]
+            is_known = hmac.compare_digest(answer[_ANSWER - _SIZE :], _proof(self.secret, b"agent", transcript))
+            if is_known:
+                sock.send(_proof(self.secret, b"coordinator", transcript))
         except OSError:
-            known = False
+            is_known = False
         self._dismiss(sock)
-        if known:
-            self.close()
-            self._admit(_prompt(sock))
+        if is_known:
+            self._admit(_prompt(sock), Hello.unpacked(bytes(answer[_SIZE:-_SIZE])))
         else:
             sock.close()
 
@@ -90,21 +127,21 @@ class AgentListener:
         for sock in list(self._strangers):
             self._dismiss(sock).close()
         if self._listener.fileno() >= 0:
-            self._loop.forget(self._listener.fileno())
+            self._loop.forget(forks.release(self._listener.fileno()))
             self._listener.close()
         if self._folder:
-            with contextlib.suppress(OSError):
-                os.unlink(self.address)
-                os.rmdir(self._folder)
+            from mpirun_kit.process import scratch
+
+            scratch.remove(self._folder)
 
 
 def _facing(peer: str) -> tuple[socket.AddressFamily, str]:
     """This host's address on the route to ``peer``. Connecting a datagram socket sends nothing."""
     try:
-        children, _, _, _, address = socket.getaddrinfo(peer, 9, type=socket.SOCK_DGRAM)[0]
-        with socket.socket(children, socket.SOCK_DGRAM) as probe:
+        family, _, _, _, address = socket.getaddrinfo(peer, 9, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
             probe.connect(address)
-            return children, probe.getsockname()[0]
+            return family, probe.getsockname()[0]
     except OSError:  # the scheduler's name for a node need not resolve
         return socket.AF_INET, socket.gethostbyname(socket.gethostname())
 
@@ -112,23 +149,22 @@ def _facing(peer: str) -> tuple[socket.AddressFamily, str]:
 def _prompt(sock: socket.socket) -> socket.socket:
     if sock.family != socket.AF_UNIX:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     return sock
 
 
-def enter(address: str, secret: str) -> socket.socket:
+def enter(address: str, secret: str, hello: Hello) -> socket.socket:
     """Connect to a listener."""
     if address.startswith(os.sep):
         sock = socket.socket(socket.AF_UNIX)
         sock.connect(address)
     else:
         host, _, port = address.rpartition(":")
-        sock = socket.create_connection((host, int(port)), timeout=60)
+        sock = socket.create_connection((host, int(port)), timeout=_CONNECT_WITHIN)
         sock.settimeout(None)
-    mine = os.urandom(_SIZE)
-    nonces = sock.recv(_SIZE, socket.MSG_WAITALL) + mine
-    sock.sendall(mine + _proof(secret, b"agent", nonces))
-    if not hmac.compare_digest(sock.recv(_SIZE, socket.MSG_WAITALL), _proof(secret, b"coordinator", nonces)):
+    mine = os.urandom(_SIZE) + hello.packed()
+    transcript = sock.recv(_SIZE, socket.MSG_WAITALL) + mine
+    sock.sendall(mine + _proof(secret, b"agent", transcript))
+    if not hmac.compare_digest(sock.recv(_SIZE, socket.MSG_WAITALL), _proof(secret, b"coordinator", transcript)):
         sock.close()
-        raise ConnectionError(f"{address} is not this run's coordinator")
+        raise ConnectionError("it is not this run's coordinator")
     return _prompt(sock)

@@ -19,7 +19,6 @@ from mpirun_kit.process import forks
 
 Payload = Sequence[Buffer]
 HEADER = struct.Struct("<iQ")
-WORLD = -1  # in place of a node's number: the frame is about all of them
 BACKLOG = 8 << 20  # bytes waiting to be sent, past which their source is made to wait
 _TABLE = struct.Struct("<cI")  # a byte that no pickle starts with, and how many sizes follow
 _loads: Callable[..., list[Any]] = pickle.loads
@@ -69,8 +68,8 @@ class Channel:
         self._outgoing: deque[Buffer] = deque()
         self._small = bytearray()  # which goes after ``_outgoing``
         self._writing = self._full = self.closed = False
+        self._is_listening = True
         self.backlog = 0
-        self.large_bytes = 0  # of large frames, ever sent or received; other frames wait behind those
         sock.setblocking(False)
         loop.watch(forks.private(sock.fileno()), self.pump)
 
@@ -105,15 +104,13 @@ class Channel:
             self.backlog = 0
         if self._writing != bool(self.backlog) and not self.closed:
             self._writing = not self._writing
-            self._loop.forget(self._socket.fileno())
-            self._loop.watch(self._socket.fileno(), self.pump, self._writing)
+            self._watch()
 
     def _write(self) -> None:
         outgoing = self._outgoing
         for _ in range(_TURN if outgoing else 0):
             sent = self._socket.send(outgoing[0])
             self.backlog -= sent
-            self.large_bytes += sent
             if rest := memoryview(outgoing.popleft())[sent:]:
                 outgoing.appendleft(rest)
             if not outgoing:
@@ -122,6 +119,17 @@ class Channel:
             sent = self._socket.send(self._small)
             self.backlog -= sent
             del self._small[:sent]
+
+    def listen(self, is_wanted: bool) -> None:
+        """While nothing is read, the other end's writes back up."""
+        if is_wanted != self._is_listening and not self.closed:
+            self._is_listening = is_wanted
+            self._watch()
+
+    def _watch(self) -> None:
+        self._loop.forget(self._socket.fileno())
+        if self._is_listening:
+            self._loop.watch(self._socket.fileno(), self.pump, self._writing)
 
     def pump(self) -> bool:
         """Send and receive what can be. Return whether anything came."""
@@ -156,7 +164,6 @@ class Channel:
                     raise
                 break
             self._filled += count
-            self.large_bytes += count
             if not count or self._filled == len(memory):
                 return bool(count)
         return True

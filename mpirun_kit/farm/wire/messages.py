@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
 
 from mpirun_kit.errors import Failure
 from mpirun_kit.farm.wire.blobs import Blob, Packed
+from mpirun_kit.process.tree import GRACE
 
 if TYPE_CHECKING:
     from mpirun_kit.watch.verdict import Verdict
@@ -43,6 +44,8 @@ class Options(NamedTuple):
     outputs: tuple[str, ...] = ()
     real_outputs: tuple[tuple[str, str], ...] = ()  # an output, and another spelling of it with links resolved
     module_settings: ModuleSettings = ()
+    setup: bytes = b""  # shell commands that repeat what a command file has set before this line
+    script: str = ""  # the line's $0
 
 
 FaultKind = Literal[
@@ -60,6 +63,7 @@ class Fault(NamedTuple):
     exception: Packed = b""  # of an error
     detail: str = ""  # an error's traceback, or what hung processes were doing
     first_failure: tuple[Any, ...] | None = None  # of an MPI job: the fields of its ``Failure``
+    stacks: tuple[Any, ...] = ()  # of an MPI job that hung
 
     @property
     def cause(self) -> str:
@@ -97,6 +101,13 @@ class Settings(NamedTuple):
     samplers: bytes
     in_job: bool
     silence: float  # seconds after which the coordinator gives a node up
+    grace: float | None = None  # seconds before the job's end at which tasks are told to stop, if the user has said
+    earlier_token: str = ""  # marks the tasks of this node's earlier agents, which it kills first
+
+
+def kill_delay(grace: float | None) -> float:
+    """Seconds from a task's SIGTERM to its SIGKILL. The rest of the grace is for the farm's own end."""
+    return GRACE if grace is None else max(grace - 10, 0.75 * grace)
 
 
 class Withheld(NamedTuple):
@@ -151,8 +162,7 @@ ToAgent = (
     | tuple[Literal["python"], WorkerSettings]
     | tuple[Literal["modules"], dict[str, ModuleSource]]
     | tuple[Literal["writers"], int, list[str]]  # the question's number, and which files it is about
-    | tuple[Literal["lease"], float]  # the time in the beat that it answers
-    | tuple[Literal["extend"]]  # from the relay: the coordinator lives, but is too busy to answer
+    | tuple[Literal["stop_at"], float]  # when the farm will stop its tasks, in seconds since 1970
     | tuple[Literal["keep"], list[Blob], list[bytes]]  # blobs that later messages name; keys of others to forget
     | tuple[Literal["recall"], int]  # how many queued attempts to give back
     | tuple[Literal["withdraw"], int]  # attempt
@@ -163,7 +173,7 @@ ToAgent = (
     | tuple[Literal["hold"], bool]  # whether to stop passing on output
     | tuple[Literal["withhold"], Withheld | None]  # None once no other work is on the node
     | tuple[Literal["finish"]]  # end when idle
-    | tuple[Literal["abort"], int]  # end now; the first signal for what runs
+    | tuple[Literal["abort"], int, bool]  # end now; the first signal for what runs, and whether it gets the grace
 )
 
 # attempt, slots, start, end, fault, value, family, usage
@@ -174,7 +184,8 @@ FromAgent = (
     Ended
     | Items
     | tuple[Literal["started"], int, Slots, float]  # attempt, slots, time
-    | tuple[Literal["beat"], float]  # the agent's monotonic time
+    | tuple[Literal["ready"]]  # it has ended what earlier agents left on its node
+    | tuple[Literal["beat"], bool]  # from the transport: it lives, and whether it is waiting for a disk
     | tuple[Literal["gpus"], int]  # how many it really has, if fewer than it was told
     | tuple[Literal["back"], list[int], bool]  # attempts, whether it answers a recall
     | tuple[Literal["held"], int, Slots, int, Slots, Slots]  # attempt, slots, and a ``Pool``'s three fields

@@ -252,11 +252,13 @@ def exception_for(name: str, fault: Fault, host: str = "") -> BaseException:
             error = TaskFailed(message)
         error.__cause__ = RemoteTraceback(f"in {brief(name)}{f' on {host}' if host else ''}\n{fault.detail.rstrip()}")
         return error
-    message += f"\nIts processes were:\n{fault.detail}" if fault.detail else ""
+    message += f"\n{fault.detail}" if fault.detail else ""
     message += f"\nIts output ended:\n{fault.tail}" if fault.tail else ""
     if fault.kind not in _BY_STATUS:
         return TaskFailed(message)
     failure = (
         Failure(*fault.first_failure) if fault.first_failure else Failure(host=host or None, cause=fault.cause or None)
     )
-    return _BY_STATUS[fault.kind](message, fault.status or -15, failure)
+    stopped = _BY_STATUS[fault.kind](message, fault.status or -15, failure)
+    stopped.stacks = fault.stacks
+    return stopped

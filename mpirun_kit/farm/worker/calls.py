@@ -8,6 +8,7 @@ import logging
 import numbers
 import os
 import pickle
+import signal
 import sys
 import threading
 from collections.abc import Callable
@@ -115,6 +116,10 @@ _ARRIVING, _LEAVING = "could not be unpickled on its node", "returned a result t
 _NUMBERS = frozenset({type(None), bool, int, float})
 
 
+class ToldToStop(BaseException):
+    """Raised in a task at SIGTERM, so that its ``finally`` blocks run."""
+
+
 class WorkerProcess:
     """The main loop of a worker."""
 
@@ -129,8 +134,29 @@ class WorkerProcess:
         self._keeps_mail = False
         self._sent: SentMail | None = None  # by the task that is running
         self._forked = False  # a task forked, and this is the copy
-        os.register_at_fork(after_in_child=lambda: setattr(self, "_forked", True))
+        self._is_told_to_stop = False
         self._context: context.WorkerContext
+        os.register_at_fork(after_in_child=self._after_fork)
+        signal.signal(signal.SIGTERM, self._unwind)
+
+    def _after_fork(self) -> None:
+        self._forked = True
+        if signal.getsignal(signal.SIGTERM) == self._unwind:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def _unwind(self, *_: object) -> None:
+        """A scheduler and the agent may each send the signal, and the second must not cut a ``finally`` short."""
+        if not self._is_told_to_stop:
+            self._is_told_to_stop = True
+            raise ToldToStop
+
+    def die_if_told(self) -> None:
+        """Whatever a task gives once it has been told to stop is no result."""
+        if self._is_told_to_stop:
+            with contextlib.suppress(Exception):
+                sys.stdout.flush()
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            os.kill(os.getpid(), signal.SIGTERM)
 
     def _tell(self, message: FromWorker) -> None:
         if self._forked:
@@ -186,6 +212,7 @@ class WorkerProcess:
         try:
             teardown = self._set_up(settings, is_actor)
         except BaseException as error:
+            self.die_if_told()
             self._settle()
             self._tell(("fatal", pickles.fault_of(error)))
             return
@@ -198,6 +225,7 @@ class WorkerProcess:
                 self._modules.sources.update(messages[0][1])
                 continue
             result, children = self._run(messages.pop())
+            self.die_if_told()
             self._tell(("done", self._settle(), result, children, meter.read()))
             del result, children
             if is_actor:
@@ -207,6 +235,7 @@ class WorkerProcess:
                 self._context.current.name = "teardown"
                 teardown(self._context.current.local)
         except BaseException as error:
+            self.die_if_told()
             self._tell(("teardown", pickles.fault_of(error)))
         self._settle()
 
@@ -217,6 +246,7 @@ class WorkerProcess:
         sys.meta_path.insert(0, self._modules)
         self._modules.use(settings.module_settings)
         self._context = context.WorkerContext(settings.sizes, self._log, self.post)
+        self._context.stop_time = lambda: self._buffer.stop_at[0]
         context.enter(self._context)
         if settings.log_levels:
             forward(settings.log_levels, self._tell)
@@ -298,6 +328,8 @@ class WorkerProcess:
                 result: Result = pickle.dumps(value, 5) if type(value) in _NUMBERS else pickles.pack_result(value, True)
             except BaseException as error:
                 result = pickles.fault_of(error, "cannot enter its directory" if folder < 0 else doing)
+            if self._is_told_to_stop:
+                self.die_if_told()
             if self._post is not None:
                 self._post.flush()
                 result = self._with_mail(result)
@@ -354,8 +386,11 @@ def main() -> None:
     os.set_inheritable(_MAIL, False)
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     faulthandler.enable()
-    with contextlib.suppress(BrokenPipeError, ConnectionResetError):
-        WorkerProcess().serve()
+    worker = WorkerProcess()
+    with contextlib.suppress(BrokenPipeError, ConnectionResetError, ToldToStop):
+        worker.serve()
+    worker.die_if_told()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if multiprocessing := sys.modules.get("multiprocessing.process"):
         vars(multiprocessing)["_children"].clear()  # or Python would wait for the daemons that tasks left
     if any(not thread.daemon and thread is not threading.main_thread() for thread in threading.enumerate()):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from mpirun_kit.farm.resume.digests import ATOMS, CACHED, digest
 from mpirun_kit.farm.wire import pickles
-from mpirun_kit.farm.wire.blobs import Packed, loads
+from mpirun_kit.farm.wire.blobs import LARGE, Packed, loads
 
 _KEPT = 64
 _REBINDS = {opcode.opmap["STORE_DEREF"], opcode.opmap["DELETE_DEREF"]}
@@ -63,11 +63,24 @@ class Functions:
                 _scope_of(function).update(self._from_setup)
             reusable = reusable and _stateless(function, depth=8)
             if reusable:
-                if len(self._kept) >= _KEPT:
-                    del self._kept[next(iter(self._kept))]
-                self._kept[code] = loaded
+                self._keep(code, loaded)
         _running = loaded
         return loaded.function, reusable
+
+    def _keep(self, code: Packed, loaded: _Running) -> None:
+        """A large function that comes again with other globals takes the place of its earlier self."""
+        name = _name_of(loaded.function)
+        for old in [old for old, each in self._kept.items() if len(old) >= LARGE and _name_of(each.function) == name]:
+            del self._kept[old]
+        if len(self._kept) >= _KEPT:
+            del self._kept[next(iter(self._kept))]
+        self._kept[code] = loaded
+
+
+def _name_of(function: Any) -> tuple[str, int]:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return getattr(function, "__qualname__", ""), getattr(getattr(function, "__code__", None), "co_firstlineno", 0)
 
 
 def _is_data(name: str, value: Any) -> bool:

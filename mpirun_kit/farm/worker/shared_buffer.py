@@ -1,4 +1,4 @@
-"""Memory that a worker shares with its agent, for the items of a map.
+"""Memory that a worker shares with its agent, for the items of a map and the time of the farm's stop.
 
 The worker writes each small result here at once, which costs no system call and survives a crash in the next item.
 The agent lowers the limit to take back the items that have not begun.
@@ -11,7 +11,8 @@ import os
 from mpirun_kit.farm.wire.messages import MAX_CHUNK, Result
 
 LIMIT, BEGUN, ENDED = range(3)  # the counts of items that may begin, have begun, and have ended
-FIRST = 4 * (3 + MAX_CHUNK)  # where the results start
+_TIME = 8  # bytes
+FIRST = _TIME + 4 * (3 + MAX_CHUNK)  # where the results start
 SIZE = 4 << 20
 
 
@@ -36,7 +37,8 @@ class SharedBuffer:
 
     def __init__(self, descriptor: int) -> None:
         self.memory = mmap.mmap(descriptor, SIZE)
-        numbers = memoryview(self.memory)[:FIRST].cast("I")
+        self.stop_at = memoryview(self.memory)[:_TIME].cast("d")
+        numbers = memoryview(self.memory)[_TIME:FIRST].cast("I")
         self.counts, self.ends = numbers[:3], numbers[3:]
         self.sent: dict[int, Result] = {}  # those that came by the socket, by position
         self.collected = 0

@@ -76,14 +76,18 @@ class Diagnosis:
             self._only_in_files = [line for line in self._reports.read_files() if self._reports.by_line[line].status]
 
     @property
-    def _all_reports(self) -> list[RankReport]:
+    def reports(self) -> list[RankReport]:
         return list(self._reports.by_line.values())
 
     def _signs(self, text: str) -> list[Sign]:
         """A launcher sees only wrappers exit, and would take a rank's signal for an exit status."""
         reports = [self._reports.by_line[line] for line in self._reports.lines_in(text)]
         failed = [report for report in reports if report.status and not report.was_told]
-        reported = {report.rank for report in self._all_reports}
+        ending = min((text.find(mark) for mark in self.launcher.ending_marks if mark in text), default=0)
+        earlier = [self._reports.by_line[line] for line in self._reports.lines_in(text[:ending])]
+        if any(report.status for report in earlier):  # a wrapper may outlive the rank that the launcher kills
+            failed = [report for report in failed if report in earlier or report.status not in KILLED_BY_LAUNCHER]
+        reported = {report.rank for report in self.reports}
         own = [
             sign
             for sign in self.launcher.read_failure(text)
@@ -120,7 +124,7 @@ class Diagnosis:
         signs = self.launcher.read_failure(text) if (text := self._transcript.text) else ()
         if self.lost_a_daemon or any(sign.cause == "lost node" for sign in signs) or self._was_aborted():
             return 1
-        counted = [report for report in self._all_reports if not (report.was_told and launchers_status)]
+        counted = [report for report in self.reports if not (report.was_told and launchers_status)]
         statuses = [report.status for report in counted if report.status]
         failures = [status for status in statuses if status not in BROKEN_PIPE]
         return next(iter(failures or statuses), launchers_status or int(self.unseen_ranks > 0))
@@ -138,7 +142,7 @@ class Diagnosis:
 
     def all_ended_with(self, accepted: Container[int]) -> bool:
         """False if some rank was not seen to end with 0, or with one of these statuses."""
-        own = (each.is_own_status and (not each.status or each.status in accepted) for each in self._all_reports)
+        own = (each.is_own_status and (not each.status or each.status in accepted) for each in self.reports)
         return not self.unseen_ranks and all(own)
 
     def probe_nodes(self, target: Target, launch: Callable[[HelperLaunch, float], None]) -> None:
@@ -187,14 +191,14 @@ class Diagnosis:
 
     def _left_before_init(self) -> RankReport | None:
         """A rank that others waited for, by the word of their wrappers or of the launcher."""
-        outside = [report for report in self._all_reports if report.end == "outside"]
-        if any(report.end == "stranded" for report in self._all_reports):
+        outside = [report for report in self.reports if report.end == "outside"]
+        if any(report.end == "stranded" for report in self.reports):
             return min(outside, key=lambda report: report.rank or 0, default=None)
         left = {sign.rank for sign in self.launcher.read_failure(self._transcript.text) if sign.cause == "left early"}
         return next((report for report in outside if report.rank in left), None)
 
     def _report_of(self, sign: Sign) -> RankReport | None:
-        return next((report for report in self._all_reports if report.sign == sign), None)
+        return next((report for report in self.reports if report.sign == sign), None)
 
     def _stack_limit(self, sign: Sign) -> int | None:
         """In bytes, as the rank began. None if it had none."""

@@ -113,6 +113,7 @@ class RankReport(NamedTuple):
     code: int
     stack: int | None  # its limit in bytes, if a signal killed it and it had one
     was_told: bool  # it had been told to end, and so is not the first failure
+    use: tuple[float, int] | None = None  # its seconds of CPU and its peak memory, if they were asked for
 
     @property
     def status(self) -> int:
@@ -177,4 +178,5 @@ def _parsed(line: str) -> RankReport:
         code=int(fields.get("code", 0)),
         stack=int(fields["stack"]) if "stack" in fields else None,
         was_told="told" in fields,
+        use=(int(fields["ms"]) / 1000, int(fields["kb"]) * 1024) if "ms" in fields else None,
     )

@@ -1,0 +1,157 @@
+"""The one bash that runs the lines of a file which change the shell, and what they leave for later commands."""
+
+import contextlib
+import fcntl
+import os
+import re
+import shlex
+import subprocess
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from mpirun_kit.farm.resume.shell_setup import ShellSetup
+from mpirun_kit.process import tree
+from mpirun_kit.process.shells import default_shell
+
+_FIRST_DESCRIPTOR = 100  # above those that scripts use
+_DRIVER = r"""
+_mk_say() { builtin printf '%s\0' "$@" >&ANSWERS; }
+_mk_dump() {
+    local _mk_name _mk_names
+    mapfile -t _mk_names < <(compgen -v)
+    for _mk_name in "${_mk_names[@]}"; do
+        printf 'variable\0%s\0' "$_mk_name"; declare -p "$_mk_name"; printf '\0%s\0' "${!_mk_name}"
+    done
+    mapfile -t _mk_names < <(compgen -A function)
+    for _mk_name in "${_mk_names[@]}"; do
+        printf 'function\0%s\0' "$_mk_name"; declare -f "$_mk_name"; printf '\0\0'
+    done
+    printf 'setting\0limits\0'; ulimit -Sa; printf '\0\0setting\0others\0'; shopt -p; umask -p; alias -p; declare -Fx
+    printf '\0%s\0setting\0arguments\0' "$PWD"; (($#)) && printf ' %q' "$@"; printf '\0\0'
+} >&ANSWERS 2>/dev/null
+_mk_set=$SHELLOPTS
+trap '{ _mk_last=$?; [[ ${BASH_SOURCE-}${FUNCNAME-} ]] || _mk_failed=$_mk_last; } 2>/dev/null' ERR
+while IFS= builtin read -r -d '' -u QUESTIONS _mk_question; do builtin eval "$_mk_question"; done
+"""
+_AFTER = "{ _mk_status=$? _mk_set=$SHELLOPTS; set +euxv; } 2>/dev/null"
+_SUSPENDED = ("errexit", "nounset", "xtrace", "verbose")  # while the driver itself runs
+_SHELLS_OWN = re.compile(
+    r"_|_mk_\w*|BASH(?!_ENV|_XTRACEFD)\w*|COMP_\w+|EPOCH\w+|S?RANDOM|SECONDS|LINENO|PIPESTATUS|FUNCNAME|HISTCMD"
+    r"|DIRSTACK|(OLD)?PWD|SHELLOPTS"
+)
+_LIMIT = re.compile(r"(?m)(-\w)\) (\w+)$")
+_FIELDS = 4
+
+
+class Ran(NamedTuple):
+    """How a line ended. ``failure`` is the status of a command that ``set -e`` would have stopped at."""
+
+    status: int
+    failure: int
+    has_ended_shell: bool
+
+
+class _State(NamedTuple):
+    """Of a shell. Each variable has its declaration and its value."""
+
+    variables: dict[str, tuple[str, str]]
+    functions: dict[str, str]
+    settings: list[str]  # as commands
+    cwd: str
+
+
+class FileShell:
+    """``options`` are those of the file's ``#!`` line. In a dry run it makes no directory."""
+
+    def __init__(self, name: str, options: list[str], environ: Mapping[str, str], is_dry: bool) -> None:
+        self._token = tree.new_token()
+        their_questions, self._questions = os.pipe()
+        self._answers, their_answers = os.pipe()
+        high = [
+            fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, _FIRST_DESCRIPTOR) for each in (their_questions, their_answers)
+        ]
+        self._hidden = f"{high[0]}<&- {high[1]}>&-"
+        driver = _DRIVER.replace("QUESTIONS", str(high[0])).replace("ANSWERS", str(high[1]))
+        try:
+            self._process = subprocess.Popen(
+                [default_shell(), "--norc", "-c", "mkdir() { :; }" * is_dry + driver, name],
+                stdin=subprocess.DEVNULL,
+                env={**environ, tree.MARK: tree.marked(environ, self._token)},
+                pass_fds=high,
+            )
+        finally:
+            for descriptor in (their_questions, their_answers, *high):
+                os.close(descriptor)
+        self._options: list[str] = []  # as set -o names them
+        self._is_busy = False
+        self.run(shlex.join(["set", *options]) if options else ":")
+        self._first = self._state()
+
+    def _ask(self, text: str) -> list[str] | None:
+        """The fields of the answer, or None if the shell has ended."""
+        end = f"{self._token}\0".encode()
+        self._is_busy = True
+        with open(self._questions, "wb", closefd=False) as questions, contextlib.suppress(BrokenPipeError):
+            questions.write(f"{text}\n_mk_say {self._token}\0".encode("utf-8", "surrogateescape"))
+            questions.flush()
+        answer = bytearray()
+        while not (answer.endswith(b"\0" + end)):
+            if not (data := os.read(self._answers, 1 << 16)):
+                return None
+            answer += data
+        self._is_busy = False
+        return answer[: -len(end) - 1].decode("utf-8", "surrogateescape").split("\0")
+
+    def run(self, line: str, is_quiet: bool = False) -> Ran:
+        """A quiet line is only a trial, and its failure ends no shell."""
+        resumed = "".join(f"set -o {name}\n" for name in _SUSPENDED if name in self._options and not is_quiet)
+        text = shlex.quote(f"{resumed}{line}\n{_AFTER}")
+        silence = "2>/dev/null" if is_quiet else ""
+        report = '_mk_say "$_mk_status" "$_mk_failed" "$_mk_set"'
+        answer = self._ask(f"_mk_failed=0; builtin eval {text} {self._hidden} {silence}\n{report}")
+        if answer is None:
+            return Ran(self._process.wait(), 0, has_ended_shell=True)
+        kept = [name for name in _SUSPENDED if is_quiet and name in self._options]
+        self._options = sorted({*answer[2].split(":"), *kept})
+        return Ran(int(answer[0]), int(answer[1]), has_ended_shell=False)
+
+    @property
+    def stops_at_failure(self) -> bool:
+        return "errexit" in self._options
+
+    def _state(self) -> _State:
+        fields = self._ask('_mk_dump "$@" || :') or []
+        records = [fields[start : start + _FIELDS] for start in range(0, len(fields), _FIELDS)]
+        own = [record for record in records if not _SHELLS_OWN.fullmatch(record[1])]
+        settings = {name: (text, value) for kind, name, text, value in own if kind == "setting"}
+        commands = [f"ulimit -S {flag} {value}" for flag, value in _LIMIT.findall(settings["limits"][0])]
+        commands += settings["others"][0].splitlines()
+        commands.append(f"set --{settings['arguments'][0]}")
+        commands += [f"set -o {name}" for name in self._options]
+        return _State(
+            variables={name: (text, value) for kind, name, text, value in own if kind == "variable"},
+            functions={name: text for kind, name, text, _ in own if kind == "function"},
+            settings=commands,
+            cwd=settings["others"][1],
+        )
+
+    def setup(self) -> ShellSetup:
+        """All that the lines so far have changed."""
+        first, now = self._first, self._state()
+        changed = {name: each for name, each in now.variables.items() if first.variables.get(name) != each}
+        gone = dict.fromkeys(sorted(first.variables.keys() - now.variables.keys()), ("", ""))
+        functions = {name: text for name, text in now.functions.items() if first.functions.get(name) != text}
+        settings = [command for command in now.settings if command not in first.settings]
+        switched_off = [each for each in first.settings if each.startswith("set -o") and each not in now.settings]
+        settings = [each.replace("-o", "+o") for each in switched_off] + settings
+        settings = [f"unset -f {name}" for name in first.functions.keys() - now.functions.keys()] + settings
+        return ShellSetup(now.cwd, {**changed, **gone}, functions, settings)
+
+    def close(self) -> None:
+        """A trap for its exit runs now."""
+        if self._is_busy and self._process.poll() is None:
+            tree.stop(self._token, [self._process.pid], grace=1)
+        os.close(self._questions)
+        self._process.wait()
+        if not self._is_busy:
+            os.close(self._answers)

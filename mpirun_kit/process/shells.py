@@ -1,0 +1,19 @@
+"""The shell that runs lines of text."""
+
+import functools
+import os
+
+SH = "/bin/sh"
+
+
+@functools.cache
+def default_shell() -> str:
+    """bash, wherever there is one."""
+    folders = ("/bin", "/usr/bin", *os.environ.get("PATH", "").split(os.pathsep))
+    paths = (os.path.join(folder, "bash") for folder in folders if os.path.isabs(folder))
+    return next((path for path in paths if os.access(path, os.X_OK)), SH)
+
+
+def is_default(shell: str) -> bool:
+    """Whether a ``#!`` line, with its options, asks for the default shell."""
+    return os.path.basename(shell.split()[0]) in ("sh", "bash")

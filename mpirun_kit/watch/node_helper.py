@@ -1,0 +1,182 @@
+"""The one helper that a launch may have on each node: it samples the ranks' use, takes their stacks, or signals them.
+
+It answers on its standard output, which every launcher brings back. So it needs neither a shared disk nor a connection.
+"""
+
+import base64
+import contextlib
+import json
+import os
+import pickle
+import re
+import sys
+import threading
+import time
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+from mpirun_kit.process import proc_table, tree
+from mpirun_kit.watch import call_sites, stack_tools
+from mpirun_kit.watch.local_ranks import LaunchMarks, LocalRank, RankFinder, is_on_this_host
+from mpirun_kit.watch.meters import Meter, Sampler
+
+REQUEST = "MPIRUN_KIT_HELPER"  # the variable that holds it
+_PIECE = 900  # characters of an answer in one line, which a launcher then keeps whole
+_LINE = re.compile(rb"mpirun-kit-helper (\d+) ([\w+/=]*)([,.])")
+_MOST_TOOLS = 32  # at a time
+Answer = dict[str, Any]
+
+
+class Sample(NamedTuple):
+    """Report again and again. ``patience`` is a watch's, if there is one. ``per_rank`` adds each rank's use."""
+
+    patience: float | None
+    samplers: Sequence[Sampler]
+    per_rank: bool
+
+
+class Stacks(NamedTuple):
+    """Report where the ranks are, within so many seconds."""
+
+    within: float
+
+
+class Signal(NamedTuple):
+    """Signal the ranks, for a launcher that does not pass a signal on."""
+
+    number: int
+
+
+Request = Sample | Stacks | Signal
+
+
+def serve(
+    marks: LaunchMarks, request: Request, node: int, tell: Callable[[Answer], object], end: threading.Event
+) -> None:
+    finder = RankFinder(marks, node)
+    if isinstance(request, Sample):
+        for answer in _samples(marks, request, finder, end):
+            tell(answer)
+    elif isinstance(request, Stacks):
+        tell(_stacks(marks, finder.find(), time.monotonic() + request.within))
+    else:
+        for rank in finder.find():
+            _signal(rank, request.number)
+
+
+def _signal(rank: LocalRank, number: int) -> None:
+    if rank.wrapper is not None and rank.wrapper.group == rank.wrapper.pid:
+        with contextlib.suppress(OSError):
+            os.killpg(rank.wrapper.pid, number)
+    elif rank.processes:
+        rank.processes[0].send(number)
+
+
+def _samples(marks: LaunchMarks, request: Sample, finder: RankFinder, end: threading.Event) -> Iterator[Answer]:
+    ranks: list[LocalRank] = []
+    meter = Meter(
+        marks.token,
+        lambda: [each.pid for rank in ranks for each in rank.processes[:1]],
+        request.samplers,
+        is_on_this_host,
+    )
+    began = time.monotonic()
+    pause = 0.0
+    while not end.wait(pause):
+        cost = -time.thread_time()
+        ranks = finder.find()
+        answer: Answer = {}
+        pause = min(max((time.monotonic() - began) / 20, 0.1), 5.0) if request.per_rank else 5.0
+        if request.per_rank:
+            answer["ranks"] = [(rank.number, *_use_of(rank)) for rank in ranks]
+        pause = max(pause, 100 * (cost + time.thread_time()))
+        if request.patience is not None:
+            reading = meter.read(0)
+            answer |= {"utilisation": reading.utilisation, "busiest": reading.busiest, "blind": reading.blind}
+            pause = min(pause, meter.pace(request.patience))
+        yield answer
+
+
+def _use_of(rank: LocalRank) -> tuple[float, int]:
+    """Its seconds of CPU so far, and its peak memory."""
+    pids = [process.pid for process in rank.processes]
+    ticks = sum(process.own_ticks + process.reaped_ticks for process in rank.processes)
+    peaks = [proc_table.memory(pid, "status", b"VmHWM") for pid in pids]
+    return ticks / proc_table.TICKS_A_SECOND, max([proc_table.memory_of_all(pids) if len(pids) > 1 else 0, *peaks])
+
+
+def _stacks(marks: LaunchMarks, ranks: list[LocalRank], deadline: float) -> Answer:
+    """Ranks that are in the same place are merged here, so that the caller's work grows with the nodes."""
+
+    def place(rank: LocalRank) -> tuple[stack_tools.Frame, ...] | str:
+        pid = _main_process(rank).pid
+        python = stack_tools.python_stack(pid, deadline)
+        try:
+            return call_sites.fold(stack_tools.native_stack(pid, deadline), python)
+        except stack_tools.NoStack as reason:
+            return call_sites.fold([], python) or str(reason)
+
+    ranks = [rank for rank in ranks if rank.processes]
+    groups: dict[tuple[stack_tools.Frame, ...], list[int]] = {}
+    states = []
+    why = ""
+    with ThreadPoolExecutor(min(_MOST_TOOLS, 2 * len(os.sched_getaffinity(0)))) as pool:
+        for rank, found in zip(ranks, pool.map(place, ranks), strict=True):
+            if isinstance(found, str):
+                why = why or found
+                states.append((rank.number, tree.describe([_main_process(rank)])))
+            else:
+                groups.setdefault(found, []).append(rank.number)
+    others = [] if ranks else [each for each in tree.members(marks.token) if is_on_this_host(each.pid)]
+    merged = [(numbers, [frame[:2] for frame in frames]) for frames, numbers in groups.items()]
+    return {"groups": merged, "states": states, "why": why, "processes": tree.describe(others)}
+
+
+def _main_process(rank: LocalRank) -> proc_table.Process:
+    """Behind a script or a container, the one that uses MPI, or else the last that was started."""
+    if len(rank.processes) > 1:
+        for process in rank.processes:
+            if b"/libmpi" in proc_table.read(process.pid, "maps"):
+                return process
+    return rank.processes[-1]
+
+
+def packed(marks: LaunchMarks, request: Request) -> str:
+    return base64.b64encode(pickle.dumps((marks, request))).decode()
+
+
+def _write(node: int, answer: Answer) -> None:
+    text = base64.b64encode(zlib.compress(json.dumps(answer).encode()))
+    for start in range(0, len(text), _PIECE):
+        sign = b"," if start + _PIECE < len(text) else b"."
+        os.write(1, b"mpirun-kit-helper %d %b%b\n" % (node, text[start : start + _PIECE], sign))
+
+
+class AnswerReader:
+    """Finds the helpers' answers in their launcher's output. One that was garbled on its way is left out."""
+
+    def __init__(self, hear: Callable[[int, Answer], object]) -> None:
+        self._hear = hear
+        self._unfinished = b""
+        self._pieces: dict[int, list[bytes]] = {}
+
+    def add(self, data: bytes) -> None:
+        lines, _, self._unfinished = (self._unfinished + data).rpartition(b"\n")
+        for node, piece, sign in _LINE.findall(lines):
+            self._pieces.setdefault(int(node), []).append(piece)
+            if sign == b".":
+                try:
+                    answer = json.loads(zlib.decompress(base64.b64decode(b"".join(self._pieces.pop(int(node))))))
+                except (ValueError, zlib.error):
+                    continue
+                self._hear(int(node), answer)
+
+
+def main() -> None:
+    """Its argument is the variable that holds this node's position."""
+    marks, request = pickle.loads(base64.b64decode(os.environ[REQUEST]))
+    node = int(os.environ[sys.argv[1]])
+    with contextlib.suppress(BrokenPipeError):
+        serve(marks, request, node, lambda answer: _write(node, answer), threading.Event())
