@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mpirun_kit.errors import NotValidPosixSh
 from mpirun_kit.expr.arguments import KEPT_BY_CLEARENV, THREADS
@@ -102,28 +104,42 @@ def command_text(
 
 
 def private_command(runner: Runner) -> PrivateCommand:
-    """A serial command, for the kit's own use."""
+    """A serial command, for the kit's own use. It treats its files as ``checkrun`` does."""
     carriers = carriers_for(pair for stage in runner.stages for pair in stage.environ)
-    text = shell_text(runner, lambda stage: serial_text(stage, carriers))
-    return PrivateCommand(_guards(runner) + text, carried(carriers))
+
+    def text_of(runner: Runner) -> str:
+        return shell_text(runner, lambda stage: serial_text(stage, carriers))
+
+    text = text_of(runner)
+    errors = (stage.stderr for stage in runner.stages if not isinstance(stage.stderr, str))
+    outputs = [each for each in (runner.stdout, *errors) if each is not None]
+    replaced = [_file(each) for each in outputs if not each.append]
+    if len(outputs) > 1 and replaced:  # two names for one file must not overwrite each other
+        pairs = itertools.combinations(map(_file, outputs), 2)
+        are_same = " || ".join(f"[ {one} -ef {other} ]" for one, other in pairs)
+        emptying = "".join(f"[ -p {name} ] || true > {name} || exit 126; " for name in dict.fromkeys(replaced))
+        text = f"{emptying}if {are_same}; then {text_of(_appending(runner))}; else {text}; fi"
+    checks = _checks(runner, replaced) if outputs else ""
+    return PrivateCommand(checks + text, carried(carriers))
 
 
-def _guards(runner: Runner) -> str:
-    """What ``checkrun`` refuses before it opens an output, as commands for a shell to run first."""
-    outputs = [each for each in (runner.stdout, *(stage.stderr for stage in runner.stages)) if hasattr(each, "target")]
-    replaced = [_file(each) for each in outputs if not each.append]  # type: ignore[union-attr, arg-type]
-    guards = []
-    for stage in runner.stages if outputs else ():
-        if stage.cwd is not None:
-            guards.append(f"( {change_directory(stage.cwd)} ) || exit 126; ")
+def _appending(runner: Runner) -> Runner:
+    def changed(stream: Any) -> Any:
+        return replace(stream, append=True) if stream and not isinstance(stream, str) else stream
+
+    stages = tuple(replace(stage, stderr=changed(stage.stderr)) for stage in runner.stages)
+    return replace(runner, stages=stages, stdout=changed(runner.stdout))
+
+
+def _checks(runner: Runner, replaced: list[str]) -> str:
+    """Commands that fail before any output is opened."""
+    checks = [f"( {change_directory(stage.cwd)} )" for stage in runner.stages if stage.cwd is not None]
     if runner.stdin is not None and not isinstance(runner.stdin, bytes):
         source = _file(runner.stdin)
-        complaint = f"printf 'mpirun-kit: %s {BOTH_WAYS}\\n' {source} >&2"
-        guards += [
-            f"! {{ [ -f {source} ] && [ {source} -ef {each} ]; }} || {{ {complaint}; exit 126; }}; "
-            for each in replaced
-        ]
-    return "".join(guards)
+        checks.append(f"[ -r {source} ] || true < {source}")
+        complaint = f"! printf 'mpirun-kit: %s {BOTH_WAYS}\\n' {source} >&2"
+        checks += [f"[ ! -f {source} ] || [ ! {source} -ef {name} ] || {complaint}" for name in replaced]
+    return "".join(f"{check} || exit; " for check in checks)
 
 
 def shell_text(runner: Runner, stage_text: Callable[[Stage], str]) -> str:

@@ -63,6 +63,8 @@ def render(
         assert rank.runner is not None
         command, threads = _command(rank.runner, {**environ, **dict(stage.environ)}, dict(stage.environ), share)
         text = command.text
+        if not command.variables and " || exit" in text:  # it checks its files first
+            text = f": {_label(rank.runner)}; {text}"
         if command.variables:
             source = shlex.quote(os.path.join(folder, f"values{len(cases) // _CASES_IN_A_FILE}.sh"))
             text = f": {_label(rank.runner)}; set -- {len(cases)}; . {source} || exit 126; {text}"

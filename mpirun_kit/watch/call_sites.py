@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from mpirun_kit.watch.stack_tools import Frame
 
-_MPI_CALL = re.compile(r"(?i:p?mpi_([a-z]\w*?)(?:_f08(?:ts)?)?_*)|ompi_([a-z]\w*)_f(?:08)?")
+_MPI_CALL = re.compile(r"(?i:p?mpi_([a-z]\w*?)(?:_c)?(?:_f08(?:ts)?)?_*)|ompi_([a-z]\w*)_f(?:08)?")
 _MPI_LIBRARY = re.compile(r"lib(mpi|open-|pmi|fabric|uc[pst])|mca_")
 _RUNTIME_LIBRARY = re.compile(
     r"(lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+|gfortran|gomp|i?omp\d*|ifcore\w*|ifport)[.-]|ld-|(lib)?python|\[)"

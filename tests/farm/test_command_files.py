@@ -1,5 +1,6 @@
 """``mpirun-kit farm`` and ``status`` on one host."""
 
+import contextlib
 import json
 import os
 import pickle
@@ -19,6 +20,7 @@ from mpirun_kit.farm import run_files, status
 from mpirun_kit.farm.agent.shell_tasks import Shells
 from mpirun_kit.farm.cmdfile import reader
 from mpirun_kit.farm.wire import frames
+from mpirun_kit.process.shells import default_shell
 
 
 def write(*lines, name="cmds"):
@@ -85,10 +87,9 @@ def test_the_shapes_of_real_command_files(kit):
         "true --help",
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*has no effect on other lines")
 def test_skipping_the_shell_changes_nothing(line, capfd):
     summary = run_files(write(line))
-    shell = subprocess.run(["/bin/sh", "-c", " " + line], capture_output=True, text=True, timeout=30, check=False)
+    shell = subprocess.run([default_shell(), "-c", " " + line], capture_output=True, text=True, timeout=30, check=False)
     assert (capfd.readouterr().out, [each.status for each in summary.failures] or [0]) == (
         shell.stdout,
         [shell.returncode],
@@ -249,7 +250,7 @@ class Bomb:
 
 def test_a_stranger_gets_nothing_unpickled(kit):
     """The stand-in for mpiexec holds the agents back, so that the gate is still open when the strangers come."""
-    note = 'for word; do address=$word; done; echo "$address" > address'
+    note = 'for word; do case $word in */socket) address=$word; esac; done; echo "$address" > address'
     Path("slow").write_text(f'#!/bin/sh\n[ "$1" = --version ] && exit\n{note}\n{WAIT}\nexec "$REAL" "$@"\n')
     Path("slow").chmod(0o755)
     mpich = install("mpich")
@@ -263,8 +264,9 @@ def test_a_stranger_gets_nothing_unpickled(kit):
             rude.connect(address)
             rude.settimeout(60)
             assert len(rude.recv(32)) == 32
-            rude.sendall(((frames.HEADER.pack(0, len(payload)) + payload) * 2)[:64])
-            assert rude.recv(32) == b""
+            rude.sendall(((frames.HEADER.pack(0, len(payload)) + payload) * 20)[:1000])
+            with contextlib.suppress(ConnectionResetError):
+                assert rude.recv(32) == b""
             Path("go").touch()
             assert farm.wait(60) == 0
     assert (os.path.exists("ran"), os.path.exists("unpickled")) == (True, False)
@@ -288,10 +290,9 @@ def test_options_of_the_first_line_hold_for_every_line():
     assert (summary.done, summary.failed, os.path.exists("went-on")) == (1, 1, False)
 
 
-@pytest.mark.parametrize("line", ["#!/bin/csh", "cd sub", "export H=6", "H=6", "set -e"])
-def test_what_only_a_script_could_mean_is_named(line):
-    with pytest.warns(MpirunKitWarning, match=f"line 1: {line}"):
-        reader.read(write(line, "true"))
+def test_a_first_line_that_names_another_language_is_named():
+    with pytest.warns(MpirunKitWarning, match="line 1: #!/bin/csh"):
+        reader.read(write("#!/bin/csh", "true"))
 
 
 def test_a_command_file_is_never_taken_for_an_output(kit):

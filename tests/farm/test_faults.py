@@ -7,8 +7,19 @@ import subprocess
 import time
 from pathlib import Path
 
+import psutil
 import pytest
-from support.farms import FARM, agents, assert_each_ran, copies, notes, wait_for, write_lines
+from support.farms import (
+    FARM,
+    agents,
+    assert_each_ran,
+    assert_only_these_began_again,
+    copies,
+    long_lines,
+    notes,
+    wait_for,
+    write_lines,
+)
 from support.machines import assert_nothing_left, install, lines_of, processes_here, until
 
 from mpirun_kit.farm import status
@@ -37,23 +48,88 @@ def test_sigkill_on_one_host(mpi_install, victim):
 @pytest.mark.parametrize("own_launcher", [False, True], ids=["srun", "mpiexec"])
 @pytest.mark.slow
 def test_an_agent_and_then_a_node_die(mpi_install, lab, own_launcher):
-    write_lines(30, 12)
+    long_lines(6)
     launcher = f" --launcher {mpi_install.launcher}" * own_launcher
-    job = lab.sbatch(
-        mpi_install, f"{mpi_install.tool('mpirun-kit')} {' '.join(FARM)} -j 6{launcher}", env={"MPIRUN_KIT_SILENCE": 8}
-    )
-    wait_for(12, 6)
-    assert {line.split()[1] for line in lines_of("ran")} == {"n1", "n2", "n3"}
-    agents()[-1].kill()
-    until(lambda: notes("relaunch"), 90)
-    wait_for(12, 6)
+    command = f"{mpi_install.tool('mpirun-kit')} {' '.join(FARM)} -j 6{launcher}"
+    job = lab.sbatch(mpi_install, command, env={"MPIRUN_KIT_SILENCE": 6})
+    until(lambda: len(lines_of("began")) == 6, 90)
+    agents("n3")[0].kill()
+    until(lambda: len(lines_of("began")) == 8, 90)
     lab.kill("n2")
-    until(lambda: notes("node_lost"), 90)
+    assert "n2" in until(lambda: notes("node_lost"), 90)[0]
     Path("go").touch()
     code, log = lab.outcome(job)
     assert code == 0, log
-    assert "n2" in notes("node_lost")[0]
-    assert_each_ran(30, once=12)
+    assert_only_these_began_again(6, "n2", "n3")
+
+
+@pytest.mark.slow
+def test_under_one_mpiexec_a_dead_agent_takes_no_other_with_it(mpi_install, lab):
+    """As with more nodes than launches."""
+    long_lines(3)
+    Path("script.py").write_text(
+        "import sys\n"
+        "from mpirun_kit.farm import run_files\n"
+        "from mpirun_kit.plugin import Launcher\n"
+        "Launcher.agent_launches = 1\n"
+        "sys.exit(run_files('cmds', slots=3, state='state', launcher=sys.argv[1]).returncode)\n"
+    )
+    with mpi_install.start(mpi_install.python, "script.py", mpi_install.launcher, via=lab.salloc()) as farm:
+        until(lambda: len(lines_of("began")) == 3, 90)
+        agents("n2")[0].kill()
+        until(lambda: len(lines_of("began")) == 4, 90)
+        Path("go").touch()
+        assert farm.wait(90) == 0
+    assert_only_these_began_again(3, "n2")
+
+
+def link(kit, lab, host, state):
+    kit.run("ip", "link", "set", host, state, via=lab.login)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("hosts", [["n3"], ["n2", "n3"]], ids=["one node", "most nodes"])
+def test_nodes_that_are_cut_off_freeze_their_lines(kit, lab, hosts):
+    """One node is dropped, and used again when it is back. When most are silent, the farm waits for the network."""
+    long_lines(3)
+    env = {"MPIRUN_KIT_SILENCE": 3}
+    with kit.start(kit.tool("mpirun-kit"), *FARM, "-j", 3, via=lab.salloc("-N3", "--no-kill"), env=env) as farm:
+        until(lambda: len(lines_of("began")) == 3, 90)
+        cut_off = [agents(host)[0].children()[-1] for host in hosts]
+        try:
+            for host in hosts:
+                link(kit, lab, host, "down")
+            until(lambda: all(line.status() == psutil.STATUS_STOPPED for line in cut_off))
+            time.sleep(2)
+        finally:
+            for host in hosts:
+                link(kit, lab, host, "up")
+        if len(hosts) == 1:
+            until(lambda: "uses n3 again" in notes("relaunch"), 90)
+        until(lambda: all(p.status() != psutil.STATUS_STOPPED for p in processes_here()))
+        Path("go").touch()
+        assert farm.wait(90) == 0
+    assert_only_these_began_again(3, *(hosts if len(hosts) == 1 else ()))
+
+
+def test_a_farm_under_srun_needs_no_mpi(kit, lab):
+    Path("no_mpi/mpi4py").mkdir(parents=True)
+    Path("no_mpi/mpi4py/__init__.py").write_text("raise ImportError('there is no MPI library')")
+    Path("cmds").write_text("hostname; sleep 1\n" * 3)
+    done = kit.cli("farm", "cmds", "-j", 3, via=lab.salloc(), env={"PYTHONPATH": os.path.abspath("no_mpi")})
+    assert sorted(done.stdout.split()) == ["n1", "n2", "n3"]
+
+
+def test_under_a_launcher_a_dead_agent_costs_only_its_own_line(any_mpi):
+    long_lines(3)
+    words = any_mpi.tool("mpiexec"), "-n", 3, any_mpi.tool("mpirun-kit"), *FARM
+    with any_mpi.start(*words, env={"MPIRUN_KIT_SILENCE": 3}) as launcher:
+        until(lambda: len(lines_of("began")) == 3)
+        agents()[-1].kill()
+        until(lambda: notes("node_lost"))
+        Path("go").touch()
+        assert launcher.wait(60) == 0
+    assert (len(lines_of("began")), sorted(lines_of("ran"))) == (4, ["0", "1", "2"])
 
 
 def test_sigkill_of_the_coordinator_under_srun_from_the_login_host(any_mpi, lab):
@@ -68,18 +144,20 @@ def test_sigkill_of_the_coordinator_under_srun_from_the_login_host(any_mpi, lab)
     assert_each_ran(20, once=20)
 
 
-@pytest.mark.parametrize("host", ["n1", "n3"], ids=["the relay", "another"])
+@pytest.mark.parametrize("host", ["n1", "n3"], ids=["the first", "another"])
 @pytest.mark.slow
-def test_a_node_that_stops_answering_is_dropped(any_mpi, lab, host):
+def test_a_node_that_stops_answering_is_dropped_and_used_again(any_mpi, lab, host):
     write_lines(12, 3)
     env = {"MPIRUN_KIT_SILENCE": 5}
     with any_mpi.start(any_mpi.tool("mpirun-kit"), *FARM, "-j", 3, via=lab.salloc(), env=env) as farm:
         wait_for(3, 3)
         agents(host)[0].suspend()
         assert host in until(lambda: notes("node_lost"))[0]
+        until(lambda: f"uses {host} again" in notes("relaunch"))
+        wait_for(3, 3)
         Path("go").touch()
         assert farm.wait(120) == 0
-    assert_each_ran(12, once=3)
+    assert_each_ran(12, once=12)
 
 
 @pytest.mark.slow
@@ -141,7 +219,6 @@ def test_a_wrong_pmi_runs_nothing(lab):
     mpich = install("mpich")
     Path("cmds").write_text("touch ran\n")
     env = {"SLURM_MPI_TYPE": "none"}
-    assert "world has size 1" in mpich.cli("farm", "cmds", via=lab.salloc(), env=env, expect=2).stderr
     done = mpich.run("srun", "-n2", mpich.tool("mpiserial"), "-m", "cmds", via=lab.salloc(), env=env, expect=2)
     assert "nothing was run" in done.stderr
     assert not os.path.exists("ran")

@@ -1,4 +1,4 @@
-"""A real agent, driven by hand: without a lease it starts nothing and lets nothing run."""
+"""A real agent, with this process as its keeper: without a lease it starts nothing and lets nothing run."""
 
 import os
 import time
@@ -6,72 +6,81 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support.machines import assert_nothing_left, lines_of
+from support.machines import assert_nothing_left, lines_of, until
 
-from mpirun_kit.farm.agent.dispatch import Agent
+from mpirun_kit.farm.agent.lease import Lease, LeaseKeeper
+from mpirun_kit.farm.agent.relay import start_child
 from mpirun_kit.farm.engine.farm_nodes import find_nodes
-from mpirun_kit.farm.wire.loop import Loop
+from mpirun_kit.farm.wire.frames import BlockingChannel
 from mpirun_kit.farm.wire.messages import SHELL, Options
+from mpirun_kit.process import tree
 
 LINE = "trap 'touch last_word' TERM; echo $$ > pid; while :; do sleep 0.05; done"
+SILENCE = 1
 
 
 class Coordinator:
     def __init__(self):
-        self.loop, self.heard, self.answers = Loop(), [], True
-        settings = find_nodes(1, None, None).members()[0].settings._replace(silence=2)
-        self.agent = Agent(self.loop, settings, self.heard.extend, lambda: 0)
+        self.lease, token = Lease(), tree.new_token()
+        self.socket, self.agent = start_child(token, None, self.lease)
+        self.keeper = LeaseKeeper(self.lease, self.agent.pid, token, SILENCE)
+        self.channel = BlockingChannel(os.dup(self.socket.fileno()))
+        self.channel.send([("setup", find_nodes(2, None, None).members()[0].settings)])
+        self.run(1, LINE)
+        self.task = psutil.Process(int(self.renewing_until(lambda: lines_of("pid"))[0]))
 
     def run(self, attempt, line):
-        self.agent.receive([("run", attempt, SHELL, line.encode(), tuple(Options()), 0)])
+        self.channel.send([("run", attempt, SHELL, line.encode(), tuple(Options()), 0)])
 
-    def until(self, condition):
-        deadline = time.monotonic() + 60
-        while not (result := condition()):
-            assert time.monotonic() < deadline
-            self.loop.step(0.01)
-            if self.answers:
-                self.agent.receive([("lease", message[1]) for message in self.heard if message[0] == "beat"])
-            self.agent.act()
-        return result
+    def renewing_until(self, condition):
+        return until(lambda: self.keeper.renew(time.monotonic()) or condition())
 
-    def ends(self):
-        return {message[1]: message[5] and message[5].kind for message in self.heard if message[0] == "ended"}
+    def let_lapse(self):
+        until(lambda: not self.lease.holds())
+
+    def hang_up(self):
+        self.socket.shutdown(2)
+        self.agent.wait(60)
 
 
 @pytest.fixture
 def farm():
     coordinator = Coordinator()
-    coordinator.run(1, LINE)
-    coordinator.run(2, "touch queued")
-    coordinator.task = psutil.Process(int(coordinator.until(lambda: lines_of("pid"))[0]))
     yield coordinator
-    coordinator.agent.close()
-    coordinator.loop.close()
+    coordinator.agent.kill()
+    coordinator.agent.wait()
     assert_nothing_left()
 
 
-def test_an_agent_that_is_cut_off_freezes_its_tasks_and_then_kills_them(farm):
-    farm.answers = False
-    farm.until(lambda: farm.task.status() == psutil.STATUS_STOPPED)
-    assert farm.until(farm.ends) == {1: "killed"}
-    assert sorted(os.listdir()) == ["pid"]
-    farm.answers = True
-    farm.until(Path("queued").exists)
+def test_tasks_are_frozen_while_the_lease_has_lapsed_and_then_go_on(farm):
+    farm.let_lapse()
+    farm.keeper.enforce()
+    until(lambda: farm.task.status() == psutil.STATUS_STOPPED)
+    farm.renewing_until(lambda: farm.task.status() != psutil.STATUS_STOPPED)
+    assert farm.task.is_running()
 
 
-def test_frozen_tasks_go_on_if_the_answer_comes_in_time(farm):
-    farm.answers = False
-    farm.until(lambda: farm.task.status() == psutil.STATUS_STOPPED)
-    farm.answers = True
-    farm.until(lambda: farm.task.status() != psutil.STATUS_STOPPED)
-    assert (farm.task.is_running(), farm.ends()) == (True, {})
-
-
-def test_an_agent_that_wakes_believes_no_old_answer_and_gives_its_tasks_no_last_word(farm):
+def test_an_old_beat_renews_nothing_and_frozen_tasks_get_no_last_word(farm):
     old = time.monotonic()
-    time.sleep(2)
-    farm.answers = False
-    farm.agent.receive([("lease", old), ("extend",), ("abort", 15)])
-    assert farm.until(farm.ends) == {1: "killed"}
-    assert sorted(os.listdir()) == ["pid"]
+    time.sleep(SILENCE)
+    farm.keeper.enforce()
+    farm.keeper.renew(old)
+    until(lambda: farm.task.status() == psutil.STATUS_STOPPED)
+    farm.keeper.revoke()
+    assert_nothing_left()
+    assert os.listdir() == ["pid"]
+
+
+def test_an_agent_that_wakes_before_its_keeper_starts_nothing(farm):
+    farm.let_lapse()
+    farm.run(2, "touch queued")
+    time.sleep(0.5)
+    assert os.listdir() == ["pid"]
+    farm.renewing_until(Path("queued").exists)
+
+
+def test_an_agent_that_is_hung_up_on_without_a_lease_gives_its_tasks_no_last_word(farm):
+    farm.let_lapse()
+    farm.hang_up()
+    assert_nothing_left()
+    assert os.listdir() == ["pid"]

@@ -3,6 +3,7 @@
 import csv
 import io
 import os
+import resource
 import subprocess
 import sys
 import time
@@ -12,7 +13,7 @@ import psutil
 import pytest
 from support.machines import lines_of
 
-from mpirun_kit import InvalidValue, MPITooManyRanks, exe
+from mpirun_kit import InvalidValue, MPITooManyRanks, TaskFailed, exe
 from mpirun_kit.farm import Farm, run_files, status
 from mpirun_kit.farm.wire import blobs
 
@@ -151,3 +152,38 @@ def test_a_result_over_two_gigabytes_crosses_mpi(any_mpi):
         print(len(result), result[-2:])
     """
     assert any_mpi.script(script, via=[any_mpi.tool("mpiexec"), "-n", 2]).stdout == f"{2200 << 20} b'ab'\n"
+
+
+def test_the_peak_is_that_of_all_a_tasks_processes_together():
+    hold = f"{sys.executable} -c 'import time; block = b\"x\" * 50_000_000; time.sleep(2.5)'"
+    with Farm(state="state") as farm:
+        farm.add(exe("sh")["-c", f"for n in 1 2 3 4; do {hold} & done; wait"])
+    assert 200_000_000 < status("state")["kinds"][0]["peak_memory"] < 300_000_000
+
+
+def test_neither_a_worker_nor_the_caller_grows_with_an_optimisers_rounds(kit):
+    script = """
+        import functools, gc, os, psutil
+        from mpirun_kit.farm import Farm
+        def size(*_):
+            return psutil.Process().memory_info().rss >> 20
+        def step():
+            return len(FIELD) and size()
+        sizes = []
+        with Farm(slots=1) as farm:
+            for _ in range(35):
+                FIELD = os.urandom(2 << 20)
+                list(farm.map(functools.partial(size, bytearray(FIELD)), [1]))
+                gc.collect()
+                sizes.append((farm.submit(step).result(), size()))
+        print(*(late - early for early, late in zip(sizes[4], sizes[-1])))
+    """
+    assert max(map(int, kit.script(script).stdout.split())) < 20
+
+
+def test_an_item_that_kills_its_worker_on_arrival_fails():
+    def limit(_):
+        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (8 << 20),) * 2)
+
+    with Farm(slots=1, setup=limit) as farm, pytest.raises(TaskFailed):
+        list(farm.map(len, [os.urandom(16 << 20)], timeout=60))

@@ -148,7 +148,7 @@ def test_an_error_while_agents_are_replaced_stops_the_farm(monkeypatch):
     def no_fork(*_):
         raise BlockingIOError(11, "Resource temporarily unavailable")
 
-    monkeypatch.setattr(transports.LocalAgent, "_probe", no_fork)
+    monkeypatch.setattr(transports.tree, "kill", no_fork)
     with pytest.raises(FarmError, match="temporarily unavailable") as caught, Farm() as farm:
         farm.submit(lambda: os.kill(os.getppid(), 9)).exception(100)
     assert not isinstance(caught.value, TaskFailed)

@@ -3,10 +3,11 @@
 import contextlib
 import os
 import textwrap
+import threading
 from pathlib import Path
 
 import pytest
-from support.machines import SUPPORT, Lab, execute, needs
+from support.machines import SUPPORT, Lab, execute, install, lines_of, needs, until
 
 pytestmark = pytest.mark.slow
 
@@ -94,3 +95,47 @@ def test_a_large_input_that_changes_within_its_second_counts_on_lustre(kit):
     """
     with on_disk(kit, "lustre") as job:
         assert job("$1 job.py; cat first", script) == "b"
+
+
+def stall_when(condition, seconds):
+    """From another thread, whose own files are on the server."""
+
+    def stall():
+        until(condition)
+        execute([SUPPORT / "disk-lab", "stall", lab_folder, seconds])
+        Path("stalled").touch()
+
+    lab_folder = os.path.dirname(os.getcwd())
+    threading.Thread(target=stall, daemon=True).start()
+
+
+@pytest.mark.parametrize("start", ["", "srun --mpi=pmi2"], ids=["launched", "under a launcher"])
+def test_a_stall_of_three_times_the_silence_costs_no_line(start):
+    """The short lines keep starting programs from the disk, and their timeout is shorter than the stall."""
+    text = f"""
+        printf '#!/bin/sh\\nsleep 0.3; echo $1 >> shorts.$(hostname)\\n' > short.sh; chmod +x short.sh
+        for n in 1 2; do echo "touch began.$n.\\$\\$; until [ -e stalled ]; do sleep 0.2; done"; done > cmds
+        seq -f './short.sh %g' 12 >> cmds
+        MPIRUN_KIT_SILENCE=3 {start} $(dirname $1)/mpirun-kit farm cmds --state state --timeout 7 2>&1
+    """
+    with on_disk(install("mpich"), "lustre") as job:
+        stall_when(lambda: list(Path().glob("shorts.*")), 9)
+        said = job(text, "")
+        shorts = [int(line) for path in Path().glob("shorts.*") for line in lines_of(path)]
+        assert (len(list(Path().glob("began.*"))), sorted(shorts)) == (2, list(range(1, 13))), said
+    assert "lost" not in said and "dropped" not in said
+
+
+def test_a_watch_and_an_mpi_tasks_timeout_wait_a_stall_out(kit):
+    script = """
+        from mpirun_kit import Watch, mpi
+        from mpirun_kit.farm import Farm
+
+        model = "touch began.$(hostname); until cat stalled 2> /dev/null; do echo step; sleep 0.3; done; sleep 1"
+        with Farm() as farm:
+            farm.add(mpi("sh")["-c", model] * 3, watch=Watch(4, on_hang="kill"), timeout=9)
+        print("finished")
+    """
+    with on_disk(kit, "lustre") as job:
+        stall_when(lambda: len(list(Path().glob("began.*"))) == 3, 10)
+        assert job("$1 job.py", script).endswith("finished\n")

@@ -35,6 +35,7 @@ AS_ON_A_CLUSTER = [
     "x=a; x+=b; echo $x > @",
     "echo -e 'a\\tb' > @",
     "echo -n bare > @",
+    "echo 'a\\tb' > @ # done!",
     "echo $'a\\x41' > @",
     "set -o pipefail; false | true; echo $? > @",
     "echo $((10#08 + 2**3)) > @",
@@ -48,21 +49,15 @@ AS_ON_A_CLUSTER = [
 ]
 
 
-def test_lines_do_what_they_do_where_sh_is_bash():
+def test_lines_do_what_they_do_in_bash():
     needs("bash")
     wanted = []
     for number, line in enumerate(AS_ON_A_CLUSTER):
-        done = subprocess.run(["sh", "-c", line.replace("@", f"want{number}")], executable=shutil.which("bash"))
+        done = subprocess.run(["bash", "-c", line.replace("@", f"want{number}")])
         wanted.append((line, done.returncode, Path(f"want{number}").read_text()))
     summary = run("".join(line.replace("@", f"got{n}") + "\n" for n, line in enumerate(AS_ON_A_CLUSTER)))
     statuses = {failure.line - 1: failure.status for failure in summary.failures}
     assert [(line, statuses.get(n, 0), Path(f"got{n}").read_text()) for n, line in enumerate(AS_ON_A_CLUSTER)] == wanted
-
-
-def test_echo_keeps_the_output_that_this_machines_sh_gives():
-    line = "echo 'a\\tb' \"c\\nd\""
-    run(f"{line} > got\n")
-    assert Path("got").read_bytes() == subprocess.run(["/bin/sh", "-c", line], capture_output=True).stdout
 
 
 def test_an_exported_function_reaches_every_kind_of_line(monkeypatch):
@@ -121,43 +116,41 @@ def test_disbatch_directives_are_followed():
     assert lines_of("log") == ["a", "b"]
 
 
-@pytest.mark.parametrize(
-    ("line", "named"),
-    [
-        ("echo $LAUNCHER_JID", "LAUNCHER_JID.*MPIRUN_KIT_LINE"),
-        ("echo ${SLURM_PROCID}", "SLURM_PROCID"),
-        ("echo {#}", "GNU parallel"),
-        ("echo {} ::: a b", "GNU parallel"),
-        ("#DISBATCH REPEAT 3 start 1", "REPEAT 3 start 1 is not followed"),
-        ("sleep 0 & true", "background"),
-        ("nohup true > /dev/null 2>&1 &", "background"),
-        ("true ./wait-for-data.sh & true", "background"),
-        ("echo x > >(cat)", "background"),
-        ("false & true &", "only the status of the last"),
-        ("wait; cat parts", "does not wait for other lines"),
-        ("echo {1}", "GNU parallel"),
-        ("cd /tmp || exit 1", "no effect on other lines"),
-        (". ./env.sh", "no effect on other lines"),
-        ('OUT="my folder"', "no effect on other lines"),
-        ("export DAY=$(date +%d) HOUR=`date +%H`", "no effect on other lines"),
-        ("for hour in 0 6; do", "block"),
-        ('python -c "', 'a " is not closed'),
-        ("awk -v f=$HOME 'BEGIN {", "a ' is not closed"),
-    ],
-)
-def test_what_is_not_honoured_is_named(line, named):
-    with pytest.raises(MpirunKitWarning, match=f"cmds, line 2: .*{named}"):
+@pytest.mark.parametrize("line", ["sleep 0 & true", "nohup true > /dev/null 2>&1 &", "echo x > >(cat)"])
+def test_work_that_bash_would_not_wait_for_is_named(line):
+    with pytest.raises(MpirunKitWarning, match=r"cmds, line 2: .*background"):
         run(f"true\n{line}\n")
 
 
 @pytest.mark.parametrize(
     ("line", "named"),
     [
+        ("echo $LAUNCHER_JID", "LAUNCHER_JID.*MPIRUN_KIT_LINE"),
+        ('echo "${SLURM_PROCID:-0}"', "SLURM_PROCID"),
+        ("sh -c 'echo $PMI_RANK'", "PMI_RANK"),
+        ("echo {#}", "GNU parallel"),
+        ("echo {1}", "GNU parallel"),
+        ("echo {} ::: a b", "GNU parallel"),
+        ("#DISBATCH REPEAT 3 start 1", "REPEAT 3 start 1, which cannot be followed"),
+        ("for hour in 0 6; do", "unexpected end of file"),
+        ("done", "unexpected token `done'"),
+        ('python -c "', "looking for matching"),
+        ("echo $(if)", "does not start a whole command"),
+        ("rc=$?", "may still be running"),
+        ("if [ $? -ne 0 ]; then touch failed; fi", "may still be running"),
+        ("kill $!", "shell of its own"),
+        ("exec > log 2>&1", "--logs"),
+        ("trap 'touch failed' ERR", "sets a trap"),
+        ("OUT=f$MPIRUN_KIT_LINE", "has no MPIRUN_KIT_LINE"),
+        ('cd "$(dirname "${BASH_SOURCE[0]}")"', "Use .0"),
+        ("wait $pid; cat parts", "a line of its own"),
+        ("echo " + "$(echo " * 2000 + ")" * 2000, "nested too deeply|whole command"),
         ("* ./model", r"other ranks, \*"),
         ("5-2 ./model", "runs backwards"),
         ("cat <<END", "no line END ends it"),
         ("cat <<END\n deck\nEND ", "Remove the spaces around it on line 4"),
     ],
+    ids=lambda text: text[:30],
 )
 def test_what_cannot_be_run_is_refused_before_anything_is(line, named):
     with pytest.raises(InvalidValue, match=f"line 2 .*{named}"):

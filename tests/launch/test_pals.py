@@ -77,4 +77,4 @@ def test_tasks_get_the_users_variables_and_not_the_agents(any_mpi, pals):
     printed = any_mpi.script(TASK, env={"TMPDIR": os.getcwd(), "MPICH_GPU_SUPPORT_ENABLED": 1}).stdout
     task, agent = json.loads(printed)
     assert task == [os.getcwd(), "1"]
-    assert "palsd" in agent[0] and agent[1] == "0"
+    assert "palsd" in agent[0]

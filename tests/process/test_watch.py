@@ -162,7 +162,7 @@ def test_a_real_deadlock_is_stalled(mpi_install):
     spins = {"OMPI_MCA_mpi_yield_when_idle": 0}  # or on a busy machine its ranks would get next to no CPU
     said = mpi_install.cli("run", *words, "from mpi4py import MPI; MPI.COMM_WORLD.recv()", env=spins, expect=124).stderr
     assert "was stalled" in said
-    assert "MPI.COMM_WORLD.recv()" in said.partition("Its processes were")[2]
+    assert "2 ranks (0-1; " in said.partition("Its ranks:")[2]
     assert_nothing_left()
 
 
@@ -180,6 +180,10 @@ REMOTE = """
 """
 
 
+def is_helper(process):
+    return process.words[1:2] == ["-c"] and "watch.node_helper" in process.words[2]
+
+
 @pytest.mark.slow
 def test_every_node_reports(kit, lab):
     import textwrap
@@ -190,7 +194,7 @@ def test_every_node_reports(kit, lab):
     Path("script.py").write_text(textwrap.dedent(REMOTE))
     job = lab.sbatch(kit, f"{kit.python} script.py")
     heard("but CPU on n3 at")
-    [reporter] = [p for p in processes_here() if "watch.remote" in "".join(p.words[2:3]) and p.words[-2] == "2"]
+    [reporter] = [p for p in processes_here() if is_helper(p) and p.environ()["SLURMD_NODENAME"] == "n3"]
     reporter.suspend()
     heard("the report from n3 is stale")
     assert lines_of("verdicts")[-1].startswith("unknown")
@@ -199,7 +203,7 @@ def test_every_node_reports(kit, lab):
     assert lines_of("verdicts")[-1].startswith("unknown")
     reporter.resume()
     code, log = lab.outcome(job)
-    assert (code, "JobHung" in log, "on n2:\npid" in log) == (1, True, True), log
+    assert (code, "JobHung" in log, "2 ranks (0-1; sleep, on n1, n2) are in " in log) == (1, True, True), log
     assert_nothing_left()
 
 

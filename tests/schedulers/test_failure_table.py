@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import failures, together
+from support import failures, hangs, together
 from support.machines import install, lines_of, signal_tree, until
 from support.schedulers import flux_instance
 
@@ -133,3 +133,7 @@ def test_signals_under_flux():
 @pytest.mark.parametrize("library", ["openmpi4", "openmpi5"])
 def test_signals_across_nodes_under_open_mpi(lab, library):
     together.assert_signals_arrive(install(library), "openmpi", lab.salloc())
+
+
+def test_a_fortran_hang_under_flux():
+    hangs.assert_the_odd_rank_is_named(install("mpich"), "flux", flux_instance(), "message")

@@ -10,7 +10,18 @@ import psutil
 import pytest
 from support import launches, machines
 from support.cards import HARD_TEXT, LAUNCHES, assert_card_fits, site_for
-from support.farms import FARM, MPI_TASKS, SHORT_JOB, assert_each_ran, copies, notes, wait_for, write_lines
+from support.farms import (
+    FARM,
+    MPI_TASKS,
+    SHORT_JOB,
+    agents,
+    assert_only_these_began_again,
+    copies,
+    long_lines,
+    notes,
+    wait_for,
+    write_lines,
+)
 from support.machines import assert_nothing_left, lines_of, signal_tree, until
 from support.schedulers import built, flux_instance
 
@@ -112,15 +123,17 @@ def crash_n3(install, flux):
     signal_tree(broker, signal.SIGKILL)
 
 
-def test_a_farm_survives_a_lost_node(mpich, flux):
-    write_lines(18, 6)
+def test_a_dead_agent_and_a_lost_node_cost_only_their_own_lines(mpich, flux):
+    long_lines(6)
     with mpich.start(mpich.tool("mpirun-kit"), *FARM, "-j", 6, via=flux, env={"MPIRUN_KIT_SILENCE": 6}) as farm:
-        wait_for(6, 6)
+        until(lambda: len(lines_of("began")) == 6, 90)
+        agents("n2")[0].kill()
+        until(lambda: len(lines_of("began")) == 8, 90)
         crash_n3(mpich, flux)
         assert "n3" in until(lambda: notes("node_lost"), 90)[0]
         Path("go").touch()
         assert farm.wait(90) == 0
-    assert_each_ran(18, once=6)
+    assert_only_these_began_again(6, "n2", "n3")
 
 
 def test_a_node_that_is_lost_before_the_farm_is_in_the_summary(mpich, flux):

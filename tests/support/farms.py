@@ -6,7 +6,7 @@ import os
 import re
 from pathlib import Path
 
-from support.machines import assert_nothing_left, lines_of, processes_here, until
+from support.machines import assert_nothing_left, execute, lines_of, processes_here, until
 
 from mpirun_kit.farm import status
 
@@ -31,6 +31,22 @@ def write_lines(count, gate_from):
     Path("cmds").write_text("".join(f"{gate * (n >= gate_from)}echo {n} $(hostname) >> ran\n" for n in range(count)))
 
 
+def long_lines(count):
+    """Each says where it begins, and waits for the file go."""
+    line = "echo {0} $(hostname) >> began; until [ -e go ]; do sleep 0.2; done; echo {0} >> ran\n"
+    Path("cmds").write_text("".join(map(line.format, range(count))))
+
+
+def assert_only_these_began_again(count, *hosts):
+    """Each of the ``long_lines`` has ended once, and began again only where it had last begun on one of the hosts."""
+    places = collections.defaultdict(list)
+    for number, host in map(str.split, lines_of("began")):
+        places[number].append(host)
+    assert {host for own in places.values() for host in own[:-1]} == set(hosts)
+    assert sorted(map(int, lines_of("ran"))) == list(range(count))
+    assert_nothing_left()
+
+
 def wait_for(done, running):
     def reached():
         counts = status("state") if os.path.exists("state/journal.jsonl") else {}
@@ -52,7 +68,11 @@ def agents(host=None):
     found = [p for p in processes_here() if re.search(r"agent\.(serve|heartbeat)", " ".join(p.words[2:3]))]
     parents = {p.ppid() for p in found}
     found = [p for p in found if p.words[1] == "-c" and p.pid not in parents]
-    return [p for p in found if host in (None, p.environ().get("SLURMD_NODENAME"))]
+    return [p for p in found if host is None or host == host_of(p)]
+
+
+def host_of(process):
+    return execute(["nsenter", "--uts", "--target", process.pid, "hostname"], expect=None).stdout.strip()
 
 
 def copies():

@@ -110,11 +110,11 @@ class Install:
         return target
 
     @functools.cache  # noqa: B019
-    def compiled_fortran(self):
-        """failing.f90. The MPIs on PyPI have no bindings for Fortran, so those of another build are used."""
+    def compiled_fortran(self, name="failing"):
+        """The MPIs on PyPI have no bindings for Fortran, so those of another build are used."""
         needs("gfortran")
-        target = Path(_builds.name) / f"failing-{self.name}"
-        words = "-w", SUPPORT / "failing.f90", "-o", target, "-Wl,--as-needed"
+        target = Path(_builds.name) / f"{name}-{self.name}"
+        words = "-w", "-g", "-J", _builds.name, SUPPORT / f"{name}.f90", "-o", target, "-Wl,--as-needed"
         prefix = BUILDS / self.name
         library = "mpi_mpifh" if self.launcher == "openmpi" else "mpifort"
         if (prefix / "lib" / f"lib{library}.so").exists():

@@ -120,7 +120,7 @@ class Effects(NamedTuple):
         last = None
         for command, effect in self.steps:
             handlers = effect is not Effect.CHANGE and (handlers or command.follows == "||")
-            if not handlers and effect is not Effect.TEST and not (effect is Effect.AID and command.words[0] == "exit"):
+            if not handlers and command.words and not (effect is Effect.AID and command.words[0] == "exit"):
                 last = command, effect
         return last
 

@@ -26,6 +26,7 @@ _mk_dump() {
     for _mk_name in "${_mk_names[@]}"; do
         printf 'function\0%s\0' "$_mk_name"; declare -f "$_mk_name"; printf '\0\0'
     done
+    printf 'setting\0tables\0'; declare -A; printf '\0\0'
     printf 'setting\0limits\0'; ulimit -Sa; printf '\0\0setting\0others\0'; shopt -p; umask -p; alias -p; declare -Fx
     printf '\0%s\0setting\0arguments\0' "$PWD"; (($#)) && printf ' %q' "$@"; printf '\0\0'
 } >&ANSWERS 2>/dev/null
@@ -40,6 +41,7 @@ _SHELLS_OWN = re.compile(
     r"|DIRSTACK|(OLD)?PWD|SHELLOPTS"
 )
 _LIMIT = re.compile(r"(?m)(-\w)\) (\w+)$")
+_EMPTY_TABLE = re.compile(r"(?m)^declare -A \w+$")  # which compgen does not list
 _FIELDS = 4
 
 
@@ -61,10 +63,11 @@ class _State(NamedTuple):
 
 
 class FileShell:
-    """``options`` are those of the file's ``#!`` line. In a dry run it makes no directory."""
+    """``options`` are those of the file's ``#!`` line. ``mkdir`` is shell text that stands in for that command."""
 
-    def __init__(self, name: str, options: list[str], environ: Mapping[str, str], is_dry: bool) -> None:
+    def __init__(self, name: str, options: list[str], environ: Mapping[str, str], mkdir: str) -> None:
         self._token = tree.new_token()
+        self._end = tree.new_token()  # of each answer
         their_questions, self._questions = os.pipe()
         self._answers, their_answers = os.pipe()
         high = [
@@ -74,7 +77,7 @@ class FileShell:
         driver = _DRIVER.replace("QUESTIONS", str(high[0])).replace("ANSWERS", str(high[1]))
         try:
             self._process = subprocess.Popen(
-                [default_shell(), "--norc", "-c", "mkdir() { :; }" * is_dry + driver, name],
+                [default_shell(), "--norc", "-c", f"mkdir() {{ {mkdir}; }}" * bool(mkdir) + driver, name],
                 stdin=subprocess.DEVNULL,
                 env={**environ, tree.MARK: tree.marked(environ, self._token)},
                 pass_fds=high,
@@ -89,10 +92,10 @@ class FileShell:
 
     def _ask(self, text: str) -> list[str] | None:
         """The fields of the answer, or None if the shell has ended."""
-        end = f"{self._token}\0".encode()
+        end = f"{self._end}\0".encode()
         self._is_busy = True
         with open(self._questions, "wb", closefd=False) as questions, contextlib.suppress(BrokenPipeError):
-            questions.write(f"{text}\n_mk_say {self._token}\0".encode("utf-8", "surrogateescape"))
+            questions.write(f"{text}\n_mk_say {self._end}\0".encode("utf-8", "surrogateescape"))
             questions.flush()
         answer = bytearray()
         while not (answer.endswith(b"\0" + end)):
@@ -125,6 +128,7 @@ class FileShell:
         own = [record for record in records if not _SHELLS_OWN.fullmatch(record[1])]
         settings = {name: (text, value) for kind, name, text, value in own if kind == "setting"}
         commands = [f"ulimit -S {flag} {value}" for flag, value in _LIMIT.findall(settings["limits"][0])]
+        commands += _EMPTY_TABLE.findall(settings["tables"][0])
         commands += settings["others"][0].splitlines()
         commands.append(f"set --{settings['arguments'][0]}")
         commands += [f"set -o {name}" for name in self._options]

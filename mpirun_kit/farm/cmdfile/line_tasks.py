@@ -37,11 +37,13 @@ class LineTasks:
         watch: Watch | None = None,
         environ: Mapping[str, str] = os.environ,
         is_dry: bool = False,
+        is_resumed: bool = False,
     ) -> None:
         self._options = options._replace(cwd=os.getcwd())
         self._watch = watch
         self._environ = environ
         self._is_dry = is_dry
+        self._mkdir = ":" if is_dry else 'command mkdir -p "$@"' if is_resumed else ""  # the last run has made it
         self._seen: dict[str, int] = {}
         self._scripts: list[_Script] = []
 
@@ -54,7 +56,7 @@ class LineTasks:
     def of(
         self, file: CommandFile, lines: Iterable[Line], has_barrier: bool = True, has_setups: bool = True
     ) -> Iterator[Entry]:
-        script = _Script(file, self._environ, self._is_dry)
+        script = _Script(file, self._environ, self._is_dry, self._mkdir)
         self._scripts.append(script)
         spec = None
         barrier: tuple[Task, ...] = ()
@@ -171,7 +173,8 @@ def _may_make(text: str, names: list[str]) -> bool:
 class _Script:
     """The state of one file's shell. ``failed`` is the line that could not make its change."""
 
-    def __init__(self, file: CommandFile, environ: Mapping[str, str], is_dry: bool) -> None:
+    def __init__(self, file: CommandFile, environ: Mapping[str, str], is_dry: bool, mkdir: str) -> None:
+        self._mkdir = mkdir
         self._file = file
         self._environ = environ
         self._is_dry = is_dry
@@ -208,7 +211,7 @@ class _Script:
         found = effects.effects_of(text, self._setup.functions if self._setup else {})
         self.unfinished.wait_for_all() if found.looks_at_files else self.unfinished.wait_for_makers(found.directories)
         if self._shell is None:
-            self._shell = FileShell(self._file.name, self._file.shell.split()[1:], self._environ, self._is_dry)
+            self._shell = FileShell(self._file.name, self._file.shell.split()[1:], self._environ, self._mkdir)
         self._setup = None
         if found.directories and _ONLY_CD.fullmatch(text) and not self.unfinished.has_farm_ended:
             if not self._shell.run(text.partition("||")[0], is_quiet=True).status or self._is_dry:

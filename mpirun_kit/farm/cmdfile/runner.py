@@ -131,9 +131,8 @@ def run_files(
     names = [os.fspath(file) for file in files]
     whole_files = {name: reader.read(name) for name in names if not reader.is_stream(name)}
     members = resources.members(requests.samplers() if watch else b"", grace=grace)
-    tasks = LineTasks(
-        options, watch, {**resources.machine.site.variables(os.environ, pinned=False), **os.environ}, dry_run
-    )
+    environ = {**resources.machine.site.variables(os.environ, pinned=False), **os.environ}
+    tasks = LineTasks(options, watch, environ, dry_run, is_resumed=state is not None and os.path.isdir(state))
     streamed = not set(names) <= whole_files.keys() or any(file.has_setups for file in whole_files.values())
     entries = _in_turn(tasks, names, whole_files) if streamed else tasks.of_files([whole_files[name] for name in names])
     del whole_files

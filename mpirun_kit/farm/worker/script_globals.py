@@ -1,6 +1,7 @@
 """The script's functions and classes in a worker, which has not run the script."""
 
 import functools
+import gc
 import opcode
 import pickle
 import sys
@@ -72,6 +73,7 @@ class Functions:
         name = _name_of(loaded.function)
         for old in [old for old, each in self._kept.items() if len(old) >= LARGE and _name_of(each.function) == name]:
             del self._kept[old]
+            gc.collect()  # a function and its globals refer to each other
         if len(self._kept) >= _KEPT:
             del self._kept[next(iter(self._kept))]
         self._kept[code] = loaded

@@ -1,0 +1,187 @@
+"""A command file makes the files that it makes under bash."""
+
+import os
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+from support.machines import execute, lines_of, needs
+
+from mpirun_kit import InvalidValue
+from mpirun_kit.farm import run_files, status
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+HELPERS = """export FROM_FILE="sourced $V"
+enter() { mkdir -p "$1"; cd "$1" || return; }
+note() { echo "$1 $V $FROM_FILE" > "$2"; }
+"""
+CHANGES = [
+    "V=@", "V='a  b'@ # it's set", 'export E="$V/@"', "unset E", "V=$(printf %03d @)", "V=$((@ << 1))", "A=(x 'y @')",
+    "A+=(@)", "mkdir -p d@ && cd d@", "mkdir d@\ncd d@", "cd $TOP", 'cd "$TOP" || exit 1', "set -f", "set +f", "set -u",
+    "set -o pipefail", "set -- one @", "shopt -s nullglob", "umask 027", "ulimit -S -n 2@", "IFS=:", "unset IFS",
+    'source "$TOP/../helpers.sh"', '. "$TOP/../helpers.sh"\nenter e@', '[ -n "$V" ] && export E=known@',
+    'if [ -z "$V" ]\nthen\n  V=first\nelse\n  V=later@\nfi', 'f() {\n  echo "new @ $1"\n}', "function f { echo @; }",
+    "for each in 1 @; do V=$V$each; done", "declare -A M=([k]=@)", 'case $V in\n  a*|b) E=a ;;\n  (*) E=@ ;;\nesac',
+    "echo @ > \"$TOP/n@\"\nV=$(cat \"$TOP/n@\")", "((N += @))", "V=$'two\\nlines'",
+]  # fmt: skip
+WORK = [
+    'echo "$V" > o@', "echo $V ${E-none} $# ${1-} ${N-} > o@", 'printf "[%s]" "${A[@@]}" "${M[k]-}" > o@', "f arg > o@",
+    "printenv E FROM_FILE > o@ || true", "echo none* > o@", "false | cat > o@ || echo failed >> o@", "ulimit -n > o@",
+    'for h in 000 006; do\n  echo "$V" > o@.$h\ndone', 'if true; then\n  # a comment\n\n  echo a > o@\nfi',
+    "cat > o@ <<END\n$V 'done\nfi\nEND", "cat <<-'END' |\n\t$V\n\tEND\n  tr V W > o@",
+    "echo 'one\ntwo' \\\n  three > o@",
+    "{\n  echo a\n  echo b\n} > o@", "(\n  cd /\n  pwd\n) > o@", 'echo "$(\n  echo "in)side"\n)" > o@',
+    "true &&\n  echo and > o@", "echo a#b > o@ # not \\", 'while read -r w; do\n  echo "$w"\ndone > o@ <<< "$V"',
+    "sleep 0.05 && echo a > o@ &\npid=$!\nwait $pid\ncat o@ > p@", "(sleep 0.05; echo b > o@) &\nwait; cat o@ > p@",
+    "(sleep 0.05; echo c > o@) & echo d > q@\nwait\ncat o@ > p@", 'basename "$0" > o@',
+    "[[ a < b && ( a ) ]] && echo y > o@",
+]  # fmt: skip
+
+
+def products(folder):
+    found = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): (path.read_bytes(), path.stat().st_mode) for path in found}
+
+
+def assert_as_bash(text, monkeypatch):
+    needs("bash")
+    home = Path.cwd()
+    Path("helpers.sh").write_text(HELPERS)
+    Path("cmds").write_text(text)
+    made = []
+    for run in (lambda: execute(["bash", home / "cmds"]), lambda: run_files(home / "cmds", slots=2)):
+        Path("top").mkdir()
+        with monkeypatch.context() as inside:
+            inside.chdir("top")
+            inside.setenv("TOP", os.getcwd())
+            assert run().returncode == 0, text
+        made.append(products("top"))
+        shutil.rmtree("top")
+    assert made[1] == made[0], text
+    return made[0]
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("MPIRUN_KIT_TEST_EXAMPLES", 12))))
+def test_generated_files(seed, monkeypatch):
+    chance = random.Random(seed)
+    pieces = [chance.choice(chance.choice([CHANGES, WORK])) for _ in range(40)]
+    lines = [piece.replace("@@", "\0").replace("@", str(10 + n)).replace("\0", "@") for n, piece in enumerate(pieces)]
+    assert assert_as_bash(
+        "\n".join(["V=start A=(a) N=0", "declare -A M", "f() { echo old; }", *lines, ""]), monkeypatch
+    )
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "touch a\nexit 0\ntouch b",
+        "touch a\n[ -e a ] && exit\ntouch b",
+        "trap 'rm a' EXIT\nsleep 0.2; touch a b",
+        "sh -c 'sleep 0.2; mkdir w'\ncd ./[w]\ntouch a",
+        'D=w\nsh -c "sleep 0.2; mkd""ir w"\ncd $D\ntouch a',
+        'eval "$(echo export A=1)"\necho $A > a',
+        "sleep 0.2 && touch a &\ntrue & wait\ncp a b",
+    ],
+)
+def test_particular_files(text, monkeypatch):
+    assert assert_as_bash(text + "\n", monkeypatch)
+
+
+def run(text, **options):
+    Path("cmds").write_text(text + "\n")
+    return run_files("cmds", **options)
+
+
+def test_an_exported_function_that_changes_the_shell_holds(monkeypatch):
+    monkeypatch.setenv("BASH_FUNC_module%%", '() { eval "$(echo export LOADED=$2)"; }')
+    monkeypatch.setenv("BASH_FUNC_use%%", "() { local name=$1; export USED=$name; echo using; }")
+    assert run("module load netcdf\nuse hdf5\nprintenv LOADED USED > got").done == 1
+    assert lines_of("got") == ["netcdf", "hdf5"]
+
+
+@pytest.mark.parametrize(
+    "change", ["cd absent", "cd absent; A=1", "cd absent && A=1", "source absent.sh", ". ./quit.sh"]
+)
+def test_no_line_runs_after_a_change_that_failed(change):
+    Path("quit.sh").write_text("exit 0\n")
+    summary = run(f"touch before\n{change}\nrm before\nwait\nrm before", state="state")
+    assert (summary.returncode, summary.done, summary.pending, os.path.exists("before")) == (1, 1, 2, True)
+    assert [failure["line"] for failure in status("state")["failures"]] == [2]
+
+
+@pytest.mark.parametrize("text", ["set -e\nfalse\nwait", "false &\nwait $! || exit 1", "#!/bin/bash -e\nfalse\nwait"])
+def test_a_failure_stops_the_lines_after_a_wait_where_bash_would_stop(text):
+    assert (run(f"{text}\ntouch after").returncode, os.path.exists("after")) == (1, False)
+
+
+def test_every_piece_of_work_in_the_background_counts():
+    assert run("(exit 3) & sleep 0.1 &").failures[0].status == 3
+
+
+def test_a_line_of_work_keeps_its_changes_to_itself_as_under_cfp():
+    Path("a").mkdir()
+    assert run("cd a; touch one\ncd a && touch two; cd ..\nX=1; touch x$X\nX=2; touch x$X; export err=$?").done == 4
+    assert products(".").keys() == {"cmds", "a/one", "a/two", "x1", "x2"}
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("touch ran && cd /\nls", "line 2 follows line 1, .* ends with cd /"),
+        ("touch ran; export A=1\nls", "ends with export A=1"),
+        ("A=1; touch ran\necho $A", "line 2 names A, which line 1 sets"),
+        ("f() { true; }; touch ran\nf", "line 2 names f"),
+        ("touch ran &\npid=$!\nkill $pid", "line 3 names pid"),
+        ("#!/bin/ksh\ncd /\ntouch ran", "only bash"),
+    ],
+)
+def test_a_change_that_cannot_hold_is_refused(text, named):
+    with pytest.raises(InvalidValue, match=named):
+        run(text)
+    assert not os.path.exists("ran")
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "reused"),
+    [
+        ("export E=1", "export E=2", 0),
+        ("true", "export E=2", 0),
+        ("V=1", "V=2", 0),
+        ("f() { echo 1; }", "f() { echo 2; }", 0),
+        ("cd .", "mkdir d && cd d", 0),
+        ("OTHER=1", "OTHER=2", 1),
+        ("g() { echo 1; }", "set -x", 1),
+        ("export TMPDIR=/tmp", "export TMPDIR=/var/tmp", 1),
+    ],
+)
+def test_what_the_file_has_set_counts_for_resuming(before, after, reused):
+    line = "f 2> /dev/null || echo $V"
+    assert run(f"{before}\n{line}", state="state").returncode == 0
+    assert run(f"{after}\n{line}", state="state").reused == reused
+    assert run_files("cmds", state="state").reused == 1
+
+
+def test_a_value_that_the_file_sets_is_in_no_command_line_and_not_in_the_journal():
+    Path("secrets.sh").write_text("TOKEN=hunter2\n")
+    run("source secrets.sh\ncat /proc/$$/cmdline > words; echo $TOKEN > got", state="state")
+    assert lines_of("got") == ["hunter2"]
+    assert b"hunter2" not in Path("words").read_bytes() + Path("state/journal.jsonl").read_bytes()
+
+
+def test_a_dry_run_makes_no_directory():
+    assert (run("mkdir w && cd w\ntouch a", dry_run=True).pending, os.listdir()) == (1, ["cmds"])
+
+
+def test_mpiserial_follows_the_same_rules(kit):
+    Path("w").mkdir()
+    Path("cmds").write_text("cd w\nfor n in 1 2; do\n touch $n\ndone\n")
+    kit.run(kit.tool("mpiserial"), "-m", "cmds")
+    assert sorted(os.listdir("w")) == ["1", "2"]
+
+
+def test_the_logs_of_finished_lines_follow_their_numbers():
+    run("echo alpha\necho beta", state="state", logs="logs/{line}.log")
+    run("echo first\necho alpha\necho beta", state="state", logs="logs/{line}.log")
+    assert [lines_of(f"logs/{number}.log") for number in (1, 2, 3)] == [["first"], ["alpha"], ["beta"]]
