@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from mpirun_kit.launch.make_mpi import detect_mpi as detect_mpi
     from mpirun_kit.launch.make_mpi import make_mpi as make_mpi
     from mpirun_kit.launch.resolve import plan as plan
+    from mpirun_kit.table.table import load_table as load_table
     from mpirun_kit.watch.settings import Watch as Watch
 
 __version__ = "0.2.0"
@@ -46,13 +47,15 @@ _MODULES = {
     "launch.resolve": "plan",
     "launch.check.run_check": "check",
     "launch.make_mpi": "detect_mpi make_mpi",
+    "table.table": "load_table",
     "watch.settings": "Watch",
     "compat": "stand_in_for_produtil",
     "errors": """MpirunKitError MpirunKitWarning InvalidValue ProgSyntaxError InvalidRunArgument InvalidPipeline
         OverspecifiedStream MultipleStdin MultipleStdout MultipleStderr NotValidPosixSh MPIProgSyntaxError
         ComplexProgInput NotSerialProg MPIConfigError MPIMixed MPIAllRanksError MPIDisabled MPITooManyRanks
         MPIEnvironmentInvalid Unsupported NestedLaunch PluginError SiteError WrongSymlink ExitStatusException
-        CommandTimeout JobHung FarmError FarmStopped StateError TaskFailed TaskSkipped ActorError""",
+        CommandTimeout JobHung FarmError FarmStopped StateError TaskFailed TaskSkipped ActorError
+        TableError ModuleError""",
 }
 _HOME = {name: module for module, names in _MODULES.items() for name in names.split()}
 

@@ -104,6 +104,14 @@ class SiteError(MpirunKitError):
     """A site is unknown or ambiguous, or its file is wrong."""
 
 
+class TableError(MpirunKitError):
+    """A job table is wrong, or lacks what was asked of it."""
+
+
+class ModuleError(MpirunKitError):
+    """A program's environment modules cannot be loaded."""
+
+
 class WrongSymlink(MpirunKitError):
     """A symbolic link does not read back as it was written."""
 

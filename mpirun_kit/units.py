@@ -9,23 +9,28 @@ from typing import Any
 from mpirun_kit.errors import InvalidValue
 
 _UNITS = {"": 1.0, "ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
+_ISO_DURATION = r"p(?:{0}w)?(?:{0}d)?(?:t(?=\d)(?:{0}h)?(?:{0}m)?(?:{0}s)?)?".format(r"(\d+(?:\.\d+)?)")
+_ISO_UNITS = (7 * 86400, 86400, 3600, 60, 1)  # a month and a year have no one length
 _LONGEST = 365 * 86400
 
 
 def seconds(value: float | str, what: str) -> float:
-    """A positive duration in seconds, from a number, ``10m``, ``2h`` or ``HH:MM:SS``."""
+    """A positive duration in seconds, from a number, ``10m``, ``2h``, ``[D-]HH:MM:SS`` or ISO 8601's ``PT30M``."""
     result = -1.0
     if isinstance(value, str):
         text = value.strip().lower()
-        if clock := re.fullmatch(r"(\d+):([0-5]?\d):([0-5]?\d)", text):
-            result = float(clock[1]) * 3600 + float(clock[2]) * 60 + float(clock[3])
+        if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):([0-5]?\d):([0-5]?\d)", text):
+            result = float(clock[1] or 0) * 86400 + float(clock[2]) * 3600 + float(clock[3]) * 60 + float(clock[4])
+        elif text[:1] == "p" and (parts := re.fullmatch(_ISO_DURATION, text)):
+            result = sum(float(part or 0) * unit for part, unit in zip(parts.groups(), _ISO_UNITS, strict=True))
         elif scaled := re.fullmatch(r"(\d+\.?\d*|\.\d+) ?(ms|[smhd]?)", text):
             result = float(scaled[1]) * _UNITS[scaled[2]]
     elif isinstance(value, numbers.Real) and not isinstance(value, bool):
         result = float(value)
     if not 0 < result <= _LONGEST:
         raise InvalidValue(
-            f"{what}: {value!r} is not a duration above zero and within a year. Give seconds, 10m, 2h or HH:MM:SS."
+            f"{what}: {value!r} is not a duration above zero and within a year. "
+            "Give seconds, 10m, 2h, HH:MM:SS or PT30M."
         )
     return float(result)
 
@@ -61,6 +66,12 @@ def clock_seconds(text: str) -> float | None:
     if not (match := re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", text.strip())):
         return None
     return float(sum(int(part or 0) * unit for part, unit in zip(match.groups(), (86400, 3600, 60, 1), strict=True)))
+
+
+def clock_text(duration: int) -> str:
+    """``HH:MM:SS``."""
+    minutes, rest = divmod(duration, 60)
+    return f"{minutes // 60:02}:{minutes % 60:02}:{rest:02}"
 
 
 def whole(value: Any, what: str, least: int = 1) -> int:

@@ -144,6 +144,16 @@ class Pbs(Scheduler):
             record = pbs_record.ask(environ) or record
         return record.end if record else None
 
+    def for_rocoto(self, card: Card) -> list[tuple[str, str]]:
+        from mpirun_kit.plugins import workflow_managers
+
+        return workflow_managers.rocoto_for_pbs(card, lines(card))
+
+    def for_cylc(self, card: Card) -> list[tuple[str, str]]:
+        from mpirun_kit.plugins import workflow_managers
+
+        return workflow_managers.cylc_for_pbs(card, lines(card))
+
     def submit_host(self, environ: Mapping[str, str]) -> str | None:
         return environ.get("PBS_O_HOST")
 

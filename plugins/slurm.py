@@ -53,7 +53,7 @@ def lines(card: Card) -> list[str]:
         megabytes = max(node.megabytes for node in card.nodes)
         if not megabytes and card.exclusive is False:
             raise Unsupported(f"With {term('shared')}, every rank needs {term('memory')} if any has it.")
-        options.append(f"--mem={megabytes}M" if megabytes else "--mem=0")  # which is all of it
+        options.append(f"--mem={megabytes}M" if megabytes and not card.nodes[0].all_memory else "--mem=0")  # all
     if card.whole_nodes and not card.site_gives("--exclusive"):
         options.append("--exclusive")
     options.append(f"--time={card.clock}")
@@ -168,6 +168,16 @@ class Slurm(Scheduler):
         left = nodes_now(environ["SLURM_JOB_ID"]) if _can_ask(environ) else ()
         job = self.read(environ) if left else None
         return [host.name for host in job.hosts if host.name not in left] if job else []
+
+    def for_rocoto(self, card: Card) -> list[tuple[str, str]]:
+        from mpirun_kit.plugins import workflow_managers
+
+        return workflow_managers.rocoto_for_slurm(card, lines(card))
+
+    def for_cylc(self, card: Card) -> list[tuple[str, str]]:
+        from mpirun_kit.plugins import workflow_managers
+
+        return workflow_managers.cylc_for_slurm(card, lines(card))
 
     def submit_host(self, environ: Mapping[str, str]) -> str | None:
         return environ.get("SLURM_SUBMIT_HOST")

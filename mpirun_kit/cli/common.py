@@ -14,6 +14,8 @@ from mpirun_kit.errors import CommandTimeout, InvalidValue, JobHung, MpirunKitEr
 from mpirun_kit.terms import on_command_line
 
 if TYPE_CHECKING:
+    from mpirun_kit.expr.commands import Target
+    from mpirun_kit.table.job import TableJob
     from mpirun_kit.watch.settings import Watch
 
 BAD_INPUT, TIMED_OUT = 2, 124
@@ -75,6 +77,47 @@ def parser_for(command: str, description: str, usage: str | None = None) -> argp
 def add_machine(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--launcher", metavar="L", help="a launcher's name, in place of detection")
     parser.add_argument("--site", metavar="S", help="a site's name or file, in place of detection")
+
+
+def add_table(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--table", metavar="FILE", help="the job table (default: $MPIRUN_KIT_TABLE)")
+    parser.add_argument(
+        "--set", action="append", default=[], metavar="NAME=VALUE", help="a choice or value of the table"
+    )
+
+
+def add_job(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--job", metavar="NAME", help="take all that no option gives from this job of the table")
+    add_table(parser)
+
+
+def add_surroundings(add: Callable[..., object], whose: str) -> None:
+    add("--env", action="append", default=[], metavar="K=V", help=f"a variable for {whose}")
+    add("--module", action="append", default=[], metavar="NAME", help=f"an environment module for {whose}")
+    add("--prefix", action="append", default=[], metavar="WORD", help=f"a word of a command in front of {whose}")
+
+
+def assignments(option: str, given: list[str]) -> dict[str, str]:
+    if wrong := [each for each in given if "=" not in each]:
+        raise InvalidValue(f"{option} {wrong[0]} has no value. Write {option} {wrong[0]}=VALUE.")
+    return {name: value for name, _, value in (each.partition("=") for each in given)}
+
+
+def settings_from(options: argparse.Namespace) -> dict[str, str]:
+    return assignments("--set", options.set)
+
+
+def job_from(options: argparse.Namespace, target: Target) -> tuple[TableJob | None, Target]:
+    """The job that ``--job`` names. The target's site may be one of its table's files."""
+    if options.job is None:
+        if options.table or options.set:
+            raise InvalidValue("--table and --set need --job NAME, the job to take from the table.")
+        return None, target
+    from mpirun_kit.table.table import load_table
+
+    table = load_table(options.table)
+    target = table.target(target)
+    return table.job_for(options.job, target, settings_from(options)), target
 
 
 def add_watch(parser: argparse.ArgumentParser) -> None:

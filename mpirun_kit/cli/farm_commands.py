@@ -5,6 +5,7 @@ import sys
 
 from mpirun_kit.cli import common
 from mpirun_kit.cli.common import say_last
+from mpirun_kit.expr.commands import Target
 from mpirun_kit.units import brief, counted
 
 
@@ -27,19 +28,24 @@ def farm(words: list[str]) -> int:
     parser.add_argument("--fail-fast", action="store_true", help="stop everything at the first failure")
     parser.add_argument("-t", "--threads", type=int, help="OpenMP threads, and as many CPUs, for each line")
     parser.add_argument("--cpus", type=int, metavar="C", help="CPUs for each line (default: its threads)")
-    parser.add_argument("--gpus", type=int, default=0, metavar="G", help="GPUs for each line")
+    parser.add_argument("--gpus", type=int, metavar="G", help="GPUs for each line")
     parser.add_argument("--memory", metavar="SIZE", help="memory to reserve for each line, such as 4G")
     parser.add_argument("--label", action="store_true", help="mark each line of output with its command's number")
     parser.add_argument("--logs", metavar="NAME", help="send each line's output to a file, such as 'logs/{line}.log'")
+    common.add_surroundings(parser.add_argument, "each line")
     common.add_machine(parser)
+    common.add_job(parser)
     common.add_watch(parser)
     given = parser.parse_intermixed_args(words)
-    names = "slots state launcher site retries timeout fail_fast threads cpus gpus memory label logs keep_done dry_run"
+    job, target = common.job_from(given, Target(given.launcher, given.site))
+    names = "slots state retries timeout grace fail_fast threads cpus gpus memory label logs keep_done dry_run prefix"
+    options = {name: getattr(given, name) for name in names.split()}
+    options |= {"env": common.assignments("--env", given.env), "modules": given.module}
+    if job is not None:
+        options |= job.for_farm(options)
+    options = {name: value for name, value in options.items() if value is not None}
     summary = run_files(
-        *given.files,
-        watch=common.watch_from(given),
-        grace=given.grace,
-        **{name: getattr(given, name) for name in names.split()},
+        *given.files, launcher=target.launcher, site=target.site, watch=common.watch_from(given), **options
     )
     if given.dry_run:
         total = f"{counted(summary.pending, 'line')} would run, and {summary.reused:,} would be reused."

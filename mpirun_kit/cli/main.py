@@ -14,6 +14,8 @@ _COMMANDS = {
     "plan": ("launch_commands", "show and explain a launch without starting it"),
     "check": ("launch_commands", "prove that ranks land where they were asked to"),
     "card": ("launch_commands", "print the header of a job script that fits a launch"),
+    "table": ("table_commands", "show or check a table of jobs, or print one job's numbers"),
+    "schema": ("table_commands", "print the JSON Schema of job tables or of site files"),
     "info": ("launch_commands", "show the site, allocation and launchers that were detected"),
     "farm": ("farm_commands", "run the lines of command files across the allocation"),
     "status": ("farm_commands", "show what a state folder's farm has done"),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,10 +16,14 @@ _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no"
 
 
 class Scalar(NamedTuple):
-    """One value. ``convert`` takes its text. It returns None if that is not ``wanted``, or raises with a reason."""
+    """One value. ``convert`` takes its text. It returns None if that is not ``wanted``, or raises with a reason.
+
+    ``json`` is what JSON Schema says of it. An editor reads unquoted text as a number or a truth value where it can.
+    """
 
     wanted: str
     convert: Callable[[str], Any]
+    json: Mapping[str, Any] = {"type": ["string", "number", "boolean"]}
 
 
 class ListOf(NamedTuple):
@@ -27,6 +31,7 @@ class ListOf(NamedTuple):
 
     item: ValueKind
     problem: Callable[[tuple[Any, ...]], str] = lambda _: ""
+    takes_words: bool = False  # one text in place of the list is split as a shell would
 
 
 class ByName(NamedTuple):
@@ -37,13 +42,15 @@ class ByName(NamedTuple):
 
 
 class Section:
-    """Values under fixed keys: those fields of a NamedTuple that are ``Annotated`` with their kind."""
+    """Values under fixed keys: those of a mapping, or the fields of a NamedTuple that are ``Annotated`` with a kind."""
 
     def __init__(self, record: Any) -> None:
         self.record = record
 
     @functools.cached_property
     def keys(self) -> dict[str, ValueKind]:
+        if isinstance(self.record, Mapping):
+            return dict(self.record)
         hints = typing.get_type_hints(self.record, include_extras=True)
         return {key: hint.__metadata__[0] for key, hint in hints.items() if hasattr(hint, "__metadata__")}
 
@@ -60,11 +67,15 @@ class YamlFormat:
     schema: Section
     error: type[Exception]
     advice: str
+    max_bytes: int = 256 << 10
+    max_values: int = 20_000
 
 
 TEXT = Scalar("text", str)
 NAME = Scalar("text", str.lower)
-SWITCH = Scalar("true or false", lambda text: _TRUTH.get(text.lower()))
+SWITCH = Scalar(
+    "true or false", lambda text: _TRUTH.get(text.lower()), {"enum": [True, False, "yes", "no", "on", "off", 0, 1]}
+)
 VARIABLE = Scalar("a variable's name", lambda text: text if text.isascii() and text.isidentifier() else None)
 
 
@@ -76,12 +87,14 @@ def whole_number(least: int, most: int) -> Scalar:
         number = float(text)
         return int(number) if number.is_integer() and least <= number <= most else None
 
-    return Scalar(f"a whole number from {least} to {most:,}", convert)
+    return Scalar(
+        f"a whole number from {least} to {most:,}", convert, {"type": "integer", "minimum": least, "maximum": most}
+    )
 
 
 def one_of(*names: str) -> Scalar:
     wanted = f"{', '.join(names[:-1])} or {names[-1]}"
-    return Scalar(wanted, lambda text: text.lower() if text.lower() in names else None)
+    return Scalar(wanted, lambda text: text.lower() if text.lower() in names else None, {"enum": list(names)})
 
 
 def build(kind: ValueKind, value: Any, key: str = "") -> Any:

@@ -57,19 +57,23 @@ def _folders(environ: Mapping[str, str]) -> Folders:
 def _files(folders: Folders) -> tuple[tuple[str, str], ...]:
     found = [(folder, entry) for folder, _ in folders for entry in sorted(os.listdir(folder))]
     return tuple(
-        (_name(entry), os.path.join(folder, entry))
+        (name_of(entry), os.path.join(folder, entry))
         for folder, entry in found
         if entry.lower().endswith(_SUFFIXES) and entry != "template.yaml" and not entry.startswith(".")
     )
 
 
-def _name(path: str) -> str:
+def is_path(name: str) -> bool:
+    return os.sep in name or name.lower().endswith(_SUFFIXES)
+
+
+def name_of(path: str) -> str:
     return os.path.splitext(os.path.basename(path))[0].lower()
 
 
 def _locate(name: str, base: str, files: tuple[tuple[str, str], ...], extended_by: str) -> str:
     context = f"{extended_by}: extends: " if extended_by else ""
-    if os.sep in name or name.lower().endswith(_SUFFIXES):
+    if is_path(name):
         path = os.path.abspath(os.path.join(base, os.path.expanduser(name)))
         if not os.path.exists(path):
             raise SiteError(f"{context}The site file {path} does not exist. Check the path.")
@@ -96,8 +100,8 @@ def _load(path: str, files: tuple[tuple[str, str], ...]) -> Site:
         if os.path.realpath(chain[-1]) in map(os.path.realpath, chain[:-1]) or len(chain) > MAX_EXTENDS:
             kind = f"a chain of more than {MAX_EXTENDS}" if len(chain) > MAX_EXTENDS else "a cycle"
             raise SiteError(f"{chain[-2]}: extends: makes {kind}: {' -> '.join(chain)}. Remove one 'extends'.")
-    merged = functools.reduce(_merge, reversed(layers))
-    site = site_from(merged, path)._replace(name=_name(path), file=path)
+    merged: dict[str, Any] = functools.reduce(_merge, reversed(layers), {})
+    site = site_from(merged, path)._replace(name=name_of(path), file=path)
     known = [LOCAL, *(scheduler.name for scheduler in registry().schedulers())]
     if site.scheduler not in (None, *known):
         raise SiteError(
@@ -147,8 +151,8 @@ def _rules(folders: Folders) -> tuple[dict[str, Recognise], tuple[str, ...]]:
 
 
 def _rule_in(path: str) -> Recognise | None:
-    if os.path.dirname(path) == site_configs.__path__[0] and _name(path) in site_configs.RECOGNISED_BY:
-        return Recognise(**site_configs.RECOGNISED_BY[_name(path)])
+    if os.path.dirname(path) == site_configs.__path__[0] and name_of(path) in site_configs.RECOGNISED_BY:
+        return Recognise(**site_configs.RECOGNISED_BY[name_of(path)])
     from mpirun_kit.cluster import yaml_files
 
     values = yaml_files.read(path, SITE_FILE).get("recognise")

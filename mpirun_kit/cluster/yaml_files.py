@@ -1,6 +1,7 @@
 """Reads a YAML file against its schema. Text stays as it was typed, and each error names the file and the line."""
 
 import functools
+import shlex
 from typing import Any
 
 import yaml
@@ -9,27 +10,34 @@ from mpirun_kit.cluster.schema import ByName, ListOf, Scalar, Section, ValueKind
 from mpirun_kit.errors import InvalidValue, choices
 from mpirun_kit.units import brief
 
-MAX_BYTES = 256 * 1024
 MAX_NESTING = 16
-MAX_VALUES = 20_000
 
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 
-def read(path: str, form: YamlFormat) -> dict[str, Any]:
+class WithLines(dict[str, Any]):
+    """A mapping of a file. ``lines`` has the number of each key's line."""
+
+    __slots__ = ("lines",)
+
+    def __init__(self) -> None:
+        self.lines: dict[str, int] = {}
+
+
+def read(path: str, form: YamlFormat) -> WithLines:
     """The keys that a file sets, with their values converted. Sections are dicts, so that files can be merged."""
     try:
         with open(path, "rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            data = file.read(form.max_bytes + 1)
     except OSError as error:
         raise form.error(f"Cannot read the {form.noun} {path}: {error.strerror}. Check the path.") from None
-    if len(data) > MAX_BYTES:
-        raise form.error(f"The {form.noun} {path} is larger than {MAX_BYTES // 1024} KiB. Is it the right file?")
+    if len(data) > form.max_bytes:
+        raise form.error(f"The {form.noun} {path} is larger than {form.max_bytes // 1024:,} KiB. Is it the right file?")
     return _parse(data, path, form)
 
 
 @functools.lru_cache(maxsize=256)
-def _parse(data: bytes, path: str, form: YamlFormat) -> dict[str, Any]:
+def _parse(data: bytes, path: str, form: YamlFormat) -> WithLines:
     root = _compose(data, path, form)
     if not isinstance(root, yaml.MappingNode):
         raise form.error(f"{path}: a {form.noun} holds 'key: value' lines, and this has none. {form.advice}")
@@ -39,7 +47,7 @@ def _parse(data: bytes, path: str, form: YamlFormat) -> dict[str, Any]:
             f"{path}: version: this release reads {form.noun}s of version {form.version}, not {versions[0][:20]!r}. "
             "Correct it, or upgrade mpirun_kit."
         )
-    result: dict[str, Any] = _Converter(path, form).value(root, form.schema, ())
+    result: WithLines = _Converter(path, form).value(root, form.schema, ())
     return result
 
 
@@ -67,7 +75,7 @@ class _Converter:
     def __init__(self, path: str, form: YamlFormat) -> None:
         self._path = path
         self._form = form
-        self._values_left = MAX_VALUES
+        self._values_left = form.max_values
 
     def _refusal(self, node: yaml.Node, keys: tuple[str, ...], problem: str) -> Exception:
         return self._form.error(f"{self._path}, line {node.start_mark.line + 1}: {'.'.join(keys)}: {problem}")
@@ -107,15 +115,23 @@ class _Converter:
 
     def _list(self, node: yaml.Node, kind: ListOf, keys: tuple[str, ...]) -> list[Any]:
         nodes = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        if kind.takes_words and isinstance(node, yaml.ScalarNode):
+            nodes = self._words(node, keys)
         items = [self.value(item, kind.item, keys) for item in nodes]
         if problem := kind.problem(tuple(items)):
             raise self._refusal(node, keys, problem)
         return items
 
-    def _mapping(self, node: yaml.Node, kind: Section | ByName, keys: tuple[str, ...]) -> dict[str, Any]:
+    def _words(self, node: yaml.ScalarNode, keys: tuple[str, ...]) -> list[yaml.ScalarNode]:
+        try:
+            return [yaml.ScalarNode(node.tag, word, node.start_mark, style="'") for word in shlex.split(node.value)]
+        except ValueError as error:
+            raise self._refusal(node, keys, f"cannot be split into words: {error}. Write it as a list.") from None
+
+    def _mapping(self, node: yaml.Node, kind: Section | ByName, keys: tuple[str, ...]) -> WithLines:
         if not isinstance(node, yaml.MappingNode):
             raise self._wrong(node, keys, "indented 'name: value' lines")
-        result: dict[str, Any] = {}
+        result = WithLines()
         for key_node, value_node in node.value:
             typed = str(key_node.value)[:200]
             if isinstance(kind, Section):
@@ -132,4 +148,5 @@ class _Converter:
                 raise self._refusal(key_node, (*keys, key), "is given twice. Keep one.")
             may_be_empty = isinstance(kind, Section) or isinstance(inner, Section)
             result[key] = self.value(value_node, inner, (*keys, key), may_be_empty)
+            result.lines[key] = key_node.start_mark.line + 1
         return result

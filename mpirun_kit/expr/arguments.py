@@ -72,6 +72,25 @@ def variables(old: Variables, new: Mapping[str, Any]) -> Variables:
     return tuple(sorted(merged.items()))
 
 
+def prefix_words(given: Any) -> tuple[str, ...]:
+    words = arguments(given)
+    if words:
+        name(words[0], "A prefix's program")
+    return words
+
+
+def module_names(given: Any) -> tuple[str, ...]:
+    names = arguments(given)
+    if wrong := [each for each in names if not re.fullmatch(r"[^\s-]\S*", each)]:
+        raise InvalidValue(f"{wrong[0]!r} is not a module's name, such as intel/2024. Give each name apart.")
+    return names
+
+
+def surroundings_repr(modules: tuple[str, ...], prefix: tuple[str, ...]) -> str:
+    calls = {"modules": modules, "prefix": prefix}
+    return "".join(f".{method}({', '.join(map(repr, words))})" for method, words in calls.items() if words)
+
+
 def without(environ: Variables, key: str) -> Variables:
     return tuple(pair for pair in environ if pair[0] != key)
 

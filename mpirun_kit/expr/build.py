@@ -87,7 +87,12 @@ def mpi(arg: Program | Sequence[Any] | Runner | MPIRanks) -> MPIRanks:
             "Put those on the launch: mpirun(mpi('prog')*4) > 'file'."
         )
     usage_of(arg).run()
-    return MPIRank(stage.argv, environ=stage.environ, cwd=stage.cwd, openmp=stage.threads)
+    return replace(rank_of(stage), environ=stage.environ, cwd=stage.cwd, openmp=stage.threads)
+
+
+def rank_of(stage: Stage) -> MPIRank:
+    """A serial stage's program, with what stands around it."""
+    return MPIRank(stage.argv, prefix_words=stage.prefix_words, module_names=stage.module_names)
 
 
 def mpiserial(arg: Program | Runner | MPIRanks) -> MPIRanks:

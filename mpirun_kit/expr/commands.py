@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import IO, TYPE_CHECKING, Any, Literal
 
 import mpirun_kit
@@ -75,6 +75,13 @@ class Stage:
     cwd: str | None = None
     threads: int | None = None
     stderr: Redirect | Literal["stdout"] | None = None
+    prefix_words: tuple[str, ...] = ()
+    module_names: tuple[str, ...] = ()
+
+    @property
+    def words(self) -> tuple[str, ...]:
+        """All that a serial program is started by."""
+        return (*self.prefix_words, *self.argv)
 
     def __repr__(self) -> str:
         if self.job is None:
@@ -88,9 +95,25 @@ class Stage:
         if self.threads is not None:
             result = f"openmp({result}, {self.threads})" if self.threads else f"openmp({result})"
         result += (".clearenv()" if self.clear else "") + arguments.settings_repr(self.argv[1:], self.environ, self.cwd)
+        result += arguments.surroundings_repr(self.module_names, self.prefix_words)
         if self.stderr is not None:
             result += ".err2out()" if self.stderr == "stdout" else f".err({self.stderr!r})"
         return result
+
+
+def _state_of(stage: Stage) -> list[Any]:
+    """Stored stages and their digests lack the last two fields, so those are left out unless set."""
+    values = [getattr(stage, each.name) for each in fields(stage)]
+    return values if any(values[-2:]) else values[:-2]
+
+
+def _set_state(stage: Stage, values: list[Any]) -> None:
+    for each, value in zip(fields(stage), (*values, (), ()), strict=False):
+        object.__setattr__(stage, each.name, value)
+
+
+for _name, _method in (("__getstate__", _state_of), ("__setstate__", _set_state)):  # dataclass() would replace them
+    setattr(Stage, _name, _method)
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,7 +151,7 @@ class Runner(Tracked):
     def args(self) -> Iterator[str]:
         """The last stage's words. For ``mpirun()``, the launch line on this machine."""
         last = self.stages[-1]
-        return iter(last.argv if last.job is None else mpirun_kit.plan(Runner((last,))).argv)
+        return iter(last.words if last.job is None else mpirun_kit.plan(Runner((last,))).argv)
 
     def env(self, /, **values: Any) -> Runner:
         """Set variables, over the environment as it is at run time."""
@@ -149,6 +172,22 @@ class Runner(Tracked):
     def cd(self, directory: str | os.PathLike[str]) -> Runner:
         """Run in ``directory``. Redirects still name files in the caller's."""
         return change_last(self, ".cd(...)", cwd=arguments.name(directory, "A directory"))
+
+    def prefix(self, *words: Any) -> Runner:
+        """Put a container, a profiler or another command in front of the program, and of any earlier prefix."""
+        last = self.stages[-1]
+        if last.job is not None:
+            return change_last(self, ".prefix(...)", job=replace(last.job, ranks=_used(last.job.ranks.prefix(*words))))
+        return change_last(self, ".prefix(...)", prefix_words=arguments.prefix_words(words) + last.prefix_words)
+
+    def modules(self, *names: Any) -> Runner:
+        """Run the program with these environment modules loaded, over those of the script."""
+        last = self.stages[-1]
+        if last.job is not None:
+            return change_last(
+                self, ".modules(...)", job=replace(last.job, ranks=_used(last.job.ranks.modules(*names)))
+            )
+        return change_last(self, ".modules(...)", module_names=last.module_names + arguments.module_names(names))
 
     def inp(self, source: Any, string: bool = False) -> Runner:
         """Read standard input from a file or, with ``string``, from the value itself."""
@@ -225,7 +264,7 @@ class Runner(Tracked):
         from mpirun_kit.expr.shell_text import serial_text, shell_text
 
         def stage_text(stage: Stage) -> str:
-            depends_on_machine = stage.job is not None or stage.threads == 0
+            depends_on_machine = stage.job is not None or stage.threads == 0 or stage.module_names
             return mpirun_kit.plan(Runner((stage,))).to_shell() if depends_on_machine else serial_text(stage)
 
         self._usage.use()
@@ -240,6 +279,11 @@ class Runner(Tracked):
         elif self.stdin:
             result += f".inp({self.stdin!r})"
         return f"{result}.out({self.stdout!r})" if self.stdout else result
+
+
+def _used(ranks: MPIRanks) -> MPIRanks:
+    usage_of(ranks).use()
+    return ranks
 
 
 def _copy(runner: Runner, call: str, **changes: Any) -> Runner:

@@ -16,6 +16,7 @@ from mpirun_kit.expr.discarded import Tracked, Usage, usage_of
 from mpirun_kit.units import size, size_text, whole
 
 MAX_RANKS = 2**31 - 1  # MPI counts ranks in a C int
+_NEWER_FIELDS = ("memory_each", "prefix_words", "module_names")
 
 
 class MPIRanks(Tracked):
@@ -91,6 +92,24 @@ class MPIRanks(Tracked):
         """Run these ranks in ``directory``."""
         cwd = arguments.name(directory, "A directory")
         return change_each(self, ".cd(...)", lambda r: {"runner": r.runner.cd(cwd)} if r.runner else {"cwd": cwd})
+
+    def prefix(self, *words: Any) -> MPIRanks:
+        """Put a container, a profiler or another command in front of these ranks, and of any earlier prefix."""
+        more = arguments.prefix_words(words)
+
+        def change(rank: MPIRank) -> dict[str, Any]:
+            return {"runner": rank.runner.prefix(more)} if rank.runner else {"prefix_words": more + rank.prefix_words}
+
+        return change_each(self, ".prefix(...)", change)
+
+    def modules(self, *names: Any) -> MPIRanks:
+        """Run these ranks with these environment modules loaded, over those of the script."""
+        more = arguments.module_names(names)
+
+        def change(rank: MPIRank) -> dict[str, Any]:
+            return {"runner": rank.runner.modules(more)} if rank.runner else {"module_names": rank.module_names + more}
+
+        return change_each(self, ".modules(...)", change)
 
     def _set(self, call: str, **changes: Any) -> MPIRanks:
         return change_each(self, call, lambda _: changes)
@@ -191,10 +210,12 @@ class MPIRank(MPIRanks):
     options: tuple[str, ...] = ()
     _usage: Usage = field(default_factory=Usage)
     memory_each: int = 0
+    prefix_words: tuple[str, ...] = ()
+    module_names: tuple[str, ...] = ()
 
     def __getstate__(self) -> dict[str, Any]:
         """Stored digests are made from this state, so a field that is newer than they are is left out unless set."""
-        return {name: value for name, value in vars(self).items() if name != "memory_each" or value}
+        return {name: value for name, value in vars(self).items() if name not in _NEWER_FIELDS or value}
 
     def args(self) -> Iterator[str]:
         """The program and its arguments."""
@@ -215,6 +236,7 @@ class MPIRank(MPIRanks):
         if self.openmp is not None:
             result = f"openmp({result}, {self.openmp})" if self.openmp else f"openmp({result})"
         result += arguments.settings_repr(self.argv[1:], self.environ, self.cwd)
+        result += arguments.surroundings_repr(self.module_names, self.prefix_words)
         for method, value in (("rpn", self.per_node), ("cpus", self.cpus_each), ("gpus", self.gpus_each)):
             result += f".{method}({value})" if value else ""
         result += f".memory({size_text(self.memory_each)!r})" if self.memory_each else ""
@@ -272,7 +294,16 @@ def _key(ranks: MPIRanks) -> tuple[Any, ...]:
     """All that tells the first rank from another."""
     rank = ranks if isinstance(ranks, MPIRank) else next(distinct(ranks))
     resources = (rank.openmp, rank.per_node, rank.cpus_each, rank.gpus_each, rank.fastest, rank.options)
-    return (rank.argv, rank.runner, rank.environ, rank.cwd, *resources, rank.memory_each)
+    return (
+        rank.argv,
+        rank.runner,
+        rank.environ,
+        rank.cwd,
+        *resources,
+        rank.memory_each,
+        rank.prefix_words,
+        rank.module_names,
+    )
 
 
 def change_each(ranks: MPIRanks, call: str, change: Callable[[MPIRank], dict[str, Any]]) -> MPIRanks:

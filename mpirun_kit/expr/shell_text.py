@@ -163,7 +163,8 @@ def shell_text(runner: Runner, stage_text: Callable[[Stage], str]) -> str:
 
 def serial_text(stage: Stage, carriers: Carriers | None = None) -> str:
     threads = {THREADS: str(stage.threads)} if stage.threads else {}
-    text = command_text(stage.argv, {**threads, **dict(stage.environ)}.items(), stage.clear, carriers)
+    assert not stage.module_names, "they are loaded first"
+    text = command_text(stage.words, {**threads, **dict(stage.environ)}.items(), stage.clear, carriers)
     return text if stage.cwd is None else f"( {change_directory(stage.cwd)} && exec {text} )"
 
 

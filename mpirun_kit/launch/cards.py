@@ -1,9 +1,9 @@
 """What a job must be given for a launch to fit in it. A scheduler's plugin writes it as a job script's header."""
 
 import math
-import re
 import shlex
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,8 +17,9 @@ from mpirun_kit.errors import InvalidValue, Unsupported, warn
 from mpirun_kit.placement.allocation import LOCAL
 from mpirun_kit.placement.layout import Group, Layout
 from mpirun_kit.terms import term
-from mpirun_kit.units import clock_seconds, seconds, span
+from mpirun_kit.units import seconds, size, size_text, span
 
+ALL_MEMORY = "all"
 _MEGABYTE = 1 << 20
 
 
@@ -40,9 +41,19 @@ class Wishes(NamedTuple):
     qos: str | None
     exclusive: bool | None
     directives: tuple[str, ...]
+    node_memory: int | str | None = None
 
 
 def header(details: Details, wishes: Wishes) -> str:
+    return "".join(f"{line}\n" for line in ("#!/bin/bash", *_written(details, wishes)[2]))
+
+
+def checked(details: Details, wishes: Wishes) -> tuple[Scheduler, Card]:
+    """A card that its scheduler can write, and that its site would take."""
+    return _written(details, wishes)[:2]
+
+
+def _written(details: Details, wishes: Wishes) -> tuple[Scheduler, Card, list[str]]:
     layout = details.layout
     if layout is None:
         raise Unsupported("A card is for a launch, and this runs where the script does. Give ranks, as in mpi('prog').")
@@ -63,18 +74,16 @@ def header(details: Details, wishes: Wishes) -> str:
     if wishes.exclusive not in (None, True, False):
         raise InvalidValue(f"exclusive= takes True, False or None, not {wishes.exclusive!r}.")
     site, gpus = details.site, any(group.gpus for group in layout.groups)
-    own = (*map(_directive, wishes.directives), *_from_added_options(details, scheduler))
-    replaced = set(map(_option_of, own))
-    from_site = [line for line in site.directives_for(scheduler.name, gpus) if _option_of(line) not in replaced]
+    own = (*wishes.directives, *_from_added_options(details, scheduler))
     card = Card(
-        nodes=_nodes(layout, site),
-        whole_nodes=_needs_whole_nodes(layout) if wishes.exclusive is None else wishes.exclusive,
+        nodes=_with_memory(_nodes(layout, site), layout, wishes),
+        whole_nodes=takes_whole_nodes(details, wishes.exclusive, wishes.node_memory),
         on_cores=layout.on_cores and not layout.allocation.by_threads,
         seconds=_time_limit(wishes.time),
         account=_one_line(wishes.account, "account"),
         queue=_one_line(wishes.queue, "queue"),
         name=_one_line(wishes.name, "name"),
-        directives=(*from_site, *own),
+        directives=overlaid(site.directives_for(scheduler.name, gpus), own),
         qos=_one_line(wishes.qos, "qos"),
         exclusive=wishes.exclusive,
         users_directives=own,
@@ -87,7 +96,17 @@ def header(details: Details, wishes: Wishes) -> str:
                 f"The site {site.name} takes no job card without {needed!r}, and this one lacks it. "
                 f"Give that by its option, or with {term('directives')}."
             )
-    return "".join(f"{line}\n" for line in ("#!/bin/bash", *lines))
+    return scheduler, card, lines
+
+
+def directives_from(given: Iterable[str]) -> tuple[str, ...]:
+    return tuple(map(_directive, (given,) if isinstance(given, str) else given))
+
+
+def overlaid(directives: Sequence[str], later: Sequence[str]) -> tuple[str, ...]:
+    """A later directive replaces one that sets the same thing."""
+    replaced = set(map(_option_of, later))
+    return (*(line for line in directives if _option_of(line) not in replaced), *later)
 
 
 def _directive(text: str) -> str:
@@ -115,7 +134,7 @@ def _from_added_options(details: Details, scheduler: Scheduler) -> Iterator[str]
 
 def _refuse_what_is_dropped(scheduler: Scheduler, card: Card, lines: list[str]) -> None:
     """A request that the plugin does not declare must be seen to change its card."""
-    no_memory = tuple(node._replace(megabytes=0, needs_memory=False) for node in card.nodes)
+    no_memory = tuple(node._replace(megabytes=0, needs_memory=False, all_memory=False) for node in card.nodes)
     without = {
         "time": card._replace(seconds=card.seconds + 3600),
         "account": card._replace(account=None),
@@ -140,13 +159,48 @@ def _refuse_what_is_dropped(scheduler: Scheduler, card: Card, lines: list[str]) 
         )
 
 
-def _needs_whole_nodes(layout: Layout) -> bool:
-    """Only a launch that uses part of one node, and whose needs are all known, shares it with other jobs."""
-    if len(layout.load) > 1 or any(group.per_node for group in layout.groups):
+def takes_whole_nodes(details: Details, exclusive: bool | None, node_memory: int | str | None) -> bool:
+    """Unless the user says, only a launch that uses part of one node, and whose needs are known, shares it."""
+    layout = details.layout
+    assert layout is not None
+    if exclusive is not None:
+        return exclusive
+    if _is_all(node_memory) or len(layout.load) > 1 or any(group.per_node for group in layout.groups):
         return True
     [(host, _)] = layout.hosts
     [(_, cpus)] = layout.load.values()
-    return cpus >= host.core_count or len({bool(group.memory) for group in layout.groups}) > 1
+    return cpus >= host.core_count or (node_memory is None and len({bool(group.memory) for group in layout.groups}) > 1)
+
+
+def _is_all(node_memory: int | str | None) -> bool:
+    return isinstance(node_memory, str) and node_memory.strip().lower() == ALL_MEMORY
+
+
+def _with_memory(nodes: tuple[NodeUse, ...], layout: Layout, wishes: Wishes) -> tuple[NodeUse, ...]:
+    """Each node asks for ``node_memory``, in place of the sum of its ranks' needs."""
+    if wishes.node_memory is None:
+        return nodes
+    available = min((host.memory for host, _ in layout.hosts if host.memory), default=0)
+    if is_all := _is_all(wishes.node_memory):
+        if wishes.exclusive is False:
+            raise Unsupported("A job that shares its nodes cannot have all their memory. Give node_memory a size.")
+        megabytes = available // _MEGABYTE
+    else:
+        wanted = size(wishes.node_memory, "node_memory")
+        needed: Counter[int] = Counter()
+        for group in layout.groups:
+            needed.update({part.node: part.ranks * group.memory for part in group.spans})
+        asked = f"node_memory asks for {size_text(wanted)}"
+        if available and wanted > available:
+            raise Unsupported(
+                f"{asked}, and a job can have {size_text(available)} of a node. Ask for less, or for all."
+            )
+        if wanted < max(needed.values()):
+            raise Unsupported(
+                f"{asked}, and the ranks of one node need {size_text(max(needed.values()))}. Ask for more."
+            )
+        megabytes = math.ceil(wanted / _MEGABYTE)
+    return tuple(node._replace(megabytes=megabytes, needs_memory=True, all_memory=is_all) for node in nodes)
 
 
 def _nodes(layout: Layout, site: Site) -> tuple[NodeUse, ...]:
@@ -177,8 +231,6 @@ def _nodes(layout: Layout, site: Site) -> tuple[NodeUse, ...]:
 
 
 def _time_limit(time: float | str) -> int:
-    if isinstance(time, str) and re.fullmatch(r"\d+-\d+:\d\d:\d\d", time):  # Slurm's way to write days
-        time = clock_seconds(time) or time
     limit = math.ceil(seconds(time, "time"))
     if isinstance(time, str) and time.strip().isdigit():  # which sbatch and flux would read as minutes
         warn(f"The time {time} is taken as seconds: {span(limit)}. For minutes, write {time}m.")

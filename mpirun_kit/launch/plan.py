@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from mpirun_kit.cluster.machine import Machine
 from mpirun_kit.cluster.plugin_api.launcher import Details
+from mpirun_kit.errors import ModuleError
 from mpirun_kit.expr.shell_text import change_directory, command_text
 from mpirun_kit.placement.allocation import Allocation, summary
 from mpirun_kit.placement.layout import Group, Layout
@@ -29,7 +30,7 @@ class PlanOptions(NamedTuple):
     nodes: int | None = None
     allocation: Allocation | None = None  # a farm's share of the job
     agents: bool = False  # the ranks are a farm's agents: unbound, beside other steps, with no prefix
-    substitute: Callable[[Group], tuple[str, ...]] | None = None  # a probe in place of each program
+    substitute: Callable[[Group], Group] | None = None  # gives each group a probe in place of its program
     is_independent: bool = False  # the ranks use no MPI, and each should outlive the others
     stdin: Input = Input()
     lost_hosts: Callable[[Machine], Collection[str]] | None = None  # which are left out of the job
@@ -39,6 +40,7 @@ class PlanOptions(NamedTuple):
     batch: bool = False  # the ranks work through a list of serial commands
     usage: bool = False  # the ranks' wrappers report what they used
     is_run: bool = False  # the kit will run the plan, and read its ranks' reports
+    is_offline: bool = False  # its programs are only names, and this host's files say nothing of them
     accepted: frozenset[int] = frozenset()  # statuses that are no failure
 
 
@@ -76,20 +78,23 @@ class Plan:
         qos: str | None = None,
         exclusive: bool | None = None,
         directives: Iterable[str] = (),
+        node_memory: int | str | None = None,
     ) -> str:
         """The header of a job script, for the site's scheduler, that asks for what this launch needs.
 
         ``exclusive`` asks for whole nodes, or with False for shared ones. ``directives`` are further lines, written as
-        on the card but without the scheduler's prefix.
+        on the card but without the scheduler's prefix. ``node_memory`` is a size for each node, or ``"all"``.
         """
-        from mpirun_kit.launch.cards import Wishes, header
+        from mpirun_kit.launch.cards import Wishes, directives_from, header
 
-        lines = (directives,) if isinstance(directives, str) else tuple(directives)
-        return header(self.details, Wishes(time, account, queue, name, qos, exclusive, lines))
+        lines = directives_from(directives)
+        return header(self.details, Wishes(time, account, queue, name, qos, exclusive, lines, node_memory))
 
     def to_shell(self) -> str:
         """POSIX shell text that writes the files, runs the command, and removes them after a success."""
         details = self.details
+        if details.lacks_modules:
+            raise ModuleError(details.obstacle)
         has_folder = self.files or details.needs_folder
         steps = [change_directory(self.cwd)] if self.cwd else []
         steps += [f"unset {' '.join(details.unset)}"] if details.unset else []
@@ -108,12 +113,12 @@ class Plan:
 _MAX_ROWS = 60
 
 
-def table(rows: Sequence[Sequence[str]]) -> list[str]:
+def table(rows: Sequence[Sequence[str]], most: int = _MAX_ROWS) -> list[str]:
     """Indented rows in columns. A long cell does not widen the others."""
-    shown = rows[:_MAX_ROWS]
+    shown = rows[:most]
     widths = [max((len(cell) for cell in column if len(cell) <= 48), default=0) for column in zip(*shown, strict=True)]
     lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in shown]
-    return lines + ([f"  ... and {len(rows) - _MAX_ROWS:,} more"] if len(rows) > _MAX_ROWS else [])
+    return lines + ([f"  ... and {len(rows) - most:,} more"] if len(rows) > most else [])
 
 
 def explain(plan: Plan) -> str:

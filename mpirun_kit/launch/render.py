@@ -149,7 +149,7 @@ def plan_launch(stage: Stage, machine: Machine, choice: Choice, options: PlanOpt
         env[_BADLANG] = "0", "on a node without this locale, each rank's wrapper would print a warning"
     libraries = functools.partial(_libraries, layout, machine, stage, options)  # before a probe takes their place
     if options.substitute:
-        layout = replace(layout, groups=tuple(replace(g, argv=options.substitute(g)) for g in layout.groups))
+        layout = replace(layout, groups=tuple(options.substitute(g) for g in layout.groups))
     request = Request(
         layout=layout,
         facts=machine.facts,
@@ -331,7 +331,9 @@ def rank_environ(group: Group, stage: Stage, machine: Machine) -> dict[str, str]
 
 def _libraries(layout: Layout, machine: Machine, stage: Stage, options: PlanOptions) -> list[MpiLibrary]:
     """The MPI of each program that is known to have one. What Python will load cannot be told."""
-    found = []
+    found: list[MpiLibrary] = []
+    if options.is_offline:
+        return found
     distinct_groups = {(group.argv[0], group.cwd, group.environ): group for group in layout.groups}
     for group in list(distinct_groups.values())[:_MOST_PROGRAMS]:
         is_python = options.agents or os.path.basename(group.argv[0]).startswith("python")

@@ -9,17 +9,18 @@ from mpirun_kit.cluster.nesting import DEPTH, TASK, enclosing_launch, without_le
 from mpirun_kit.cluster.plugin_api.launcher import Details
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.cluster.site_files import choose_site
-from mpirun_kit.errors import InvalidRunArgument, MPIDisabled, PluginError
+from mpirun_kit.errors import InvalidRunArgument, ModuleError, MPIDisabled, PluginError
 from mpirun_kit.expr import arguments
-from mpirun_kit.expr.build import as_runner
+from mpirun_kit.expr.build import as_runner, rank_of
 from mpirun_kit.expr.commands import Job, Runner, Stage
-from mpirun_kit.expr.ranks import MPIRank, MPIRanks
+from mpirun_kit.expr.ranks import MPIRanks
 from mpirun_kit.launch import serial_batch
 from mpirun_kit.launch.plan import Plan, PlanOptions
 from mpirun_kit.launch.render import allocation_for, plan_launch
 from mpirun_kit.placement.allocation import count_from
 from mpirun_kit.placement.counts import serial_threads
-from mpirun_kit.process import scratch, topology
+from mpirun_kit.process import modules, scratch, topology
+from mpirun_kit.units import brief
 
 
 def plan(
@@ -49,6 +50,24 @@ def launch_stage(runner: Runner, caller: str) -> Stage:
 
 
 def plan_stage(stage: Stage, options: PlanOptions, environ: Mapping[str, str] = os.environ) -> Plan:
+    """A plan that is only shown can be made where its modules are not to be had."""
+    names = modules.names_in(stage)
+    try:
+        planned = _plan_loaded(modules.loaded_stage(stage, environ), options, environ)
+    except ModuleError as error:
+        if options.is_run or not names:
+            raise
+        planned = _plan_loaded(stage, options, environ)
+        planned.details.lacks_modules = True
+        planned.details.obstacle = str(error)
+        planned.details.notes.append(f"The plan lacks the variables of its modules. {error}")
+    else:
+        if names:
+            planned.details.notes.append(f"Its modules are loaded once, before it starts: {brief(' '.join(names))}.")
+    return planned
+
+
+def _plan_loaded(stage: Stage, options: PlanOptions, environ: Mapping[str, str]) -> Plan:
     if stage.job is None:
         return _serial(stage, options, environ)
     machine = Machine.find(stage.target, environ)
@@ -73,7 +92,8 @@ def _serial(stage: Stage, options: PlanOptions, environ: Mapping[str, str]) -> P
     if wrap and not enclosing_launch(environ) and TASK not in without_left_overs(environ):
         machine = Machine.find(stage.target, environ)
         threads = serial_threads(stage, environ, machine.allocation().hosts[0].cpus)
-        wrapped = replace(stage, job=Job(MPIRank(stage.argv, openmp=threads)), argv=(), threads=None)
+        job = Job(replace(rank_of(stage), openmp=threads))
+        wrapped = replace(stage, job=job, argv=(), threads=None, prefix_words=(), module_names=())
         folder = options.folder or scratch_folder(stage.cwd, environ)
         result = plan_launch(wrapped, machine, machine.choose(), options, folder)
         result.env.setdefault(DEPTH, "1")
@@ -89,7 +109,7 @@ def _serial(stage: Stage, options: PlanOptions, environ: Mapping[str, str]) -> P
             )
     env.update(stage.environ)
     details = Details(site, why, "a serial program runs where the script does", clear=stage.clear)
-    return Plan(None, site.name or None, list(stage.argv), env, {}, 1, stage.cwd, tuple(warnings), details)
+    return Plan(None, site.name or None, list(stage.words), env, {}, 1, stage.cwd, tuple(warnings), details)
 
 
 def _node_size(stage: Stage, environ: Mapping[str, str]) -> int:
@@ -128,4 +148,4 @@ def _batch(stage: Stage, machine: Machine, options: PlanOptions, folder: str) ->
 
 def require_runnable(planned: Plan) -> None:
     if planned.details.obstacle:
-        raise MPIDisabled(planned.details.obstacle)
+        raise (ModuleError if planned.details.lacks_modules else MPIDisabled)(planned.details.obstacle)

@@ -17,6 +17,7 @@ from mpirun_kit.placement.allocation import Allocation, count_from
 from mpirun_kit.placement.counts import ranks_that_fit, serial_threads, thread_count
 from mpirun_kit.placement.layout import Group
 from mpirun_kit.placement.spread import lay_out
+from mpirun_kit.process import modules
 from mpirun_kit.units import brief
 
 if TYPE_CHECKING:
@@ -101,7 +102,7 @@ def render(
 def _command(runner: Runner, environ: dict[str, str], outer: dict[str, str], share: int) -> tuple[PrivateCommand, int]:
     """A command for a shell, with its threads decided here, and the most threads that a stage of it has."""
     stages, most = [], 1
-    for stage in runner.stages:
+    for stage in modules.loaded(runner, environ).stages:
         threads = serial_threads(stage, environ, share + 1)
         stated = dict(stage.environ).get(THREADS) or outer.get(THREADS, "1")
         most = max(most, threads or thread_count(stated))
@@ -111,5 +112,8 @@ def _command(runner: Runner, environ: dict[str, str], outer: dict[str, str], sha
 
 def _label(runner: Runner) -> str:
     """The command without its values, as one word. It comes first, since a runner shows the start of a failed line."""
-    stages = tuple(replace(stage, environ=tuple((name, "...") for name, _ in stage.environ)) for stage in runner.stages)
+    stages = tuple(
+        replace(stage, environ=tuple((name, "...") for name, _ in stage.environ), module_names=())
+        for stage in runner.stages
+    )
     return shlex.quote(brief(shell_text(Runner(stages), serial_text), 200))

@@ -107,7 +107,7 @@ def missing_program(planned: Plan, environ: Mapping[str, str] = os.environ) -> t
     if layout is None or registry().has("rank_prefix"):  # a container has files of its own
         return None
     for group in layout.groups:
-        program, cwd = group.argv[0], group.cwd or planned.cwd or "."
+        program, cwd = (group.prefix or group.argv)[0], group.cwd or planned.cwd or "."
         path = dict(group.environ).get("PATH") or planned.env.get("PATH") or environ.get("PATH", os.defpath)
         folders = [""] if os.sep in program else path.split(os.pathsep)
         exists = shared_disk.exists if os.sep in program else os.path.exists  # another node may have just built it

@@ -88,6 +88,7 @@ def _group(rank: MPIRank, count: int, stage: Stage, environ: Mapping[str, str], 
     nested = ((THREADS, stated),) if stated and "," in stated else ()
     return Group(
         argv=rank.argv,
+        prefix=rank.prefix_words,
         ranks=count,
         threads=threads,
         cpus=rank.cpus_each or threads,

@@ -69,6 +69,7 @@ class Group:
     memory: int = 0  # bytes for each rank
     sets_threads: bool = True  # false leaves OMP_NUM_THREADS unset, and OpenMP takes a thread for each CPU
     has_default_threads: bool = False  # nobody has asked for a number of threads
+    prefix: tuple[str, ...] = ()  # words in front of ``argv``
 
     @property
     def need(self) -> Need:

@@ -12,6 +12,7 @@ from mpirun_kit.expr import arguments
 from mpirun_kit.expr.commands import Runner
 from mpirun_kit.expr.ranks import distinct
 from mpirun_kit.expr.shell_text import PrivateCommand, private_command
+from mpirun_kit.process import modules
 from mpirun_kit.units import seconds, whole
 from mpirun_kit.watch.verdict import Verdict
 
@@ -85,7 +86,9 @@ class Watch:
 
 def _for_a_shell(probe: Runner) -> PrivateCommand | str:
     is_serial = all(stage.job is None and stage.threads != 0 for stage in probe.stages)
-    return private_command(probe) if is_serial and any(stage.environ for stage in probe.stages) else probe.to_shell()
+    if is_serial and any(stage.environ or stage.module_names for stage in probe.stages):
+        return private_command(modules.loaded(probe, os.environ))
+    return probe.to_shell()
 
 
 def record(watch: Watch, verdict: Verdict, reason: str) -> None:

@@ -1,4 +1,4 @@
-"""1,000 simulated nodes of 128 cores, and the real relay."""
+"""1,000 simulated nodes of 128 cores."""
 
 import functools
 import json
@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from measure import KIT, Row, mpiexec, timed
+from measure import KIT, Row, timed
 
 HERE, MILLION, SLOTS = Path(__file__).parent, 1_000_000, 128_000
 MEAN_SECONDS, DEATHS = 10, 10
@@ -64,9 +64,12 @@ def large_tree():
     yield Row("Simulated: a tree of a million tasks", *rates, lines / tree, least=0.8)
 
 
-def relay():
-    frames = float(timed([mpiexec(), "-n", 2, sys.executable, HERE / "relaying.py"]).output)
-    yield Row("The relay, over real MPI on one host", "a second of its CPU", figure=frames, unit=" frames")
+def stacks():
+    made = timed([sys.executable, HERE / "many_stacks.py"])
+    seconds, lines = json.loads(made.output)
+    what = "Merge the stacks of 100,000 simulated ranks"
+    yield Row(what, f"time, for a message of {lines} lines", figure=seconds, unit=" s", most=10)
+    yield Row(what, "memory", figure=made.megabytes, unit=" MB", most=500)
 
 
-BENCHMARKS = coordinator, report, resume, large_tree, relay
+BENCHMARKS = coordinator, report, resume, large_tree, stacks

@@ -20,7 +20,7 @@ from support.farms import (
     wait_for,
     write_lines,
 )
-from support.machines import assert_nothing_left, install, lines_of, processes_here, until
+from support.machines import assert_nothing_left, install, lines_of, processes_here, signal_tree, until
 
 from mpirun_kit.farm import status
 
@@ -151,7 +151,7 @@ def test_a_node_that_stops_answering_is_dropped_and_used_again(any_mpi, lab, hos
     env = {"MPIRUN_KIT_SILENCE": 5}
     with any_mpi.start(any_mpi.tool("mpirun-kit"), *FARM, "-j", 3, via=lab.salloc(), env=env) as farm:
         wait_for(3, 3)
-        agents(host)[0].suspend()
+        signal_tree(agents(host)[0].parent(), signal.SIGSTOP)
         assert host in until(lambda: notes("node_lost"))[0]
         until(lambda: f"uses {host} again" in notes("relaunch"))
         wait_for(3, 3)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from support import machines
-from support.cards import HARD_TEXT, LAUNCHES, assert_card_fits, site_for
+from support.cards import HARD_TEXT, LAUNCHES, TABLE_JOBS, assert_card_fits, assert_table_card_fits, site_for
 
 from mpirun_kit import InvalidValue, MpirunKitWarning, SiteError, Unsupported, exe, mpi, openmp, plan
 
@@ -26,6 +26,11 @@ def sbatch(install, lab, script):
 @pytest.mark.parametrize("name", LAUNCHES)
 def test_slurm_gives_a_job_that_fits(any_mpi, gpu_lab, name):
     assert_card_fits(any_mpi, "slurm", LAUNCHES[name], lambda script: sbatch(any_mpi, gpu_lab, script))
+
+
+@pytest.mark.parametrize("name", TABLE_JOBS)
+def test_slurm_takes_a_tables_card(any_mpi, gpu_lab, name):
+    assert_table_card_fits(any_mpi, "slurm", name, lambda script: sbatch(any_mpi, gpu_lab, script))
 
 
 def test_slurm_takes_the_users_text_as_text(kit, gpu_lab):

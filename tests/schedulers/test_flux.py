@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 from support import launches, machines
-from support.cards import HARD_TEXT, LAUNCHES, assert_card_fits, site_for
+from support.cards import HARD_TEXT, LAUNCHES, TABLE_JOBS, assert_card_fits, assert_table_card_fits, site_for
 from support.farms import (
     FARM,
     MPI_TASKS,
@@ -103,6 +103,8 @@ def test_a_card_gives_a_job_that_fits(mpich, flux):
 
     for job in LAUNCHES.values():
         assert_card_fits(mpich, "flux", job, submit)
+    for name in TABLE_JOBS:
+        assert_table_card_fits(mpich, "flux", name, submit)
 
 
 def test_a_card_takes_the_users_text_as_text(kit, flux):

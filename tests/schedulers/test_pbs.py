@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from support import launches, machines
-from support.cards import HARD_TEXT, LAUNCHES, assert_card_fits, site_for
+from support.cards import HARD_TEXT, LAUNCHES, TABLE_JOBS, assert_card_fits, assert_table_card_fits, site_for
 from support.farms import FARM, MPI_TASKS, SHORT_JOB, assert_each_ran, notes, wait_for, write_lines
 from support.machines import assert_nothing_left, lines_of, until
 from support.schedulers import PbsLab
@@ -160,6 +160,11 @@ def qsub(install, pbs, script):
 @pytest.mark.parametrize("name", LAUNCHES)
 def test_a_card_gives_a_job_that_fits(any_mpi, pbs, name):
     assert_card_fits(any_mpi, "pbs", LAUNCHES[name], lambda script: qsub(any_mpi, pbs, script))
+
+
+@pytest.mark.parametrize("name", TABLE_JOBS)
+def test_a_tables_card(any_mpi, pbs, name):
+    assert_table_card_fits(any_mpi, "pbs", name, lambda script: qsub(any_mpi, pbs, script))
 
 
 def test_a_card_takes_the_users_text_as_text(kit, pbs):

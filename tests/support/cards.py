@@ -51,3 +51,19 @@ def assert_card_fits(install, scheduler, job, submit):
     evened_out = scheduler == "slurm" and max(found["ranks"]) <= max(expected)  # as 24.11 does to a short last node
     assert found["ranks"] == expected or evened_out, card
     assert [warning for warning in found["warnings"] if "unpinned" not in warning] == [], card
+
+
+TABLE_JOBS = {
+    "coupled": {"programs": {"atm": {"ranks": 3, "threads": 2, "fill_nodes": True}, "ocn": {"ranks": "1 + 1"}}},
+    "post": {"ranks": 2, "node_memory": "all"},
+    "small": {"ranks": 2, "exclusive": False},
+}
+
+
+def assert_table_card_fits(install, scheduler, name, submit):
+    table = {"sites": [site_for(scheduler)], "defaults": {"time": "PT5M"}, "jobs": TABLE_JOBS}
+    Path("jobs.yaml").write_text(json.dumps(table))
+    words = f"--table jobs.yaml --site lab --job {name}"
+    card = install.cli("card", *words.split()).stdout
+    output = submit(f"{card}cd {Path.cwd()}\n{install.tool('mpirun-kit')} check {words}\n")
+    assert f"OK: {6 if name == 'coupled' else 2} ranks ran as asked" in output, card + output

@@ -58,6 +58,7 @@ class Details:
     added: tuple[str, ...] = ()  # options from the command line
     of_scheduler: bool = False  # the launcher is a scheduler's own
     obstacle: str = ""  # why it cannot be run here
+    lacks_modules: bool = False  # its programs' modules could not be loaded here, as ``obstacle`` says
 
     # What the launcher adds.
     parts: list[Part] = field(default_factory=list)

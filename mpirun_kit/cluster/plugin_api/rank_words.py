@@ -69,7 +69,7 @@ def words(
 ) -> list[str]:
     layout = request.layout
     threads = {THREADS: str(group.threads)} if layout.common_threads is None and group.sets_threads else {}
-    command = [*request.prefixes.get(group.first, ()), *group.argv]
+    command = [*request.prefixes.get(group.first, ()), *group.prefix, *group.argv]
     carriers = carriers_for(group.environ)
     argv = with_env(command, {**threads, **dict(group.environ)}.items(), command[0].startswith("-"), carriers)
     steps = [*first, exports(carried(carriers))] if carriers else list(first)

@@ -11,6 +11,7 @@ from mpirun_kit.errors import Unsupported
 from mpirun_kit.placement.allocation import Allocation, Host
 from mpirun_kit.process import proc_table
 from mpirun_kit.terms import term
+from mpirun_kit.units import clock_text
 
 CARD_REQUESTS = ("time", "account", "queue", "name", "qos", "directives", "gpus", "memory", "exclusive", "shared")
 
@@ -41,6 +42,7 @@ class NodeUse(NamedTuple):
     megabytes: int  # 0 unless every rank of the launch says how much it needs
     needs_memory: bool  # some rank here says
     cores: int | None  # that the node has, if that is known
+    all_memory: bool = False  # the job wants all of the node's, which ``megabytes`` gives if it is known
 
 
 class Card(NamedTuple):
@@ -61,8 +63,7 @@ class Card(NamedTuple):
     @property
     def clock(self) -> str:
         """The time limit as HH:MM:SS."""
-        minutes, seconds = divmod(self.seconds, 60)
-        return f"{minutes // 60:02}:{minutes % 60:02}:{seconds:02}"
+        return clock_text(self.seconds)
 
     def site_gives(self, option: str) -> bool:
         """Whether one of the directives has an option that matches this regular expression."""
@@ -137,6 +138,14 @@ class Scheduler:
     def card(self, card: Card) -> Sequence[str]:
         """The lines of a job script's header that ask for all of ``card``. It must not touch the system."""
         raise Unsupported(f"The plugin of the scheduler {self.name} writes no job card. Write it from the plan.")
+
+    def for_rocoto(self, card: Card) -> Sequence[tuple[str, str]]:
+        """The elements of a Rocoto task, each as its tag and its text, from which Rocoto writes the same card."""
+        raise Unsupported(f"The plugin of the scheduler {self.name} has no form for Rocoto. Use --json or --shell.")
+
+    def for_cylc(self, card: Card) -> Sequence[tuple[str, str]]:
+        """The keys and values of a Cylc task's directives, but for the time limit."""
+        raise Unsupported(f"The plugin of the scheduler {self.name} has no form for Cylc. Use --json or --shell.")
 
 
 def child_of(is_daemon: Callable[[str], bool]) -> tuple[str, dict[str, str]] | None:

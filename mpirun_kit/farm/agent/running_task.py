@@ -36,6 +36,8 @@ def for_tasks(environ: Mapping[str, str], settings: Settings) -> dict[str, str]:
     hidden, kept = settings.hidden_variables, settings.kept_variables
     env = {name: value for name, value in environ.items() if is_listed(name, kept) or not is_listed(name, hidden)}
     env.update(settings.env)
+    for name in settings.removed_variables:
+        env.pop(name, None)
     env[tree.MARK] = tree.marked(env, settings.token)
     if settings.in_job and "TMPDIR" in env:  # the scheduler may have made it on the first node only
         with contextlib.suppress(OSError):

@@ -130,6 +130,10 @@ class Commands:
             text = b'eval "unset %b; %b"\n%b' % (b" ".join(carriers), b"".join(b"$" + name for name in carriers), text)
         if cwd is not None and cwd != _working_directory():
             text = os.fsencode(f"cd {shlex.quote(cwd)} || exit 126\n") + text
+        if prefix := self._node.settings.line_prefix:
+            path, (_, *words) = self._shells.through(job.options, text)
+            command = [b"env", *map(os.fsencode, ("--", *prefix, path)), *words]
+            return job.spawn(b"/usr/bin/env", command, env, streams)
         if job.options.shell == shells.SH and (call := self._shells.direct(text)):
             with contextlib.suppress(OSError):  # a shell has its own message, and runs scripts that have no #! line
                 return job.spawn(*call, env, streams)

@@ -18,6 +18,7 @@ from mpirun_kit.units import ending, printable
 
 if TYPE_CHECKING:
     from mpirun_kit.farm.cmdfile.file_shell import FileShell, Ran
+    from mpirun_kit.farm.cmdfile.line_surroundings import LineSurroundings
     from mpirun_kit.farm.resume.shell_setup import ShellSetup
     from mpirun_kit.watch.settings import Watch
 
@@ -38,7 +39,9 @@ class LineTasks:
         environ: Mapping[str, str] = os.environ,
         is_dry: bool = False,
         is_resumed: bool = False,
+        surroundings: LineSurroundings | None = None,
     ) -> None:
+        self._surroundings = surroundings
         self._options = options._replace(cwd=os.getcwd())
         self._watch = watch
         self._environ = environ
@@ -92,6 +95,8 @@ class LineTasks:
         options = self._options._replace(shell=file.shell)
         if setup is not None:
             options = options._replace(cwd=setup.cwd, setup=setup.commands().encode("utf-8", "surrogateescape"))
+        if self._surroundings is not None:
+            setup = self._surroundings.counted_with(setup, options.cwd or ".")
         return TaskSpec(SHELL, options, file=printable(file.name), watch=self._watch, setup=setup)
 
     def _key(self, text: str) -> str:

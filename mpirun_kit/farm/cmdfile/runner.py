@@ -12,10 +12,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from mpirun_kit.errors import FarmStopped, InvalidValue, StateLost
+from mpirun_kit.expr.arguments import THREADS
 from mpirun_kit.farm import requests
 from mpirun_kit.farm.client.console import Console, Logs
 from mpirun_kit.farm.client.notifier import Notifier
 from mpirun_kit.farm.cmdfile import reader
+from mpirun_kit.farm.cmdfile.line_surroundings import LineSurroundings
 from mpirun_kit.farm.cmdfile.line_tasks import LineTasks, command_of
 from mpirun_kit.farm.cmdfile.reader import CommandFile
 from mpirun_kit.farm.core import events
@@ -29,6 +31,7 @@ from mpirun_kit.farm.engine.event_thread import Engine, Entry
 from mpirun_kit.farm.engine.farm_nodes import FarmNodes, find_nodes, nodes_in_place
 from mpirun_kit.farm.wire import pickles
 from mpirun_kit.farm.wire.messages import Options
+from mpirun_kit.placement.counts import thread_count
 from mpirun_kit.process import signals
 from mpirun_kit.units import brief, counted, printable, shell_status, span, whole
 
@@ -111,17 +114,25 @@ def run_files(
     keep_done: bool = False,
     dry_run: bool = False,
     grace: float | str | None = None,
+    env: Mapping[str, object] | None = None,
+    modules: Iterable[str] = (),
+    prefix: Iterable[str] = (),
 ) -> Summary:
     """Run every line of ``files``, as ``mpirun-kit farm`` does. Failures are in the summary, and are not raised.
 
     ``threads``, ``cpus`` and ``memory`` are for each line; the first two default to each other. ``label`` marks output
     with its line's number, and ``logs``, such as ``"logs/{line}.log"``, sends it to files. ``keep_done`` reuses
     finished lines whatever has changed. ``dry_run`` changes nothing, and the summary lists what would run.
-    ``grace`` is how long before the end of the job the lines are told to stop.
+    ``grace`` is how long before the end of the job the lines are told to stop. ``env``, ``modules`` and ``prefix``
+    are for each line, as an expression's methods of those names are.
     """
     resources = find_nodes(slots, launcher, site)
     if not files:
         raise InvalidValue("No command file was given. Name one or more, or - for standard input.")
+    environ = {**resources.machine.site.variables(os.environ, pinned=False), **os.environ}
+    around = LineSurroundings.of(env or {}, modules, prefix, environ)
+    if threads is None and env and THREADS in env:
+        threads = thread_count(str(env[THREADS]))
     count = None if threads is None else whole(threads, "threads")
     settings: dict[str, object] = {"cpus": count if cpus is None else cpus, "gpus": gpus, "memory": memory}
     settings |= {"timeout": timeout, "retries": retries}
@@ -130,9 +141,12 @@ def run_files(
     requests.require_room("Each line", options, resources.sizes)
     names = [os.fspath(file) for file in files]
     whole_files = {name: reader.read(name) for name in names if not reader.is_stream(name)}
-    members = resources.members(requests.samplers() if watch else b"", grace=grace)
-    environ = {**resources.machine.site.variables(os.environ, pinned=False), **os.environ}
-    tasks = LineTasks(options, watch, environ, dry_run, is_resumed=state is not None and os.path.isdir(state))
+    members = [
+        each._replace(settings=around.applied_to(each.settings))
+        for each in resources.members(requests.samplers() if watch else b"", grace=grace)
+    ]
+    is_resumed = state is not None and os.path.isdir(state)
+    tasks = LineTasks(options, watch, around.over(environ), dry_run, is_resumed, around)
     streamed = not set(names) <= whole_files.keys() or any(file.has_setups for file in whole_files.values())
     entries = _in_turn(tasks, names, whole_files) if streamed else tasks.of_files([whole_files[name] for name in names])
     del whole_files

@@ -298,6 +298,7 @@ class Agents:
         reached_within = max(3.0, min(_REACHED_WITHIN, self._silence))
         is_unreachable = node.failed_starts or (node.state is _State.STARTING and node.waited > reached_within)
         if is_unreachable and node.quiet > self._silence:
+            self._report_lost(node, f"is lost: {node.why}, and no new agent has reported")
             self._attempts.release_tasks_of(node.index)
         limit = 10 * self._silence
         if node.was_up:

@@ -137,13 +137,13 @@ class AgentListener:
 
 def _facing(peer: str) -> tuple[socket.AddressFamily, str]:
     """This host's address on the route to ``peer``. Connecting a datagram socket sends nothing."""
-    try:
-        family, _, _, _, address = socket.getaddrinfo(peer, 9, type=socket.SOCK_DGRAM)[0]
-        with socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.connect(address)
-            return family, probe.getsockname()[0]
-    except OSError:  # the scheduler's name for a node need not resolve
-        return socket.AF_INET, socket.gethostbyname(socket.gethostname())
+    for name in (peer, socket.gethostname()):  # the scheduler's name for a node need not resolve
+        with contextlib.suppress(OSError):
+            family, _, _, _, address = socket.getaddrinfo(name, 9, type=socket.SOCK_DGRAM)[0]
+            with socket.socket(family, socket.SOCK_DGRAM) as probe:
+                probe.connect(address)
+                return family, probe.getsockname()[0]
+    return socket.AF_INET, "127.0.0.1"  # as when one machine poses as several. An agent elsewhere says that it failed
 
 
 def _prompt(sock: socket.socket) -> socket.socket:

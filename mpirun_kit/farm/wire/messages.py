@@ -103,6 +103,8 @@ class Settings(NamedTuple):
     silence: float  # seconds after which the coordinator gives a node up
     grace: float | None = None  # seconds before the job's end at which tasks are told to stop, if the user has said
     earlier_token: str = ""  # marks the tasks of this node's earlier agents, which it kills first
+    removed_variables: tuple[str, ...] = ()  # that the modules of a command file's lines have unset
+    line_prefix: tuple[str, ...] = ()  # words in front of the shell of each
 
 
 def kill_delay(grace: float | None) -> float:

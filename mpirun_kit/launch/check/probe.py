@@ -61,6 +61,11 @@ def _say(seen: Seen) -> None:
 
 def main() -> None:
     group, rank_variable, gpu_variable, gpu_tiles, use_mpi = sys.argv[1:]
+    if use_mpi == "load":
+        import mpi4py
+
+        mpi4py.rc.initialize = False
+        from mpi4py import MPI
     _say(seen := _look(int(group), rank_variable, gpu_variable, int(gpu_tiles)))
     if use_mpi == "mpi":
         from mpi4py import MPI

@@ -4,8 +4,9 @@ import collections
 import json
 import os
 import re
+import shlex
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -27,7 +28,7 @@ from mpirun_kit.launch.supervisor import Supervisor
 from mpirun_kit.placement.allocation import same_host
 from mpirun_kit.placement.layout import Group, Layout
 from mpirun_kit.process import tree
-from mpirun_kit.units import counted, ending, seconds
+from mpirun_kit.units import brief, counted, ending, seconds
 
 NO_PROGRAM = "probe"  # stands for a program that the command line leaves out
 
@@ -78,23 +79,73 @@ def check(
         cause = f"the programs use {min(theirs - {ours})} and mpi4py {ours}" if ours else "mpi4py finds no MPI library"
         unchecked.append(f"the size of the MPI world, since {cause}.")
     gpus = machine.site.gpu_variable, str(machine.site.tiles_shown(machine.environ))
-    settings = machine.choose().launcher.rank_variable or "-", *gpus, "-" if unchecked else "mpi"
+    settings = machine.choose().launcher.rank_variable or "-", *gpus
+    uses_mpi = not unchecked
+    limit = seconds(timeout, "timeout")
 
-    def substitute(group: Group) -> tuple[str, ...]:
-        return tuple(tree.python_call("launch.check.probe", str(group.first), *settings))
+    def probe_words(group: Group, mpi: str) -> tuple[str, ...]:
+        return tuple(tree.python_call("launch.check.probe", str(group.first), *settings, mpi if uses_mpi else "-"))
 
+    outside = _try_prefixes(stage, details.layout, lambda group: probe_words(group, "load"), limit, programs)
+
+    def substitute(group: Group) -> Group:
+        return replace(group, argv=probe_words(group, "mpi"), prefix=() if group.first in outside else group.prefix)
+
+    ran = _launch(stage, substitute, limit)
+    found = _compare(ran.plan, machine, ran.output, ran.outcome, unchecked)
+    return Check(found.ranks, (*programs.problems, *found.problems), (*programs.unchecked, *found.unchecked))
+
+
+class _Ran(NamedTuple):
+    """A launch of probes. ``outcome`` says how it failed, if it did."""
+
+    plan: Plan
+    output: str
+    status: int
+    outcome: str
+
+
+def _launch(stage: Stage, substitute: Callable[[Group], Group], timeout: float) -> _Ran:
     with tempfile.TemporaryFile() as output:
         runner = Runner((replace(stage, stderr="stdout"),), b"", Redirect(output))
-        supervisor = Supervisor(runner, None, seconds(timeout, "timeout"), None, PlanOptions(substitute=substitute))
+        supervisor = Supervisor(runner, None, timeout, None, PlanOptions(substitute=substitute))
         try:
-            outcome = ending(status) if (status := supervisor.complete(None)) else ""
+            status = supervisor.complete(None)
+            outcome = ending(status) if status else ""
         except CommandTimeout:
-            outcome = "hung and was stopped"
+            status, outcome = 1, "hung and was stopped"
         stages.remove(supervisor.plans[0])
         output.seek(0)
-        text = output.read().decode(errors="replace")
-    found = _compare(supervisor.plans[0], machine, text, outcome, unchecked)
-    return Check(found.ranks, (*programs.problems, *found.problems), (*programs.unchecked, *found.unchecked))
+        return _Ran(supervisor.plans[0], output.read().decode(errors="replace"), status, outcome)
+
+
+def _try_prefixes(
+    stage: Stage, layout: Layout, probe_words: Callable[[Group], tuple[str, ...]], timeout: float, found: "_Programs"
+) -> set[int]:
+    """The first ranks of the groups whose prefix the probe cannot run in, as when a container lacks this Python."""
+    outside: set[int] = set()
+    for prefix in dict.fromkeys(group.prefix for group in layout.groups if group.prefix):
+        groups = [group for group in layout.groups if group.prefix == prefix]
+
+        def substitute(group: Group, prefix: tuple[str, ...] = prefix) -> Group:
+            if group.prefix != prefix:
+                return replace(group, argv=("true",), prefix=())
+            return replace(group, argv=("sh", "-c", '"$@"; exit 0', "sh", *probe_words(group)))
+
+        ran = _launch(stage, substitute, timeout)
+        if len(set(re.findall(probe.MARK + r" (\S+) ", ran.output))) == sum(group.ranks for group in groups):
+            continue
+        outside.update(group.first for group in groups)
+        said = brief(" ".join(line for line in ran.output.splitlines() if probe.MARK not in line).strip())
+        what = f"the prefix of {groups[0].argv[0]} ({brief(shlex.join(prefix), 100)})"
+        is_missing = stages.missing_program(ran.plan) is not None
+        if is_missing or ran.status not in (0, 126, 127):  # the last two say that something inside it is missing
+            found.problems.append(f"The launch {ran.outcome} in {what}. {said}".rstrip())
+        else:
+            found.unchecked.append(
+                f"what ranks see inside {what}, since the kit's Python cannot run there. They were probed outside it."
+            )
+    return outside
 
 
 class _Programs(NamedTuple):
@@ -115,7 +166,10 @@ def _programs(stage: Stage, machine: Machine, layout: Layout) -> _Programs:
             if name != NO_PROGRAM:
                 found.unchecked.append(f"the program {name}, since this host has none of that name that can be run.")
             continue
-        if missing := loaded_by(path, cwd, environ).missing:
+        missing = loaded_by(path, cwd, environ).missing
+        if missing and group.prefix:
+            found.unchecked.append(f"whether {name} finds {', '.join(missing)}, which its prefix may bring.")
+        elif missing:
             found.problems.append(f"{name} cannot load {', '.join(missing)}. Load its module, or set LD_LIBRARY_PATH.")
         if library := mpi_of(group.argv, cwd, environ):
             found.families.add(library.family)

@@ -1,0 +1,42 @@
+"""The variables, modules and prefix that a farm gives to every line of its command files."""
+
+import shlex
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from mpirun_kit.expr import arguments
+from mpirun_kit.farm.resume.shell_setup import ShellSetup
+from mpirun_kit.farm.wire.messages import Settings
+from mpirun_kit.process import modules
+
+
+class LineSurroundings(NamedTuple):
+    """The modules have been loaded, and what they set is among the variables."""
+
+    variables: arguments.Variables = ()
+    removed: tuple[str, ...] = ()
+    prefix: tuple[str, ...] = ()
+
+    @classmethod
+    def of(
+        cls, env: Mapping[str, object], names: Iterable[str], prefix: Iterable[str], environ: Mapping[str, str]
+    ) -> "LineSurroundings":
+        own = arguments.without(arguments.variables((), env), arguments.THREADS)
+        return cls(*modules.load(arguments.module_names(names), own, environ), arguments.prefix_words(prefix))
+
+    def over(self, environ: Mapping[str, str]) -> dict[str, str]:
+        return {**{name: value for name, value in environ.items() if name not in self.removed}, **dict(self.variables)}
+
+    def applied_to(self, settings: Settings) -> Settings:
+        env = (*settings.env, *self.variables)
+        return settings._replace(env=env, removed_variables=self.removed, line_prefix=self.prefix)
+
+    def counted_with(self, setup: ShellSetup | None, cwd: str) -> ShellSetup | None:
+        """For a fingerprint, in which these count as if the file had set them."""
+        if not any(self):
+            return setup
+        setup = setup or ShellSetup(cwd, {}, {}, [])
+        variables = {name: (f"declare -x {name}={shlex.quote(value)}", value) for name, value in self.variables}
+        variables |= dict.fromkeys(self.removed, ("", ""))
+        settings = [*setup.settings, *map(shlex.quote, self.prefix)]
+        return ShellSetup(setup.cwd, variables | setup.variables, setup.functions, settings)

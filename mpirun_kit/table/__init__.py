@@ -1,0 +1,1 @@
+"""One table of a workflow's jobs, for all its machines."""

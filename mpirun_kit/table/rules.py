@@ -1,0 +1,207 @@
+"""Turns a table's file into a list of rules for each job, and refuses a name that the table does not declare."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from mpirun_kit import site_configs
+from mpirun_kit.cluster import yaml_files
+from mpirun_kit.cluster.site_files import is_path, name_of
+from mpirun_kit.cluster.yaml_files import WithLines
+from mpirun_kit.errors import TableError
+from mpirun_kit.table.arithmetic import Formula
+from mpirun_kit.table.keys import OF_A_CARD, OF_A_PROGRAM, SITE, TABLE_FILE
+from mpirun_kit.table.names import Names
+
+
+class Setting(NamedTuple):
+    """One value, and where the table gives it. None takes back what an earlier rule gave."""
+
+    value: Any
+    line: int
+    source: str  # such as "rule 2 of fcst, if CASE=C768"
+
+
+Settings = Mapping[str, Setting]
+
+
+class Rule(NamedTuple):
+    """Settings that hold under a condition. A job's own settings are a rule with none."""
+
+    condition: Mapping[str, frozenset[str]]  # the values that match, for each choice and for the site
+    line: int
+    values: Settings
+    card: Settings
+    every_program: Settings
+    programs: Mapping[str, Settings]
+
+
+@dataclass(frozen=True, slots=True)
+class JobRules:
+    """A job's rules, after those of the defaults. ``choices`` are those that it depends on."""
+
+    name: str
+    line: int
+    programs: Names
+    values: Names
+    choices: tuple[str, ...]
+    rules: tuple[Rule, ...]
+
+    def gives_ranks(self, program: str) -> bool:
+        """Whether any rule does, matching or not."""
+        return any("ranks" in rule.every_program or "ranks" in rule.programs.get(program, ()) for rule in self.rules)
+
+
+def site_name(typed: str) -> str:
+    return name_of(typed) if is_path(typed) else site_configs.ALIASES.get(typed.lower(), typed.lower())
+
+
+class TableFile:
+    """A table as its file gives it. ``sites`` has the name or the path by which to load each."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        top = yaml_files.read(path, TABLE_FILE)
+        if not top.get("jobs"):
+            raise TableError(f"{path}: the table has no jobs. Name them under 'jobs:'.")
+        folder = os.path.dirname(os.path.abspath(path))
+        self.sites = {
+            site_name(typed): os.path.join(folder, os.path.expanduser(typed)) if is_path(typed) else typed
+            for typed in top.get("sites") or ()
+        }
+        self.sites_line = top.lines.get("sites", 1)
+        self.site_mentions: dict[str, int] = {}  # the first line of a condition that names each
+        self.choice_names = self._declared(top.get("choices"))
+        self.choices = {name: Names(top["choices"][name]) for name in self.choice_names}
+        self._top_values = self._declared(top.get("values"))
+        self._top = top
+        self._defaults = list(_sections(top.get("defaults"), "the defaults"))
+        self.job_names = self._declared(top["jobs"])
+        self.jobs = {name: self._job(name, top["jobs"][name], top["jobs"].lines[name]) for name in self.job_names}
+        self.value_names = Names(name for job in self.jobs.values() for name in job.values)
+        self._require_values(_formulas_in(top), self.value_names)
+
+    def refusal(self, line: int, problem: str) -> TableError:
+        return TableError(f"{self.path}, line {line}: {problem}")
+
+    def _declared(self, mapping: WithLines | None) -> Names:
+        names = Names(mapping or ())
+        for name in mapping or ():
+            if mapping is not None and names.find(name) != name:
+                raise self.refusal(mapping.lines[name], f"{name} and {names.find(name)} differ only in letter case.")
+        return names
+
+    def _job(self, name: str, own: WithLines | None, line: int) -> JobRules:
+        sections = [*self._defaults, *_sections(own, f"the job {name}")]
+        programs = self._declared(own.get("programs") if own else None)
+        formulas = self._formulas([section for section, _ in sections])
+        values = self._values_of([section for section, _ in sections], formulas)
+        rules = [Rule({}, 1, self._values(self._top, "the table's values", values), {}, {}, {})]
+        for position, (section, source) in enumerate(sections):
+            if position >= len(self._defaults) and len(programs) > 1 and "ranks" in section:
+                problem = f"ranks: {name} has several programs. Give the ranks of each under 'programs'."
+                raise self.refusal(section.lines["ranks"], problem)
+            rules.append(self._rule(section, source, programs, values))
+        in_arithmetic = (typed for formula, _ in formulas for typed in formula.names)
+        used = {*(choice for rule in rules for choice in rule.condition), *map(self.choice_names.find, in_arithmetic)}
+        choices = tuple(choice for choice in self.choices if choice in used)
+        return JobRules(name, line, programs or Names([name]), values, choices, tuple(rules))
+
+    def _formulas(self, sections: list[WithLines]) -> list[tuple[Formula, int]]:
+        """Those of these sections, and those at the top of the table that they reach, each with its line."""
+        found = [pair for section in sections for pair in _formulas_in(section)]
+        reached = set()
+        for formula, _ in found:  # grows as it is walked
+            for name in map(self._top_values.find, formula.names):
+                if name is not None and name not in reached:
+                    reached.add(name)
+                    found.append((self._top["values"][name], self._top["values"].lines[name]))
+        return found
+
+    def _values_of(self, sections: list[WithLines], formulas: list[tuple[Formula, int]]) -> Names:
+        """One that the top of the table lacks must be used, or it would be a misspelling that changes nothing."""
+        given = [mapping for section in (self._top, *sections) if (mapping := section.get("values"))]
+        values = Names(name for mapping in given for name in mapping)
+        used = Names(typed for formula, _ in (*formulas, *_formulas_in(self._top)) for typed in formula.names)
+        for mapping in given:
+            for name in self._declared(mapping):
+                if self.choice_names.find(name):
+                    raise self.refusal(mapping.lines[name], f"values.{name}: is the name of a choice too. Rename one.")
+                is_of_defaults = any(mapping is section.get("values") for section, _ in self._defaults[:1])
+                if not (self._top_values.find(name) or used.find(name) or is_of_defaults):
+                    raise self.refusal(
+                        mapping.lines[name],
+                        f"values.{name}: is not among the values at the top of the table, and no arithmetic of the job "
+                        f"uses it. {Names([*self._top_values, *used]).advice(name)}",
+                    )
+        self._require_values(formulas, values)
+        return values
+
+    def _require_values(self, formulas: Iterable[tuple[Formula, int]], values: Names) -> None:
+        for formula, line in formulas:
+            for typed in formula.names:
+                if not values.find(typed) and not self.choice_names.find(typed):
+                    raise self.refusal(line, f"{formula.text}: there is no value {typed!r}. {values.advice(typed)}")
+
+    def _values(self, section: WithLines, source: str, values: Names) -> Settings:
+        given = section.get("values") or WithLines()
+        return {values.find(name) or name: Setting(given[name], given.lines[name], source) for name in given}
+
+    def _rule(self, section: WithLines, source: str, programs: Names, values: Names) -> Rule:
+        condition = self._condition(section.get("if"))
+        if condition:
+            source += ", if " + " and ".join(f"{key}={'/'.join(section['if'][key])}" for key in section["if"])
+        by_program = {}
+        for typed, own in (section.get("programs") or {}).items():
+            if (name := programs.find(typed)) is None:
+                problem = f"programs.{typed}: is not among the job's own 'programs'. {programs.advice(typed)}"
+                raise self.refusal(section["programs"].lines[typed], problem)
+            by_program[name] = _settings(own, OF_A_PROGRAM, source)
+        return Rule(
+            condition,
+            section.lines.get("if", 1),
+            self._values(section, source, values),
+            _settings(section, OF_A_CARD, source),
+            _settings(section, OF_A_PROGRAM, source),
+            by_program,
+        )
+
+    def _condition(self, given: WithLines | None) -> dict[str, frozenset[str]]:
+        condition = {}
+        for typed in self._declared(given):
+            assert given is not None
+            line = given.lines[typed]
+            if typed.lower() == SITE:
+                condition[SITE] = frozenset(map(site_name, given[typed]))
+                for site in condition[SITE]:
+                    self.site_mentions.setdefault(site, line)
+            elif choice := self.choice_names.find(typed):
+                allowed = self.choices[choice]
+                if wrong := [value for value in given[typed] if not allowed.find(value)]:
+                    raise self.refusal(line, f"if.{typed}: {wrong[0]!r} is not a choice. {allowed.advice(wrong[0])}")
+                condition[choice] = frozenset(allowed.find(value) or value for value in given[typed])
+            else:
+                advice = Names([*self.choices, SITE]).advice(typed)
+                raise self.refusal(line, f"if.{typed}: is not among the table's choices. {advice}")
+        return condition
+
+
+def _sections(owner: WithLines | None, title: str) -> Iterator[tuple[WithLines, str]]:
+    """A job or the defaults, and then each of its rules."""
+    if owner is not None:
+        yield owner, title
+        for number, rule in enumerate(owner.get("rules") or (), 1):
+            yield rule, f"rule {number} of {title}"
+
+
+def _formulas_in(section: WithLines) -> Iterator[tuple[Formula, int]]:
+    for mapping in (section, section.get("values"), *(section.get("programs") or {}).values()):
+        if mapping:
+            yield from ((value, mapping.lines[key]) for key, value in mapping.items() if isinstance(value, Formula))
+
+
+def _settings(section: WithLines | None, keys: Mapping[str, object], source: str) -> Settings:
+    if section is None:
+        return {}
+    return {key: Setting(value, section.lines[key], source) for key, value in section.items() if key in keys}
