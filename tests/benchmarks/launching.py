@@ -4,6 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import yaml
 from measure import BIN, KIT, Row, mpiexec, program, python, race, timed
 
 CALLS = """
@@ -59,4 +60,23 @@ def large_plan():
     yield Row(what, "memory", figure=max(run.megabytes for run in runs), unit=" MB", most=100)
 
 
-BENCHMARKS = serial_call, launch, placement, large_plan
+def table_check():
+    """No two combinations are alike. Every third job is coupled."""
+    sites = "archer2 derecho gaeac5 gaeac6 hera hercules lumi orion ursa wcoss2".split()  # noqa: SIM905
+    cases = [f"C{48 * number}" for number in range(1, 9)]
+    jobs = {}
+    for number in range(100):
+        ranks = {"ranks": f"width * {number + 1} + 6"}
+        rules = [{"if": {"CASE": case}, "values": {"width": 10 + at}} for at, case in enumerate(cases)]
+        rules += [{"if": {"site": site}, "threads": 1 + at % 4} for at, site in enumerate(sites)]
+        size = {"programs": {"atm": ranks, "ocn": {"ranks": 40, "ppn": 10}}} if number % 3 == 0 else ranks
+        jobs[f"job{number}"] = {**size, "rules": rules}
+    defaults = {"time": "1h", "account": "gfs", "queue": "dev", "rules": [{"if": {"site": "ursa"}, "qos": "batch"}]}
+    table = {"sites": sites, "choices": {"CASE": cases}, "values": {"width": 1}, "defaults": defaults, "jobs": jobs}
+    with tempfile.NamedTemporaryFile("w") as file:
+        yaml.safe_dump(table, file)
+        [took] = race([KIT, "table", "--check", "--table", file.name])
+    yield Row("`table --check` of 100 jobs, 10 sites and 8 choices", "time", figure=took, unit=" s", most=30)
+
+
+BENCHMARKS = serial_call, launch, placement, large_plan, table_check

@@ -1,13 +1,14 @@
-"""1,000 simulated nodes of 128 cores."""
+"""1,000 simulated nodes of 128 cores, and 100 real agents."""
 
 import functools
 import json
+import os
 import shutil
 import sys
 import tempfile
 from pathlib import Path
 
-from measure import KIT, Row, timed
+from measure import KIT, Missing, Row, program, timed
 
 HERE, MILLION, SLOTS = Path(__file__).parent, 1_000_000, 128_000
 MEAN_SECONDS, DEATHS = 10, 10
@@ -64,6 +65,15 @@ def large_tree():
     yield Row("Simulated: a tree of a million tasks", *rates, lines / tree, least=0.8)
 
 
+def real_agents():
+    if os.geteuid():
+        raise Missing("it needs root, to make namespaces")
+    program("ip", "apt install iproute2")
+    run = json.loads(timed(["unshare", "--net", "--uts", "--mount", sys.executable, HERE / "many_agents.py"]).output)
+    how = f"slots busy, after a start of {run['start']:.0f} s"
+    yield Row("100 real agents of 16 slots, ten of them killed", how, figure=100 * run["busy"], unit="%", least=95)
+
+
 def stacks():
     made = timed([sys.executable, HERE / "many_stacks.py"])
     seconds, lines = json.loads(made.output)
@@ -72,4 +82,4 @@ def stacks():
     yield Row(what, "memory", figure=made.megabytes, unit=" MB", most=500)
 
 
-BENCHMARKS = coordinator, report, resume, large_tree, stacks
+BENCHMARKS = coordinator, report, resume, large_tree, real_agents, stacks

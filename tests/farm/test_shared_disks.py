@@ -7,7 +7,7 @@ import threading
 from pathlib import Path
 
 import pytest
-from support.machines import SUPPORT, Lab, execute, install, lines_of, needs, until
+from support.machines import SUPPORT, execute, install, lab_on_disk, lines_of, until
 
 pytestmark = pytest.mark.slow
 
@@ -22,18 +22,8 @@ def on_disk(kit, *disk):
         card = lab.salloc("-N3", "--ntasks-per-node=1")
         return kit.run("bash", "-e", "job.sh", kit.python, via=card).stdout
 
-    needs("gcc", "pkg-config", "fusermount3")
-    home = os.getcwd()
-    with Lab() as lab:
-        try:
-            execute([SUPPORT / "disk-lab", "up", lab.folder, *disk])
-            lab.up()
-            os.chdir(Path(lab.folder, "shared"))
-            yield job
-        finally:
-            os.chdir(home)
-            execute([Lab.script, "down", lab.folder])
-            execute([SUPPORT / "disk-lab", "down", lab.folder])
+    with lab_on_disk(*disk) as lab:
+        yield job
 
 
 def test_nfs_hides_neither_an_edit_nor_a_rewritten_output(kit):

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 from support.farms import agents, notes
-from support.machines import SUPPORT, assert_nothing_left, lines_of, processes_here, until
+from support.machines import SUPPORT, assert_nothing_left, execute, lab_on_disk, lines_of, processes_here, until
 
 from mpirun_kit.farm import status
 
@@ -23,13 +23,23 @@ SECONDS = float(os.environ.get("MPIRUN_KIT_TEST_SOAK", 0))
 SILENCE = 6
 
 
-def harm_one(chance):
-    """Kill an agent, or a command or rank. Or stall a node's processes for a while. Return which it was."""
-    kind = chance.choice(["agent", "task", "task", "stall"])
-    sign = ">> ran" if kind == "task" else "agent.serve"
+@pytest.fixture
+def lab():
+    with lab_on_disk("lustre") as lab:
+        yield lab
+
+
+def harm_one(chance, lab):
+    """Kill an agent, or a command or rank. Or stall the disk, or a node's processes. Return which it was."""
+    kind = chance.choice(["agent", "task", "task", "stall", "disk"])
+    tasks = [p for p in processes_here() if p.words[1:2] == ["-c"] and p.words[2].count(">> ran") == 1]
     with contextlib.suppress(psutil.Error, IndexError):
-        victim = chance.choice([p for p in processes_here() if p.words[1:2] == ["-c"] and p.words[2].count(sign) == 1])
-        if kind == "stall":
+        victim = chance.choice(tasks if kind == "task" else agents())
+        if kind == "disk":
+            seconds = chance.choice([1, 1, 3 * SILENCE])
+            execute([SUPPORT / "disk-lab", "stall", lab.folder, seconds])
+            time.sleep(seconds)
+        elif kind == "stall":
             stall([victim, *victim.children(recursive=True)], chance.choice([1, 1, 1, SILENCE / 2]))
         else:
             victim.kill()
@@ -49,7 +59,7 @@ def stall_the_last_node():
     """It is dropped, unless its agent was about to be replaced or had yet to report."""
     [agent, *_] = until(lambda: agents("n3"))
     with contextlib.suppress(psutil.NoSuchProcess):
-        stall([agent, *agent.children(recursive=True)], 2 * SILENCE)
+        stall([agent.parent(), agent, *agent.children(recursive=True)], 2 * SILENCE)
 
 
 @pytest.mark.skipif(not SECONDS, reason="it runs on demand, with MPIRUN_KIT_TEST_SOAK=360")
@@ -63,14 +73,14 @@ def test_mixed_work_with_random_kills(any_mpi, lab):
     ):
         while time.monotonic() < end and farm.poll() is None:
             time.sleep(chance.uniform(1, 9))
-            kills[harm_one(chance)] += 1
+            kills[harm_one(chance, lab)] += 1
             if not dropped and time.monotonic() > end - SECONDS / 4:
                 stall_the_last_node()
                 dropped = bool(notes("node_lost"))
         assert farm.wait(200) == 0
     assert_nothing_left()
     rounds, counts = [json.loads(line) for line in lines_of("rounds")], status("state")
-    assert kills["agent"] and kills["task"] and kills["stall"] and notes("node_lost")
+    assert kills["agent"] and kills["task"] and kills["stall"] and kills["disk"] and notes("node_lost")
     assert {path.read_text() for path in Path("products").iterdir()} == {"begun\nended\n"}
     assert len(set(lines_of("ran"))) == 22 * len(rounds)
     assert (counts["done"], counts["failed"], counts["pending"]) == (295 * len(rounds), 0, 0)

@@ -227,6 +227,23 @@ class Lab:
         until(lambda: not execute([*self.login, "squeue", "--noheader"]).stdout, 90)
 
 
+@contextlib.contextmanager
+def lab_on_disk(*disk):
+    """A cluster of its own, whose shared folder behaves like NFS or Lustre. The block runs in that folder."""
+    needs("gcc", "pkg-config", "fusermount3")
+    home = os.getcwd()
+    with Lab() as lab:
+        try:
+            execute([SUPPORT / "disk-lab", "up", lab.folder, *disk])
+            lab.up()
+            os.chdir(Path(lab.folder, "shared"))
+            yield lab
+        finally:
+            os.chdir(home)
+            execute([Lab.script, "down", lab.folder])
+            execute([SUPPORT / "disk-lab", "down", lab.folder])
+
+
 def until(condition, timeout=60, explain=str):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
