@@ -75,7 +75,7 @@ class FluxRun(Launcher):
         line.local_options(groups[0])
         # flux multi-prog would expand % in users' words, and costs a start of Python for each rank.
         words = [line.words(group, pin=pin, gpus=not by_flux) for group in groups]
-        line.option(*line.by_rank(words), why="picks the program of each rank", kind="program")
+        line.command(line.by_rank(words), why="picks the program of each rank")
         return line
 
 

@@ -32,6 +32,9 @@ def test_a_page(page, any_mpi, activated):
             any_mpi.script(text, env=activated)
         elif language == "sh":
             any_mpi.run("sh", "-ec", text, env=activated)
+        elif "\njobs:" in text:
+            Path("jobs.yaml").write_text(text)
+            assert any_mpi.cli("table", "--check", "--table", "jobs.yaml").stdout.startswith("OK")
         else:
             Path("mine.yaml").write_text(text)
             assert "mine" in any_mpi.cli("plan", "--site", "mine.yaml", "-n", 4, "atm").stdout

@@ -170,6 +170,10 @@ class Line(Details):
         )
         return [*rank_words.shell(), self.file("programs.sh", script)]
 
+    def command(self, words: Sequence[str], why: str = "the programs") -> None:
+        """Add words that ``words`` or ``by_rank`` returned."""
+        self.parts.append(Part(tuple(words), why, "program"))
+
     def program(self, group: Group, *, pin: bool = False, gpus: bool = True) -> None:
         """Add a group's local options and its ``words``."""
         self.local_options(group)
