@@ -24,6 +24,6 @@ with Farm(state="ensemble.state") as farm:
     posts = []
     for folder in (f"m{number:02}" for number in range(1, 21)):
         Path(folder).mkdir(exist_ok=True)
-        member = farm.add(mpirun(model.cd(folder) * 2) > f"{folder}/log", retries=1, timeout="10m")
+        member = farm.add(mpirun(model.cd(folder) * 2) > f"{folder}/log", key=folder, retries=1, timeout="10m")
         posts.append(farm.add(post, folder, after=[member]))
     print(farm.add(mean, posts, always=True).result())

@@ -54,15 +54,19 @@ def plan(words: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")
     runner, given, job, programs = launch_options.parse(parser, words, default="")
     planned = resolve.plan(runner, nodes=given.nodes)
+    if job is not None:
+        from mpirun_kit.table import sources
     if given.json:
         import json
 
         fields = {name: getattr(planned, name) for name in _PLAN_FIELDS}
         if job is not None:
-            fields["table"] = {key: {"value": value, "from": source} for key, value, source in job.sources(programs)}
+            fields["table"] = {
+                key: {"value": value, "from": origin} for key, value, origin in sources.sources(job, programs or {})
+            }
         print(json.dumps(fields, indent=2))
     else:
-        text = planned.explain() + (f"\n\n{job.explain(programs)}" if job else "")
+        text = planned.explain() + (f"\n\n{sources.explain(job, programs or {})}" if job else "")
         print(text.encode(errors="backslashreplace").decode())
     return 0
 
@@ -91,12 +95,10 @@ def card(words: list[str]) -> int:
     runner, given, job, _ = launch_options.parse(parser, words, default="program")
     names = "time", "account", "queue", "qos", "name", "exclusive", "node_memory"
     wishes = {"directives": given.directive, **{name: getattr(given, name) for name in names}}
-    if job is not None:
-        wishes = job.wishes(**wishes)._asdict()
-    elif given.time is None:
+    if job is None and given.time is None:
         parser.error("the following arguments are required: --time")
     planned = job.plan_offline(runner) if job and given.nodes is None else resolve.plan(runner, nodes=given.nodes)
-    text = planned.card(**wishes)
+    text = job.card_for(planned, **wishes) if job else planned.card(**wishes)
     for warning in planned.warnings:
         warn(warning)
     print(text, end="")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import os
 from typing import TYPE_CHECKING, NamedTuple
 
 from mpirun_kit.cli import common
@@ -140,14 +141,18 @@ def parse(
         allranks = first.allranks or (all_by_default and is_unsized)
         runner = mpirun(sum(parts[1:], parts[0]), allranks=allranks, label_io=first.label, mpiimpl=target)
         return Launch(runner, first)
-    if default is not None and len(groups) == 1 and not first.program and first.ranks is None:
-        groups *= len(job.programs_in_use)
+    if default is not None and len(groups) == 1 and not first.program:
+        groups += [_later_group([]) for _ in job.programs_in_use[1:]]
     names = job.names_for(len(groups))
     programs = {
         name: _ranks(group, default or (None if default is None else name))
         for name, group in zip(names, groups, strict=True)
     }
+    job.require_order(names, [os.path.basename(group.program[0]) for group in groups if group.program])
+    for name, group in zip(names, groups, strict=True):
+        job.leave_out(name, *(key for key in ("gpus", "ppn") if getattr(group, key) == 0))
     if first.allranks:
+        job.leave_out(names[0], "ranks", "fill_nodes")
         programs = {name: ranks * 1 for name, ranks in programs.items()}
     runner = mpirun(job.ranks_for(**programs), allranks=first.allranks, label_io=first.label, mpiimpl=target)
     return Launch(runner, first, job, programs)

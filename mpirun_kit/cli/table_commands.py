@@ -2,11 +2,13 @@
 
 import argparse
 import json
+import os
 
 from mpirun_kit.cli import common
 from mpirun_kit.cluster.json_schema import json_schema
 from mpirun_kit.cluster.site import SITE_FILE
-from mpirun_kit.errors import InvalidValue, TableError
+from mpirun_kit.cluster.site_files import choose_site
+from mpirun_kit.errors import InvalidValue, TableError, warn
 from mpirun_kit.expr.commands import Target
 from mpirun_kit.table import exports
 from mpirun_kit.table.keys import TABLE_FILE
@@ -27,19 +29,27 @@ _EXPORTS = {"shell": exports.for_shell, "rocoto": exports.for_rocoto, "cylc": ex
 def table(words: list[str]) -> int:
     parser = common.parser_for("table", "Show a table's jobs on every site and choice, check them, or print numbers.")
     parser.add_argument("name", nargs="?", metavar="NAME", help="one job (default: all)")
+    parser.add_argument("--job", metavar="NAME", help="the same as NAME")
     common.add_table(parser)
     common.add_machine(parser)
     forms = parser.add_mutually_exclusive_group()
     for form, text in _FORMS.items():
         forms.add_argument(f"--{form}", action="store_const", const=form, dest="form", help=text)
     given = parser.parse_args(words)
+    given.name = given.name or given.job
     loaded = load_table(given.table)
     target = Target(given.launcher or None, given.site or None)
     if given.form in _EXPORTS and not given.name:
         raise InvalidValue(f"--{given.form} is for one job. Name it: {', '.join(loaded.jobs[:50])}.")
+    if given.form == "check" and not (
+        loaded.sites or choose_site(target.site and loaded.target(target).site, os.environ)[0].name
+    ):
+        raise TableError("--check has no site to check for. List them in the table's 'sites', or give --site.")
     if given.form in (None, "check") or not given.name:
         return _all_combinations(loaded, target, given)
     job = loaded.job_for(given.name, loaded.target(target), common.settings_from(given))
+    for warning in job.planned.warnings:
+        warn(warning)
     print(_EXPORTS[given.form](job) if given.form in _EXPORTS else json.dumps(job.as_dict(), indent=2) + "\n", end="")
     return 0
 
@@ -50,6 +60,8 @@ def _all_combinations(loaded: Table, target: Target, given: argparse.Namespace) 
     for each in survey(loaded, loaded.combinations(given.name, target, common.settings_from(given))):
         count += 1
         failed += each.job is None
+        for warning in each.job.planned.warnings if each.job else ():
+            warn(f"{each.name} on {each.selection.site}: {warning}")
         if given.form == "json":
             if each.job is None:
                 raise TableError(f"{' '.join(each.title.split())}: {each.problem}")

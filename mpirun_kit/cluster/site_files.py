@@ -4,7 +4,7 @@ import fnmatch
 import functools
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mpirun_kit import site_configs
@@ -28,7 +28,16 @@ def choose_site(named: str | None, environ: Mapping[str, str]) -> tuple[Site, st
         named, why = environ.get("MPIRUN_KIT_SITE"), "MPIRUN_KIT_SITE names it"
     if named:
         return (NO_SITE, why) if named.lower() == "none" else (load_site(named, environ), why)
-    folders = _folders(environ)
+    return _recognised(_folders(environ), environ)
+
+
+def recognised_among(paths: Sequence[str], environ: Mapping[str, str]) -> str | None:
+    """That one of these site files which describes this machine."""
+    site, _ = _recognised((*((path, os.stat(path).st_mtime_ns) for path in paths), *_folders(environ)), environ)
+    return site.file if site.file in paths else None
+
+
+def _recognised(folders: Folders, environ: Mapping[str, str]) -> tuple[Site, str]:
     values = tuple(map(environ.get, _rules(folders)[1]))
     submitter = next(filter(None, (each.submit_host(environ) for each in registry().schedulers())), None)
     return _recognise(folders, values, os.uname().nodename, submitter)
@@ -55,12 +64,20 @@ def _folders(environ: Mapping[str, str]) -> Folders:
 
 @functools.lru_cache(maxsize=8)
 def _files(folders: Folders) -> tuple[tuple[str, str], ...]:
-    found = [(folder, entry) for folder, _ in folders for entry in sorted(os.listdir(folder))]
+    found = [pair for folder, _ in folders for pair in _entries(folder)]
     return tuple(
         (name_of(entry), os.path.join(folder, entry))
         for folder, entry in found
         if entry.lower().endswith(_SUFFIXES) and entry != "template.yaml" and not entry.startswith(".")
     )
+
+
+def _entries(folder: str) -> list[tuple[str, str]]:
+    """A single file may stand in a folder's place."""
+    try:
+        return [(folder, entry) for entry in sorted(os.listdir(folder))]
+    except NotADirectoryError:
+        return [os.path.split(folder)]
 
 
 def is_path(name: str) -> bool:

@@ -128,11 +128,23 @@ class _Converter:
         except ValueError as error:
             raise self._refusal(node, keys, f"cannot be split into words: {error}. Write it as a list.") from None
 
-    def _mapping(self, node: yaml.Node, kind: Section | ByName, keys: tuple[str, ...]) -> WithLines:
+    def _pairs(self, node: yaml.Node, keys: tuple[str, ...], depth: int = 0) -> list[tuple[yaml.Node, yaml.Node]]:
+        """With those that YAML's merge key, ``<<``, brings from other mappings. The first of each name holds."""
         if not isinstance(node, yaml.MappingNode):
             raise self._wrong(node, keys, "indented 'name: value' lines")
+        pairs = [pair for pair in node.value if pair[0].value != "<<"]
+        for merged in (value for key, value in node.value if key.value == "<<"):
+            for other in merged.value if isinstance(merged, yaml.SequenceNode) else [merged]:
+                self._values_left -= 1 + len(pairs)
+                if depth > MAX_NESTING or self._values_left < 0:
+                    raise self._refusal(node, keys, "merges go too deep, or in a circle. Write the values out.")
+                names = {str(key.value) for key, _ in pairs}
+                pairs += [pair for pair in self._pairs(other, keys, depth + 1) if str(pair[0].value) not in names]
+        return pairs
+
+    def _mapping(self, node: yaml.Node, kind: Section | ByName, keys: tuple[str, ...]) -> WithLines:
         result = WithLines()
-        for key_node, value_node in node.value:
+        for key_node, value_node in self._pairs(node, keys):
             typed = str(key_node.value)[:200]
             if isinstance(kind, Section):
                 key = typed.lower()

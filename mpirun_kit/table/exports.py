@@ -21,8 +21,10 @@ def for_shell(job: TableJob) -> str:
         if name != job.name or len(job.programs) > 1:
             stem = re.sub(r"\W|^(?=\d)", "_", name)
             pairs += [(f"{stem}_{key}", program[key]) for key in _OF_A_PROGRAM]
+    taken = {*_OF_A_JOB, *dict(pairs)}
+    pairs += [(f"value_{name}" if name in taken else name, value) for name, value in job.values.items()]
     lines: dict[str, str] = {}
-    for name, value in (*pairs, *job.values.items()):
+    for name, value in pairs:
         text = "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
         if lines.setdefault(name, line := f"{name}={shlex.quote(text)}\n") != line:
             raise Unsupported(f"Two numbers of {job.name} would both be ${name}. Rename the value or the program.")
@@ -31,7 +33,7 @@ def for_shell(job: TableJob) -> str:
 
 def for_rocoto(job: TableJob) -> str:
     """Elements for inside a ``<task>``. Rocoto names the job."""
-    scheduler, card = cards.checked(job.planned.details, job.wishes()._replace(name=None))
+    scheduler, card = cards.checked(job.planned.details, job.wishes())
     return "".join(f"<{tag}>{escape(text)}</{tag}>\n" for tag, text in scheduler.for_rocoto(card))
 
 
@@ -39,7 +41,7 @@ def for_cylc(job: TableJob) -> str:
     """A task's section, for under ``[runtime]``. Cylc names the job, and writes its time limit."""
     if "." in job.name:
         raise Unsupported(f"Cylc cannot name a task {job.name!r}. Rename the job, without a dot.")
-    scheduler, card = cards.checked(job.planned.details, job.wishes()._replace(name=None))
+    scheduler, card = cards.checked(job.planned.details, job.wishes())
     minutes, seconds = divmod(card.seconds, 60)
     parts = {"H": minutes // 60, "M": minutes % 60, "S": seconds}
     limit = "".join(f"{count}{unit}" for unit, count in parts.items() if count)

@@ -1,35 +1,25 @@
 """One job of a table, for one site and one set of choices: its ranks, its numbers and its card."""
 
+import contextlib
 import functools
-import shlex
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from mpirun_kit.errors import InvalidRunArgument, InvalidValue, TableError
+from mpirun_kit.errors import InvalidRunArgument, InvalidValue, TableError, Unsupported
 from mpirun_kit.expr.arguments import THREADS, shown
 from mpirun_kit.expr.build import mpi, mpirun, openmp
 from mpirun_kit.expr.commands import Runner
 from mpirun_kit.expr.ranks import MPIRank, MPIRanks, distinct
 from mpirun_kit.launch import cards
-from mpirun_kit.launch.plan import Plan, table
+from mpirun_kit.launch.plan import Plan
 from mpirun_kit.placement.counts import AS_INHERITED, thread_count
 from mpirun_kit.placement.layout import Group
-from mpirun_kit.table.arithmetic import Formula
 from mpirun_kit.table.offline import SitePlanner
 from mpirun_kit.table.resolve import CardSettings, Program, ResolvedJob
-from mpirun_kit.table.rules import Setting, TableFile
-from mpirun_kit.units import brief, clock_text, counted, size, size_text
+from mpirun_kit.table.rules import TableFile
+from mpirun_kit.units import brief, counted, size
 
-_IN_A_RANK = {  # the field of a rank for each key of a program
-    "threads": "openmp",
-    "cpus": "cpus_each",
-    "gpus": "gpus_each",
-    "ppn": "per_node",
-    "memory": "memory_each",
-    "prefix": "prefix_words",
-    "modules": "module_names",
-}
 _KEYS = (
     *("name", "site", "choices", "values", "ranks", "nodes", "time", "queue", "qos", "account", "exclusive"),
     *("node_memory", "directives", "programs"),
@@ -41,6 +31,7 @@ class TableJob:
 
     def __init__(self, file: TableFile, resolved: ResolvedJob, planner: SitePlanner) -> None:
         self._file = file
+        self.path = file.path
         self.resolved = resolved
         self._planner = planner
         self.name = resolved.rules.name
@@ -81,6 +72,11 @@ class TableJob:
         if not any(part.nranks() for part in parts):
             raise self._file.refusal(self.resolved.rules.line, f"{self.resolved} has 0 ranks. Give it one or more.")
         return sum(parts[1:], parts[0])
+
+    def count_of(self, name: str, given: MPIRanks) -> int:
+        """The ranks that ``ranks_for`` gives one program."""
+        rank = self._with_settings(name, given)
+        return self._counted(name, rank, given, on_gpu_nodes=bool(rank.gpus_each)).nranks()
 
     @property
     def programs_in_use(self) -> list[str]:
@@ -191,7 +187,7 @@ class TableJob:
         """The table's, under those of ``given`` that are not None."""
         if unknown := given.keys() - {*CardSettings._fields, "name"}:
             raise InvalidRunArgument(f"card() has no keyword {min(unknown)}=. It takes those of a plan's card().")
-        settings = {**self.resolved.card._asdict(), "name": self.name}
+        settings: dict[str, Any] = {**self.resolved.card._asdict(), "name": None}
         settings.update({key: value for key, value in given.items() if value is not None})
         if settings["time"] is None:
             raise self._file.refusal(self.resolved.rules.line, f"{self.resolved} has no 'time', which a card needs.")
@@ -200,50 +196,17 @@ class TableJob:
 
     def card(self, time: float | str | None = None, **given: Any) -> str:
         """The header of its job script. The keywords are those of a plan's ``card``, and beat the table."""
-        return cards.header(self.planned.details, self.wishes(time=time, **given))
+        return self.card_for(self.planned, time=time, **given)
 
-    # Where the numbers come from.
+    def card_for(self, planned: Plan, **given: Any) -> str:
+        """The job's name is only a default, which gives way to a directive."""
+        wishes = self.wishes(**given)
+        if wishes.name is None:
+            with contextlib.suppress(Unsupported):
+                return cards.header(planned.details, wishes._replace(name=self.name))
+        return cards.header(planned.details, wishes)
 
-    def sources(self, given: Mapping[str, MPIRanks] | None = None) -> list[tuple[str, str, str]]:
-        """Each setting with its value, and the rule that gave it. ``given`` is what was passed to ``ranks_for``."""
-        resolved = self.resolved
-        rows = []
-        for name, value in resolved.own_values.items():
-            if any(typed.lower() == name.lower() for typed in resolved.selection.values):
-                rows.append((name, str(value), "set on the command line or in job()"))
-            else:
-                rows.append((name, str(value), _source(resolved.value_sources[name])))
-        for name in resolved.programs:
-            rows += self._program_sources(name, (given or {}).get(name))
-        card = {**resolved.card._asdict(), "time": self.time and clock_text(self.time)}
-        return rows + [(key, _text(card[key]), _source(each)) for key, each in resolved.card_sources.items()]
-
-    def _program_sources(self, name: str, given: MPIRanks | None) -> Iterator[tuple[str, str, str]]:
-        program = self.resolved.programs[name]._asdict()
-        beaten: dict[str, Any] = {}
-        if given is not None and given.nranks():
-            own = next(distinct(given))
-            beaten = {key: getattr(own, field) for key, field in _IN_A_RANK.items() if getattr(own, field)}
-            beaten |= {"memory": size_text(own.memory_each)} if own.memory_each else {}
-            beaten |= {"threads": "env"} if dict(own.environ).get(THREADS) == AS_INHERITED else {}
-            beaten |= {} if isinstance(given, MPIRank) else {"ranks": given.nranks(), "fill_nodes": False}
-        for key, setting in self.resolved.program_sources[name].items():
-            label = key if len(self.resolved.programs) == 1 else f"{name}.{key}"
-            if key in beaten:
-                yield label, _text(beaten[key]), f"the command line, over line {setting.line}"
-            else:
-                yield (
-                    label,
-                    _text([name for name, _ in program[key]] if key == "env" else program[key]),
-                    _source(setting),
-                )
-
-    def explain(self, given: Mapping[str, MPIRanks] | None = None) -> str:
-        """Which rule gave each number."""
-        rows = self.sources(given)
-        return "\n".join([f"Table {self._file.path}, for {self.resolved}", *table(rows, most=len(rows))])
-
-    # As a farm.
+    # For the command line.
 
     def for_farm(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The keywords of ``run_files``, for one line at a time on each rank's CPUs. Those ``given`` beat the table."""
@@ -251,13 +214,25 @@ class TableJob:
             raise TableError(
                 f"A farm takes a job of one program, and {self.name} has {counted(len(names), 'program')}."
             )
-        program = self.resolved.programs[names[0]]._asdict()
-        keys = "threads", "cpus", "gpus", "memory", "prefix", "modules"
-        options = {key: program[key] if given[key] in (None, []) else given[key] for key in keys}
-        options["env"] = {**dict(program["env"]), **given["env"]}
-        if given["slots"] is None and any(map(self.resolved.rules.gives_ranks, names)):
-            ranks = self.ranks_for(**{names[0]: mpi(names[0])}).nranks()
-            options["slots"] = ranks * (options["cpus"] or options["threads"] or 1)
+        [name] = names
+        own = mpi(name).env(**given["env"]).prefix(given["prefix"]).modules(given["modules"])
+        own = own if given["threads"] is None else openmp(own, given["threads"])
+        for method in ("cpus", "gpus", "memory"):
+            own = own if given[method] is None else getattr(own, method)(given[method])
+        self.leave_out(name, *["gpus"] * (given["gpus"] == 0))
+        rank = self._with_settings(name, own)
+        has_threads = rank.openmp or THREADS in dict(rank.environ)
+        options = {
+            "threads": self._threads_of(rank) if has_threads else None,
+            "cpus": rank.cpus_each or None,
+            "gpus": rank.gpus_each,
+            "memory": rank.memory_each or None,
+            "env": dict(rank.environ),
+            "prefix": rank.prefix_words,
+            "modules": rank.module_names,
+        }
+        if given["slots"] is None and self.resolved.rules.gives_ranks(name):
+            options["slots"] = self.count_of(name, own) * (rank.cpus_each or self._threads_of(rank))
         return options
 
     def names_for(self, count: int) -> list[str]:
@@ -270,6 +245,18 @@ class TableJob:
             f"The job {self.name} has {counted(len(names), 'program')} ({', '.join(names)}), and the command line "
             f"has {count}. Give them in that order, with a lone : between them."
         )
+
+    def require_order(self, names: list[str], files: list[str]) -> None:
+        """Programs that are called as the table calls them would otherwise get each other's settings."""
+        stems = [file.partition(".")[0].lower() for file in files]
+        if stems != (wanted := [name.lower() for name in names]) and sorted(stems) == sorted(wanted):
+            raise InvalidValue(f"The job {self.name} has its programs in the order {' : '.join(names)}. Give them so.")
+
+    def leave_out(self, name: str, *keys: str) -> None:
+        """For an option that leaves no mark on a rank, such as ``--gpus 0``."""
+        for key in keys:
+            self.resolved.programs[name] = self.resolved.programs[name]._replace(**{key: None})  # type: ignore[arg-type]
+            self.resolved.program_sources[name].pop(key, None)
 
 
 def _numbers(program: Program, group: Group | None) -> dict[str, Any]:
@@ -287,14 +274,3 @@ def _numbers(program: Program, group: Group | None) -> dict[str, Any]:
         "prefix": list(program.prefix),
         "modules": list(program.modules),
     }
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, (list, tuple)):
-        return brief(shlex.join(value), 100)
-    return str(value).lower() if isinstance(value, bool) else str(value)
-
-
-def _source(setting: Setting) -> str:
-    is_arithmetic = isinstance(setting.value, Formula) and not setting.value.text.isdigit()
-    return f"line {setting.line}, {setting.source}" + (f": {setting.value.text}" if is_arithmetic else "")

@@ -67,7 +67,9 @@ class TableFile:
             raise TableError(f"{path}: the table has no jobs. Name them under 'jobs:'.")
         folder = os.path.dirname(os.path.abspath(path))
         self.sites = {
-            site_name(typed): os.path.join(folder, os.path.expanduser(typed)) if is_path(typed) else typed
+            site_name(typed): os.path.abspath(os.path.join(folder, os.path.expanduser(typed)))
+            if is_path(typed)
+            else typed
             for typed in top.get("sites") or ()
         }
         self.sites_line = top.lines.get("sites", 1)
@@ -150,6 +152,9 @@ class TableFile:
 
     def _rule(self, section: WithLines, source: str, programs: Names, values: Names) -> Rule:
         condition = self._condition(section.get("if"))
+        if "if" in section and not (condition and len(section) > 1):
+            lacks = "no settings. Put them in the same item, with no dash of their own" if condition else "no condition"
+            raise self.refusal(section.lines["if"], f"if: this rule has {lacks}.")
         if condition:
             source += ", if " + " and ".join(f"{key}={'/'.join(section['if'][key])}" for key in section["if"])
         by_program = {}

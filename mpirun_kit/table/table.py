@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from mpirun_kit.cluster.site_files import known_sites
+from mpirun_kit.cluster.site_files import known_sites, recognised_among
 from mpirun_kit.errors import InvalidValue, SiteError, TableError
 from mpirun_kit.expr.commands import Target
 from mpirun_kit.table.job import TableJob
@@ -50,9 +50,16 @@ class Table:
         return self.job_for(name, self.target(Target(site=os.fspath(site) if site else None)), settings)
 
     def target(self, given: Target) -> Target:
-        """A site's name may be that of a file among the table's ``sites``."""
-        named = given.site or os.environ.get("MPIRUN_KIT_SITE")
-        listed = self._file.sites.get(named.lower(), "") if named else ""
+        """A file among the table's ``sites`` can be named, and is recognised, as any other site is."""
+        if named := given.site or os.environ.get("MPIRUN_KIT_SITE"):
+            listed = self._file.sites.get(named.lower(), "")
+        else:
+            files = [path for path in self._file.sites.values() if os.path.isabs(path)]
+            if lacking := [path for path in files if not os.path.isfile(path)]:
+                raise self._file.refusal(
+                    self._file.sites_line, f"sites: there is no file {lacking[0]}. Check the path."
+                )
+            listed = (files and recognised_among(files, os.environ)) or ""
         return replace(given, site=listed) if os.path.isabs(listed) else given
 
     def job_for(self, name: str, target: Target, settings: Mapping[str, Any]) -> TableJob:

@@ -9,17 +9,29 @@ import psutil
 from measure import KIT, Row, launcher, module, program, python, race, rates, timed
 
 COUNT, FEWER = 6_000, 3_000
-PLAIN, SHELL = "/bin/true {}", "/bin/true {} > /dev/null"
+PLAIN, SHELL, LIST = "/bin/true {}", "/bin/true {} > /dev/null", "/bin/true {} && /bin/true"
 
 HYPERQUEUE = """
-    import sys
+    import sys, time
     from hyperqueue import Job, LocalCluster
     from hyperqueue.cluster import WorkerConfig
     with LocalCluster(worker_config=WorkerConfig(cores=2)) as cluster:
-        client, job = cluster.client(), Job()
+        client, first, job = cluster.client(), Job(), Job()
+        first.program(["true"], stdout=None, stderr=None)
+        client.wait_for_jobs([client.submit(first)])
+        began = time.perf_counter()
         for line in open(sys.argv[1]):
-            job.program(["sh", "-c", line], stdout=None, stderr=None)
-        client.wait_for_jobs([client.submit(job)])
+            job.program(line.split(), stdout=None, stderr=None)
+        assert client.wait_for_jobs([client.submit(job)])
+        print(time.perf_counter() - began)
+"""
+
+FARM = """
+    import sys, time
+    from mpirun_kit.farm import run_files
+    began = time.perf_counter()
+    assert run_files(sys.argv[1], slots=2, state="state", launcher=sys.argv[2]).returncode == 0
+    print(time.perf_counter() - began)
 """
 
 
@@ -35,35 +47,37 @@ def farm(path, *options):
     return [KIT, "farm", path, "-j", "2", "--state", "state", *options]
 
 
-def _beside_xargs(what, pattern, least):
-    with lines(pattern, COUNT) as path:
-        ours, peer = race(farm(path), ["xargs", "-a", path, "-d", "\n", "-n1", "-P2", "sh", "-c"])
-    return rates(what, COUNT, ours, "`xargs -P2 sh -c`", peer, least)
-
-
 def plain_lines():
-    yield _beside_xargs("Plain lines", PLAIN, 1.6)
+    """Neither starts a shell."""
+    with lines(PLAIN, COUNT) as path, lines("{}", COUNT) as numbers:
+        ours, peer = race(farm(path), ["xargs", "-a", numbers, "-n1", "-P2", "/bin/true"])
+    yield rates("Plain lines", COUNT, ours, "`xargs -P2`, with no shell", peer, 0.86)
 
 
 def shell_lines():
-    yield _beside_xargs("Lines that need a shell", SHELL, 1)
-
-
-def _through_mpi(name, peer, least):
-    """These peers are slow, so there is one round."""
-    with lines(PLAIN, FEWER) as path:
-        ours, theirs = race(farm(path, "--launcher", launcher()), [*peer, path], rounds=1)
-    return rates("Plain lines through MPI", FEWER, ours, name, theirs, least)
+    """Both start bash for each."""
+    for what, pattern, least in (("Lines with a redirect", SHELL, 1.4), ("Lines of two commands", LIST, None)):
+        with lines(pattern, FEWER) as path:
+            ours, peer = race(farm(path), ["xargs", "-a", path, "-d", "\n", "-n1", "-P2", "bash", "-c"])
+        yield rates(what, FEWER, ours, "`xargs -P2 bash -c`", peer, least)
 
 
 def beside_hyperqueue():
+    """Neither starts a shell. The farm's time includes its agent's launch, and HyperQueue's worker is up."""
     module("hyperqueue")
-    yield _through_mpi("HyperQueue", python(HYPERQUEUE), 2)
+    with lines(PLAIN, FEWER) as path:
+        ours, peer = race(python(FARM, path, launcher()), python(HYPERQUEUE, path), printed=True)
+    yield rates("Plain lines on a launched agent", FEWER, ours, "HyperQueue", peer)
 
 
 def beside_parallel():
+    """Both start a shell for each, and keep a record to resume from."""
     parallel = program("parallel", "apt install parallel")
-    yield _through_mpi("`parallel --joblog`", [parallel, "-j2", "--joblog", "log", "-a"], 3)
+    with lines(SHELL, FEWER) as path:
+        ours, peer = race(
+            farm(path), ["env", "PARALLEL_SHELL=/bin/bash", parallel, "-j2", "--joblog", "log", "-a", path]
+        )
+    yield rates("Lines with a redirect", FEWER, ours, "`parallel --joblog`", peer)
 
 
 def _share_while_asleep(words):
@@ -77,7 +91,7 @@ def _share_while_asleep(words):
 
 def idle():
     with lines("sleep 8.5", 2) as path:
-        ways = {"one agent through MPI": farm(path, "--launcher", launcher())}
+        ways = {"one launched agent": farm(path, "--launcher", launcher())}
         ways["two ranks that poll MPI"] = [program("mpiexec", ""), "-n", "2", *farm(path)]
         for how, words in ways.items():
             yield Row("CPU while tasks sleep", how, figure=_share_while_asleep(words), unit="% of a core", most=3)

@@ -65,14 +65,15 @@ def _mpi4py(job, count, *options):
 
 
 def mapping():
-    count, few = SIZES["map"], SIZES["submit"]
-    pool = [sys.executable, __file__, "processes", "map", few]
-    commands = _ours("map"), _ours("map", launcher()), _mpi4py("map", few), _mpi4py("map", count, 256), pool
-    alone, through_mpi, default, chunked, processes = race(*commands, printed=True)
-    yield rates("`map`", count, alone, "mpi4py.futures", default * count / few, 20)
-    yield rates("`map` through MPI", count, through_mpi, "mpi4py.futures", default * count / few, 10)
-    yield rates("`map`", count, alone, "mpi4py.futures, `chunksize=256`", chunked, 0.5)
-    yield rates("`map`", count, alone, "`ProcessPoolExecutor`", processes * count / few)
+    """The farm batches by itself, so the peers are told to."""
+    count = SIZES["map"]
+    pool = [sys.executable, __file__, "processes", "map", count, 256]
+    alone, launched, peer, processes = race(
+        _ours("map"), _ours("map", launcher()), _mpi4py("map", count, 256), pool, printed=True
+    )
+    yield rates("`map`", count, alone, "mpi4py.futures, `chunksize=256`", peer, 0.5)
+    yield rates("`map` on a launched agent", count, launched, "mpi4py.futures, `chunksize=256`", peer)
+    yield rates("`map`", count, alone, "`ProcessPoolExecutor`, `chunksize=256`", processes)
 
 
 def submitting():
@@ -85,7 +86,7 @@ def submitting():
 
 
 def uneven():
-    [took] = race([sys.executable, __file__, "farm", "uneven", 10_000], rounds=1, printed=True)
+    [took] = race([sys.executable, __file__, "farm", "uneven", 10_000], printed=True)
     yield Row("`map` of 10,000 no-ops and 20 tasks of 1 s", f"{took:.1f} s", "the ideal 10 s", took / 10, most=1.15)
 
 

@@ -1,4 +1,4 @@
-"""A 100 MB argument six times and three such results, on 2 workers with the journal on, timed once they are up."""
+"""Six different arguments of 100 MB and three such results, on 2 workers that are up, with the journal on."""
 
 import statistics
 import sys
@@ -33,9 +33,9 @@ def _main(name, kind):
     with pool:
         for future in [pool.submit(time.sleep, 0.3) for _ in range(2)]:
             future.result()
-        data = make(kind, 7)
+        data = [make(kind, seed) for seed in range(3, 9)]
         began = time.perf_counter()
-        assert [future.result() for future in [pool.submit(last, data) for _ in range(6)]] == [7] * 6
+        assert [future.result() for future in [pool.submit(last, each) for each in data]] == [*range(3, 9)]
         results = [future.result() for future in [pool.submit(make, kind, seed) for seed in range(3)]]
         assert list(map(last, results)) == [0, 1, 2]
         seconds = time.perf_counter() - began

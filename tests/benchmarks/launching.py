@@ -44,13 +44,17 @@ def launch():
 
 
 def placement():
-    """Left alone, each rank starts a thread for every CPU of the machine."""
+    """Both have one thread a rank."""
     with tempfile.TemporaryDirectory() as folder:
         model, source = Path(folder, "diffusion"), Path(__file__).with_name("diffusion.c")
         flags = "-O2", "-fopenmp", f"-Wl,-rpath,{BIN.parent / 'lib'}"
         timed([program("mpicc", "pip install mpich"), *flags, source, "-o", model])
-        ours, bare = race([KIT, "run", "-n", 2, model], [mpiexec(), "-n", 2, model], printed=True)
-    yield Row("An OpenMP model on 2 ranks", f"{ours:.2f} s", f"a bare `mpiexec` {bare:.2f} s", bare / ours, least=1)
+        ours, bare = race(
+            [KIT, "run", "-n", 2, model], ["env", "OMP_NUM_THREADS=1", mpiexec(), "-n", 2, model], printed=True
+        )
+    yield Row(
+        "An OpenMP model on 2 ranks", f"{ours:.2f} s", f"`mpiexec` with `OMP_NUM_THREADS=1` {bare:.2f} s", bare / ours
+    )
 
 
 def large_plan():

@@ -11,14 +11,16 @@ from concurrent.futures import ThreadPoolExecutor
 import scale
 from measure import Missing
 
-GROUPS = ("launching", "commands", "functions", "large_values", "helpers", "scale")
+GROUPS = ("launching", "commands", "functions", "large_values", "helpers", "night", "disk_calls", "scale")
 
 
 def rows_of(benchmark):
+    rows = []
     try:
-        return list(benchmark())
+        rows.extend(benchmark())
     except Missing as reason:
-        return [f"| {benchmark.__name__} | not run | {reason} | | |"]
+        return [*rows, f"| {benchmark.__name__} | not run | {reason} | | |"]
+    return rows
 
 
 def run_group(benchmarks):

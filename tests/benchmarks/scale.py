@@ -47,15 +47,13 @@ def coordinator():
 def report():
     million_lines()
     made = timed([KIT, "report", f"{_folders.name}/lines/state", "-o", "report.html"])
-    yield _beside_the_run("Simulated: the report of a million lines", made.cpu_seconds, 0.25)
+    yield _beside_the_run("Simulated: the report of a million lines", made.cpu_seconds, 0.2)
 
 
 def resume():
     million_lines()
     shutil.copytree(f"{_folders.name}/lines", f"{_folders.name}/resumed")
-    yield _beside_the_run(
-        "Simulated: resume a million lines", simulate("resumed", "lines", MILLION, 0)["seconds"], 0.15
-    )
+    yield _beside_the_run("Simulated: resume a million lines", simulate("resumed", "lines", MILLION, 0)["seconds"], 0.1)
 
 
 def large_tree():

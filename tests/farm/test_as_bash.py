@@ -185,3 +185,20 @@ def test_the_logs_of_finished_lines_follow_their_numbers():
     run("echo alpha\necho beta", state="state", logs="logs/{line}.log")
     run("echo first\necho alpha\necho beta", state="state", logs="logs/{line}.log")
     assert [lines_of(f"logs/{number}.log") for number in (1, 2, 3)] == [["first"], ["alpha"], ["beta"]]
+
+
+@pytest.mark.parametrize("start", ["mkdir -p out\ncd out", "mkdir out && cd out"])
+def test_lines_run_again_in_a_directory_that_was_removed(start):
+    Path("cmds").write_text(f"{start}\necho made > product; echo ran >> ../ran\n")
+    for is_removed in (False, False, True, False):
+        if is_removed:
+            shutil.rmtree("out")
+        assert run_files("cmds", state="state").returncode == 0
+        assert Path("out/product").read_text() == "made\n"
+    assert Path("ran").read_text() == "ran\n" * 2
+
+
+def test_bash_gives_the_number_of_a_line_that_cannot_change_the_shell(capfd):
+    Path("cmds").write_text("set -u\n\ncd nowhere\ntrue\n")
+    assert run_files("cmds").returncode == 1
+    assert "cmds: line 3: cd: nowhere" in capfd.readouterr().err

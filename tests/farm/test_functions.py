@@ -9,8 +9,9 @@ import threading
 import time
 from pathlib import Path
 
+import psutil
 import pytest
-from support.machines import assert_nothing_left, lines_of, until
+from support.machines import assert_nothing_left, lines_of, processes_here, until
 
 from mpirun_kit import CommandTimeout, FarmError, InvalidRunArgument, InvalidValue, TaskFailed
 from mpirun_kit.farm import Farm, current, status
@@ -352,3 +353,55 @@ def test_sigterm_is_heard_whichever_thread_takes_it(kit, waiting):
         {waiting}
     """
     kit.script(script, expect=75, timeout=60)
+
+
+def test_workers_are_forked_and_share_no_random_state(kit):
+    """The kit is imported once for a node. A sitecustomize that counts Pythons shows it."""
+    Path("site").mkdir()
+    Path("site/sitecustomize.py").write_text("import os; os.write(os.open('pythons', os.O_WRONLY | os.O_APPEND), b'.')")
+    Path("pythons").touch()
+    script = """
+        import os, random, time
+        from mpirun_kit.farm import Farm
+
+        def draw(_):
+            open(f"up.{os.getpid()}", "w").close()
+            while sum(name.startswith("up.") for name in os.listdir()) < 6:
+                time.sleep(0.01)
+            return random.random()
+
+        with Farm(slots=6) as farm:
+            print(len({future.result() for future in [farm.submit(draw, n) for n in range(6)]}))
+    """
+    assert kit.script(script, env={"PYTHONPATH": "site"}).stdout == "6\n"
+    assert Path("pythons").read_text() == "..."  # the script, the agent and the workers' parent
+
+
+def test_the_death_of_the_workers_parent_costs_nothing():
+    with Farm(slots=2) as farm:
+        first = farm.submit(os.getpid).result()
+        waiting = farm.submit(os.system, "until [ -e go ]; do sleep 0.05; done")
+        [server] = [
+            each
+            for each in psutil.Process(first).parent().children()
+            if each.pid != first and "fork_server" in " ".join(each.cmdline())
+        ]
+        server.kill()
+        assert farm.add(os.getpid, cpus=1).result() != first
+        Path("go").touch()
+        assert waiting.result() == 0
+
+
+def test_a_timeout_ends_a_fork_that_has_left_its_worker():
+    def leave_a_fork():
+        if not os.fork():
+            os.setsid()
+            if not os.fork():
+                Path("pid").write_text(str(os.getpid()))
+                time.sleep(60)
+            os._exit(0)
+        time.sleep(60)
+
+    with Farm(slots=1) as farm:
+        assert "timeout" in str(farm.add(leave_a_fork, timeout=1).exception())
+        assert int(Path("pid").read_text()) not in [each.pid for each in processes_here()]

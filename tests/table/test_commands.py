@@ -66,7 +66,9 @@ def test_check_lists_each_combination_that_fails(cli):
 def test_too_many_combinations_are_refused(cli):
     names = [f"C{n}" for n in range(30)]
     choices, condition = {name: ["a", "b"] for name in names}, dict.fromkeys(names, "a")
-    Path("jobs.yaml").write_text(json.dumps({"choices": choices, "jobs": {"x": {"rules": [{"if": condition}]}}}))
+    Path("jobs.yaml").write_text(
+        json.dumps({"sites": "hera", "choices": choices, "jobs": {"x": {"rules": [{"if": condition, "ranks": 2}]}}})
+    )
     assert "1,073,741,824 combinations" in cli("table --check", expect=2)
 
 
@@ -82,6 +84,7 @@ def test_plan_says_which_rule_gave_each_number(cli):
     assert "atm.ranks 96 line 26, the job fcst: layout_x * layout_y * tiles" in said
     assert "ocn.ranks 7 the command line, over line 30" in said
     assert "tiles 1 set on the command line" in said
+    assert "atm.fill_nodes 100 ranks line 26" in said
     assert "Ranks (107)" in said
 
 
@@ -105,6 +108,7 @@ def test_an_option_beats_the_table(cli):
         ("run --job fcst --set CASE=C384 ./atm", "has 2 programs (atm, ocn), and the command line has 1"),
         ("run --job mean --set MEMBERS=20", "A program is missing"),
         ("run --set CASE=C384 true", "need --job"),
+        ("run --job fcst --set CASE=C384 ./ocn.x : ./atm.x", "in the order atm : ocn"),
         ("plan", "A program is missing"),
         ("farm --job fcst --set CASE=C384 cmds", "A farm takes a job of one program"),
         ("table mean --set MEMBERS", "has no value"),
@@ -116,6 +120,18 @@ def test_a_wrong_command_line(cli, line, message):
     assert message in cli(line, expect=2)
 
 
+def test_an_option_is_for_the_first_program_whether_or_not_that_is_named(cli):
+    line = "card --job fcst --site hera --set CASE=C384 -t 4"
+    assert cli(line) == cli(line, "./a", ":", "./o")
+
+
+def test_no_gpus_and_a_name_from_a_directive(cli):
+    Path("jobs.yaml").write_text("jobs: {x: {time: 1h, gpus: 1, account: a, qos: q, directives: [--job-name=mine]}}")
+    card = cli("card --job x --site perlmutter --gpus 0")
+    assert (card.count("--job-name"), "gpu" in card) == (1, False)
+    assert "no site to check for" in cli("table --check", expect=2)
+
+
 def test_run_check_and_farm(any_mpi):
     Path("jobs.yaml").write_text(
         """
@@ -123,7 +139,7 @@ def test_run_check_and_farm(any_mpi):
         jobs:
           pair:
             programs: {a: {ranks: 2}, off: {ranks: 0}, b: {threads: 2, env: {WHO: b}, prefix: [env, IN=yes]}}
-          post: {ranks: 1, threads: 2, prefix: env IN=yes}
+          post: {ranks: 1, env: {OMP_NUM_THREADS: 2}, prefix: env IN=yes}
         """
     )
     env, show = {"MPIRUN_KIT_TABLE": "jobs.yaml"}, "echo $WHO-$OMP_NUM_THREADS-$IN"
@@ -138,7 +154,7 @@ def test_run_check_and_farm(any_mpi):
 
 def with_account(text, **more):
     job = {"ranks": 44, "threads": 4, "time": "90m", "account": text, "node_memory": "20G", "queue": "dev", **more}
-    Path("jobs.yaml").write_text(json.dumps({"values": {"width": 3}, "jobs": {"x": job}}))
+    Path("jobs.yaml").write_text(json.dumps({"values": {"width": 3, "nodes": 1}, "jobs": {"x": job}}))
 
 
 def test_shell_text_stays_text(cli):

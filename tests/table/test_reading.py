@@ -93,6 +93,19 @@ def test_a_value_that_a_job_does_not_use_asks_for_no_choice():
     assert loaded.job("large", N=3).values == {"twice": 6, "one": 1}
 
 
+def test_anchors_and_merge_keys():
+    job = table("jobs: {a: &a {ranks: 2, threads: 3}, b: {<<: *a, ranks: 8}}").job("b", site="hera")
+    assert (job.ranks, job.threads) == (8, 3)
+
+
+def test_a_site_file_of_the_tables_own_is_recognised(monkeypatch):
+    Path("ours.yaml").write_text("recognise: {variables: {CENTRE: ours}}\ncores: 8")
+    loaded = table("sites: [ours.yaml]\njobs: {x: {ranks: 1, rules: [{if: {site: ours}, ranks: 2}]}}")
+    assert loaded.job("x").ranks == 1
+    monkeypatch.setenv("CENTRE", "ours")
+    assert loaded.job("x").ranks == 2
+
+
 def test_later_rules_win_and_a_setting_beats_them_all():
     loaded = table(
         """
@@ -139,13 +152,16 @@ def test_a_table_as_people_save_it(saved):
         ("{rules: [{if: {CASES: a}}]}", r"if.CASES: is not among the table's choices. .*CASE, site"),
         ("{rules: [{if: {CASE: c}}]}", r"'c' is not a choice. Known: a, b"),
         ("{rules: [{if: {CASE: []}}]}", "is an empty list"),
-        ("{rules: [{if: {site: herra}}]}", r"no site 'herra'. Did you mean 'hera'\?"),
+        ("{rules: [{if: {site: herra}, ranks: 2}]}", r"no site 'herra'. Did you mean 'hera'\?"),
         ("{rules: [{if: {CASE: b}, ranks: 2}]}", "no rule gives the ranks of x on the site hera with CASE=a"),
         ("{rules: [{if: {CASE: b}, ranks: widht}]}", r"no value 'widht'. Did you mean 'width'\?"),
         ("{rules: [{if: {CASE: b}, values: {widht: 2}}]}", r"values.widht: is not among .* Did you mean 'width'\?"),
         ("{programs: {p: }, rules: [{programs: {q: {ranks: 1}}}]}", "programs.q: is not among .* Known: p"),
         ("{programs: {p: , q: }, ranks: 4}", "has several programs"),
         ("{programs: {p: , P: }}", "differ only in letter case"),
+        ("{rules: [{if: {CASE: b}}, {ranks: 800}]}", "this rule has no settings"),
+        ("{rules: [{if: , ranks: 800}]}", "this rule has no condition"),
+        ("&x {<<: *x}", "in a circle"),
         ("{ranks: 2, ranks: 3}", "is given twice"),
         ("{ranks: width / 2}", "Divide with //"),
         ("{ranks: 010}", "leading 0"),

@@ -79,6 +79,8 @@ class Registry:
                     self.broken[name] = f"{type(error).__name__}: {error}"
 
     def add(self, plugin: object, name: str) -> None:
+        if self._manager.is_registered(plugin):  # as when it is installed too
+            return
         name = f"{name} ({getattr(plugin, '__name__', id(plugin))})" if self._manager.has_plugin(name) else name
         try:
             self._manager.register(plugin, name)

@@ -16,6 +16,7 @@ from mpirun_kit.process import shells
 
 _LONGEST_WORD = 100_000  # bytes; the kernel takes 128 KiB in one argument or variable
 _PLAIN = re.compile(rb"[ \t]*[\w./+-]+(?:[ \t]+[\w./+=:,@%-]+)*[ \t]*")
+_ONE_COMMAND = re.compile(rb"[ \t]*([\w./+][\w./+-]*)[ \t](?:[^;&|()`\n]|(?<=>)&|(?<=[ \t])&(?=>))*")
 
 
 def _pieces(text: bytes) -> list[bytes]:
@@ -61,6 +62,14 @@ class Shells:
             return None
         path = None if words[0] in self._functions else self._find(words[0])
         return None if path is None else Invocation(path, words)
+
+    def shortened(self, text: bytes) -> bytes:
+        """bash would fork for one program with a redirect, and wait for it. With ``exec`` it becomes the program."""
+        if not (match := _ONE_COMMAND.fullmatch(text)):
+            return text
+        name = match[1]
+        is_shells_own = name in (b"true", b"false") or name.decode() in SHELL_WORDS or name in self._functions
+        return text if is_shells_own or self._find(name) is None else b"exec " + text
 
     def through(self, options: Options, text: bytes) -> Invocation:
         path, *words = os.fsencode(options.shell).split()
@@ -137,6 +146,8 @@ class Commands:
         if job.options.shell == shells.SH and (call := self._shells.direct(text)):
             with contextlib.suppress(OSError):  # a shell has its own message, and runs scripts that have no #! line
                 return job.spawn(*call, env, streams)
+        if job.options.shell == shells.SH and shells.default_shell() != shells.SH:
+            text = self._shells.shortened(text)
         return job.spawn(*self._shells.through(job.options, text), env, streams)
 
 

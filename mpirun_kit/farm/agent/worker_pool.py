@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 import select
 import socket
@@ -12,12 +11,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from mpirun_kit.farm.agent.running_task import LocalNode, OutputPipe, RunningTask
+from mpirun_kit.farm.agent.worker_start import WorkerStarter
 from mpirun_kit.farm.wire import frames, messages
 from mpirun_kit.farm.wire.blobs import Buffer, Packed
 from mpirun_kit.farm.wire.loop import Timer
 from mpirun_kit.farm.wire.messages import ACTOR, CHUNK, NO_USAGE, Fault, Usage, unknown
 from mpirun_kit.farm.worker import shared_buffer
-from mpirun_kit.process import proc_table, tree
+from mpirun_kit.process import proc_table
 
 DESCRIPTORS = 6  # that the agent holds for each worker
 SLICE = 0.02  # seconds that a batch of map items may run before the rest of it is given back
@@ -52,6 +52,7 @@ class WorkerPool:
     ) -> None:
         self.node, self.python, self.finish, self.release = node, python, finish, release
         self.modules = modules
+        self.starter = WorkerStarter(node)
         self.workers: dict[int, Worker] = {}
         self.idle: list[Worker] = []
 
@@ -133,11 +134,7 @@ class Worker:
                 self._outputs.append(output := OutputPipe(stream, job))
                 theirs.callback(output.listen)
             streams = [self._node.null, *(output.sink for output in self._outputs)]
-            for descriptor in (far_jobs.fileno(), far_mail.fileno(), memory):
-                streams.append(high := fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, 8))  # clear of the targets
-                theirs.callback(os.close, high)
-            argv = tree.python_call("farm.worker.calls")
-            self.pid = job.spawn(argv[0], argv, job.variables(), streams)
+            self.pid = self._pool.starter.start(job, [*streams, far_jobs.fileno(), far_mail.fileno(), memory])
             on_failure.pop_all()
         return jobs, mail
 

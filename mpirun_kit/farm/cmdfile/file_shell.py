@@ -32,8 +32,12 @@ _mk_dump() {
 } >&ANSWERS 2>/dev/null
 _mk_set=$SHELLOPTS
 trap '{ _mk_last=$?; [[ ${BASH_SOURCE-}${FUNCNAME-} ]] || _mk_failed=$_mk_last; } 2>/dev/null' ERR
-while IFS= builtin read -r -d '' -u QUESTIONS _mk_question; do builtin eval "$_mk_question"; done
 """
+# It is one line, since bash numbers the lines in its messages from there.
+_LOOP = (
+    """eval "$1"; shift; while IFS= builtin read -r -d '' -u {} _mk_question; do builtin eval "$_mk_question"; done"""
+)
+_MOST_NUMBERED = 100_000  # lines
 _AFTER = "{ _mk_status=$? _mk_set=$SHELLOPTS; set +euxv; } 2>/dev/null"
 _SUSPENDED = ("errexit", "nounset", "xtrace", "verbose")  # while the driver itself runs
 _SHELLS_OWN = re.compile(
@@ -51,6 +55,7 @@ class Ran(NamedTuple):
     status: int
     failure: int
     has_ended_shell: bool
+    has_made_directory: bool = False  # as the stand-in for mkdir says, in ``_mk_made``
 
 
 class _State(NamedTuple):
@@ -74,10 +79,10 @@ class FileShell:
             fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, _FIRST_DESCRIPTOR) for each in (their_questions, their_answers)
         ]
         self._hidden = f"{high[0]}<&- {high[1]}>&-"
-        driver = _DRIVER.replace("QUESTIONS", str(high[0])).replace("ANSWERS", str(high[1]))
+        driver = f"mkdir() {{ {mkdir}; }}" * bool(mkdir) + _DRIVER.replace("ANSWERS", str(high[1]))
         try:
             self._process = subprocess.Popen(
-                [default_shell(), "--norc", "-c", f"mkdir() {{ {mkdir}; }}" * bool(mkdir) + driver, name],
+                [default_shell(), "--norc", "-c", _LOOP.format(high[0]), name, driver],
                 stdin=subprocess.DEVNULL,
                 env={**environ, tree.MARK: tree.marked(environ, self._token)},
                 pass_fds=high,
@@ -105,18 +110,18 @@ class FileShell:
         self._is_busy = False
         return answer[: -len(end) - 1].decode("utf-8", "surrogateescape").split("\0")
 
-    def run(self, line: str, is_quiet: bool = False) -> Ran:
+    def run(self, line: str, is_quiet: bool = False, number: int = 1) -> Ran:
         """A quiet line is only a trial, and its failure ends no shell."""
-        resumed = "".join(f"set -o {name}\n" for name in _SUSPENDED if name in self._options and not is_quiet)
-        text = shlex.quote(f"{resumed}{line}\n{_AFTER}")
+        resumed = "".join(f"set -o {name};" for name in _SUSPENDED if name in self._options and not is_quiet)
+        text = shlex.quote(resumed + "\n" * (min(number, _MOST_NUMBERED) - 1) + f"{line}\n{_AFTER}")
         silence = "2>/dev/null" if is_quiet else ""
-        report = '_mk_say "$_mk_status" "$_mk_failed" "$_mk_set"'
-        answer = self._ask(f"_mk_failed=0; builtin eval {text} {self._hidden} {silence}\n{report}")
+        report = '_mk_say "$_mk_status" "$_mk_failed" "$_mk_set" "$_mk_made"'
+        answer = self._ask(f"_mk_failed=0 _mk_made=; builtin eval {text} {self._hidden} {silence}\n{report}")
         if answer is None:
             return Ran(self._process.wait(), 0, has_ended_shell=True)
         kept = [name for name in _SUSPENDED if is_quiet and name in self._options]
         self._options = sorted({*answer[2].split(":"), *kept})
-        return Ran(int(answer[0]), int(answer[1]), has_ended_shell=False)
+        return Ran(int(answer[0]), int(answer[1]), has_ended_shell=False, has_made_directory=bool(answer[3]))
 
     @property
     def stops_at_failure(self) -> bool:

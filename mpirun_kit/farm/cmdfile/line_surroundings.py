@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from mpirun_kit.expr import arguments
@@ -39,4 +40,4 @@ class LineSurroundings(NamedTuple):
         variables = {name: (f"declare -x {name}={shlex.quote(value)}", value) for name, value in self.variables}
         variables |= dict.fromkeys(self.removed, ("", ""))
         settings = [*setup.settings, *map(shlex.quote, self.prefix)]
-        return ShellSetup(setup.cwd, variables | setup.variables, setup.functions, settings)
+        return replace(setup, variables=variables | setup.variables, settings=settings)

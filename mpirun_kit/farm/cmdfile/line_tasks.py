@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from mpirun_kit.watch.settings import Watch
 
 _MAKES_DIRECTORIES = re.compile(r"\b(mkdir|rm|rmdir|mv|ln|cp|tar|unzip|rsync|git|install)\b")
+_MKDIR_AGAIN = '_mk_made+=$(command mkdir -pv "$@")'  # the last run has made it, unless it was removed since
+_ONLY_MKDIR = re.compile(r"mkdir [^;&|`(\n]*")
 _ONLY_CD = re.compile(r"(cd|pushd) [^;&|`(\n]*(\|\|[^\n]*)?")
 
 
@@ -46,7 +49,7 @@ class LineTasks:
         self._watch = watch
         self._environ = environ
         self._is_dry = is_dry
-        self._mkdir = ":" if is_dry else 'command mkdir -p "$@"' if is_resumed else ""  # the last run has made it
+        self._mkdir = ":" if is_dry else _MKDIR_AGAIN if is_resumed else ""
         self._seen: dict[str, int] = {}
         self._scripts: list[_Script] = []
 
@@ -73,7 +76,7 @@ class LineTasks:
                 continue
             if has_setups and script.failed is None and script.is_setup(number, text):
                 spec = None
-                if fault := script.run(text):
+                if fault := script.run(text, number):
                     script.failed = self._task(TaskSpec(SHELL, self._options, file=printable(file.name)), number, text)
                     script.failed.payload = fault
                     barrier = (script.failed,)
@@ -86,7 +89,7 @@ class LineTasks:
                 if number in file.meanings:
                     self._adapt(task, file, text)
                 if has_setups:
-                    script.unfinished.add(task, text)
+                    script.add(task, text)
                 yield task, barrier
                 if has_barrier:
                     since.append(task)
@@ -185,6 +188,8 @@ class _Script:
         self._is_dry = is_dry
         self._shell: FileShell | None = None
         self._setup: ShellSetup | None = None
+        self._mkdir_lines: list[tuple[str, str]] = []  # each with its directory
+        self._remade: list[str] = []  # directories that an earlier run had made too
         self.unfinished = _Unfinished()
         self.failed: Task | None = None
         self.has_ended = False
@@ -192,7 +197,8 @@ class _Script:
     @property
     def setup(self) -> ShellSetup | None:
         if self._setup is None and self._shell is not None and self.failed is None:
-            self._setup = self._shell.setup()
+            self._setup = setup = self._shell.setup()
+            setup.is_in_new_directory = any(f"{setup.cwd}/".startswith(f"{each}/") for each in self._remade)
         return self._setup
 
     @property
@@ -210,7 +216,12 @@ class _Script:
             return False
         return effects.effects_of(text, functions).is_setup
 
-    def run(self, text: str) -> Fault | None:
+    def add(self, task: Task, text: str) -> None:
+        self.unfinished.add(task, text)
+        if self._mkdir == _MKDIR_AGAIN and _ONLY_MKDIR.fullmatch(text):
+            self._mkdir_lines.append((task.spec.options.cwd or ".", text))
+
+    def run(self, text: str, number: int) -> Fault | None:
         from mpirun_kit.farm.cmdfile.file_shell import FileShell
 
         found = effects.effects_of(text, self._setup.functions if self._setup else {})
@@ -218,14 +229,27 @@ class _Script:
         if self._shell is None:
             self._shell = FileShell(self._file.name, self._file.shell.split()[1:], self._environ, self._mkdir)
         self._setup = None
+        is_remade = False
         if found.directories and _ONLY_CD.fullmatch(text) and not self.unfinished.has_farm_ended:
             if not self._shell.run(text.partition("||")[0], is_quiet=True).status or self._is_dry:
                 return None
             self.unfinished.wait_for_all()  # of which any may be making the directory
+            is_remade = self._make_again(self._shell, found.directories)
         if self.unfinished.has_farm_ended:
             self.has_ended = True
             return None
-        return self._judge(self._shell.run(text), found)
+        ran = self._shell.run(text, number=number)
+        if found.directories and (is_remade or ran.has_made_directory) and not (ran.status or ran.has_ended_shell):
+            self._remade.append(self._shell.setup().cwd)
+        return self._judge(ran, found)
+
+    def _make_again(self, shell: FileShell, names: list[str]) -> bool:
+        """A finished ``mkdir`` is reused, though its directory may have been removed. Return whether one was."""
+        lines = [(cwd, text) for cwd, text in self._mkdir_lines if "$" in text or _may_make(text, names)]
+        made = [
+            shell.run(f'(cd {shlex.quote(cwd)} && {text} && [ "$_mk_made" ])', is_quiet=True) for cwd, text in lines
+        ]
+        return any(not ran.status for ran in made)
 
     def _judge(self, ran: Ran, found: effects.Effects) -> Fault | None:
         self.has_ended = ran.has_ended_shell and not ran.status and "exit" in found.names

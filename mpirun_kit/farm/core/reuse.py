@@ -82,6 +82,8 @@ class Reuse:
         is_same = stored.basis == self.basis_id(task.basis) and stored.add.digest == task.digest
         is_same = is_same and not stored.is_legacy
         differs = objection
+        if task.spec.setup is not None and task.spec.setup.is_in_new_directory:
+            differs = "its directory had been removed"
         if not differs and (not is_same or task.links or self._incomparable or INCOMPARABLE in task.digest):
             differs = self._difference(task, stored)
         is_older = stored.position < task.stamp

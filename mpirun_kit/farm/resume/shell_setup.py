@@ -17,6 +17,7 @@ class ShellSetup:
     variables: dict[str, tuple[str, str]]
     functions: dict[str, str]
     settings: list[str]
+    is_in_new_directory: bool = False  # so that what an earlier run made there is gone
 
     def commands(self) -> str:
         """For a new shell. Its options come last, so that only the command itself is traced."""

@@ -177,7 +177,7 @@ def describe(history: History) -> str:
     ]
     if history.forgotten:
         lines.append(f"forgotten since, for the next run to repeat: {counted(len(history.forgotten), 'task')}")
-    lines += [_use(**kind) for kind in summary["kinds"][:_MAX_KINDS] if kind["peak_memory"]]
+    lines += [_use(**kind) for kind in summary["kinds"][:_MAX_KINDS]]
     lines += [f"verdict on {brief(each['task'], 120)}: {each['verdict']}" for each in summary["verdicts"][:_MAX_LISTED]]
     for each in summary["failures"][:_MAX_LISTED]:
         where = f"{each['file']}:{each['line']}" if "line" in each else brief(each["task"], 160)
@@ -193,8 +193,10 @@ def describe(history: History) -> str:
 
 
 def _use(
-    kind: str, tasks: int, seconds: float, cpu_seconds: float, peak_memory: int, suggested_memory: str | None
+    kind: str, tasks: int, seconds: float, cpu_seconds: float, peak_memory: int | None, suggested_memory: str | None
 ) -> str:
+    if not peak_memory:  # as of MPI jobs
+        return f"{brief(kind, 40)}: {counted(tasks, 'task')} took {span(seconds)}"
     advice = f"ask for {suggested_memory}" if suggested_memory else "one ran out, so ask for more"
     times = f"{counted(tasks, 'task')} took {span(seconds)}, with {span(cpu_seconds)} of CPU"
     return f"{brief(kind, 40)}: {times}; peak memory {size_text(peak_memory)}, {advice}"

@@ -1,0 +1,80 @@
+"""Starts a node's workers, as forks of the server in worker/fork_server.py."""
+
+import contextlib
+import ctypes
+import fcntl
+import os
+import pickle
+import socket
+from collections.abc import Iterator, Sequence
+
+from mpirun_kit.farm.agent import child_processes
+from mpirun_kit.farm.agent.running_task import LocalNode, RunningTask
+from mpirun_kit.process import tree
+
+_PR_SET_CHILD_SUBREAPER = 36
+_ROOM_FOR_AN_ATTEMPT = 21  # characters of its number, in a token
+
+
+@contextlib.contextmanager
+def _adopting_orphans() -> Iterator[None]:
+    """Only for a moment, since nothing here would wait for the daemons that tasks leave."""
+    prctl = ctypes.CDLL(None, use_errno=True).prctl
+    if prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0):
+        raise OSError(ctypes.get_errno(), "prctl(PR_SET_CHILD_SUBREAPER) is refused")
+    try:
+        yield
+    finally:
+        prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(0), 0, 0, 0)
+
+
+class WorkerStarter:
+    """The server starts with the first worker, and again if it has died. It ends when the agent does."""
+
+    def __init__(self, node: LocalNode) -> None:
+        self._node = node
+        self._server: socket.socket | None = None
+
+    def start(self, job: RunningTask, streams: Sequence[int]) -> int:
+        """Return the pid of a child of this process. A server that cannot start stands for it, with its last words."""
+        if self._server is not None and (pid := self._fork(self._server, job, streams)):
+            return pid
+        server, pid = self._start_server(streams)
+        if not server.recv(16):
+            server.close()
+            job.variables()  # which gives it its token
+            return pid
+        self._server = server
+        self._node.loop.on_exit(pid, lambda *_: None)
+        if not (pid := self._fork(server, job, streams)):
+            raise ChildProcessError(0, "the process that forks the workers has died")
+        return pid
+
+    def _start_server(self, streams: Sequence[int]) -> tuple[socket.socket, int]:
+        variables = self._node.variables.copy()
+        variables[tree.MARK.encode()] += b" " * (1 + len(self._node.settings.token) + _ROOM_FOR_AN_ATTEMPT)
+        argv = tree.python_call("farm.worker.fork_server")
+        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as on_failure:
+            ours, far = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            on_failure.enter_context(ours)
+            theirs.enter_context(far)
+            theirs.callback(os.close, high := fcntl.fcntl(far, fcntl.F_DUPFD_CLOEXEC, 8))  # clear of the targets
+            with _adopting_orphans():  # before Linux 4.11, that holds only for children that start under it
+                pid = child_processes.spawn(argv[0], argv, variables, [*streams[:3], high])
+            on_failure.pop_all()
+        return ours, pid
+
+    def _fork(self, server: socket.socket, job: RunningTask, streams: Sequence[int]) -> int:
+        """0 if the server has died."""
+        common = self._node.variables
+        own = {name: value for name, value in job.variables().items() if common.get(name) != value}
+        answer = b""
+        with _adopting_orphans(), contextlib.suppress(ConnectionError):
+            socket.send_fds(server, [pickle.dumps((own, job.mask))], streams)
+            answer = server.recv(32)
+        if not answer:
+            server.close()
+            self._server = None
+        elif (error := -int(answer)) > 0:
+            raise OSError(error, os.strerror(error))
+        return int(answer or 0)
