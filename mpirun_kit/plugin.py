@@ -13,7 +13,7 @@ from mpirun_kit.placement.allocation import MAX_NODES, Allocation, Host, count_f
 from mpirun_kit.placement.layout import Group, Layout
 from mpirun_kit.terms import term
 from mpirun_kit.units import clock_seconds
-from mpirun_kit.watch.meters import Sampler
+from mpirun_kit.watch.sampler import Sampler
 
 __all__ = [
     "CARD_REQUESTS",

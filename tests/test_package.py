@@ -69,7 +69,7 @@ def test_built_in_plugins_use_only_what_others_can():
     ("module", "absent"),
     [
         ("mpirun_kit", "mpi4py yaml pluggy msgspec cloudpickle psutil tqdm"),
-        ("mpirun_kit.farm.agent.serve, mpirun_kit.farm.agent.worker_pool", "mpi4py yaml pluggy"),
+        ("mpirun_kit.farm.agent.serve, mpirun_kit.farm.agent.worker_pool", "mpi4py yaml pluggy dataclasses"),
         ("mpirun_kit.farm.worker.calls", "mpi4py yaml pluggy"),
         ("mpirun_kit.farm.executor", "mpi4py.MPI"),
     ],

@@ -12,17 +12,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mpirun_kit.errors import NotValidPosixSh
 from mpirun_kit.expr.arguments import KEPT_BY_CLEARENV, THREADS
+from mpirun_kit.shell_words import SHELL_WORDS
 
 if TYPE_CHECKING:
     from mpirun_kit.expr.commands import Redirect, Runner, Stage
-
-SHELL_WORDS = frozenset(
-    """! . : [ [[ ]] { } alias bg bind break builtin caller case cd chdir command compgen complete continue coproc
-    declare dirs disown do done echo elif else enable esac eval exec exit export fc fg fi for function getopts hash
-    help history if in jobs kill let local logout mapfile popd printf pushd pwd read readarray readonly return select
-    set shift shopt source suspend test then time times trap type typeset ulimit umask unalias unset until wait
-    while""".split()  # noqa: SIM905
-)
 
 
 # Every user of a node can read its command lines. So the text that the kit runs holds no value that was given to

@@ -14,7 +14,6 @@ from mpirun_kit.expr import arguments
 from mpirun_kit.expr.build import as_runner, rank_of
 from mpirun_kit.expr.commands import Job, Runner, Stage
 from mpirun_kit.expr.ranks import MPIRanks
-from mpirun_kit.launch import serial_batch
 from mpirun_kit.launch.plan import Plan, PlanOptions
 from mpirun_kit.launch.render import allocation_for, plan_launch
 from mpirun_kit.placement.allocation import count_from
@@ -121,6 +120,8 @@ def _node_size(stage: Stage, environ: Mapping[str, str]) -> int:
 
 def _batch(stage: Stage, machine: Machine, options: PlanOptions, folder: str) -> Plan:
     """Serial commands: a few ranks share the list. On a workstation no launcher is needed."""
+    from mpirun_kit.launch import serial_batch
+
     runner = registry().call("batch_runner")
     if runner is None:
         raise PluginError(f"No plugin runs mpiserial batches. Is 'mpiserial' disabled?{registry().failures()}")

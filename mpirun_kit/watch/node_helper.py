@@ -20,7 +20,8 @@ from typing import Any, NamedTuple
 from mpirun_kit.process import proc_table, tree
 from mpirun_kit.watch import call_sites, stack_tools
 from mpirun_kit.watch.local_ranks import LaunchMarks, LocalRank, RankFinder, is_on_this_host
-from mpirun_kit.watch.meters import Meter, Sampler
+from mpirun_kit.watch.meters import Meter
+from mpirun_kit.watch.sampler import Sampler
 
 REQUEST = "MPIRUN_KIT_HELPER"  # the variable that holds it
 _PIECE = 900  # characters of an answer in one line, which a launcher then keeps whole

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from mpirun_kit.cluster.plugin_api.launcher import Launcher
     from mpirun_kit.cluster.plugin_api.scheduler import Scheduler
     from mpirun_kit.placement.allocation import Allocation
-    from mpirun_kit.watch.meters import Sampler
+    from mpirun_kit.watch.sampler import Sampler
 
 
 def entry_points(group: str) -> Iterable[EntryPoint]:

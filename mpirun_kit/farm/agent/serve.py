@@ -5,7 +5,6 @@ import os
 import signal
 import socket
 import sys
-import traceback
 
 from mpirun_kit.farm.agent.dispatch import Agent
 from mpirun_kit.farm.agent.lease import Lease
@@ -73,6 +72,8 @@ def serve(sock: socket.socket, lease: Lease | None) -> int:
                 signal.signal(number, server.on_signal)
         server.run()
     except BaseException:
+        import traceback
+
         print(f"mpirun-kit: the agent on {os.uname().nodename} failed:", traceback.format_exc(), file=sys.stderr)
         sys.stderr.flush()
         return os.EX_SOFTWARE

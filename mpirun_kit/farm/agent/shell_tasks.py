@@ -9,10 +9,10 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from mpirun_kit.expr.shell_text import SHELL_WORDS
 from mpirun_kit.farm.agent.running_task import LocalNode, OutputPipe, RunningTask
 from mpirun_kit.farm.wire.messages import Fault, Options, Usage
 from mpirun_kit.process import shells
+from mpirun_kit.shell_words import SHELL_WORDS
 
 _LONGEST_WORD = 100_000  # bytes; the kernel takes 128 KiB in one argument or variable
 _PLAIN = re.compile(rb"[ \t]*[\w./+-]+(?:[ \t]+[\w./+=:,@%-]+)*[ \t]*")
