@@ -105,9 +105,9 @@ def timed(argv):
 
 
 def race(*commands, rounds=ROUNDS, printed=False):
-    """The median time of each command, taking them in turn. With ``printed``, each prints its own time."""
+    """The median time of each command, taking them in turn. With ``printed``, each prints its own time last."""
     runs = [[timed(argv) for argv in commands] for _ in range(rounds)]
     return [
-        statistics.median(float(run.output) if printed else run.seconds for run in own)
+        statistics.median(float(run.output.split()[-1]) if printed else run.seconds for run in own)
         for own in zip(*runs, strict=True)
     ]

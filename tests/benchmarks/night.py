@@ -29,7 +29,7 @@ def lower_bound():
     return sum(RANKS * member + sum(posts) for member, posts in graph()) / (NODES * CPUS) + REDUCTION
 
 
-def _on_the_farm():
+def _on_the_farm(priority):
     from mpirun_kit import exe, mpi
     from mpirun_kit.farm import Farm
 
@@ -37,7 +37,7 @@ def _on_the_farm():
         assert farm.slots == NODES * CPUS
         products = []
         for seconds, posts in graph():
-            member = farm.add(mpi("sleep")[seconds] * RANKS)
+            member = farm.options(priority=int(priority)).add(mpi("sleep")[seconds] * RANKS)
             products += [farm.add(exe("sleep")[post], after=[member]) for post in posts]
         farm.add(exe("sleep")[REDUCTION], after=products)
 
@@ -68,9 +68,11 @@ def night():
         raise Missing("it needs root, for the Slurm lab")
     with Lab() as lab:
         lab.up()
-        [took] = race([*lab.salloc(), sys.executable, __file__, "farm"])
+        took, members_first = race(*([*lab.salloc(), sys.executable, __file__, "farm", priority] for priority in "01"))
     bound = lower_bound()
-    yield Row("A night's mix on three nodes", f"{took:.1f} s", f"the lower bound {bound:.1f} s", took / bound, most=1.1)
+    for how, seconds in (("", took), (", with `priority=1` for the members", members_first)):
+        what = f"A night's mix on three nodes{how}"
+        yield Row(what, f"{seconds:.1f} s", f"the lower bound {bound:.1f} s", seconds / bound, most=1.1)
     module("hyperqueue")
     [peer] = race([sys.executable, __file__, "hyperqueue"])
     yield Row("A night's mix on three nodes", f"{took:.1f} s", f"HyperQueue {peer:.1f} s", took / peer)
@@ -79,4 +81,4 @@ def night():
 BENCHMARKS = (night,)
 
 if __name__ == "__main__":
-    {"farm": _on_the_farm, "hyperqueue": _on_hyperqueue}[sys.argv[1]]()
+    {"farm": _on_the_farm, "hyperqueue": _on_hyperqueue}[sys.argv[1]](*sys.argv[2:])
