@@ -88,7 +88,7 @@ def main(shape, count, mean, deaths, nodes=1000):
         entries = LineTasks(Options()).of_files(files)
         del commands
     else:
-        code, arguments, _ = pickles.pack_call(abs, (count,), {})
+        code, arguments, *_ = pickles.pack_call(abs, (count,), {})
         entries = [(Task(TaskSpec(CALL, Options()), (code, arguments), "root", "root"), ())]
     began = time.thread_time()
     journal = Journal("state")
