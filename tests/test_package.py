@@ -115,3 +115,19 @@ def test_a_launch_loads_only_what_it_needs(any_mpi):
     assert {"yaml", "json", "tempfile", "msgspec", "importlib.metadata", "psutil", "mpi4py", "mpirun_kit.farm"} & set(
         loaded
     ) == set()
+
+
+def test_a_python_that_was_built_for_an_old_linux(any_mpi):
+    """As conda-forge's is."""
+    Path("site").mkdir()
+    Path("site/sitecustomize.py").write_text(
+        "import os; [vars(os).pop(name, None) for name in ('memfd_create', 'pidfd_open')]"
+    )
+    script = """
+        from mpirun_kit import mpi
+        from mpirun_kit.farm import Farm
+
+        with Farm(launcher=%r) as farm:
+            print(farm.add(mpi("true") * 2).result(), *farm.map(abs, [-1]))
+    """
+    assert any_mpi.script(script % any_mpi.launcher, env={"PYTHONPATH": os.path.abspath("site")}).stdout == "0 1\n"

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from collections.abc import Iterable, Sequence
 
-from mpirun_kit.process import forks, tree
+from mpirun_kit.process import forks, memory_files, tree
 
 # A shell costs a millisecond and little memory. Python starts only if the pipe closes without a line.
 _SCRIPT = "trap '' HUP INT TERM; read -r _ || exec \"$@\""
@@ -17,7 +17,7 @@ class Guardian:
     """A small process that waits for its owner's pipe to close. ``commands`` are run once it has stopped the tree."""
 
     def __init__(self, token: str, commands: Sequence[Sequence[str]] = ()) -> None:
-        self._roots = open(os.memfd_create("mpirun_kit guardian"), "wb")
+        self._roots = open(memory_files.new_file(), "wb")
         self._process = subprocess.Popen(
             [
                 "/bin/sh",

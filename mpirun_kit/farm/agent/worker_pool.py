@@ -17,7 +17,7 @@ from mpirun_kit.farm.wire.blobs import Buffer, Packed
 from mpirun_kit.farm.wire.loop import Timer
 from mpirun_kit.farm.wire.messages import ACTOR, CHUNK, NO_USAGE, Fault, Usage, unknown
 from mpirun_kit.farm.worker import shared_buffer
-from mpirun_kit.process import proc_table
+from mpirun_kit.process import memory_files, proc_table
 
 DESCRIPTORS = 6  # that the agent holds for each worker
 SLICE = 0.02  # seconds that a batch of map items may run before the rest of it is given back
@@ -126,7 +126,7 @@ class Worker:
             for ours, far in ((jobs, far_jobs), (mail, far_mail)):
                 on_failure.enter_context(ours)
                 theirs.enter_context(far)
-            theirs.callback(os.close, memory := shared_buffer.new_file())
+            theirs.callback(os.close, memory := memory_files.new_file(shared_buffer.SIZE))
             self._buffer = shared_buffer.SharedBuffer(memory)
             self.tell_stop_time()
             self._outputs: list[OutputPipe] = []

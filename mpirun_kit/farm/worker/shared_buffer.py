@@ -6,7 +6,6 @@ The agent lowers the limit to take back the items that have not begun.
 
 import itertools
 import mmap
-import os
 
 from mpirun_kit.farm.wire.messages import MAX_CHUNK, Result
 
@@ -14,19 +13,6 @@ LIMIT, BEGUN, ENDED = range(3)  # the counts of items that may begin, have begun
 _TIME = 8  # bytes
 FIRST = _TIME + 4 * (3 + MAX_CHUNK)  # where the results start
 SIZE = 4 << 20
-
-
-def new_file() -> int:
-    try:
-        descriptor = os.memfd_create("mpirun_kit")
-    except (AttributeError, OSError):
-        import tempfile
-
-        with tempfile.TemporaryFile() as file:
-            file.write(bytes(SIZE))  # a hole could not be filled on a full disk
-            descriptor = os.dup(file.fileno())
-    os.ftruncate(descriptor, SIZE)
-    return descriptor
 
 
 class SharedBuffer:
