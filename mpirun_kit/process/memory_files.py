@@ -10,10 +10,13 @@ def new_file(size: int = 0) -> int:
     try:
         descriptor = os.memfd_create("mpirun_kit")
     except (AttributeError, OSError):
-        import tempfile
-
-        with tempfile.TemporaryFile(dir=_IN_MEMORY if os.access(_IN_MEMORY, os.W_OK) else None) as file:
+        path = os.path.join(
+            _IN_MEMORY if os.access(_IN_MEMORY, os.W_OK) else "/tmp", f"mpirun_kit.{os.urandom(8).hex()}"
+        )
+        with open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            os.unlink(path)
             file.write(bytes(size))  # a hole could not be filled on a full disk
+            file.flush()
             descriptor = os.dup(file.fileno())
     os.ftruncate(descriptor, size)
     return descriptor

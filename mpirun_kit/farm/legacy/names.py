@@ -38,7 +38,7 @@ _MOVED = (
     ("launch.scheduler", "cluster.plugin_api.scheduler", "Card NodeUse Route Scheduler child_of"),
     ("launch.signs", "cluster.plugin_api.causes", "Sign signal_described"),
     ("launch.site", "cluster.site", "GpuNodes LauncherSettings Recognise Site"),
-    ("process.usage", "watch.meters", "Sampler"),
+    ("process.usage", "watch.sampler", "Sampler"),
     ("process.watch", "watch.settings", "Snapshot Watch"),
 )
 
