@@ -5,11 +5,11 @@ import sys
 
 from mpirun_kit.cli import common
 from mpirun_kit.cli.common import say_last
-from mpirun_kit.expr.commands import Target
 from mpirun_kit.units import brief, counted
 
 
 def farm(words: list[str]) -> int:
+    from mpirun_kit.expr.commands import Target
     from mpirun_kit.farm.cmdfile.runner import run_files
 
     parser = common.parser_for(

@@ -1,7 +1,9 @@
-"""The shell that runs lines of text."""
+"""The shell that runs lines of text, and the functions that it inherits."""
 
 import functools
 import os
+import re
+from collections.abc import Mapping
 
 SH = "/bin/sh"
 
@@ -17,3 +19,9 @@ def default_shell() -> str:
 def is_default(shell: str) -> bool:
     """Whether a ``#!`` line, with its options, asks for the default shell."""
     return os.path.basename(shell.split()[0]) in ("sh", "bash")
+
+
+def exported_functions(environ: Mapping[str, str]) -> dict[str, str]:
+    """The definitions that bash's ``export -f`` has put in the environment, by name."""
+    names = ((re.fullmatch(r"BASH_FUNC_(.+)(?:%%|\(\))", name), value) for name, value in environ.items())
+    return {found[1]: value for found, value in names if found}

@@ -155,11 +155,7 @@ class TableJob:
     @property
     def exclusive(self) -> bool:
         """Whether its card asks for whole nodes."""
-        return cards.takes_whole_nodes(self.planned.details, self.exclusive_asked, self.node_memory)
-
-    @property
-    def exclusive_asked(self) -> bool | None:
-        return self.resolved.card.exclusive
+        return cards.takes_whole_nodes(self.planned.details, self.resolved.card.exclusive, self.node_memory)
 
     @property
     def threads(self) -> int:

@@ -64,10 +64,6 @@ class StackReport:
             self._hosts[rank] = host
             self._states[rank] = state
 
-    @property
-    def is_whole(self) -> bool:
-        return len(self._answered) == len(self._planned)
-
     def groups(self) -> tuple[StackGroup, ...]:
         """The largest first."""
         groups = (self._group(program, ranks, frames) for (program, frames), ranks in self._places.items())

@@ -37,8 +37,7 @@ class Shells:
         self._folders = os.fsencode(environ.get("PATH", os.defpath)).split(b":")
         self._programs: dict[bytes, bytes | None] = {}
         self._programs_until = 0.0
-        functions = (re.fullmatch(r"BASH_FUNC_(.+)(?:%%|\(\))", name) for name in environ)
-        self._functions = {os.fsencode(match[1]) for match in functions if match}
+        self._functions = set(map(os.fsencode, shells.exported_functions(environ)))
 
     def _find(self, name: bytes) -> bytes | None:
         if b"/" in name:

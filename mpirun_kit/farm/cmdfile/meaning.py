@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from mpirun_kit.farm.cmdfile import dialects
 from mpirun_kit.farm.cmdfile.effects import SPECIAL, Effect, Effects, effects_of, program_words
+from mpirun_kit.process.shells import exported_functions
 from mpirun_kit.units import brief
 
 _KEYWORDS = "! if then elif else fi for while until do done case esac select function time coproc"
@@ -36,11 +37,6 @@ class Meaning(NamedTuple):
 
 
 PLAIN_TASK = Meaning()
-
-
-def exported_functions(environ: Mapping[str, str]) -> dict[str, str]:
-    names = ((re.fullmatch(r"BASH_FUNC_(.+)(?:%%|\(\))", name), value) for name, value in environ.items())
-    return {found[1]: value for found, value in names if found}
 
 
 class Interpreter:
