@@ -19,7 +19,8 @@ from mpirun_kit.watch.stack_tools import Frame
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("own_launcher", "how"), [(False, "message"), (True, "read")], ids=["srun", "mpiexec"])
+@pytest.mark.parametrize("how", ["message", "read"])
+@pytest.mark.parametrize("own_launcher", [False, True], ids=["srun", "mpiexec"])
 def test_a_fortran_hang_on_three_nodes(mpi_install, lab, own_launcher, how):
     launcher = mpi_install.launcher if own_launcher else "slurm_srun"
     hangs.assert_the_odd_rank_is_named(mpi_install, launcher, lab.salloc(), how)

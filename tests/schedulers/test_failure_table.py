@@ -135,5 +135,6 @@ def test_signals_across_nodes_under_open_mpi(lab, library):
     together.assert_signals_arrive(install(library), "openmpi", lab.salloc())
 
 
-def test_a_fortran_hang_under_flux():
-    hangs.assert_the_odd_rank_is_named(install("mpich"), "flux", flux_instance(), "message")
+@pytest.mark.parametrize("how", ["message", "read"])
+def test_a_fortran_hang_under_flux(how):
+    hangs.assert_the_odd_rank_is_named(install("mpich"), "flux", flux_instance(), how)
