@@ -106,7 +106,7 @@ def test_nodes_that_are_cut_off_freeze_their_lines(kit, lab, hosts):
                 link(kit, lab, host, "up")
         if len(hosts) == 1:
             until(lambda: "uses n3 again" in notes("relaunch"), 90)
-        until(lambda: all(p.status() != psutil.STATUS_STOPPED for p in processes_here()))
+        until(lambda: all(p.state != psutil.STATUS_STOPPED for p in processes_here()))
         Path("go").touch()
         assert farm.wait(90) == 0
     assert_only_these_began_again(3, *(hosts if len(hosts) == 1 else ()))

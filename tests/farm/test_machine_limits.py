@@ -160,7 +160,7 @@ def test_a_dropped_node_that_wakes_spoils_nothing(any_mpi):
     with any_mpi.start(*words, env={"MPIRUN_KIT_SILENCE": 4}) as farm:
         until(lambda: len(list(Path().glob("runs*"))) >= 3)
         rank = {"PMI_RANK": "2", "OMPI_COMM_WORLD_RANK": "2"}.items()
-        [agent] = [p for p in copies() if rank & p.environ().items()]
+        [agent] = [p for p in copies() if rank & p.variables.items()]
         signal_tree(agent, signal.SIGSTOP)
         wait_for(done=9, running=1)
         recorded = {path: path.read_text() for path in Path().glob("[fr]*")}

@@ -194,7 +194,7 @@ def test_every_node_reports(kit, lab):
     Path("script.py").write_text(textwrap.dedent(REMOTE))
     job = lab.sbatch(kit, f"{kit.python} script.py")
     heard("but CPU on n3 at")
-    [reporter] = [p for p in processes_here() if is_helper(p) and p.environ()["SLURMD_NODENAME"] == "n3"]
+    [reporter] = [p for p in processes_here() if is_helper(p) and p.variables["SLURMD_NODENAME"] == "n3"]
     reporter.suspend()
     heard("the report from n3 is stale")
     assert lines_of("verdicts")[-1].startswith("unknown")

@@ -66,7 +66,7 @@ def assert_each_ran(count, once):
 def agents(host=None):
     """The processes that start the tasks. A launched one is a fork of the process that beats for it."""
     found = [p for p in processes_here() if re.search(r"agent\.(serve|heartbeat)", " ".join(p.words[2:3]))]
-    parents = {p.ppid() for p in found}
+    parents = {p.parent_pid for p in found}
     found = [p for p in found if p.words[1] == "-c" and p.pid not in parents]
     return [p for p in found if host is None or host == host_of(p)]
 
@@ -76,8 +76,9 @@ def host_of(process):
 
 
 def copies():
-    """The processes of the mpirun-kit command."""
-    return [p for p in processes_here() if "".join(p.words[1:2]).endswith("/mpirun-kit")]
+    """The processes of the mpirun-kit command. Their children, which have the same words until they exec, are not."""
+    found = {p.pid: p for p in processes_here() if "".join(p.words[1:2]).endswith("/mpirun-kit")}
+    return [p for p in found.values() if p.parent_pid not in found]
 
 
 def notes(kind):

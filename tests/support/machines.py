@@ -253,13 +253,23 @@ def until(condition, timeout=60, explain=str):
 
 
 def processes_here(folder=None):
-    """Living processes, other than this one, whose directory is the test's. Each keeps its ``words`` once it ends."""
-    folder, found = str(folder or os.getcwd()), []
+    """Living processes, other than this one, whose directory is the test's.
+
+    Any of them may end at once, and psutil's methods then raise. So choose among them by what is read here:
+    ``words``, ``state``, ``parent_pid`` and ``variables``.
+    """
+    folder = str(folder or os.getcwd())
+    found = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            if process.pid != os.getpid() and (process.cwd() + "/").startswith(folder + "/"):
-                process.words = process.cmdline()
-                found += [] if process.status() == psutil.STATUS_ZOMBIE else [process]
+            if process.pid == os.getpid() or not (process.cwd() + "/").startswith(folder + "/"):
+                continue
+            process.words = process.cmdline()
+            process.variables = process.environ()
+            process.parent_pid = process.ppid()
+            process.state = process.status()
+            if process.state != psutil.STATUS_ZOMBIE:
+                found.append(process)
     return found
 
 
