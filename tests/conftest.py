@@ -105,3 +105,11 @@ def slurm_job(monkeypatch):
     monkeypatch.setenv("SLURM_JOB_NODELIST", "n[1-4]")
     monkeypatch.setenv("SLURM_JOB_CPUS_PER_NODE", "8(x4)")
     monkeypatch.setenv("MPIRUN_KIT_LAUNCHER", "slurm_srun")
+
+
+@pytest.fixture
+def hydra(monkeypatch):
+    """Launches of this process go to MPICH's mpiexec."""
+    mpich = install("mpich")
+    monkeypatch.setenv("PATH", os.path.dirname(mpich.tool("mpiexec")) + os.pathsep + os.environ["PATH"])
+    monkeypatch.setenv("MPIRUN_KIT_LAUNCHER", "hydra")

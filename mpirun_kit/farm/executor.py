@@ -199,7 +199,7 @@ class Farm(Executor):
             )
             if address in self._actors or address == "caller":
                 raise ActorError(f"The name {address!r} is taken. Give each actor its own.")
-            options = options._replace(module_settings=self._submitter.module_settings(reach))
+            options = self._submitter.as_now(options, reach)
             self._actors.add(address)
             self._engine.post(events.SpawnActor(Task(TaskSpec(ACTOR, options), recipe, address, address), size))
             return ActorRef(address, post)

@@ -22,7 +22,7 @@ SILENCE = 1
 class Coordinator:
     def __init__(self):
         self.lease, token = Lease(), tree.new_token()
-        self.socket, self.agent = start_child(token, None, self.lease)
+        self.socket, self.agent = start_child(token, None, self.lease, os.environ)
         self.keeper = LeaseKeeper(self.lease, self.agent.pid, token, SILENCE)
         self.channel = BlockingChannel(os.dup(self.socket.fileno()))
         self.channel.send([("setup", find_nodes(2, None, None).members()[0].settings)])

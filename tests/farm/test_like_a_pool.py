@@ -237,18 +237,6 @@ def test_a_number_in_a_record_stays_one(caplog):
     assert logging.Formatter("%(error).2f").format(caplog.records[0]) == "0.25"
 
 
-def test_a_variable_that_is_set_too_late_is_named(kit):
-    script = """
-        import os
-        from mpirun_kit.farm import Farm
-        with Farm() as farm:
-            farm.submit(abs, 1)
-            os.environ["DT"] = "2"
-            farm.submit(abs, 1)
-    """
-    assert "Warning: DT changed in os.environ" in kit.script(script).stderr
-
-
 def test_progress_is_shown_on_a_terminal_only(kit):
     Path("job.py").write_text(
         "import time\nfrom mpirun_kit.farm import Farm\nwith Farm(slots=1) as f: list(f.map(time.sleep, [0.3] * 5))"

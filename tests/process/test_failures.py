@@ -35,14 +35,6 @@ def test_the_table_across_nodes(lab, library, launcher, ways):
     assert_nothing_left()
 
 
-@pytest.fixture
-def hydra(monkeypatch):
-    """Launches of this process go to MPICH's mpiexec."""
-    mpich = install("mpich")
-    monkeypatch.setenv("PATH", os.path.dirname(mpich.tool("mpiexec")) + os.pathsep + os.environ["PATH"])
-    monkeypatch.setenv("MPIRUN_KIT_LAUNCHER", "hydra")
-
-
 def one_fails(status=7):
     """Neither rank uses MPI, so Hydra alone would wait for the first."""
     return mpirun(mpi("sleep")[200] + mpi("sh")["-c", f"echo my last words; echo my complaint >&2; exit {status}"])

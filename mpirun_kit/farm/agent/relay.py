@@ -6,11 +6,11 @@ A blocked MPI receive burns a whole core, so MPI is polled, less often the longe
 
 from __future__ import annotations
 
-import os
 import socket
 import struct
 import subprocess
 import time
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from mpirun_kit.farm.agent import lease as leases
@@ -35,9 +35,10 @@ _ALIVE = frames.encode([("beat", False)])
 class Relay:
     """One rank's part in one farm. ``sock`` leads to the coordinator, and is rank 0's alone."""
 
-    def __init__(self, sock: socket.socket | None, comm: MPI.Comm | None, silence: float) -> None:
+    def __init__(self, sock: socket.socket | None, comm: MPI.Comm | None, environ: Mapping[str, str]) -> None:
         self.loop = Loop()
-        self.silence = silence
+        self.environ = environ
+        self.silence = leases.silence_of(environ)
         self._size = comm.size if comm else 1
         self._peers = Peers(comm, self._from_peer) if comm and self._size > 1 else None
         self._coordinator = sock and frames.Channel(self.loop, sock, self._from_coordinator, self._end_all)
@@ -172,7 +173,7 @@ class _OwnAgent:
         self._lease = Lease()
         self._lease.extend_to(time.monotonic() + leases.SHARE * relay.silence)
         self._token = token = tree.new_token()
-        ours, self._process = start_child(token, None, self._lease)
+        ours, self._process = start_child(token, None, self._lease, relay.environ)
         self.keeper = LeaseKeeper(self._lease, self._process.pid, token, relay.silence)
         self.channel = frames.Channel(relay.loop, ours, relay.from_agent, lambda: None)
         relay.loop.on_exit(self._process.pid, lambda status, _: self._ended(status))
@@ -196,11 +197,13 @@ class _OwnAgent:
         self._lease.close()
 
 
-def start_child(token: str, stdin: int | None, lease: Lease | None) -> tuple[socket.socket, subprocess.Popen[bytes]]:
+def start_child(
+    token: str, stdin: int | None, lease: Lease | None, environ: Mapping[str, str]
+) -> tuple[socket.socket, subprocess.Popen[bytes]]:
     """Start an agent on this machine. It hears of this process's death by its socket."""
     ours, theirs = socket.socketpair()
     descriptors = [theirs.fileno(), *([lease.descriptor] if lease else [])]
-    env = {**os.environ, tree.MARK: tree.marked(os.environ, token)}
+    env = {**environ, tree.MARK: tree.marked(environ, token)}
     with theirs:
         words = tree.python_call("farm.agent.serve", *map(str, descriptors))
         return ours, subprocess.Popen(words, stdin=stdin, env=env, pass_fds=descriptors)

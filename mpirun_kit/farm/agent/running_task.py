@@ -123,7 +123,12 @@ class RunningTask:
     def variables(self) -> dict[bytes, bytes]:
         node, self.token = self.node, f"{self.node.settings.token}{self.attempt}."
         env = node.variables.copy()
-        env[_MARK] += b" " + self.token.encode()
+        for name, value in self.options.variables:
+            if value is None:
+                env.pop(os.fsencode(name), None)
+            else:
+                env[os.fsencode(name)] = os.fsencode(value)
+        env[_MARK] = node.variables[_MARK] + b" " + self.token.encode()
         if self.options.threads:
             env[b"OMP_NUM_THREADS"] = b"%d" % self.options.threads
         if self.line:

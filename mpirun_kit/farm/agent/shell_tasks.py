@@ -142,10 +142,12 @@ class Commands:
             path, (_, *words) = self._shells.through(job.options, text)
             command = [b"env", *map(os.fsencode, ("--", *prefix, path)), *words]
             return job.spawn(b"/usr/bin/env", command, env, streams)
-        if job.options.shell == shells.SH and (call := self._shells.direct(text)):
+        if job.options.shell != shells.SH or job.options.variables:  # which may hold another PATH
+            return job.spawn(*self._shells.through(job.options, text), env, streams)
+        if call := self._shells.direct(text):
             with contextlib.suppress(OSError):  # a shell has its own message, and runs scripts that have no #! line
                 return job.spawn(*call, env, streams)
-        if job.options.shell == shells.SH and shells.default_shell() != shells.SH:
+        if shells.default_shell() != shells.SH:
             text = self._shells.shortened(text)
         return job.spawn(*self._shells.through(job.options, text), env, streams)
 

@@ -18,6 +18,7 @@ from mpirun_kit.farm.wire.loop import Timer
 from mpirun_kit.farm.wire.messages import ACTOR, CHUNK, NO_USAGE, Fault, Usage, unknown
 from mpirun_kit.farm.worker import shared_buffer
 from mpirun_kit.process import memory_files, proc_table
+from mpirun_kit.process.variables import Changes
 
 DESCRIPTORS = 6  # that the agent holds for each worker
 SLICE = 0.02  # seconds that a batch of map items may run before the rest of it is given back
@@ -29,11 +30,12 @@ class WorkerKey(NamedTuple):
     threads: int
     gpus: tuple[int, ...]
     cpus: tuple[int, ...]  # if OpenMP binds its threads
+    variables: Changes
 
 
 def _key_of(job: RunningTask) -> WorkerKey:
     bound = job.pinned and (job.node.pin_all or job.node.pinned_variables)
-    return WorkerKey(job.options.threads, tuple(job.gpus), tuple(job.cpus) if bound else ())
+    return WorkerKey(job.options.threads, tuple(job.gpus), tuple(job.cpus) if bound else (), job.options.variables)
 
 
 class WorkerPool:

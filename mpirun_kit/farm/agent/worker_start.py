@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from mpirun_kit.farm.agent import child_processes
 from mpirun_kit.farm.agent.running_task import LocalNode, RunningTask
 from mpirun_kit.process import tree
+from mpirun_kit.process.variables import changes_between
 
 _PR_SET_CHILD_SUBREAPER = 36
 _ROOM_FOR_AN_ATTEMPT = 21  # characters of its number, in a token
@@ -66,11 +67,10 @@ class WorkerStarter:
 
     def _fork(self, server: socket.socket, job: RunningTask, streams: Sequence[int]) -> int:
         """0 if the server has died."""
-        common = self._node.variables
-        own = {name: value for name, value in job.variables().items() if common.get(name) != value}
+        request = pickle.dumps((changes_between(self._node.variables, job.variables()), job.mask))
         answer = b""
         with _adopting_orphans(), contextlib.suppress(ConnectionError):
-            socket.send_fds(server, [pickle.dumps((own, job.mask))], streams)
+            socket.send_fds(server, [request], streams)
             answer = server.recv(32)
         if not answer:
             server.close()

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
 
-from mpirun_kit.errors import FarmError, InvalidRunArgument, InvalidValue, warn
+from mpirun_kit.errors import FarmError, InvalidRunArgument, InvalidValue
 from mpirun_kit.farm import requests
 from mpirun_kit.farm.client import map_results
 from mpirun_kit.farm.client.futures import FutureContext, TaskFuture
@@ -25,26 +25,28 @@ from mpirun_kit.farm.resume.keys import Call
 from mpirun_kit.farm.resume.reach import ANY_MODULE, Reach
 from mpirun_kit.farm.state.records import Add
 from mpirun_kit.farm.wire import pickles
-from mpirun_kit.farm.wire.messages import CALL, CHUNK, LAUNCH, WAIT, Fault, ModuleSettings
+from mpirun_kit.farm.wire.messages import CALL, CHUNK, LAUNCH, WAIT, Fault, Options
 from mpirun_kit.process import tree
+from mpirun_kit.process.variables import Changes, changes_between
 from mpirun_kit.units import brief, whole
 
 
-class Environment:
-    """Warns of a change to ``os.environ`` that comes too late, since agents take the variables with the first task."""
+class EnvironChanges:
+    """Finds what the script has changed in ``os.environ`` since its farm opened. ``opening`` is what agents get."""
 
-    def __init__(self) -> None:
-        self._now = tree.raw_environ()
-        self._known = dict(self._now)
+    def __init__(self, opening: Mapping[str, str]) -> None:
+        self._opening = opening
+        self._live = tree.raw_environ()
+        self._latest: tuple[dict[bytes, bytes], Changes] = {}, ()
 
-    def check(self) -> None:
-        if self._now != self._known:
-            changed = {os.fsdecode(name) for name, _ in self._now.items() ^ self._known.items()}
-            self._known = dict(self._now)
-            warn(
-                f"{brief(', '.join(sorted(changed)))} changed in os.environ after the farm's first task, "
-                "and tasks will not see that. Use .env() on a command, or give a function an argument."
-            )
+    def now(self) -> Changes:
+        seen, changes = self._latest
+        if self._live != seen:
+            seen = self._live.copy()
+            present = {os.fsdecode(name): os.fsdecode(value) for name, value in seen.items()}
+            changes = changes_between(self._opening, present)
+            self._latest = seen, changes
+        return changes
 
 
 T = TypeVar("T")
@@ -71,17 +73,17 @@ class Submitter:
         self._code = code
         self._identifier = identifier
         self._before_first = before_first
-        self._environment: Environment | None = None
+        self._has_begun = False
+        self._changes = EnvironChanges(resources.environ)
         self._producers: dict[str, str] = {}  # the name of the task that makes each file
         self._sources: list[map_results.Source] = []
         self._closed = False
         self.lock = threading.RLock()
 
     def require_open(self) -> None:
-        if self._environment is None:
-            self._environment = Environment()
+        if not self._has_begun:
+            self._has_begun = True
             self._before_first()
-        self._environment.check()
         if (error := self._engine.error) is not None:
             raise pickles.opened(error)
         if self._closed:
@@ -103,15 +105,21 @@ class Submitter:
         requests.require_room(request.name, request.options, self._sizes)
         return request._replace(after=requests.handles(settings.get("after", ())))
 
-    def module_settings(self, reach: Reach) -> ModuleSettings:
+    def as_now(self, options: Options, reach: Reach | None) -> Options:
+        """With the script's variables as they now are, and its settings of the modules that a call reaches."""
+        if variables := self._changes.now():
+            options = options._replace(variables=variables)
+        if reach is None:
+            return options
         with self.lock:
-            return self._code.settings_for(reach, self._engine)
+            settings = self._code.settings_for(reach, self._engine)
+        return options._replace(module_settings=settings) if settings else options
 
     def _with_settings(self, request: TaskRequest, for_items: bool = False) -> TaskRequest:
         """The items of a map are yet to come, and may reach any module."""
         reach = request.reach | {ANY_MODULE} if for_items else request.reach
-        settings = self.module_settings(reach) if request.kind == CALL else ()
-        return request._replace(options=request.options._replace(module_settings=settings)) if settings else request
+        options = self.as_now(request.options, reach if request.kind == CALL else None)
+        return request if options is request.options else request._replace(options=options)
 
     def _own_future(self, handle: object, user: str) -> TaskFuture:
         if not isinstance(handle, TaskFuture) or handle.home is not self._home:

@@ -33,6 +33,7 @@ from mpirun_kit.farm.wire import pickles
 from mpirun_kit.farm.wire.messages import Options
 from mpirun_kit.placement.counts import thread_count
 from mpirun_kit.process import signals
+from mpirun_kit.process.variables import changes_between
 from mpirun_kit.units import brief, counted, printable, shell_status, span, whole
 
 if TYPE_CHECKING:
@@ -137,7 +138,7 @@ def run_files(
     settings: dict[str, object] = {"cpus": count if cpus is None else cpus, "gpus": gpus, "memory": memory}
     settings |= {"timeout": timeout, "retries": retries}
     options = requests.options_from({**settings, "watch": watch}, pin=cpus is not None or threads is not None)
-    options = options._replace(threads=count or options.cpus)
+    options = options._replace(threads=count or options.cpus, variables=changes_between(resources.environ, os.environ))
     requests.require_room("Each line", options, resources.sizes)
     names = [os.fspath(file) for file in files]
     whole_files = {name: reader.read(name) for name in names if not reader.is_stream(name)}

@@ -41,7 +41,7 @@ class ChildMaker:
                 is_small = type(code) is bytes and type(payload[1]) is bytes
             elif kind == REFUSED:
                 kind, payload = CALL, Fault(*payload)
-            alike = kind, options, is_small, stored is None
+            alike = kind, options, is_small, stored is None, parent.spec.options.variables
             if self._last_spec is None or alike != self._last_spec[0]:
                 self._last_spec = alike, spec_of(kind, payload, self._options(parent, options, stored))
             path = stem.copy()  # a digest of the path keeps keys short however deep the tree is
@@ -60,8 +60,8 @@ class ChildMaker:
             yield task, before, follows
 
     def _options(self, parent: Task, given: dict[str, Any], stored: Stored | None) -> Options:
-        """A stored child's paths move with the farm's directory."""
-        options = Options(**given)
+        """A child has its parent's variables, which are not stored. A stored child's paths move with the farm."""
+        options = Options(**given)._replace(variables=parent.spec.options.variables)
         if stored is None or (old_home := stored.run.home) == printable(self._home):
             return options
         if not old_home:

@@ -156,7 +156,7 @@ class Engine:
         if not policy.dry_run:
             scratch.clear_dead(os.path.abspath(machine.environ.get("MPIRUN_KIT_SCRATCH") or "."))
         self._coordinator = coordinator = Coordinator(members, journal, policy, python, os.getcwd())
-        self._site = machine.site
+        self._resources = resources
         self._surroundings: Surroundings | None = None
         self._requests = BlockingRequests(resources, journal, members[0].settings.grace, self._tell, self.surroundings)
         self._driver = Driver(coordinator, journal, transport, self._requests, listener.notify)
@@ -181,10 +181,11 @@ class Engine:
         return self._journal.fetch(data)
 
     def surroundings(self) -> Surroundings:
-        """Of a farm with a state folder. Its variables are those of the first call, as the agents' are."""
+        """Of a farm with a state folder."""
         assert self._journal is not None
         if self._surroundings is None:
-            environ = {**self._site.variables(os.environ, pinned=False), **os.environ}
+            own = self._resources.environ
+            environ = {**self._resources.machine.site.variables(own, pinned=False), **own}
             self._surroundings = Surroundings(environ, self._journal.home, self._journal.folder)
         return self._surroundings
 
@@ -299,7 +300,7 @@ class Engine:
 
 def _transport_for(resources: FarmNodes, first: Member) -> transports.Transport:
     if resources.agent_start is AgentStart.LOCAL:
-        return transports.LocalAgent(first.settings.inherit_streams)
+        return transports.LocalAgent(resources.environ, first.settings.inherit_streams)
     if resources.agent_start is AgentStart.LAUNCHED:
         from mpirun_kit.farm.engine.launched_agents import LaunchedAgents
 

@@ -6,7 +6,7 @@ import os
 import pickle
 import signal
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from mpirun_kit.cluster import nesting
 from mpirun_kit.cluster.machine import Machine
@@ -46,6 +46,8 @@ class FarmNodes:
     ``pools`` holds the farm's share of each of the allocation's hosts. ``partial``: it leaves some CPUs out.
 
     ``pinned`` is false where another process has pinned its work to some of them.
+
+    ``environ`` holds the variables that every agent starts with. A task carries the script's later changes to them.
     """
 
     machine: Machine
@@ -55,6 +57,7 @@ class FarmNodes:
     partial: bool = False
     pinned: bool = True
     claim: OwnClaim | None = None
+    environ: Mapping[str, str] = field(default_factory=lambda: dict(os.environ), repr=False)
 
     @property
     def slots(self) -> int:
@@ -144,7 +147,7 @@ def find_nodes(slots: int | None, launcher: str | None, site: str | os.PathLike[
                 f"The farm has one slot, since a launcher started it as one rank, but {machine.job.source} has "
                 f"{size:,} CPUs. Start it without the launcher to use them all."
             )
-        return _of_ranks(machine, world.names, count, launcher)
+        return _of_ranks(machine, world, count, launcher)
     named = launcher or os.environ.get("MPIRUN_KIT_LAUNCHER")
     allocation = machine.allocation(machine.choose().launcher.scheduler if named else "")
     if allocation.imagined and named and machine.choose().launcher.scheduler:
@@ -233,7 +236,8 @@ def _spread(count: int | None, allocation: Allocation) -> tuple[int, ...]:
     return tuple(shares) if all(shares) else (1,) * sum(shares)
 
 
-def _of_ranks(machine: Machine, names: list[str], count: int | None, launcher: str | None) -> FarmNodes:
+def _of_ranks(machine: Machine, world: under_launcher.World, count: int | None, launcher: str | None) -> FarmNodes:
+    names = world.names
     if launcher or (count or 0) > len(names):
         asked = f"the launcher {launcher}" if launcher else f"{count} slots"
         raise InvalidValue(
@@ -247,7 +251,8 @@ def _of_ranks(machine: Machine, names: list[str], count: int | None, launcher: s
     for name in names[:count]:
         pools.append(Pool(0, (on_host[name],), ()))
         on_host[name] += 1
-    return FarmNodes(machine, Allocation(LOCAL, hosts, "the launcher's ranks"), tuple(pools), AgentStart.UNDER_LAUNCHER)
+    allocation = Allocation(LOCAL, hosts, "the launcher's ranks")
+    return FarmNodes(machine, allocation, tuple(pools), AgentStart.UNDER_LAUNCHER, environ=world.environ)
 
 
 def nodes_in_place(slots: int) -> FarmNodes:
@@ -255,5 +260,5 @@ def nodes_in_place(slots: int) -> FarmNodes:
     world = under_launcher.join()
     machine = Machine.find(Target(site="none"), dict(os.environ))
     if world is not None:
-        return _of_ranks(machine, world.names, None, None)
+        return _of_ranks(machine, world, None, None)
     return FarmNodes(machine, this_machine(os.environ), (_pool(slots),), AgentStart.LOCAL)

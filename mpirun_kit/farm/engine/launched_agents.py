@@ -1,6 +1,5 @@
 """The transport whose agents a launcher starts, one on each node. Each connects to this process by itself."""
 
-import os
 import re
 import socket
 import threading
@@ -68,7 +67,6 @@ class LaunchedAgents(ThreadedTransport):
         self._resources = resources
         self._silence = silence
         self._launcher = resources.machine.choose().launcher
-        self._environ: dict[str, str] = {}
         self._listener: AgentListener | None = None
         self._listening = threading.Lock()
         self._launches: dict[int, _Launch] = {}  # that have not ended
@@ -87,7 +85,6 @@ class LaunchedAgents(ThreadedTransport):
         if self._last_number:
             most = max(most, helper_launches.AT_ONCE)
         else:
-            self._environ = dict(os.environ)
             limits.allow_open_files(2 * len(nodes) + _DESCRIPTORS_A_LAUNCH * min(len(nodes), max(most, 32)))
         size = -(-len(nodes) // most)
         for first in range(0, len(nodes), size):
@@ -114,7 +111,9 @@ class LaunchedAgents(ThreadedTransport):
         words = tree.python_call("farm.agent.heartbeat", *arguments)
         hosts = [allocation.hosts[node] for node in launch.nodes]
         runner, options = helper_launches.on_each_host(words, hosts, allocation, self._resources.machine.target, True)
-        embedding = Embedding({**self._environ, SECRET: listener.secret}, lambda _, data: self._hear(launch, data))
+        embedding = Embedding(
+            {**self._resources.environ, SECRET: listener.secret}, lambda _, data: self._hear(launch, data)
+        )
         try:
             supervisor = Supervisor(runner, None, None, None, options, embedding)
             supervisor.start(capture=False, background=True)

@@ -27,6 +27,7 @@ from mpirun_kit.launch.supervisor import Supervisor
 from mpirun_kit.placement.allocation import Host, Pool
 from mpirun_kit.placement.spread import keeps_to_card
 from mpirun_kit.process import tree
+from mpirun_kit.process.variables import changed
 from mpirun_kit.units import ending, span
 from mpirun_kit.watch.settings import Watch
 from mpirun_kit.watch.verdict import Verdict
@@ -95,7 +96,6 @@ class MpiTasks:
         self._grace = grace
         self.report = report
         self.kill_delay = tree.GRACE
-        self.environ = dict(os.environ)
         self.readable = threading.Event()  # clear while nobody reads the farm's output
         self.readable.set()
         self._launches: dict[int, _MpiTask] = {}
@@ -172,7 +172,8 @@ class _MpiTask:
         return PlanOptions(allocation=replace(allocation, hosts=tuple(hosts)))
 
     def _run(self) -> Fault | None:
-        embedding = Embedding(self._tasks.environ, self._output, self._hear, self._tasks.state, waits_out_stalls=True)
+        environ = changed(self._tasks.resources.environ, self._options.variables)
+        embedding = Embedding(environ, self._output, self._hear, self._tasks.state, waits_out_stalls=True)
         supervisor = Supervisor(self._runner, None, self._options.timeout, self.watch, self._share(), embedding)
         try:
             supervisor.start(capture=False, background=True)

@@ -4,7 +4,7 @@ import socket
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Protocol
 
 from mpirun_kit.errors import FarmError, MpirunKitError
@@ -82,8 +82,9 @@ class ThreadedTransport:
 class LocalAgent(ThreadedTransport):
     """The one agent is a child of this process, which can always kill it. So it has no lease, and sends no beats."""
 
-    def __init__(self, inherit_stdin: bool) -> None:
+    def __init__(self, environ: Mapping[str, str], inherit_stdin: bool) -> None:
         super().__init__()
+        self._environ = environ
         self._stdin = None if inherit_stdin else subprocess.DEVNULL
         self._token = tree.new_token()
         self._channel: frames.Channel | None = None
@@ -97,7 +98,7 @@ class LocalAgent(ThreadedTransport):
     def _launch(self) -> None:
         if self._agent is not None:
             tree.kill(self._token, [] if self._ended.is_set() else [self._agent.pid])
-        sock, agent = relay.start_child(self._token, self._stdin, None)
+        sock, agent = relay.start_child(self._token, self._stdin, None, self._environ)
         self._agent = agent
         self._ended = threading.Event()
         self._loop.post(lambda: self._connected(agent, sock))

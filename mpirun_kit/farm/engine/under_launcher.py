@@ -17,7 +17,6 @@ from typing import TYPE_CHECKING
 from mpirun_kit.cluster import nesting
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.errors import FarmError
-from mpirun_kit.farm.agent.lease import silence_of
 from mpirun_kit.process.variables import GPU_AWARE_MPI
 
 if TYPE_CHECKING:
@@ -34,6 +33,7 @@ class World:
 
     def __init__(self, comm: MPI.Comm | None, names: list[str]) -> None:
         self.comm, self.names = comm, names
+        self.environ = dict(os.environ)  # at the point of the script where the other ranks stay
         self._relay: threading.Thread | None = None
         self.in_use = False
 
@@ -42,9 +42,7 @@ class World:
         from mpirun_kit.farm.agent.relay import Relay
 
         ours, theirs = socket.socketpair()
-        self._relay = threading.Thread(
-            target=lambda: Relay(theirs, self.comm, silence_of(os.environ)).serve(), daemon=True
-        )
+        self._relay = threading.Thread(target=lambda: Relay(theirs, self.comm, self.environ).serve(), daemon=True)
         self._relay.start()
         return ours
 
@@ -134,7 +132,7 @@ def _serve(comm: MPI.Comm) -> None:
     scheduler = registry().job_scheduler(os.environ)
     ending = signal.SIGTERM, signal.SIGINT, *(scheduler.ending_signals if scheduler else ())
     while True:
-        relay = Relay(None, comm, silence_of(os.environ))
+        relay = Relay(None, comm, os.environ)
         if threading.current_thread() is threading.main_thread():
             for number in ending:
                 signal.signal(number, pass_on)

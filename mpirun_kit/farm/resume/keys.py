@@ -95,12 +95,13 @@ class CallFingerprints:
     ) -> Basis:
         """A ``key=`` vouches for the code, which then has no part."""
         code = "" if is_vouched else self._function(request, function).code
-        alike = code, id(closure), id(settings), request.options.cwd
+        alike = code, id(closure), id(settings), request.options.cwd, request.options.variables
         if alike not in self._bases:
             if len(self._bases) > _MOST_REMEMBERED:
                 self._bases.clear()
             parts = {SHARED: (self._shared,), **settings.parts}
-            parts |= self._surroundings().parts(request.options.cwd or self._surroundings().home, closure.variables)
+            surroundings = self._surroundings().after(request.options.variables)
+            parts |= surroundings.parts(request.options.cwd or surroundings.home, closure.variables)
             if code:
                 parts = {CODE: (code,), **closure.parts, **parts}
             self._bases[alike] = (closure, settings), Basis(parts)  # which keeps their ids from being used again

@@ -17,6 +17,7 @@ from mpirun_kit.farm.resume.shell_uses import INPUT, PROGRAM, PYTHON, PYTHON_MOD
 from mpirun_kit.farm.resume.stamps import StampReader
 from mpirun_kit.farm.resume.surroundings import LINE, Surroundings
 from mpirun_kit.farm.state.records import Stamp
+from mpirun_kit.process.variables import Changes
 from mpirun_kit.units import printable
 
 # The system's own tools differ between nodes and change with its patches, and no result should.
@@ -34,7 +35,8 @@ class ProgramExaminer:
     """Reads each version of a program once, and asks for its version once in each batch of tasks."""
 
     def __init__(self, surroundings: Surroundings) -> None:
-        self._surroundings = surroundings
+        self._opening = self._surroundings = surroundings
+        self._changes: Changes = ()  # by which the second differs from the first
         self._stamps = StampReader()
         self._scripts: dict[tuple[object, ...], Described] = {}
         self._files: dict[tuple[Use, Environ], Described] = {}  # for one batch
@@ -47,7 +49,15 @@ class ProgramExaminer:
             self._scripts.clear()
         return [self._basis(task) for task in tasks]
 
+    def _change_to(self, changes: Changes) -> None:
+        self._changes = changes
+        self._surroundings = self._opening.after(changes)
+        for known in (self._scripts, self._files, self._bases):
+            known.clear()
+
     def _basis(self, task: Task) -> Basis:
+        if task.spec.options.variables != self._changes:
+            self._change_to(task.spec.options.variables)
         cwd = task.spec.options.cwd or self._surroundings.home
         payload = task.payload  # which is gone if the task has been cancelled meanwhile
         plain = _PLAIN_LINE.fullmatch(payload) if task.line and payload else None

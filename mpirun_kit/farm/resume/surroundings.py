@@ -1,5 +1,6 @@
 """The parts of a fingerprint for a task's directory and variables."""
 
+import copy
 import os
 from collections.abc import Iterable, Mapping
 
@@ -7,7 +8,7 @@ from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.farm.resume.digests import text_digest
 from mpirun_kit.farm.resume.fingerprint import DIRECTORY
 from mpirun_kit.farm.state.records import Stamp
-from mpirun_kit.process.variables import is_listed
+from mpirun_kit.process.variables import Changes, changed, is_listed
 
 LINE = "MPIRUN_KIT_LINE"
 # These only say which job, host, slot or shell this is. NCO's jobs export pid and jobid.
@@ -30,6 +31,12 @@ class Surroundings:
             *(name for each in launchers for name in each.own_variables),
         )
         self._of_the_work = (LINE, *(name for each in schedulers for name in each.work_variables))
+
+    def after(self, changes: Changes) -> "Surroundings":
+        """For the tasks that a script adds once it has changed ``os.environ``."""
+        later = copy.copy(self)
+        later.environ = changed(self.environ, changes)
+        return later
 
     def parts(self, cwd: str, variables: Iterable[str], own: Mapping[str, str] | None = None) -> dict[str, Stamp]:
         """``own`` are the task's own values."""

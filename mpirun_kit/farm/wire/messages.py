@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
 from mpirun_kit.errors import Failure
 from mpirun_kit.farm.wire.blobs import Blob, Packed
 from mpirun_kit.process.tree import GRACE
+from mpirun_kit.process.variables import Changes
 
 if TYPE_CHECKING:
     from mpirun_kit.watch.verdict import Verdict
@@ -46,6 +47,7 @@ class Options(NamedTuple):
     module_settings: ModuleSettings = ()
     setup: bytes = b""  # shell commands that repeat what a command file has set before this line
     script: str = ""  # the line's $0
+    variables: Changes = ()  # of the script's os.environ, from when the farm opened until the task was added
 
 
 FaultKind = Literal[

@@ -17,7 +17,7 @@ from mpirun_kit.process import tree
 
 _AGENT = 3  # the descriptor of its socket
 _STREAMS = 6  # that a worker starts with
-_LONGEST_REQUEST = 1 << 16
+_LONGEST_REQUEST = 1 << 20  # bytes, which is more than the socket takes
 
 
 def _fork_worker() -> int:
@@ -52,7 +52,7 @@ def _show_mark(value: bytes) -> None:
     ctypes.memmove(getenv(tree.MARK.encode()), value.ljust(room)[:room], room)
 
 
-def _become_worker(variables: dict[bytes, bytes], mask: list[int] | None, streams: list[int]) -> None:
+def _become_worker(changes: list[tuple[bytes, bytes | None]], mask: list[int] | None, streams: list[int]) -> None:
     clear_of_targets = [fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, 2 * _STREAMS) for each in streams]
     for descriptor in streams:
         os.close(descriptor)
@@ -61,8 +61,13 @@ def _become_worker(variables: dict[bytes, bytes], mask: list[int] | None, stream
         os.close(descriptor)
     if mask:
         os.sched_setaffinity(0, mask)
-    _show_mark(variables[tree.MARK.encode()])
-    os.environb.update(variables)
+    for name, value in changes:
+        if value is None:
+            del os.environb[name]
+            continue
+        if name == tree.MARK.encode():
+            _show_mark(value)
+        os.environb[name] = value
     if "numpy" in sys.modules:  # a sitecustomize has loaded it, with its threads and its random generator
         os.execv(sys.executable, tree.python_call("farm.worker.calls"))
 
@@ -85,6 +90,6 @@ def main() -> None:
         for descriptor in streams:
             os.close(descriptor)
     agent.close()
-    variables, mask = pickle.loads(request)
-    _become_worker(variables, mask, streams)
+    changes, mask = pickle.loads(request)
+    _become_worker(changes, mask, streams)
     calls.main()
