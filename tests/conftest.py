@@ -110,6 +110,6 @@ def slurm_job(monkeypatch):
 @pytest.fixture
 def hydra(monkeypatch):
     """Launches of this process go to MPICH's mpiexec."""
-    mpich = install("mpich")
+    mpich = machines.install("mpich")
     monkeypatch.setenv("PATH", os.path.dirname(mpich.tool("mpiexec")) + os.pathsep + os.environ["PATH"])
     monkeypatch.setenv("MPIRUN_KIT_LAUNCHER", "hydra")

@@ -118,6 +118,31 @@ def test_a_failure_stops_the_lines_after_a_wait_where_bash_would_stop(text):
 
 def test_every_piece_of_work_in_the_background_counts():
     assert run("(exit 3) & sleep 0.1 &").failures[0].status == 3
+    assert run("(sleep 0.1; exit 4) & true").failures[0].status == 4
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "(sleep 0.3; echo late > product) & echo early",
+        'for n in 1; do (sleep 0.3; echo late > product) & done; echo "started $!"',
+        "(sleep 0.3; echo late > product) & true || kill $!",
+        "echo late | tee >(sleep 0.3; cat > product) >(cat) | cat # a comment",
+        "set -eo pipefail\necho late > >(sleep 0.3; cat > product)",
+    ],
+)
+def test_a_line_is_done_when_its_work_in_the_background_is(line):
+    assert (run(line).returncode, lines_of("product")) == (0, ["late"])
+
+
+@pytest.mark.parametrize("line", ["sleep 300 & echo model; kill $!", "sleep 300 & trap 'kill $!' EXIT; echo model"])
+def test_a_line_may_stop_its_own_helper(line, capfd):
+    assert (run(f"{line}\nwait").returncode, capfd.readouterr().out) == (0, "model\n")
+
+
+def test_a_line_that_feeds_a_process_keeps_its_output_and_its_status(capfd):
+    assert run("echo x | tee >(tr x y >&2); exit 5").failures[0].status == 5
+    assert capfd.readouterr()[:] == ("x\n", "y\n")
 
 
 def test_a_line_of_work_keeps_its_changes_to_itself_as_under_cfp():

@@ -116,8 +116,8 @@ def test_disbatch_directives_are_followed():
     assert lines_of("log") == ["a", "b"]
 
 
-@pytest.mark.parametrize("line", ["sleep 0 & true", "nohup true > /dev/null 2>&1 &", "echo x > >(cat)"])
-def test_work_that_bash_would_not_wait_for_is_named(line):
+@pytest.mark.parametrize("line", ["sleep 0 & echo $! > pid", "nohup true > /dev/null 2>&1 &"])
+def test_a_daemon_is_named(line):
     with pytest.raises(MpirunKitWarning, match=r"cmds, line 2: .*background"):
         run(f"true\n{line}\n")
 

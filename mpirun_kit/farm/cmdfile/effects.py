@@ -38,9 +38,9 @@ _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(?:\[[^]]*\])?\+?=")
 _ARITHMETIC_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)\s*(?:[-+*/%]?=(?!=)|\+\+|--)")
 _HARMLESS_TARGET = re.compile(r"/dev/(null|stderr|stdout)|[0-9-]")
 _SELF_CONTAINED = re.compile(r"\s*(printf|echo|date|basename|dirname|pwd|seq|expr|hostname|uname|mktemp)\b[^<|;&*?]*")
-_DAEMON = _words("nohup setsid disown")
+_DAEMON = _words("nohup setsid disown Xvfb")
+_KILLING = _words("kill killall pkill")
 _DEEPEST_CALL = 5
-_THEN_WAIT = "\n_status=$?; unset IFS; for _each in ${_started-}; do wait $_each || _status=$?; done; exit $_status"
 Functions = Mapping[str, str]  # the definition of each
 
 
@@ -184,15 +184,19 @@ class Effects(NamedTuple):
     def starts_daemon(self) -> bool:
         return any(os.path.basename(name) in _DAEMON for name in self.names)
 
+    @property
+    def records_pid(self) -> bool:
+        """As in ``server & echo $! > server.pid``."""
+        commands = (command for command, _ in self.steps if command.redirects)
+        return any(word.strip('"') in ("$!", "${!}") for command in commands for word in command.words)
+
+    @property
+    def kills(self) -> bool:
+        traps = (" ".join(command.words) for command, _ in self.steps if command.words[:1] == ["trap"])
+        return not _KILLING.isdisjoint(self.names) or any("kill" in text for text in traps)
+
 
 def effects_of(text: str, functions: Functions) -> Effects:
     found = outline(text)
     steps = [(command, effect_of(command, functions)) for command in found.commands if not command.is_in_function]
     return Effects(found, steps)
-
-
-def waiting(text: str) -> str:
-    """The command, made to wait for the work that it starts in the background, and to fail if any of that does."""
-    found = outline(text)
-    pieces = [text[start:end] for start, end in zip([0, *found.backgrounds], [*found.backgrounds, None], strict=True)]
-    return ' _started="${_started-} $!";'.join(pieces) + _THEN_WAIT

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from mpirun_kit.farm.cmdfile import effects
+from mpirun_kit.farm.cmdfile import background, effects
 from mpirun_kit.farm.cmdfile.reader import BARRIER, CommandFile, Line
 from mpirun_kit.farm.core.tasks import Task, TaskSpec
 from mpirun_kit.farm.engine.event_thread import Entry
@@ -114,7 +114,10 @@ class LineTasks:
     def _adapt(self, task: Task, file: CommandFile, text: str) -> None:
         meaning, spec = file.meanings[task.line], task.spec
         if meaning.has_background:
-            task.payload = effects.waiting(text).encode("utf-8", "surrogateescape")
+            text = background.waiting_for_jobs(text)
+        if meaning.feeds_process:
+            text = background.waiting_for_substitutions(text)
+        task.payload = text.encode("utf-8", "surrogateescape")
         if meaning.names_its_file:
             options = spec.options._replace(script=file.name)
             task.spec = TaskSpec(SHELL, options, file=spec.file, watch=spec.watch, setup=spec.setup)

@@ -30,10 +30,11 @@ class Meaning(NamedTuple):
     waits_before: bool = False
     waits_after: bool = False
     stops_at_failure: bool = False  # its barrier lets no later line start if an earlier one has failed
-    has_background: bool = False  # work that the line does not wait for, though it is no daemon
-    ends_in_background: bool = False
+    has_background: bool = False  # work that the line does not itself wait for
+    may_be_daemon: bool = False  # the line records that work's pid, so only a later wait makes it wait
+    starts_daemon: bool = False
+    feeds_process: bool = False  # by >(...)
     names_its_file: bool = False
-    leaves_work: bool = False  # that nothing will wait for
 
 
 PLAIN_TASK = Meaning()
@@ -159,9 +160,11 @@ class Interpreter:
     def _task(self, effects: Effects) -> Meaning:
         found = effects.outline
         has_wait = any(program_words(command)[:1] == ["wait"] for command, _ in effects.steps)
-        meaning = Meaning(names_its_file=any(parameter.name == "0" for parameter in found.parameters))
-        if found.backgrounds and not effects.starts_daemon and (found.ends_in_background or not has_wait):
-            return meaning._replace(has_background=True, ends_in_background=found.ends_in_background)
-        if not has_wait and (found.backgrounds or ">(" in found.bare):
-            return meaning._replace(leaves_work=True)
-        return meaning
+        leaves_work = bool(found.backgrounds) and (found.ends_in_background or not has_wait)
+        return Meaning(
+            has_background=leaves_work and not effects.starts_daemon,
+            may_be_daemon=leaves_work and not effects.starts_daemon and effects.records_pid,
+            starts_daemon=leaves_work and effects.starts_daemon,
+            feeds_process=">(" in found.bare and not effects.starts_daemon,
+            names_its_file=any(parameter.name == "0" for parameter in found.parameters),
+        )

@@ -24,7 +24,7 @@ BARRIER = "wait"  # later lines start when all earlier ones have ended
 _SHEBANG = re.compile(r"#! ?(?:/usr/bin/env +(?:-S +)?)?(\S*\b(?:ba|da|k|z|)sh[\d.]*)(?!\S)((?:\s+-*\w+)*)")
 _DIGITS = re.compile(r"[0-9]+")
 _MOST_SHAPES = 10_000
-_LEFT_BEHIND = "work is left in the background, and the line counts as done without it. End the line with '; wait'."
+_LEFT_BEHIND = "a daemon is left in the background, and the line counts as done without it. If it is work, add 'wait'."
 Line = tuple[int, str]
 
 
@@ -78,7 +78,7 @@ class CommandReader:
         self._parser = ShellParser()
         self._whole_shapes: set[str] = set()  # of single lines, without their digits
         self._ahead: collections.deque[Line] = collections.deque()  # lines that have been read, and not yet taken
-        self._unawaited: list[int] = []  # lines that have left work in the background since the last wait
+        self._unawaited: list[int] = []  # lines since the last wait that may have started a daemon
         self._has_warned = False
         self._prefix = self._suffix = ""
         self._extra = 0  # commands that ranges of ranks have added
@@ -163,12 +163,12 @@ class CommandReader:
             raise self._refusal(number, "changes the shell for later lines, which only bash can do here. Name it in #!")
         if meaning.waits_before:
             yield self._barrier(number, meaning.stops_at_failure)
-        if meaning.has_background and not meaning.ends_in_background:
-            if self._is_whole:
-                self._unawaited.append(number)
-            else:
-                meaning = meaning._replace(has_background=False, leaves_work=True)
-        if meaning.leaves_work:
+        if meaning.feeds_process and not self._is_bash:
+            raise self._refusal(number, "has >(...), which can be waited for only under bash. Name bash in #!")
+        if meaning.may_be_daemon and self._is_whole:
+            self._unawaited.append(number)
+        elif meaning.may_be_daemon or meaning.starts_daemon:
+            meaning = meaning._replace(has_background=False)
             self._warn_of_background(number)
         if meaning != PLAIN_TASK:
             self.file.meanings[number] = meaning
