@@ -250,3 +250,11 @@ def test_a_farm_that_is_stopped_with_open_tasks_can_be_collected():
     del farm, first
     gc.collect()
     assert second() is None
+
+
+def test_a_skipped_task_names_each_task_that_held_it_back():
+    with Farm() as farm:
+        members = [farm.add(int, text, key=f"member_{text}") for text in ("1", "x", "y", "z")]
+        message = str(farm.add(sum, members).exception())
+    assert [f"member_{text}" in message for text in "1xyz"] == [False, True, True, True]
+    assert "2 other tasks before it did not succeed either" in message

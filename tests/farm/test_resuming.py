@@ -204,3 +204,36 @@ def test_a_wait_hands_over_neither_yesterdays_file_nor_half_of_todays():
     with Farm(slots=2) as farm:
         hour = farm.wait_for("f000", until=farm.add(model))
         assert farm.add(lambda path: Path(path).read_text(), hour).result() == "first\nsecond\n"
+
+
+def job_in_its_own_directory(home, monkeypatch):
+    """As an operational job does, with its state folder outside its working directory."""
+    with monkeypatch.context() as inside:
+        inside.chdir(home / "data")
+        (home / "cmds").write_text("touch of_line\n")
+        reused = run_files(home / "cmds", state=home / "lines").reused
+        with Farm(state=home / "calls") as farm:
+            farm.submit(Path("of_call").touch)
+            farm.map(Path.touch, [Path("of_item")])
+    assert sorted(os.listdir(home / "data")) == ["of_call", "of_item", "of_line"]
+    return reused + status(home / "calls")["reused"]
+
+
+def test_work_runs_again_in_a_directory_that_was_removed_and_made_again(monkeypatch, capfd):
+    home = Path.cwd()
+    os.mkdir("data")
+    assert [job_in_its_own_directory(home, monkeypatch) for _ in range(2)] == [0, 3]
+    shutil.rmtree("data")
+    os.mkdir("data")
+    assert [job_in_its_own_directory(home, monkeypatch) for _ in range(2)] == [0, 3]
+    assert "runs again: its directory had been removed" in capfd.readouterr().err
+
+
+def test_a_case_that_is_restored_in_its_old_place_is_reused(monkeypatch):
+    home = Path("case").absolute()
+    os.makedirs("case/data")
+    job_in_its_own_directory(home, monkeypatch)
+    shutil.copytree("case", "archive")
+    shutil.rmtree("case")
+    shutil.copytree("archive", "case")
+    assert job_in_its_own_directory(home, monkeypatch) == 3

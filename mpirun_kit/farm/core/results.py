@@ -24,13 +24,14 @@ from mpirun_kit.farm.wire.added_tasks import ZERO
 from mpirun_kit.farm.wire.blobs import Packed, Parts
 from mpirun_kit.farm.wire.messages import CALL, LAUNCH, SHELL, Fault, Inputs, Result
 from mpirun_kit.farm.wire.pickles import may_be_unreadable, names_script_class
-from mpirun_kit.units import brief, printable
+from mpirun_kit.units import brief, counted, printable
 
 if TYPE_CHECKING:
     from mpirun_kit.farm.state.journal import Journal
 
 NONE = pickle.dumps(None, 5)
 _MOST_EXAMINED = 2048  # tasks in one request
+_MOST_NAMED = 100  # tasks, which is more than a message has room for
 
 
 class Results:
@@ -332,6 +333,10 @@ class Results:
         assert fault is not None
         if cause.state != tasks.SKIPPED:
             fault = Fault("skipped", f"was skipped, because {brief(str(cause), 120)} {brief(fault.message)}")
+            if others := task.linked().causes[:-1]:
+                names = brief(", ".join(map(str, others[:_MOST_NAMED])))
+                more = f"{counted(len(others), 'other task')} before it did not succeed either: {names}"
+                fault = fault._replace(message=f"{fault.message.rstrip('.')}. {more}")
         self.fail(task, Place(self._actions.now), fault, tasks.SKIPPED)
 
     def _settled(self, task: Task) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from mpirun_kit.farm.core.actions import Actions
 from mpirun_kit.farm.core.tasks import NOW, Task
 from mpirun_kit.farm.resume.earlier_runs import Stored
-from mpirun_kit.farm.resume.fingerprint import INCOMPARABLE, Basis, Fingerprint, difference, same_file
+from mpirun_kit.farm.resume.fingerprint import INCOMPARABLE, REMOVED, Basis, Fingerprint, difference, same_file
 from mpirun_kit.farm.state import records
 from mpirun_kit.farm.state.records import Stamp
 from mpirun_kit.farm.wire import added_tasks, sent_mail
@@ -83,7 +83,7 @@ class Reuse:
         is_same = is_same and not stored.is_legacy
         differs = objection
         if task.spec.setup is not None and task.spec.setup.is_in_new_directory:
-            differs = "its directory had been removed"
+            differs = REMOVED
         if not differs and (not is_same or task.links or self._incomparable or INCOMPARABLE in task.digest):
             differs = self._difference(task, stored)
         is_older = stored.position < task.stamp

@@ -25,6 +25,7 @@ class Basis:
 
 CODE = "its code"
 DIRECTORY = "its directory"
+REMOVED = "its directory had been removed"
 SHARED = "the shared data or setup"
 
 
@@ -48,6 +49,8 @@ def difference(old: Fingerprint, new: Fingerprint, is_excused: Callable[[str, bo
         # A part that only one side has came with a change to another, or is a program that was not there.
         if name in old.basis and not _same_part(name, old.basis[name], now):
             return f"{name} changed"
+        if name == DIRECTORY and _was_made_again(old.basis.get(name, ()), now):
+            return REMOVED
     if old.own != new.own:
         same_arguments = old.own.partition(":")[0] == new.own.partition(":")[0]
         return "the tasks before it are not the same" if same_arguments else "its arguments changed"
@@ -73,6 +76,21 @@ def _same_part(name: str, old: Stamp, new: Stamp) -> bool:
     if name == DIRECTORY:  # its path, and its path from the state folder, which a move of the whole case keeps
         return old[0] == new[0] or old[1] == new[1]
     return old == new or (isinstance(old[0], int) and isinstance(new[0], int) and same_file(old, new))
+
+
+def _was_made_again(old: Stamp, new: Stamp) -> bool:
+    """After its paths, a directory's stamp has its identity and the state folder's. A copy of the case changes both."""
+    if len(old) <= 2 or len(new) <= 2:
+        return False
+    return _is_another_folder(old[2:4], new[2:4]) and not _is_another_folder(old[4:], new[4:])
+
+
+def _is_another_folder(old: Stamp, new: Stamp) -> bool:
+    """An inode may be used again, so the time of birth decides where both have one."""
+    (old_inode, old_birth), (inode, birth) = old, new
+    if old_birth and birth:
+        return old_birth != birth
+    return bool(old_inode and inode) and old_inode != inode
 
 
 def same_file(old: Stamp | None, new: Stamp | None) -> bool:

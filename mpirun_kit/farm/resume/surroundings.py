@@ -40,12 +40,22 @@ class Surroundings:
 
     def parts(self, cwd: str, variables: Iterable[str], own: Mapping[str, str] | None = None) -> dict[str, Stamp]:
         """``own`` are the task's own values."""
-        parts: dict[str, Stamp] = {DIRECTORY: (text_digest(cwd), text_digest(os.path.relpath(cwd, self._state)))}
+        parts: dict[str, Stamp] = {DIRECTORY: self._directory(cwd)}
         for name in sorted(variables):
             if self.counts(name):
                 value = (own or {}).get(name, self.environ.get(name))
                 parts[f"the variable {name}"] = ("" if value is None else text_digest(self._portable(value)),)
         return parts
+
+    def _directory(self, cwd: str) -> Stamp:
+        """The layout is in ``fingerprint``. A directory that holds the state folder cannot be emptied without it."""
+        from_state = os.path.relpath(cwd, self._state)
+        paths = text_digest(cwd), text_digest(from_state)
+        if set(from_state.split(os.sep)) <= {os.pardir, os.curdir}:
+            return paths
+        from mpirun_kit.farm.resume.folder_identity import identity
+
+        return *paths, *identity(cwd), *identity(self._state)
 
     def counts(self, variable: str) -> bool:
         return is_listed(variable, self._of_the_work) or not is_listed(variable, self._incidental)
