@@ -82,7 +82,7 @@ class Supervisor:
         self._guardian: Guardian | None = None
         self._usage = options.usage
         self._monitor: Monitor | None = None
-        self._is_over = threading.Event()
+        self._alarm: wall_clock.Alarm | None = None
         self._thread: threading.Thread | None = None
         self._reapers: dict[StageRun, threading.Timer] = {}  # for the launches in which a rank has failed
         self._stopping = threading.RLock()
@@ -159,9 +159,7 @@ class Supervisor:
             self._monitoring().start(self._watch, self._usage, functools.partial(self._cut, JobHung))
         if self.has_ranks and self._embedding is None:
             environ = self._pipeline.environ
-            self._is_over = wall_clock.shortly_before_the_end(
-                registry().job_scheduler(environ), environ, self._near_end
-            )
+            self._alarm = wall_clock.shortly_before_the_end(registry().job_scheduler(environ), environ, self._near_end)
         self._pipeline.start([run.command(self._rank_failed) for run in self._runs], capture)
         if self._guardian is not None:
             self._guardian.track(self._pipeline.pids)
@@ -314,7 +312,8 @@ class Supervisor:
             run.cancel()
 
     def release(self, keep_files: bool) -> None:
-        self._is_over.set()
+        if self._alarm is not None:
+            self._alarm.close()
         if self._monitor is not None:
             self._monitor.finish()
         guardian, self._guardian = self._guardian, None

@@ -89,6 +89,29 @@ def processes() -> Iterator[Process]:
     return filter(None, map(find, pids()))
 
 
+class Ancestry:
+    """Which of some processes descend from which."""
+
+    def __init__(self, among: Iterable[Process]) -> None:
+        self._children: dict[int, list[int]] = {}
+        for process in among:
+            self._children.setdefault(process.parent, []).append(process.pid)
+
+    def family(self, roots: Iterable[int]) -> list[int]:
+        """The roots and then their descendants, each once."""
+        found = list(dict.fromkeys(roots))
+        known = set(found)
+        for pid in found:  # grows as it is walked
+            fresh = [child for child in self._children.get(pid, ()) if child not in known]
+            known.update(fresh)
+            found += fresh
+        return found
+
+
+def living() -> dict[int, Process]:
+    return {process.pid: process for process in processes() if process.state != "zombie"}
+
+
 def words(pid: int) -> list[str]:
     return os.fsdecode(read(pid, "cmdline")).removesuffix("\0").split("\0")
 

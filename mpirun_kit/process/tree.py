@@ -35,17 +35,11 @@ def marked(environ: Mapping[str, str], token: str) -> str:
 
 def members(token: str, roots: Iterable[int] = ()) -> list[Process]:
     """The living processes that carry ``token``, are in ``roots``, or descend from one that is."""
-    children: dict[int, list[Process]] = {}
+    living = proc_table.living()
+    living.pop(os.getpid(), None)
     wanted = set(roots)
-    found = []
-    for process in proc_table.processes():
-        if process.pid != os.getpid() and process.state != "zombie":
-            children.setdefault(process.parent, []).append(process)
-            if process.pid in wanted or token in proc_table.variable(process.pid, MARK):
-                found.append(process)
-    for process in found:  # grows as it is walked
-        found.extend(children.pop(process.pid, ()))
-    return list(dict.fromkeys(found))
+    found = [pid for pid in living if pid in wanted or token in proc_table.variable(pid, MARK)]
+    return [living[pid] for pid in proc_table.Ancestry(living.values()).family(found)]
 
 
 def pipe_name(descriptor: int) -> str:

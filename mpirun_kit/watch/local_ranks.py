@@ -51,22 +51,19 @@ class RankFinder:
         self._numbers: dict[tuple[int, int, bytes], int | None] = {}
 
     def find(self) -> list[LocalRank]:
-        children: dict[int, list[Process]] = {}
+        living = proc_table.living()
+        ancestry = proc_table.Ancestry(living.values())
         known, self._numbers = self._numbers, {}
         marked: dict[int, tuple[Process, int]] = {}
-        for process in proc_table.processes():
-            if process.state != "zombie":
-                children.setdefault(process.parent, []).append(process)
-                identity = process.pid, process.birth, process.name
-                number = self._numbers[identity] = known[identity] if identity in known else self._number_of(process)
-                if number is not None:
-                    marked[process.pid] = process, number
+        for process in living.values():
+            identity = process.pid, process.birth, process.name
+            number = self._numbers[identity] = known[identity] if identity in known else self._number_of(process)
+            if number is not None:
+                marked[process.pid] = process, number
         ranks = []
         for process, number in marked.values():
             if process.parent not in marked:
-                family = [process]
-                for member in family:  # grows as it is walked
-                    family += children.get(member.pid, ())
+                family = [living[pid] for pid in ancestry.family([process.pid])]
                 ranks.append(
                     LocalRank(number, family[1:], process) if self._marks.folder else LocalRank(number, family, None)
                 )

@@ -31,7 +31,7 @@ class _Table:
     cost: float = 0.0
     ticks: dict[int, int] = field(default_factory=dict)
     runnable: set[int] = field(default_factory=set)  # on a CPU, or waiting for one
-    children: dict[int, list[int]] = field(default_factory=dict)
+    ancestry: proc_table.Ancestry = field(default_factory=lambda: proc_table.Ancestry(()))
     marks: dict[tuple[int, int, bytes], list[str]] = field(default_factory=dict)
     marked: dict[str, list[int]] = field(default_factory=dict)
 
@@ -48,12 +48,13 @@ def _processes(max_age: float) -> _Table:
             return _table
         table = _Table(time.monotonic())
         began = time.thread_time()
-        for process in proc_table.processes():
+        processes = list(proc_table.processes())
+        table.ancestry = proc_table.Ancestry(processes)
+        for process in processes:
             pid = process.pid
             table.ticks[pid] = process.own_ticks + process.reaped_ticks
             if process.state == "running":
                 table.runnable.add(pid)
-            table.children.setdefault(process.parent, []).append(pid)
             identity = pid, process.birth, process.name  # the name changes on exec, and the environment with it
             marks = _table.marks.get(identity)
             table.marks[identity] = proc_table.variable(pid, tree.MARK).split() if marks is None else marks
@@ -99,12 +100,8 @@ class Meter:
             table = _processes(max_age)
         except FileNotFoundError:
             return Reading(blind="this system has no /proc to read the use of CPU from")
-        pids = [*self._roots(), *filter(self._is_here, table.marked.get(self._token, ()))]
-        self.pids = set(pids)
-        for pid in pids:  # grows as it is walked
-            fresh = [child for child in table.children.get(pid, ()) if child not in self.pids]
-            self.pids.update(fresh)
-            pids.extend(fresh)
+        roots = [*self._roots(), *filter(self._is_here, table.marked.get(self._token, ()))]
+        self.pids = set(table.ancestry.family(roots))
         ticks = sum(table.ticks.get(pid, 0) for pid in self.pids)
         then, before = self._last or (table.time, ticks)
         self._last = table.time, ticks

@@ -33,12 +33,8 @@ class MemoryMeter(threading.Thread):
 
 
 def _sample(jobs: list[RunningTask]) -> None:
-    children: dict[int, list[int]] = {}
-    for process in proc_table.processes():
-        children.setdefault(process.parent, []).append(process.pid)
+    ancestry = proc_table.Ancestry(proc_table.processes())
     for job in jobs:
-        family = [job.pid]
-        for pid in family:  # grows as it is walked
-            family += children.get(pid, ())
+        family = ancestry.family([job.pid])
         if len(family) > 1 and sum(proc_table.memory(pid, "status", b"VmRSS") for pid in family) > job.peak:
             job.peak = max(job.peak, proc_table.memory_of_all(family))
