@@ -129,7 +129,9 @@ class Commands:
         text = job.payload
         cwd = job.options.cwd
         env = job.variables()
-        if isinstance(text, tuple):
+        if isinstance(text, str):  # a line of a file, in its own bytes whatever the locale
+            text = text.encode("utf-8", "surrogateescape")
+        elif isinstance(text, tuple):
             text, own = text
             env = {**env, **own}
         if job.options.setup:  # in variables, since other users can read a command line

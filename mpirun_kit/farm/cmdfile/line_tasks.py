@@ -109,7 +109,7 @@ class LineTasks:
 
     def _task(self, spec: TaskSpec, number: int, text: str) -> Task:
         key = self._key(text)
-        return Task(spec, text.encode("utf-8", "surrogateescape"), key, key, "", number)
+        return Task(spec, text, key, key, "", number)  # which are mostly one string, and so held once
 
     def _adapt(self, task: Task, file: CommandFile, text: str) -> None:
         meaning, spec = file.meanings[task.line], task.spec
@@ -117,7 +117,7 @@ class LineTasks:
             text = background.waiting_for_jobs(text)
         if meaning.feeds_process:
             text = background.waiting_for_substitutions(text)
-        task.payload = text.encode("utf-8", "surrogateescape")
+        task.payload = text
         if meaning.names_its_file:
             options = spec.options._replace(script=file.name)
             task.spec = TaskSpec(SHELL, options, file=spec.file, watch=spec.watch, setup=spec.setup)

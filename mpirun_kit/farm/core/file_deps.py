@@ -113,7 +113,7 @@ class Files:
         return self._waits.wind_down()
 
     def _prepare(self, task: Task) -> None:
-        if task.state != CHECKING or self._lookups.under_way(task) or self._results.is_examining(task):
+        if task.state != CHECKING or self._lookups.under_way(task) or task.is_unexamined:
             return
         options = task.spec.options
         if task in self._held:

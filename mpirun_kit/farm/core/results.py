@@ -55,7 +55,7 @@ class Results:
         warn = functools.partial(self.note, "warning")
         self._reuse = None if journal is None else Reuse(actions, journal, keep_done, warn)
         self._children = ChildMaker(journal.home if journal else "", journal is not None)
-        self._unexamined: collections.OrderedDict[Task, None] = collections.OrderedDict()
+        self._unexamined: collections.deque[Task] = collections.deque()  # with some that have left the line
         self._examining: dict[Task, None] = {}
         self._examined: Examine | None = None  # the request that is under way
         self._tried: list[Stored] = []
@@ -94,8 +94,8 @@ class Results:
         self._graph.add(task, after)
 
     def wait_also_for(self, task: Task, other: Task) -> None:
-        self._unexamined.pop(task, None)
         self._examining.pop(task, None)
+        task.is_unexamined = False
         if task.state == CHECKING:
             task.move(WAITING)
         self._graph.add(task, [other])
@@ -119,7 +119,8 @@ class Results:
             self.fail(task, Place(self._actions.now), task.payload)
         elif self._reuse and (self._unexamined or self._examining or _is_command(task) or self._suspect(task)):
             task.move(CHECKING)  # others wait in line with it, to keep their order
-            self._unexamined[task] = None
+            task.is_unexamined = True
+            self._unexamined.append(task)
         else:
             self._proceed(task)
 
@@ -133,15 +134,12 @@ class Results:
     def examine(self) -> None:
         """Ask about the next of the ready tasks, unless a request is under way."""
         if self._unexamined and self._examined is None:
-            batch = [self._unexamined.popitem(last=False)[0] for _ in range(min(len(self._unexamined), _MOST_EXAMINED))]
-            self._examining = {task: None for task in batch if task.state == CHECKING}
+            batch = [self._unexamined.popleft() for _ in range(min(len(self._unexamined), _MOST_EXAMINED))]
+            self._examining = {task: None for task in batch if task.is_unexamined and task.state == CHECKING}
             self._tried = list(filter(None, map(self._suspect, self._examining)))
             values = [stored.value for stored in self._tried if stored.value is not None]
             self._examined = Examine(list(filter(_is_command, self._examining)), values)
             self._actions.requests.append(self._examined)
-
-    def is_examining(self, task: Task) -> bool:
-        return task in self._unexamined or task in self._examining
 
     def examined(self, bases: list[Basis], problems: list[str]) -> None:
         assert self._examined is not None
@@ -151,6 +149,7 @@ class Results:
             stored.objection = stored.objection or problem
         batch, self._examining, self._examined = self._examining, {}, None
         for task in batch:
+            task.is_unexamined = False
             if task.state == CHECKING:
                 self._proceed(task)
 

@@ -141,6 +141,7 @@ class Task(Struct, eq=False, gc=False):
     programs: Programs | None = None  # of an expression
     objection: str = ""  # how it differs from its record of format 1 or 2
     began: float = 0  # when its last attempt was handed out. If it is reused, when that work first began
+    is_unexamined: bool = False  # it is in line for the rest of its fingerprint
     is_reused: bool = False
     is_read: bool = False  # the script has asked for its result
 

@@ -22,7 +22,7 @@ from mpirun_kit.units import printable
 
 # The system's own tools differ between nodes and change with its patches, and no result should.
 _SYSTEM = ("/bin/", "/sbin/", "/usr/bin/", "/usr/sbin/", "/dev/", "/proc/", "/sys/", "/etc/")
-_PLAIN_LINE = re.compile(rb"([\w./+-]+)(?:[ \t][\w \t./+=:,@%>-]*)?")
+_PLAIN_LINE = re.compile(r"([\w./+-]+)(?:[ \t][\w \t./+=:,@%>-]*)?")
 _SHEBANG = re.compile(rb"#!\s*(?:\S*env\s+(?:-\S+\s+)*)?(\S+)")
 _MOST_REMEMBERED = 10_000
 _MOST_FILES = 1000  # of one task
@@ -65,10 +65,8 @@ class ProgramExaminer:
             return basis
         commands = list(self._commands(task, cwd))
         setup = ""
-        if task.spec.setup is not None and isinstance(payload, bytes):
-            texts = task.spec.setup.of_consequence(
-                os.fsdecode(payload), commands[0][1].variables, self._surroundings.counts
-            )
+        if task.spec.setup is not None and isinstance(payload, str):
+            texts = task.spec.setup.of_consequence(payload, commands[0][1].variables, self._surroundings.counts)
             setup = self._surroundings.digest(texts)
         alike = (
             cwd,
@@ -81,7 +79,7 @@ class ProgramExaminer:
             basis = Basis({**self._parts(commands, cwd, task.line), **shell})
         if f"the variable {LINE}" not in basis.parts:
             self._bases[alike] = basis
-            if plain and not shell_uses.may_run_others(plain[1].decode()):
+            if plain and not shell_uses.may_run_others(plain[1]):
                 self._bases[task.spec, plain[1]] = basis
         return basis
 
@@ -92,7 +90,7 @@ class ProgramExaminer:
             text = payload[0] if isinstance(payload, tuple) else payload
             uses = Uses()
             setup = task.spec.setup
-            if isinstance(text, bytes):
+            if isinstance(text, (str, bytes)):
                 reader = ShellReader(uses, self._environ(setup.environ if setup else ()), cwd)
                 for each in (os.fsdecode(text), *(setup.functions_reached(os.fsdecode(text)) if setup else ())):
                     reader.read(each)
