@@ -100,9 +100,16 @@ def test_an_exception_reaches_the_asker_or_else_the_caller():
 
 
 def test_a_dead_actor_fails_those_who_wait():
+    def die(_):
+        while not os.path.exists("go"):
+            time.sleep(0.01)
+        os._exit(3)
+
     with pytest.raises(ActorError, match=r"may be lost|may not have been"), Farm() as farm:
         keeper = farm.spawn(Keeper, mailbox=4)
-        fatal = keeper.ask(lambda _: (time.sleep(0.3), os._exit(3)))
+        fatal = keeper.ask(die)
+        keeper.send("lost")
+        open("go", "w").close()
         with pytest.raises(ActorError, match="is dead: it exited with status 3"):
             for n in range(100):
                 keeper.send(n)

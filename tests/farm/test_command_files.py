@@ -10,9 +10,8 @@ import subprocess
 import time
 from pathlib import Path
 
-import psutil
 import pytest
-from support.machines import assert_nothing_left, install, lines_of, until
+from support.machines import assert_nothing_left, install, lines_of, processes_here, until
 from support.terminals import terminal
 
 from mpirun_kit import InvalidValue, MpirunKitWarning
@@ -193,9 +192,9 @@ def test_retries_threads_and_fail_fast(capfd):
 
 def test_a_timeout_ends_the_whole_group_by_term_and_then_kill():
     summary = run_files(
-        write("trap 'touch termed; exit 0' TERM; (trap '' TERM; sleep 300) & setsid sleep 300 & wait"), timeout=1
+        write("trap 'touch termed; exit 0' TERM; (trap '' TERM; sleep 300) & setsid sleep 300 & wait"), timeout=4
     )
-    assert "timeout of 1 s" in summary.failures[0].reason
+    assert "timeout of 4 s" in summary.failures[0].reason
     assert os.path.exists("termed")
     assert_nothing_left(0.5)
 
@@ -282,7 +281,8 @@ def test_a_terminal_gets_a_progress_bar(kit):
 @pytest.mark.filterwarnings("ignore:.*left in the background")
 def test_a_daemon_is_not_waited_for_nor_killed():
     assert run_files(write("sleep 300 & echo $! > daemon")).returncode == 0
-    psutil.Process(int(lines_of("daemon")[0])).kill()
+    [daemon] = [each for each in processes_here() if each.pid == int(lines_of("daemon")[0])]
+    daemon.kill()
 
 
 def test_options_of_the_first_line_hold_for_every_line():

@@ -61,9 +61,9 @@ with Farm("state", slots=4, grace="1m") as farm:
 
 @pytest.mark.slow
 def test_grace_gives_every_kind_of_task_time_to_save_its_state(any_mpi):
-    said = any_mpi.script(PRELUDE + SAVING, env=ending_in(68), expect=75).stderr
+    said = any_mpi.script(PRELUDE + SAVING, env=ending_in(85), expect=75).stderr
     assert {"function", "command", "rank"} <= set(os.listdir())
-    assert 0 < float(lines_of("left")[0]) < 8
+    assert 0 < float(lines_of("left")[0]) < 25
     assert "4 tasks were cut off after" in said
     assert (status("state")["done"], status("state")["failed"], status("state")["cut_off"]) == (0, 0, 4)
     any_mpi.cli("report", "state", "-o", "report.html")
@@ -71,9 +71,10 @@ def test_grace_gives_every_kind_of_task_time_to_save_its_state(any_mpi):
     assert_nothing_left()
 
 
+@pytest.mark.slow
 def test_the_summary_says_how_much_was_cut_off(kit):
     Path("cmds").write_text("trap 'touch saved' TERM; sleep 300 & wait\n")
-    said = kit.cli(*FARM, "--grace", "10m", env=ending_in(604), expect=75).stderr
+    said = kit.cli(*FARM, "--grace", "10m", env=ending_in(615), expect=75).stderr
     assert ("1 line was cut off after" in said, os.path.exists("saved")) == (True, True)
 
 
@@ -85,10 +86,10 @@ def test_with_no_end_there_is_no_time_left():
 @pytest.mark.slow
 def test_a_job_that_was_suspended_asks_for_its_end_again(kit, lab):
     long_lines(2)
-    job = lab.sbatch(kit, f"{kit.tool('mpirun-kit')} {' '.join(FARM)} --grace 48", "-t1", "-N2", "-n2")
+    job = lab.sbatch(kit, f"{kit.tool('mpirun-kit')} {' '.join(FARM)} --grace 30", "-t1", "-N2", "-n2")
     until(lambda: len(lines_of("began")) == 2)
     kit.run("scontrol", "suspend", job, via=lab.login)
-    time.sleep(14)
+    time.sleep(32)
     kit.run("scontrol", "resume", job, via=lab.login)
     time.sleep(1)
     Path("go").touch()

@@ -11,6 +11,7 @@ import psutil
 import pytest
 from support.farms import (
     FARM,
+    SILENCE,
     agents,
     assert_each_ran,
     assert_only_these_began_again,
@@ -38,8 +39,10 @@ def test_sigkill_on_one_host(mpi_install, victim):
             Path("go").touch()
             mpi_install.cli(*words)
         else:
-            agents()[0].kill()
-            until(lambda: notes("relaunch"))
+            [agent] = agents()
+            its_lines = set(agent.children(recursive=True))
+            agent.kill()
+            until(lambda: notes("relaunch") and its_lines.isdisjoint(processes_here()))
             Path("go").touch()
             assert farm.wait(90) == 0
     assert_each_ran(12, once=12)
@@ -51,7 +54,7 @@ def test_an_agent_and_then_a_node_die(mpi_install, lab, own_launcher):
     long_lines(6)
     launcher = f" --launcher {mpi_install.launcher}" * own_launcher
     command = f"{mpi_install.tool('mpirun-kit')} {' '.join(FARM)} -j 6{launcher}"
-    job = lab.sbatch(mpi_install, command, env={"MPIRUN_KIT_SILENCE": 6})
+    job = lab.sbatch(mpi_install, command, env={"MPIRUN_KIT_SILENCE": SILENCE})
     until(lambda: len(lines_of("began")) == 6, 90)
     agents("n3")[0].kill()
     until(lambda: len(lines_of("began")) == 8, 90)
@@ -83,8 +86,8 @@ def test_under_one_mpiexec_a_dead_agent_takes_no_other_with_it(mpi_install, lab)
     assert_only_these_began_again(3, "n2")
 
 
-def link(kit, lab, host, state):
-    kit.run("ip", "link", "set", host, state, via=lab.login)
+def set_links(kit, lab, hosts, state):
+    kit.run("ip", "-batch", "-", via=lab.login, input="".join(f"link set {host} {state}\n" for host in hosts))
 
 
 @pytest.mark.slow
@@ -92,18 +95,16 @@ def link(kit, lab, host, state):
 def test_nodes_that_are_cut_off_freeze_their_lines(kit, lab, hosts):
     """One node is dropped, and used again when it is back. When most are silent, the farm waits for the network."""
     long_lines(3)
-    env = {"MPIRUN_KIT_SILENCE": 3}
+    env = {"MPIRUN_KIT_SILENCE": SILENCE}
     with kit.start(kit.tool("mpirun-kit"), *FARM, "-j", 3, via=lab.salloc("-N3", "--no-kill"), env=env) as farm:
         until(lambda: len(lines_of("began")) == 3, 90)
         cut_off = [agents(host)[0].children()[-1] for host in hosts]
         try:
-            for host in hosts:
-                link(kit, lab, host, "down")
+            set_links(kit, lab, hosts, "down")
             until(lambda: all(line.status() == psutil.STATUS_STOPPED for line in cut_off))
-            time.sleep(2)
+            until(lambda: notes("node_lost")) if len(hosts) == 1 else time.sleep(SILENCE / 2)
         finally:
-            for host in hosts:
-                link(kit, lab, host, "up")
+            set_links(kit, lab, hosts, "up")
         if len(hosts) == 1:
             until(lambda: "uses n3 again" in notes("relaunch"), 90)
         until(lambda: all(p.state != psutil.STATUS_STOPPED for p in processes_here()))
@@ -120,10 +121,11 @@ def test_a_farm_under_srun_needs_no_mpi(kit, lab):
     assert sorted(done.stdout.split()) == ["n1", "n2", "n3"]
 
 
+@pytest.mark.slow
 def test_under_a_launcher_a_dead_agent_costs_only_its_own_line(any_mpi):
     long_lines(3)
     words = any_mpi.tool("mpiexec"), "-n", 3, any_mpi.tool("mpirun-kit"), *FARM
-    with any_mpi.start(*words, env={"MPIRUN_KIT_SILENCE": 3}) as launcher:
+    with any_mpi.start(*words, env={"MPIRUN_KIT_SILENCE": SILENCE}) as launcher:
         until(lambda: len(lines_of("began")) == 3)
         agents()[-1].kill()
         until(lambda: notes("node_lost"))
@@ -148,7 +150,7 @@ def test_sigkill_of_the_coordinator_under_srun_from_the_login_host(any_mpi, lab)
 @pytest.mark.slow
 def test_a_node_that_stops_answering_is_dropped_and_used_again(any_mpi, lab, host):
     write_lines(12, 3)
-    env = {"MPIRUN_KIT_SILENCE": 5}
+    env = {"MPIRUN_KIT_SILENCE": SILENCE}
     with any_mpi.start(any_mpi.tool("mpirun-kit"), *FARM, "-j", 3, via=lab.salloc(), env=env) as farm:
         wait_for(3, 3)
         signal_tree(agents(host)[0].parent(), signal.SIGSTOP)
@@ -237,21 +239,22 @@ def test_under_a_launcher_sigterm_records_and_resumes(mpi_install):
 
 
 def test_a_script_that_outlives_its_child_at_the_end_of_a_job_is_not_done(kit, lab):
-    """The order in which Slurm may signal: a line's child first, and the agent once the line has exited 0."""
+    """The order in which Slurm may signal: a line's child first, and the agent once the line has exited 0.
+
+    The agent is held meanwhile, so that it learns of both at once however slow this test is.
+    """
     Path("cmds").write_text("sleep 300; rm -f scratch\n")
     with kit.start(kit.tool("mpirun-kit"), *FARM, via=lab.salloc("-N1")) as farm:
         wait_for(0, 1)
         time.sleep(1.5)  # for the longest doubt
-        [child], [agent], [coordinator] = (
-            [p for p in processes_here() if p.words == ["sleep", "300"]],
-            agents(),
-            copies(),
-        )
+        [child] = [p for p in processes_here() if p.words == ["sleep", "300"]]
+        [agent], [coordinator] = agents(), copies()
         line = child.parent()
+        agent.suspend()
         child.terminate()
-        until(lambda: not line.is_running())
-        time.sleep(0.03)
-        agent.terminate()
+        until(lambda: line.status() == psutil.STATUS_ZOMBIE)
         coordinator.terminate()
+        until(lambda: notes("stopped"))
+        agent.resume()
         assert farm.wait(60) == 75
     assert status("state")["done"] == 0

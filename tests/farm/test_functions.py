@@ -403,5 +403,5 @@ def test_a_timeout_ends_a_fork_that_has_left_its_worker():
         time.sleep(60)
 
     with Farm(slots=1) as farm:
-        assert "timeout" in str(farm.add(leave_a_fork, timeout=1).exception())
+        assert "timeout" in str(farm.add(leave_a_fork, timeout=4).exception())
         assert int(Path("pid").read_text()) not in [each.pid for each in processes_here()]

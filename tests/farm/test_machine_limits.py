@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support.farms import FARM, agents, copies, wait_for, write_lines
+from support.farms import FARM, SILENCE, copies, wait_for, write_lines
 from support.machines import assert_nothing_left, lines_of, needs_root, processes_here, signal_tree, until
 
 from mpirun_kit import InvalidValue, exe, mpi
@@ -153,11 +153,12 @@ def test_the_values_of_variables_are_neither_stored_nor_shown(any_mpi):
     assert "hunter2" not in shown + Path("report.html").read_text() + Path("state/journal.jsonl").read_text()
 
 
+@pytest.mark.slow
 def test_a_dropped_node_that_wakes_spoils_nothing(any_mpi):
     write = "rm -f f{0}; echo $PPID >> runs{0}; for k in 1 2 3 4 5; do echo $k >> f{0}; sleep 0.2; done"
     Path("cmds").write_text("".join(write.format(n) + "\n" for n in range(9)) + "until [ -e go ]; do sleep 0.1; done\n")
     words = any_mpi.tool("mpiexec"), "-n", 3, any_mpi.tool("mpirun-kit"), *FARM
-    with any_mpi.start(*words, env={"MPIRUN_KIT_SILENCE": 4}) as farm:
+    with any_mpi.start(*words, env={"MPIRUN_KIT_SILENCE": SILENCE}) as farm:
         until(lambda: len(list(Path().glob("runs*"))) >= 3)
         rank = {"PMI_RANK": "2", "OMPI_COMM_WORLD_RANK": "2"}.items()
         [agent] = [p for p in copies() if rank & p.variables.items()]
@@ -176,8 +177,7 @@ def test_a_caller_that_is_suspended_for_long_loses_no_task(kit):
     with kit.start(kit.tool("mpirun-kit"), *FARM, env={"MPIRUN_KIT_SILENCE": 3}) as farm:
         wait_for(done=0, running=1)
         farm.send_signal(signal.SIGSTOP)
-        [agent] = agents()
-        until(lambda: time.time() - agent.create_time() > 7)
+        time.sleep(7)
         Path("go").touch()
         until(Path("ran").exists)
         farm.send_signal(signal.SIGCONT)

@@ -155,7 +155,7 @@ def test_a_result_over_two_gigabytes_crosses_mpi(any_mpi):
 
 
 def test_the_peak_is_that_of_all_a_tasks_processes_together():
-    hold = f"{sys.executable} -c 'import time; block = b\"x\" * 50_000_000; time.sleep(2.5)'"
+    hold = f"{sys.executable} -c 'import time; block = b\"x\" * 50_000_000; time.sleep(6)'"
     with Farm(state="state") as farm:
         farm.add(exe("sh")["-c", f"for n in 1 2 3 4; do {hold} & done; wait"])
     assert 200_000_000 < status("state")["kinds"][0]["peak_memory"] < 300_000_000

@@ -22,7 +22,7 @@ from mpirun_kit.plugin import hookimpl, register
 @pytest.mark.slow
 def test_a_reader_who_has_paused_holds_back_only_the_lines_that_print(kit, how):
     Path("cmds").write_text("yes\n" + "sleep 0.5\n" * 3)
-    env = {"MPIRUN_KIT_END_TIME": time.time() + 12} if how == "deadline" else {}
+    env = {"MPIRUN_KIT_END_TIME": time.time() + 50} if how == "deadline" else {}
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with kit.start(kit.tool("mpirun-kit"), *FARM, "-j", 2, env=env, **streams) as farm:
         wait_for(done=3, running=1)

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
+from support.farms import SILENCE, notes
 from support.machines import ROOT, execute, lines_of, needs, until
 
 from mpirun_kit import exe
@@ -52,6 +53,7 @@ def test_a_failure_a_retry_and_a_lost_node(any_mpi, lab):
     lines = [f"./post f{hour:03} {0.6 + hour * 7 % 11 / 10:.1f}" for hour in range(0, 180, 3)]
     script = """#!/bin/sh
         sleep $2; echo $1 >> ran
+        [ $1 = f177 ] && until [ -e go ]; do sleep 0.2; done
         [ $1 = f012 ] && { echo "f012: corrupt GRIB record 17"; exit 9; }
         [ $1 = f036 ] && mkdir seen 2> /dev/null && { echo "f036: input has not arrived"; exit 1; }
         exit 0"""
@@ -59,9 +61,11 @@ def test_a_failure_a_retry_and_a_lost_node(any_mpi, lab):
     Path("post").chmod(0o755)
     Path("cmdfile").write_text("\n".join(lines))
     command = f"{any_mpi.tool('mpirun-kit')} farm cmdfile --state state -j 9 --retries 1"
-    job = lab.sbatch(any_mpi, command, env={"MPIRUN_KIT_SILENCE": 5, "MPIRUN_KIT_SITE": "none"})
+    job = lab.sbatch(any_mpi, command, env={"MPIRUN_KIT_SILENCE": SILENCE, "MPIRUN_KIT_SITE": "none"})
     until(lambda: '"state":"retry"' in "".join(lines_of("state/journal.jsonl")) and len(lines_of("ran")) > 24, 90)
     lab.kill("n3")
+    until(lambda: notes("node_lost"), 90)
+    Path("go").touch()
     code, log = lab.outcome(job)
     assert code == 1, log
     if SCREENSHOT:
@@ -90,8 +94,11 @@ def test_users_text_stays_text(kit):
 
 def test_the_critical_path_follows_what_was_waited_for(kit):
     with Farm("state", slots=2) as farm:
-        slow, quick = farm.add(time.sleep, 1, key="slow"), farm.add(exe("true"), key="quick")
+        slow = farm.add(exe("sh")["-c", "until [ -e go ]; do sleep 0.05; done; sleep 0.5"], key="slow")
+        quick = farm.add(exe("true"), key="quick")
         farm.add(abs, 1, after=[slow, quick], key="last")
+        quick.result()
+        Path("go").touch()
     path = re.search(r"Critical path(.*)Slowest tasks", report(kit).text, re.DOTALL)[1]
     assert re.search(r"slow.*the start of the run.*last.*a task that it needs", path)
     assert "quick" not in path

@@ -106,10 +106,10 @@ def test_a_stall_of_three_times_the_silence_costs_no_line(start):
         printf '#!/bin/sh\\nsleep 0.3; echo $1 >> shorts.$(hostname)\\n' > short.sh; chmod +x short.sh
         for n in 1 2; do echo "touch began.$n.\\$\\$; until [ -e stalled ]; do sleep 0.2; done"; done > cmds
         seq -f './short.sh %g' 12 >> cmds
-        MPIRUN_KIT_SILENCE=3 {start} $(dirname $1)/mpirun-kit farm cmds --state state --timeout 7 2>&1
+        MPIRUN_KIT_SILENCE=7 {start} $(dirname $1)/mpirun-kit farm cmds --state state --timeout 18 2>&1
     """
     with on_disk(install("mpich"), "lustre") as job:
-        stall_when(lambda: list(Path().glob("shorts.*")), 9)
+        stall_when(lambda: list(Path().glob("shorts.*")), 21)
         said = job(text, "")
         shorts = [int(line) for path in Path().glob("shorts.*") for line in lines_of(path)]
         assert (len(list(Path().glob("began.*"))), sorted(shorts)) == (2, list(range(1, 13))), said
@@ -123,9 +123,9 @@ def test_a_watch_and_an_mpi_tasks_timeout_wait_a_stall_out(kit):
 
         model = "touch began.$(hostname); until cat stalled 2> /dev/null; do echo step; sleep 0.3; done; sleep 1"
         with Farm() as farm:
-            farm.add(mpi("sh")["-c", model] * 3, watch=Watch(4, on_hang="kill"), timeout=9)
+            farm.add(mpi("sh")["-c", model] * 3, watch=Watch(10, on_hang="kill"), timeout=25)
         print("finished")
     """
     with on_disk(kit, "lustre") as job:
-        stall_when(lambda: len(list(Path().glob("began.*"))) == 3, 10)
+        stall_when(lambda: len(list(Path().glob("began.*"))) == 3, 27)
         assert job("$1 job.py", script).endswith("finished\n")

@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import pickle
@@ -101,6 +102,7 @@ def test_the_logger_hears_the_start_and_the_end(caplog):
 
 def test_nothing_leaks_and_threads_may_run_commands():
     run(exe("true"))
+    gc.collect()  # an earlier test's garbage may hold descriptors
     before, handler, results = os.listdir("/proc/self/fd"), signal.getsignal(signal.SIGTERM), []
     thread = threading.Thread(target=lambda: results.append(runstr((exe("cat") << "x") | exe("cat"), timeout=60)))
     thread.start()

@@ -1,5 +1,6 @@
 """A launch that hangs says where its ranks are, and any launch can say what it used."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -16,6 +17,8 @@ from mpirun_kit.farm import Farm, status
 from mpirun_kit.watch import call_sites, stack_tools
 from mpirun_kit.watch.stack_groups import StackReport
 from mpirun_kit.watch.stack_tools import Frame
+
+STARTED = 12  # seconds by which a launch has reached its hang, even on a busy machine
 
 
 @pytest.mark.slow
@@ -34,16 +37,18 @@ def only_these_on_path(*tools):
     return {"PATH": os.path.abspath("bin")}
 
 
+@pytest.mark.slow
 def test_gdb_will_do(any_mpi):
     needs("gdb")
     hangs.build(any_mpi)
-    words = "run", "--timeout", 5, "-n", 2, "./atm", "message", 1
+    words = "run", "--timeout", STARTED, "-n", 2, "./atm", "message", 1
     said = any_mpi.cli(*words, env=only_these_on_path("gdb"), expect=124).stderr
     assert f"is in MPI_Recv, from exchange (hanging.f90:{hangs.line_of('exchange')})" in said
 
 
+@pytest.mark.slow
 def test_without_a_tool_each_rank_has_its_state_and_one_that_has_left_is_listed(any_mpi):
-    words = "run", "--timeout", 2, "sleep", 300, ":", "sleep", 0
+    words = "run", "--timeout", STARTED, "sleep", 300, ":", "sleep", 0
     said = any_mpi.cli(*words, env=only_these_on_path(), expect=124).stderr
     assert "there are no stacks, since neither eu-stack, from elfutils, nor gdb is installed" in said
     assert re.search(r"rank 0 \(sleep, on \S+\): pid \d+: sleeping.*: sleep 300", said)
@@ -57,17 +62,19 @@ def test_a_tool_that_hangs_delays_the_stop_only_by_the_bound(any_mpi):
     Path("bin/eu-stack").chmod(0o755)
     assert (
         "eu-stack did not finish in time"
-        in any_mpi.cli("run", "--timeout", 1, "sleep", 300, env=env, expect=124).stderr
+        in any_mpi.cli("run", "--timeout", 6, "sleep", 300, env=env, expect=124).stderr
     )
     assert_nothing_left()
 
 
+@pytest.mark.slow
 def test_under_the_stand_in_for_pals(kit, pals):
     needs("eu-stack")
-    said = kit.cli("run", "--timeout", 3, "-n", 3, "--ppn", 1, "/bin/sleep", 300, expect=124).stderr
+    said = kit.cli("run", "--timeout", STARTED, "-n", 3, "--ppn", 1, "/bin/sleep", 300, expect=124).stderr
     assert re.search(r"3 ranks \(0-2; /bin/sleep, on nid1, nid2, nid3\) are in \w*sleep", said), said
 
 
+@pytest.mark.slow
 def test_a_python_rank_has_pythons_frames(any_mpi):
     needs("eu-stack")
     if not any_mpi.tool("py-spy"):
@@ -75,13 +82,27 @@ def test_a_python_rank_has_pythons_frames(any_mpi):
     Path("model.py").write_text(
         "from mpi4py import MPI\ndef exchange():\n    MPI.COMM_WORLD.Recv(bytearray(1))\nexchange()\n"
     )
-    said = any_mpi.cli("run", "--timeout", 4, "-n", 2, any_mpi.python, "model.py", expect=124).stderr
+    said = any_mpi.cli("run", "--timeout", STARTED, "-n", 2, any_mpi.python, "model.py", expect=124).stderr
     assert "are in MPI_Recv, from exchange (model.py:3)" in said
 
 
+@contextlib.contextmanager
+def running_until_go(install, options, script="", env=None):
+    """Gives a function that reads the launch's standard error so far."""
+    words = "run", *options, "sh", "-c", f"{script}\nuntil [ -e go ]; do sleep 1; done"
+    with open("said", "w") as log, install.start(install.tool("mpirun-kit"), *words, stderr=log, env=env or {}) as job:
+        yield Path("said").read_text
+        Path("go").touch()
+        assert job.wait(60) == 0
+
+
 def test_warning_gives_the_report_once_and_the_job_goes_on(any_mpi):
-    said = any_mpi.cli("run", "--watch", 0.5, "sh", "-c", "sleep 2; echo awake; sleep 2").stderr
-    assert (said.count(" is hung: "), said.count("Its ranks:")) == (2, 1)
+    script = "until [ -e wake ]; do sleep 1; done; for _ in $(seq 15); do echo awake; sleep 0.2; done"
+    with running_until_go(any_mpi, ["--watch", 0.5], script) as said:
+        until(lambda: "Its ranks:" in said())
+        Path("wake").touch()
+        until(lambda: said().count(" is hung: ") >= 2)
+    assert said().count("Its ranks:") == 1
 
 
 def test_a_busy_job_with_no_progress_is_said_once(any_mpi):
@@ -89,15 +110,18 @@ def test_a_busy_job_with_no_progress_is_said_once(any_mpi):
     assert any_mpi.cli("run", "--watch", 0.8, "sh", "-c", script).stderr.count(" is busy: no progress") == 1
 
 
+@pytest.mark.slow
 def test_stacks_are_taken_shortly_before_the_jobs_end(any_mpi):
-    said = any_mpi.cli("run", "sleep", 5, env={"MPIRUN_KIT_END_TIME": time.time() + 6}).stderr
-    assert re.search(r"is still running, and its job ends in .*Its ranks:\n +(there|rank 0)", said)
+    with running_until_go(any_mpi, [], env={"MPIRUN_KIT_END_TIME": time.time() + 2 * STARTED}) as said:
+        until(lambda: "Its ranks:" in said())
+    assert re.search(r"is still running, and its job ends in .*Its ranks:\n +(there|rank 0)", said())
 
 
+@pytest.mark.slow
 def test_an_mpi_tasks_stacks_are_in_the_state_folder_and_the_report(any_mpi):
     hangs.build(any_mpi)
     with Farm(state="state", slots=2) as farm:
-        error = farm.add(mpi("./atm")["message", 1] * 2, timeout=4).exception()
+        error = farm.add(mpi("./atm")["message", 1] * 2, timeout=STARTED).exception()
     assert isinstance(error, CommandTimeout)
     assert [group.frames[0].function for group in error.stacks] == ["MPI_Allreduce", "MPI_Recv"]
     assert len(list(Path("state").glob("stacks-*.txt"))) == 1
@@ -179,8 +203,9 @@ def test_usage_has_each_programs_peak_however_brief(any_mpi):
     assert "Ask for a time of 1m. Ranks that wait in MPI spin" in said
 
 
+@pytest.mark.slow
 def test_usage_where_ranks_have_no_wrapper(kit, pals):
-    said = kit.cli("run", "--usage", "-n", 2, "--ppn", 1, sys.executable, "-c", TAKES, 200, 4).stderr
+    said = kit.cli("run", "--usage", "-n", 2, "--ppn", 1, sys.executable, "-c", TAKES, 200, 12).stderr
     [(rank, _, node)] = peaks(said)
     assert (rank, node) == (208, 208), said
 

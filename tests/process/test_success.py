@@ -87,7 +87,8 @@ def test_reports_do_not_need_a_folder(mpich):
 
 def test_a_plans_shell_text_fails_too(mpich):
     script = "from mpirun_kit import *; print(plan(mpi('./atm')['abort0', 0, 'talk']).to_shell())"
-    assert mpich.run("sh", "-c", mpich.script(script).stdout, expect=None).returncode != 0
+    done = mpich.run("sh", "-c", mpich.script(script).stdout, expect=None)
+    assert (done.returncode != 0, "rank 0 of 1" in done.stdout) == (True, True)
 
 
 def test_the_wrapper_can_be_left_out_for_a_debugger(mpich):

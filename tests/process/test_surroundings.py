@@ -24,8 +24,8 @@ SECRETS = """
         farm.add((show | leaks) > "piped").result()
         farm.add(show.clearenv().env(**odd) > "cleared").result()
     assert open("piped").read() == open("cleared").read() == expected
-    checkrun(exe("sleep")[0.6], watch=Watch(0.1, probe=show > "probed"))
-    assert open("probed")
+    until_probed = exe("sh")["-c", "until [ -s probed ]; do sleep 0.2; done"]
+    checkrun(until_probed, watch=Watch(0.1, probe=show > "probed"), timeout=60)
 """
 
 

@@ -10,7 +10,7 @@ import psutil
 import pytest
 from support import launches, machines
 from support.cards import HARD_TEXT, LAUNCHES, TABLE_JOBS, assert_card_fits, assert_table_card_fits, site_for
-from support.farms import (
+from support.farms import SILENCE, (
     FARM,
     MPI_TASKS,
     SHORT_JOB,
@@ -127,7 +127,7 @@ def crash_n3(install, flux):
 
 def test_a_dead_agent_and_a_lost_node_cost_only_their_own_lines(mpich, flux):
     long_lines(6)
-    with mpich.start(mpich.tool("mpirun-kit"), *FARM, "-j", 6, via=flux, env={"MPIRUN_KIT_SILENCE": 6}) as farm:
+    with mpich.start(mpich.tool("mpirun-kit"), *FARM, "-j", 6, via=flux, env={"MPIRUN_KIT_SILENCE": SILENCE}) as farm:
         until(lambda: len(lines_of("began")) == 6, 90)
         agents("n2")[0].kill()
         until(lambda: len(lines_of("began")) == 8, 90)

@@ -97,7 +97,11 @@ def test_the_server_is_asked_once_for_a_job_of_an_array(pbs, kit):
     Path("cmds").write_text("true\n")
     commands = "; ".join(f"{kit.tool('mpirun-kit')} {words}" for words in ("farm cmds", "plan a", "info"))
     card = "-J", "1-2", "-l", "select=1:ncpus=3,walltime=10:00"
-    pbs.qsub(kit, f"PATH=$PWD/bin:$PATH; {{ {commands}; }} > out; mv out out.$PBS_ARRAY_INDEX", *card)
+    pbs.qsub(
+        kit,
+        f"PATH=$PWD/bin:$PATH; {{ {commands}; }} > new.$PBS_ARRAY_INDEX; mv new.$PBS_ARRAY_INDEX out.$PBS_ARRAY_INDEX",
+        *card,
+    )
     until(lambda: "3 CPUs" in "".join(lines_of("out.1") + lines_of("out.2")))
     assert {len(lines_of(path)) for path in Path().glob("asked.*")} == {1}
 

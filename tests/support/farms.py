@@ -11,6 +11,7 @@ from support.machines import assert_nothing_left, execute, lines_of, processes_h
 from mpirun_kit.farm import status
 
 FARM = ("farm", "cmds", "--state", "state")
+SILENCE = 10  # seconds. A healthy node of a busy machine may be silent for a few
 SHORT_JOB = 45  # seconds. A farm works for 15 of them, and has the rest to stop in
 MPI_TASKS = """
     import sys

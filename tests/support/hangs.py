@@ -8,11 +8,20 @@ from pathlib import Path
 from support.machines import SUPPORT, lines_of, needs
 
 DRIVER = """
-    import json, sys
-    from mpirun_kit import JobHung, Watch, checkrun, mpi
+    import json, sys, threading, time
+    from pathlib import Path
+    from mpirun_kit import JobHung, Watch, checkrun, mpi, mpirun
     atm, ocn = (mpi(name)[sys.argv[1], 2].rpn(1) for name in ("./atm", "./ocn"))
+    watch = Watch(5, on_hang="kill", stall=5.5)
+    def resume_once_all_have_begun():
+        while Path("out").read_text().count("rank ") < 3:
+            time.sleep(0.1)
+        watch.resume()
+    watch.pause()
+    Path("out").touch()
+    threading.Thread(target=resume_once_all_have_begun, daemon=True).start()
     try:
-        checkrun(atm * 2 + ocn, watch=Watch(5, on_hang="kill", stall=5.5), timeout=100)
+        checkrun(mpirun(atm * 2 + ocn) > "out", watch=watch, timeout=100)
     except JobHung as error:
         groups = [[g.program, g.ranks, g.hosts, [frame.function for frame in g.frames]] for g in error.stacks]
         print(json.dumps([str(error), groups]))
