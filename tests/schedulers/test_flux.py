@@ -10,10 +10,11 @@ import psutil
 import pytest
 from support import launches, machines
 from support.cards import HARD_TEXT, LAUNCHES, TABLE_JOBS, assert_card_fits, assert_table_card_fits, site_for
-from support.farms import SILENCE, (
+from support.farms import (
     FARM,
     MPI_TASKS,
     SHORT_JOB,
+    SILENCE,
     agents,
     assert_only_these_began_again,
     copies,
