@@ -8,6 +8,7 @@ import sys
 from mpirun_kit.cli.common import guarded
 from mpirun_kit.errors import InvalidValue
 from mpirun_kit.farm.cmdfile import reader, runner
+from mpirun_kit.farm.cmdfile.meaning import Sharing
 
 _USAGE = """\
 usage: mpiserial [OPTION...] -m FILE...    a free rank takes the next line (-j is the same)
@@ -58,7 +59,7 @@ def _run(argv: list[str]) -> int:
         files = [reader.CommandFile("copy", numbers=list(range(1, size + 1)), commands=[" ".join(operands)] * size)]
     else:
         names = [*filter(None, [listed]), *operands] or ["cmdfile"]
-        files = [reader.read(name, has_one_shell=mode == "MPMD") for name in names]
+        files = [reader.read(name, Sharing.SETTINGS if mode == "MPMD" else Sharing.NONE) for name in names]
     env = {"SCR_PGMMODEL": mode, "SCR_IMMEDIATE_EXIT": str(int(abort)), "SCR_VERBOSITY": str(verbosity)}
     env |= {"SCR_MPISERIAL_VERSION": "3.0", "SCR_ELOOP_SLEEP_USEC": "1000000"}
     summary, status = runner.run_serial(files, by_rank=mode != "MPMD", abort=abort, env=env)

@@ -100,6 +100,8 @@ class Children:
             shown = requests.shown_call(request.name, work, args, kwargs)
             if worker.module_settings:
                 options = options._replace(module_settings=worker.module_settings)
+        if request.writes:
+            options = options._replace(writes=request.writes)
         refused = isinstance(request.payload, Fault)
         entries.append(
             AddedTask(

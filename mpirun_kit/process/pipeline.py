@@ -163,6 +163,8 @@ class Pipeline:
             env = {os.fsencode(key): os.fsencode(value) for key, value in self.environ.items()}
         if command.clear:
             env = {key: env[key] for key in map(os.fsencode, KEPT_BY_CLEARENV) if key in env}
+        if command.cwd and b"PWD" in env:  # as a shell's cd would
+            env[b"PWD"] = os.fsencode(os.path.abspath(command.cwd))
         for key, value in command.env.items():
             if value is None:
                 env.pop(os.fsencode(key), None)

@@ -227,3 +227,57 @@ def test_bash_gives_the_number_of_a_line_that_cannot_change_the_shell(capfd):
     Path("cmds").write_text("set -u\n\ncd nowhere\ntrue\n")
     assert run_files("cmds").returncode == 1
     assert "cmds: line 3: cd: nowhere" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "mkdir -p w; cd w; pwd\ntouch o",
+        'echo "export RES=C96" > cfg\nsource ./cfg && echo loaded\necho "$RES" > o',
+        "case 00 in 00) export FH=384; echo long;; esac\nprintenv FH > o",
+        ": ${RES:=C96}\neval export CASE=$RES\nprintenv CASE > o",
+        "if grep -q root /etc/passwd; then NT=12; fi\necho ${NT:-1} > o",
+        "touch o\ngrep -q none /dev/null || exit 0\ntouch never",
+        "barrier() { wait; }\n(sleep 0.3; echo a > a) &\nbarrier\ncat a > o",
+        "post() { (sleep 0.3; echo $1 > a) & }\npost 1\nwait\ncat a > o",
+        "nohup sh -c 'sleep 0.3; echo a > a' > /dev/null 2>&1 &\nwait\ncat a > o",
+        'eval "(sleep 0.3; echo a > a) &"\nwait\ncat a > o',
+        "fail() { uname; exit 1; }\nmkdir w\ncd w || fail\ntouch o",
+        "post() { local h=$1; cd $TOP; echo $h > o$h; }\npost 1\npost 2",
+        "touch a; set +x\ntouch o",
+    ],
+)
+def test_idioms_of_workflow_scripts(text, monkeypatch):
+    assert assert_as_bash(text, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("text", "why"),
+    [
+        ("enter() { rm -rf $1; mkdir $1; cd $1; }\nenter w\ntouch o", "ends with cd"),
+        ("prepare() { touch x; RES=C96; }\nprepare\necho ${RES:-C48} > o", "names RES, which line 2 sets"),
+        ("n=0\nfor f in a b; do touch $f; n=$((n+1)); done\necho $((n*2)) > o", "names n, which line 2 sets"),
+        ("i=0\ntouch f.$((i++))\ntouch f.$((i++))", "names i, which line 2 sets"),
+        ("mkdir w\ncd $_", r"asks for \$_"),
+        ("false | cat\necho ${PIPESTATUS[0]} > o", r"asks for \$PIPESTATUS"),
+        ("echo a > tmp.$$\nwait\nsort tmp.$$ > o", r"names tmp.\$\$, as line 1 does"),
+    ],
+)
+def test_what_one_line_cannot_pass_to_another_is_refused(text, why):
+    with pytest.raises(InvalidValue, match=why):
+        run(text)
+    assert os.listdir() == ["cmds"]
+
+
+def test_each_line_may_have_a_scratch_file_named_by_its_pid():
+    assert run("echo a > t.$$; mv t.$$ a\necho b > t.$$; mv t.$$ b").done == 2
+
+
+def test_the_exit_trap_has_the_farms_status_and_can_fail_it_but_is_no_part_of_a_dry_run():
+    trap = "trap 'echo $? >> statuses; test -e archive || exit 7' EXIT"
+    run(f"{trap}\ntrue", dry_run=True)
+    assert run(f"{trap}\nfalse").returncode == 1
+    summary = run(f"{trap}\ntrue")
+    assert (summary.returncode, summary.notes) == (1, ("The EXIT trap of cmds exited with status 7.",))
+    Path("archive").touch()
+    assert (run(f"{trap}\ntrue").returncode, lines_of("statuses")) == (0, ["1", "0", "0"])

@@ -150,3 +150,10 @@ def test_a_site_may_name_cfp(pals, monkeypatch, capfd):
     assert "exit 7" in capfd.readouterr().out
     Path("site.yaml").write_text("extends: wcoss2\nserial_runner: mpiserial")
     assert plan(job).argv[-3:-1] == ["mpiserial", "-m"]
+
+
+def test_a_filler_and_a_sourced_job_have_shells_of_their_own(kit):
+    Path("post.sh").write_text("mkdir $1; cd $1; touch product\n")
+    Path("cmdfile").write_text(". ./post.sh m1\nexit 0\n. ./post.sh m2\n")
+    kit.run(kit.tool("mpiserial"), "-m", "cmdfile")
+    assert sorted(map(str, Path().glob("*/product"))) == ["m1/product", "m2/product"]

@@ -147,3 +147,8 @@ def test_an_interrupt_in_the_middle_of_a_start_leaves_nothing(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         run(exe("sleep")[300])
     assert unclaimed[0].wait(30) == -signal.SIGTERM
+
+
+def test_a_command_in_another_directory_has_that_as_its_pwd(monkeypatch):
+    monkeypatch.setenv("PWD", os.getcwd())
+    assert runstr(exe("printenv")["PWD"].cd("/usr")) == "/usr\n"

@@ -18,9 +18,10 @@ from mpirun_kit.farm.resume.keys import Call, CallFingerprints, Keys
 from mpirun_kit.farm.resume.module_settings import FoundSettings, SettingsFinder
 from mpirun_kit.farm.resume.own_modules import Closure, ModuleIndex
 from mpirun_kit.farm.resume.reach import Reach
-from mpirun_kit.farm.resume.stored_items import ItemPool, StoredItems
+from mpirun_kit.farm.resume.stored_items import ItemPool, StoredItems, number_of
 from mpirun_kit.farm.state.records import Add
 from mpirun_kit.farm.wire.messages import CALL, Fault, ModuleSettings
+from mpirun_kit.process.variables import Changes
 from mpirun_kit.units import printable
 
 if TYPE_CHECKING:
@@ -40,15 +41,14 @@ class ScriptCode:
         self._with_common: dict[Reach, Reach] = {}
 
     def reached_by(self, start: Reach) -> tuple[Closure, FoundSettings]:
-        self._index.refresh()
         if start not in self._with_common:
             self._with_common[start] = start | self._common
-        closure = self._index.closure(self._with_common[start])
-        return closure, self._settings.of(closure.modules)
+        return self.reached_only_by(self._with_common[start])
 
-    def digests_of(self, start: Reach) -> list[tuple[str, str]]:
+    def reached_only_by(self, start: Reach) -> tuple[Closure, FoundSettings]:
         self._index.refresh()
-        return sorted((module.name, module.digest) for module in self._index.closure(start).modules)
+        closure = self._index.closure(start)
+        return closure, self._settings.of(closure.modules)
 
     def settings_for(self, start: Reach, engine: Engine) -> ModuleSettings:
         """It also sends the workers any sources that they lack."""
@@ -128,8 +128,9 @@ class Identifier:
 
             record.was = mapping.name
             old = OldItems(past, mapping.name, self._old.salt_of_map(request, function), self._engine.fetch)
-        return StoredItems(past, self._pools[key], mapping.basis, self._keep_done, old), old
+        return StoredItems(past, self._pools[key], mapping.basis, number_of(record), self._keep_done, old), old
 
-    def item_digest(self, args: tuple[Any, ...], reached: Reach) -> bytes:
+    def item_digest(self, args: tuple[Any, ...], reached: Reach, changes: Changes) -> bytes:
         """An item may hold objects of one of the user's modules that its function does not reach."""
-        return keys.item_digest(args, self._code.digests_of(reached))
+        assert self._calls is not None
+        return keys.item_digest(args, self._calls.of_module_state(*self._code.reached_only_by(reached), changes))

@@ -212,7 +212,8 @@ class Submitter:
             spec = spec_of(CHUNK, request.payload, request.options, settings.get("watch"))
             mapping = map_items.MapCall(spec, name, code, inbox)
             stored, old = self._identifier.identify_map(mapping, request, function)
-            describer = ItemDescriber(request.name, function, self._item_digest, old) if stored else None
+            digest = partial(self._item_digest, request.options.variables)
+            describer = ItemDescriber(request.name, function, digest, old) if stored else None
             source = map_results.Source(
                 iterables, describer, inbox, submit, partial(engine.post, events.CloseMap(mapping))
             )
@@ -225,9 +226,9 @@ class Submitter:
             self._sources.append(source)
         return results
 
-    def _item_digest(self, args: tuple[Any, ...], reach: Reach) -> bytes:
+    def _item_digest(self, changes: Changes, args: tuple[Any, ...], reach: Reach) -> bytes:
         with self.lock:
-            return self._identifier.item_digest(args, reach)
+            return self._identifier.item_digest(args, reach, changes)
 
     def close(self, finish_maps: bool, only_sized: bool = False) -> None:
         with contextlib.suppress(FarmError):

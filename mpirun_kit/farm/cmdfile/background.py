@@ -2,7 +2,8 @@
 
 from mpirun_kit.farm.cmdfile.effects import effects_of
 
-_WAIT_FOR_EACH = "unset IFS; for _each in ${_started-}; do wait $_each || _status=$?; done"
+# The shell's own list has the jobs that a function or an eval has started.
+_WAIT_FOR_EACH = "unset IFS; for _each in ${_started-} $(jobs -p); do wait $_each || _status=$?; done"
 
 
 def waiting_for_jobs(text: str) -> str:

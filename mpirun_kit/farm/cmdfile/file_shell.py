@@ -156,11 +156,17 @@ class FileShell:
         settings = [f"unset -f {name}" for name in first.functions.keys() - now.functions.keys()] + settings
         return ShellSetup(now.cwd, {**changed, **gone}, functions, settings)
 
-    def close(self) -> None:
-        """A trap for its exit runs now."""
-        if self._is_busy and self._process.poll() is None:
+    def close(self, status: int | None) -> int:
+        """A trap for its exit runs now, with ``status`` as its ``$?``, or with None not at all. Return its status."""
+        is_running = self._process.poll() is None
+        if is_running and self._is_busy:
             tree.stop(self._token, [self._process.pid], grace=1)
+        elif is_running:
+            last = "trap - EXIT; exit 0" if status is None else f"exit {status}"
+            with contextlib.suppress(BrokenPipeError):
+                os.write(self._questions, f"{last}\0".encode())
         os.close(self._questions)
         self._process.wait()
         if not self._is_busy:
             os.close(self._answers)
+        return self._process.returncode if is_running and not self._is_busy else 0

@@ -130,10 +130,10 @@ class LineTasks:
         task.digest = ":" + keys.of_tasks_before([each.key for each in since])
         return task
 
-    def close(self) -> None:
-        """Once the farm has ended."""
-        for script in self._scripts:
-            script.close()
+    def close(self, status: int) -> list[str]:
+        """Once the farm has ended with this status. Return a sentence for each file whose trap then fails."""
+        ends = [(script.name, script.close(None if self._is_dry else status)) for script in self._scripts]
+        return [f"The EXIT trap of {name} {ending(own)}." for name, own in ends if own not in (0, status)]
 
 
 def command_of(key: str) -> str:
@@ -187,6 +187,7 @@ class _Script:
     def __init__(self, file: CommandFile, environ: Mapping[str, str], is_dry: bool, mkdir: str) -> None:
         self._mkdir = mkdir
         self._file = file
+        self.name = printable(file.name)
         self._environ = environ
         self._is_dry = is_dry
         self._shell: FileShell | None = None
@@ -262,6 +263,5 @@ class _Script:
         how = ending(status) if status else "ended the file's shell"
         return Fault("exit", f"{how}, so no later line of its file was run", status or 1)
 
-    def close(self) -> None:
-        if self._shell is not None:
-            self._shell.close()
+    def close(self, status: int | None) -> int:
+        return 0 if self._shell is None else self._shell.close(status)

@@ -1,11 +1,20 @@
 """Decides what each command of a file becomes, so that the file does what bash would, or says why it cannot. Pure."""
 
+import enum
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from mpirun_kit.farm.cmdfile import dialects
-from mpirun_kit.farm.cmdfile.effects import SPECIAL, Effect, Effects, effects_of, program_words
+from mpirun_kit.farm.cmdfile.effects import (
+    SPECIAL,
+    Effect,
+    Effects,
+    counted_by,
+    effects_of,
+    in_arithmetic,
+    program_words,
+)
 from mpirun_kit.process.shells import exported_functions
 from mpirun_kit.units import brief
 
@@ -14,7 +23,7 @@ _BRACED_NAME = re.compile(r"\$\{([A-Za-z_]\w*)\}")
 _PLAINLY_QUOTED = re.compile(r"""'[^']*'|"[^"\\`({]*\"""")
 _UNUSUAL = re.compile(r"""[\\'"`(){}#]|<<|\$[^A-Za-z]|(?<![&>])&(?![&>])|[|&<>]\s*$|;;|:::""")
 _FIRST_WORD = re.compile(r"(?:^|[;|&])\s*([^\s;|&<>]*)")
-_OF_ANOTHER_LINE = re.compile(r"\$[?!0]|BASH_SOURCE")
+_OF_ANOTHER_LINE = re.compile(r"\$[?!0$]|\$\{?_\b|BASH_SOURCE|PIPESTATUS")
 _OWN_SHELL = "each command has a shell of its own"
 
 
@@ -31,7 +40,7 @@ class Meaning(NamedTuple):
     waits_after: bool = False
     stops_at_failure: bool = False  # its barrier lets no later line start if an earlier one has failed
     has_background: bool = False  # work that the line does not itself wait for
-    may_be_daemon: bool = False  # the line records that work's pid, so only a later wait makes it wait
+    may_be_daemon: bool = False  # so that only a later wait makes it wait
     starts_daemon: bool = False
     feeds_process: bool = False  # by >(...)
     names_its_file: bool = False
@@ -40,17 +49,32 @@ class Meaning(NamedTuple):
 PLAIN_TASK = Meaning()
 
 
-class Interpreter:
-    """Goes through one file's commands in order. Unless the file ``has_one_shell``, each is a task, as a rank's is."""
+class Sharing(enum.Enum):
+    """What the lines of a file share."""
 
-    def __init__(self, environ: Mapping[str, str], has_one_shell: bool) -> None:
+    SHELL = "all that a script's lines would"
+    SETTINGS = "the same, but no line ends the file, and a script that is sourced with arguments is work"
+    NONE = "each line is a task, as a rank's is"
+
+
+def _is_work_under_mpiserial(effects: Effects) -> bool:
+    commands = [program_words(command) for command, _ in effects.steps]
+    return effects.names == ["exit"] or any(words[:1] in (["."], ["source"]) and words[2:] for words in commands)
+
+
+class Interpreter:
+    """Goes through one file's commands in order."""
+
+    def __init__(self, environ: Mapping[str, str], sharing: Sharing) -> None:
         self._environ = environ
-        self._has_one_shell = has_one_shell
+        self._sharing = sharing
         self._functions = exported_functions(environ)
         self._special = {*SPECIAL, *_KEYWORDS.split(), *self._functions, "[["}
         self._set_up: set[str] = set()  # variables
         self._private: dict[str, int] = {}  # variables and functions that a line of work has set, with its number
         self._private_functions: set[str] = set()
+        self._meant_for_later: set[str] = set()  # among those, the ones that their own line made no use of
+        self._named_by_pid: dict[str, int] = {}  # words with $$ for files that a line has made, with its number
         self._has_background = False
         self._pointless: tuple[int, str] | None = None
 
@@ -75,7 +99,9 @@ class Interpreter:
             raise Unrunnable("has quotations or substitutions nested too deeply. Put it in a script") from None
         if problem := dialects.problem(text, effects, self._set_up):
             raise Unrunnable(problem)
-        if is_for_ranks or not self._has_one_shell:
+        if is_for_ranks or self._sharing is Sharing.NONE:
+            return self._task(effects)
+        if self._sharing is Sharing.SETTINGS and _is_work_under_mpiserial(effects):
             return self._task(effects)
         if self._pointless and effects.names != ["exit"]:
             line, change = self._pointless
@@ -83,33 +109,54 @@ class Interpreter:
                 f"follows line {line}, which does work and then ends with {brief(change, 60)}. That would not hold "
                 f"here, since {_OWN_SHELL}. Give that change a line of its own"
             )
-        if Effect.WAIT in effects.kinds and not effects.outline.backgrounds:
+        if Effect.WAIT in effects.kinds and not effects.outline.backgrounds and not effects.hides_background:
             return self._wait(number, effects)
         if effects.is_setup and any(each.name == "!" for each in effects.outline.parameters):
             self._private.update(dict.fromkeys(effects.assigned, number))  # such as pid=$!, which only a wait may name
             return Meaning(is_task=False)
         if effects.names != ["exit"]:
             self._refuse_what_is_not_shared(effects)
+        self._refuse_file_of_other_pid(number, effects)
         return self._setup(effects, text) if effects.is_setup else self._work(number, effects)
 
     def _refuse_what_is_not_shared(self, effects: Effects) -> None:
         found = effects.outline
         own = effects.assigned.union(found.functions)
         for parameter in found.parameters:
-            if parameter.name == "?" and not parameter.commands_before:
-                raise Unrunnable("asks for $?, but the command before it may still be running. Put both on one line")
+            if parameter.name in ("?", "_", "PIPESTATUS") and not parameter.commands_before:
+                raise Unrunnable(
+                    f"asks for ${parameter.name}, but the command before it may still be running. Put both on one line"
+                )
             if parameter.name == "!" and not found.backgrounds:
                 raise Unrunnable(f"names $!, but {_OWN_SHELL}. Put it on the line that starts that work")
             if parameter.name == "BASH_SOURCE":
                 raise Unrunnable("names BASH_SOURCE, which is empty here. Use $0")
-        used = [each.name for each in found.parameters if not each.has_default and not effects.reads_settings]
+        own -= {name for command, _ in effects.steps[:1] for name in counted_by(command)}
+        needed = (each.name for each in found.parameters if not each.has_default or each.name in self._meant_for_later)
+        counted = (name for command, _ in effects.steps for name in in_arithmetic(command))
+        used = [] if effects.reads_settings else [*needed, *counted]
         for name in (*used, *self._private_functions.intersection(effects.names)):
-            is_inherited = name in self._environ and name not in self._set_up
+            is_inherited = name in self._environ and name not in self._set_up | self._meant_for_later
             if name in self._private and name not in own and not is_inherited:
                 raise Unrunnable(
                     f"names {name}, which line {self._private[name]} sets as it does other work, but {_OWN_SHELL}. "
                     f"Set {name} on a line of its own, or put both commands on one line"
                 )
+
+    def _refuse_file_of_other_pid(self, number: int, effects: Effects) -> None:
+        """Each line has a ``$$`` of its own, which serves for its own scratch files."""
+        made: set[str] = set()
+        for command, _ in effects.steps:
+            made.update(target for sign, target in command.redirects if ">" in sign)
+            made.update(command.words[1:] if command.words[:1] in (["mkdir"], ["touch"]) else ())
+            for word in (*command.words, *(target for _, target in command.redirects)):
+                if word in self._named_by_pid and word not in made:
+                    raise Unrunnable(
+                        f"names {word}, as line {self._named_by_pid[word]} does, but {_OWN_SHELL} and so another $$. "
+                        "Set a variable to that name on a line of its own"
+                    )
+        if not effects.is_setup:
+            self._named_by_pid.update((word, number) for word in made if "$$" in word)
 
     def _setup(self, effects: Effects, text: str) -> Meaning:
         for command, _ in effects.steps:
@@ -122,12 +169,16 @@ class Interpreter:
             raise Unrunnable(f"only changes the shell, and so has no {own[1]}. Name that in the commands themselves")
         for name in effects.leaves_assigned:
             self._private.pop(name, None)
+            self._meant_for_later.discard(name)
             self._set_up.add(name)
+        self._functions.update(dict.fromkeys(effects.outline.functions, text))
+        self._special.update(effects.outline.functions)
         return Meaning(is_task=False, is_setup=True)
 
     def _work(self, number: int, effects: Effects) -> Meaning:
         self._private.update(dict.fromkeys(effects.leaves_assigned, number))
         self._private_functions.update(effects.outline.functions)
+        self._meant_for_later |= effects.assigned_for_later
         if change := effects.pointless_change:
             self._pointless = number, change
         waits_for_all = any(program_words(command) == ["wait"] and not command.is_apart for command, _ in effects.steps)
@@ -160,10 +211,10 @@ class Interpreter:
     def _task(self, effects: Effects) -> Meaning:
         found = effects.outline
         has_wait = any(program_words(command)[:1] == ["wait"] for command, _ in effects.steps)
-        leaves_work = bool(found.backgrounds) and (found.ends_in_background or not has_wait)
+        leaves_work = found.ends_in_background or (bool(found.backgrounds or effects.hides_background) and not has_wait)
         return Meaning(
             has_background=leaves_work and not effects.starts_daemon,
-            may_be_daemon=leaves_work and not effects.starts_daemon and effects.records_pid,
+            may_be_daemon=leaves_work and not effects.starts_daemon and effects.may_start_daemon,
             starts_daemon=leaves_work and effects.starts_daemon,
             feeds_process=">(" in found.bare and not effects.starts_daemon,
             names_its_file=any(parameter.name == "0" for parameter in found.parameters),

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from mpirun_kit.errors import InvalidValue, warn
 from mpirun_kit.farm.cmdfile import dialects
-from mpirun_kit.farm.cmdfile.meaning import PLAIN_TASK, Interpreter, Meaning, Unrunnable
+from mpirun_kit.farm.cmdfile.meaning import PLAIN_TASK, Interpreter, Meaning, Sharing, Unrunnable
 from mpirun_kit.farm.cmdfile.syntax import ShellParser
 from mpirun_kit.process import shells
 from mpirun_kit.units import brief
@@ -56,8 +56,8 @@ def is_stream(path: str | os.PathLike[str]) -> bool:
     return stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode) or stat.S_ISCHR(mode)
 
 
-def read(path: str | os.PathLike[str], has_one_shell: bool = True) -> CommandFile:
-    reader = CommandReader(path, has_one_shell, is_whole=True)
+def read(path: str | os.PathLike[str], sharing: Sharing = Sharing.SHELL) -> CommandFile:
+    reader = CommandReader(path, sharing, is_whole=True)
     for number, command in reader:
         reader.file.numbers.append(number)
         reader.file.commands.append(command)
@@ -70,11 +70,11 @@ class CommandReader:
     If the file ``is_whole``, none of it runs before all is read.
     """
 
-    def __init__(self, path: str | os.PathLike[str], has_one_shell: bool = True, is_whole: bool = False) -> None:
+    def __init__(self, path: str | os.PathLike[str], sharing: Sharing = Sharing.SHELL, is_whole: bool = False) -> None:
         self._path = os.fspath(path)
         self.file = CommandFile("stdin" if self._path == "-" else self._path)
         self._is_whole = is_whole
-        self._interpreter = Interpreter(os.environ, has_one_shell)
+        self._interpreter = Interpreter(os.environ, sharing)
         self._parser = ShellParser()
         self._whole_shapes: set[str] = set()  # of single lines, without their digits
         self._ahead: collections.deque[Line] = collections.deque()  # lines that have been read, and not yet taken

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import signal
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from mpirun_kit.errors import FarmStopped, InvalidValue, StateLost
@@ -156,11 +155,21 @@ def run_files(
     console = Console(("rerun",), "line", label=mark if label else "", logs=files_of_output)
     first_signal = signal.SIGTERM if fail_fast else 0
     policy = Policy(first_signal, marks_ends=logs is not None, keep_done=bool(keep_done), dry_run=bool(dry_run))
-    with contextlib.closing(tasks):
-        summary = run_tasks(resources, members, entries, console, state, policy, streamed)
+    summary = _then_traps(tasks, lambda: run_tasks(resources, members, entries, console, state, policy, streamed))
     if files_of_output is not None and state is not None and summary.reused:
         files_of_output.restore(os.fspath(state))
     return summary
+
+
+def _then_traps(tasks: LineTasks, run: Callable[[], Summary]) -> Summary:
+    """The files' EXIT traps see the farm's status, and a trap that fails makes a success a failure."""
+    try:
+        summary = run()
+    except BaseException:
+        tasks.close(1)
+        raise
+    failures = tasks.close(summary.returncode)
+    return replace(summary, returncode=summary.returncode or int(bool(failures)), notes=(*summary.notes, *failures))
 
 
 def _in_turn(tasks: LineTasks, names: list[str], read: dict[str, reader.CommandFile]) -> Iterator[Entry]:
@@ -297,8 +306,8 @@ def run_serial(
 
     members = resources.members(node_variables=node_env)
     console = Console(prefix="mpiserial")
-    with contextlib.closing(lines):
-        entries = lines.of_files(files) if streamed else tasks
-        summary = run_tasks(resources, members, entries, console, None, Policy(signal.SIGINT * abort), streamed)
-    highest = max((failure.status for failure in summary.failures), default=0)
+    entries = lines.of_files(files) if streamed else tasks
+    policy = Policy(signal.SIGINT * abort)
+    summary = _then_traps(lines, lambda: run_tasks(resources, members, entries, console, None, policy, streamed))
+    highest = max((failure.status for failure in summary.failures), default=summary.returncode)
     return summary, max(highest, 128 + signal.SIGTERM) if summary.returncode == os.EX_TEMPFAIL else highest

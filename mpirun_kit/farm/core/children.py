@@ -56,6 +56,8 @@ class ChildMaker:
                 task.record.parent = parent.id
                 task.record.has_own_key = key is not None
                 task.record.is_command = kind != CALL
+                if writes := task.spec.options.writes:
+                    task.record.writes = tuple(printable(path.removeprefix(self._home + os.sep)) for path in writes)
             made.append(task)
             yield task, before, follows
 
@@ -73,6 +75,7 @@ class ChildMaker:
 
         return options._replace(
             cwd=options.cwd and moved(options.cwd),
+            writes=tuple(map(moved, options.writes)),
             inputs=tuple(map(moved, options.inputs)),
             outputs=tuple(map(moved, options.outputs)),
             real_outputs=tuple((moved(path), moved(real)) for path, real in options.real_outputs),

@@ -198,12 +198,23 @@ class Files:
         for path in self._in_place(task):
             last = self._results.past.last_writer.get(self._shown(path))
             is_own = last is not None and self._shown(path) in last.rewritten
+            if is_own and not self._order.producers_of([path], task) and self._is_as_it_left(task, path):
+                return (
+                    f"was refused: it would change {self._shown(path)} in place a second time. "
+                    "Restore the file, or take it as it is with 'mpirun-kit forget'"
+                )
             for producer in self._order.producers_of([path], task) if is_own else ():
                 if producer.is_reused:
                     return (
                         f"was refused: it has changed {self._shown(path)} before. Use 'mpirun-kit forget' on {producer}"
                     )
         return ""
+
+    def _is_as_it_left(self, task: Task, path: str) -> bool:
+        name = self._shown(path)
+        last = self._results.past.last_writer[name]
+        is_same = same_file((last.outputs or {}).get(name), (task.linked().files or {}).get(name))
+        return last.add.key == task.key and not last.objection and is_same and task.stamp < last.position
 
     def _set_aside(self, task: Task, before: Mapping[str, Stamp], states: States, then: Callable[[], None]) -> None:
         """``before`` holds the outputs as they were before an attempt that did not succeed."""

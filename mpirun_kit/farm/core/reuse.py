@@ -8,7 +8,17 @@ from typing import TYPE_CHECKING, NamedTuple
 from mpirun_kit.farm.core.actions import Actions
 from mpirun_kit.farm.core.tasks import NOW, Task
 from mpirun_kit.farm.resume.earlier_runs import Stored
-from mpirun_kit.farm.resume.fingerprint import INCOMPARABLE, REMOVED, Basis, Fingerprint, difference, same_file
+from mpirun_kit.farm.resume.fingerprint import (
+    CODE,
+    DIRECTORY,
+    INCOMPARABLE,
+    REMOVED,
+    VOUCHED,
+    Basis,
+    Fingerprint,
+    difference,
+    same_file,
+)
 from mpirun_kit.farm.state import records
 from mpirun_kit.farm.state.records import Stamp
 from mpirun_kit.farm.wire import added_tasks, sent_mail
@@ -20,6 +30,7 @@ if TYPE_CHECKING:
     from mpirun_kit.farm.state.journal import Journal
 
 _AFTER_A_RERUN = "a task before it ran again"
+_WITH_OLD_CHILDREN = "its code changed, and a task that it added has yet to succeed"
 
 
 class Reused(NamedTuple):
@@ -83,15 +94,19 @@ class Reuse:
         is_same = is_same and not stored.is_legacy
         differs = objection
         if task.spec.setup is not None and task.spec.setup.is_in_new_directory:
-            differs = REMOVED
-        if not differs and (not is_same or task.links or self._incomparable or INCOMPARABLE in task.digest):
+            differs = f"{DIRECTORY} {REMOVED}"
+        has_files = task.links or stored.inputs
+        if not differs and (not is_same or has_files or self._incomparable or INCOMPARABLE in task.digest):
             differs = self._difference(task, stored)
         is_older = stored.position < task.stamp
         if is_older and stored.is_legacy and task.line:
             self._say_not_run_again(task)
         elif is_older:
             differs = differs or _AFTER_A_RERUN
-        found = stored.objection or (differs if not self._keep_done else "") or self._load(stored)
+        # The children that it added hold its old code, and one that has yet to succeed must get the new.
+        has_old_children = stored.add.key in self._past.with_unfinished_children and self._has_new_code(task, stored)
+        objection = stored.objection or (_WITH_OLD_CHILDREN if has_old_children else "")
+        found = objection or ("" if self._keep_done else differs) or self._load(stored)
         if isinstance(found, str):
             self._supersede(task, found)
             return None
@@ -101,6 +116,10 @@ class Reuse:
             self._journal.reuse(task.id)
         task.stamp = NOW if is_older else stored.position
         return found
+
+    def _has_new_code(self, task: Task, stored: Stored) -> bool:
+        old, new = self._past.bases.get(stored.basis, {}), task.basis.parts if task.basis else {}
+        return any(name in old and name in new and old[name] != new[name] for name in (CODE, VOUCHED))
 
     def _difference(self, task: Task, stored: Stored) -> str:
         links = task.links
@@ -123,6 +142,8 @@ class Reuse:
             present = ((inputs if is_input else outputs) or {}).get(name)
             return (is_in_folder or name in later.rewritten) and same_file(left, present)
 
+        if task.spec.kind != WAIT and not stored.is_legacy and (gone := (then.inputs or {}).keys() - (inputs or {})):
+            return f"it no longer has the input {min(gone)}"
         return difference(then, now, is_excused)
 
     def _load(self, stored: Stored) -> Reused | str:

@@ -15,7 +15,7 @@ from mpirun_kit.farm.engine.farm_nodes import FarmNodes
 from mpirun_kit.farm.resume.surroundings import Surroundings
 from mpirun_kit.farm.state.records import Data
 from mpirun_kit.farm.wire import blobs, pickles
-from mpirun_kit.farm.wire.messages import Fault, FromAgent, Inputs, Result, ToAgent
+from mpirun_kit.farm.wire.messages import Fault, FromAgent, Inputs, Result, Settings, ToAgent
 from mpirun_kit.farm.wire.serial_executor import SerialExecutor
 
 if TYPE_CHECKING:
@@ -35,13 +35,13 @@ class BlockingRequests:
         self,
         resources: FarmNodes,
         journal: Journal | None,
-        grace: float | None,
+        settings: Settings,
         post: Callable[[events.FarmEvent], object],
         surroundings: Callable[[], Surroundings],
     ) -> None:
         self._resources = resources
         self._journal = journal
-        self._grace = grace
+        self._settings = settings
         self._post = post
         self._surroundings = surroundings
         self._examiner: ProgramExaminer | None = None
@@ -67,7 +67,7 @@ class BlockingRequests:
             from mpirun_kit.farm.engine.mpi_tasks import MpiTasks
 
             self._mpi_tasks = MpiTasks(
-                self._resources, self._journal.folder if self._journal else None, self._grace, self._report
+                self._resources, self._journal.folder if self._journal else None, self._settings.grace, self._report
             )
         self._mpi_tasks.receive(messages)
 
@@ -86,7 +86,7 @@ class BlockingRequests:
         from mpirun_kit.farm.resume.programs import ProgramExaminer
 
         try:
-            self._examiner = self._examiner or ProgramExaminer(self._surroundings())
+            self._examiner = self._examiner or ProgramExaminer(self._surroundings(), self._settings.line_prefix)
             self._post(events.Examined(self._examiner.bases(request.commands), list(map(self._try, request.values))))
         except Exception as error:
             self._post(events.Stop(FarmError(f"The farm cannot examine its tasks' programs: {error!r}")))

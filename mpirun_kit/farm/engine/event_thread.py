@@ -158,7 +158,7 @@ class Engine:
         self._coordinator = coordinator = Coordinator(members, journal, policy, python, os.getcwd())
         self._resources = resources
         self._surroundings: Surroundings | None = None
-        self._requests = BlockingRequests(resources, journal, members[0].settings.grace, self._tell, self.surroundings)
+        self._requests = BlockingRequests(resources, journal, members[0].settings, self._tell, self.surroundings)
         self._driver = Driver(coordinator, journal, transport, self._requests, listener.notify)
         self._late = threading.RLock()
         self._stop_asked = False

@@ -109,7 +109,8 @@ class OldDigests:
         context = sorted(before) + self._moved(request)
         if request.kind != CALL:
             return f":{old_digests.digest((request.text, context)).value.hex()}:"
-        code = old_digests.digest(bound_values(call.work)) if vouched else self._code(request, call.work)
+        carried = bound_values(call.work, lambda owner: getattr(owner, "__dict__", None))
+        code = old_digests.digest(carried) if vouched else self._code(request, call.work)
         by_content = isinstance(request.payload[1], Parts) and was_large
         given = (call.args, keywords_of(call), context) if call.kwargs or context else call.args
         arguments = old_digests.digest(given, by_content=by_content)

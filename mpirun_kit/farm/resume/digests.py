@@ -10,23 +10,25 @@ import pickle
 import re
 import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from hashlib import blake2b
 from typing import Any
 
 from mpirun_kit.expr.discarded import Tracked
+from mpirun_kit.farm.resume import bytecode
 from mpirun_kit.farm.wire import blobs
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 CACHED = type(functools.cache(abs))
 SIZE = 8  # bytes of a digest
 
+_SLOT = types.MemberDescriptorType
 _FLAT = ATOMS - {bytes}
 _METHODS = (types.FunctionType, classmethod, staticmethod, property, CACHED)
 _METHODS += (functools.partialmethod, functools.cached_property)  # type: ignore[assignment]
 _MACHINERY = re.compile(r"_.*_|_abc_impl")  # what Python itself keeps in a class
 _GENERATED = ("__repr__", "__replace__", "__annotate_func__")
-_NO_PART_OF_THE_VALUE = {"xarray": ("_close", "_cache")}  # attributes that hold an open file, or a cache
+_NO_PART_OF_THE_VALUE = {"xarray": ("_close", "_cache"), "pandas": ("_cache",)}  # an open file, or a cache
 
 
 class Named:
@@ -65,15 +67,24 @@ def atoms_digests(rows: Iterable[tuple[Any, ...]]) -> list[bytes]:
     return digests
 
 
-def bound_values(function: Any) -> Any:
+def _state(owner: Any) -> Any:
+    if isinstance(owner, tuple):
+        return tuple(owner)
+    if hasattr(owner, "__dict__") or not hasattr(owner, "__slots__"):
+        return getattr(owner, "__dict__", None)
+    slots = (name for kind in type(owner).__mro__ for name, member in vars(kind).items() if type(member) is _SLOT)
+    return {name: getattr(owner, name, None) for name in slots}
+
+
+def bound_values(function: Any, state_of: Callable[[Any], Any] = _state) -> Any:
     """The data that a callable carries, which counts among its arguments."""
     if isinstance(function, functools.partial):
-        return bound_values(function.func), function.args, function.keywords
+        return bound_values(function.func, state_of), function.args, function.keywords
     if isinstance(function, types.FunctionType):
         data = [value for value in _closure(function) if not callable(value)]
         return function.__defaults__, function.__kwdefaults__, data
     owner = getattr(function, "__self__", function)
-    return None if isinstance(owner, (type, types.ModuleType)) else getattr(owner, "__dict__", None)
+    return None if isinstance(owner, (type, types.ModuleType)) else state_of(owner)
 
 
 def imported(value: Any) -> bool:
@@ -130,11 +141,12 @@ class _Describer:
             return "dict", [(self.describe(key), self.describe(item)) for key, item in value.items()]
         if isinstance(value, (set, frozenset)):
             return self.describe(kind), sorted(map(self.describe, value)), self._members(getattr(value, "__dict__", {}))
-        if kind is types.CodeType:  # not its line numbers, so that an edit above it changes nothing
-            names = value.co_names, value.co_varnames, value.co_argcount, value.co_kwonlyargcount
-            return value.co_code, getattr(value, "co_exceptiontable", b""), names, self.describe(value.co_consts)
+        if kind is types.CodeType:
+            signature = value.co_varnames, value.co_argcount, value.co_kwonlyargcount
+            return signature, self.describe(bytecode.listing(value))
         if isinstance(value, types.ModuleType):
-            return "module", value.__name__
+            is_known_by_name = sys.modules.get(value.__name__) is value
+            return "module", value.__name__, *(() if is_known_by_name else [self._loaded_by_hand(value)])
         if isinstance(value, (type, types.FunctionType)):
             if str(value.__module__).startswith("mpirun_kit."):  # whose modules may move
                 return "mpirun_kit", value.__qualname__
@@ -142,6 +154,10 @@ class _Describer:
         if (wrapped := _wrapped_by(value)) is not None:
             return kind.__name__, self.describe(wrapped)
         return self._reduced(value)
+
+    def _loaded_by_hand(self, module: types.ModuleType) -> Any:
+        """As from ``spec_from_file_location``. It travels by value."""
+        return self._members({name: value for name, value in vars(module).items() if not name.startswith("__")})
 
     def _reduced(self, value: Any) -> Any:
         kind = type(value)
@@ -153,7 +169,9 @@ class _Describer:
         ignored = _NO_PART_OF_THE_VALUE.get(str(kind.__module__).partition(".")[0], ())
         parts = state if type(state) is tuple else (state,)  # a class with slots has two dicts
         states = [self._members(part, ignored) if type(part) is dict else self.describe(part) for part in parts]
-        return self.describe((make, arguments, list(items or ()), list(pairs or ()))), states
+        return self.describe((make, arguments, list(items or ()), list(pairs or ()))), [
+            each for each in states if each or not ignored
+        ]
 
     def _members(self, members: dict[Any, Any], ignored: tuple[str, ...] = ()) -> list[tuple[bytes, bytes]]:
         """Attributes and globals, whose order says nothing."""
@@ -165,7 +183,8 @@ class _Describer:
         if isinstance(value, type):
             members = {name: member for name, member in vars(value).items() if _is_own(name, member)}
             return self.describe(value.__bases__), self._members(members)
-        used = {name: value.__globals__[name] for name in global_names(value.__code__) & value.__globals__.keys()}
+        names = bytecode.globals_of(value.__code__) & value.__globals__.keys()
+        used = {name: value.__globals__[name] for name in names}
         body = value.__code__, value.__defaults__, value.__kwdefaults__, _closure(value)
         return self.describe(body), self._members(used), self._members(vars(value))
 

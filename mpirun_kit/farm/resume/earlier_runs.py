@@ -5,7 +5,6 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from mpirun_kit.farm.resume import shell_uses
 from mpirun_kit.farm.state import records
 from mpirun_kit.farm.state.records import Add, Begin, Data, End, Items, Stamp, Stamps, Start
 
@@ -47,13 +46,16 @@ class Past:
         self.half_made: dict[str, Stamp] = {}  # the outputs of those, as they were before
         self.last_writer: dict[str, Stored] = {}  # of each output
         self.bases: dict[int, Mapping[str, Stamp]] = {0: {}}
-        self.items: dict[str, list[tuple[Add, Items | records.Forget]]] = {}  # by the key of their maps
-        self.old_items: dict[str, list[tuple[Add, Items]]] = {}  # the same, from formats 1 and 2
+        # By the key of their maps, each with the bases that such maps had in its run.
+        self.items: dict[str, list[tuple[Add, Items | records.Forget, set[int]]]] = {}
+        self.old_items: dict[str, list[tuple[Add, Items]]] = {}  # from formats 1 and 2
         self.old_forgotten: dict[str, set[int]] = {}  # indexes of those
         self.last_run: dict[int, Add] = {}
+        self.with_unfinished_children: set[str] = set()  # the keys of such tasks of that run
         self.output_size = 0
         self.has_legacy = False
         self._run = records.Run(0, "", "")
+        self._map_bases: dict[str, set[int]] = {}  # of that run, by the key of its maps
         self._ran: set[int] = set()  # the tasks of that run which have begun
         self._waited_for: dict[str, set[str]] = {}  # the files that each task was waited on for
 
@@ -131,7 +133,8 @@ class Past:
             self._keep(position, task, record)
         elif isinstance(record, Items):
             if self._run.format:
-                self.items.setdefault(pool_of(task.key), []).append((task, record))
+                pool = pool_of(task.key)
+                self.items.setdefault(pool, []).append((task, record, self._map_bases.setdefault(pool, set())))
             else:
                 self.old_items.setdefault(task.key, []).append((task, record))
 
@@ -161,11 +164,17 @@ class Past:
         for key, indexes in record.old_items.items():
             self.old_forgotten.setdefault(key, set()).update(indexes)
         for key in record.items:
-            self.items.setdefault(pool_of(key), []).append((Add(0, key), record))
+            self.items.setdefault(pool_of(key), []).append((Add(0, key), record, set()))
 
     def _end_run(self, tasks: dict[int, Add]) -> None:
         """A result is void if a run that lacked its task has let another task write the same file."""
+        map_bases, self._map_bases = self._map_bases, {}
+        self.with_unfinished_children.clear()
         for task in tasks.values():
+            if task.map and pool_of(task.key) in map_bases:
+                map_bases[pool_of(task.key)].add(task.basis)
+            elif task.parent and task.key not in self.finished:
+                self._note_parents(task, tasks)
             if task.until and task.until in tasks:
                 self._waited_for.setdefault(tasks[task.until].key, set()).update(task.writes)
         ran, self._ran = self._ran, set()
@@ -176,10 +185,16 @@ class Past:
             if name := min(written.intersection(self._written_by(stored.add)), default=""):
                 stored.objection = stored.objection or f"another task has since written {name}"
 
+    def _note_parents(self, task: Add, tasks: dict[int, Add]) -> None:
+        while task.parent in tasks and (task := tasks[task.parent]).key not in self.with_unfinished_children:
+            self.with_unfinished_children.add(task.key)
+
     def _written_by(self, task: Add) -> Iterator[str]:
         """The files that a task is known to write, though it does not declare them."""
         if task.line:
-            yield from (name for name in shell_uses.written_by(task.key) if not name.startswith("/dev/"))
+            from mpirun_kit.shell.uses import written_by
+
+            yield from (name for name in written_by(task.key) if not name.startswith("/dev/"))
         elif not task.until:
             yield from (*task.writes, *self._waited_for.get(task.key, ()))
 

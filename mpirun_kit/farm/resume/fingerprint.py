@@ -24,8 +24,9 @@ class Basis:
 
 
 CODE = "its code"
+VOUCHED = "the code that its key vouches for"  # which makes no difference
 DIRECTORY = "its directory"
-REMOVED = "its directory had been removed"
+REMOVED = "had been removed"
 SHARED = "the shared data or setup"
 
 
@@ -47,10 +48,10 @@ def difference(old: Fingerprint, new: Fingerprint, is_excused: Callable[[str, bo
         return "its code or arguments hold something that cannot be compared between runs"
     for name, now in new.basis.items():
         # A part that only one side has came with a change to another, or is a program that was not there.
-        if name in old.basis and not _same_part(name, old.basis[name], now):
+        if name in old.basis and name != VOUCHED and not _same_part(name, old.basis[name], now):
             return f"{name} changed"
-        if name == DIRECTORY and _was_made_again(old.basis.get(name, ()), now):
-            return REMOVED
+        if name.startswith(DIRECTORY) and _was_made_again(old.basis.get(name, ()), now):
+            return f"{name} {REMOVED}"
     if old.own != new.own:
         same_arguments = old.own.partition(":")[0] == new.own.partition(":")[0]
         return "the tasks before it are not the same" if same_arguments else "its arguments changed"
@@ -73,7 +74,7 @@ def difference(old: Fingerprint, new: Fingerprint, is_excused: Callable[[str, bo
 
 
 def _same_part(name: str, old: Stamp, new: Stamp) -> bool:
-    if name == DIRECTORY:  # its path, and its path from the state folder, which a move of the whole case keeps
+    if name.startswith(DIRECTORY):  # its path, and its path from the state folder, which a move of the whole case keeps
         return old[0] == new[0] or old[1] == new[1]
     return old == new or (isinstance(old[0], int) and isinstance(new[0], int) and same_file(old, new))
 

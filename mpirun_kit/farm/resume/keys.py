@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 from collections.abc import Callable, Sequence
 from hashlib import blake2b
 from typing import Any, NamedTuple
@@ -9,12 +10,13 @@ from typing import Any, NamedTuple
 from mpirun_kit.errors import InvalidValue
 from mpirun_kit.farm.requests import TaskRequest
 from mpirun_kit.farm.resume import digests
-from mpirun_kit.farm.resume.fingerprint import CODE, INCOMPARABLE, SHARED, Basis
+from mpirun_kit.farm.resume.fingerprint import CODE, INCOMPARABLE, SHARED, VOUCHED, Basis
 from mpirun_kit.farm.resume.module_settings import FoundSettings
-from mpirun_kit.farm.resume.own_modules import Closure
+from mpirun_kit.farm.resume.own_modules import Closure, main_script
 from mpirun_kit.farm.resume.surroundings import Surroundings
 from mpirun_kit.farm.wire import pickles
 from mpirun_kit.farm.wire.messages import CALL, Fault
+from mpirun_kit.process.variables import Changes
 from mpirun_kit.units import printable
 
 _MAX_KEY = 200
@@ -79,6 +81,8 @@ class CallFingerprints:
         """A digest of all that a task is given."""
         cwd, home = request.options.cwd, self._surroundings().home
         where = "" if cwd in (None, home) else os.path.relpath(cwd or home, home)
+        if request.options.variables:
+            where += self._set_by_script(request.options.variables)
         if isinstance(request.payload, Fault):
             return INCOMPARABLE
         if request.kind != CALL:
@@ -90,19 +94,34 @@ class CallFingerprints:
             return digests.atoms_digest((data, where, call.args)).hex()
         return _hex((data, where, call.args, keywords_of(call)))
 
+    def _set_by_script(self, changes: Changes) -> str:
+        """Tasks may differ in nothing but a variable. One that a library sets as it is imported does not count."""
+        text = script.text if (script := main_script()) else b""
+        counts = self._surroundings().counts
+        named = [(name, value) for name, value in changes if re.search(rb"\b%b\b" % re.escape(os.fsencode(name)), text)]
+        return self._surroundings().digest(f"{name}={value}" for name, value in named if counts(name, value or ""))
+
+    def of_module_state(self, closure: Closure, settings: FoundSettings, changes: Changes) -> list[object]:
+        """What the objects in an item of a map bring with them."""
+        sources = sorted((module.name, module.digest) for module in closure.modules)
+        variables = self._surroundings().after(changes).of_variables(closure.variables) if closure.variables else {}
+        return [*sources, *sorted(settings.parts.items()), *variables.items()]
+
     def basis(
         self, request: TaskRequest, function: Any, closure: Closure, settings: FoundSettings, is_vouched: bool
     ) -> Basis:
-        """A ``key=`` vouches for the code, which then has no part."""
-        code = "" if is_vouched else self._function(request, function).code
-        alike = code, id(closure), id(settings), request.options.cwd, request.options.variables
+        """A ``key=`` vouches for the code."""
+        code = self._function(request, function).code
+        alike = code, is_vouched, id(closure), id(settings), request.options.cwd, request.options.variables
         if alike not in self._bases:
             if len(self._bases) > _MOST_REMEMBERED:
                 self._bases.clear()
             parts = {SHARED: (self._shared,), **settings.parts}
             surroundings = self._surroundings().after(request.options.variables)
             parts |= surroundings.parts(request.options.cwd or surroundings.home, closure.variables)
-            if code:
+            if is_vouched:
+                parts[VOUCHED] = (digests.text_digest(code),)
+            else:
                 parts = {CODE: (code,), **closure.parts, **parts}
             self._bases[alike] = (closure, settings), Basis(parts)  # which keeps their ids from being used again
         return self._bases[alike][1]
@@ -112,7 +131,7 @@ def of_tasks_before(keys: Sequence[str]) -> str:
     return digests.text_digest("\n".join(sorted(set(keys)))) if keys else ""
 
 
-def item_digest(args: tuple[Any, ...], modules: list[tuple[str, str]]) -> bytes:
+def item_digest(args: tuple[Any, ...], modules: list[object]) -> bytes:
     """Of an item that is not all small atoms. One that cannot be described is never the same."""
     return digests.digest((args, modules)) or os.urandom(digests.SIZE)
 

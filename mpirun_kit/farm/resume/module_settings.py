@@ -2,21 +2,24 @@
 
 import ast
 import contextlib
+import enum
 import functools
+import math
 import sys
 from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from mpirun_kit.errors import InvalidValue
-from mpirun_kit.farm.resume import digests
+from mpirun_kit.farm.resume import digests, module_changes
 from mpirun_kit.farm.resume.own_modules import OwnModule
 from mpirun_kit.farm.state.records import Stamp
 from mpirun_kit.farm.wire import pickles
 from mpirun_kit.farm.wire.messages import ModuleSettings
 
 _CONTAINERS = (tuple, list, set, frozenset)
-_MOST_COMPARED = 200  # items of a container that are compared at each call. A larger one is taken as it first was
+_MOST_COMPARED = 200  # items of a container that are compared at each call, where no source is seen to change it
+_MOST_BYTES = 1 << 20  # of a value that a module's own function has set
 _COMPUTED = object()  # in place of a default that the module works out
 _CONSTANT_NODES = (ast.Constant, ast.Tuple, ast.List, ast.Set, ast.Dict, ast.BinOp, ast.UnaryOp)
 _CONSTANT_NODES += (ast.operator, ast.unaryop, ast.expr_context)  # type: ignore[assignment]
@@ -32,11 +35,21 @@ class FoundSettings(NamedTuple):
 NO_SETTINGS = FoundSettings((), {})
 
 
+class _Seen(NamedTuple):
+    """A module at the last look. ``values`` are kept so that no id is used again."""
+
+    version: object
+    values: list[Any]
+    small: list[Any]  # the containers that are compared by their text
+    changed: list[Any]  # the values that the script may change in place, which are compared by their digest
+    given: dict[str, Any]
+
+
 class SettingsFinder:
     """Compares each module's values with those that its source gives."""
 
     def __init__(self) -> None:
-        self._last: dict[OwnModule, tuple[object, list[Any], dict[str, Any]]] = {}
+        self._last: dict[OwnModule, _Seen] = {}
         self._found: dict[tuple[OwnModule, ...], FoundSettings] = {}
 
     def of(self, modules: tuple[OwnModule, ...]) -> FoundSettings:
@@ -53,14 +66,16 @@ class SettingsFinder:
         scope = _scope(module)
         values = list(scope.values())
         last = self._last.get(module)
-        if last is None or last[0] != _version(values, last[1]):
+        if last is None or last.version != _version(values, last.small, last.changed):
             small = [value for name, value in scope.items() if name[:2] != "__" and _is_small_container(value)]
-            # The values are kept, so that no id is used again.
-            self._last[module] = _version(values, small), small, {"": values, **dict(_given(module, scope))}
+            changed = dict(_changed(module, scope))
+            mutable = [value for value in changed.values() if type(value) not in digests.ATOMS]
+            given = dict(_with_attributes({**changed, **dict(_unlike_source(module, scope))}))
+            self._last[module] = _Seen(_version(values, small, mutable), values, small, mutable, given)
             self._found.clear()
 
     def _pack(self, modules: Sequence[OwnModule]) -> FoundSettings:
-        given = {module: {name: value for name, value in self._last[module][2].items() if name} for module in modules}
+        given = {module: self._last[module].given for module in modules}
         with_settings = {module.name for module, values in given.items() if values}
         packed = []
         parts: dict[str, Stamp] = {}
@@ -78,8 +93,9 @@ def _scope(module: OwnModule) -> dict[str, Any]:
     return vars(sys.modules[module.name]).copy() if module.name in sys.modules else {}
 
 
-def _version(values: list[Any], small: list[Any]) -> object:
-    return list(map(id, values)), repr(small) if small else ""
+def _version(values: list[Any], small: list[Any], changed: list[Any]) -> object:
+    states = [_attributes(value) if isinstance(value, type) else value for value in changed]
+    return list(map(id, values)), repr(small) if small else "", digests.digest(states) if states else None
 
 
 def _pickled(value: Any, name: str) -> bytes:
@@ -89,18 +105,44 @@ def _pickled(value: Any, name: str) -> bytes:
         raise InvalidValue(f"The script has set {name}, which cannot be pickled: {error}. Set it in setup=.") from None
 
 
-def _given(module: OwnModule, scope: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    defaults = _defaults(module)
-    assigned = _assigned_by_script().get(module.name, set())
+def _changed(module: OwnModule, scope: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """What a function of the module has changed may be a cache or an open file, which a worker makes for itself."""
+    changed = module_changes.changed_in(module, scope)
     for name, value in scope.items():
-        if name in assigned and not isinstance(value, ModuleType):
+        if isinstance(value, ModuleType):
+            continue
+        may_be_set = module_changes.ALL in changed.assigned and name[:2] != "__" and not callable(value)
+        most = sys.maxsize if name in changed.in_place else _MOST_BYTES if may_be_set or name in changed.by_calls else 0
+        if name in changed.assigned or (most and _size(value) <= most):
             yield name, value
+
+
+def _size(value: Any) -> float:
+    """Of its pickle, which is infinite if it has none."""
+    try:
+        return len(pickles.as_bytes(pickles.pack_argument(value)))
+    except Exception:
+        return math.inf
+
+
+def _attributes(kind: type) -> dict[str, Any]:
+    return {name: value for name, value in vars(kind).items() if name[:1] != "_" and not hasattr(value, "__get__")}
+
+
+def _with_attributes(values: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """A class travels by its name, so each of its attributes is a setting, as ``Config.dt``."""
+    for name, value in values.items():
+        yield name, value
+        if isinstance(value, type) and value.__name__ == name and not issubclass(value, enum.Enum):
+            yield from ((f"{name}.{attribute}", each) for attribute, each in _attributes(value).items())
+
+
+def _unlike_source(module: OwnModule, scope: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The plain values that are not the constants of its source, whoever has changed them."""
+    defaults = _defaults(module)
     for name, value in _plain_values(scope):
         default = defaults.get(name, _COMPUTED if "*" in defaults else None)
-        if default is _COMPUTED:
-            if "*" in assigned:
-                yield name, value
-        elif name not in defaults or type(value) is not type(default) or value != default:
+        if default is not _COMPUTED and (name not in defaults or type(value) is not type(default) or value != default):
             yield name, value
 
 
@@ -154,29 +196,3 @@ def _constant(step: ast.stmt) -> Any:
         with contextlib.suppress(Exception):
             return eval(compile(ast.Expression(step.value), "", "eval"), {})
     return _COMPUTED
-
-
-@functools.cache
-def _script_stores() -> list[tuple[str, str]]:
-    """Each ``a.b = ...`` of the script, as ``a`` and ``b``. With ``setattr(a, ...)``, ``b`` is a star."""
-    try:
-        tree = OwnModule("__main__", vars(sys.modules["__main__"]).get("__file__") or "").tree
-    except OSError:
-        return []
-    stores = []
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
-            stores.append((ast.unparse(node.value), node.attr))
-        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("setattr", "vars") and node.args:
-            stores.append((ast.unparse(node.args[0]), "*"))
-    return stores
-
-
-def _assigned_by_script() -> dict[str, set[str]]:
-    assigned: dict[str, set[str]] = {}
-    for owner, name in _script_stores():
-        found: Any = sys.modules["__main__"]
-        for part in owner.split("."):
-            found = vars(found).get(part) if isinstance(found, ModuleType) else None
-        assigned.setdefault(found.__name__ if isinstance(found, ModuleType) else owner, set()).add(name)
-    return assigned

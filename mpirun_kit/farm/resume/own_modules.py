@@ -8,6 +8,7 @@ import functools
 import importlib.machinery
 import importlib.util
 import os
+import pkgutil
 import sys
 import time
 import warnings
@@ -24,16 +25,18 @@ from mpirun_kit.farm.wire.messages import ModuleSource
 from mpirun_kit.process import proc_table
 
 _MAIN_GUARDS = ("__name__ == '__main__'", "'__main__' == __name__")
+_PATH_CALLS = ("sys.path.append", "sys.path.insert", "site.addsitedir")
 _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 class OwnModule:
     """One file of Python, as it was when this was made."""
 
-    def __init__(self, name: str, path: str) -> None:
+    def __init__(self, name: str, path: str, package: str = "") -> None:
         self.name = name
         self.path = path
         self.is_package = os.path.basename(path) == "__init__.py"
+        self.package = package or (name if self.is_package else name.rpartition(".")[0])
         with open(path, "rb") as file:
             self.text = file.read()
             self.modified = os.fstat(file.fileno()).st_mtime
@@ -69,7 +72,26 @@ class OwnModule:
 
     @functools.cached_property
     def reach(self) -> Reach:
-        return reach.of_code(self._compiled(self.tree), self.name if self.is_package else self.name.rpartition(".")[0])
+        return reach.of_code(self._compiled(self.tree), self.package)
+
+    @functools.cached_property
+    def optional_imports(self) -> set[str]:
+        """The modules that it imports in a ``try``, and so may do without."""
+        steps = [step for node in ast.walk(self.tree) if isinstance(node, ast.Try) for step in node.body]
+        plain = {alias.name for step in steps if isinstance(step, ast.Import) for alias in step.names}
+        return plain | {step.module or "" for step in steps if isinstance(step, ast.ImportFrom) and not step.level}
+
+    def added_folders(self, starts: Sequence[str]) -> list[str]:
+        """Those that it may add to ``sys.path``. Each is named by the texts in that call, from one of ``starts``."""
+        folders = []
+        for node in ast.walk(self.tree):
+            if isinstance(node, ast.Call) and ast.unparse(node.func) in _PATH_CALLS and node.args:
+                named = sorted(ast.walk(node.args[-1]), key=lambda each: getattr(each, "col_offset", 0))
+                texts = [each.value for each in named if isinstance(each, ast.Constant) and isinstance(each.value, str)]
+                bases = [base for start in starts for base in (start, os.path.dirname(start))]
+                tails = {os.path.join("", *texts), os.path.join("", *texts).lstrip(os.sep)}
+                folders += [os.path.normpath(os.path.join(base, tail)) for base in bases for tail in sorted(tails)]
+        return [folder for folder in dict.fromkeys(folders) if os.path.isdir(folder)]
 
     @functools.cached_property
     def is_as_imported(self) -> bool:
@@ -144,6 +166,14 @@ def _read_if_own(name: str, path: object) -> OwnModule | None:
         return None
 
 
+@functools.cache
+def main_script() -> OwnModule | None:
+    try:
+        return OwnModule("__main__", vars(sys.modules["__main__"]).get("__file__") or "")
+    except OSError:
+        return None
+
+
 class Closure(NamedTuple):
     """All that some code reaches. ``parts`` are those of a fingerprint, for its modules and packages."""
 
@@ -155,7 +185,7 @@ class Closure(NamedTuple):
 class ModuleIndex:
     """Finds modules without importing them, and examines each once.
 
-    With ``folders``, it is for a script that another Python runs, and looks only there.
+    With ``folders``, it is for a script that a command runs. It looks there, and then among this Python's packages.
     """
 
     def __init__(self, folders: Sequence[str] | None = None) -> None:
@@ -206,11 +236,15 @@ class ModuleIndex:
                 more = {*more, *self._submodules(names)}
             todo += sorted(set(more) - names)
             names.update(more)
-        variables = sorted(name[1:] for name in names if name.startswith(reach.VARIABLE))
-        return Closure(tuple(modules), tuple(variables), parts)
+        return Closure(tuple(modules), reach.variables_in(names), parts)
 
     def _submodules(self, names: set[str]) -> Iterator[str]:
-        """Those that the code may get at as attributes of a package."""
+        """Those that the code may get at as attributes of a package, or import by a name that it completes."""
+        for start in [name[1:] for name in names if name.startswith(reach.ANY_MODULE) and name[1:]]:
+            package, _, first_letters = start.rpartition(".")
+            folders = getattr(self._spec(package), "submodule_search_locations", None) if package else sys.path[:1]
+            found = (each.name for each in pkgutil.iter_modules(folders or []) if each.name.startswith(first_letters))
+            yield from (start.removesuffix(first_letters) + name for name in found)
         for name in self._own:
             package, dot, last = name.rpartition(".")
             if reach.ANY_MODULE in names or (dot and package in names and reach.ATTRIBUTE + last in names):
@@ -218,7 +252,7 @@ class ModuleIndex:
 
     def _visit(self, name: str, modules: list[OwnModule], parts: dict[str, Stamp]) -> Iterable[str]:
         """Add one name's part, and return the names that it reaches."""
-        if name[0] in (reach.VARIABLE, reach.ATTRIBUTE, reach.ANY_MODULE):
+        if name[0] in reach.MARKS:
             return ()
         package = name.rpartition(".")[0]
         above = [package] if package else []
@@ -241,6 +275,7 @@ class ModuleIndex:
             )
         modules.append(module)
         parts[f"the module {name}"] = (module.digest,)
+        parts.update((f"the module {each}", ("",)) for each in sorted(module.optional_imports) if not self._spec(each))
         return [*above, *module.reach]
 
     def _spec(self, name: str) -> Any:
@@ -257,7 +292,14 @@ class ModuleIndex:
                 folders = getattr(self._spec(package), "submodule_search_locations", None)
                 return importlib.machinery.PathFinder.find_spec(name, list(folders)) if folders else None
             if self._folders is None:
-                return importlib.util.find_spec(name)
-            return importlib.machinery.PathFinder.find_spec(name, self._folders)
+                return importlib.util.find_spec(name) or self._in_added_folders(name)
+            return importlib.machinery.PathFinder.find_spec(name, self._folders) or importlib.util.find_spec(name)
         except (ImportError, ValueError, KeyError):
             return None
+
+    def _in_added_folders(self, name: str) -> Any:
+        """A task may add to ``sys.path`` before it imports."""
+        if (script := main_script()) is None:
+            return None
+        folders = script.added_folders([os.path.dirname(os.path.abspath(script.path)), os.getcwd()])
+        return importlib.machinery.PathFinder.find_spec(name, folders)

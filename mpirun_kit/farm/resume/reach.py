@@ -3,14 +3,17 @@
 import dis
 import functools
 import importlib.util
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterable, Iterator
 from types import CodeType
 
 # A reach is a set of names. Each is a module's, or starts with one of these marks.
 Reach = frozenset[str]
 VARIABLE = "$"
 ATTRIBUTE = "."  # which may be a submodule of a package that is reached
-ANY_MODULE = "*"  # the code imports by a name that it computes
+ANY_MODULE = "*"  # the code imports by a name that it computes. The start of that name may follow
+CAPITALS = "^"  # a text that could be a variable's name
+MARKS = VARIABLE, ATTRIBUTE, ANY_MODULE, CAPITALS
 
 _IMPORTERS = frozenset({"import_module", "__import__", "run_module"})
 _ENVIRON = frozenset({"environ", "getenv"})
@@ -29,6 +32,12 @@ def _names(code: CodeType, package: str) -> Iterator[str]:
     if not _IMPORTERS.isdisjoint(code.co_names):
         yield ANY_MODULE
         yield from (text for text in code.co_consts if isinstance(text, str) and text.replace(".", "_").isidentifier())
+    texts = list(_texts(code.co_consts))
+    if not _IMPORTERS.isdisjoint(code.co_names):
+        yield from (ANY_MODULE + text for text in texts if re.fullmatch(r"[A-Za-z][\w.]*[._]", text))
+    if "expandvars" in code.co_names:
+        yield from (VARIABLE + name for text in texts for name in re.findall(r"\$\{?(\w+)", text))
+    yield from (CAPITALS + text for text in texts if text.isupper() and text.isidentifier())
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     for index, step in enumerate(steps):
         if step.opname == "IMPORT_NAME":
@@ -37,6 +46,21 @@ def _names(code: CodeType, package: str) -> Iterator[str]:
             before = steps[max(0, index - _NEAR) : index]
             if any(each.opname != "LOAD_CONST" and each.argval in _ENVIRON for each in before):
                 yield VARIABLE + step.argval
+
+
+def _texts(constants: Iterable[object]) -> Iterator[str]:
+    for constant in constants:
+        if isinstance(constant, str):
+            yield constant
+        elif isinstance(constant, (tuple, frozenset)):
+            yield from _texts(constant)
+
+
+def variables_in(names: Collection[str]) -> tuple[str, ...]:
+    """Code that uses the environment at all may pass a name to a helper, or test for it with ``in``."""
+    uses_environ = any(ATTRIBUTE + name in names for name in _ENVIRON)
+    marks = (VARIABLE, CAPITALS) if uses_environ else (VARIABLE,)
+    return tuple(sorted({name[1:] for name in names if name.startswith(marks)}))
 
 
 def _imported(name: str, level: int, members: tuple[str, ...] | None, package: str) -> Iterator[str]:

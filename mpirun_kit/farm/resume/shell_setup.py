@@ -44,10 +44,12 @@ class ShellSetup:
             texts += [self.functions[name] for name in fresh]
         return texts[1:]
 
-    def of_consequence(self, text: str, named: Collection[str], counts: Callable[[str], bool]) -> Iterator[str]:
+    def of_consequence(self, text: str, named: Collection[str], counts: Callable[[str, str], bool]) -> Iterator[str]:
         """What its result may depend on: all that is exported, and the variables and functions that it names."""
-        for name, (declaration, _) in sorted(self.variables.items()):
-            if counts(name) and (name in named or not declaration or _IS_EXPORTED.match(declaration)):
+        for name, (declaration, value) in sorted(self.variables.items()):
+            if counts(name, value) and (
+                name in named or name == "IFS" or not declaration or _IS_EXPORTED.match(declaration)
+            ):
                 yield declaration or name
         yield from self.functions_reached(text)
         yield from (each for each in self.settings if not each.endswith(("xtrace", "verbose")) and "ulimit" not in each)

@@ -13,6 +13,7 @@ from mpirun_kit.farm.resume.digests import SIZE, text_digest
 SMALL = 4 << 20  # bytes, up to which a file counts by its content
 SECOND = 10**9
 SET_ASIDE = ".unfinished"  # ends the name of what an attempt left half made
+_EMPTY_FOLDER = FileState((0, 0, "folder"), 0)
 _MOST_REMEMBERED = 100_000
 _COARSEST_TICK = 0.05  # seconds by which a file system with fractions may round a time
 
@@ -40,8 +41,10 @@ class StampReader:
         changed = max(entry.st_ctime_ns, found.st_ctime_ns) if stat.S_ISLNK(entry.st_mode) else found.st_ctime_ns
         if not stat.S_ISDIR(found.st_mode):
             return FileState((found.st_size, found.st_mtime_ns, content), changed)
-        members = dict(self._walk(path, skipped, {(found.st_dev, found.st_ino)})) if deep else {}
-        return FileState((found.st_size, found.st_mtime_ns, *_summary(members, len(path))), changed, members)
+        empty: list[str] = []
+        members = dict(self._walk(path, skipped, {(found.st_dev, found.st_ino)}, empty)) if deep else {}
+        summary = _summary({**members, **dict.fromkeys(empty, _EMPTY_FOLDER)}, len(path))
+        return FileState((found.st_size, found.st_mtime_ns, *summary), changed, members)
 
     def _look(self, path: str, cached: os.stat_result, deep: bool) -> tuple[os.stat_result, str]:
         """NFS answers ``stat`` from memory, and asks its server when a file is opened."""
@@ -72,12 +75,18 @@ class StampReader:
         return content
 
     def _walk(
-        self, top: str, skipped: Container[str | None], seen: set[tuple[int, int]]
+        self, top: str, skipped: Container[str | None], seen: set[tuple[int, int]], empty: list[str]
     ) -> Iterator[tuple[str, FileState]]:
-        """The files in a folder, by their paths. Links are followed, and no folder is entered twice."""
+        """The files in a folder, by their paths. The folders in it that hold nothing are added to ``empty``.
+
+        Links are followed, and no folder is entered twice.
+        """
         folders = [top]
         while folders:
-            for entry in _entries(folders.pop()):
+            entries = _entries(folder := folders.pop())
+            if not entries and folder != top:
+                empty.append(folder)
+            for entry in entries:
                 if entry.path in skipped or _is_the_kits(entry.name):
                     continue
                 with contextlib.suppress(OSError):

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from mpirun_kit.farm.resume import digests
 from mpirun_kit.farm.resume.earlier_runs import FORGOTTEN, Past
 from mpirun_kit.farm.resume.fingerprint import Basis, Fingerprint, difference
-from mpirun_kit.farm.state.records import Data, Forget, Items
+from mpirun_kit.farm.state.records import Add, Data, Forget, Items, Stamp
 from mpirun_kit.farm.wire import blobs, pickles, sent_mail
 from mpirun_kit.farm.wire.blobs import Packed
 
@@ -18,7 +18,17 @@ if TYPE_CHECKING:
     from mpirun_kit.farm.legacy.old_keys import OldItems
 
 Fetch = Callable[[Data], Packed]
-Entry = tuple[int, Items, int]  # the number of a basis, a record, and a position in that
+_NO_BASIS = -1  # of an item from format 1 or 2
+
+
+class Entry(NamedTuple):
+    """The stored result of one item."""
+
+    basis: int
+    call: int  # of ``map``, among those with this function's name. It is 0 if its run's all had one basis
+    order: tuple[int, int]  # that call's number, and the item's index
+    record: Items
+    position: int
 
 
 class EarlierItems(NamedTuple):
@@ -64,69 +74,86 @@ class ItemValues:
 
 
 class ItemPool:
-    """The stored items of all maps of one function, by the digest of their arguments. Each is given out once."""
+    """The stored items of all maps whose functions have one name, by the digest of their arguments.
+
+    Each is given out once. Maps of one run may have the same items under different bases, as two lambdas do.
+    """
 
     def __init__(self, past: Past, key: str, fetch: Fetch) -> None:
         self.values = ItemValues(fetch)
         self.forgotten: set[bytes] = set()
-        self._entries: dict[bytes, Entry] = {}
-        self._repeats: dict[bytes, list[tuple[tuple[int, int], Entry]]] = {}  # of items with the same arguments
-        self._maps: dict[int, int] = {}  # for each record, which call of ``map`` it is from
-        for add, record in past.items.get(key, ()):
+        self._entries: dict[bytes, list[Entry]] = {}  # the last of each is the first in order
+        for add, record, bases in past.items.get(key, ()):
             try:
                 if isinstance(record, Forget):
                     self._forget(split(fetch(record.items[add.key])))
                 else:
-                    self._maps[id(record)] = int(add.key.rpartition("#")[2])
-                    self._add(add.basis, record, split(fetch(record.digests)))
+                    self._add(add, record, bases, split(fetch(record.digests)))
             except ValueError:  # the results file is damaged, so these are made again
                 continue
-        for repeats in self._repeats.values():
-            repeats.sort(key=lambda repeat: repeat[0], reverse=True)
+        for entries in self._entries.values():
+            if len(entries) > 1:
+                entries.sort(key=lambda entry: entry.order, reverse=True)
 
     def __bool__(self) -> bool:
         return bool(self._entries or self.forgotten)
 
-    def _add(self, basis: int, record: Items, keys: list[bytes]) -> None:
+    def _add(self, add: Add, record: Items, bases: set[int], keys: list[bytes]) -> None:
+        """``bases`` are those of the run's maps. An item that it made under another has been made anew."""
+        number = number_of(add)
+        call = number if len(bases) > 1 else 0
         for position, key in enumerate(keys):
             if record.sizes[position]:
-                entry = basis, record, position
-                earlier = self._entries.get(key)
-                self._entries[key] = entry
-                if earlier is not None and earlier[0] == basis:
-                    self._repeats.setdefault(key, [self._in_order(earlier)]).append(self._in_order(entry))
-                elif earlier is not None:
-                    self._repeats.pop(key, None)
-
-    def _in_order(self, entry: Entry) -> tuple[tuple[int, int], Entry]:
-        _, record, position = entry
-        return (self._maps[id(record)], record.indexes[position]), entry
+                entries = self._entries.setdefault(key, [])
+                if entries and (entries[-1].basis != add.basis or entries[0].basis != add.basis):
+                    entries[:] = [each for each in entries if each.basis in bases]
+                entries.append(Entry(add.basis, call, (number, record.indexes[position]), record, position))
 
     def _forget(self, keys: list[bytes]) -> None:
         for key in keys:
             self._entries.pop(key, None)
-            self._repeats.pop(key, None)
         self.forgotten.update(keys)
 
-    def take(self, key: bytes) -> Entry | None:
-        if repeats := self._repeats.get(key):
-            entry = repeats.pop()[1]
-            if not repeats:
-                del self._entries[key]
-            return entry
-        return self._entries.pop(key, None)
+    def take(self, key: bytes, is_wanted: Callable[[Entry], bool]) -> Entry | None:
+        entries = self._entries.get(key, [])
+        for at in reversed(range(len(entries))):
+            if is_wanted(entries[at]):
+                return entries.pop(at)
+        return None
+
+    def first(self, key: bytes) -> Entry | None:
+        return entries[-1] if (entries := self._entries.get(key)) else None
+
+
+def number_of(add: Add) -> int:
+    return int(add.key.rpartition("#")[2])
+
+
+class Differences(dict[int, str]):
+    """Why results that were made under each stored basis do not hold under ``parts``. Nothing, where they do."""
+
+    def __init__(self, past: Past, parts: Mapping[str, Stamp]) -> None:
+        self._bases = past.bases
+        self._now = Fingerprint(parts)
+
+    def __missing__(self, basis: int) -> str:
+        return self.setdefault(basis, difference(Fingerprint(self._bases.get(basis, {})), self._now))
+
+    def holds(self, entry: Entry) -> bool:
+        return not self[entry.basis]
 
 
 class StoredItems:
     """Decides which items of one map are reused."""
 
-    def __init__(self, past: Past, pool: ItemPool, basis: Basis, keep_done: bool, old: OldItems | None) -> None:
-        self._past = past
+    def __init__(
+        self, past: Past, pool: ItemPool, basis: Basis, number: int, keep_done: bool, old: OldItems | None
+    ) -> None:
         self._pool = pool
-        self._basis = basis
+        self._number = number
         self._keep_done = keep_done
         self._old = old
-        self._differences: dict[int, str] = {}
+        self._differences = Differences(past, basis.parts)
 
     def find(self, first: int, keys: list[bytes], old_keys: list[bytes]) -> EarlierItems | None:
         if not self._pool and self._old is None:
@@ -134,32 +161,35 @@ class StoredItems:
         found = EarlierItems({}, set(), collections.Counter())
         for position, key in enumerate(keys):
             why = ""
-            while position not in found.values and (entry := self._pool.take(key)) is not None:
+            while position not in found.values and (entry := self._take(key)) is not None:
                 why = self._try(entry, position, found)
+            if not why and position not in found.values and (entry := self._pool.first(key)) is not None:
+                why = self._differences[entry.basis]
             if not why and position not in found.values:
                 if key in self._pool.forgotten:
                     why = FORGOTTEN
                 elif self._old is not None and (old := self._old.take(first + position, old_keys[position])):
-                    why = self._try((-1, *old), position, found)
+                    why = self._try(Entry(_NO_BASIS, 0, (0, 0), *old), position, found)
             if why:
                 found.reasons[why] += 1
         return found
 
+    def _take(self, key: bytes) -> Entry | None:
+        """``keep_done`` takes what this same map made under another basis, and never another map's result."""
+        entry = self._pool.take(key, self._differences.holds)
+        if entry is None and self._keep_done:
+            return self._pool.take(key, lambda each: each.call in (0, self._number))
+        return entry
+
     def _try(self, entry: Entry, position: int, found: EarlierItems) -> str:
         """Take a stored result, or say why not."""
-        basis, record, at = entry
-        if basis not in self._differences:
-            old = self._past.bases.get(basis, {})
-            self._differences[basis] = difference(Fingerprint(old), Fingerprint(self._basis.parts))
-        if self._differences[basis] and not self._keep_done:
-            return self._differences[basis]
         try:
-            value = self._pool.values.of(record, at)
+            value = self._pool.values.of(entry.record, entry.position)
         except ValueError as error:
             return str(error)
         if why := pickles.why_unreadable(value) or sent_mail.objection(value):
             return why
         found.values[position] = value
-        if self._differences[basis] or basis < 0:
+        if self._differences[entry.basis] or entry.basis == _NO_BASIS:
             found.kept.add(position)
         return ""

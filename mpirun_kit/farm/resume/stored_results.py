@@ -8,7 +8,7 @@ from typing import Any
 from mpirun_kit.errors import StateError
 from mpirun_kit.farm.legacy.old_keys import old_items_by_index
 from mpirun_kit.farm.resume.earlier_runs import Past, pool_of
-from mpirun_kit.farm.resume.stored_items import ItemPool
+from mpirun_kit.farm.resume.stored_items import Differences, Entry, ItemPool
 from mpirun_kit.farm.state import history as histories
 from mpirun_kit.farm.state import records
 from mpirun_kit.farm.state.history import History, Row
@@ -92,8 +92,13 @@ class _Results:
             self._pools[key] = ItemPool(self._past, key, self._fetch)
         pool = self._pools[key]
         old = old_items_by_index(self._past, row.add.key)
+        differences = Differences(self._past, self._past.bases.get(row.add.basis, {}))
+
+        def is_own(entry: Entry) -> bool:
+            return entry.basis == row.add.basis or differences.holds(entry)
+
         done = histories.finished_items(self._history, row)
         for item in histories.items_of(self._history, row):
-            entry = pool.take(item.digest) if item.position in done else None
-            if place := (entry[1:] if entry else old.get(item.position)):
+            entry = pool.take(item.digest, is_own) if item.position in done else None
+            if place := ((entry.record, entry.position) if entry else old.get(item.position)):
                 yield StoredResult(item.name, f"{row.name}[{item.position}]", functools.partial(pool.values.of, *place))

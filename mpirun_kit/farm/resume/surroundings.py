@@ -9,12 +9,14 @@ from mpirun_kit.farm.resume.digests import text_digest
 from mpirun_kit.farm.resume.fingerprint import DIRECTORY
 from mpirun_kit.farm.state.records import Stamp
 from mpirun_kit.process.variables import Changes, changed, is_listed
+from mpirun_kit.units import printable
 
 LINE = "MPIRUN_KIT_LINE"
-# These only say which job, host, slot or shell this is. NCO's jobs export pid and jobid.
-_INCIDENTAL = """_ BASH_ BASHPID COLUMNS DISPLAY HOST HOSTNAME JOB_ID jobid LINENO MPIRUN_KIT_ OLDPWD pid PPID PWD
-    RANDOM SECONDS SHLVL SSH_ TEMP TERM TMP TMPDIR XDG_RUNTIME_DIR XDG_SESSION_ CUDA_VISIBLE_DEVICES
+# These only say which job, host, slot or shell this is. NCO's jobs export pid, jobid and pgmout.
+_INCIDENTAL = """_ BASH_ BASHPID COLUMNS DISPLAY HOST HOSTNAME JOB_ID jobid LINENO MPIRUN_KIT_ OLDPWD pgmout pid PPID
+    PWD RANDOM SECONDS SHLVL SSH_ TERM TMPDIR XDG_RUNTIME_DIR XDG_SESSION_ CUDA_VISIBLE_DEVICES
     ROCR_VISIBLE_DEVICES ZE_AFFINITY_MASK"""
+_SCRATCH = ("TEMP", "TMP")  # are incidental if they name a folder, and may otherwise be a temperature
 
 
 class Surroundings:
@@ -40,12 +42,20 @@ class Surroundings:
 
     def parts(self, cwd: str, variables: Iterable[str], own: Mapping[str, str] | None = None) -> dict[str, Stamp]:
         """``own`` are the task's own values."""
-        parts: dict[str, Stamp] = {DIRECTORY: self._directory(cwd)}
+        return {DIRECTORY: self._directory(cwd), **self.of_variables(variables, own)}
+
+    def of_variables(self, variables: Iterable[str], own: Mapping[str, str] | None = None) -> dict[str, Stamp]:
+        parts: dict[str, Stamp] = {}
         for name in sorted(variables):
-            if self.counts(name):
-                value = (own or {}).get(name, self.environ.get(name))
+            value = (own or {}).get(name, self.environ.get(name))
+            if self.counts(name, value or ""):
                 parts[f"the variable {name}"] = ("" if value is None else text_digest(self._portable(value)),)
         return parts
+
+    def of_entered(self, folders: Iterable[str]) -> dict[str, Stamp]:
+        """For the directories within the farm's that a command enters."""
+        inside = (folder for folder in folders if folder.startswith(self.home + os.sep) and os.path.isdir(folder))
+        return {printable(f"{DIRECTORY} {os.path.relpath(each, self.home)}"): self._directory(each) for each in inside}
 
     def _directory(self, cwd: str) -> Stamp:
         """The layout is in ``fingerprint``. A directory that holds the state folder cannot be emptied without it."""
@@ -57,7 +67,9 @@ class Surroundings:
 
         return *paths, *identity(cwd), *identity(self._state)
 
-    def counts(self, variable: str) -> bool:
+    def counts(self, variable: str, value: str) -> bool:
+        if variable in _SCRATCH:
+            return not os.path.isabs(value)
         return is_listed(variable, self._of_the_work) or not is_listed(variable, self._incidental)
 
     def digest(self, texts: Iterable[str]) -> str:

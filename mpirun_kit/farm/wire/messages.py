@@ -47,6 +47,7 @@ class Options(NamedTuple):
     module_settings: ModuleSettings = ()
     setup: bytes = b""  # shell commands that repeat what a command file has set before this line
     script: str = ""  # the line's $0
+    writes: tuple[str, ...] = ()  # of a child: the file that its output replaces
     variables: Changes = ()  # of the script's os.environ, from when the farm opened until the task was added
 
 

@@ -124,6 +124,9 @@ def pack_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> P
         else:
             arguments, more = with_reach(lambda: _dumps((args, kwargs)))
             reached = reached if more <= reached else reached | more
+        if reach.ANY_MODULE in reached:  # an argument may be the name of the module
+            given = (*args, *kwargs.values())
+            reached |= {each for each in given if type(each) is str and each.replace(".", "_").isidentifier()}
         return PackedCall(code, arguments, [handle for _, handle in found.values()], reached)
     finally:
         _local.found = None

@@ -5,9 +5,10 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
-from types import CodeType, ModuleType
+from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any
 
+from mpirun_kit.farm.resume.digests import digest
 from mpirun_kit.farm.wire.blobs import loads
 from mpirun_kit.farm.wire.messages import ModuleSettings, ModuleSource
 
@@ -47,29 +48,53 @@ class ScriptModules:
 
     def keep_what_setup_changed(self) -> None:
         for module, name, value in self.settings:
-            if module in sys.modules and repr(getattr(sys.modules[module], name, None)) != repr(loads(value)):
+            if module in sys.modules and digest(_value(sys.modules[module], name)) != digest(loads(value)):
                 self._from_setup.add((module, name))
 
     def _set(self, module: ModuleType, name: str, value: bytes) -> None:
         if (module.__name__, name) not in self._from_setup:
-            original = vars(module).get(name, _ABSENT)
-            is_changed_in_place = type(original) in (dict, list, set)
-            self._originals.setdefault(
-                (module.__name__, name), copy.copy(original) if is_changed_in_place else original
-            )
-            _assign(module, name, loads(value))
+            original, new = _value(module, name), loads(value)
+            if (module.__name__, name) not in self._originals:
+                self._originals[module.__name__, name] = copy.copy(original) if _fills(original, new) else original
+            _assign(module, name, new)
+
+
+def _place(module: ModuleType, name: str) -> tuple[Any, str]:
+    """A name with a dot is an attribute of one of the module's classes."""
+    kind, _, attribute = name.rpartition(".")
+    return vars(module)[kind] if kind else module, attribute
+
+
+def _value(module: ModuleType, name: str) -> Any:
+    owner, attribute = _place(module, name)
+    return vars(owner).get(attribute, _ABSENT)
+
+
+def _fills(present: Any, value: Any) -> bool:
+    """Whether a value is changed in place, since other modules may have imported it by name."""
+    if type(present) is not type(value) or present is value:
+        return False
+    if type(value).__name__ == "ndarray":
+        return bool(present.flags.writeable and (present.shape, present.dtype) == (value.shape, value.dtype))
+    kind: Any = type(value)
+    is_record = kind.__new__ is object.__new__ and kind.__setattr__ is object.__setattr__ and hasattr(value, "__dict__")
+    return kind in (dict, list, set, SimpleNamespace) or is_record
 
 
 def _assign(module: ModuleType, name: str, value: Any) -> None:
-    """A container is changed in place, since other modules may have imported it by name."""
-    present: Any = vars(module).get(name)
+    present = _value(module, name)
     if value is _ABSENT:
-        vars(module).pop(name, None)
-    elif type(present) is type(value) and type(value) in (dict, list, set):
+        if present is not _ABSENT:
+            delattr(*_place(module, name))
+    elif not _fills(present, value):
+        setattr(*_place(module, name), value)
+    elif type(value).__name__ == "ndarray":
+        present[...] = value
+    else:
+        if type(value) not in (dict, list, set):
+            present, value = vars(present), vars(value)
         present.clear()
         (present.extend if type(value) is list else present.update)(value)
-    else:
-        setattr(module, name, value)
 
 
 class _Loader(importlib.machinery.SourceFileLoader):

@@ -22,14 +22,15 @@ _CLOSING = frozenset({"fi", "done", "esac", "}", ")"})
 class Simple:
     """A simple command, with its words as they are written.
 
-    ``follows`` is the operator before it. It ``is_apart`` if it runs in a subshell, or is part of a function.
+    ``follows`` is the operator before it. It ``is_apart`` if it runs in a subshell. ``function`` is the one that it is
+    part of.
     """
 
     words: list[str] = field(default_factory=list)
     redirects: list[tuple[str, str]] = field(default_factory=list)
     follows: str = ""
     is_apart: bool = False
-    is_in_function: bool = False
+    function: str = ""
 
 
 @dataclass
@@ -51,6 +52,7 @@ class Outline:
     substitutions: list[str] = field(default_factory=list)
     backgrounds: list[int] = field(default_factory=list)
     ends_in_background: bool = False
+    functions_with_background: set[str] = field(default_factory=set)
     bare: str = ""
 
 
@@ -61,11 +63,16 @@ class _Block:
     word: str
     first: int
     element: int
-    is_function: bool = False
+    function: str = ""
 
 
 def outline(text: str) -> Outline:
     return _Scanner(text).scan()
+
+
+def closing(text: str, start: int, opening: str, bracket: str) -> int:
+    """The position after the bracket that closes one before ``start``."""
+    return _Scanner(text).closing(start, opening, bracket)
 
 
 class _Scanner:
@@ -82,7 +89,7 @@ class _Scanner:
         self._documents: list[tuple[str, bool]] = []  # each with its word, and whether tabs are stripped
         self._is_piped = False
         self._is_in_pattern = False
-        self._is_body_next = False
+        self._next_body = ""  # the function whose body the next block is
 
     def scan(self) -> Outline:
         while self._at < len(self._text):
@@ -112,7 +119,7 @@ class _Scanner:
                 self._bare.append(text[self._at : self._at + 2])
                 self._substitution(self._at + 2)
             elif text[self._at] == "(" and self._at > start and text[self._at - 1] in "=?*+@!":
-                self._at = self._closing(self._at + 1, "(", ")")
+                self._at = self.closing(self._at + 1, "(", ")")
             elif self._quotation():
                 self._bare.append("_")
             else:
@@ -137,7 +144,7 @@ class _Scanner:
         elif text[at] == "$":
             if parameter := _PARAMETER.match(text, at):
                 self._note(parameter)
-            self._at = self._closing(at + 2, "{", "}") if text.startswith("${", at) else at + 1
+            self._at = self.closing(at + 2, "{", "}") if text.startswith("${", at) else at + 1
         else:
             return False
         return True
@@ -155,16 +162,15 @@ class _Scanner:
                 self._quotation(in_quotes=True)
 
     def _substitution(self, start: int) -> None:
-        self._at = self._closing(start, "(", ")")
+        self._at = self.closing(start, "(", ")")
         if not self._text.startswith("(", start):  # which is arithmetic
             self._found.substitutions.append(self._text[start : self._at - 1])
 
-    def _closing(self, start: int, opening: str, closing: str) -> int:
-        """The position after the bracket that closes one before ``start``."""
+    def closing(self, start: int, opening: str, bracket: str) -> int:
         self._at, depth = start, 1
         while self._at < len(self._text) and depth:
             if not self._quotation():
-                depth += {opening: 1, closing: -1}.get(self._text[self._at], 0)
+                depth += {opening: 1, bracket: -1}.get(self._text[self._at], 0)
                 self._at += 1
         return self._at
 
@@ -173,7 +179,7 @@ class _Scanner:
             self._note(parameter)
 
     def _note(self, parameter: re.Match[str]) -> None:
-        if not any(block.is_function for block in self._blocks):
+        if not self._blocks[-1].function:
             has_default = "{" in parameter[0] and bool(parameter[2])
             self._found.parameters.append(Parameter(parameter[1], has_default, len(self._found.commands)))
 
@@ -220,13 +226,14 @@ class _Scanner:
 
     def _define(self, name: str) -> None:
         self._found.functions.append(name)
-        self._is_body_next = True
+        self._next_body = name
 
     def _open(self, word: str) -> None:
         count = len(self._found.commands)
-        self._blocks.append(_Block(word, count, count, self._is_body_next))
+        self._blocks.append(_Block(word, count, count, self._next_body or self._blocks[-1].function))
         self._blocks[-1].word = "(" if self._is_piped else word
-        self._is_body_next = self._is_piped = False
+        self._next_body = ""
+        self._is_piped = False
 
     def _close(self) -> None:
         self._is_in_pattern = False
@@ -237,8 +244,8 @@ class _Scanner:
         command = self._command
         if not command.words and not command.redirects:
             return
-        command.is_in_function = any(block.is_function for block in self._blocks)
-        command.is_apart = self._is_piped or command.is_in_function or any(each.word == "(" for each in self._blocks)
+        command.function = self._blocks[-1].function
+        command.is_apart = self._is_piped or any(each.word == "(" for each in self._blocks)
         if command.words:  # or these are the redirects of a compound command
             self._last_start = len(self._found.commands)
         self._found.commands.append(command)
@@ -259,7 +266,7 @@ class _Scanner:
             pass
         elif operator == "((":
             start = self._at - 2
-            self._at = self._closing(start + 1, "(", ")")
+            self._at = self.closing(start + 1, "(", ")")
             words.append(self._text[start : self._at])
         elif operator[0] == "(" and operator[-1] == ")":
             if words:
@@ -281,7 +288,11 @@ class _Scanner:
             self._is_piped = True
         elif operator == "&":
             self._set_apart(block.element)
-            if not any(each.word == "(" or each.is_function for each in self._blocks):
+            if any(each.word == "(" for each in self._blocks):
+                pass
+            elif block.function:
+                self._found.functions_with_background.add(block.function)
+            else:
                 self._found.backgrounds.append(self._at)
                 self._found.ends_in_background = True
         if operator in (";;", ";&", ";;&"):

@@ -1,0 +1,41 @@
+"""What a function's code does, apart from how its source is laid out."""
+
+import dis
+import functools
+from bisect import bisect_left
+from collections.abc import Iterator
+from types import CodeType
+
+_WITHOUT_EFFECT = ("NOP", "EXTENDED_ARG", "NOT_TAKEN")  # a NOP only marks a line
+_JUMPS = frozenset((*dis.hasjrel, *dis.hasjabs))
+
+
+def _steps(code: CodeType) -> Iterator[tuple[dis.Instruction, str, object]]:
+    """From Python 3.13, two steps on one line may be one instruction."""
+    for step in dis.get_instructions(code):
+        if step.opname.count("_FAST") == 2:
+            second = max(step.opname.rfind("LOAD_"), step.opname.rfind("STORE_"))
+            yield step, step.opname[: second - 1], step.argval[0]
+            yield step, step.opname[second:], step.argval[1]
+        elif step.opname not in _WITHOUT_EFFECT:
+            yield step, step.opname, code.co_consts[step.arg or 0] if step.opcode in dis.hasconst else step.argval
+
+
+@functools.lru_cache(maxsize=256)
+def listing(code: CodeType) -> list[tuple[object, ...]]:
+    """Its steps and its handlers of exceptions. A place is a step's number, and constants stand by value."""
+    steps = list(_steps(code))
+    place = functools.partial(bisect_left, [step.offset for step, _, _ in steps])
+    listed: list[tuple[object, ...]] = [
+        (name, place(step.argval) if step.opcode in _JUMPS else operand) for step, name, operand in steps
+    ]
+    for entry in getattr(dis.Bytecode(code), "exception_entries", ()):
+        listed += [(at, place(entry.target), entry.depth) for at in range(place(entry.start), place(entry.end))]
+    return listed
+
+
+@functools.lru_cache(maxsize=256)
+def globals_of(code: CodeType) -> frozenset[str]:
+    """The names that it looks up among its globals. An attribute of the same name is not one."""
+    own = (step.argval for step in dis.get_instructions(code) if step.opname.endswith(("_GLOBAL", "LOAD_NAME")))
+    return frozenset(own).union(*(globals_of(each) for each in code.co_consts if isinstance(each, CodeType)))
