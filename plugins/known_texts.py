@@ -25,8 +25,18 @@ TAKEN_WORDS = re.compile(
     r"|allow-run-as-root|personality|schizo)(=.*)?|.*\{\{.*"
 )
 
+SINGLETONS = "singletons will be started"  # Open MPI 5, when each rank takes itself for the whole world
+STOPPED = r"(?m)^(?:\S*\d\S* +)?STOP [^\d\s].*"  # gfortran, for STOP 'text'. A launcher may put the rank in front
+
 # What MPI prints when it ends a program. Each such line holds one of the marks.
-LIBRARY_MARKS = ("MPI_Abort(", "MPI_ABORT was", "Fatal error in", "An error occurred in", "loading shared libraries")
+LIBRARY_MARKS = (
+    SINGLETONS,
+    "MPI_Abort(",
+    "MPI_ABORT was",
+    "Fatal error in",
+    "An error occurred in",
+    "loading shared libraries",
+)
 PEER_LOST = 14  # the status of a rank which Open MPI 5 aborts when a connection breaks
 _MPICH_RANK = r"(?:Abort\(-?\d+\) on node |\[Rank )(?P<rank>\d+)\b"
 ABORTS = (

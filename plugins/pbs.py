@@ -25,6 +25,7 @@ from mpirun_kit.plugins import pbs_record
 from mpirun_kit.plugins.pbs_record import Chunk, PbsRecord
 
 _COUNTS = r"-l\s*(\S+,)?(select|nodes|ncpus|mpiprocs)="
+_LISTED_TIME = r"-l\s*(\S+,walltime=|walltime=\S+,)"
 
 
 def lines(card: Card) -> list[str]:
@@ -41,6 +42,8 @@ def lines(card: Card) -> list[str]:
     for option, text in (("-A", card.account), ("-q", card.queue), ("-N", card.name)):
         if text:
             options.append(f"{option} {_escaped(text)}")
+    if listed := next((text for text in card.users_directives if re.search(_LISTED_TIME, text)), None):
+        raise Unsupported(f"The directive {listed!r} sets the time, as another option of the card does. Keep one.")
     overruled = {
         r"-l\s*walltime=(?!.*,)": True,
         r"-l\s*place=(?!.*,)": card.exclusive is not None,

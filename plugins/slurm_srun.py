@@ -228,7 +228,7 @@ def _whole_launch(line: Line, request: Request) -> None:
     line.tune_wrapper(patience=None)  # Slurm ends the other ranks itself
     if line.given(*_OF_THE_PROGRAM) or "SLURM_BCAST" in facts.environ:
         line.omit_wrapper(*_OF_THE_PROGRAM)
-    if facts.scheduler == "slurm" and not request.is_independent:
+    if not request.is_independent and (facts.scheduler == "slurm" or request.program):  # as in a farm's task
         _mpi_type(line, request)
 
 

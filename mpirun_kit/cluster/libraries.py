@@ -16,7 +16,8 @@ _OPEN_MPI = re.compile(r"libopen-(pal|rte)\b|libmpi_(mpifh|usempi\w*)\b|libmpi\.
 _MPICH = re.compile(r"libmpi(ch\w*|fort\w*|cxx|_abi|_(cray|gnu|intel|nvidia|amd|aocc)\w*)\b|libmpi\.so\.12")
 _MPI_INIT = (b"MPI_Init\0", b"MPI_Init_thread\0", b"mpi_init_\0", b"mpi_init_thread_\0", b"mpi_init_f08_\0")
 _MOST_WORDS = 64  # of a command or a script, among which its program is looked for
-_MOST_SCRIPT_BYTES = 1 << 16
+_MOST_SCRIPT_BYTES = 1 << 20
+_SYSTEM_TOOLS = ("/bin/", "/usr/bin/")  # of which only one that names an MPI is shown to the loader
 
 
 class MpiLibrary(NamedTuple):
@@ -81,15 +82,44 @@ def _ask_loader(path: str, changed: int, cwd: str, settings: tuple[tuple[str, st
 
 
 def mpi_of(argv: Sequence[str], cwd: str | None, environ: Mapping[str, str]) -> MpiLibrary | None:
-    """The MPI of a rank's command. Behind a script, or a tool such as numactl, that of a program that is named."""
+    """The MPI of a rank's command. Behind a script, or a tool such as numactl, that of the program that it runs."""
     if (path := locate(argv[0], cwd, environ)) is None:
         return None
     if library := _linked_with(argv[0], path, cwd, environ):
+        return library
+    if (argv[1:] or not is_compiled(path)) and (library := _run_by(argv, cwd, environ)):
         return library
     for word in _named_after(path, argv, cwd):
         if (other := locate(word, cwd, environ)) and (library := _linked_with(word, other, cwd, environ)):
             return library._replace(files=())
     return None
+
+
+def _run_by(argv: Sequence[str], cwd: str | None, environ: Mapping[str, str]) -> MpiLibrary | None:
+    """A guess, if the programs differ in their MPI, or may get a launch, a container or libraries of their own."""
+    from mpirun_kit.shell import uses
+
+    @functools.cache
+    def look(lookup: uses.Lookup) -> uses.Found | None:
+        if lookup.kind not in (uses.PROGRAM, uses.SHELL, uses.OPTIONAL) or (path := uses.locate(lookup)) is None:
+            return None
+        text = _start_of(path, _MOST_SCRIPT_BYTES)
+        is_shell = lookup.kind != uses.PROGRAM or uses.language_of(uses.interpreter_in(text)) == uses.SHELL
+        return uses.Found(path, os.fsdecode(text) if is_shell and not path.startswith(_SYSTEM_TOOLS) else "")
+
+    reader = uses.UsesFinder(look, environ).start(os.path.abspath(cwd or "."), {})
+    reader.command(argv)
+    found = reader.finish()
+    paths = dict.fromkeys(each.path for each in found.lookups.values() if each is not None and not each.text)
+    programs = [path for path in paths if not path.startswith(_SYSTEM_TOOLS) or first_marker(path, (b"libmpi",))]
+    linked = (_linked_with(os.path.basename(path), path, cwd, environ) for path in programs[-_MOST_WORDS:])
+    libraries = sorted(filter(None, linked), key=lambda library: not library.is_called)
+    if not libraries:
+        return None
+    families = {library.family for library in libraries if library.is_called}
+    first = libraries[0]
+    is_certain = len(families) == 1 and not found.has_launcher and not loaded_by(first.files[0], cwd, environ).missing
+    return first if is_certain else first._replace(files=())
 
 
 def _named_after(path: str, argv: Sequence[str], cwd: str | None) -> Iterator[str]:

@@ -24,7 +24,7 @@ from mpirun_kit.placement.layout import Group, Layout, Span
 from mpirun_kit.placement.spread import keeps_to_card
 from mpirun_kit.process import devices
 from mpirun_kit.process.topology import OPENMP_BINDING
-from mpirun_kit.process.variables import GPU_AWARE_MPI
+from mpirun_kit.process.variables import GPU_AWARE_MPI, is_listed
 from mpirun_kit.terms import term
 from mpirun_kit.units import brief, counted
 
@@ -268,6 +268,9 @@ def _exported(stage: Stage, machine: Machine) -> Container[str]:
 def _environment(stage: Stage, machine: Machine, layout: Layout, binding: Binding, options: PlanOptions) -> Settings:
     site = machine.site
     env: Settings = dict.fromkeys(machine.left_over, (None, "another launch left it"))
+    if stage.clear:
+        of_job = (name for name in machine.environ if is_listed(name, machine.scheduler.job_variables))
+        env.update({name: (machine.environ[name], "the launcher finds its job by it") for name in of_job})
     from_site = site.variables(_exported(stage, machine), pinned=binding.style != "none")
     env.update({key: (value, f"the site {site.name}") for key, value in from_site.items()})
     env.update({key: (value, term("env")) for key, value in stage.environ})

@@ -79,6 +79,7 @@ sub from_launcher {
     my ($connection) = @_;
     my $data;
     if (!sysread($connection->{launcher}, $data, 65536)) {
+        close $connection->{rank};    # a script's second MPI program would wait on it for ever
         delete @$connection{qw(rank launcher)};
         return;
     }

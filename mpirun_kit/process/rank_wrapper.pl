@@ -32,6 +32,7 @@ our ($child, $status, $has_spoken);
 my ($told_to_end, $has_failed);
 my $rank_end = divert_pmi();
 our ($listener, $pmix_server) = divert_pmix();
+my $offered = ($rank_end ? ' pmi=1' : '') . ($listener ? ' pmix=1' : '');
 catch_signals();
 start_rank();
 wait_for_rank();
@@ -172,7 +173,7 @@ sub finish {
         pause($option{linger});
         exit($signal ? 128 + $signal : $code || 1);    # to die of the signal would put Perl's core over the rank's
     }
-    my $line = report_line($has_spoken ? "end=exit code=$code" : "end=outside code=$code");
+    my $line = report_line($has_spoken ? "end=exit code=$code" : "end=outside code=$code$offered");
     send_all(\*STDERR, $line) if defined $folder && !store($has_spoken ? 'ended' : 'outside', $line);
     pause($began + $option{least} - uptime()) if $option{least};
     exit 0;

@@ -166,3 +166,8 @@ def test_options_of_the_launch_reach_the_card_or_are_named(kit):
     assert "#SBATCH --constraint=big\n" in added.stdout and "--add=--unbuffered is for the launcher" in added.stderr
     assert "--nodes asks for 2 nodes" in kit.cli(*words, "--nodes", 2, expect=2).stderr
     assert "--nodes=2" in kit.cli(*words, "--nodes", 2, "--ppn", 4).stdout
+
+
+def test_a_time_among_the_resources_of_a_pbs_directive_is_refused():
+    with pytest.raises(Unsupported, match="sets the time"):
+        plan(mpi("a"), site="derecho").card(time="30m", account="a", directives=["-l job_priority=x,walltime=9:00:00"])

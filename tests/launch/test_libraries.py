@@ -1,5 +1,6 @@
 """A program's own MPI decides how it is launched."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -46,3 +47,49 @@ def test_a_serial_tool_that_only_loads_another_mpi_still_runs():
 def test_check_names_a_library_that_cannot_be_loaded(any_mpi):
     failures.build(any_mpi)
     assert "./unloadable cannot load libgone.so" in any_mpi.cli("check", "-n", 1, "./unloadable", expect=1).stdout
+
+
+def behind_a_script(text):
+    Path("run.sh").write_text(f"#!/bin/bash\n# once ./old/atm\n{text}\n")
+    Path("run.sh").chmod(0o755)
+    return "./run.sh"
+
+
+def test_the_wrong_mpi_is_refused_behind_a_script_or_a_tool():
+    failures.build_fortran(install("openmpi4"))
+    for words in ([behind_a_script('EXEC=$(dirname "$0"); exec $EXEC/atm "$@"')], ["nice", "./atm"]):
+        assert "atm is built with Open MPI" in install("mpich").cli("run", "-n", 2, *words, expect=2).stderr
+
+
+def test_a_script_that_only_mentions_such_a_program_still_runs():
+    failures.build_fortran(install("openmpi4"))
+    assert install("mpich").cli("run", "-n", 2, behind_a_script("ls ./atm")).stdout == "./atm\n" * 2
+
+
+def test_srun_gets_the_right_type_for_a_program_that_a_variable_names(lab):
+    failures.build_fortran(install("openmpi5"))
+    words = "run", "-n", 2, behind_a_script("exec $EXECdir/atm healthy 9 talk")
+    done = install("mpich").cli(*words, via=lab.salloc(), env={"EXECdir": os.getcwd()})
+    assert sorted(done.stdout.splitlines()) == WORLD
+
+
+def test_and_in_a_line_of_a_farm(lab):
+    failures.build_fortran(mpich := install("mpich"))
+    Path("cmds").write_text(f"{mpich.tool('mpirun-kit')} run --launcher slurm_srun -n 2 ./atm healthy 9 talk\n")
+    assert sorted(mpich.cli("farm", "cmds", "-j", 1, via=lab.salloc("-N1", "--exclusive")).stdout.splitlines()) == WORLD
+
+
+def test_separate_worlds_that_could_not_be_foreseen_fail_the_launch():
+    failures.build_fortran(install("openmpi5"))
+    words = "run", "-n", 2, behind_a_script("$(echo mta/. | rev) healthy 9 talk")
+    assert "Each rank ran as an MPI world of its own" in install("mpich").cli(*words, expect=1).stderr
+
+
+def test_a_launch_with_a_cleared_environment_stays_in_its_job(kit, lab):
+    script = """
+        import os
+        from mpirun_kit import mpi, mpirun, runstr
+        seen = runstr(mpirun(mpi("sh")["-c", "echo $SLURM_JOB_ID ${PDY-none}"]).clearenv(), timeout=60)
+        print(seen.split() == [os.environ["SLURM_JOB_ID"], "none"])
+    """
+    assert kit.script(script, via=lab.salloc(), env={"PDY": 20261225}).stdout == "True\n"

@@ -108,3 +108,24 @@ def test_the_plan_the_log_and_the_error_show_what_runs(mpich):
     assert lines[0] == lines[-3] and "rank_wrapper.pl" in lines[0] and lines[-2].endswith(str(folder))
     assert "SIGSEGV. Its stack limit was only 8M" in lines[-1]
     assert "rank_wrapper.pl" in mpich.cli("plan", *words).stdout
+
+
+def test_a_stop_with_a_message_on_every_rank_before_init_fails(mpi_install):
+    failures.build_fortran(mpi_install)
+    said = mpi_install.cli("run", "-n", 2, "./atm", "no_namelist", 0, "talk", expect=1).stderr
+    assert "./atm (rank 0, on" in said and "left early: it exited before MPI_Init" in said
+    mpi_install.cli("run", "-n", 2, "sh", "-c", "echo STOP for lunch >&2")
+
+
+def test_a_model_that_its_reader_cuts_short_has_not_succeeded(mpich):
+    script = """
+        from mpirun_kit import *
+        model = mpi("sh")["-c", "while echo step; do sleep 0.1; done; ./atm stop 0 talk"]
+        print(run(mpirun(model * 2) | exe("head")["-1"], timeout=60) != 0)
+    """
+    assert mpich.script(script).stdout == "step\nTrue\n"
+
+
+def test_a_second_mpi_program_in_one_rank_fails_and_does_not_hang(mpich):
+    twice = "./atm healthy 9 talk && ./atm healthy 9 talk"
+    assert mpich.cli("run", "--timeout", 60, "-n", 2, "sh", "-c", twice, expect=None).returncode not in (0, 124)

@@ -11,6 +11,7 @@ program failing
   call get_command_argument(3, others)
   read (text, *) chosen
   if (how == "before_init") stop
+  if (how == "no_namelist") stop "cannot read the namelist"
   call MPI_Init(error)
   call MPI_Comm_rank(MPI_COMM_WORLD, rank, error)
   call MPI_Comm_size(MPI_COMM_WORLD, ranks, error)

@@ -96,6 +96,10 @@ class Details:
         options = [part.words for part in self.parts if part.kind != "program"]
         return options, self.env, {path: text for path, text in self.files.items() if path not in self.rank_files}
 
+    def likely_mpi(self) -> MpiLibrary | None:
+        """As ``Request`` gives it, while the request is at hand."""
+        return None
+
     def finish(self) -> None:
         """Called once ``render`` has returned."""
 

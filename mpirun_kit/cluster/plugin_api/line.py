@@ -128,6 +128,9 @@ class Line(Details):
                     )
                     return
 
+    def likely_mpi(self) -> MpiLibrary | None:
+        return self.request.likely_mpi()
+
     def separator(self, repeat_site_options: bool = False) -> None:
         """Start the next program's part of the line."""
         self.parts.append(Part((":",), "the next program"))

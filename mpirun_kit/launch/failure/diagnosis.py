@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import resource
 import signal
 import time
@@ -124,10 +125,33 @@ class Diagnosis:
         signs = self.launcher.read_failure(text) if (text := self._transcript.text) else ()
         if self.lost_a_daemon or any(sign.cause == "lost node" for sign in signs) or self._was_aborted():
             return 1
+        if self.has_separate_worlds or self._stopped_before_init():
+            return 1
         counted = [report for report in self.reports if not (report.was_told and launchers_status)]
         statuses = [report.status for report in counted if report.status]
         failures = [status for status in statuses if status not in BROKEN_PIPE]
+        if not failures and launchers_status and self.unseen_ranks and self._planned.details.likely_mpi():
+            return 1  # a model that a reader has cut short has not done its work
         return next(iter(failures or statuses), launchers_status or int(self.unseen_ranks > 0))
+
+    @property
+    def has_separate_worlds(self) -> bool:
+        """Whether each rank of a program that could not be judged beforehand has run as a world of its own."""
+        return self._layout.ranks > 1 and known_texts.SINGLETONS in " ".join(self._transcript.text.split())
+
+    def _stopped_before_init(self) -> RankReport | None:
+        """Every rank of an MPI program has left with a Fortran STOP and a message, before it called MPI_Init.
+
+        Without the message, this cannot be told from a program that was only asked for its version.
+        """
+        reports = self.reports
+        if b"STOP " not in self.errors.data or not reports or any(each.end != "outside" for each in reports):
+            return None
+        if not re.search(known_texts.STOPPED, self.errors.data.decode(errors="replace")):
+            return None
+        library = self._planned.details.likely_mpi()
+        is_followed = library is not None and all(library.protocol in each.protocols for each in reports)
+        return min(reports, key=lambda each: each.rank or 0) if library and is_followed and library.is_called else None
 
     def _was_aborted(self) -> bool:
         """By MPI's message, for an MPI whose calls no wrapper sees.
@@ -143,7 +167,7 @@ class Diagnosis:
     def all_ended_with(self, accepted: Container[int]) -> bool:
         """False if some rank was not seen to end with 0, or with one of these statuses."""
         own = (each.is_own_status and (not each.status or each.status in accepted) for each in self.reports)
-        return not self.unseen_ranks and all(own)
+        return not self.unseen_ranks and not self.has_separate_worlds and all(own)
 
     def probe_nodes(self, target: Target, launch: Callable[[HelperLaunch, float], None]) -> None:
         """If the launcher has lost a daemon and does not say where, see which node no longer answers."""
@@ -179,7 +203,7 @@ class Diagnosis:
 
         if self._silent_hosts:
             return Finding(Sign("lost node", host=self._silent_hosts[0]))
-        if left := self._left_before_init():
+        if left := self._left_before_init() or self._stopped_before_init():
             return Finding(Sign("left early", left.rank, left.host, 1), before_init=True)
         finding = self._first_failure(excused)
         unexplained = finding is None or (finding.sign.cause == "signal" and finding.sign.status in KILLED_BY_LAUNCHER)

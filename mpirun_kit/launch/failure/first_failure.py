@@ -159,7 +159,7 @@ def _what_happened(finding: Finding) -> str:
     if finding.sign.abort_code is not None:
         return f"called MPI_Abort({finding.sign.abort_code})."
     if finding.before_init:
-        return "left early: it exited before MPI_Init, where the other ranks waited for it."
+        return "left early: it exited before MPI_Init."
     if cause == "left early":
         return "left early: it exited with status 0 before MPI_Finalize, as after a STOP in Fortran."
     if status is None:

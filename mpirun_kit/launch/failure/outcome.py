@@ -79,6 +79,9 @@ def _of_ranks(diagnosis: Diagnosis, launchers_status: int, accepted: Container[i
 
 
 def _unexplained(diagnosis: Diagnosis) -> str:
+    if diagnosis.has_separate_worlds:
+        cure = diagnosis.launcher.mismatch_cure
+        return f"Each rank ran as an MPI world of its own, since the launcher does not suit their MPI. {cure}"
     if diagnosis.lost_a_daemon:
         return "The launcher lost one of its daemons. Where, and why, is unknown."
     unseen = f": {counted(diagnosis.unseen_ranks, 'rank')} did not report an end" if diagnosis.unseen_ranks else ""

@@ -114,6 +114,7 @@ class RankReport(NamedTuple):
     stack: int | None  # its limit in bytes, if a signal killed it and it had one
     was_told: bool  # it had been told to end, and so is not the first failure
     use: tuple[float, int] | None = None  # its seconds of CPU and its peak memory, if they were asked for
+    protocols: tuple[str, ...] = ()  # by which it could have spoken, if it ended outside MPI
 
     @property
     def status(self) -> int:
@@ -179,4 +180,5 @@ def _parsed(line: str) -> RankReport:
         stack=int(fields["stack"]) if "stack" in fields else None,
         was_told="told" in fields,
         use=(int(fields["ms"]) / 1000, int(fields["kb"]) * 1024) if "ms" in fields else None,
+        protocols=tuple(name for name in ("pmi", "pmix") if name in fields),
     )
