@@ -1,6 +1,7 @@
 """``farm``, ``status``, ``report`` and ``forget``."""
 
 import json
+import os
 import sys
 
 from mpirun_kit.cli import common
@@ -42,7 +43,9 @@ def farm(words: list[str]) -> int:
     options = {name: getattr(given, name) for name in names.split()}
     options |= {"env": common.assignments("--env", given.env), "modules": given.module}
     if job is not None:
-        options |= job.for_farm(options)
+        from mpirun_kit.cluster.machine import Machine
+
+        options |= job.for_farm(options, lambda: len(Machine.find(target, os.environ).job.hosts))
     options = {name: value for name, value in options.items() if value is not None}
     summary = run_files(
         *given.files, launcher=target.launcher, site=target.site, watch=common.watch_from(given), **options

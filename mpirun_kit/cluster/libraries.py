@@ -17,7 +17,6 @@ _MPICH = re.compile(r"libmpi(ch\w*|fort\w*|cxx|_abi|_(cray|gnu|intel|nvidia|amd|
 _MPI_INIT = (b"MPI_Init\0", b"MPI_Init_thread\0", b"mpi_init_\0", b"mpi_init_thread_\0", b"mpi_init_f08_\0")
 _MOST_WORDS = 64  # of a command or a script, among which its program is looked for
 _MOST_SCRIPT_BYTES = 1 << 20
-_SYSTEM_TOOLS = ("/bin/", "/usr/bin/")  # of which only one that names an MPI is shown to the loader
 
 
 class MpiLibrary(NamedTuple):
@@ -105,13 +104,13 @@ def _run_by(argv: Sequence[str], cwd: str | None, environ: Mapping[str, str]) ->
             return None
         text = _start_of(path, _MOST_SCRIPT_BYTES)
         is_shell = lookup.kind != uses.PROGRAM or uses.language_of(uses.interpreter_in(text)) == uses.SHELL
-        return uses.Found(path, os.fsdecode(text) if is_shell and not path.startswith(_SYSTEM_TOOLS) else "")
+        return uses.Found(path, os.fsdecode(text) if is_shell and not path.startswith(uses.SYSTEM) else "")
 
     reader = uses.UsesFinder(look, environ).start(os.path.abspath(cwd or "."), {})
     reader.command(argv)
     found = reader.finish()
     paths = dict.fromkeys(each.path for each in found.lookups.values() if each is not None and not each.text)
-    programs = [path for path in paths if not path.startswith(_SYSTEM_TOOLS) or first_marker(path, (b"libmpi",))]
+    programs = [path for path in paths if not path.startswith(uses.SYSTEM) or first_marker(path, (b"libmpi",))]
     linked = (_linked_with(os.path.basename(path), path, cwd, environ) for path in programs[-_MOST_WORDS:])
     libraries = sorted(filter(None, linked), key=lambda library: not library.is_called)
     if not libraries:
@@ -123,7 +122,7 @@ def _run_by(argv: Sequence[str], cwd: str | None, environ: Mapping[str, str]) ->
 
 
 def _named_after(path: str, argv: Sequence[str], cwd: str | None) -> Iterator[str]:
-    """The command's arguments, and the paths in its scripts."""
+    """The command's arguments, and the paths in its scripts. One may be run by a tool that is not known."""
     yield from argv[1:_MOST_WORDS]
     for script in (path, *(os.path.join(cwd or ".", word) for word in argv[1:2])):
         if os.path.isfile(script) and not is_compiled(script):

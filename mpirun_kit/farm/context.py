@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from mpirun_kit.farm.actors.mail import MailClient
 
 _DEFAULTS = Options()
+IN_A_FORK = "from a process that a task has forked, as multiprocessing does. Do it in the task itself."
 
 
 class Child(pickles.Handle):
@@ -36,6 +37,7 @@ class WorkerContext:
         self.sizes, self.log, self.post = sizes, log, post
         self.entries: list[AddedTask] | None = None
         self.stop_time: Callable[[], float] = lambda: math.inf  # in seconds since 1970
+        self.is_forked = False  # this is a task's copy of its worker
         self.keys: set[str] = set()
         self.module_settings: ModuleSettings = ()  # of the running task, which its children get too
         self.current = Current(self)
@@ -79,6 +81,8 @@ class Children:
 
     def _add(self, work: Any, args: tuple[Any, ...], keywords: dict[str, Any], follows: bool) -> Child:
         worker = self._worker
+        if worker.is_forked:
+            raise FarmError(f"Tasks cannot be added {IN_A_FORK}")
         if (entries := worker.entries) is None:
             raise FarmError("Only a task from add() or submit() can add tasks; map() items, setup and actors cannot.")
         settings, kwargs = requests.split_keywords(keywords, self._settings)

@@ -221,6 +221,7 @@ class Farm(Executor):
                 notifier.post = MailClient(
                     lambda messages: post(events.SendMail(messages)), notifier.after_output, notifier.callbacks
                 )
+                self._submitter.flush_mail = notifier.post.flush
             return notifier.post
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
@@ -259,10 +260,11 @@ class Farm(Executor):
         atexit.unregister(self._at_exit)
 
     def _failure(self) -> BaseException | None:
-        lost = self._notifier.console.lost
-        return failure_of(
-            self._engine.outcome, self._home, [FarmError(f"The farm {lost}.")] * bool(lost), self._resumable
-        )
+        post = self._notifier.post
+        others = list(post.unread_failures.copy().values()) if post else []
+        if lost := self._notifier.console.lost:
+            others.append(FarmError(f"The farm {lost}."))
+        return failure_of(self._engine.outcome, self._home, others, self._resumable)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if os.getpid() != self._pid:  # a fork of the script, which has no engine

@@ -15,7 +15,9 @@ Values = tuple[str, ...]  # the likeliest first
 Variable = Callable[[str], Values]
 UNKNOWN = "\0"  # in place of text that only running the script would give
 BETWEEN = "\x1f"  # the elements of an array, or of $@
-MOST_VALUES = 48
+MOST_VALUES = 512
+_MOST_EARLIER = 24  # values of a variable, beside those that it was given last
+_LONGEST = 1 << 16  # characters of a value
 
 _LITERAL = re.compile(r"""[^\\'"`$]+""")
 _NAME = re.compile(r"\$([A-Za-z_]\w*|[0-9@*])")
@@ -32,7 +34,8 @@ def distinct(values: Iterable[str]) -> Values:
 
 
 def joined(parts: Iterable[Values], between: str = "") -> Values:
-    return distinct(map(between.join, itertools.islice(itertools.product(*parts), MOST_VALUES)))
+    values = map(between.join, itertools.islice(itertools.product(*parts), MOST_VALUES))
+    return distinct(value if len(value) < _LONGEST else UNKNOWN for value in values)
 
 
 def paths(name: str, directories: Callable[[], Values]) -> Values:
@@ -64,7 +67,7 @@ def _parts(word: str, variable: Variable) -> Iterator[Values]:
             is_quoted = not is_quoted
         elif word[at] == "\\":
             end += 1
-            yield (word[at + 1 : end],)
+            yield (word[at + 1 : end].strip("\n"),)
         elif word[at] == "`" or (word[at] == "'" and not is_quoted):
             end = word.find(word[at], at + 1) + 1 or len(word)
             inner = word[at + 1 : end - 1]
@@ -151,5 +154,5 @@ class Variables:
         own = [values() for number, values in self._assignments.get(name, ()) if number < count]
         if not own:
             return self._inherited(name)
-        latest_first = distinct(filter(None, itertools.chain(*reversed(own))))
-        return distinct(filter(None, (*latest_first[: MOST_VALUES // 2], *self._inherited(name)))) or ("",)
+        earlier = distinct(itertools.chain(*reversed(own[:-1])))[:_MOST_EARLIER]
+        return distinct(filter(None, (*own[-1], *earlier, *self._inherited(name)))) or ("",)

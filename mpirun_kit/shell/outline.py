@@ -3,6 +3,8 @@
 import re
 from dataclasses import dataclass, field
 
+ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(?:\[[^]]*\])?\+?=(.*)", re.DOTALL)
+DEFAULT = re.compile(r"\$\{([A-Za-z_]\w*):?=")  # which assigns too
 _TOKEN = re.compile(
     r"""(?P<skip>[ \t]+|\\\n|\#[^\n]*) | (?P<redirect>\d*(?:<<<|<<-?|>>|[<>]&|>\||<>|[<>](?!\())|&>>?)
     | (?P<operator>\|\||&&|;;&?|;&|\|&|\(\(|\([ \t]*\)|[\n;&|()])""",
@@ -216,6 +218,8 @@ class _Scanner:
             self._is_in_pattern = True
         elif words:
             words.append(word)
+        elif word == "-p":  # of time
+            pass
         elif word in _CLOSING:
             self._close()
         else:

@@ -15,16 +15,15 @@ from typing import NamedTuple
 from mpirun_kit.process.shells import exported_functions
 from mpirun_kit.shell import expansion
 from mpirun_kit.shell.expansion import BETWEEN, UNKNOWN, Values, Variable, Variables, distinct, expand
-from mpirun_kit.shell.outline import Outline, Simple, outline
+from mpirun_kit.shell.outline import ASSIGNMENT, DEFAULT, Outline, Simple, outline
 
 SHELL, PYTHON, OTHER, PROGRAM, PYTHON_MODULE, INPUT = "shell", "python", "other", "program", "module", "input"
 OPTIONAL = "optional"  # a script that is sourced only if it is there
 
 _VARIABLE = re.compile(r"\$\{?[#!]?([A-Za-z_]\w*)")
 _ARITHMETIC = re.compile(r"\(\((.*?)\)\)|\$\{\w+\[([^]]*)\]|\$\{\w+:([\w :]+)\}")
+SYSTEM = ("/bin/", "/sbin/", "/usr/bin/", "/usr/sbin/", "/dev/", "/proc/", "/sys/", "/etc/")  # its own tools and files
 _COMMENT = re.compile(r"(?m)^[ \t]*#(?![A-Z]{2}).*")  # but not a scheduler's directive in a here-document
-_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(?:\[[^]]*\])?\+?=(.*)", re.DOTALL)
-_DEFAULT = re.compile(r'"?\$\{([A-Za-z_]\w*):?=')
 _DECLARING = frozenset("declare export local readonly typeset".split())  # noqa: SIM905
 _NO_PROGRAM = frozenset(": case echo exit false popd printf return set true wait".split())  # noqa: SIM905
 _COPYING = frozenset("cp cpfs cpreq install ln rsync".split())  # noqa: SIM905
@@ -40,6 +39,8 @@ _INTERPRETERS = (
 _SHEBANG = re.compile(rb"#!\s*(?:\S*env\s+(?:-\S+\s+)*)?(\S+)")
 _MOST_WRAPPED = 4  # words after a wrapper's options, of which any may be the program
 _MOST_NESTED = 8
+_MOST_DIRECTORIES = 12  # that one cd may lead to
+_TAKES_VALUE = {SHELL: re.compile(r"[-+]\w*[oO]"), PYTHON: re.compile(r"-\w*[WX]")}  # options
 _MOST_COMMANDS = 200_000  # that are followed for one command
 _MOST_REMEMBERED = 1000  # calls of one script
 
@@ -98,7 +99,7 @@ def locate(lookup: Lookup) -> str | None:
     is_searched = not os.path.isabs(lookup.name)
     for folder in lookup.search.split(os.pathsep) if is_searched else [""]:
         path = os.path.normpath(os.path.join(folder, lookup.name))
-        if os.access(path, os.X_OK if lookup.kind == PROGRAM else os.F_OK) and os.path.isfile(path):
+        if os.path.isfile(path) and (lookup.kind != PROGRAM or os.access(path, os.X_OK)):
             return path
     return None
 
@@ -118,9 +119,13 @@ class _Word(NamedTuple):
     values: Callable[[], Values]
 
     @property
+    def path(self) -> str:
+        """As it is written, without the quotes and braces that may differ between two mentions."""
+        return re.sub(r"""["'{}]""", "", self.text).removeprefix("./")
+
+    @property
     def last_part(self) -> str:
-        """Of a path, as it is written."""
-        return re.sub(r"""["'{}]""", "", self.text).rpartition("/")[2]
+        return self.path.rpartition("/")[2]
 
     def fields(self) -> list[list[str]]:
         is_split = "$" in self.text and '"' not in self.text
@@ -173,14 +178,14 @@ class UsesFinder:
         names = tuple(name for name in asked if name not in ("0", "BASH_SOURCE"))
         if len(known := calls.setdefault(names, {})) > _MOST_REMEMBERED:
             known.clear()
-        known[tuple(asked[name] for name in names)] = uses
+        if self.commands_left > 0:  # or it is not whole
+            known[tuple(asked[name] for name in names)] = uses
         return uses
 
 
 @functools.lru_cache(maxsize=256)
 def _parsed(text: str, is_file: bool) -> tuple[Outline, frozenset[str]]:
     """With the variables that it names."""
-    text = text.replace("\\\n", "")
     code = _COMMENT.sub("", text) if is_file else text
     in_arithmetic = " ".join(part for parts in _ARITHMETIC.findall(code) for part in parts)
     return outline(text), frozenset((*_VARIABLE.findall(code), *re.findall(r"[A-Za-z_]\w*", in_arithmetic)))
@@ -202,8 +207,8 @@ class ShellReader:
         self._in_functions: list[Simple] = []  # which are read again at the end, with all variables and arguments
         self._substitutions: list[str] = []
         self._copies: list[Sequence[_Word]] = []
-        self._written: set[str] = set()  # the last parts of files that it makes
-        self._tested: set[str] = set()  # and of those that it tests, as in [ -f FILE ]
+        self._written: set[str] = set()  # the files that it makes, as they are written
+        self._tested: set[str] = set()  # those that it tests, as in [ -f FILE ]
         self._interpreter = ""  # that was named last
         self.reads_arguments = False
         self.directories: list[str] = []
@@ -255,20 +260,20 @@ class ShellReader:
                     self.add_input(name)
 
     def _simple_command(self, command: Simple, is_entered: bool = True) -> None:
-        self._written.update(self._word(word).last_part for sign, word in command.redirects if ">" in sign)
+        self._written.update(self._word(word).path for sign, word in command.redirects if ">" in sign)
         words = list(command.words)
         for word in words:
-            if default := _DEFAULT.match(word):
+            if default := DEFAULT.match(word.lstrip('"')):
                 self._variables.assign(default[1], self._word(word).values)
         is_declaration = bool(words) and words[0] in _DECLARING
-        while words and ((assignment := _ASSIGNMENT.fullmatch(words[0])) or is_declaration):
+        while words and ((assignment := ASSIGNMENT.fullmatch(words[0])) or is_declaration):
             if assignment:
                 self._variables.assign(assignment[1], self._word(assignment[2]).values)
             del words[0]
         if words[:1] == ["for"] and words[1:]:
             self._loop(words[1], [self._word(word) for word in (words[3:] if words[2:] else ['"$@"'])])
         elif words[:1] in (["["], ["[["], ["test"]):
-            self._tested.update(self._word(word).last_part for word in words)
+            self._tested.update(self._word(word).path for word in words)
         elif words[:1] in (["cd"], ["pushd"]):
             if is_entered:
                 self._enter(self._word(words[-1] if words[1:] else "$HOME"))
@@ -283,7 +288,7 @@ class ShellReader:
         def matches(pattern: str) -> Iterable[str]:
             if not glob.has_magic(pattern) or UNKNOWN in pattern:
                 return [pattern]
-            return [path for each in expansion.paths(pattern, here) for path in sorted(glob.glob(each))]
+            return [path for folder in here() for path in sorted(glob.glob(pattern, root_dir=folder))]
 
         def values() -> Values:
             fields = (each for word in words for fields in word.fields() for each in fields)
@@ -296,7 +301,7 @@ class ShellReader:
 
         def entered() -> Values:
             names = (name for name in word.values() if UNKNOWN not in name and name != "-")
-            return distinct(path for name in names for path in expansion.paths(name, here))
+            return distinct(path for name in names for path in expansion.paths(name, here))[:_MOST_DIRECTORIES]
 
         self._variables.assign("PWD", entered)
         if not self._depth:
@@ -357,7 +362,7 @@ class ShellReader:
             fields = word.fields()[0] or [""]
             if word.text == ":":  # a launcher's next program
                 left = _MOST_WRAPPED
-            elif assignment := _ASSIGNMENT.fullmatch(fields[0]):
+            elif assignment := ASSIGNMENT.fullmatch(fields[0]):
                 self._variables.assign(assignment[1], _literal(assignment[2]).values)
             elif fields[0] and fields[0][0] not in "-0123456789":
                 self._run(words[position:])
@@ -368,10 +373,12 @@ class ShellReader:
         before = ""
         for position, word in enumerate(words):
             values = word.values()
-            option, before = before, values[0]
-            if before.startswith(("-", "+")) or re.fullmatch(r"[-+]\w*[oOWX]", option):
-                continue
-            if not option.endswith("c") and _ASSIGNMENT.fullmatch(before):  # as for awk or ncl
+            option = before
+            before = values[0]
+            is_option = values[0].startswith(("-", "+"))
+            is_value = language in _TAKES_VALUE and _TAKES_VALUE[language].fullmatch(option)
+            is_setting = language == OTHER and ASSIGNMENT.fullmatch(values[0])  # as for awk or ncl
+            if is_option or is_value or is_setting:
                 continue
             for value in values:
                 if language == SHELL and re.fullmatch(r"-\w*c", option):
@@ -411,7 +418,7 @@ class ShellReader:
             for text in expansion.joined([word.values() for word in words], " "):
                 self.read(text.replace(BETWEEN, " "), is_file=True)
         else:
-            kind = OPTIONAL if words[0].last_part in self._tested else SHELL
+            kind = OPTIONAL if words[0].path in self._tested else SHELL
             for found in [each for name in words[0].values() for each in self._made_or_found(kind, name, words[0])]:
                 self._variables.assign("BASH_SOURCE", _literal(found.path).values)
                 if words[1:]:
@@ -432,7 +439,7 @@ class ShellReader:
 
     def _made_or_found(self, kind: str, name: str, word: _Word) -> list[Found]:
         """A script that is written by the one that runs it is part of that one."""
-        return [] if word.last_part and word.last_part in self._written else self._look(kind, name)
+        return [] if word.path in self._written else self._look(kind, name)
 
     def _look(self, kind: str, name: str) -> list[Found]:
         if not name or UNKNOWN in name:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -204,7 +204,7 @@ class TableJob:
 
     # For the command line.
 
-    def for_farm(self, given: Mapping[str, Any]) -> dict[str, Any]:
+    def for_farm(self, given: Mapping[str, Any], nodes: Callable[[], int]) -> dict[str, Any]:
         """The keywords of ``run_files``, for one line at a time on each rank's CPUs. Those ``given`` beat the table."""
         if len(names := self.programs_in_use) != 1:
             raise TableError(
@@ -227,8 +227,11 @@ class TableJob:
             "prefix": rank.prefix_words,
             "modules": rank.module_names,
         }
-        if given["slots"] is None and self.resolved.rules.gives_ranks(name):
-            options["slots"] = self.count_of(name, own) * (rank.cpus_each or self._threads_of(rank))
+        limits = [self.count_of(name, own)] if self.resolved.rules.gives_ranks(name) else []
+        if rank.per_node:  # the farm spreads its slots evenly
+            limits.append(rank.per_node * nodes())
+        if given["slots"] is None and limits:
+            options["slots"] = min(limits) * (rank.cpus_each or self._threads_of(rank))
         return options
 
     def names_for(self, count: int) -> list[str]:

@@ -118,6 +118,7 @@ def test_a_failure_stops_the_lines_after_a_wait_where_bash_would_stop(text):
 
 def test_every_piece_of_work_in_the_background_counts():
     assert run("(exit 3) & sleep 0.1 &").failures[0].status == 3
+    assert run("(sleep 0.1; exit 5) & trap 'echo skill' EXIT; kill -0 $$").failures[0].status == 5
     assert run("(sleep 0.1; exit 4) & true").failures[0].status == 4
 
 
@@ -125,6 +126,7 @@ def test_every_piece_of_work_in_the_background_counts():
     "line",
     [
         "(sleep 0.3; echo late > product) & echo early",
+        "(sleep 0.3; echo late) | cat > product &",
         'for n in 1; do (sleep 0.3; echo late > product) & done; echo "started $!"',
         "(sleep 0.3; echo late > product) & true || kill $!",
         "echo late | tee >(sleep 0.3; cat > product) >(cat) | cat # a comment",

@@ -233,3 +233,18 @@ def test_a_change_in_place_is_not_made_twice():
     Path("x").write_text("1")
     run(lambda: Path("x").write_text(Path("x").read_text() + "b"))
     assert Path("x").read_text() == "1b"
+
+
+def test_a_name_that_is_given_another_object_leaves_the_old_one_alone_and_a_large_setting_arrives(kit):
+    Path("params.py").write_text(
+        "COARSE, FINE = {'dt': 600}, {'dt': 60}\nGRID = COARSE\nTABLE = None\n"
+        "def load(size):\n    global TABLE\n    TABLE = bytes(size)\n"
+    )
+    text = """
+        import params
+        params.GRID = params.FINE
+        params.load(2_000_000)
+        with Farm("state") as farm:
+            print(*farm.submit(lambda: (params.GRID["dt"], params.COARSE["dt"], len(params.TABLE))).result())
+    """
+    assert printed(kit, text) == ("60 600 2000000", 0)

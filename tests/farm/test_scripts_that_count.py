@@ -46,6 +46,10 @@ WAYS = {
     "a copy": "cp ush/step.sh .; ./step.sh",
     "a link with another name": 'pgm=model.x; ln -sf ush/step.sh $pgm; "./$pgm"',
     "a loop": "for name in ush/s*.sh; do $name; done",
+    "a loop of relative names": "for name in ush/s*.sh; do ./$name; done",
+    "a long loop": f"for name in {' '.join(f'x{n}' for n in range(40))} step; do ush/$name.sh 2> /dev/null; done",
+    "a log of the same name": "mkdir -p logs; time -p ush/step.sh > logs/step.sh",
+    "after a comment": "# as in: job.sh \\\nush/step.sh",
     "an array": 'steps=(true ush/step.sh); "${steps[1]}"',
     "an argument": 'shift; exec "$@"',
     "a function": 'attempt() { timeout 60 "$@" || exit; }; attempt ush/step.sh',
@@ -69,11 +73,12 @@ def test_a_script_that_a_script_runs(way):
     assert [path.read_text() for path in Path().rglob("product")] == ["new\n"]
 
 
-def test_lines_that_hand_one_wrapper_different_scripts():
+@pytest.mark.parametrize("wrapper", ["./wrap.sh", "time"])
+def test_lines_that_hand_one_wrapper_different_scripts(wrapper):
     script("wrap.sh", 'exec "$@"')
     for name in "ab":
         script(f"{name}.sh", f"echo {name} >> ran")
-    Path("cmds").write_text("./wrap.sh ./a.sh\n./wrap.sh ./b.sh\n")
+    Path("cmds").write_text(f"{wrapper} ./a.sh\n{wrapper} ./b.sh\n")
     reruns(slots=1)
     script("b.sh", "echo new >> ran")
     assert (reruns(), lines_of("ran")) == (1, ["a", "b", "new"])
@@ -150,6 +155,7 @@ def test_a_directory_that_a_command_enters_is_made_again():
     ("line", "edited"),
     [
         ("python -m post", "post.py"),
+        ("python -O post.py", "post.py"),
         ("python added.py", "lib/helper.py"),
         ("PYTHONPATH=lib python plain.py", "lib/helper.py"),
         ("env/bin/python plain.py", "lib/helper.py"),

@@ -228,3 +228,9 @@ def test_real_cylc_writes_the_same_card(cli, site, runner, directives):
 def test_what_cylc_cannot_take_is_refused(cli, more, message):
     with_account("a", **more)
     assert message in cli("table x --cylc --site hera", expect=2)
+
+
+def test_a_farm_keeps_to_the_jobs_ranks_on_each_node(kit):
+    Path("jobs.yaml").write_text("version: 1\njobs:\n  post: {ranks: 2, ppn: 1}\n")
+    Path("cmds").write_text("mkdir alone && sleep 0.3 && rmdir alone\n" * 2)
+    assert "2 done" in kit.cli("farm", "--table", "jobs.yaml", "--job", "post", "cmds").stderr

@@ -97,7 +97,7 @@ class Details:
         return options, self.env, {path: text for path, text in self.files.items() if path not in self.rank_files}
 
     def likely_mpi(self) -> MpiLibrary | None:
-        """As ``Request`` gives it, while the request is at hand."""
+        """A ``Line`` gives that of its ``Request``."""
         return None
 
     def finish(self) -> None:

@@ -20,6 +20,28 @@ BATCH = 256
 UNIT = 4096  # a large message counts as one for each of this many bytes
 
 
+class _Reply(CallbackFuture):
+    """The Future of an ``ask``. It is in ``unread`` while it has a failure that nobody has asked for."""
+
+    def __init__(self, callbacks: SerialExecutor, unread: dict[Future[Any], BaseException]) -> None:
+        super().__init__(callbacks)
+        self._unread = unread
+
+    def set_exception(self, exception: BaseException | None) -> None:
+        if exception is not None:
+            self._unread[self] = exception
+        super().set_exception(exception)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        self._unread.pop(self, None)
+        return error
+
+    def result(self, timeout: float | None = None) -> Any:
+        self.exception(timeout)
+        return super().result(0)
+
+
 class _Window:
     """What this process knows of one actor."""
 
@@ -48,6 +70,7 @@ class MailClient:
         on_send: Callable[[str, Packed, bool], object] = lambda *_: None,
     ) -> None:
         self._on_send = on_send  # given the actor, the message, and whether the sender waits for the actor
+        self.unread_failures: dict[Future[Any], BaseException] = {}
         self.own_name: str | None = None
         self.inbox: queue.SimpleQueue[Delivery | None] = queue.SimpleQueue()  # None says to finish
         self._transmit, self._defer, self._callbacks = transmit, defer, callbacks
@@ -81,7 +104,7 @@ class MailClient:
                 self._unsent.notify()
 
     def ask(self, name: str, message: Any, sender: str) -> Future[Any]:
-        future = CallbackFuture(self._callbacks)
+        future = _Reply(self._callbacks, self.unread_failures)
         future.set_running_or_notify_cancel()
         self.send(name, message, sender, future)
         return future

@@ -28,6 +28,15 @@ def signal_group(pid: int, number: int) -> None:
         os.killpg(pid, number)
 
 
+def has_members(group: int) -> bool:
+    """It takes one system call, but counts a zombie."""
+    try:
+        os.killpg(group, 0)
+    except (ProcessLookupError, PermissionError):
+        return False
+    return True
+
+
 def group_lives(group: int) -> bool:
     """Whether the group has a member that is not a zombie."""
     return any(process.group == group and process.state != "zombie" for process in proc_table.processes())

@@ -78,6 +78,8 @@ class Agent:
         self._lease = lease
         self._is_aborting = False
         MemoryMeter(lambda: list(self._running.values())).start()
+        if settings.dead_runs_token:  # its tasks have been told to stop, and may still be saving their state
+            tree.stop(settings.dead_runs_token)
         if settings.earlier_token:
             tree.kill(settings.earlier_token)
         self.outbox.tell(("ready",), urgent=True)

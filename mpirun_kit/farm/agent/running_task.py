@@ -107,6 +107,7 @@ class RunningTask:
     tail = b""  # the end of its output
     cut: Fault | None = None  # why it is being stopped
     watcher: Watcher | None = None
+    on_stop: Callable[[], object] | None = None  # before the first signal
     _held = 0.0  # seconds for which its output has waited for a reader
     _clock: WorkingClock | None = None
     peak = 0  # bytes that all its processes were seen to hold at once
@@ -216,6 +217,8 @@ class RunningTask:
     def stop(self, why: Fault, first: int = signal.SIGTERM, patience: float = tree.GRACE) -> None:
         """Signal the process group, and kill it ``patience`` seconds later. After SIGKILL, nothing of it runs again."""
         if self.pid and (self.cut is None or first == signal.SIGKILL):
+            if self.cut is None and self.on_stop is not None:
+                self.on_stop()
             self.cut, self._at_once = self.cut or why, first == signal.SIGKILL
             self.disarm()
             self._signal(first, patience)
@@ -227,10 +230,13 @@ class RunningTask:
         last = number == signal.SIGKILL
         self._timer = None if last else self.node.loop.later(patience, lambda: self._signal(following, patience))
 
-    def after_stop(self, then: Callable[[], object]) -> None:
-        """Its leader has ended. If it was being stopped, call back only once the rest has gone too."""
-        if self.cut is None:
+    def after_stop(self, then: Callable[[], object], has_failed: bool = True) -> None:
+        """Its leader has ended. Unless it succeeded, the rest must go too, or would work beside the next attempt."""
+        if self.cut is None and not (has_failed and child_processes.has_members(self.pid)):
             then()
+        elif self.cut is None:
+            self.disarm()
+            self.node.children.sweep(self.token, then)
         elif self._timer is not None and child_processes.group_lives(self.pid):
             self.node.loop.later(0.05, lambda: self.after_stop(then))
         else:

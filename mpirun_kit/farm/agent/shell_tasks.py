@@ -117,10 +117,13 @@ class Commands:
             if job.cut is None and status in _ENDED_FROM_OUTSIDE:
                 # A scheduler signals every process of a job at once. If the agent is next, this was no failure.
                 job.disarm()
-                job.pid = 0
-                node.loop.later(0.3, lambda: self._finish(job, fault, usage))
+                job.after_stop(lambda: finish_later(fault, usage))
             else:
-                job.after_stop(lambda: self._finish(job, fault, usage))
+                job.after_stop(lambda: self._finish(job, fault, usage), has_failed=fault is not None)
+
+        def finish_later(fault: Fault | None, usage: Usage) -> None:
+            job.pid = 0
+            node.loop.later(0.3, lambda: self._finish(job, fault, usage))
 
         node.children.adopt(job.pid, ended)
         job.arm()

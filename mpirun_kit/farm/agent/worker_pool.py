@@ -150,6 +150,7 @@ class Worker:
     def take(self, job: RunningTask) -> None:
         self.job, job.pid, job.token = job, self.pid, self._token
         self._begun = False
+        job.on_stop = self._buffer.close
         for output in self._outputs:
             output.owner = job
         if self._ready:
@@ -231,7 +232,7 @@ class Worker:
             self._slice = self._node.loop.later(0.001, self._report_so_far)
 
     def _report_so_far(self) -> None:
-        if (job := self.job) is not None:
+        if (job := self.job) is not None and job.cut is None:
             while self.mail.pump():
                 pass
             begun = max(1, self._buffer.counts[shared_buffer.BEGUN])

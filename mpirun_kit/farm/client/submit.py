@@ -78,12 +78,15 @@ class Submitter:
         self._producers: dict[str, str] = {}  # the name of the task that makes each file
         self._sources: list[map_results.Source] = []
         self._closed = False
+        self.flush_mail: Callable[[], object] | None = None  # so that a task's messages come after the script's
         self.lock = threading.RLock()
 
     def require_open(self) -> None:
         if not self._has_begun:
             self._has_begun = True
             self._before_first()
+        if self.flush_mail is not None:
+            self.flush_mail()
         if (error := self._engine.error) is not None:
             raise pickles.opened(error)
         if self._closed:

@@ -2,8 +2,9 @@
 
 from mpirun_kit.farm.cmdfile.effects import effects_of
 
-# The shell's own list has the jobs that a function or an eval has started.
-_WAIT_FOR_EACH = "unset IFS; for _each in ${_started-} $(jobs -p); do wait $_each || _status=$?; done"
+_WAIT_FOR = "for _each in {}; do wait $_each || _status=$?; done"
+# What is then left in the shell's own list has been started by a function or an eval.
+_WAIT_FOR_EACH = "; ".join(["unset IFS", _WAIT_FOR.format("${_started-}"), _WAIT_FOR.format("$(jobs -p)")])
 
 
 def waiting_for_jobs(text: str) -> str:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from mpirun_kit.shell.outline import Outline, Simple, outline
+from mpirun_kit.shell.outline import ASSIGNMENT, DEFAULT, Outline, Simple, outline
 
 
 class Effect(enum.Enum):
@@ -38,22 +38,21 @@ _MESSAGES = _words("date echo printf pwd")
 _AIDS = _MESSAGES | _words("mkdir exit return")
 _ACTIVATING = _words("conda mamba micromamba spack")
 SPECIAL = _DECLARING | _LASTING | _ACTIVATING | _words("exec exit wait deactivate")  # first words that are not work
-_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(?:\[[^]]*\])?\+?=")
 _ARITHMETIC_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)\s*(?:[-+*/%]?=(?!=)|\+\+|--)")
-_DEFAULT = re.compile(r"\$\{([A-Za-z_]\w*):?=")
 _ARITHMETIC = re.compile(r"\(\((.*?)\)\)")
 _HARMLESS_TARGET = re.compile(r"/dev/(null|stderr|stdout)|[0-9-]")
 _SELF_CONTAINED = re.compile(r"\s*(printf|echo|date|basename|dirname|pwd|seq|expr|hostname|uname|mktemp)\b[^<|;&*?]*")
 _DETACHING = _words("nohup setsid")
 _DAEMON = _words("disown Xvfb")
-_KILLING = _words("kill killall pkill")
+_KILLS = re.compile(r"""(^|[;&|'"] *)(p?kill|killall)\b(?! -0)""")
 _DEEPEST_CALL = 5
+_MOST_STEPS = 2000  # after which a function's call is taken as work
 Functions = Mapping[str, str]  # the definition of each
 
 
 def program_words(command: Simple) -> list[str]:
     """Without the assignments in front."""
-    first = next((at for at, word in enumerate(command.words) if not _ASSIGNMENT.match(word)), len(command.words))
+    first = next((at for at, word in enumerate(command.words) if not ASSIGNMENT.match(word)), len(command.words))
     words = command.words[first:]
     return words[1:] if words[:1] in (["builtin"], ["command"]) and words[1:] and words[1] in SPECIAL else words
 
@@ -73,13 +72,13 @@ def in_arithmetic(command: Simple) -> set[str]:
 
 
 def assigned_by(command: Simple) -> set[str]:
-    return _assigned_outright(command).union(counted_by(command), _DEFAULT.findall(_unquoted(command)))
+    return _assigned_outright(command).union(counted_by(command), DEFAULT.findall(_unquoted(command)))
 
 
 def _assigned_outright(command: Simple) -> set[str]:
     words = program_words(command)
     if not words:
-        return {found[1] for word in command.words if (found := _ASSIGNMENT.match(word))}
+        return {found[1] for word in command.words if (found := ASSIGNMENT.match(word))}
     if words[0] == "let" or any(word.startswith("((") for word in words[:2]):
         return set(_ARITHMETIC_ASSIGNMENT.findall(" ".join(words)))
     named = words[1:2] if words[0] in ("for", "select") else words[1:] if words[0] in _DECLARING else []
@@ -163,7 +162,8 @@ class Effects(NamedTuple):
             return True
         is_for_this_line = any(each.name.startswith("MPIRUN_KIT_") for each in self.outline.parameters)
         ends_in_message = next(iter(program_words(last[0])), "") in _MESSAGES
-        return ends_in_message and not _LASTING.isdisjoint(self.names) and not is_for_this_line
+        hides_work = not all(map(_SELF_CONTAINED.fullmatch, self.outline.substitutions))
+        return ends_in_message and not (_LASTING.isdisjoint(self.names) or is_for_this_line or hides_work)
 
     @property
     def _without_last_resort(self) -> list[tuple[Simple, Effect]]:
@@ -243,8 +243,9 @@ class Effects(NamedTuple):
 
     @property
     def kills(self) -> bool:
-        traps = (" ".join(command.words) for command, _ in self.steps if command.words[:1] == ["trap"])
-        return not _KILLING.isdisjoint(self.names) or any("kill" in text for text in traps)
+        """``kill -0`` only asks whether a process lives."""
+        commands = (program_words(command) for command, _ in self.steps)
+        return any(_KILLS.search(" ".join(words if words[:1] == ["trap"] else words[:2])) for words in commands)
 
 
 def effects_of(text: str, functions: Functions) -> Effects:
@@ -260,7 +261,7 @@ def effects_of(text: str, functions: Functions) -> Effects:
                 with_background.append(command)
             if name == "local" and depth:
                 local_names.update(assigned_by(command))
-            elif name not in functions or command.is_apart or depth == _DEEPEST_CALL:
+            elif name not in functions or command.is_apart or depth == _DEEPEST_CALL or len(steps) > _MOST_STEPS:
                 steps.append((command, effect_of(command)))
             else:
                 body = _outline_of_function(name, functions[name])

@@ -159,9 +159,14 @@ class Agents:
         settings = self._members[index].settings
         token = tasks_token(settings, index)
         settings = settings._replace(token=f"{token}{node.starts}.", earlier_token=token if node.was_up else "")
+        if not node.was_up:
+            settings = settings._replace(dead_runs_token=self._results.past.dead_runs_token)
         messages = self._actions.messages[index] = [("setup", settings)]  # anything there was for an earlier agent
         if self._python is not None:
             messages += ("python", self._python), ("modules", dict(self._modules))
+
+    def _record(self, slots: dict[str, int]) -> None:
+        self._results.write(records.Nodes(self._actions.now, slots, self._members[0].settings.token))
 
     def ready(self, index: int) -> None:
         node = self._nodes[index]
@@ -173,7 +178,7 @@ class Agents:
             node.is_reported_lost = False
             self._results.note("relaunch", None, f"uses {node.name} again", host=node.name)
         if self.is_open:
-            self._results.write(records.Nodes(self._actions.now, {node.name: self._members[index].size.cpus}))
+            self._record({node.name: self._members[index].size.cpus})
         else:
             self._open_if_all_are_known()
 
@@ -184,7 +189,7 @@ class Agents:
             return
         self.is_open = True
         sizes = {node.name: self._members[node.index].size.cpus for node in self._nodes if node.was_up}
-        self._results.write(records.Nodes(self._actions.now, sizes))
+        self._record(sizes)
         if any(node.failed_starts and not node.was_up for node in self._nodes):
             self._results.note("warning", None, f"runs on {counted(len(sizes), 'node')}: {self.absent}")
 

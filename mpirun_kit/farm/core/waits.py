@@ -13,6 +13,7 @@ from mpirun_kit.farm.core.lookups import Lookups
 from mpirun_kit.farm.core.results import Results
 from mpirun_kit.farm.core.tasks import CHECKING, DONE, NOW, RUNNING, Place, Task
 from mpirun_kit.farm.resume.fingerprint import same_file
+from mpirun_kit.farm.state import records
 from mpirun_kit.farm.wire.messages import Fault
 from mpirun_kit.units import brief, span
 
@@ -76,6 +77,8 @@ class _Handed(NamedTuple):
     state: FileState
     until: Task | None
     after: list[Task]
+    key: str  # of the wait
+    began: float  # of the attempt at ``until`` that had written it
 
 
 class Waits:
@@ -104,6 +107,7 @@ class Waits:
         self._queries: dict[int, _Query] = {}
         self._numbers = itertools.count(1)
         self._handed: list[_Handed] = []
+        self._until_the_end: list[_Handed] = []  # with no known writer, which may go on after the readers have ended
         self._rechecks = 0  # that are under way
 
     def expect(self, task: Task, until: Task | None) -> None:
@@ -222,7 +226,7 @@ class Waits:
                 self._start(wait)
             else:
                 after = [until] if until else list(wait.task.linked().dependants)
-                self._handed.append(_Handed(wait.path, state, until, after))
+                self._handed.append(_Handed(wait.path, state, until, after, wait.task.key, until.began if until else 0))
                 self._accept(wait, state, is_rewritten=until is not None)
 
         now = self._actions.now
@@ -290,22 +294,47 @@ class Waits:
         due = [handed for handed in self._handed if not handed.after]
         if due:
             self._handed = [handed for handed in self._handed if handed.after]
-            self._rechecks += 1
-            self._lookups.look(None, Look(waited=tuple(each.path for each in due)), lambda seen: self._judge(due, seen))
+            self._look_again(due, self._has_changed)
 
-    def _judge(self, due: list[_Handed], seen: Seen) -> None:
-        self._rechecks -= 1
-        for path, state, until, _ in due:
-            is_changed = path in seen.states and not same_file(state.stamp, seen.states[path].stamp)
-            if is_changed and self._order.declarer_of(path) in (None, until):
-                self._errors.append(
-                    TaskFailed(
-                        f"{self._lookups.shown(path)} changed after wait_for() had handed it over, so a task may have "
-                        "read half of it. Run the script again. Wait for a file that is written once, or for a marker; "
-                        "if a task changes it in place, name it in that task's inputs= and outputs=."
-                    )
-                )
+    def _look_again(self, due: list[_Handed], has_changed: Callable[[_Handed, FileState], bool]) -> None:
+        def judge(seen: Seen) -> None:
+            self._rechecks -= 1
+            for handed in due:
+                state = seen.states.get(handed.path)
+                if state is None or self._order.declarer_of(handed.path) not in (None, handed.until):
+                    continue
+                if has_changed(handed, state):
+                    self._fail_the_run(handed)
+                elif handed.until is None and has_changed is not _has_grown:
+                    self._until_the_end.append(handed)
+
+        self._rechecks += 1
+        self._lookups.look(None, Look(waited=tuple(each.path for each in due)), judge)
+
+    def _has_changed(self, handed: _Handed, state: FileState) -> bool:
+        """An empty marker that a retry has written again stands for other work than the first did."""
+        is_retried = handed.until is not None and handed.until.began != handed.began
+        is_new_marker = is_retried and not state.stamp[0] and state.changed != handed.state.changed
+        return is_new_marker or not same_file(handed.state.stamp, state.stamp)
+
+    def _fail_the_run(self, handed: _Handed) -> None:
+        self._results.write(records.Forget(self._actions.now, [handed.key]))
+        self._errors.append(
+            TaskFailed(
+                f"{self._lookups.shown(handed.path)} changed after wait_for() had handed it over, so a task may have "
+                "read half of it. Run the script again. Wait for a file that is written once, or for a marker; "
+                "if a task changes it in place, name it in that task's inputs= and outputs=."
+            )
+        )
 
     def wind_down(self) -> bool:
         self._recheck()
+        if self._until_the_end:
+            due, self._until_the_end = self._until_the_end, []
+            self._look_again(due, _has_grown)
         return not self._rechecks
+
+
+def _has_grown(handed: _Handed, state: FileState) -> bool:
+    """Any other change, once its readers have ended, may be the next use of the name."""
+    return state.members is None and int(state.stamp[0]) > int(handed.state.stamp[0])

@@ -118,13 +118,14 @@ class FilePoller:
 
 
 def _set_aside(paths: Iterable[str]) -> Iterable[tuple[str, str]]:
-    """A link stays, since it says where the output goes."""
+    """A link stays, since it says where the output goes. What has been written through it does not."""
     for path in paths:
-        folder, name = os.path.split(path)
-        names = (os.path.join(folder, f".{name}{SET_ASIDE}{number or ''}") for number in itertools.count())
         with contextlib.suppress(OSError):
-            if not os.path.islink(path):
-                os.rename(path, aside := next(each for each in names if not os.path.lexists(each)))
+            file = os.path.realpath(path) if os.path.islink(path) else path
+            if file == path or (os.path.isfile(file) and os.stat(file).st_mtime_ns > os.lstat(path).st_mtime_ns):
+                folder, name = os.path.split(file)
+                names = (os.path.join(folder, f".{name}{SET_ASIDE}{number or ''}") for number in itertools.count())
+                os.rename(file, aside := next(each for each in names if not os.path.lexists(each)))
                 yield path, aside
 
 

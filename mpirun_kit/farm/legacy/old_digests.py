@@ -13,7 +13,7 @@ from hashlib import blake2b
 from typing import Any, NamedTuple
 
 from mpirun_kit.farm.legacy import names
-from mpirun_kit.farm.resume.digests import ATOMS, CACHED, Named, global_names, imported
+from mpirun_kit.farm.resume.digests import ATOMS, CACHED, Named, imported
 from mpirun_kit.farm.wire import blobs
 
 _METHODS = (types.FunctionType, classmethod, staticmethod, property)
@@ -175,3 +175,10 @@ def _path_of(value: Any) -> tuple[str, str]:
 
 def _name_of(kind: type) -> str:
     return _path_of(kind)[1] if str(kind.__module__).startswith("mpirun_kit.") else kind.__name__
+
+
+@functools.lru_cache(maxsize=256)
+def global_names(code: types.CodeType) -> frozenset[str]:
+    """Every name that the code may look up among its globals, and some more."""
+    inner = (global_names(each) for each in code.co_consts if isinstance(each, types.CodeType))
+    return frozenset(code.co_names).union(*inner)

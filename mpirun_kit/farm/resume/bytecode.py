@@ -13,12 +13,13 @@ _JUMPS = frozenset((*dis.hasjrel, *dis.hasjabs))
 def _steps(code: CodeType) -> Iterator[tuple[dis.Instruction, str, object]]:
     """From Python 3.13, two steps on one line may be one instruction."""
     for step in dis.get_instructions(code):
-        if step.opname.count("_FAST") == 2:
-            second = max(step.opname.rfind("LOAD_"), step.opname.rfind("STORE_"))
-            yield step, step.opname[: second - 1], step.argval[0]
-            yield step, step.opname[second:], step.argval[1]
-        elif step.opname not in _WITHOUT_EFFECT:
-            yield step, step.opname, code.co_consts[step.arg or 0] if step.opcode in dis.hasconst else step.argval
+        name = step.opname.replace("_BORROW", "")  # which only spares a reference
+        if name.count("_FAST") == 2:
+            second = max(name.rfind("LOAD_"), name.rfind("STORE_"))
+            yield step, name[: second - 1], step.argval[0]
+            yield step, name[second:], step.argval[1]
+        elif name not in _WITHOUT_EFFECT:
+            yield step, name, code.co_consts[step.arg or 0] if step.opcode in dis.hasconst else step.argval
 
 
 @functools.lru_cache(maxsize=256)
@@ -29,6 +30,9 @@ def listing(code: CodeType) -> list[tuple[object, ...]]:
     listed: list[tuple[object, ...]] = [
         (name, place(step.argval) if step.opcode in _JUMPS else operand) for step, name, operand in steps
     ]
+    for at in range(1, len(listed)):
+        if listed[at] == ("STORE_NAME", "__firstlineno__"):  # of a class, from Python 3.13
+            listed[at - 1] = ()
     for entry in getattr(dis.Bytecode(code), "exception_entries", ()):
         listed += [(at, place(entry.target), entry.depth) for at in range(place(entry.start), place(entry.end))]
     return listed

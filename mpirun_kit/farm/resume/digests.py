@@ -95,13 +95,6 @@ def imported(value: Any) -> bool:
     return found is value
 
 
-@functools.lru_cache(maxsize=256)
-def global_names(code: types.CodeType) -> frozenset[str]:
-    """Every name that the code may look up among its globals, and some more."""
-    inner = (global_names(each) for each in code.co_consts if isinstance(each, types.CodeType))
-    return frozenset(code.co_names).union(*inner)
-
-
 def _closure(function: types.FunctionType) -> list[Any]:
     return [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
 
@@ -169,9 +162,9 @@ class _Describer:
         ignored = _NO_PART_OF_THE_VALUE.get(str(kind.__module__).partition(".")[0], ())
         parts = state if type(state) is tuple else (state,)  # a class with slots has two dicts
         states = [self._members(part, ignored) if type(part) is dict else self.describe(part) for part in parts]
-        return self.describe((make, arguments, list(items or ()), list(pairs or ()))), [
-            each for each in states if each or not ignored
-        ]
+        if ignored:  # an object may have a dict only once it has a cache
+            states = [each for each in states if each]
+        return self.describe((make, arguments, list(items or ()), list(pairs or ()))), states
 
     def _members(self, members: dict[Any, Any], ignored: tuple[str, ...] = ()) -> list[tuple[bytes, bytes]]:
         """Attributes and globals, whose order says nothing."""

@@ -52,6 +52,7 @@ class Past:
         self.old_forgotten: dict[str, set[int]] = {}  # indexes of those
         self.last_run: dict[int, Add] = {}
         self.with_unfinished_children: set[str] = set()  # the keys of such tasks of that run
+        self.dead_runs_token = ""  # of the last run that had agents, unless it ended in good order
         self.output_size = 0
         self.has_legacy = False
         self._run = records.Run(0, "", "")
@@ -119,6 +120,10 @@ class Past:
             self.bases[record.number] = record.parts
         elif isinstance(record, records.Output):
             self.output_size = record.at + record.size
+        elif isinstance(record, records.Nodes):
+            self.dead_runs_token = record.token
+        elif isinstance(record, records.Close):
+            self.dead_runs_token = ""
         elif isinstance(record, records.Forget):
             self._forget(record)
         elif task is None:

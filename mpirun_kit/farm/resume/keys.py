@@ -65,6 +65,7 @@ class CallFingerprints:
     def __init__(self, shared: Any, setup: Any, surroundings: Callable[[], Surroundings]) -> None:
         self._shared = _hex((shared, setup))
         self._surroundings = surroundings
+        self._last_changes: tuple[Changes, str] = (), ""  # with their digest
         self._functions: dict[object, _Function] = {}
         self._bases: dict[object, tuple[object, Basis]] = {}
 
@@ -82,7 +83,9 @@ class CallFingerprints:
         cwd, home = request.options.cwd, self._surroundings().home
         where = "" if cwd in (None, home) else os.path.relpath(cwd or home, home)
         if request.options.variables:
-            where += self._set_by_script(request.options.variables)
+            if request.options.variables != self._last_changes[0]:
+                self._last_changes = request.options.variables, self._set_by_script(request.options.variables)
+            where += self._last_changes[1]
         if isinstance(request.payload, Fault):
             return INCOMPARABLE
         if request.kind != CALL:

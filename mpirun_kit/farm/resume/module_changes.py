@@ -16,11 +16,12 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 class Changed(NamedTuple):
-    """Names of one module."""
+    """The names of one module that the script may have changed, by its own text or by the module's functions."""
 
-    assigned: frozenset[str]  # by the script's own text
-    in_place: frozenset[str]  # that it changes, as in params.CONFIG["dt"] = 60
-    by_calls: frozenset[str]  # that those of the module's functions change which the script names
+    assigned: set[str]  # by the script's own text, as in params.DT = 60
+    in_place: set[str]  # as in params.CONFIG["dt"] = 60
+    rebound: set[str]  # by a function, after ``global``
+    maybe_cached: set[str]  # those that only functions with a result change, as one that fills a cache does
 
 
 def _targets(tree: ast.AST) -> Iterator[list[str]]:
@@ -72,23 +73,32 @@ def _by_script(module: OwnModule, scope: dict[str, Any]) -> Iterator[tuple[str, 
 
 
 @functools.lru_cache(maxsize=4096)
-def _by_calls(module: OwnModule) -> frozenset[str]:
+def _by_calls(module: OwnModule) -> Changed:
+    """By those of the module's functions that the script names, and those that they name."""
     functions = {step.name: step for step in module.tree.body if isinstance(step, _FUNCTIONS)}
     called = [name for name in functions if name in _script().words]
-    changed: set[str] = set()
+    found = Changed(set(), set(), set(), set())
+    by_setters: set[str] = set()
     for name in called:  # grows as it is walked
         nodes = list(ast.walk(functions[name]))
         declared = {each for node in nodes if isinstance(node, ast.Global) for each in node.names}
-        own = {node.arg for node in nodes if isinstance(node, ast.arg)}
-        own.update(node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
-        changed |= declared | ({target[0] for target in _targets(functions[name])} - own)
+        stored = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+        local = (stored - declared).union(node.arg for node in nodes if isinstance(node, ast.arg))
+        in_place = {target[0] for target in _targets(functions[name])} - local
+        found.in_place.update(in_place)
+        found.rebound.update(declared & stored)
+        if not any(isinstance(node, ast.Return) and node.value for node in nodes):
+            by_setters |= in_place | declared
         named = {node.id for node in nodes if isinstance(node, ast.Name)}
         called += sorted((named & functions.keys()).difference(called))
-    return frozenset(changed)
+    found.maybe_cached.update((found.in_place | found.rebound) - by_setters)
+    return found
 
 
 def changed_in(module: OwnModule, scope: dict[str, Any]) -> Changed:
     """``scope`` holds the module's names."""
     by_script = set(_by_script(module, scope))
-    assigned = frozenset(name for name, is_assigned in by_script if is_assigned)
-    return Changed(assigned, frozenset(name for name, _ in by_script), _by_calls(module))
+    assigned = {name for name, is_assigned in by_script if is_assigned}
+    in_place = {name for name, is_assigned in by_script if not is_assigned}
+    calls = _by_calls(module)
+    return Changed(assigned, in_place | calls.in_place, calls.rebound, calls.maybe_cached - assigned - in_place)

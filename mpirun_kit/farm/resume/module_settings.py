@@ -5,6 +5,7 @@ import contextlib
 import enum
 import functools
 import math
+import pickle
 import sys
 from collections.abc import Iterator, Sequence
 from types import ModuleType
@@ -12,14 +13,15 @@ from typing import Any, NamedTuple
 
 from mpirun_kit.errors import InvalidValue
 from mpirun_kit.farm.resume import digests, module_changes
+from mpirun_kit.farm.resume.module_changes import Changed
 from mpirun_kit.farm.resume.own_modules import OwnModule
 from mpirun_kit.farm.state.records import Stamp
 from mpirun_kit.farm.wire import pickles
-from mpirun_kit.farm.wire.messages import ModuleSettings
+from mpirun_kit.farm.wire.messages import IN_PLACE, ModuleSettings
 
 _CONTAINERS = (tuple, list, set, frozenset)
 _MOST_COMPARED = 200  # items of a container that are compared at each call, where no source is seen to change it
-_MOST_BYTES = 1 << 20  # of a value that a module's own function has set
+_LARGEST_CACHE = 1 << 20  # bytes
 _COMPUTED = object()  # in place of a default that the module works out
 _CONSTANT_NODES = (ast.Constant, ast.Tuple, ast.List, ast.Set, ast.Dict, ast.BinOp, ast.UnaryOp)
 _CONSTANT_NODES += (ast.operator, ast.unaryop, ast.expr_context)  # type: ignore[assignment]
@@ -41,8 +43,9 @@ class _Seen(NamedTuple):
     version: object
     values: list[Any]
     small: list[Any]  # the containers that are compared by their text
-    changed: list[Any]  # the values that the script may change in place, which are compared by their digest
+    changed: list[Any]  # the values that the script may change in place, which are compared by their state
     given: dict[str, Any]
+    in_place: set[str]  # the names among those that keep their object
 
 
 class SettingsFinder:
@@ -68,10 +71,12 @@ class SettingsFinder:
         last = self._last.get(module)
         if last is None or last.version != _version(values, last.small, last.changed):
             small = [value for name, value in scope.items() if name[:2] != "__" and _is_small_container(value)]
-            changed = dict(_changed(module, scope))
+            names = module_changes.changed_in(module, scope)
+            changed = dict(_changed(names, scope))
             mutable = [value for value in changed.values() if type(value) not in digests.ATOMS]
             given = dict(_with_attributes({**changed, **dict(_unlike_source(module, scope))}))
-            self._last[module] = _Seen(_version(values, small, mutable), values, small, mutable, given)
+            in_place = names.in_place - names.assigned - names.rebound
+            self._last[module] = _Seen(_version(values, small, mutable), values, small, mutable, given, in_place)
             self._found.clear()
 
     def _pack(self, modules: Sequence[OwnModule]) -> FoundSettings:
@@ -83,7 +88,8 @@ class SettingsFinder:
             if not with_settings.isdisjoint(module.reach):  # it may have worked values out before those were set
                 values = {**dict(_plain_values(_scope(module))), **values}
             for name, value in sorted(values.items()):
-                packed.append((module.name, name, _pickled(value, f"{module.name}.{name}")))
+                mark = IN_PLACE if name in self._last[module].in_place else ""
+                packed.append((module.name, name + mark, _pickled(value, f"{module.name}.{name}")))
             described = digests.digest(sorted(values.items()))
             parts[f"a setting of the module {module.name}"] = (described.hex() if described else "?",)
         return FoundSettings(tuple(packed), parts)
@@ -95,7 +101,15 @@ def _scope(module: OwnModule) -> dict[str, Any]:
 
 def _version(values: list[Any], small: list[Any], changed: list[Any]) -> object:
     states = [_attributes(value) if isinstance(value, type) else value for value in changed]
-    return list(map(id, values)), repr(small) if small else "", digests.digest(states) if states else None
+    return list(map(id, values)), repr(small) if small else "", _state_of(states) if states else None
+
+
+def _state_of(values: list[Any]) -> bytes | None:
+    """A pickle is much quicker than a digest, and serves within one process."""
+    try:
+        return pickle.dumps(values, 5)
+    except Exception:
+        return digests.digest(values)
 
 
 def _pickled(value: Any, name: str) -> bytes:
@@ -105,15 +119,19 @@ def _pickled(value: Any, name: str) -> bytes:
         raise InvalidValue(f"The script has set {name}, which cannot be pickled: {error}. Set it in setup=.") from None
 
 
-def _changed(module: OwnModule, scope: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """What a function of the module has changed may be a cache or an open file, which a worker makes for itself."""
-    changed = module_changes.changed_in(module, scope)
+def _changed(changed: Changed, scope: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """What has no pickle may be an open file, and what is large may be a cache. A worker makes those for itself."""
     for name, value in scope.items():
         if isinstance(value, ModuleType):
             continue
         may_be_set = module_changes.ALL in changed.assigned and name[:2] != "__" and not callable(value)
-        most = sys.maxsize if name in changed.in_place else _MOST_BYTES if may_be_set or name in changed.by_calls else 0
-        if name in changed.assigned or (most and _size(value) <= most):
+        if name in changed.assigned:
+            is_setting = True
+        elif name in changed.maybe_cached:
+            is_setting = _size(value) <= _LARGEST_CACHE
+        else:
+            is_setting = (may_be_set or name in changed.in_place or name in changed.rebound) and _size(value) < math.inf
+        if is_setting:
             yield name, value
 
 

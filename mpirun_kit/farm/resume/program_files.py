@@ -12,8 +12,6 @@ from mpirun_kit.shell import uses
 from mpirun_kit.shell.uses import INPUT, OPTIONAL, PROGRAM, PYTHON, PYTHON_MODULE, SHELL, Found, Lookup
 from mpirun_kit.units import printable
 
-# The system's own tools differ between nodes and change with its patches, and no result should.
-_SYSTEM = ("/bin/", "/sbin/", "/usr/bin/", "/usr/sbin/", "/dev/", "/proc/", "/sys/", "/etc/")
 _MOST_REMEMBERED = 10_000
 
 
@@ -28,7 +26,8 @@ class Described(NamedTuple):
 class ProgramFiles:
     """Reads each version of a script once. ``home`` is the farm's directory."""
 
-    def __init__(self, home: str) -> None:
+    def __init__(self, home: str, pythonpath: str) -> None:
+        self._pythonpath = pythonpath  # for a script that is found on PATH
         self._home = os.path.join(home, "")
         self._stamps = StampReader()
         self._versions: dict[tuple[object, ...], Described] = {}
@@ -63,7 +62,8 @@ class ProgramFiles:
         if (path := uses.locate(lookup)) is None:
             return Described(parts={self._part(lookup, lookup.name): ("",)} if lookup.kind == OPTIONAL else {})
         part = self._part(lookup, path)
-        if path.startswith(_SYSTEM) and lookup.kind != INPUT:
+        # The system's own tools differ between nodes and change with its patches, and no result should.
+        if path.startswith(uses.SYSTEM) and lookup.kind != INPUT:
             return Described(Found(path), {part: ("system",)})
         if (state := self._stamps.state(path)) is None:
             return Described()
@@ -73,21 +73,20 @@ class ProgramFiles:
         version = lookup, path, state.stamp[2]
         if version not in self._versions:
             self._versions[version] = plain
-            with contextlib.suppress(OSError):
-                self._versions[version] = _read(lookup, path, part, plain)
+            with contextlib.suppress(OSError, RecursionError, ValueError):  # it then counts by its content alone
+                self._versions[version] = self._read(lookup, path, part, plain)
         return self._versions[version]
 
-
-def _read(lookup: Lookup, path: str, part: str, plain: Described) -> Described:
-    with open(path, "rb") as file:
-        text = file.read()
-    interpreter = uses.interpreter_in(text) if lookup.kind == PROGRAM else lookup.interpreter
-    language = uses.language_of(interpreter) if lookup.kind == PROGRAM else lookup.kind
-    if language == PYTHON:
-        search = lookup.search if os.path.isabs(lookup.name) else os.environ.get("PYTHONPATH", "")
-        script = of_script(path, search_path(search, interpreter))
-        return _of_python(path, script, {part: (script.digest,)})
-    return plain._replace(found=Found(path, os.fsdecode(text))) if language in (SHELL, OPTIONAL) else plain
+    def _read(self, lookup: Lookup, path: str, part: str, plain: Described) -> Described:
+        with open(path, "rb") as file:
+            text = file.read()
+        interpreter = uses.interpreter_in(text) if lookup.kind == PROGRAM else lookup.interpreter
+        language = uses.language_of(interpreter) if lookup.kind == PROGRAM else lookup.kind
+        if language == PYTHON:
+            search = lookup.search if os.path.isabs(lookup.name) else self._pythonpath
+            script = of_script(path, search_path(search, interpreter), self._home)
+            return _of_python(path, script, {part: (script.digest,)})
+        return plain._replace(found=Found(path, os.fsdecode(text))) if language in (SHELL, OPTIONAL) else plain
 
 
 def _of_python(path: str, script: PythonScript, own: Mapping[str, Stamp]) -> Described:

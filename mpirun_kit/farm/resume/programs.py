@@ -17,7 +17,7 @@ from mpirun_kit.process import shells
 from mpirun_kit.process.variables import Changes
 from mpirun_kit.shell.uses import ShellReader, Uses, UsesFinder
 
-_PLAIN_LINE = re.compile(r"([\w./+-]+)(?:[ \t][\w \t./+=:,@%>-]*)?")
+_PLAIN_LINE = re.compile(r"(?!time\b)([\w./+-]+)(?:[ \t][\w \t./+=:,@%>-]*)?")
 
 Environ = tuple[tuple[str, str], ...]
 
@@ -31,7 +31,7 @@ class ProgramExaminer:
     def __init__(self, surroundings: Surroundings, prefix: Sequence[str] = ()) -> None:
         self._opening = surroundings
         self._prefix = prefix
-        self._files = ProgramFiles(surroundings.home)
+        self._files = ProgramFiles(surroundings.home, surroundings.environ.get("PYTHONPATH", ""))
         self._bases: dict[object, Basis] = {}  # for one batch
         self._change_to(())
 

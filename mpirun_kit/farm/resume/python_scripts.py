@@ -37,10 +37,10 @@ def search_path(pythonpath: str, interpreter: str) -> list[str]:
     return folders
 
 
-def of_script(path: str, search: list[str]) -> PythonScript:
+def of_script(path: str, search: list[str], home: str) -> PythonScript:
     script = OwnModule("__main__", path)
     folder = os.path.dirname(os.path.realpath(path))
-    folders = [folder, *script.added_folders([folder, os.getcwd()]), *search]
+    folders = [folder, *script.added_folders([folder, os.path.normpath(home)]), *search]
     return _reached(script.digest, script.reach, folders, [script])
 
 
@@ -64,12 +64,14 @@ def _reached(digest: str, start: Reach, folders: list[str], scripts: Sequence[Ow
 
 def _commands(tree: ast.Module) -> Iterator[str]:
     for node in ast.walk(tree):
-        if isinstance(node, ast.Call) and node.args and ast.unparse(node.func).rpartition(".")[2] in _STARTERS:
-            first = node.args[0]
-            if isinstance(first, (ast.List, ast.Tuple)):
-                yield " ".join(shlex.quote(_text(each)) for each in first.elts)
-            else:
-                yield _text(first).partition("\n")[0]
+        if not isinstance(node, ast.Call) or not node.args:
+            continue
+        if getattr(node.func, "attr", getattr(node.func, "id", "")) not in _STARTERS:
+            continue
+        if isinstance(first := node.args[0], (ast.List, ast.Tuple)):
+            yield shlex.join(map(_text, first.elts))
+        else:  # in a shell of its own, since it may not be whole
+            yield shlex.join(["sh", "-c", _text(first)])
 
 
 def _text(node: ast.expr) -> str:
@@ -78,4 +80,4 @@ def _text(node: ast.expr) -> str:
         return str(node.value)
     if isinstance(node, ast.JoinedStr):
         return "".join(map(_text, node.values))
-    return "python" if ast.unparse(node) == "sys.executable" else "_"
+    return "python" if getattr(node, "attr", "") == "executable" else "_"

@@ -29,11 +29,10 @@ def of_code(code: CodeType, package: str = "") -> Reach:
 
 def _names(code: CodeType, package: str) -> Iterator[str]:
     yield from (ATTRIBUTE + name for name in code.co_names)
-    if not _IMPORTERS.isdisjoint(code.co_names):
-        yield ANY_MODULE
-        yield from (text for text in code.co_consts if isinstance(text, str) and text.replace(".", "_").isidentifier())
     texts = list(_texts(code.co_consts))
     if not _IMPORTERS.isdisjoint(code.co_names):
+        yield ANY_MODULE
+        yield from (text for text in texts if all(map(str.isidentifier, text.split("."))))
         yield from (ANY_MODULE + text for text in texts if re.fullmatch(r"[A-Za-z][\w.]*[._]", text))
     if "expandvars" in code.co_names:
         yield from (VARIABLE + name for text in texts for name in re.findall(r"\$\{?(\w+)", text))

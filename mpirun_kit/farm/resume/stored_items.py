@@ -25,7 +25,7 @@ class Entry(NamedTuple):
     """The stored result of one item."""
 
     basis: int
-    call: int  # of ``map``, among those with this function's name. It is 0 if its run's all had one basis
+    call: int  # which call of ``map`` made it. It is 0 if all such calls of its run had the same basis
     order: tuple[int, int]  # that call's number, and the item's index
     record: Items
     position: int
@@ -82,7 +82,9 @@ class ItemPool:
     def __init__(self, past: Past, key: str, fetch: Fetch) -> None:
         self.values = ItemValues(fetch)
         self.forgotten: set[bytes] = set()
-        self._entries: dict[bytes, list[Entry]] = {}  # the last of each is the first in order
+        self._entries: dict[bytes, Entry] = {}
+        # Items with the same arguments, by basis and call. The last of each list is the first in order.
+        self._repeats: dict[bytes, dict[tuple[int, int], list[Entry]]] = {}
         for add, record, bases in past.items.get(key, ()):
             try:
                 if isinstance(record, Forget):
@@ -91,12 +93,12 @@ class ItemPool:
                     self._add(add, record, bases, split(fetch(record.digests)))
             except ValueError:  # the results file is damaged, so these are made again
                 continue
-        for entries in self._entries.values():
-            if len(entries) > 1:
+        for groups in self._repeats.values():
+            for entries in groups.values():
                 entries.sort(key=lambda entry: entry.order, reverse=True)
 
     def __bool__(self) -> bool:
-        return bool(self._entries or self.forgotten)
+        return bool(self._entries or self._repeats or self.forgotten)
 
     def _add(self, add: Add, record: Items, bases: set[int], keys: list[bytes]) -> None:
         """``bases`` are those of the run's maps. An item that it made under another has been made anew."""
@@ -104,25 +106,33 @@ class ItemPool:
         call = number if len(bases) > 1 else 0
         for position, key in enumerate(keys):
             if record.sizes[position]:
-                entries = self._entries.setdefault(key, [])
-                if entries and (entries[-1].basis != add.basis or entries[0].basis != add.basis):
-                    entries[:] = [each for each in entries if each.basis in bases]
-                entries.append(Entry(add.basis, call, (number, record.indexes[position]), record, position))
+                entry = Entry(add.basis, call, (number, record.indexes[position]), record, position)
+                if key in self._entries or key in self._repeats:
+                    self._add_repeat(key, entry, bases)
+                else:
+                    self._entries[key] = entry
+
+    def _add_repeat(self, key: bytes, entry: Entry, bases: set[int]) -> None:
+        if first := self._entries.pop(key, None):
+            self._repeats[key] = {(first.basis, first.call): [first]}
+        groups = self._repeats[key] = {kind: each for kind, each in self._repeats[key].items() if kind[0] in bases}
+        groups.setdefault((entry.basis, entry.call), []).append(entry)
 
     def _forget(self, keys: list[bytes]) -> None:
         for key in keys:
             self._entries.pop(key, None)
+            self._repeats.pop(key, None)
         self.forgotten.update(keys)
 
     def take(self, key: bytes, is_wanted: Callable[[Entry], bool]) -> Entry | None:
-        entries = self._entries.get(key, [])
-        for at in reversed(range(len(entries))):
-            if is_wanted(entries[at]):
-                return entries.pop(at)
-        return None
+        if (only := self._entries.get(key)) is not None:
+            return self._entries.pop(key) if is_wanted(only) else None
+        wanted = [entries for entries in self._repeats.get(key, {}).values() if entries and is_wanted(entries[-1])]
+        return min(wanted, key=lambda entries: entries[-1].order).pop() if wanted else None
 
     def first(self, key: bytes) -> Entry | None:
-        return entries[-1] if (entries := self._entries.get(key)) else None
+        repeated = (entries[-1] for entries in self._repeats.get(key, {}).values() if entries)
+        return self._entries.get(key) or next(repeated, None)
 
 
 def number_of(add: Add) -> int:

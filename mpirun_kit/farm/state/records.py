@@ -59,6 +59,7 @@ class Nodes(Record):
 
     time: float
     slots: dict[str, int]
+    token: str = ""  # that marks the processes of their tasks
 
 
 class Add(Record):

@@ -22,6 +22,7 @@ MAX_CHUNK = 4096  # items of a map that travel together
 CommandPayload = bytes | tuple[bytes, dict[bytes, bytes]]  # shell text, and any variables that it needs
 ModuleSource = tuple[str, bytes]  # the path of one of the user's own modules, and its text as the script imported it
 ModuleSettings = tuple[tuple[str, str, bytes], ...]  # a module, a name in it, and the pickle of the script's value
+IN_PLACE = "[]"  # ends the name of a setting that the script changed in place
 # An expression's programs, each with its words, directory and variables, and the file that it redirects its input from.
 Programs = tuple[tuple[tuple[tuple[str, ...], str, tuple[tuple[str, str], ...]], ...], str]
 
@@ -106,6 +107,7 @@ class Settings(NamedTuple):
     silence: float  # seconds after which the coordinator gives a node up
     grace: float | None = None  # seconds before the job's end at which tasks are told to stop, if the user has said
     earlier_token: str = ""  # marks the tasks of this node's earlier agents, which it kills first
+    dead_runs_token: str = ""  # the same for the state folder's last run, if that died
     removed_variables: tuple[str, ...] = ()  # that the modules of a command file's lines have unset
     line_prefix: tuple[str, ...] = ()  # words in front of the shell of each
 

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from mpirun_kit.errors import CommandTimeout, ExitStatusException, Failure, JobHung, TaskFailed, TaskSkipped
-from mpirun_kit.farm.resume import reach
-from mpirun_kit.farm.resume.digests import ATOMS, CACHED, Named, global_names, imported
+from mpirun_kit.farm.resume import bytecode, reach
+from mpirun_kit.farm.resume.digests import ATOMS, CACHED, Named, imported
 from mpirun_kit.farm.wire.blobs import LARGE, Packed, Writer, loads
 from mpirun_kit.farm.wire.messages import Fault, Inputs, RemoteTraceback, Unopened
 from mpirun_kit.units import brief
@@ -126,7 +126,7 @@ def pack_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> P
             reached = reached if more <= reached else reached | more
         if reach.ANY_MODULE in reached:  # an argument may be the name of the module
             given = (*args, *kwargs.values())
-            reached |= {each for each in given if type(each) is str and each.replace(".", "_").isidentifier()}
+            reached |= {each for each in given if type(each) is str and all(map(str.isidentifier, each.split(".")))}
         return PackedCall(code, arguments, [handle for _, handle in found.values()], reached)
     finally:
         _local.found = None
@@ -136,7 +136,7 @@ def _pack_function(function: Any) -> tuple[Packed, reach.Reach]:
     """Pickling is slow, so the pickle of a function that holds nothing mutable is reused until a name is rebound."""
     if type(function) is FunctionType and not (function.__closure__ or function.__dict__ or function.__kwdefaults__):
         scope = function.__globals__
-        used = [scope[name] for name in global_names(function.__code__) if name in scope]
+        used = [scope[name] for name in bytecode.globals_of(function.__code__) if name in scope]
         values = (*(function.__defaults__ or ()), *used)
         if all(type(value) in ATOMS or value is function or _by_name(value) for value in values):
             return _fixed_function(function, function.__code__, values, tuple(map(id, values)), len(sys.modules))

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from resource import RUSAGE_CHILDREN, RUSAGE_SELF, getrusage
 from typing import TYPE_CHECKING, Any
 
+from mpirun_kit.errors import FarmError
 from mpirun_kit.farm import context
 from mpirun_kit.farm.resume.digests import ATOMS
 from mpirun_kit.farm.wire import added_tasks, pickles
@@ -35,6 +36,7 @@ from mpirun_kit.farm.wire.messages import (
 from mpirun_kit.farm.wire.sent_mail import SentMail
 from mpirun_kit.farm.worker import script_globals, shared_buffer
 from mpirun_kit.farm.worker.script_modules import ScriptModules
+from mpirun_kit.farm.worker.stopping import Stopping, ToldToStop, handler_of
 
 if TYPE_CHECKING:
     from mpirun_kit.farm.actors.mail import MailClient
@@ -116,14 +118,10 @@ _ARRIVING, _LEAVING = "could not be unpickled on its node", "returned a result t
 _NUMBERS = frozenset({type(None), bool, int, float})
 
 
-class ToldToStop(BaseException):
-    """Raised in a task at SIGTERM, so that its ``finally`` blocks run."""
-
-
 class WorkerProcess:
     """The main loop of a worker."""
 
-    def __init__(self) -> None:
+    def __init__(self, stopping: Stopping) -> None:
         self._channel = BlockingChannel(_JOBS)
         self._buffer = shared_buffer.SharedBuffer(_BUFFER)
         os.close(_BUFFER)
@@ -134,29 +132,14 @@ class WorkerProcess:
         self._keeps_mail = False
         self._sent: SentMail | None = None  # by the task that is running
         self._forked = False  # a task forked, and this is the copy
-        self._is_told_to_stop = False
+        self._stopping = stopping
         self._context: context.WorkerContext
         os.register_at_fork(after_in_child=self._after_fork)
-        signal.signal(signal.SIGTERM, self._unwind)
 
     def _after_fork(self) -> None:
         self._forked = True
-        if signal.getsignal(signal.SIGTERM) == self._unwind:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-    def _unwind(self, *_: object) -> None:
-        """A scheduler and the agent may each send the signal, and the second must not cut a ``finally`` short."""
-        if not self._is_told_to_stop:
-            self._is_told_to_stop = True
-            raise ToldToStop
-
-    def die_if_told(self) -> None:
-        """Whatever a task gives once it has been told to stop is no result."""
-        if self._is_told_to_stop:
-            with contextlib.suppress(Exception):
-                sys.stdout.flush()
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            os.kill(os.getpid(), signal.SIGTERM)
+        if hasattr(self, "_context"):
+            self._context.is_forked = True
 
     def _tell(self, message: FromWorker) -> None:
         if self._forked:
@@ -182,6 +165,8 @@ class WorkerProcess:
         return self._post is not None
 
     def post(self) -> MailClient:
+        if self._forked:
+            raise FarmError(f"Actors cannot be reached {context.IN_A_FORK}")
         with self._sending:
             if self._post is None:
                 from mpirun_kit.farm.actors.mail import MailClient
@@ -212,7 +197,7 @@ class WorkerProcess:
         try:
             teardown = self._set_up(settings, is_actor)
         except BaseException as error:
-            self.die_if_told()
+            self._stopping.die_if_told()
             self._settle()
             self._tell(("fatal", pickles.fault_of(error)))
             return
@@ -225,7 +210,7 @@ class WorkerProcess:
                 self._modules.sources.update(messages[0][1])
                 continue
             result, children = self._run(messages.pop())
-            self.die_if_told()
+            self._stopping.die_if_told()
             self._tell(("done", self._settle(), result, children, meter.read()))
             del result, children
             if is_actor:
@@ -235,7 +220,7 @@ class WorkerProcess:
                 self._context.current.name = "teardown"
                 teardown(self._context.current.local)
         except BaseException as error:
-            self.die_if_told()
+            self._stopping.die_if_told()
             self._tell(("teardown", pickles.fault_of(error)))
         self._settle()
 
@@ -255,6 +240,7 @@ class WorkerProcess:
         setup, teardown = (None, None) if is_actor else loads(settings.hooks)
         me.local = self._functions.set_up(setup, me.shared) if setup else None
         self._modules.keep_what_setup_changed()
+        self._stopping.keep_handler()
         self._keeps_mail = settings.keeps_mail and not is_actor
         return teardown
 
@@ -306,6 +292,7 @@ class WorkerProcess:
         me.name = name
         counts, ends, memory = self._buffer.counts, self._buffer.ends, self._buffer.memory
         begun, limit, ended = shared_buffer.BEGUN, shared_buffer.LIMIT, shared_buffer.ENDED
+        stopping, sigterm = self._stopping, int(signal.SIGTERM)
         function: Any = None
         reusable, folder, at = False, -1, shared_buffer.FIRST
         for position, item in enumerate(items):
@@ -328,8 +315,8 @@ class WorkerProcess:
                 result: Result = pickle.dumps(value, 5) if type(value) in _NUMBERS else pickles.pack_result(value, True)
             except BaseException as error:
                 result = pickles.fault_of(error, "cannot enter its directory" if folder < 0 else doing)
-            if self._is_told_to_stop:
-                self.die_if_told()
+            if stopping.is_told or handler_of(sigterm) is not stopping.own_handler:
+                stopping.die_if_told()
             if self._post is not None:
                 self._post.flush()
                 result = self._with_mail(result)
@@ -386,10 +373,11 @@ def main() -> None:
     os.set_inheritable(_MAIL, False)
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     faulthandler.enable()
-    worker = WorkerProcess()
+    stopping = Stopping()
+    worker = WorkerProcess(stopping)
     with contextlib.suppress(BrokenPipeError, ConnectionResetError, ToldToStop):
         worker.serve()
-    worker.die_if_told()
+    stopping.die_if_told()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if multiprocessing := sys.modules.get("multiprocessing.process"):
         vars(multiprocessing)["_children"].clear()  # or Python would wait for the daemons that tasks left

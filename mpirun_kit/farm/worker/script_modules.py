@@ -10,9 +10,10 @@ from typing import Any
 
 from mpirun_kit.farm.resume.digests import digest
 from mpirun_kit.farm.wire.blobs import loads
-from mpirun_kit.farm.wire.messages import ModuleSettings, ModuleSource
+from mpirun_kit.farm.wire.messages import IN_PLACE, ModuleSettings, ModuleSource
 
 _ABSENT = object()
+_CONTAINERS = (dict, list, set)
 
 
 class ScriptModules:
@@ -55,13 +56,13 @@ class ScriptModules:
         if (module.__name__, name) not in self._from_setup:
             original, new = _value(module, name), loads(value)
             if (module.__name__, name) not in self._originals:
-                self._originals[module.__name__, name] = copy.copy(original) if _fills(original, new) else original
+                self._originals[module.__name__, name] = copy.copy(original) if _fills(module, name, new) else original
             _assign(module, name, new)
 
 
 def _place(module: ModuleType, name: str) -> tuple[Any, str]:
     """A name with a dot is an attribute of one of the module's classes."""
-    kind, _, attribute = name.rpartition(".")
+    kind, _, attribute = name.removesuffix(IN_PLACE).rpartition(".")
     return vars(module)[kind] if kind else module, attribute
 
 
@@ -70,15 +71,19 @@ def _value(module: ModuleType, name: str) -> Any:
     return vars(owner).get(attribute, _ABSENT)
 
 
-def _fills(present: Any, value: Any) -> bool:
-    """Whether a value is changed in place, since other modules may have imported it by name."""
-    if type(present) is not type(value) or present is value:
-        return False
-    if type(value).__name__ == "ndarray":
-        return bool(present.flags.writeable and (present.shape, present.dtype) == (value.shape, value.dtype))
+def _fills(module: ModuleType, name: str, value: Any) -> bool:
+    """Whether the module's object takes the value in place, since other modules may have imported it by name."""
+    present = _value(module, name)
     kind: Any = type(value)
-    is_record = kind.__new__ is object.__new__ and kind.__setattr__ is object.__setattr__ and hasattr(value, "__dict__")
-    return kind in (dict, list, set, SimpleNamespace) or is_record
+    if type(present) is not kind or present is value:
+        return False
+    if not name.endswith(IN_PLACE):
+        return kind in _CONTAINERS and sum(each is present for each in vars(module).values()) == 1
+    if kind.__name__ == "ndarray":
+        return bool(present.flags.writeable and (present.shape, present.dtype) == (value.shape, value.dtype))
+    is_ordinary = all(getattr(kind, method) is getattr(object, method) for method in ("__new__", "__setattr__"))
+    is_record = is_ordinary and hasattr(value, "__dict__")
+    return kind in (*_CONTAINERS, SimpleNamespace) or is_record
 
 
 def _assign(module: ModuleType, name: str, value: Any) -> None:
@@ -86,12 +91,12 @@ def _assign(module: ModuleType, name: str, value: Any) -> None:
     if value is _ABSENT:
         if present is not _ABSENT:
             delattr(*_place(module, name))
-    elif not _fills(present, value):
+    elif not _fills(module, name, value):
         setattr(*_place(module, name), value)
     elif type(value).__name__ == "ndarray":
         present[...] = value
     else:
-        if type(value) not in (dict, list, set):
+        if type(value) not in _CONTAINERS:
             present, value = vars(present), vars(value)
         present.clear()
         (present.extend if type(value) is list else present.update)(value)

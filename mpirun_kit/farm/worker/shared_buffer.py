@@ -28,15 +28,23 @@ class SharedBuffer:
         self.counts, self.ends = numbers[:3], numbers[3:]
         self.sent: dict[int, Result] = {}  # those that came by the socket, by position
         self.collected = 0
+        self._most = MAX_CHUNK  # results that count
 
     def open(self, items: int) -> None:
         self.counts[BEGUN] = self.counts[ENDED] = self.collected = 0
         self.counts[LIMIT] = items
 
+    def close(self) -> None:
+        """The worker is about to be told to stop, so no item that ends from now on has a result."""
+        self._most = self.counts[ENDED]
+
     def collect(self) -> list[Result]:
         """The results that are new since the last call."""
         first, memory = self.collected, self.memory
-        edges = [self.ends[first - 1] if first else FIRST, *self.ends[first : self.counts[ENDED]].tolist()]
+        edges = [
+            self.ends[first - 1] if first else FIRST,
+            *self.ends[first : min(self.counts[ENDED], self._most)].tolist(),
+        ]
         results: list[Result] = [memory[start:stop] for start, stop in itertools.pairwise(edges)]
         for offset in range(0 if all(results) else len(results)):
             if not results[offset]:
