@@ -32,6 +32,7 @@ class Simple:
     redirects: list[tuple[str, str]] = field(default_factory=list)
     follows: str = ""
     is_apart: bool = False
+    is_conditional: bool = False  # it may not run
     function: str = ""
 
 
@@ -249,6 +250,7 @@ class _Scanner:
         if not command.words and not command.redirects:
             return
         command.function = self._blocks[-1].function
+        command.is_conditional = len(self._blocks) > 1 or command.follows in ("&&", "||")
         command.is_apart = self._is_piped or any(each.word == "(" for each in self._blocks)
         if command.words:  # or these are the redirects of a compound command
             self._last_start = len(self._found.commands)

@@ -8,7 +8,7 @@ import functools
 import glob
 import os.path
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -39,6 +39,7 @@ _INTERPRETERS = (
 _SHEBANG = re.compile(rb"#!\s*(?:\S*env\s+(?:-\S+\s+)*)?(\S+)")
 _MOST_WRAPPED = 4  # words after a wrapper's options, of which any may be the program
 _MOST_NESTED = 8
+_MOST_SEARCHES = 3  # values of PATH
 _MOST_DIRECTORIES = 12  # that one cd may lead to
 _TAKES_VALUE = {SHELL: re.compile(r"[-+]\w*[oO]"), PYTHON: re.compile(r"-\w*[WX]")}  # options
 _MOST_COMMANDS = 200_000  # that are followed for one command
@@ -73,9 +74,9 @@ class Uses:
     functions: dict[str, str] = field(default_factory=dict)  # the exported ones that it calls
     has_launcher: bool = False  # so that a program may run in a launch or a container of its own
 
-    def include(self, other: "Uses") -> None:
+    def include(self, other: "Uses", shadowed: Set[str] = frozenset()) -> None:
         self.lookups.update(other.lookups)
-        self.variables |= other.variables
+        self.variables |= other.variables - shadowed
         self.functions.update(other.functions)
         self.has_launcher |= other.has_launcher
 
@@ -120,16 +121,17 @@ class _Word(NamedTuple):
 
     @property
     def path(self) -> str:
-        """As it is written, without the quotes and braces that may differ between two mentions."""
-        return re.sub(r"""["'{}]""", "", self.text).removeprefix("./")
-
-    @property
-    def last_part(self) -> str:
-        return self.path.rpartition("/")[2]
+        return _path(self.text)
 
     def fields(self) -> list[list[str]]:
         is_split = "$" in self.text and '"' not in self.text
         return [value.replace(BETWEEN, " ").split() if is_split else value.split(BETWEEN) for value in self.values()]
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _path(word: str) -> str:
+    """As it is written, without the quotes and braces that may differ between two mentions."""
+    return re.sub(r"""["'{}]""", "", word).removeprefix("./")
 
 
 def _literal(text: str) -> _Word:
@@ -184,11 +186,30 @@ class UsesFinder:
 
 
 @functools.lru_cache(maxsize=256)
-def _parsed(text: str, is_file: bool) -> tuple[Outline, frozenset[str]]:
-    """With the variables that it names."""
+def _parsed(text: str, is_file: bool) -> tuple[Outline, frozenset[str], frozenset[str]]:
+    """With the variables that it names, and apart from those the ones that it always assigns before it names them."""
     code = _COMMENT.sub("", text) if is_file else text
-    in_arithmetic = " ".join(part for parts in _ARITHMETIC.findall(code) for part in parts)
-    return outline(text), frozenset((*_VARIABLE.findall(code), *re.findall(r"[A-Za-z_]\w*", in_arithmetic)))
+    first_named: dict[str, int] = {}
+    for named in _VARIABLE.finditer(code):
+        first_named.setdefault(named[1], named.start())
+    for expression in _ARITHMETIC.finditer(code):
+        for name in re.findall(r"[A-Za-z_]\w*", "".join(filter(None, expression.groups()))):
+            first_named[name] = min(first_named.get(name, len(code)), expression.start())
+    found = outline(text)
+    shadowed = set()
+    for command in found.commands:
+        if not (command.is_conditional or command.is_apart):
+            for name, word in _assigned_by(command).items():
+                if 0 <= code.find(word) <= first_named.get(name, len(code)) - len(word):
+                    shadowed.add(name)
+    return found, frozenset(first_named.keys() - shadowed), frozenset(shadowed)
+
+
+def _assigned_by(command: Simple) -> dict[str, str]:
+    """For the rest of its shell, each with its word."""
+    words = command.words[1:] if command.words[:1] == ["export"] else command.words
+    assignments = [re.fullmatch(r"(\w+)=.*", word, re.DOTALL) for word in words]
+    return {each[1]: each[0] for each in assignments if each} if all(assignments) else {}
 
 
 class ShellReader:
@@ -204,9 +225,10 @@ class ShellReader:
         self._depth = depth
         self._uses = Uses()
         self._functions: set[str] = set()
+        self._shadowed: set[str] = set()  # variables whose inherited value it has replaced unseen
         self._in_functions: list[Simple] = []  # which are read again at the end, with all variables and arguments
         self._substitutions: list[str] = []
-        self._copies: list[Sequence[_Word]] = []
+        self._originals: dict[str, list[_Word]] = {}  # of the files that it copies, by the last part of each name
         self._written: set[str] = set()  # the files that it makes, as they are written
         self._tested: set[str] = set()  # those that it tests, as in [ -f FILE ]
         self._interpreter = ""  # that was named last
@@ -215,13 +237,15 @@ class ShellReader:
 
     def read(self, text: str, is_file: bool = False) -> None:
         with contextlib.suppress(RecursionError):
-            found, variables = _parsed(text, is_file)
-            self._uses.variables |= variables
+            found, variables, shadowed = _parsed(text, is_file)
+            self._uses.variables |= variables - self._shadowed
             self._functions.update(found.functions)
             self._in_functions += [command for command in found.commands if command.function]
             self._substitutions += found.substitutions
             for command in found.commands:
                 self._simple_command(command)
+                if shadowed and not command.is_conditional:
+                    self._shadowed |= shadowed.intersection(_assigned_by(command))
             if not is_file:
                 self._note_inputs(found)
             if re.search(r"\b(mkdir|mv|rm|rsync|tar)\b", text):
@@ -260,7 +284,7 @@ class ShellReader:
                     self.add_input(name)
 
     def _simple_command(self, command: Simple, is_entered: bool = True) -> None:
-        self._written.update(self._word(word).path for sign, word in command.redirects if ">" in sign)
+        self._written.update(_path(word) for sign, word in command.redirects if ">" in sign)
         words = list(command.words)
         for word in words:
             if default := DEFAULT.match(word.lstrip('"')):
@@ -273,7 +297,7 @@ class ShellReader:
         if words[:1] == ["for"] and words[1:]:
             self._loop(words[1], [self._word(word) for word in (words[3:] if words[2:] else ['"$@"'])])
         elif words[:1] in (["["], ["[["], ["test"]):
-            self._tested.update(self._word(word).path for word in words)
+            self._tested.update(map(_path, words))
         elif words[:1] in (["cd"], ["pushd"]):
             if is_entered:
                 self._enter(self._word(words[-1] if words[1:] else "$HOME"))
@@ -306,7 +330,8 @@ class ShellReader:
         self._variables.assign("PWD", entered)
         if not self._depth:
             self.reads_arguments = True
-            self.directories += entered()[:1]
+            if not self._uses.lookups:  # or a program that it has run may have made the directory
+                self.directories += entered()[:1]
 
     def _run(self, words: Sequence[_Word]) -> None:
         self._finder.commands_left -= 1
@@ -335,7 +360,7 @@ class ShellReader:
         for found in files:
             self._call(found, arguments)
         if name in _COPYING:
-            self._copies.append([each for each in arguments if not each.text.startswith("-")])
+            self._note_copy([each for each in arguments if not each.text.startswith("-")])
         elif language := language_of(name):
             self.reads_arguments = True
             self._interpreter = files[0].path if files else ""
@@ -407,7 +432,7 @@ class ShellReader:
 
     def _call(self, found: Found, arguments: Sequence[_Word]) -> None:
         if found.text and self._depth < _MOST_NESTED:
-            self._uses.include(self._finder.of_script(found, self._given(arguments), self._depth + 1))
+            self._uses.include(self._finder.of_script(found, self._given(arguments), self._depth + 1), self._shadowed)
 
     def _read_nested(self, words: Sequence[_Word], is_file: bool) -> None:
         """A file that is sourced, or the words of ``eval``."""
@@ -418,7 +443,8 @@ class ShellReader:
             for text in expansion.joined([word.values() for word in words], " "):
                 self.read(text.replace(BETWEEN, " "), is_file=True)
         else:
-            kind = OPTIONAL if words[0].path in self._tested else SHELL
+            is_made = os.path.basename(words[0].path) in self._originals
+            kind = OPTIONAL if words[0].path in self._tested and not is_made else SHELL
             for found in [each for name in words[0].values() for each in self._made_or_found(kind, name, words[0])]:
                 self._variables.assign("BASH_SOURCE", _literal(found.path).values)
                 if words[1:]:
@@ -426,15 +452,18 @@ class ShellReader:
                 self.read(found.text, is_file=True)
         self._depth -= 1
 
+    def _note_copy(self, words: Sequence[_Word]) -> None:
+        """A command that only copies a program depends on it, so that those that wait for the copy do."""
+        for source in words[:-1]:
+            for name in {os.path.basename(source.path), os.path.basename(words[-1].path)}:
+                self._originals.setdefault(name, []).append(source)
+            if not self._depth:
+                self.reads_arguments = True
+                self._at(PROGRAM, source.values()[0])
+
     def _copied(self, word: _Word) -> list[Found]:
         """The original of a program that the script has copied or linked into place."""
-        name = word.last_part if "/" in word.text else ""
-        originals = [
-            source
-            for words in self._copies
-            for source in words[:-1]
-            if name and name in (source.last_part, words[-1].last_part)
-        ]
+        originals = self._originals.get(os.path.basename(word.path), ()) if "/" in word.text else ()
         return [found for source in originals for path in source.values() for found in self._at(PROGRAM, path)]
 
     def _made_or_found(self, kind: str, name: str, word: _Word) -> list[Found]:
@@ -450,7 +479,8 @@ class ShellReader:
         if os.sep in name or kind not in (PROGRAM, SHELL):
             return self._at(kind, name)
         found = self._at(kind, name) if kind == SHELL else []
-        return found or self._found(Lookup(kind, name, self._absolute(search)) for search in self._now("PATH"))
+        searches = () if found else self._now("PATH")[:_MOST_SEARCHES]
+        return found or self._found(Lookup(kind, name, self._absolute(search)) for search in searches)
 
     def _at(self, kind: str, name: str) -> list[Found]:
         paths = expansion.paths(name, lambda: self._now("PWD")) if UNKNOWN not in name else ()
@@ -460,7 +490,7 @@ class ShellReader:
     def _absolute(self, search: str) -> str:
         folders = [folder for folder in search.split(os.pathsep) if UNKNOWN not in folder] if search else []
         here = functools.partial(self._now, "PWD")
-        return os.pathsep.join(path for folder in folders for path in expansion.paths(folder, here))
+        return os.pathsep.join(path for folder in folders for path in expansion.paths(folder, here)[:1])
 
     def _found(self, lookups: Iterable[Lookup]) -> list[Found]:
         answers = {lookup: self._finder.look(lookup) for lookup in lookups}

@@ -137,7 +137,14 @@ def test_a_line_is_done_when_its_work_in_the_background_is(line):
     assert (run(line).returncode, lines_of("product")) == (0, ["late"])
 
 
-@pytest.mark.parametrize("line", ["sleep 300 & echo model; kill $!", "sleep 300 & trap 'kill $!' EXIT; echo model"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "sleep 300 & echo model; kill $!",
+        "sleep 300 & echo model; sh -c 'kill $0' $!",
+        "sleep 300 & trap 'kill $!' EXIT; echo model",
+    ],
+)
 def test_a_line_may_stop_its_own_helper(line, capfd):
     assert (run(f"{line}\nwait").returncode, capfd.readouterr().out) == (0, "model\n")
 
@@ -272,7 +279,7 @@ def test_what_one_line_cannot_pass_to_another_is_refused(text, why):
 
 
 def test_each_line_may_have_a_scratch_file_named_by_its_pid():
-    assert run("echo a > t.$$; mv t.$$ a\necho b > t.$$; mv t.$$ b").done == 2
+    assert run("echo a > t.$$; mv t.$$ a\nrm -f t.$$; cp cmds t.$$; mv t.$$ b").done == 2
 
 
 def test_the_exit_trap_has_the_farms_status_and_can_fail_it_but_is_no_part_of_a_dry_run():

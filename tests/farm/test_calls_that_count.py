@@ -248,3 +248,45 @@ def test_a_name_that_is_given_another_object_leaves_the_old_one_alone_and_a_larg
             print(*farm.submit(lambda: (params.GRID["dt"], params.COARSE["dt"], len(params.TABLE))).result())
     """
     assert printed(kit, text) == ("60 600 2000000", 0)
+
+
+HELPERS = """
+import threading, time
+AUTO = object()
+PHYSICS = dict(dt=len("x"))
+CONFIG = {"step": AUTO, "physics": PHYSICS, "title": ""}
+started = log = None
+_table, _is_loaded, _names = None, False, {}
+class Options:
+    lock = threading.Lock()
+    hours = 1
+def tic():
+    global started
+    started = time.time()
+def table():
+    global _table, _is_loaded
+    if not _is_loaded:
+        _table, _is_loaded = threading.Lock(), True
+    return _table
+def name(number):
+    if number not in _names:
+        _names[number] = time.time()
+    return _names[number]
+def run():
+    name(0)
+    return CONFIG["step"] is AUTO, CONFIG["physics"] is PHYSICS, PHYSICS["dt"], Options.hours, bool(table())
+"""
+
+
+def test_a_modules_own_objects_caches_and_timers_stay_its_own(kit):
+    Path("helpers.py").write_text(HELPERS)
+    text = """
+        import helpers
+        helpers.tic(), helpers.table(), helpers.name(1)
+        helpers.log = open("log", "w")
+        helpers.CONFIG["physics"]["dt"] = helpers.Options.hours = int(sys.argv[1])
+        with Farm("state") as farm:
+            print(*farm.submit(helpers.run).result())
+    """
+    runs = [printed(kit, text, dt) for dt in (6, 6, 3)]
+    assert runs == [("True True 6 6 True", 0), ("True True 6 6 True", 1), ("True True 3 3 True", 0)]

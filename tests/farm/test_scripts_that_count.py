@@ -171,3 +171,47 @@ def test_a_python_module(line, edited, kit, monkeypatch):
     script("plain.py", "import helper", first="")
     Path("cmds").write_text(f"{line}\n")
     assert_follows(lambda: Path(edited).write_text(Path(edited).read_text().replace("1", "22")))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "echo 1 > nml\nwait\ncat < nml > out1\nwait\necho 2 > nml\nwait\ncat < nml > out2",
+        "echo true > run.sh\nwait\nsh run.sh a\nwait\necho : > run.sh\nwait\nsh run.sh b",
+        "./prepare.sh && cd m1 && touch product",
+        "./configure.sh",
+    ],
+)
+def test_what_the_lines_themselves_make_is_no_change(text):
+    os.mkdir("m1")
+    Path("default").write_text("DT=1\n")
+    script("prepare.sh", "rm -rf m1; mkdir m1")
+    script("configure.sh", "cp default config; [ -f config ] && . ./config")
+    Path("cmds").write_text(f"{text}\n")
+    assert (reruns() > 0, reruns(), reruns()) == (True, 0, 0)
+
+
+def test_a_program_that_an_earlier_line_copies():
+    script("exec/model.x", "echo old > product")
+    Path("cmds").write_text("cp exec/model.x .\nwait\n./model.x\n")
+    reruns()
+    script("exec/model.x", "echo new > product")
+    assert (reruns(), lines_of("product"), reruns()) == (3, ["new"], 0)
+
+
+@pytest.mark.parametrize(
+    ("text", "counts"),
+    [
+        ("export DATA=own; ./inner.sh; echo $DATA", False),
+        ("false && DATA=own; echo $DATA", True),
+        ("DATA=$DATA/own", True),
+    ],
+)
+def test_a_variable_that_a_script_always_replaces_does_not_count(text, counts, monkeypatch):
+    script("inner.sh", "echo $DATA")
+    script("job.sh", text)
+    Path("cmds").write_text("./job.sh\n")
+    monkeypatch.setenv("DATA", "job1")
+    reruns()
+    monkeypatch.setenv("DATA", "job2")
+    assert reruns() == counts

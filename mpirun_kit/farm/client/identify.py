@@ -48,7 +48,7 @@ class ScriptCode:
     def reached_only_by(self, start: Reach) -> tuple[Closure, FoundSettings]:
         self._index.refresh()
         closure = self._index.closure(start)
-        return closure, self._settings.of(closure.modules)
+        return closure, self._settings.of(closure.modules, start)
 
     def settings_for(self, start: Reach, engine: Engine) -> ModuleSettings:
         """It also sends the workers any sources that they lack."""

@@ -15,7 +15,10 @@ def waiting_for_jobs(text: str) -> str:
     ends = effects.outline.backgrounds
     pieces = [text[start:end] for start, end in zip([0, *ends], [*ends, None], strict=True)]
     noting = ' _started="${_started-} $!";'.join(pieces)
-    return f"{noting}\n_status=$?; {_WAIT_FOR_EACH}; exit $_status"
+    waiting = _WAIT_FOR_EACH
+    if "$!" in text:  # which it may hand to a script that stops that job
+        waiting = waiting.replace("_status=$?", "{ _own=$?; [ $_own = 143 ] || _status=$_own; }")
+    return f"{noting}\n_status=$?; {waiting}; exit $_status"
 
 
 def waiting_for_substitutions(text: str) -> str:

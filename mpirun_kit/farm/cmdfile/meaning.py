@@ -16,6 +16,7 @@ from mpirun_kit.farm.cmdfile.effects import (
     program_words,
 )
 from mpirun_kit.process.shells import exported_functions
+from mpirun_kit.shell.outline import Simple
 from mpirun_kit.units import brief
 
 _KEYWORDS = "! if then elif else fi for while until do done case esac select function time coproc"
@@ -53,13 +54,17 @@ class Sharing(enum.Enum):
     """What the lines of a file share."""
 
     SHELL = "all that a script's lines would"
-    SETTINGS = "the same, but no line ends the file, and a script that is sourced with arguments is work"
+    SETTINGS = "the same, but no line ends the file, and a line that does more than source a script is work"
     NONE = "each line is a task, as a rank's is"
 
 
+def _words_and_targets(command: Simple) -> list[str]:
+    return [*command.words, *(target for _, target in command.redirects)]
+
+
 def _is_work_under_mpiserial(effects: Effects) -> bool:
-    commands = [program_words(command) for command, _ in effects.steps]
-    return effects.names == ["exit"] or any(words[:1] in (["."], ["source"]) and words[2:] for words in commands)
+    is_lone_source = len(effects.steps) == 1 and len(program_words(effects.steps[0][0])) == 2
+    return effects.names == ["exit"] or (not {".", "source"}.isdisjoint(effects.names) and not is_lone_source)
 
 
 class Interpreter:
@@ -146,11 +151,12 @@ class Interpreter:
     def _refuse_file_of_other_pid(self, number: int, effects: Effects) -> None:
         """Each line has a ``$$`` of its own, which serves for its own scratch files."""
         made: set[str] = set()
+        text = " ".join(word for command, _ in effects.steps for word in _words_and_targets(command))
         for command, _ in effects.steps:
             made.update(target for sign, target in command.redirects if ">" in sign)
             made.update(command.words[1:] if command.words[:1] in (["mkdir"], ["touch"]) else ())
-            for word in (*command.words, *(target for _, target in command.redirects)):
-                if word in self._named_by_pid and word not in made:
+            for word in _words_and_targets(command):
+                if word in self._named_by_pid and word not in made and text.count(word) == 1:
                     raise Unrunnable(
                         f"names {word}, as line {self._named_by_pid[word]} does, but {_OWN_SHELL} and so another $$. "
                         "Set a variable to that name on a line of its own"

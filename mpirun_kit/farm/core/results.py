@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from mpirun_kit.farm.state.journal import Journal
 
 NONE = pickle.dumps(None, 5)
-_MOST_EXAMINED = 2048  # tasks in one request
+_FIRST_EXAMINED, _MOST_EXAMINED = 128, 2048  # tasks in one request. The first are few, so that work starts soon
 _MOST_NAMED = 100  # tasks, which is more than a message has room for
 
 
@@ -58,6 +58,7 @@ class Results:
         self._unexamined: collections.deque[Task] = collections.deque()  # with some that have left the line
         self._examining: dict[Task, None] = {}
         self._examined: Examine | None = None  # the request that is under way
+        self._most_examined = _FIRST_EXAMINED
         self._tried: list[Stored] = []
         self.past = journal.past if journal else Past()
         self.open: dict[int, Task] = {}
@@ -134,7 +135,8 @@ class Results:
     def examine(self) -> None:
         """Ask about the next of the ready tasks, unless a request is under way."""
         if self._unexamined and self._examined is None:
-            batch = [self._unexamined.popleft() for _ in range(min(len(self._unexamined), _MOST_EXAMINED))]
+            batch = [self._unexamined.popleft() for _ in range(min(len(self._unexamined), self._most_examined))]
+            self._most_examined = min(2 * self._most_examined, _MOST_EXAMINED)
             self._examining = {task: None for task in batch if task.is_unexamined and task.state == CHECKING}
             self._tried = list(filter(None, map(self._suspect, self._examining)))
             values = [stored.value for stored in self._tried if stored.value is not None]

@@ -11,6 +11,7 @@ from mpirun_kit.farm.resume.earlier_runs import Stored
 from mpirun_kit.farm.resume.fingerprint import (
     CODE,
     DIRECTORY,
+    FILES,
     INCOMPARABLE,
     REMOVED,
     VOUCHED,
@@ -20,7 +21,7 @@ from mpirun_kit.farm.resume.fingerprint import (
     same_file,
 )
 from mpirun_kit.farm.state import records
-from mpirun_kit.farm.state.records import Stamp
+from mpirun_kit.farm.state.records import Stamp, Stamps
 from mpirun_kit.farm.wire import added_tasks, sent_mail
 from mpirun_kit.farm.wire.blobs import Packed
 from mpirun_kit.farm.wire.messages import WAIT
@@ -89,7 +90,6 @@ class Reuse:
         """``objection`` is one more difference, which the caller has found."""
         if (stored := self.stored(task)) is None:
             return None
-        del self._past.finished[stored.add.key]
         is_same = stored.basis == self.basis_id(task.basis) and stored.add.digest == task.digest
         is_same = is_same and not stored.is_legacy
         differs = objection
@@ -98,6 +98,7 @@ class Reuse:
         has_files = task.links or stored.inputs
         if not differs and (not is_same or has_files or self._incomparable or INCOMPARABLE in task.digest):
             differs = self._difference(task, stored)
+        del self._past.finished[stored.add.key]
         is_older = stored.position < task.stamp
         if is_older and stored.is_legacy and task.line:
             self._say_not_run_again(task)
@@ -144,7 +145,18 @@ class Reuse:
 
         if task.spec.kind != WAIT and not stored.is_legacy and (gone := (then.inputs or {}).keys() - (inputs or {})):
             return f"it no longer has the input {min(gone)}"
+        if task.line:
+            now = now._replace(basis=self._without_rewritten(then.basis, now.basis, stored))
         return difference(then, now, is_excused)
+
+    def _without_rewritten(self, old: Mapping[str, Stamp], new: Mapping[str, Stamp], stored: Stored) -> Stamps:
+        """A namelist or a program that this line or a later one writes is not as this line found it."""
+
+        def is_rewritten(name: str) -> bool:
+            path = name.split(" ", 2)[-1]
+            return name.startswith(FILES) and self._past.is_rewritten(path, stored.position)
+
+        return {name: stamp for name, stamp in new.items() if old.get(name, stamp) == stamp or not is_rewritten(name)}
 
     def _load(self, stored: Stored) -> Reused | str:
         """Or why it cannot be."""

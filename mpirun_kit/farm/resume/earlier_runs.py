@@ -1,5 +1,7 @@
 """What earlier runs finished, and what they began and did not finish."""
 
+import os.path
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -8,6 +10,7 @@ from msgspec import Struct, structs
 from mpirun_kit.farm.state import records
 from mpirun_kit.farm.state.records import Add, Begin, Data, End, Items, Stamp, Stamps, Start
 
+_WRITTEN = re.compile(r"(?:>|\s-o\s)\s*([^\s;&|<>()]+)|\b(?:cp|install|ln|mv|sed -i)\s[^;&|<>]*\s([^\s;&|<>]+)")
 FORGOTTEN = "mpirun-kit forget was asked for that"
 
 
@@ -57,6 +60,7 @@ class Past:
         self.has_legacy = False
         self._run = records.Run(0, "", "")
         self._map_bases: dict[str, set[int]] = {}  # of that run, by the key of its maps
+        self._last_written: dict[str, int] | None = None  # the position of each file's last writer
         self._ran: set[int] = set()  # the tasks of that run which have begun
         self._waited_for: dict[str, set[str]] = {}  # the files that each task was waited on for
 
@@ -193,6 +197,17 @@ class Past:
     def _note_parents(self, task: Add, tasks: dict[int, Add]) -> None:
         while task.parent in tasks and (task := tasks[task.parent]).key not in self.with_unfinished_children:
             self.with_unfinished_children.add(task.key)
+
+    def is_rewritten(self, path: str, position: int) -> bool:
+        """Whether a finished line, from that position on, writes the file as it is spelled from some directory."""
+        if self._last_written is None:
+            self._last_written = {}
+            for key, stored in self.finished.copy().items():
+                for names in _WRITTEN.findall(key) if stored.add.line else ():
+                    name = os.path.normpath("".join(names).strip("\"'"))
+                    self._last_written[name] = max(self._last_written.get(name, 0), stored.position)
+        parts = path.split(os.sep)
+        return any(self._last_written.get(os.sep.join(parts[at:]), 0) >= position for at in range(len(parts)))
 
     def _written_by(self, task: Add) -> Iterator[str]:
         """The files that a task is known to write, though it does not declare them."""

@@ -26,6 +26,7 @@ class Basis:
 CODE = "its code"
 VOUCHED = "the code that its key vouches for"  # which makes no difference
 DIRECTORY = "its directory"
+FILES = ("the file ", "the program ", "the script ")  # how the names of those parts start
 REMOVED = "had been removed"
 SHARED = "the shared data or setup"
 

@@ -1,9 +1,9 @@
-"""Finds, from their source, which names of the user's modules the script may have changed."""
+"""Finds, from their source, which names of the user's modules the script may have changed, and which tasks may read."""
 
 import ast
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -11,8 +11,10 @@ from mpirun_kit.farm.resume.own_modules import OwnModule, main_script
 
 ALL = "*"  # in place of a name, after setattr(module, ...)
 _CHANGING = frozenset("add append clear extend fill insert pop read remove setdefault sort update".split())  # noqa: SIM905
+_BY_COMPUTED_NAME = frozenset({"getattr", "vars", "globals", "eval", "getmembers", "__dict__"})
 _ITEM = "[]"
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 class Changed(NamedTuple):
@@ -21,7 +23,7 @@ class Changed(NamedTuple):
     assigned: set[str]  # by the script's own text, as in params.DT = 60
     in_place: set[str]  # as in params.CONFIG["dt"] = 60
     rebound: set[str]  # by a function, after ``global``
-    maybe_cached: set[str]  # those that only functions with a result change, as one that fills a cache does
+    caches: set[str]  # that the module fills when it first needs them, in each process for itself
 
 
 def _targets(tree: ast.AST) -> Iterator[list[str]]:
@@ -31,7 +33,7 @@ def _targets(tree: ast.AST) -> Iterator[list[str]]:
             yield _dotted(node)
         elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _CHANGING:
             yield [*_dotted(node.func.value), _ITEM]
-        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("setattr", "vars") and node.args:
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("setattr", "vars") and node.args:
             yield [*_dotted(node.args[0]), ALL]
 
 
@@ -41,6 +43,15 @@ def _dotted(node: ast.expr) -> list[str]:
     if isinstance(node, ast.Attribute):
         return [*_dotted(node.value), node.attr]
     return [node.id if isinstance(node, ast.Name) else ""]
+
+
+def _names_in(*trees: ast.AST, context: type = ast.Load) -> set[str]:
+    nodes = (node for tree in trees for node in ast.walk(tree))
+    return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, context)}
+
+
+def _imported_in(tree: ast.AST) -> set[str]:
+    return {node.asname or node.name.partition(".")[0] for node in ast.walk(tree) if isinstance(node, ast.alias)}
 
 
 class _Script(NamedTuple):
@@ -63,7 +74,8 @@ def _by_script(module: OwnModule, scope: dict[str, Any]) -> Iterator[tuple[str, 
     for first, *rest in _script().targets:
         found = vars(sys.modules["__main__"]).get(first, sys.modules.get(first))
         if found is not None and not isinstance(found, ModuleType):  # as after ``from params import CONFIG``
-            yield from ((name, False) for name, value in scope.items() if value is found)
+            held = (name for name, value in scope.items() if value is found)
+            yield from ((name, False) for name in held if name not in _imports_of(module))
         for count, part in enumerate(rest, 1):
             if not isinstance(found, ModuleType):
                 break
@@ -73,25 +85,61 @@ def _by_script(module: OwnModule, scope: dict[str, Any]) -> Iterator[tuple[str, 
 
 
 @functools.lru_cache(maxsize=4096)
-def _by_calls(module: OwnModule) -> Changed:
-    """By those of the module's functions that the script names, and those that they name."""
-    functions = {step.name: step for step in module.tree.body if isinstance(step, _FUNCTIONS)}
-    called = [name for name in functions if name in _script().words]
-    found = Changed(set(), set(), set(), set())
-    by_setters: set[str] = set()
-    for name in called:  # grows as it is walked
-        nodes = list(ast.walk(functions[name]))
-        declared = {each for node in nodes if isinstance(node, ast.Global) for each in node.names}
-        stored = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+def _imports_of(module: OwnModule) -> set[str]:
+    return _imported_in(module.tree)
+
+
+class _Changes(NamedTuple):
+    """The globals that a function changes, itself or by the module's functions that it names."""
+
+    in_place: set[str]
+    rebound: set[str]
+
+
+def _changes_of(first: _Function, functions: dict[str, _Function]) -> _Changes:
+    changes = _Changes(set(), set())
+    called = [first]
+    for function in called:  # grows as it is walked
+        nodes = list(ast.walk(function))
+        declared = {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
+        stored = _names_in(function, context=ast.Store) | _imported_in(function)
         local = (stored - declared).union(node.arg for node in nodes if isinstance(node, ast.arg))
-        in_place = {target[0] for target in _targets(functions[name])} - local
-        found.in_place.update(in_place)
-        found.rebound.update(declared & stored)
-        if not any(isinstance(node, ast.Return) and node.value for node in nodes):
-            by_setters |= in_place | declared
-        named = {node.id for node in nodes if isinstance(node, ast.Name)}
-        called += sorted((named & functions.keys()).difference(called))
-    found.maybe_cached.update((found.in_place | found.rebound) - by_setters)
+        changes.in_place.update({target[0] for target in _targets(function)} - local)
+        changes.rebound.update(declared & stored)
+        named = (functions[name] for name in _names_in(function) & functions.keys())
+        called += [each for each in named if each not in called]
+    return changes
+
+
+def _has_parameters(function: _Function) -> bool:
+    return any(isinstance(node, ast.arg) and node.arg != "self" for node in ast.walk(function.args))
+
+
+def _fills_cache(function: _Function, changes: _Changes) -> bool:
+    """It first asks whether it has work to do. That work needs no argument, or is to remember a result."""
+    nodes = list(ast.walk(function))
+    questions = [node.test for node in nodes if isinstance(node, (ast.If, ast.IfExp))]
+    tried = [step for node in nodes if isinstance(node, ast.Try) for step in node.body if isinstance(step, ast.Return)]
+    asks = not _names_in(*questions, *tried).isdisjoint(changes.in_place | changes.rebound)
+    remembers = not changes.rebound and any(isinstance(node, ast.Return) and node.value for node in nodes)
+    return asks and (remembers or not _has_parameters(function))
+
+
+@functools.lru_cache(maxsize=4096)
+def _by_calls(module: OwnModule) -> Changed:
+    functions = {step.name: step for step in module.tree.body if isinstance(step, _FUNCTIONS)}
+    found = Changed(set(), set(), set(), set())
+    from_arguments: set[str] = set()
+    for function in (node for node in ast.walk(module.tree) if isinstance(node, _FUNCTIONS)):
+        changes = _changes_of(function, functions)
+        if _fills_cache(function, changes):
+            found.caches.update(*changes)
+        elif function.name in _script().words and function.name in functions:
+            found.in_place.update(changes.in_place)
+            found.rebound.update(changes.rebound)
+            if _has_parameters(function):
+                from_arguments.update(*_changes_of(function, {}))
+    found.caches.difference_update(from_arguments)
     return found
 
 
@@ -101,4 +149,31 @@ def changed_in(module: OwnModule, scope: dict[str, Any]) -> Changed:
     assigned = {name for name, is_assigned in by_script if is_assigned}
     in_place = {name for name, is_assigned in by_script if not is_assigned}
     calls = _by_calls(module)
-    return Changed(assigned, in_place | calls.in_place, calls.rebound, calls.maybe_cached - assigned - in_place)
+    caches = calls.caches - assigned - in_place
+    return Changed(assigned, (in_place | calls.in_place) - caches, calls.rebound - caches, caches)
+
+
+def read_in(module: OwnModule, words: Collection[str]) -> set[str] | None:
+    """The module's names that code outside it may read, if that has these names and attributes. None for any."""
+    definitions, others = _definitions(module)
+    found = set(words) | others
+    todo = list(found & definitions.keys())
+    while todo:
+        fresh = definitions[todo.pop()] - found
+        found |= fresh
+        todo += fresh & definitions.keys()
+    return found if found.isdisjoint(_BY_COMPUTED_NAME) else None
+
+
+@functools.lru_cache(maxsize=4096)
+def _definitions(module: OwnModule) -> tuple[dict[str, set[str]], set[str]]:
+    """What each function and class names, and what the rest of the module does. A decorator may call a function."""
+    definitions: dict[str, set[str]] = {}
+    others: set[str] = set()
+    for step in module.tree.body:
+        words = _names_in(step).union(node.attr for node in ast.walk(step) if isinstance(node, ast.Attribute))
+        if isinstance(step, (*_FUNCTIONS, ast.ClassDef)) and not step.decorator_list and step.name[:2] != "__":
+            definitions.setdefault(step.name, set()).update(words)
+        else:
+            others |= words
+    return definitions, others

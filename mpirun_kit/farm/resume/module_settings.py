@@ -4,7 +4,6 @@ import ast
 import contextlib
 import enum
 import functools
-import math
 import pickle
 import sys
 from collections.abc import Iterator, Sequence
@@ -15,13 +14,13 @@ from mpirun_kit.errors import InvalidValue
 from mpirun_kit.farm.resume import digests, module_changes
 from mpirun_kit.farm.resume.module_changes import Changed
 from mpirun_kit.farm.resume.own_modules import OwnModule
+from mpirun_kit.farm.resume.reach import Reach
 from mpirun_kit.farm.state.records import Stamp
-from mpirun_kit.farm.wire import pickles
+from mpirun_kit.farm.wire import pickles, setting_pickles
 from mpirun_kit.farm.wire.messages import IN_PLACE, ModuleSettings
 
 _CONTAINERS = (tuple, list, set, frozenset)
 _MOST_COMPARED = 200  # items of a container that are compared at each call, where no source is seen to change it
-_LARGEST_CACHE = 1 << 20  # bytes
 _COMPUTED = object()  # in place of a default that the module works out
 _CONSTANT_NODES = (ast.Constant, ast.Tuple, ast.List, ast.Set, ast.Dict, ast.BinOp, ast.UnaryOp)
 _CONSTANT_NODES += (ast.operator, ast.unaryop, ast.expr_context)  # type: ignore[assignment]
@@ -38,14 +37,14 @@ NO_SETTINGS = FoundSettings((), {})
 
 
 class _Seen(NamedTuple):
-    """A module at the last look. ``values`` are kept so that no id is used again."""
+    """A module at the last look. ``scope`` is kept so that no id is used again."""
 
     version: object
-    values: list[Any]
+    scope: dict[str, Any]
     small: list[Any]  # the containers that are compared by their text
-    changed: list[Any]  # the values that the script may change in place, which are compared by their state
+    mutable: list[Any]  # the values that the script may change in place, which are compared by their state
     given: dict[str, Any]
-    in_place: set[str]  # the names among those that keep their object
+    changed: Changed
 
 
 class SettingsFinder:
@@ -53,55 +52,90 @@ class SettingsFinder:
 
     def __init__(self) -> None:
         self._last: dict[OwnModule, _Seen] = {}
-        self._found: dict[tuple[OwnModule, ...], FoundSettings] = {}
+        self._found: dict[tuple[tuple[OwnModule, ...], Reach], FoundSettings] = {}
 
-    def of(self, modules: tuple[OwnModule, ...]) -> FoundSettings:
-        """As they are now. The result is the same object for as long as they stay so."""
+    def of(self, modules: tuple[OwnModule, ...], start: Reach) -> FoundSettings:
+        """As they are now, for code that reaches the modules from ``start``.
+
+        The result is the same object for as long as they stay so.
+        """
         if not modules:
             return NO_SETTINGS
         for module in modules:
             self._update(module)
-        if modules not in self._found:
-            self._found[modules] = self._pack(modules)
-        return self._found[modules]
+        if (modules, start) not in self._found:
+            self._found[modules, start] = self._pack(modules, start)
+        return self._found[modules, start]
 
     def _update(self, module: OwnModule) -> None:
         scope = _scope(module)
-        values = list(scope.values())
         last = self._last.get(module)
-        if last is None or last.version != _version(values, last.small, last.changed):
-            small = [value for name, value in scope.items() if name[:2] != "__" and _is_small_container(value)]
-            names = module_changes.changed_in(module, scope)
-            changed = dict(_changed(names, scope))
-            mutable = [value for value in changed.values() if type(value) not in digests.ATOMS]
-            given = dict(_with_attributes({**changed, **dict(_unlike_source(module, scope))}))
-            in_place = names.in_place - names.assigned - names.rebound
-            self._last[module] = _Seen(_version(values, small, mutable), values, small, mutable, given, in_place)
+        if last is None or last.version != _version(scope, last.small, last.mutable):
+            changed = module_changes.changed_in(module, scope)
+            shared = {name: value for name, value in scope.items() if name not in changed.caches}
+            small = [value for name, value in shared.items() if name[:2] != "__" and _is_small_container(value)]
+            given = dict(_changed(changed, shared))
+            mutable = [value for value in given.values() if type(value) not in digests.ATOMS]
+            given = dict(_with_attributes({**given, **dict(_unlike_source(module, shared))}))
+            self._last[module] = _Seen(_version(scope, small, mutable), scope, small, mutable, given, changed)
             self._found.clear()
 
-    def _pack(self, modules: Sequence[OwnModule]) -> FoundSettings:
-        given = {module: self._last[module].given for module in modules}
-        with_settings = {module.name for module, values in given.items() if values}
-        packed = []
+    def _pack(self, modules: Sequence[OwnModule], start: Reach) -> FoundSettings:
+        """All the settings travel. Only those that the code may read count in its fingerprint."""
+        with_settings = {module.name for module in modules if self._last[module].given}
+        packed: list[tuple[str, str, bytes]] = []
         parts: dict[str, Stamp] = {}
-        for module, values in given.items():
+        for module in modules:
+            seen = self._last[module]
+            values = dict(seen.given)
             if not with_settings.isdisjoint(module.reach):  # it may have worked values out before those were set
-                values = {**dict(_plain_values(_scope(module))), **values}
-            for name, value in sorted(values.items()):
-                mark = IN_PLACE if name in self._last[module].in_place else ""
-                packed.append((module.name, name + mark, _pickled(value, f"{module.name}.{name}")))
-            described = digests.digest(sorted(values.items()))
+                values |= {name: each for name, each in _plain_values(seen.scope) if name not in seen.changed.caches}
+            outside = start.union(*(other.reach for other in modules if other is not module))
+            read = module_changes.read_in(module, {name.rpartition(".")[2] for name in outside})
+            for name in seen.changed.assigned & values.keys():
+                if problem := _problem(values[name]):
+                    if read is None or name in read:
+                        raise InvalidValue(
+                            f"The script has set {module.name}.{name}, which {problem}. Set it in setup=."
+                        )
+                    del values[name]
+            packed += ((module.name, name, data) for name, data in _pickles(values, seen))
+            counting = None if read is None else read | seen.changed.assigned
+            counted = [each for each in values.items() if counting is None or each[0].partition(".")[0] in counting]
+            described = digests.digest(sorted(counted))
             parts[f"a setting of the module {module.name}"] = (described.hex() if described else "?",)
         return FoundSettings(tuple(packed), parts)
+
+
+def _pickles(values: dict[str, Any], seen: _Seen) -> Iterator[tuple[str, bytes]]:
+    """An object of the module that a setting holds stays that object, and has its own state sent."""
+    in_place = seen.changed.in_place - seen.changed.assigned - seen.changed.rebound
+    kept = {
+        id(value): name
+        for name, value in seen.scope.items()
+        if name[:2] != "__" and (name in in_place or name not in values) and _has_identity(value)
+    }
+    names = sorted(values)
+    for name in names:  # grows as it is walked
+        value = values[name] if name in values else seen.scope[name]
+        others = {number: other for number, other in kept.items() if other != name}
+        data, held = setting_pickles.pack(value, others)
+        yield name + (IN_PLACE if name in in_place or name not in values else ""), data
+        with_state = (each for each in sorted(held) if setting_pickles.can_be_filled(seen.scope[each]))
+        names += [each for each in with_state if each not in names and not _problem(seen.scope[each])]
+
+
+def _has_identity(value: Any) -> bool:
+    return not (type(value) in (*digests.ATOMS, tuple, frozenset) or isinstance(value, ModuleType) or callable(value))
 
 
 def _scope(module: OwnModule) -> dict[str, Any]:
     return vars(sys.modules[module.name]).copy() if module.name in sys.modules else {}
 
 
-def _version(values: list[Any], small: list[Any], changed: list[Any]) -> object:
-    states = [_attributes(value) if isinstance(value, type) else value for value in changed]
-    return list(map(id, values)), repr(small) if small else "", _state_of(states) if states else None
+def _version(scope: dict[str, Any], small: list[Any], mutable: list[Any]) -> object:
+    states = [_attributes(value) if isinstance(value, type) else value for value in mutable]
+    return list(map(id, scope.values())), repr(small) if small else "", _state_of(states) if states else None
 
 
 def _state_of(values: list[Any]) -> bytes | None:
@@ -112,39 +146,29 @@ def _state_of(values: list[Any]) -> bytes | None:
         return digests.digest(values)
 
 
-def _pickled(value: Any, name: str) -> bytes:
+def _problem(value: Any) -> str:
+    """Why a worker cannot be given it. Nothing, if it can."""
+    if type(value).__name__ == "memmap" or type(value).__module__ == "ctypes":
+        return "cannot be copied to another process"
     try:
-        return pickles.as_bytes(pickles.pack_argument(value))
+        pickles.pack_argument(value)
     except Exception as error:
-        raise InvalidValue(f"The script has set {name}, which cannot be pickled: {error}. Set it in setup=.") from None
+        return f"cannot be pickled: {error}"
+    return ""
 
 
 def _changed(changed: Changed, scope: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """What has no pickle may be an open file, and what is large may be a cache. A worker makes those for itself."""
+    """What a function has set and no worker can be given, such as an open file, is this process's own."""
     for name, value in scope.items():
-        if isinstance(value, ModuleType):
-            continue
         may_be_set = module_changes.ALL in changed.assigned and name[:2] != "__" and not callable(value)
-        if name in changed.assigned:
-            is_setting = True
-        elif name in changed.maybe_cached:
-            is_setting = _size(value) <= _LARGEST_CACHE
-        else:
-            is_setting = (may_be_set or name in changed.in_place or name in changed.rebound) and _size(value) < math.inf
-        if is_setting:
+        may_be_changed = may_be_set or name in changed.in_place or name in changed.rebound
+        if not isinstance(value, ModuleType) and (name in changed.assigned or (may_be_changed and not _problem(value))):
             yield name, value
 
 
-def _size(value: Any) -> float:
-    """Of its pickle, which is infinite if it has none."""
-    try:
-        return len(pickles.as_bytes(pickles.pack_argument(value)))
-    except Exception:
-        return math.inf
-
-
 def _attributes(kind: type) -> dict[str, Any]:
-    return {name: value for name, value in vars(kind).items() if name[:1] != "_" and not hasattr(value, "__get__")}
+    public = ((name, value) for name, value in vars(kind).items() if name[:1] != "_")
+    return {name: value for name, value in public if not hasattr(value, "__get__") and not _problem(value)}
 
 
 def _with_attributes(values: dict[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -51,7 +51,7 @@ def _cached_property(function: Any, name: str | None) -> Any:
     return member
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Also carries the script's cached functions, which would go by a name that no worker has."""
 
     def reducer_override(self, value: Any) -> Any:
@@ -74,6 +74,7 @@ def _note_reach(value: Any, reached: set[str]) -> None:
         reached |= reach.of_code(value.__code__, value.__globals__.get("__package__") or "")
     elif isinstance(value, type) or kind in (FunctionType, BuiltinFunctionType, CACHED):
         reached.add(str(value.__module__))
+        reached.add(reach.ATTRIBUTE + value.__qualname__.partition(".")[0])
 
 
 def with_reach(pack: Callable[[], Packed]) -> tuple[Packed, reach.Reach]:
@@ -86,7 +87,7 @@ def with_reach(pack: Callable[[], Packed]) -> tuple[Packed, reach.Reach]:
         _local.reached = outer
 
 
-def _dumps(value: Any, pickler: type[_Pickler] = _Pickler, borrow: bool = False) -> Packed:
+def _dumps(value: Any, pickler: type[Pickler] = Pickler, borrow: bool = False) -> Packed:
     file = Writer(borrow)
     pickler(file, 5).dump(value)
     return file.result()
@@ -190,7 +191,7 @@ def names_script_class(result: Packed) -> bool:
     return any(re.search(name, piece) for piece in ([result] if isinstance(result, bytes) else result.buffers()))
 
 
-class _ResultPickler(_Pickler):
+class _ResultPickler(Pickler):
     """Makes a result's class the script's own, also in a later run of the script."""
 
     def reducer_override(self, value: Any) -> Any:

@@ -5,15 +5,14 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
-from types import CodeType, ModuleType, SimpleNamespace
+from types import CodeType, ModuleType
 from typing import Any
 
 from mpirun_kit.farm.resume.digests import digest
-from mpirun_kit.farm.wire.blobs import loads
 from mpirun_kit.farm.wire.messages import IN_PLACE, ModuleSettings, ModuleSource
+from mpirun_kit.farm.wire.setting_pickles import CONTAINERS, can_be_filled, unpack
 
 _ABSENT = object()
-_CONTAINERS = (dict, list, set)
 
 
 class ScriptModules:
@@ -49,12 +48,13 @@ class ScriptModules:
 
     def keep_what_setup_changed(self) -> None:
         for module, name, value in self.settings:
-            if module in sys.modules and digest(_value(sys.modules[module], name)) != digest(loads(value)):
+            found = sys.modules.get(module)
+            if found is not None and digest(_value(found, name)) != digest(unpack(value, found)):
                 self._from_setup.add((module, name))
 
     def _set(self, module: ModuleType, name: str, value: bytes) -> None:
         if (module.__name__, name) not in self._from_setup:
-            original, new = _value(module, name), loads(value)
+            original, new = _value(module, name), unpack(value, module)
             if (module.__name__, name) not in self._originals:
                 self._originals[module.__name__, name] = copy.copy(original) if _fills(module, name, new) else original
             _assign(module, name, new)
@@ -78,12 +78,10 @@ def _fills(module: ModuleType, name: str, value: Any) -> bool:
     if type(present) is not kind or present is value:
         return False
     if not name.endswith(IN_PLACE):
-        return kind in _CONTAINERS and sum(each is present for each in vars(module).values()) == 1
+        return kind in CONTAINERS and sum(each is present for each in vars(module).values()) == 1
     if kind.__name__ == "ndarray":
         return bool(present.flags.writeable and (present.shape, present.dtype) == (value.shape, value.dtype))
-    is_ordinary = all(getattr(kind, method) is getattr(object, method) for method in ("__new__", "__setattr__"))
-    is_record = is_ordinary and hasattr(value, "__dict__")
-    return kind in (*_CONTAINERS, SimpleNamespace) or is_record
+    return can_be_filled(value)
 
 
 def _assign(module: ModuleType, name: str, value: Any) -> None:
@@ -96,7 +94,7 @@ def _assign(module: ModuleType, name: str, value: Any) -> None:
     elif type(value).__name__ == "ndarray":
         present[...] = value
     else:
-        if type(value) not in _CONTAINERS:
+        if type(value) not in CONTAINERS:
             present, value = vars(present), vars(value)
         present.clear()
         (present.extend if type(value) is list else present.update)(value)
