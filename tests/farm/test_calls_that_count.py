@@ -290,3 +290,22 @@ def test_a_modules_own_objects_caches_and_timers_stay_its_own(kit):
     """
     runs = [printed(kit, text, dt) for dt in (6, 6, 3)]
     assert runs == [("True True 6 6 True", 0), ("True True 6 6 True", 1), ("True True 3 3 True", 0)]
+
+
+def test_a_worker_opens_the_log_that_a_module_opens_at_its_first_message(kit):
+    Path("logs.py").write_text(
+        "_file, _is_open = None, False\n"
+        "def log(message):\n"
+        "    global _file, _is_open\n"
+        "    if not _is_open:\n"
+        "        _file, _is_open = open('log', 'a'), True\n"
+        "    print(message, file=_file, flush=True)\n"
+    )
+    text = """
+        import logs
+        logs.log("script")
+        with Farm("state") as farm:
+            print(farm.submit(logs.log, "task").result())
+    """
+    assert printed(kit, text) == ("None", 0)
+    assert Path("log").read_text() == "script\ntask\n"

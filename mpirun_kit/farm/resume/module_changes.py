@@ -122,7 +122,15 @@ def _fills_cache(function: _Function, changes: _Changes) -> bool:
     tried = [step for node in nodes if isinstance(node, ast.Try) for step in node.body if isinstance(step, ast.Return)]
     asks = not _names_in(*questions, *tried).isdisjoint(changes.in_place | changes.rebound)
     remembers = not changes.rebound and any(isinstance(node, ast.Return) and node.value for node in nodes)
-    return asks and (remembers or not _has_parameters(function))
+    return asks and (remembers or not _has_parameters(function) or _prepares_alone(function, changes))
+
+
+def _prepares_alone(function: _Function, changes: _Changes) -> bool:
+    """All its changes are in an ``if`` that uses no argument, as when it opens a log before the first message."""
+    stored = _names_in(function, context=ast.Store)
+    local = (stored - changes.rebound).union(node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg))
+    others = [step for step in function.body if not isinstance(step, ast.If) or _names_in(step) & local]
+    return not changes.in_place and changes.rebound <= stored - _names_in(*others, context=ast.Store)
 
 
 @functools.lru_cache(maxsize=4096)
