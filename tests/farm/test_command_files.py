@@ -199,6 +199,16 @@ def test_a_timeout_ends_the_whole_group_by_term_and_then_kill():
     assert_nothing_left(0.5)
 
 
+@pytest.mark.parametrize("line", ["source ./job.sh", "x=$(sh job.sh)"])
+def test_a_timeout_ends_a_line_that_changes_the_shell(line):
+    Path("job.sh").write_text("sleep 300\n")
+    summary = run_files(write("export A=1", "echo $A > before", line, "touch after"), timeout=4)
+    assert (summary.returncode, [failure.line for failure in summary.failures]) == (1, [3])
+    assert "timeout of 4 s" in summary.failures[0].reason
+    assert (os.path.exists("before"), os.path.exists("after")) == (True, False)
+    assert_nothing_left(0.5)
+
+
 def test_queued_work_is_not_stuck_behind_a_long_line():
     assert run_files(write(WAIT, *["true"] * 200, "touch go"), slots=2, timeout=100).returncode == 0
 

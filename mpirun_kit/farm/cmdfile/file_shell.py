@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 import re
+import select
 import shlex
 import subprocess
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from typing import NamedTuple
 from mpirun_kit.farm.resume.shell_setup import ShellSetup
 from mpirun_kit.process import tree
 from mpirun_kit.process.shells import default_shell
+from mpirun_kit.process.stalls import WorkingClock
 
 _FIRST_DESCRIPTOR = 100  # above those that scripts use
 _DRIVER = r"""
@@ -47,6 +49,7 @@ _SHELLS_OWN = re.compile(
 _LIMIT = re.compile(r"(?m)(-\w)\) (\w+)$")
 _EMPTY_TABLE = re.compile(r"(?m)^declare -A \w+$")  # which compgen does not list
 _FIELDS = 4
+_POLL_MS = 100
 
 
 class Ran(NamedTuple):
@@ -56,6 +59,7 @@ class Ran(NamedTuple):
     failure: int
     has_ended_shell: bool
     has_made_directory: bool = False  # as the stand-in for mkdir says, in ``_mk_made``
+    has_timed_out: bool = False
 
 
 class _State(NamedTuple):
@@ -71,6 +75,7 @@ class FileShell:
     """``options`` are those of the file's ``#!`` line. ``mkdir`` is shell text that stands in for that command."""
 
     def __init__(self, name: str, options: list[str], environ: Mapping[str, str], mkdir: str) -> None:
+        self._folder = os.getcwd()
         self._token = tree.new_token()
         self._end = tree.new_token()  # of each answer
         their_questions, self._questions = os.pipe()
@@ -95,13 +100,15 @@ class FileShell:
         self.run(shlex.join(["set", *options]) if options else ":")
         self._first = self._state()
 
-    def _ask(self, text: str) -> list[str] | None:
-        """The fields of the answer, or None if the shell has ended."""
+    def _ask(self, text: str, timeout: float | None = None) -> list[str] | None:
+        """The fields of the answer, or None if the shell has ended. Raise TimeoutError if no answer begins in time."""
         end = f"{self._end}\0".encode()
         self._is_busy = True
         with open(self._questions, "wb", closefd=False) as questions, contextlib.suppress(BrokenPipeError):
             questions.write(f"{text}\n_mk_say {self._end}\0".encode("utf-8", "surrogateescape"))
             questions.flush()
+        if timeout is not None:
+            self._await_answer(timeout)
         answer = bytearray()
         while not (answer.endswith(b"\0" + end)):
             if not (data := os.read(self._answers, 1 << 16)):
@@ -110,13 +117,26 @@ class FileShell:
         self._is_busy = False
         return answer[: -len(end) - 1].decode("utf-8", "surrogateescape").split("\0")
 
-    def run(self, line: str, is_quiet: bool = False, number: int = 1) -> Ran:
+    def _await_answer(self, timeout: float) -> None:
+        poller = select.poll()
+        poller.register(self._answers, select.POLLIN)
+        with contextlib.closing(WorkingClock(self._folder, timeout)) as clock:
+            while not poller.poll(_POLL_MS):
+                if clock.elapsed() >= timeout:
+                    raise TimeoutError
+
+    def run(self, line: str, is_quiet: bool = False, number: int = 1, timeout: float | None = None) -> Ran:
         """A quiet line is only a trial, and its failure ends no shell."""
         resumed = "".join(f"set -o {name};" for name in _SUSPENDED if name in self._options and not is_quiet)
         text = shlex.quote(resumed + "\n" * (min(number, _MOST_NUMBERED) - 1) + f"{line}\n{_AFTER}")
         silence = "2>/dev/null" if is_quiet else ""
         report = '_mk_say "$_mk_status" "$_mk_failed" "$_mk_set" "$_mk_made"'
-        answer = self._ask(f"_mk_failed=0 _mk_made=; builtin eval {text} {self._hidden} {silence}\n{report}")
+        question = f"_mk_failed=0 _mk_made=; builtin eval {text} {self._hidden} {silence}\n{report}"
+        try:
+            answer = self._ask(question, timeout)
+        except TimeoutError:
+            tree.stop(self._token, [self._process.pid])
+            return Ran(self._process.wait(), 0, has_ended_shell=True, has_timed_out=True)
         if answer is None:
             return Ran(self._process.wait(), 0, has_ended_shell=True)
         kept = [name for name in _SUSPENDED if is_quiet and name in self._options]

@@ -15,7 +15,7 @@ from mpirun_kit.farm.core.tasks import Task, TaskSpec
 from mpirun_kit.farm.engine.event_thread import Entry
 from mpirun_kit.farm.resume import keys
 from mpirun_kit.farm.wire.messages import SHELL, WAIT, Fault, Options
-from mpirun_kit.units import ending, printable
+from mpirun_kit.units import ending, printable, span
 
 if TYPE_CHECKING:
     from mpirun_kit.farm.cmdfile.file_shell import FileShell, Ran
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 _MAKES_DIRECTORIES = re.compile(r"\b(mkdir|rm|rmdir|mv|ln|cp|tar|unzip|rsync|git|install)\b")
 _MKDIR_AGAIN = '_mk_made+=$(command mkdir -pv "$@")'  # the last run has made it, unless it was removed since
+_NO_LATER_LINE = "so no later line of its file was run"
 _ONLY_MKDIR = re.compile(r"mkdir [^;&|`(\n]*")
 _ONLY_CD = re.compile(r"(cd|pushd) [^;&|`(\n]*(\|\|[^\n]*)?")
 
@@ -76,7 +77,7 @@ class LineTasks:
                 continue
             if has_setups and script.failed is None and script.is_setup(number, text):
                 spec = None
-                if fault := script.run(text, number):
+                if fault := script.run(text, number, self._options.timeout):
                     script.failed = self._task(TaskSpec(SHELL, self._options, file=printable(file.name)), number, text)
                     script.failed.payload = fault
                     barrier = (script.failed,)
@@ -225,7 +226,7 @@ class _Script:
         if self._mkdir == _MKDIR_AGAIN and _ONLY_MKDIR.fullmatch(text):
             self._mkdir_lines.append((task.spec.options.cwd or ".", text))
 
-    def run(self, text: str, number: int) -> Fault | None:
+    def run(self, text: str, number: int, timeout: float | None) -> Fault | None:
         from mpirun_kit.farm.cmdfile.file_shell import FileShell
 
         found = effects.effects_of(text, self._setup.functions if self._setup else {})
@@ -242,7 +243,9 @@ class _Script:
         if self.unfinished.has_farm_ended:
             self.has_ended = True
             return None
-        ran = self._shell.run(text, number=number)
+        ran = self._shell.run(text, number=number, timeout=timeout)
+        if ran.has_timed_out:
+            return Fault("timeout", f"was stopped at its timeout of {span(timeout or 0)}, {_NO_LATER_LINE}")
         if found.directories and (is_remade or ran.has_made_directory) and not (ran.status or ran.has_ended_shell):
             self._remade.append(self._shell.setup().cwd)
         return self._judge(ran, found)
@@ -261,7 +264,7 @@ class _Script:
         if self.has_ended or not (ran.has_ended_shell or (status and not self._is_dry)):
             return None
         how = ending(status) if status else "ended the file's shell"
-        return Fault("exit", f"{how}, so no later line of its file was run", status or 1)
+        return Fault("exit", f"{how}, {_NO_LATER_LINE}", status or 1)
 
     def close(self, status: int | None) -> int:
         return 0 if self._shell is None else self._shell.close(status)
