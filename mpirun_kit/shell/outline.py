@@ -35,6 +35,11 @@ class Simple:
     is_conditional: bool = False  # it may not run
     function: str = ""
 
+    @property
+    def words_and_targets(self) -> list[str]:
+        """The targets are those of its redirects."""
+        return [*self.words, *(target for _, target in self.redirects)]
+
 
 @dataclass
 class Parameter:

@@ -277,7 +277,7 @@ class ShellReader:
         """A file that the text names again may be one that it changes itself."""
         commands = [*found.commands, *(each for text in found.substitutions for each in outline(text).commands)]
         redirects = [redirect for command in commands for redirect in command.redirects]
-        words = [word for command in commands for word in command.words] + [word for _, word in redirects]
+        words = [word for command in commands for word in command.words_and_targets]
         for sign, word in redirects:
             if sign in ("<", "0<") and words.count(word) == 1:
                 for name in self._word(word).values():

@@ -59,7 +59,7 @@ def program_words(command: Simple) -> list[str]:
 
 def _unquoted(command: Simple) -> str:
     """Its words and the targets of its redirects, without what is in single quotes."""
-    return re.sub(r"'[^']*'", "", " ".join([*command.words, *(target for _, target in command.redirects)]))
+    return re.sub(r"'[^']*'", "", " ".join(command.words_and_targets))
 
 
 def counted_by(command: Simple) -> set[str]:

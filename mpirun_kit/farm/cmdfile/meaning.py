@@ -16,7 +16,6 @@ from mpirun_kit.farm.cmdfile.effects import (
     program_words,
 )
 from mpirun_kit.process.shells import exported_functions
-from mpirun_kit.shell.outline import Simple
 from mpirun_kit.units import brief
 
 _KEYWORDS = "! if then elif else fi for while until do done case esac select function time coproc"
@@ -56,10 +55,6 @@ class Sharing(enum.Enum):
     SHELL = "all that a script's lines would"
     SETTINGS = "the same, but no line ends the file, and a line that does more than source a script is work"
     NONE = "each line is a task, as a rank's is"
-
-
-def _words_and_targets(command: Simple) -> list[str]:
-    return [*command.words, *(target for _, target in command.redirects)]
 
 
 def _is_work_under_mpiserial(effects: Effects) -> bool:
@@ -141,7 +136,7 @@ class Interpreter:
         counted = (name for command, _ in effects.steps for name in in_arithmetic(command))
         used = [] if effects.reads_settings else [*needed, *counted]
         for name in (*used, *self._private_functions.intersection(effects.names)):
-            is_inherited = name in self._environ and name not in self._set_up | self._meant_for_later
+            is_inherited = name in self._environ and name not in self._set_up and name not in self._meant_for_later
             if name in self._private and name not in own and not is_inherited:
                 raise Unrunnable(
                     f"names {name}, which line {self._private[name]} sets as it does other work, but {_OWN_SHELL}. "
@@ -151,11 +146,11 @@ class Interpreter:
     def _refuse_file_of_other_pid(self, number: int, effects: Effects) -> None:
         """Each line has a ``$$`` of its own, which serves for its own scratch files."""
         made: set[str] = set()
-        text = " ".join(word for command, _ in effects.steps for word in _words_and_targets(command))
+        text = " ".join(word for command, _ in effects.steps for word in command.words_and_targets)
         for command, _ in effects.steps:
             made.update(target for sign, target in command.redirects if ">" in sign)
             made.update(command.words[1:] if command.words[:1] in (["mkdir"], ["touch"]) else ())
-            for word in _words_and_targets(command):
+            for word in command.words_and_targets:
                 if word in self._named_by_pid and word not in made and text.count(word) == 1:
                     raise Unrunnable(
                         f"names {word}, as line {self._named_by_pid[word]} does, but {_OWN_SHELL} and so another $$. "
