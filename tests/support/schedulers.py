@@ -1,6 +1,6 @@
-"""Real OpenPBS and Flux, from the folder MPIRUN_KIT_TEST_SCHEDULERS into which ``build-schedulers`` put them.
+"""Real OpenPBS and Flux, where they are installed: in /opt/pbs and /opt/flux, or under MPIRUN_KIT_TEST_SCHEDULERS.
 
-The tests in tests/schedulers run only if it is set. Others look in /opt.
+One that is missing is a skip, even with MPIRUN_KIT_TEST_STRICT, since CI has neither.
 """
 
 import os
@@ -10,13 +10,16 @@ from pathlib import Path
 import pytest
 from support.machines import SUPPORT, Lab, execute, needs, needs_root, until
 
-_BUILDS = Path(os.environ.get("MPIRUN_KIT_TEST_SCHEDULERS", "/opt"))
+_FOLDER = Path(os.environ.get("MPIRUN_KIT_TEST_SCHEDULERS") or "/opt")
+_TITLES = {"pbs": "OpenPBS", "flux": "Flux"}
 
 
 def built(name, program):
-    if not (_BUILDS / name / program).exists():
-        pytest.skip(f"{name} is not built in {_BUILDS}; see tests/support/build-schedulers")
-    return _BUILDS / name
+    prefix = _FOLDER / name
+    if not (prefix / program).exists():
+        advice = f"name the folder that holds {name}/ in MPIRUN_KIT_TEST_SCHEDULERS"
+        pytest.skip(f"{_TITLES[name]} is not installed: there is no {prefix / program}; {advice}")
+    return prefix
 
 
 class PbsLab(Lab):
