@@ -1,6 +1,7 @@
 """What a job must be given for a launch to fit in it. A scheduler's plugin writes it as a job script's header."""
 
 import math
+import re
 import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,7 +18,7 @@ from mpirun_kit.errors import InvalidValue, Unsupported, warn
 from mpirun_kit.placement.allocation import LOCAL
 from mpirun_kit.placement.layout import Group, Layout
 from mpirun_kit.terms import term
-from mpirun_kit.units import seconds, size, size_text, span
+from mpirun_kit.units import seconds, size, size_text
 
 ALL_MEMORY = "all"
 _MEGABYTE = 1 << 20
@@ -79,7 +80,7 @@ def _written(details: Details, wishes: Wishes) -> tuple[Scheduler, Card, list[st
         nodes=_with_memory(_nodes(layout, site), layout, wishes),
         whole_nodes=takes_whole_nodes(details, wishes.exclusive, wishes.node_memory),
         on_cores=layout.on_cores and not layout.allocation.by_threads,
-        seconds=_time_limit(wishes.time),
+        seconds=time_limit(wishes.time),
         account=_one_line(wishes.account, "account"),
         queue=_one_line(wishes.queue, "queue"),
         name=_one_line(wishes.name, "name"),
@@ -230,11 +231,11 @@ def _nodes(layout: Layout, site: Site) -> tuple[NodeUse, ...]:
     return tuple(uses)
 
 
-def _time_limit(time: float | str) -> int:
-    limit = math.ceil(seconds(time, "time"))
-    if isinstance(time, str) and time.strip().isdigit():  # which sbatch and flux would read as minutes
-        warn(f"The time {time} is taken as seconds: {span(limit)}. For minutes, write {time}m.")
-    return limit
+def time_limit(time: float | str) -> int:
+    """A job's limit in seconds. Text needs a unit, since sbatch and flux read a bare number as minutes."""
+    if isinstance(time, str) and re.fullmatch(r"[\d.]+", text := time.strip()):
+        raise InvalidValue(f"The time {time!r} has no unit. Write {text}m for minutes, or {text}s for seconds.")
+    return math.ceil(seconds(time, "the job's time"))
 
 
 def _one_line(text: str | None, what: str) -> str | None:

@@ -1,27 +1,20 @@
 """What a job table may say, and how each value is read. docs/job-table.md describes each key."""
 
 import keyword
-import math
 import re
 from typing import Any
 
 from mpirun_kit.cluster import schema
 from mpirun_kit.cluster.schema import SWITCH, TEXT, ByName, ListOf, Scalar, Section, ValueKind
 from mpirun_kit.cluster.site import DIRECTIVES, MEMORY
-from mpirun_kit.errors import InvalidValue, TableError
+from mpirun_kit.errors import TableError
 from mpirun_kit.expr import arguments
-from mpirun_kit.launch.cards import ALL_MEMORY
+from mpirun_kit.launch.cards import ALL_MEMORY, time_limit
 from mpirun_kit.table import arithmetic
-from mpirun_kit.units import seconds, size
+from mpirun_kit.units import size
 
 FORMAT_VERSION = 1
 SITE = "site"  # in a rule's condition, beside the choices
-
-
-def _time(text: str) -> int:
-    if re.fullmatch(r"[\d. ]+", text):  # seconds to the kit, and minutes to sbatch
-        raise InvalidValue(f"{text!r} has no unit. Write {text}m for minutes, or {text}s for seconds.")
-    return math.ceil(seconds(text, "the job's time"))
 
 
 def _node_memory(text: str) -> str:
@@ -69,7 +62,7 @@ OF_A_PROGRAM: dict[str, ValueKind] = {
     "fill_nodes": SWITCH,
 }
 OF_A_CARD: dict[str, ValueKind] = {
-    "time": Scalar("a time, such as 30m, 01:30:00 or PT30M", _time),
+    "time": Scalar("a time, such as 30m, 01:30:00 or PT30M", time_limit),
     "queue": ONE_LINE,
     "qos": ONE_LINE,
     "account": ONE_LINE,

@@ -89,8 +89,16 @@ def test_what_cannot_be_on_a_card_is_refused():
 def test_what_a_card_assumes_is_named():
     with pytest.warns(MpirunKitWarning, match="assumed to have 128 CPUs"):
         plan(mpi("a"), launcher="srun").card("1h")
-    with pytest.warns(MpirunKitWarning, match="taken as seconds"):
-        assert "--time=00:00:30" in plan(mpi("a"), site="hera").card("30")
+
+
+def test_a_time_in_text_needs_its_unit(kit):
+    Path("jobs.yaml").write_text("jobs: {a: {ranks: 2, time: 1h}}\n")
+    for launch in (("-n", 2), ("--job", "a", "--table", "jobs.yaml")):
+        assert "Write 30m for minutes" in kit.cli("card", "--site", "hera", "--time", 30, *launch, expect=2).stderr
+    for text in ("30", " 1.5\n"):
+        with pytest.raises(InvalidValue, match="has no unit"):
+            plan(mpi("a"), site="hera").card(text)
+    assert "--time=00:30:00" in plan(mpi("a"), site="hera").card(1800)
 
 
 def test_a_time_with_days():
