@@ -71,7 +71,12 @@ def job_defaults(environ: Mapping[str, str]) -> Changes:
     names = [*_LAYOUT, *_MEMORY, *_GPUS]
     if "gres" in environ.get("SLURM_TRES_PER_TASK", ""):
         names.append("SLURM_TRES_PER_TASK")
-    return {name: (None, "the job's default would override the layout") for name in names if name in environ}
+    why = "the job's default would override the layout"
+    changes: Changes = {name: (None, why) for name in names if name in environ}
+    resources = environ.get("SLURM_GRES", "").split(",")
+    if (others := [each for each in resources if not re.match(r"(gres[/:])?gpu(:|$)", each)]) != resources:
+        changes["SLURM_GRES"] = ",".join(others) or None, why  # Slurm 26.05 refuses its GPUs beside --gpus-per-node
+    return changes
 
 
 def can_bind(facts: Facts) -> bool:
