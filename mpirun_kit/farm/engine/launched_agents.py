@@ -6,7 +6,7 @@ import threading
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from mpirun_kit.errors import MpirunKitError
+from mpirun_kit.errors import MpirunKitError, Unsupported
 from mpirun_kit.farm.client import console
 from mpirun_kit.farm.core import events
 from mpirun_kit.farm.engine.farm_nodes import FarmNodes
@@ -20,7 +20,7 @@ from mpirun_kit.launch.sharing.ledger import ledger
 from mpirun_kit.launch.stages import Embedding
 from mpirun_kit.launch.supervisor import Supervisor
 from mpirun_kit.process import forks, limits, tree
-from mpirun_kit.units import brief
+from mpirun_kit.units import brief, counted
 
 _OWN_TRACE = re.compile(r"\.c:\d+\)")  # a launcher's places in its own source say less than its other lines
 _MOST_SAID = 8192  # bytes of a launcher's output that are kept
@@ -59,6 +59,16 @@ class _Link:
     last_words: bytes | None = None
 
 
+def _allow_descriptors(agents: int, launches: int) -> None:
+    """Raise the limit for all that they may need. Refuse where it cannot hold the connections and one launch."""
+    allowed = limits.allow_open_files(2 * agents + _DESCRIPTORS_A_LAUNCH * launches)
+    if allowed < (least := 2 * agents + _DESCRIPTORS_A_LAUNCH):
+        raise Unsupported(
+            f"A farm on {counted(agents, 'node')} needs at least {least:,} more open files, and the hard limit "
+            f"(ulimit -Hn) leaves {allowed:,}. Have it raised, use fewer nodes, or start the farm under the launcher."
+        )
+
+
 class LaunchedAgents(ThreadedTransport):
     """The transport for agents that a launcher starts."""
 
@@ -67,6 +77,7 @@ class LaunchedAgents(ThreadedTransport):
         self._resources = resources
         self._silence = silence
         self._launcher = resources.machine.choose().launcher
+        self._ports = auth.ports_of(resources.environ)
         self._listener: AgentListener | None = None
         self._listening = threading.Lock()
         self._launches: dict[int, _Launch] = {}  # that have not ended
@@ -85,7 +96,7 @@ class LaunchedAgents(ThreadedTransport):
         if self._last_number:
             most = max(most, helper_launches.AT_ONCE)
         else:
-            limits.allow_open_files(2 * len(nodes) + _DESCRIPTORS_A_LAUNCH * min(len(nodes), max(most, 32)))
+            _allow_descriptors(len(nodes), launches=min(len(nodes), max(most, 32)))
         size = -(-len(nodes) // most)
         for first in range(0, len(nodes), size):
             self._last_number += 1
@@ -99,7 +110,7 @@ class LaunchedAgents(ThreadedTransport):
                 allocation = self._resources.allocation
                 here = allocation.this_host()
                 peer = next((host.name for host in allocation.hosts if host is not here), None)
-                self._listener = AgentListener(self._loop, peer, len(allocation.hosts), self._admit)
+                self._listener = AgentListener(self._loop, peer, self._ports, len(allocation.hosts), self._admit)
                 self._loop.post(self._listener.open)
             return self._listener
 
@@ -126,7 +137,7 @@ class LaunchedAgents(ThreadedTransport):
             if launch.is_unwanted.is_set():
                 supervisor.terminate()
             supervisor.done.wait()
-            why = launch.reason or str(supervisor.failure(frozenset({0})) or "the launcher exited")
+            why = listener.trouble or launch.reason or str(supervisor.failure(frozenset({0})) or "the launcher exited")
             supervisor.end_within(0)
         self._loop.post(lambda: self._ended(launch, why))
 

@@ -10,19 +10,23 @@ import hmac
 import os
 import socket
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from mpirun_kit.errors import FarmError, InvalidValue
 from mpirun_kit.farm.wire.loop import Loop
 from mpirun_kit.process import forks
 
 SECRET = "MPIRUN_KIT_SECRET"
+PORTS = "MPIRUN_KIT_PORTS"
 ALIVE, IN_DISK_WAIT, LAST_WORDS = b".", b",", b"\0"  # what a connection for beats carries
 _SIZE = 32
 _MAX_STRANGERS = 64  # beyond the agents that may be connecting
 _HELLO = struct.Struct("<iii?255s")
 _ANSWER = _SIZE + _HELLO.size + _SIZE  # a nonce, a hello and a proof
 _CONNECT_WITHIN = 60.0
+_ACCEPT_AGAIN = 0.2  # seconds after a failure
+_ANY_PORT = range(1)
 
 
 class Hello(NamedTuple):
@@ -47,11 +51,21 @@ def _proof(secret: str, role: bytes, transcript: bytes) -> bytes:
     return hmac.digest(secret.encode(), role + transcript, "sha256")
 
 
+def ports_of(environ: Mapping[str, str]) -> range:
+    """The ports on which the coordinator may listen."""
+    if not (text := environ.get(PORTS, "")):
+        return _ANY_PORT
+    low, _, high = text.strip().partition("-")
+    if not (all(end.isdecimal() and len(end) <= 5 for end in (low, high)) and 0 < int(low) <= int(high) < 1 << 16):
+        raise InvalidValue(f"{PORTS}={text!r} is not a range of ports from 1 to 65535. Write it as 60001-63000.")
+    return range(int(low), int(high) + 1)
+
+
 class AgentListener:
     """Listens on a Unix socket in a private folder or, for ``peer``, on the address that faces that host."""
 
     def __init__(
-        self, loop: Loop, peer: str | None, agents: int, admit: Callable[[socket.socket, Hello], object]
+        self, loop: Loop, peer: str | None, ports: range, agents: int, admit: Callable[[socket.socket, Hello], object]
     ) -> None:
         """It may wait for a name server, so any thread may make it. The rest is for the loop's thread."""
         self._loop = loop
@@ -59,6 +73,7 @@ class AgentListener:
         self._most_strangers = _MAX_STRANGERS + agents
         self._strangers: dict[socket.socket, tuple[bytes, bytearray]] = {}
         self._folder = ""
+        self.trouble = ""  # why connections cannot be accepted now
         self.secret = os.urandom(_SIZE).hex()
         if peer is None:
             import tempfile  # here, since agents import this module too
@@ -74,7 +89,7 @@ class AgentListener:
             self._listener.listen(self._most_strangers)
         else:
             family, host = _facing(peer)
-            self._listener = socket.create_server((host, 0), family=family, backlog=self._most_strangers)
+            self._listener = _server(family, host, ports, self._most_strangers)
             self.address = f"{host}:{self._listener.getsockname()[1]}"
         self._listener.setblocking(False)
         forks.private(self._listener.fileno())
@@ -87,8 +102,14 @@ class AgentListener:
         for _ in range(_MAX_STRANGERS):
             try:
                 sock = self._listener.accept()[0]
-            except OSError:
+            except BlockingIOError:
                 return
+            except OSError as error:  # the connection stays in the queue, so the socket stays readable
+                self.trouble = f"the farm cannot accept a connection: {error.strerror}"
+                self._loop.forget(self._listener.fileno())
+                self._loop.later(_ACCEPT_AGAIN, self.open)
+                return
+            self.trouble = ""
             if len(self._strangers) >= self._most_strangers:
                 self._dismiss(next(iter(self._strangers))).close()
             self._challenge(sock)
@@ -135,6 +156,20 @@ class AgentListener:
             scratch.remove(self._folder)
 
 
+def _server(family: socket.AddressFamily, host: str, ports: range, backlog: int) -> socket.socket:
+    for port in ports:
+        try:
+            return socket.create_server((host, port), family=family, backlog=backlog)
+        except OSError as error:
+            if ports == _ANY_PORT:
+                raise
+            why = os.strerror(error.errno or 0)
+    raise FarmError(
+        f"The farm cannot listen at {host} on any port of {PORTS}={ports[0]}-{ports[-1]}: {why}. "
+        "Give a wider range, above 1023."
+    )
+
+
 def _facing(peer: str) -> tuple[socket.AddressFamily, str]:
     """This host's address on the route to ``peer``. Connecting a datagram socket sends nothing."""
     for name in (peer, socket.gethostname()):  # the scheduler's name for a node need not resolve
@@ -160,6 +195,7 @@ def enter(address: str, secret: str, hello: Hello) -> socket.socket:
     else:
         host, _, port = address.rpartition(":")
         sock = socket.create_connection((host, int(port)), timeout=_CONNECT_WITHIN)
+        sock.recv(1, socket.MSG_PEEK)  # a full queue can lose a connection that this end takes for made
         sock.settimeout(None)
     mine = os.urandom(_SIZE) + hello.packed()
     transcript = sock.recv(_SIZE, socket.MSG_WAITALL) + mine
