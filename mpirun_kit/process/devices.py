@@ -29,7 +29,28 @@ def openable(variable: str) -> list[str] | None:
     except OSError:
         return None
     paths = [f"{folder}/{prefix}{number}" for number in sorted(map(int, filter(str.isdigit, endings)))]
-    return [path for path in paths if os.access(path, os.R_OK | os.W_OK)] if paths else None
+    if not paths:
+        return None
+    if prefix == "renderD":  # an MI300 has spare ones for partitions, on platform devices
+        listed = [f"{folder}/{name}" for name in _amd_gpus()]
+        paths = listed or [path for path in paths if not _is_on_platform_bus(os.path.basename(path))]
+    return [path for path in paths if os.access(path, os.R_OK | os.W_OK)]
+
+
+def _amd_gpus() -> dict[str, str]:
+    """The render node and PCI address of each GPU or partition that AMD's compute driver shows, in its order."""
+    folder, gpus = f"{_SYS}/class/kfd/kfd/topology/nodes", {}
+    for node in sorted(map(int, os.listdir(folder))) if os.path.isdir(folder) else ():
+        lines = (line.partition(" ") for line in _text(f"{folder}/{node}/properties").splitlines())
+        facts = {key: int(value) for key, _, value in lines if value.isdigit()}
+        if minor := facts.get("drm_render_minor"):  # 0 for a CPU
+            bus, slot = divmod(facts.get("location_id", 0) >> 3, 32)  # the low bits number a GPU's partitions
+            gpus[f"renderD{minor}"] = f"{facts.get('domain', 0):04x}:{bus:02x}:{slot:02x}.0"
+    return gpus
+
+
+def _is_on_platform_bus(name: str) -> bool:
+    return os.path.realpath(f"{_SYS}/class/drm/{name}/device/subsystem").endswith("/platform")
 
 
 def named(value: str) -> list[str]:
@@ -65,11 +86,7 @@ def numa_nodes(variable: str, environ: Mapping[str, str], tiles: int = 1) -> lis
 
     ``tiles`` is how many devices one GPU shows.
     """
-    if variable == "CUDA_VISIBLE_DEVICES":
-        gpus = _nvidia_gpus()
-    else:
-        files = openable("ROCR_VISIBLE_DEVICES") or ()  # Intel's are render nodes too
-        gpus = [("", _numa_node(f"{_SYS}/class/drm/{os.path.basename(file)}/device")) for file in files]
+    gpus = _nvidia_gpus() if variable == "CUDA_VISIBLE_DEVICES" else _render_gpus()
     names = visible(variable, environ)
     found: list[int | None] = []
     for name in map(str, range(len(gpus) * tiles)) if names is None else names:
@@ -80,6 +97,15 @@ def numa_nodes(variable: str, environ: Mapping[str, str], tiles: int = 1) -> lis
             named_gpus = [gpu for gpu in gpus if gpu[0].startswith(name)]
         found.append(named_gpus[0][1] if named_gpus else None)
     return found
+
+
+def _render_gpus() -> list[tuple[str, int | None]]:
+    """No UUID, and the NUMA node, of each of AMD's or Intel's. A partition is where its GPU is."""
+    buses, gpus = _amd_gpus(), []
+    for name in map(os.path.basename, openable("ROCR_VISIBLE_DEVICES") or ()):
+        device = f"bus/pci/devices/{buses.get(name)}" if _is_on_platform_bus(name) else f"class/drm/{name}/device"
+        gpus.append(("", _numa_node(f"{_SYS}/{device}")))
+    return gpus
 
 
 def _nvidia_gpus() -> list[tuple[str, int | None]]:

@@ -67,3 +67,27 @@ def test_check_reports_a_far_gpu(mask, is_far):
         NodeCheck(layout, layout.hosts[0][0], [ProbedRank(seen, layout.groups[0])], None, True, False).faults()
     )
     assert [fault.text for fault in faults] == ["Far GPU: rank 0 has CPUs 0 of n1, and its GPU is by 24-31"] * is_far
+
+
+@pytest.mark.parametrize(
+    ("in_use", "domains"), [((), [0, 1]), ((128, 136), [0, 1]), ((136, 137, 128, 129), [1, 1, 0, 0])]
+)
+def test_an_mi300_counts_once_for_each_partition(monkeypatch, tmp_path, in_use, domains):
+    """Each of two GPUs has eight render nodes. AMD's compute driver, where it shows, lists those in use."""
+    files = {f"sys/bus/pci/devices/0000:0{gpu + 1}:00.0/numa_node": gpu for gpu in range(2)}
+    files["sys/class/kfd/kfd/topology/nodes/0/properties"] = "drm_render_minor 0\n"
+    for number, minor in enumerate(in_use, 8):
+        gpu, part = divmod(minor - 128, 8)
+        properties = f"location_id {(gpu + 1) << 8 | part}\ndomain 0\ndrm_render_minor {minor}\n"
+        files[f"sys/class/kfd/kfd/topology/nodes/{number}/properties"] = properties
+    for index in range(16):
+        device = tmp_path / f"sys/class/drm/renderD{128 + index}/device"
+        device.mkdir(parents=True)
+        (device / "subsystem").symlink_to(tmp_path / "sys/bus" / ("platform" if index % 8 else "pci"))
+        files |= {f"dri/renderD{128 + index}": "", device / "numa_node": -1 if index % 8 else index // 8}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(str(text))
+    monkeypatch.setattr(devices, "_SYS", str(tmp_path / "sys"))
+    monkeypatch.setitem(devices._FILES, "ROCR_VISIBLE_DEVICES", (str(tmp_path / "dri"), "renderD"))
+    assert devices.numa_nodes("ROCR_VISIBLE_DEVICES", {}) == domains
