@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import subprocess
 from collections.abc import Mapping
 from dataclasses import replace
@@ -65,11 +66,18 @@ def _load(names: tuple[str, ...], environ: Variables, cwd: str) -> Changes:
         raise ModuleError(f"{what}: there is no module command here. In the job script, write: export -f module")
     said = " ".join(done.stderr.decode(errors="replace").split())
     before, has_loaded, after = done.stdout.partition(b"\0\0")
-    if done.returncode or not has_loaded or "ERROR:" in said:  # Environment Modules 3 says only that
-        raise ModuleError(f"{what}. The module command says: {brief(said, 600) or 'nothing, and fails.'}")
     old, new = _variables(before), _variables(after)
+    if done.returncode or not has_loaded or _failed_with_status_0(names, said, new):
+        raise ModuleError(f"{what}. The module command says: {brief(said, 600) or 'nothing, and fails.'}")
     changed = tuple((name, value) for name, value in new.items() if old.get(name) != value)
     return Changes(changed, tuple(sorted(old.keys() - new.keys())))
+
+
+def _failed_with_status_0(names: tuple[str, ...], said: str, environ: Mapping[str, str]) -> bool:
+    """Environment Modules 3 only prints ``where(line):ERROR:number:``. Any other error counts if a module is absent."""
+    listed = [f"{name}/" for name in environ.get("LOADEDMODULES", "").split(":")]
+    are_loaded = all(any(each.startswith(f"{name}/") for each in listed) for name in names)
+    return bool(re.search(r"\):ERROR:\d+:", said)) or ("ERROR:" in said and not are_loaded)
 
 
 def _variables(listing: bytes) -> dict[str, str]:

@@ -93,6 +93,24 @@ def test_module_need_not_be_exported(lmod, monkeypatch):
     assert runstr(exe("model").modules("air").env(PATH="/usr/bin:/bin")) == "air\n"
 
 
+@pytest.mark.parametrize(
+    ("said", "listed", "loads"),
+    [
+        ("ERROR: this version is old", "sea/2:air/1", True),
+        ("air(3):ERROR:105: Unable to locate a modulefile for sea", "air/1", False),
+        ("ERROR: Unable to locate a modulefile for air", "airy/1", False),
+    ],
+)
+def test_an_error_beside_status_0(monkeypatch, said, listed, loads):
+    monkeypatch.setenv("BASH_FUNC_module%%", f"() {{ echo '{said}'; export LOADEDMODULES={listed}; }}")
+    command = exe("printenv")["LOADEDMODULES"].modules("air")
+    if loads:
+        assert runstr(command) == f"{listed}\n"
+    else:
+        with pytest.raises(ModuleError, match="Unable to locate"):
+            runstr(command)
+
+
 def test_an_unknown_module_starts_nothing(lmod, any_mpi):
     with pytest.raises(ModuleError, match=r"Cannot load air ice. The module command says: .*unknown.*ice"):
         checkrun(exe("touch")["ran"].modules("air", "ice"))
