@@ -1,7 +1,9 @@
 """Reads a YAML file against its schema. Text stays as it was typed, and each error names the file and the line."""
 
 import functools
+import itertools
 import shlex
+from collections.abc import Iterator
 from typing import Any
 
 import yaml
@@ -53,11 +55,7 @@ def _parse(data: bytes, path: str, form: YamlFormat) -> WithLines:
 
 def _compose(data: bytes, path: str, form: YamlFormat) -> yaml.Node | None:
     try:
-        depth = 0
-        for event in yaml.parse(data, _LOADER):  # compose() recurses, so the depth is checked first
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_NESTING:
-                raise form.error(f"{path}: values are nested more than {MAX_NESTING} deep. Is it a {form.noun}?")
+        _check_size(data, path, form)
         root: yaml.Node | None = yaml.compose(data, _LOADER)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
@@ -67,6 +65,27 @@ def _compose(data: bytes, path: str, form: YamlFormat) -> yaml.Node | None:
         problem = str(error).splitlines()[0]
         raise form.error(f"{path}: not text that YAML can read ({problem}). Save it as UTF-8.") from None
     return root
+
+
+def _check_size(data: bytes, path: str, form: YamlFormat) -> None:
+    """Before ``compose``, which recurses, and builds every node."""
+    is_value: list[Iterator[bool]] = [itertools.repeat(True)]  # for each open collection. A key is none
+    values = 0
+    for event in yaml.parse(data, _LOADER):
+        if isinstance(event, yaml.CollectionEndEvent):
+            is_value.pop()
+        elif isinstance(event, yaml.NodeEvent):
+            values += next(is_value[-1])
+            if values > form.max_values:
+                raise form.error(f"{path}: {_too_many(form)}. Make it smaller.")
+            if isinstance(event, yaml.CollectionStartEvent):
+                if len(is_value) > MAX_NESTING:
+                    raise form.error(f"{path}: values are nested more than {MAX_NESTING} deep. Is it a {form.noun}?")
+                is_value.append(itertools.cycle((isinstance(event, yaml.SequenceStartEvent), True)))
+
+
+def _too_many(form: YamlFormat) -> str:
+    return f"a {form.noun} may hold {form.max_values:,} values, and this has more"
 
 
 class _Converter:
@@ -87,10 +106,14 @@ class _Converter:
             given = "a list" if isinstance(node, yaml.SequenceNode) else "a section"
         return self._refusal(node, keys, f"takes {wanted}, not {given}. {self._form.advice}")
 
-    def value(self, node: yaml.Node, kind: ValueKind, keys: tuple[str, ...], may_be_empty: bool = False) -> Any:
-        self._values_left -= 1
+    def _count(self, values: int, node: yaml.Node, keys: tuple[str, ...]) -> None:
+        self._values_left -= values
         if self._values_left < 0:
-            raise self._refusal(node, keys[:2], "aliases expand to too many values. Write them out.")
+            problem = f"{_too_many(self._form)} once its aliases, merges and words are expanded. Make it smaller."
+            raise self._refusal(node, keys[:2], problem)
+
+    def value(self, node: yaml.Node, kind: ValueKind, keys: tuple[str, ...], may_be_empty: bool = False) -> Any:
+        self._count(1, node, keys)
         if isinstance(node, yaml.ScalarNode):
             if node.tag != "tag:yaml.org,2002:str" or "\0" in node.value:
                 raise self._refusal(node, keys, "tags and NUL characters are not allowed. Write it as plain text.")
@@ -135,8 +158,8 @@ class _Converter:
         pairs = [pair for pair in node.value if pair[0].value != "<<"]
         for merged in (value for key, value in node.value if key.value == "<<"):
             for other in merged.value if isinstance(merged, yaml.SequenceNode) else [merged]:
-                self._values_left -= 1 + len(pairs)
-                if depth > MAX_NESTING or self._values_left < 0:
+                self._count(1 + len(pairs), node, keys)
+                if depth > MAX_NESTING:
                     raise self._refusal(node, keys, "merges go too deep, or in a circle. Write the values out.")
                 names = {str(key.value) for key, _ in pairs}
                 pairs += [pair for pair in self._pairs(other, keys, depth + 1) if str(pair[0].value) not in names]

@@ -2,6 +2,7 @@
 
 import csv
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import jsonschema
@@ -11,6 +12,8 @@ from support.machines import ROOT
 
 from mpirun_kit import InvalidRunArgument, InvalidValue, TableError, Unsupported, load_table, mpi, openmp
 from mpirun_kit.cli.main import main
+from mpirun_kit.cluster import yaml_files
+from mpirun_kit.table.keys import TABLE_FILE
 from mpirun_kit.units import seconds
 
 SAMPLE = ROOT / "tests/data/table_v1.yaml"
@@ -239,3 +242,20 @@ def test_the_json_schemas(kind, files, wrong, capsys):
         jsonschema.validate(yaml.safe_load(path.read_text()), schema)
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(wrong, schema)
+
+
+@pytest.mark.parametrize(
+    ("text", "ending"),
+    [
+        ("jobs: {a: {prefix: [a, b, c, d, e, f, g]}}", "more. Make"),
+        ("jobs: {a: {prefix: a b c d e f g}}", "more once"),
+        ("jobs: {a: &a {ranks: 1, threads: 1, cpus: 1}, b: {<<: [*a, *a]}}", "more once"),
+    ],
+)
+def test_too_many_values_are_refused_with_the_limit(text, ending):
+    form = replace(TABLE_FILE, max_values=10)
+    Path("jobs.yaml").write_text("jobs: {a: {prefix: [a, b, c, d, e, f]}}")
+    assert yaml_files.read("jobs.yaml", form)
+    Path("jobs.yaml").write_text(text)
+    with pytest.raises(TableError, match=f"may hold 10 values, and this has {ending}"):
+        yaml_files.read("jobs.yaml", form)
