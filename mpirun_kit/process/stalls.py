@@ -19,6 +19,7 @@ class StallMeter:
         self._period = _LONGEST_PERIOD
         self._answered: float | None = None  # when the disk last did. None while there is no thread
         self._stalled = 0.0  # seconds, before that
+        self._is_asking = False
 
     def _ongoing(self) -> float:
         silent = 0.0 if self._answered is None else time.monotonic() - self._answered
@@ -33,6 +34,11 @@ class StallMeter:
     def is_stalled(self) -> bool:
         return self._ongoing() > 0
 
+    def disk_is_silent(self) -> bool:
+        """Whether the disk is the cause of a stall. It waits a moment, in which one from a suspension ends."""
+        with self._changed:
+            return not self._changed.wait_for(lambda: not self.is_stalled, _SLOW) and self._is_asking
+
     def join(self, limit: float) -> None:
         """Measure finely enough for a limit of so many seconds, until ``leave``."""
         with self._changed:
@@ -44,7 +50,7 @@ class StallMeter:
                 self._stalled += self._ongoing()
                 self._answered = time.monotonic()
                 self._period = period
-                self._changed.notify()
+                self._changed.notify_all()
 
     def leave(self) -> None:
         with self._changed:
@@ -54,11 +60,14 @@ class StallMeter:
         while True:
             with self._changed:
                 self._changed.wait(self._period)
+                self._is_asking = True
             with contextlib.suppress(OSError):
                 os.close(os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY))
             with self._changed:
                 self._stalled += self._ongoing()
                 self._answered = time.monotonic() if self._users else None
+                self._is_asking = False
+                self._changed.notify_all()
                 if not self._users:
                     self._period = _LONGEST_PERIOD
                     return
@@ -82,6 +91,9 @@ class WorkingClock:
     @property
     def is_stalled(self) -> bool:
         return self._meter.is_stalled
+
+    def disk_is_silent(self) -> bool:
+        return self._meter.disk_is_silent()
 
     def close(self) -> None:
         self._meter.leave()

@@ -32,7 +32,7 @@ class Gauge(Protocol):
 class Watcher(threading.Thread):
     """The thread that samples one job and judges it.
 
-    Calls ``tell(verdict, reason, kills)`` after each round. Its times leave out the stalls of the disk.
+    Calls ``tell(verdict, reason, kills)`` after each round. Its times leave out suspensions, and stalls of the disk.
     """
 
     def __init__(
@@ -67,7 +67,7 @@ class Watcher(threading.Thread):
     def _judge_rounds(self) -> None:
         watch = self.watch
         clock = self._clock.elapsed
-        was_stalled = False
+        is_disk_named = False
         window: collections.deque[tuple[float, Reading]] = collections.deque()
         sizes = self._sizes()
         last_round = clock()
@@ -76,11 +76,11 @@ class Watcher(threading.Thread):
             pace = min(gauge.pace(watch.patience) for gauge in self._gauges)
             readings = [gauge.read(pace / 2) for gauge in self._gauges]
             if self._clock.is_stalled:
-                if not was_stalled and not watch.paused:
+                if not is_disk_named and not watch.paused and self._clock.disk_is_silent():
                     self._tell("unknown", f"the disk of {self._cwd} does not answer", False)
-                was_stalled = True
+                    is_disk_named = True
                 continue
-            was_stalled = False
+            is_disk_named = False
             now = clock()
             window.extend((now, reading) for reading in readings)
             while window[0][0] < now - watch.patience * 0.75:  # the work that ended in progress is not counted

@@ -13,8 +13,10 @@ from support.machines import assert_nothing_left, lines_of, processes_here, unti
 from mpirun_kit import InvalidValue, JobHung, Watch, checkrun, exe, mpi, runbg, runstr
 from mpirun_kit.farm import Farm, status
 from mpirun_kit.plugin import hookimpl, register
+from mpirun_kit.process import stalls
 from mpirun_kit.watch import meters
 from mpirun_kit.watch.verdict import Round, judge
+from mpirun_kit.watch.watcher import Watcher
 
 sh, sleeper = exe("sh")["-c"], exe("sleep")[300]
 SPIN = "until [ -e go ]; do :; done"
@@ -306,3 +308,30 @@ def test_files_are_found_where_the_command_runs(files):
     checkrun(writer, watch=Watch(1.5, on_hang="kill", files=files))
     with pytest.raises(JobHung, match=r"no file matches \*\.grb in /"):
         checkrun(sleeper, watch=Watch(0.3, on_hang="kill", files="*.grb"))
+
+
+@pytest.mark.parametrize("cause", ["suspension", "disk"])
+def test_only_a_silent_disk_is_blamed_for_a_stall(monkeypatch, tmp_path, cause):
+    ahead, told, answers, real_open = [0], [], threading.Event(), os.open
+    asking = SimpleNamespace(**{**vars(os), "open": lambda *words: answers.wait(60) and real_open(*words)})
+    monkeypatch.setattr(stalls, "os", asking)
+    monkeypatch.setattr(stalls, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + ahead[0]))
+    if cause == "suspension":
+        answers.set()
+
+    def read(_):
+        ahead[0] = 1000
+        reads.append(idle)
+        return idle
+
+    reads, idle = [], SimpleNamespace(utilisation=0.0, busiest="CPU", blind="")
+    gauge = SimpleNamespace(pace=lambda _: 0.01, read=read)
+    watcher = Watcher(Watch(patience=5), [gauge], lambda _, reason, __: told.append(reason), str(tmp_path))
+    watcher.start()
+    try:
+        until(lambda: len(reads) > 20)
+    finally:
+        answers.set()
+        watcher.finish()
+        watcher.join(10)
+    assert told == [f"the disk of {tmp_path} does not answer"] * (cause == "disk")
