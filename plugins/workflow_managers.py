@@ -3,10 +3,13 @@
 Each function takes the card, and the lines that its scheduler's plugin writes for it.
 """
 
+import itertools
+import math
 import re
+import warnings
 from collections.abc import Mapping
 
-from mpirun_kit.plugin import Card, Unsupported
+from mpirun_kit.plugin import Card, NodeUse, Unsupported
 
 Pairs = list[tuple[str, str]]
 
@@ -42,7 +45,7 @@ def _slurm_texts(card: Card) -> dict[str, str | None]:
 
 
 def rocoto_for_slurm(card: Card, lines: list[str]) -> Pairs:
-    """Rocoto's queue is Slurm's quality of service. It passes no tpp on, so ``--cpus-per-task`` is native too."""
+    """Rocoto's queue is Slurm's quality of service. ``--cpus-per-task`` is native too, for a Rocoto that drops tpp."""
     if card.queue and ":" in card.queue:
         raise Unsupported(f"Rocoto would read the partition {card.queue!r} as several. Give it as a directive.")
     nodes = f"{len(card.nodes)}:ppn={_value(lines, '--ntasks-per-node=')}:tpp={_value(lines, '--cpus-per-task=')}"
@@ -56,17 +59,37 @@ def rocoto_for_slurm(card: Card, lines: list[str]) -> Pairs:
 
 
 def rocoto_for_pbs(card: Card, lines: list[str]) -> Pairs:
-    """Rocoto gives every chunk the same CPUs and memory."""
+    """Rocoto gives a chunk ppn times tpp CPUs, and tpp as its ompthreads. Every chunk has the same memory."""
     if any(node.gpus for node in card.nodes):
         raise Unsupported("Rocoto's header for PBS has no place for GPUs. Submit the job with 'mpirun-kit card'.")
-    chunks = re.findall(r"(\d+):ncpus=(\d+):mpiprocs=(\d+):ompthreads=(\d+)", _value(lines, "-l select="))
+    select = re.findall(r"(\d+):ncpus=(\d+):mpiprocs=\d+:ompthreads=(\d+)", _value(lines, "-l select="))
+    on_card = [int(cpus) for count, cpus, _ in select for _ in range(int(count))]
+    chunks = [(node.ranks, _tpp(node, cpus)) for node, cpus in zip(card.nodes, on_card, strict=True)]
+    if (tpp := chunks[0][1]) != (threads := int(select[0][2])):
+        warnings.warn(
+            f"Rocoto needs tpp={tpp} to ask for the job's CPUs, so PBS will set OMP_NUM_THREADS={tpp}. Launches with "
+            f"--job keep the table's threads. For other commands, set it to {threads} in an <envar>.",
+            stacklevel=1,
+        )
+    nodes = (f"{len(list(alike))}:ppn={ranks}:tpp={each}" for (ranks, each), alike in itertools.groupby(chunks))
     pairs = _words({"account": card.account, "queue": card.queue})
-    pairs.append(("nodes", "+".join(f"{count}:ppn={ranks}:tpp={threads}" for count, _, ranks, threads in chunks)))
-    pairs += [("nodesize", str(max(int(cpus) for _, cpus, _, _ in chunks))), ("walltime", card.clock)]
+    pairs += [("nodes", "+".join(nodes)), ("walltime", card.clock)]
     if megabytes := max(node.megabytes for node in card.nodes):
         pairs.append(("memory", f"{megabytes}MB"))
     left_out = ("-l select=", "-l walltime=", *_replaced({"-A ": card.account, "-q ": card.queue}))
     return pairs + [("native", option) for option in _options(lines, left_out)]
+
+
+def _tpp(node: NodeUse, on_card: int) -> int:
+    """Each rank's share of the card's CPUs, and no fewer than the ranks need together."""
+    tpp = max(on_card // node.ranks, math.ceil(node.cpus / node.ranks))
+    if node.ranks * tpp > (most := max(on_card, node.cores or 0)):
+        raise Unsupported(
+            f"Rocoto asks PBS for the same CPUs for each rank of a node. One node has {node.ranks} ranks that need "
+            f"{node.cpus} CPUs, and {tpp} for each would be more than its {most}. "
+            "Give each program a 'ppn', or submit the job with 'mpirun-kit card'."
+        )
+    return tpp
 
 
 def cylc_for_slurm(card: Card, lines: list[str]) -> Pairs:

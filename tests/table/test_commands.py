@@ -174,7 +174,7 @@ def test_shell_text_stays_text(cli):
         ),
         (
             "wcoss2",
-            "account='<a> &\"b\"'|queue=dev|nodes=1:ppn=32:tpp=4+1:ppn=12:tpp=4|nodesize=128|walltime=01:30:00"
+            "account='<a> &\"b\"'|queue=dev|nodes=1:ppn=32:tpp=4+1:ppn=12:tpp=10|walltime=01:30:00"
             "|memory=20480MB|native=-l place=scatter:exclhost",
         ),
     ],
@@ -183,6 +183,26 @@ def test_rocoto(cli, site, expected):
     with_account('<a> &"b"')
     task = ElementTree.fromstring(f"<task>{cli('table x --rocoto --site', site)}</task>")
     assert "|".join(f"{each.tag}={each.text}" for each in task) == expected
+
+
+@pytest.mark.parametrize(
+    ("job", "nodes", "warns"),
+    [
+        ("ranks: 8, cpus: 4", "1:ppn=8:tpp=4", True),
+        ("ranks: 64, ppn: 32", "2:ppn=32:tpp=4", True),
+        ("programs: {a: {ranks: 1, threads: 2}, b: {ranks: 2}}", "1:ppn=3:tpp=2", True),
+        ("programs: {a: {ranks: 100, threads: 2, ppn: 64}, b: {ranks: 40, ppn: 40}}", "+1:ppn=40:tpp=3", False),
+    ],
+)
+def test_rocoto_asks_pbs_for_the_cpus_of_the_ranks(kit, job, nodes, warns):
+    Path("jobs.yaml").write_text(f"jobs: {{x: {{time: 1h, {job}}}}}")
+    done = kit.cli("table", "x", "--table", "jobs.yaml", "--rocoto", "--site", "wcoss2")
+    assert (f"{nodes}</nodes>" in done.stdout, "OMP_NUM_THREADS" in done.stderr) == (True, warns)
+
+
+def test_rocoto_is_refused_where_no_tpp_fits(cli):
+    Path("jobs.yaml").write_text("jobs: {x: {time: 1h, programs: {a: {ranks: 100, threads: 2}, b: {ranks: 40}}}}")
+    assert "76 ranks that need 112 CPUs" in cli("table x --rocoto --site wcoss2", expect=2)
 
 
 _CYLCS_HEADER = """
