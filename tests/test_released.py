@@ -1,14 +1,16 @@
 """What earlier releases stored must open whole, and its finished work must be reused."""
 
+import json
 import os
 import pickle
+import re
 import shutil
 import sys
 from pathlib import Path
 
 import cloudpickle
 import pytest
-from support.machines import ROOT, lines_of
+from support.machines import ROOT, lines_of, needs
 
 from mpirun_kit.farm import results, run_files, status
 from mpirun_kit.farm.legacy import names
@@ -118,3 +120,222 @@ def test_only_what_failed_in_version_3_runs_again(kit):
     Path("open").touch()
     assert kit.run(kit.python, "script.py").stdout == "[2, 4] 70000 in.txt 6\n"
     assert lines_of("ran") == ["late"]
+
+
+# Every field that format 3 writes, by record.
+FIELDS = {
+    "journal": "version",
+    "run": "time host command home format",
+    "nodes": "time slots token",
+    "add": "id key name digest file line after parent follows map kind memory number has_own_key is_command was writes"
+    " until basis",
+    "basis": "number parts",
+    "begin": "id since was basis inputs outputs",
+    "keep": "id was basis is_newer inputs outputs since",
+    "same": "id count",
+    "reuse": "id count",
+    "more": "id count reused cancelled digests names known",
+    "start": "id node slot time places",
+    "end": "id state end start node slot places status error tail value family peak cpu inputs rewritten cause waited"
+    " basis outputs since",
+    "items": "id end start node slot indexes sizes digests values error tail peak cpu is_kept",
+    "output": "id at size",
+    "note": "time kind message id host verdict",
+    "forget": "time keys items old_items",
+    "close": "time outcome",
+}
+CHOICES = {
+    "end.state": "done failed skipped cancelled retry interrupted",
+    "end.waited": "file memory",
+    "note.kind": "log warning verdict retry rerun relaunch node_lost stopped",
+    "close.outcome": "finished stopped",
+}
+# The forms of data, of a declared file's stamp, and of each part of a fingerprint.
+FORMS = {
+    "data": "inline extent pieces",
+    "inputs": "small large special folder",
+    "outputs": "absent small folder",
+    "its code": "text incomparable",
+    "the code that its key vouches for": "text",
+    "the shared data or setup": "text",
+    "the module": "text empty small",
+    "a setting of the module": "text",
+    "the package": "text",
+    "the variable": "text empty",
+    "the program": "small large system",
+    "the script": "small text empty",
+    "the file": "small large",
+    "the function": "text",
+    "its directory": "paths identity",
+    "its directory entered": "identity",
+    "its shell": "text",
+    "what its file has set": "text empty",
+}
+NAMED_PART = re.compile(r"(a setting of the module|the (?:module|package|variable|program|script|file|function)) .+")
+
+
+def form_of(stamp):
+    match stamp:
+        case [str(text)]:
+            return {"": "empty", "?": "incomparable", "system": "system"}.get(text, "text")
+        case [int(), int(), str(content)]:
+            return {"": "large", "special": "special"}.get(content, "small")
+    return {0: "absent", 2: "paths", 5: "folder", 6: "identity"}[len(stamp)]
+
+
+def kinds_in(record):
+    kind = record.pop("type")
+    for field, value in record.items():
+        yield kind, field
+        if f"{kind}.{field}" in CHOICES:
+            yield f"{kind}.{field}", value
+        elif field in ("value", "family", "values", "digests", "names"):
+            yield "data", {str: "inline", list: "extent", dict: "pieces"}[type(value)]
+        elif field in ("inputs", "outputs"):
+            yield from ((field, form_of(stamp)) for stamp in value.values())
+        elif field == "parts":
+            for name, stamp in value.items():
+                part = "its directory entered" if name.startswith("its directory ") else NAMED_PART.sub(r"\1", name)
+                yield part, form_of(stamp)
+
+
+def test_the_samples_of_version_3_hold_every_kind_of_record_and_part():
+    found = set()
+    for journal in SAMPLES.glob("state_v3/*/state/journal.jsonl"):
+        is_older = False
+        for record in map(json.loads, lines_of(journal)):
+            is_older = "format" not in record if record["type"] == "run" else is_older
+            if not is_older or record["type"] == "forget":
+                found.update(kinds_in(record))
+    assert found == {(name, word) for name, words in (FIELDS | CHOICES | FORMS).items() for word in words.split()}
+
+
+@pytest.fixture
+def sample(monkeypatch):
+    """Copies a sample of version 3 here, with the variables and the large file that its runs had."""
+
+    def copy(name):
+        shutil.copytree(SAMPLES / "state_v3" / name, ".", dirs_exist_ok=True)
+        monkeypatch.setenv("PDY", "20261225")
+        monkeypatch.setenv("BASH_FUNC_announce%%", '() {  echo "$1" >> ran\n}')
+        monkeypatch.delenv("UNSET", raising=False)
+        Path("large.bin").write_text("#!/bin/sh\nexit\n")
+        os.truncate("large.bin", 5 << 20)
+        os.chmod("large.bin", 0o755)
+        os.utime("large.bin", (1_700_000_000, 1_700_000_000))
+        Path("open").touch()
+
+    return copy
+
+
+# The number of runs. Then the last one's tasks that are done, failed and skipped, and its results.
+COUNTS = {
+    "commands": (1, 4, 1, 0, 3),
+    "functions": (1, 7, 1, 0, 7),
+    "lines": (6, 14, 1, 2, 13),
+    "graph": (3, 95, 3, 1, 94),
+    "stopped": (1, 1, 0, 0, 1),
+    "nodes": (1, 6, 0, 0, 6),
+    "upgraded": (3, 11, 0, 0, 11),
+}
+
+
+@pytest.mark.parametrize("name", sorted(path.parent.name for path in SAMPLES.glob("state_v3/*/state")))
+def test_a_sample_of_version_3_opens_whole(kit, sample, name):
+    sample(name)
+    counts = [status("state")[each] for each in ("run", "done", "failed", "skipped")]
+    assert (*counts, len([each.value for each in results("state")])) == COUNTS[name]
+    for run in range(1, counts[0] + 1):
+        kit.cli("report", "state", "--run", run, "-o", "report.html")
+
+
+def run_lines(file="cmds"):
+    return run_files(file, state="state", threads=1, retries=1)
+
+
+def test_only_the_unfinished_lines_of_version_3_run(kit, sample):
+    sample("lines")
+    assert kit.cli("status", "state", "--output", 8).stdout == "dt = 60\n"
+    for _ in range(2):
+        assert run_lines().returncode == 0
+        assert lines_of("ran") == ["late", "skipped"]
+
+
+def test_a_line_of_version_3_whose_product_was_overwritten_is_void(sample):
+    sample("lines")
+    assert (run_lines("second").reused, run_lines("first").reused) == (1, 1)
+    assert lines_of("ran") == ["first"]
+
+
+def append(path, text):
+    with open(path, "a") as file:
+        print(text, file=file)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "again"),
+    [
+        ("post.sh", "true", "post a 20261225"),
+        ("local.sh", "true", "post a 20261225"),
+        ("plot.sh", "true", "plot again"),
+        ("namelist", "dx = 1", "small"),
+        ("PDY", "20261226", "post a 20261226"),
+        ("UNSET", "set", "post a 20261225 set"),
+        ("BASH_FUNC_announce%%", '() {  echo "$1" anew >> ran\n}', "exported anew"),
+    ],
+)
+def test_a_change_since_version_3_repeats_its_line_and_those_after_the_wait(sample, monkeypatch, name, value, again):
+    sample("lines")
+    (append if name.islower() else monkeypatch.setenv)(name, value)
+    run_lines()
+    assert sorted(lines_of("ran")) == sorted([again, "inside", "late", "skipped"])
+
+
+UNFINISHED = ["item1", "item3", "late", "late_item", "late_mpi", "skipped"]
+NEVER_REUSED = ["asker", "incomparable"]
+
+
+@pytest.mark.skipif(not SAME_PYTHON, reason="the sample's functions were stored by Python 3.11")
+def test_only_the_unfinished_tasks_of_a_graph_of_version_3_run(any_mpi, sample):
+    sample("graph")
+    for expected in (UNFINISHED + NEVER_REUSED, NEVER_REUSED):
+        printed = any_mpi.run(any_mpi.python, "script.py").stdout
+        assert printed == "[(60, 2, '20261225', 7, 7), 3, 4, 3, True, 'f006', 2485] 5\n"
+        assert sorted(lines_of("ran")) == sorted(expected)
+        os.remove("ran")
+
+
+@pytest.mark.skipif(not SAME_PYTHON, reason="the sample's functions were stored by Python 3.11")
+@pytest.mark.parametrize(
+    ("path", "text", "again"),
+    [
+        ("params.py", "DX = 1", ["model", "module 30 20261225", "script 30 20261225"]),
+        ("tool.py", "DX = 1", ["module 30 20261225", "script 30 20261225"]),
+        ("model.sh", "true", ["mpi"]),
+        ("obs/c", "3", ["analyse"]),
+        ("half.txt", "edited", ["second_try"]),
+    ],
+)
+def test_a_change_since_version_3_repeats_the_tasks_that_it_touches(any_mpi, sample, path, text, again):
+    needs("/usr/bin/python3")
+    sample("graph")
+    append(path, text)
+    any_mpi.run(any_mpi.python, "script.py")
+    assert sorted(lines_of("ran")) == sorted(UNFINISHED + NEVER_REUSED + again)
+
+
+@pytest.mark.skipif(not SAME_PYTHON, reason="the sample's functions were stored by Python 3.11")
+@pytest.mark.parametrize(("name", "ran"), [("stopped", ["item1", "item2", "slow", "task"]), ("upgraded", [])])
+def test_a_stopped_or_upgraded_farm_of_version_3_goes_on(kit, sample, name, ran):
+    sample(name)
+    kit.run(kit.python, "script.py")
+    assert sorted(lines_of("ran")) == ran
+    assert status("state")["reused"] == status("state")["done"] - len(ran)
+
+
+def test_a_killed_farm_of_version_3_that_lost_a_node_goes_on(sample):
+    sample("nodes")
+    Path("go").touch()
+    Path("go2").touch()
+    assert run_files("cmds", state="state").reused == 6
+    assert lines_of("ran") == ["6"]
