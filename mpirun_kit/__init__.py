@@ -5,6 +5,8 @@ Names are loaded on first use, since every rank on a parallel file system pays f
 
 from __future__ import annotations
 
+import os
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
@@ -61,6 +63,20 @@ _HOME = {name: module for module, names in _MODULES.items() for name in names.sp
 
 if not TYPE_CHECKING:
     __all__ = [*_HOME, "prog", "mpiprog"]
+
+
+def _undo_locale_coercion() -> None:
+    """With no locale set, Python exports an LC_CTYPE of its own, which would change what grep and sed produce."""
+    if os.environ.get("LC_CTYPE") in ("C.UTF-8", "C.utf8", "UTF-8") and os.path.exists("/proc/self/environ"):
+        with open("/proc/self/environ", "rb") as file:
+            first = dict(entry.partition(b"=")[::2] for entry in file.read().split(b"\0"))
+        if b"LC_CTYPE" in first:
+            os.environb[b"LC_CTYPE"] = first[b"LC_CTYPE"]
+        else:
+            del os.environ["LC_CTYPE"]
+
+
+_undo_locale_coercion()
 
 
 def _load(name: str) -> Any:

@@ -10,6 +10,7 @@ from types import ModuleType
 import mpirun_kit
 from mpirun_kit import mpiprog, prog
 from mpirun_kit.errors import MpirunKitError
+from mpirun_kit.expr.discarded import Usage
 
 
 class _LaterFolders:
@@ -31,6 +32,7 @@ def stand_in_for_produtil() -> None:
                 f"produtil.{name} is already imported, so parts of this program would go on using it. "
                 "Call stand_in_for_produtil() before any import of produtil."
             )
+    Usage.changes_in_place = True
     sys.modules.update({f"produtil.{name}": module for name, module in ours.items()})
     if "produtil" not in sys.modules and importlib.util.find_spec("produtil") is None:
         sys.modules["produtil"] = ModuleType("produtil", "A stand-in that holds run, prog and mpiprog.")

@@ -23,6 +23,7 @@ _TERMS = {
     "site": ("site=", "--site"),
     "slots": ("slots=", "--slots"),
     "threads": ("openmp()", "-t"),
+    "trust_exit": (".trust_exit()", "--trust-exit"),
     "turbo": ("turbo", "--turbo"),
 }
 _on_command_line = False

@@ -4,6 +4,7 @@ import glob
 import itertools
 import os
 import re
+import signal
 from collections.abc import Iterator
 
 from mpirun_kit import plugin
@@ -25,6 +26,7 @@ class FluxRun(Launcher):
     forwards_limits = True
     names_gpus = True
     signals_children = True
+    passes_on = (signal.SIGTERM,)
     agent_launches = 0  # a job ends with any of its nodes
     mismatch_cure = f"{_NO_PMIX}. Install that, or use --launcher openmpi."
     host_options = ("--requires", "--taskmap")

@@ -30,7 +30,7 @@ class Hydra(Launcher):
     launch_variables = ("PMI_", "HYDI_", "MPI_LOCAL*", "I_MPI_INFO_", "MPIR_CVAR_CH3_INTERFACE_HOSTNAME")
     own_variables = (*launch_variables, "HYDRA_", "I_MPI_PIN*")
     stdin_limit = 32_768  # it ends the launch when a pipe's 64 kB are unread
-    passes_on = (signal.SIGUSR1,)  # SIGUSR2 kills it
+    passes_on = (signal.SIGUSR1, signal.SIGTERM)  # SIGUSR2 kills it
     placing_options = ("-bind-to", "-map-by", "-binding", "-membind", "-gpus-per-proc")
     failure_marks = ("APPLICATION TIMED OUT",)  # on standard output, so it is heard only where the two are merged
     lost_daemon_marks = ("assert (!closed) failed",)
@@ -59,7 +59,7 @@ class Hydra(Launcher):
         if request.label:
             line.option("-prepend-rank", why=term("label_io"))
         if not layout.allocation.local:
-            hosts = [f"{name}:{ranks}" for name, ranks in line.host_names()]
+            hosts = [f"{name}:{ranks}" for name, ranks in line.hosts_with_room()]
             if len(hosts) <= _MAX_INLINE_HOSTS and not intel:  # Intel's -hosts ignores the counts
                 line.option("-hosts", ",".join(hosts), why="the ranks on each node", kind="fixed")
             else:
@@ -68,6 +68,7 @@ class Hydra(Launcher):
             _route(line, intel)
         cpus = layout.common("cpus")
         native = request.binding != "none" and request.plain_nodes and cpus is not None and not intel
+        native = native and not request.may_spawn()  # with -bind-to, its proxy fails at MPI_Comm_spawn
         if native:
             line.option("-bind-to", f"core:{cpus}", why="each rank keeps to its own CPUs")
         elif intel:

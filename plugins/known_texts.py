@@ -1,6 +1,8 @@
 """Texts of the launchers and MPI libraries that the kit must know whichever launcher is in use."""
 
+import os
 import re
+from collections.abc import Mapping, Sequence
 
 # Three different launchers are called mpiexec. The file tells them apart in a millisecond; --version takes a hundred.
 FLAVOUR_IN_FILE = {b"I_MPI_": "intel", b"HYDRA_": "hydra", b"libopen-rte": "openmpi", b"OPAL_PREFIX": "openmpi"}
@@ -24,6 +26,9 @@ TAKEN_WORDS = re.compile(
     r":|--|--?(\w*mca|am|tune|app|prefix|no-?prefix|(bind|map|rank)-?(to|by)|runtime-options|rtos"
     r"|allow-run-as-root|personality|schizo)(=.*)?|.*\{\{.*"
 )
+
+# observer/programs.c has these too.
+CONTAINERS = ("apptainer", "singularity", "podman", "podman-hpc", "docker", "shifter", "sarus", "enroot", "ch-run")
 
 SINGLETONS = "singletons will be started"  # Open MPI 5, when each rank takes itself for the whole world
 STOPPED = r"(?m)^(?:\S*\d\S* +)?STOP [^\d\s].*"  # gfortran, for STOP 'text'. A launcher may put the rank in front
@@ -50,3 +55,21 @@ FAILED_CALLS = (
     _MPICH_RANK + r".*Fatal error in (?P<call>\w+)",
     r"An error occurred in (?P<call>.+)\n.*reported by process \[\d+,(?P<rank>\d+)\]",
 )
+
+
+def joins_by_parent(words: Sequence[str], variables: Mapping[str, str]) -> str:
+    """The word or variable by which a container tool finds the ranks of a node through their parent."""
+    names = set(map(os.path.basename, words))
+    if "ch-run" in names and "--join" in words:
+        return "ch-run --join"
+    by_variable = [name for name in ("APPTAINER_SHARENS",) if variables.get(name)]
+    return next(iter([*sorted(names & {"podman-hpc", "--sharens"}), *by_variable]), "")
+
+
+def clears_variables(words: Sequence[str]) -> str:
+    """The option that keeps the launcher's variables out of a container."""
+    options = ["--cleanenv", "--containall", "--unset-env=*"]
+    if not {"apptainer", "singularity"}.isdisjoint(map(os.path.basename, words)):
+        image = next((index for index, word in enumerate(words) if word.endswith(".sif") or "://" in word), 0)
+        options += [word for word in words[:image] if re.fullmatch(r"-[a-zA-Z]*[eC][a-zA-Z]*", word)]
+    return next((word for word in words if word in options), "")

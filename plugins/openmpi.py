@@ -126,7 +126,7 @@ def _outlives_failures(line: Line) -> bool:
 
 
 def _hosts(line: Line) -> None:
-    hosts, why = line.host_names(), "the ranks on each node"
+    hosts, why = line.hosts_with_room(), "the ranks on each node"
     if len(hosts) <= _MAX_INLINE_HOSTS:
         line.option("--host", ",".join(f"{name}:{ranks}" for name, ranks in hosts), why=why, kind="fixed")
     else:

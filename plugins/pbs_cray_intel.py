@@ -14,6 +14,7 @@ _LOST_NODE = (
     r"(?:ping failed on \S+: (?:Couldn't forward RPC ping\S* to child|No reply from)|ping RPC timeout from) ([\w.-]+)"
     r"|ping failed on ([\w.-]+): Application \S+ not found"
 )
+_PASSED_ON = ("HUP", "INT", "QUIT", "ABRT", "ALRM", "TERM", "USR1", "USR2")
 
 
 class Pals(Launcher):
@@ -27,7 +28,7 @@ class Pals(Launcher):
     scheduler = "pbs"
     offers = ("placement", "binding", "label_io")
     isolation = "PALS takes --ppn for all programs or none, and those that have it are not known to share nodes"
-    passes_on = (signal.SIGUSR1, signal.SIGUSR2)
+    passes_on = tuple(signal.Signals[f"SIG{name}"] for name in _PASSED_ON)
     placing_options = ("--cpu-bind", "--mem-bind", "--gpu-bind")
     failure_marks = ("exited with code", "died from signal", "ping failed on", "ping RPC timeout from")
     replaced_variables = ("TMPDIR",)  # by a path that is too long for a socket

@@ -88,7 +88,6 @@ class Srun(Launcher):
     offers = ("placement", "binding", "turbo", "label_io", "scheduler_distribution")
     forwards_limits = True
     names_gpus = True
-    signals_children = True
     agent_launches = 1  # a step can be told to outlive a node
     aliases = ("srun",)
     size_variable = "SLURM_STEP_NUM_TASKS"
@@ -127,6 +126,9 @@ class Srun(Launcher):
 
     def read_failure(self, text: str) -> Iterator[Sign]:
         return signs_in(text)
+
+    def reaches_children(self, facts: Facts) -> bool:
+        return slurm_steps.signals_children(facts)
 
     def enclosing(self, environ: Mapping[str, str]) -> plugin.Enclosing | None:
         step, rank, size = (environ.get(name, "") for name in ("SLURM_STEP_ID", "SLURM_PROCID", self.size_variable))
@@ -246,6 +248,7 @@ def _mpi_type(line: Line, request: Request) -> None:
         if wanted == "pmi2" or (wanted and slurm_steps.has_pmix(facts)):
             line.option(f"--mpi={wanted}", why=f"with the cluster's default, {in_force}, ranks may not form one world")
             in_force = wanted
+    line.wrapper = line.wrapper._replace(follows_mpi=in_force.startswith("pmi") or not in_force)
     line.refuse_mpi(lambda library: _is_unsuited(library, in_force), f"It has --mpi={in_force}. {Srun.mismatch_cure}")
 
 

@@ -9,14 +9,22 @@ from typing import NamedTuple
 from mpirun_kit.plugin import Facts, Host
 
 _MOST_FILES = 64
+_KEYS = "mpidefault|taskplugin|slurmctldhost|proctracktype|signalchildrenprocesses"
 
 
-def cluster_settings(facts: Facts) -> dict[str, str]:
-    """The cluster-wide settings of slurm.conf that the kit needs, in lower case. Empty unless all of it can be read."""
+def cluster_settings(facts: Facts, name: str = "slurm.conf") -> dict[str, str]:
+    """The cluster-wide settings of one of Slurm's files, in lower case. Empty unless all of it can be read."""
     for path in (facts.environ.get("SLURM_CONF", ""), "/etc/slurm/slurm.conf", "/run/slurm/conf/slurm.conf"):
         if os.path.isfile(path):
-            return _read(path)
+            return _read(path if name == "slurm.conf" else os.path.join(os.path.dirname(path), name))
     return {}
+
+
+def signals_children(facts: Facts) -> bool:
+    """With its default, proctrack/cgroup, Slurm signals only the process that it started."""
+    if not cluster_settings(facts).get("proctracktype", "cgroup").endswith("cgroup"):
+        return True
+    return cluster_settings(facts, "cgroup.conf").get("signalchildrenprocesses") == "yes"
 
 
 def _read(first: str) -> dict[str, str]:
@@ -29,7 +37,7 @@ def _read(first: str) -> dict[str, str]:
             if len(paths) < _MOST_FILES:
                 included = re.findall(r"(?im)^\s*include\s+(\S+)", text)
                 paths += [os.path.join(os.path.dirname(path), name) for name in included]
-            found.update(re.findall(r"(?m)^\s*(mpidefault|taskplugin|slurmctldhost)=(\S*)", text.lower()))
+            found.update(re.findall(rf"(?m)^\s*({_KEYS})=(\S*)", text.lower()))
     except OSError:
         return {}
     return found

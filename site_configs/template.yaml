@@ -40,6 +40,7 @@ env:                          # for every program; an export or .env() wins over
 stack: unlimited              # or a size such as 512M
 
 batch_node: false             # true sends exe() and bigexe() to a compute node through the launcher
+observe: true                 # whether programs load the kit's observer through LD_PRELOAD
 sync: true                    # whether runsync() syncs
 turbo_khz: 2601000            # the frequency that .turbo() asks for
 serial_runner: farm           # what runs mpiserial() batches: farm, cfp or mpiserial

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from support.machines import ROOT, THIS, execute, needs
 
-LAYERS = ["expr", "process", "shell", "watch", "placement", "cluster", "launch", "table", "farm", "cli"]
+LAYERS = ["expr", "observer", "process", "shell", "watch", "placement", "cluster", "launch", "table", "farm", "cli"]
 
 
 def imports(path):
@@ -79,11 +79,14 @@ def test_what_an_import_loads(kit, module, absent):
     assert set(absent.split()) & set(loaded) == set()
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_runs_the_example(any_mpi, source):
+@pytest.mark.parametrize(("source", "has_compiler"), [("wheel", True), ("git", True), ("git", False)])
+def test_an_installed_copy_runs_the_example(any_mpi, monkeypatch, source, has_compiler):
+    needs("gcc") if has_compiler else monkeypatch.setenv("CC", "/absent/cc")
     Path("clone").mkdir()
     for name in ("mpirun_kit", "plugins", "site_configs"):
-        shutil.copytree(ROOT / name, f"clone/{name}", symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(
+            ROOT / name, f"clone/{name}", symlinks=True, ignore=shutil.ignore_patterns("__pycache__", "*.so")
+        )
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, "clone")
     pip, offline = (THIS.python, "-m", "pip"), ("--no-deps", "--no-index", "--no-build-isolation")
@@ -99,11 +102,14 @@ def test_an_installed_copy_runs_the_example(any_mpi, source):
     shutil.rmtree("clone")
     assert [name for name in sorted(os.listdir("installed")) if "dist-info" not in name] == ["bin", "mpirun_kit"]
     assert Path("installed/mpirun_kit/farm/report/report.css").exists()
+    assert Path("installed/mpirun_kit/observer/libobserver.so").exists() == has_compiler
     sources = [path.relative_to(ROOT) for path in (ROOT / "mpirun_kit").rglob("*.py")]
     assert [path for path in sources if not Path("installed", path).exists()] == []
     env = {"PYTHONPATH": os.path.abspath("installed")}
     code = "import mpirun_kit as kit; print(kit.plan(kit.mpi('atm'), site='hera').explain())"
     assert f"{env['PYTHONPATH']}/mpirun_kit/site_configs/hera.yaml" in any_mpi.script(code, env=env).stdout
+    info = any_mpi.run(any_mpi.python, "-m", "mpirun_kit", "info", env=env).stdout
+    assert ("Observer:    none: there was no C compiler" in info) != has_compiler
     assert "rank 4 of 5: ocn" in any_mpi.run(any_mpi.python, ROOT / "docs/examples/coupled.py", env=env).stdout
 
 

@@ -92,19 +92,32 @@ def add_job(parser: argparse.ArgumentParser) -> None:
 
 
 def add_surroundings(add: Callable[..., object], whose: str) -> None:
-    add("--env", action="append", default=[], metavar="K=V", help=f"a variable for {whose}")
+    add(
+        "--env",
+        action="append",
+        default=[],
+        metavar="K[=V]",
+        help=f"a variable for {whose}; K alone has its exported value",
+    )
     add("--module", action="append", default=[], metavar="NAME", help=f"an environment module for {whose}")
     add("--prefix", action="append", default=[], metavar="WORD", help=f"a word of a command in front of {whose}")
 
 
-def assignments(option: str, given: list[str]) -> dict[str, str]:
+def _assignments(option: str, given: list[str]) -> dict[str, str]:
     if wrong := [each for each in given if "=" not in each]:
         raise InvalidValue(f"{option} {wrong[0]} has no value. Write {option} {wrong[0]}=VALUE.")
     return {name: value for name, _, value in (each.partition("=") for each in given)}
 
 
+def variables_from(given: list[str]) -> dict[str, str]:
+    """Those of ``--env``. A name alone keeps a secret off the command line, which other users can read."""
+    if unset := [each for each in given if "=" not in each and each not in os.environ]:
+        raise InvalidValue(f"--env {unset[0]}: it is not exported. Export it, or write --env {unset[0]}=VALUE.")
+    return _assignments("--env", [each if "=" in each else f"{each}={os.environ[each]}" for each in given])
+
+
 def settings_from(options: argparse.Namespace) -> dict[str, str]:
-    return assignments("--set", options.set)
+    return _assignments("--set", options.set)
 
 
 def job_from(options: argparse.Namespace, target: Target) -> tuple[TableJob | None, Target]:

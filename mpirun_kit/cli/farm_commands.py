@@ -41,7 +41,7 @@ def farm(words: list[str]) -> int:
     job, target = common.job_from(given, Target(given.launcher, given.site))
     names = "slots state retries timeout grace fail_fast threads cpus gpus memory label logs keep_done dry_run prefix"
     options = {name: getattr(given, name) for name in names.split()}
-    options |= {"env": common.assignments("--env", given.env), "modules": given.module}
+    options |= {"env": common.variables_from(given.env), "modules": given.module}
     if job is not None:
         from mpirun_kit.cluster.machine import Machine
 

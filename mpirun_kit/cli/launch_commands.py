@@ -14,6 +14,7 @@ from mpirun_kit.expr.commands import Target
 from mpirun_kit.launch import api, resolve
 from mpirun_kit.launch.plan import table
 from mpirun_kit.launch.reporting import LINE_LOGGER
+from mpirun_kit.observer import library
 from mpirun_kit.placement.allocation import summary
 from mpirun_kit.units import counted, shell_status, size_text
 
@@ -23,13 +24,15 @@ _PLAN_FIELDS = ("launcher", "site", "argv", "env", "files", "nodes", "cwd", "war
 def run(words: list[str]) -> int:
     parser = launch_options.parser_for("run", "Launch programs as one MPI world. The exit status is the launch's.")
     parser.add_argument("--timeout", metavar="T", help="stop it after T, and exit 124")
+    parser.add_argument("--grace", metavar="T", help="when the kit stops it, from SIGTERM to SIGKILL (default: 5s)")
     parser.add_argument("-v", "--verbose", action="store_true", help="print the launcher's line before it runs")
     parser.add_argument("--usage", action="store_true", help="end with the time and memory that each program used")
     common.add_watch(parser)
     job, given, *_ = launch_options.parse(parser, words)
     if given.verbose:
         _print_launch_lines()
-    return shell_status(api.run(job, timeout=given.timeout, watch=common.watch_from(given), usage=given.usage))
+    watch = common.watch_from(given)
+    return shell_status(api.run(job, timeout=given.timeout, grace=given.grace, watch=watch, usage=given.usage))
 
 
 def _print_launch_lines() -> None:
@@ -142,6 +145,7 @@ def info(words: list[str]) -> int:
         print(f"Assumed:     {machine.job.assumed}")
     print(f"Launcher:    {launcher}")
     print(f"mpi4py uses: {mpi4py_library() or 'no MPI library'}")
+    print(f"Observer:    {f'none: {why}' if (why := library.why_absent(os.environ, site.observe)) else library.PATH}")
     found = [(plugin.name, detection) for plugin, detection in machine.detections()]
     if batch := registry().call("batch_runner"):
         found.append((batch.name, batch.detect(machine.facts)))

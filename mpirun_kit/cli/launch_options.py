@@ -14,7 +14,7 @@ from mpirun_kit.errors import InvalidValue
 from mpirun_kit.expr.arguments import THREADS
 from mpirun_kit.expr.build import mpi, mpirun, openmp
 from mpirun_kit.expr.commands import Runner
-from mpirun_kit.expr.ranks import MPIRanks
+from mpirun_kit.expr.ranks import MPIRanks, side_by_side
 from mpirun_kit.placement.counts import AS_INHERITED
 
 if TYPE_CHECKING:
@@ -51,6 +51,7 @@ def _add_group(parser: argparse.ArgumentParser) -> None:
     common.add_surroundings(group.add_argument, "these ranks")
     group.add_argument("--cd", metavar="DIR", help="the directory of these ranks")
     group.add_argument("--turbo", action="store_true", help="ask for the highest CPU frequency")
+    group.add_argument("--trust-exit", action="store_true", help="judge these ranks by their exit status alone")
     group.add_argument("program", nargs=argparse.REMAINDER, metavar="PROG ARG")
 
 
@@ -76,7 +77,7 @@ def _ranks(group: argparse.Namespace, default: str | None) -> MPIRanks:
     if not words and default is None:
         raise InvalidValue("A program is missing. For example: mpirun-kit run -n 4 ./atm : -n 2 ./ocn")
     ranks = mpi([":" if word == "\\:" else word for word in words] or [default])
-    for name, text in common.assignments("--env", group.env).items():
+    for name, text in common.variables_from(group.env).items():
         ranks = ranks.env(**{name: text})
         if group.threads and name == THREADS and text != str(group.threads):
             raise InvalidValue(f"--env {name}={text} contradicts -t {group.threads}. Give the threads with -t alone.")
@@ -89,6 +90,7 @@ def _ranks(group: argparse.Namespace, default: str | None) -> MPIRanks:
     for method, value in settings.items():
         ranks = ranks if value is None else getattr(ranks, method)(value)
     ranks = ranks.turbo() if group.turbo else ranks
+    ranks = ranks.trust_exit() if group.trust_exit else ranks
     return ranks if group.ranks is None else ranks * group.ranks
 
 
@@ -97,7 +99,8 @@ def _later_group(words: list[str]) -> argparse.Namespace:
     if unknown:
         raise InvalidValue(
             f"{unknown[0]} cannot follow a colon. There each program takes -n, -t, --ppn, --cpus, --gpus, --memory, "
-            "--env, --module, --prefix, --cd and --turbo. Options of the whole launch go before the first program."
+            "--env, --module, --prefix, --cd, --turbo and --trust-exit. "
+            "Options of the whole launch go before the first program."
         )
     return group
 
@@ -139,7 +142,7 @@ def parse(
         parts = [_ranks(group, default if default != "" else None) for group in groups]
         is_unsized = len(groups) == 1 and first.ranks is None
         allranks = first.allranks or (all_by_default and is_unsized)
-        runner = mpirun(sum(parts[1:], parts[0]), allranks=allranks, label_io=first.label, mpiimpl=target)
+        runner = mpirun(side_by_side(parts), allranks=allranks, label_io=first.label, mpiimpl=target)
         return Launch(runner, first)
     if default is not None and len(groups) == 1 and not first.program:
         groups += [_later_group([]) for _ in job.programs_in_use[1:]]

@@ -8,13 +8,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from mpirun_kit.cluster.facts import first_marker, output_of
+from mpirun_kit.observer.library import loader_of, start_of
 
 _INTERPRETER = re.compile(r"python[\d.]*|env|(ba|da|k|z|t?c)?sh|perl|ruby|julia|R|Rscript|java")
-_LOADER = re.compile(rb"/[\w/.+-]*/ld[\w.-]*\.so[\d.]*(?=\0)")
 _LOADER_VARIABLES = ("LD_LIBRARY_PATH", "LD_PRELOAD")
 _OPEN_MPI = re.compile(r"libopen-(pal|rte)\b|libmpi_(mpifh|usempi\w*)\b|libmpi\.so\.[24]0")
 _MPICH = re.compile(r"libmpi(ch\w*|fort\w*|cxx|_abi|_(cray|gnu|intel|nvidia|amd|aocc)\w*)\b|libmpi\.so\.12")
 _MPI_INIT = (b"MPI_Init\0", b"MPI_Init_thread\0", b"mpi_init_\0", b"mpi_init_thread_\0", b"mpi_init_f08_\0")
+_LINKED_IN = {b"ompi_mpi_comm_world": "openmpi", b"MPIR_CVAR_": "mpich"}
+_SPAWN = (b"MPI_Comm_spawn", b"mpi_comm_spawn")
 _MOST_WORDS = 64  # of a command or a script, among which its program is looked for
 _MOST_SCRIPT_BYTES = 1 << 20
 
@@ -51,16 +53,8 @@ def locate(program: str, cwd: str | None, environ: Mapping[str, str]) -> str | N
     return next((os.path.abspath(path) for path in paths if os.access(path, os.X_OK) and os.path.isfile(path)), None)
 
 
-def _start_of(path: str, size: int) -> bytes:
-    try:
-        with open(path, "rb") as file:
-            return file.read(size)
-    except OSError:
-        return b""
-
-
 def is_compiled(path: str) -> bool:
-    return _start_of(path, 4) == b"\x7fELF"
+    return loader_of(path) is not None
 
 
 def loaded_by(path: str, cwd: str | None, environ: Mapping[str, str]) -> Loaded:
@@ -72,9 +66,9 @@ def loaded_by(path: str, cwd: str | None, environ: Mapping[str, str]) -> Loaded:
 @functools.lru_cache(maxsize=256)
 def _ask_loader(path: str, changed: int, cwd: str, settings: tuple[tuple[str, str], ...]) -> Loaded:
     listing = ""
-    if is_compiled(path) and (loader := _LOADER.search(_start_of(path, 4096))):
+    if loader := loader_of(path):
         env = {**dict(settings), "LD_TRACE_LOADED_OBJECTS": "1"}
-        listing = output_of(os.fsdecode(loader[0]), os.path.realpath(path), timeout=60, env=env, cwd=cwd)
+        listing = output_of(loader, os.path.realpath(path), timeout=60, env=env, cwd=cwd)
     found = re.findall(r"(?m)^\t(?:\S+ => )?(.*/.*) \(0x", listing)
     missing = tuple(dict.fromkeys(re.findall(r"(?m)^\t(\S+) => not found", listing)))
     return Loaded({os.path.basename(file): os.path.join(cwd, file) for file in found}, missing)
@@ -102,7 +96,7 @@ def _run_by(argv: Sequence[str], cwd: str | None, environ: Mapping[str, str]) ->
     def look(lookup: uses.Lookup) -> uses.Found | None:
         if lookup.kind not in (uses.PROGRAM, uses.SHELL, uses.OPTIONAL) or (path := uses.locate(lookup)) is None:
             return None
-        text = _start_of(path, _MOST_SCRIPT_BYTES)
+        text = start_of(path, _MOST_SCRIPT_BYTES)
         is_shell = lookup.kind != uses.PROGRAM or uses.language_of(uses.interpreter_in(text)) == uses.SHELL
         return uses.Found(path, os.fsdecode(text) if is_shell and not path.startswith(uses.SYSTEM) else "")
 
@@ -126,7 +120,7 @@ def _named_after(path: str, argv: Sequence[str], cwd: str | None) -> Iterator[st
     yield from argv[1:_MOST_WORDS]
     for script in (path, *(os.path.join(cwd or ".", word) for word in argv[1:2])):
         if os.path.isfile(script) and not is_compiled(script):
-            text = os.fsdecode(_start_of(script, _MOST_SCRIPT_BYTES)).partition("\n")[2]
+            text = os.fsdecode(start_of(script, _MOST_SCRIPT_BYTES)).partition("\n")[2]
             yield from list(dict.fromkeys(re.findall(r"[\w.+-]*/[\w./+-]+", text)))[-_MOST_WORDS:]
 
 
@@ -142,12 +136,14 @@ def _linked_with(program: str, path: str, cwd: str | None, environ: Mapping[str,
         is_version_5 = loads("libopen-pal") and not loads("libopen-rte")
         return MpiLibrary(program, "openmpi", "pmix", is_version_5, files)
     if any(map(_MPICH.match, names)):
-        if loads("libpmi.", "libpmi2.") or "I_MPI_PMI_LIBRARY" in environ:
+        named = os.path.basename(environ.get("I_MPI_PMI_LIBRARY", ""))
+        if loads("libpmi.") or (named and not named.startswith(("libpmi2.", "libpmix."))):  # Cray's, or Slurm's oldest
             return MpiLibrary(program, "mpich", "", False, files)
+        if named or loads("libpmi2."):
+            return MpiLibrary(program, "mpich", "pmix" if named.startswith("libpmix.") else "pmi", False, files)
         return MpiLibrary(program, "mpich", "pmix" if loads("libpmix.") else "pmi", not loads("libpmix."), files)
-    linked_in = {b"ompi_mpi_comm_world": "openmpi", b"MPIR_CVAR_": "mpich"}
-    marker = first_marker(path, linked_in)
-    return guessed(program, linked_in[marker]) if marker else None
+    marker = first_marker(path, _LINKED_IN)
+    return guessed(program, _LINKED_IN[marker]) if marker else None
 
 
 def is_interpreted(argv: Sequence[str], cwd: str | None, environ: Mapping[str, str]) -> bool:
@@ -156,6 +152,20 @@ def is_interpreted(argv: Sequence[str], cwd: str | None, environ: Mapping[str, s
         return True
     path = locate(argv[0], cwd, environ)
     return path is not None and not is_compiled(path)
+
+
+def has_mpi_inside(path: str) -> bool:
+    """Whether MPI is linked into a program statically, and so cannot be asked how far it has come."""
+    return first_marker(path, _LINKED_IN) is not None
+
+
+def may_spawn(argv: Sequence[str], library: MpiLibrary | None) -> bool:
+    """Whether a command may call MPI_Comm_spawn. What Python or Julia will call cannot be told."""
+    if library is not None and library.files:
+        return first_marker(library.files[0], _SPAWN) is not None
+    return any(
+        os.path.basename(word).startswith(("python", "julia")) or word.endswith(".py") for word in argv[:_MOST_WORDS]
+    )
 
 
 def runs_from_anywhere(program: str, cwd: str | None, environ: Mapping[str, str]) -> bool:

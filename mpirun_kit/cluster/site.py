@@ -1,7 +1,7 @@
 """What a site file may say, and how each value is checked. docs/sites.md describes each key."""
 
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, NamedTuple
 
 from mpirun_kit.cluster import schema
@@ -12,6 +12,7 @@ from mpirun_kit.process.topology import OPENMP_BINDING
 from mpirun_kit.units import size
 
 FORMAT_VERSION = 1
+_SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH")
 
 
 def _bytes(text: str | None) -> int | None:
@@ -24,6 +25,14 @@ def _stack_bytes(text: str) -> int:
     if not (match := re.fullmatch(r"([1-9]\d{0,8}) ?([KMG])(i?B)?", text, re.IGNORECASE)):
         raise InvalidValue(f"{text!r} is not a size. Write unlimited, or a number with K, M or G.")
     return int(match[1]) << 10 * (1 + "KMG".index(match[2].upper()))
+
+
+def _joined(name: str, of_site: str, exported: str) -> str:
+    """The exported folders come first, unless the site writes ``$PATH`` or its like where they are to stand."""
+    entries = [f"${name}" if entry == f"${{{name}}}" else entry for entry in of_site.split(":")]
+    entries = entries if f"${name}" in entries else [f"${name}", *entries]
+    own = exported.split(":") if exported else []
+    return ":".join(dict.fromkeys(folder for entry in entries for folder in (own if entry == f"${name}" else [entry])))
 
 
 def _directives_problem(directives: tuple[str, ...]) -> str:
@@ -111,6 +120,7 @@ class Site(NamedTuple):
     directives: Annotated[tuple[str, ...], DIRECTIVES] = ()
     card_needs: Annotated[tuple[str, ...], DIRECTIVES] = ()
     numa_domains: Annotated[int, UP_TO_1024] = 1
+    observe: Annotated[bool, SWITCH] = True
 
     def directives_for(self, scheduler: str, gpus: bool) -> tuple[str, ...]:
         """What a job card adds. No other scheduler than the site's own could read it."""
@@ -132,10 +142,17 @@ class Site(NamedTuple):
     def memory_bytes(self) -> int | None:
         return _bytes(self.memory)
 
-    def variables(self, exported: Container[str], pinned: bool) -> dict[str, str]:
-        """``env``, without what the user has exported, nor OpenMP's binding for a process with no CPUs of its own."""
+    def variables(self, exported: Mapping[str, str], pinned: bool) -> dict[str, str]:
+        """What ``env`` changes. An exported value stays, and a search path gains the site's folders.
+
+        OpenMP's binding is left out for a process with no CPUs of its own.
+        """
         left_out = () if pinned else OPENMP_BINDING
-        return {name: value for name, value in self.env.items() if name not in exported and name not in left_out}
+        changes = {name: value for name, value in self.env.items() if name not in exported and name not in left_out}
+        for name in filter(self.env.__contains__, _SEARCH_PATHS):
+            if (path := _joined(name, self.env[name], exported.get(name, ""))) != exported.get(name):
+                changes[name] = path
+        return changes
 
     def tiles_shown(self, environ: Mapping[str, str]) -> int:
         """How many devices one GPU is."""

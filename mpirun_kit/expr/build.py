@@ -11,7 +11,7 @@ from mpirun_kit.errors import ComplexProgInput, InvalidRunArgument, MPIAllRanksE
 from mpirun_kit.expr import arguments
 from mpirun_kit.expr.arguments import shown
 from mpirun_kit.expr.commands import Job, Runner, Stage, Target, change_last
-from mpirun_kit.expr.discarded import usage_of
+from mpirun_kit.expr.discarded import Usage, usage_of
 from mpirun_kit.expr.ranks import MPIRank, MPIRanks, change_each
 from mpirun_kit.units import brief, whole
 
@@ -66,9 +66,10 @@ def batchexe(name: Program, **settings: Any) -> Runner:
 
 
 def alias(arg: Expression) -> Expression:
-    """Return ``arg``: every expression is already immutable."""
+    """An equal expression, which stays as it is even under the stand-in for produtil."""
     require_expression(arg, "alias")
-    return arg
+    usage_of(arg).run()
+    return replace(arg, _usage=Usage(is_alias=True)) if Usage.changes_in_place else arg  # type: ignore[type-var]
 
 
 def mpi(arg: Program | Sequence[Any] | Runner | MPIRanks) -> MPIRanks:

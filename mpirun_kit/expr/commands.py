@@ -12,7 +12,7 @@ from mpirun_kit import errors
 from mpirun_kit.errors import InvalidRunArgument, MPIProgSyntaxError
 from mpirun_kit.expr import arguments
 from mpirun_kit.expr.arguments import shown
-from mpirun_kit.expr.discarded import Tracked, Usage, usage_of
+from mpirun_kit.expr.discarded import Tracked, Usage, derived, usage_of
 
 if TYPE_CHECKING:
     from mpirun_kit.expr.ranks import MPIRanks
@@ -139,7 +139,7 @@ class Runner(Tracked):
                 "Arguments after mpirun() of several programs could belong to any of them. "
                 "Put them on the rank: mpi('prog')['arg']."
             )
-        return change_last(self, "[...]", job=replace(last.job, ranks=last.job.ranks[args]))
+        return change_last(self, "[...]", job=replace(last.job, ranks=_used(last.job.ranks[args])))
 
     def argins(self, index: int, arg: Any) -> Runner:
         """Insert an argument before word ``index``; the program is word 0."""
@@ -194,17 +194,17 @@ class Runner(Tracked):
         if self.stdin is not None:
             raise errors.MultipleStdin(f"{shown(self)} already has its input. Give it only once.")
         if not string:
-            return _copy(self, ".inp(...)", stdin=Redirect.to(source))
+            return derived(self, ".inp(...)", stdin=Redirect.to(source))
         if source is None:
             raise InvalidRunArgument("The text for standard input is None. Give '' for no input.")
         data = source if isinstance(source, (bytes, bytearray)) else str(source).encode("utf-8", "surrogateescape")
-        return _copy(self, ".inp(...)", stdin=bytes(data))
+        return derived(self, ".inp(...)", stdin=bytes(data))
 
     def out(self, target: Any, append: bool = False) -> Runner:
         """Send standard output to a file."""
         if self.stdout is not None:
             raise errors.MultipleStdout(f"{shown(self)} already has its output redirected. Redirect it only once.")
-        return _copy(self, ".out(...)", stdout=Redirect.to(target, append))
+        return derived(self, ".out(...)", stdout=Redirect.to(target, append))
 
     def err(self, target: Any, append: bool = False) -> Runner:
         """Send standard error to a file."""
@@ -249,7 +249,7 @@ class Runner(Tracked):
             raise errors.MultipleStdin(f"{shown(other)} cannot read from a pipe: it already has its input.")
         usage_of(other).use()
         stdin = other.stdin if hands_on_text else self.stdin
-        return _copy(self, ".pipeto(...)", stages=self.stages + other.stages, stdin=stdin, stdout=other.stdout)
+        return derived(self, ".pipeto(...)", stages=self.stages + other.stages, stdin=stdin, stdout=other.stdout)
 
     __or__ = pipeto
 
@@ -286,10 +286,6 @@ def _used(ranks: MPIRanks) -> MPIRanks:
     return ranks
 
 
-def _copy(runner: Runner, call: str, **changes: Any) -> Runner:
-    return replace(runner, _usage=usage_of(runner).derive(call), **changes)
-
-
 def change_last(runner: Runner, call: str, **changes: Any) -> Runner:
     """A copy whose last stage has these fields. ``call`` is how the user asked for that."""
-    return _copy(runner, call, stages=(*runner.stages[:-1], replace(runner.stages[-1], **changes)))
+    return derived(runner, call, stages=(*runner.stages[:-1], replace(runner.stages[-1], **changes)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import FrozenInstanceError, dataclass, field, replace
 from typing import Any
 
@@ -12,11 +12,11 @@ from mpirun_kit.errors import InvalidRunArgument, InvalidValue, MPIMixed
 from mpirun_kit.expr import arguments
 from mpirun_kit.expr.arguments import shown
 from mpirun_kit.expr.commands import Job, Runner, Stage
-from mpirun_kit.expr.discarded import Tracked, Usage, usage_of
+from mpirun_kit.expr.discarded import Tracked, Usage, derived, usage_of
 from mpirun_kit.units import size, size_text, whole
 
 MAX_RANKS = 2**31 - 1  # MPI counts ranks in a C int
-_NEWER_FIELDS = ("memory_each", "prefix_words", "module_names")
+_NEWER_FIELDS = ("memory_each", "prefix_words", "module_names", "trusts_exit", "appnum")
 
 
 class MPIRanks(Tracked):
@@ -134,6 +134,10 @@ class MPIRanks(Tracked):
         """Ask for the highest CPU frequency."""
         return self._set(".turbo()", fastest=bool(flag))
 
+    def trust_exit(self) -> MPIRanks:
+        """Judge these ranks by their exit status alone, as for coarrays or a model that never calls MPI_Finalize."""
+        return self._set(".trust_exit()", trusts_exit=True)
+
     def addlocalopts(self, options: Any) -> MPIRanks:
         """Add words to the launcher's options for these ranks."""
         more = arguments.options(options)
@@ -212,6 +216,8 @@ class MPIRank(MPIRanks):
     memory_each: int = 0
     prefix_words: tuple[str, ...] = ()
     module_names: tuple[str, ...] = ()
+    trusts_exit: bool = False
+    appnum: int = 0  # set only to keep it apart from an equal program before it
 
     def __getstate__(self) -> dict[str, Any]:
         """Stored digests are made from this state, so a field that is newer than they are is left out unless set."""
@@ -243,6 +249,7 @@ class MPIRank(MPIRanks):
         return (
             result
             + (".turbo()" if self.fastest else "")
+            + (".trust_exit()" if self.trusts_exit else "")
             + (f".addlocalopts({list(self.options)})" if self.options else "")
         )
 
@@ -303,6 +310,8 @@ def _key(ranks: MPIRanks) -> tuple[Any, ...]:
         rank.memory_each,
         rank.prefix_words,
         rank.module_names,
+        rank.trusts_exit,
+        rank.appnum,
     )
 
 
@@ -310,11 +319,20 @@ def change_each(ranks: MPIRanks, call: str, change: Callable[[MPIRank], dict[str
     """A copy in which each rank has the fields that ``change`` gives it. ``call`` is how the user asked for that."""
     if not isinstance(ranks, MPIRank):
         changed = _join(tuple((change_each(part, call, change), count) for part, count in _runs(ranks)))
-        return replace(changed, _usage=usage_of(ranks).derive(call))
+        return derived(ranks, call, parts=changed.parts)
     changes = change(ranks)
     if "runner" in changes:
         usage_of(changes["runner"]).use()
-    return replace(ranks, _usage=usage_of(ranks).derive(call), **changes)
+    return derived(ranks, call, **changes)
+
+
+def side_by_side(programs: Sequence[MPIRanks]) -> MPIRanks:
+    """The sum of some programs, in which each has an MPI_APPNUM of its own, though it may equal its neighbour."""
+    parts = [program for program in programs if program.nranks()]
+    for index in range(1, len(parts)):
+        if _key(parts[index]) == _key(parts[index - 1]):
+            parts[index] = replace(next(distinct(parts[index])), appnum=index) * parts[index].nranks()
+    return programs[0] if len(programs) == 1 else _join(tuple((part, 1) for part in parts))
 
 
 def distinct(ranks: MPIRanks) -> Iterator[MPIRank]:

@@ -97,6 +97,8 @@ class Farm(Executor):
         self._signals = contextlib.ExitStack()
         handler = functools.partial(_terminated, weakref.ref(engine), self._pid)
         self._signals.enter_context(signals.handling(handler, *resources.ending_signals))
+        notices = signals.free_notices()
+        self._signals.enter_context(signals.handling(functools.partial(_pass_on, weakref.ref(engine)), *notices))
         atexit.register(self._at_exit)
         exit_status.report_stops()
 
@@ -290,10 +292,14 @@ class Farm(Executor):
                     exit_status.replace(os.EX_TEMPFAIL if isinstance(failure, FarmStopped) else 1)
 
 
+def _pass_on(reference: weakref.ref[Engine], number: int, frame: object) -> None:
+    if engine := reference():
+        engine.pass_on(number)
+
+
 def _terminated(reference: weakref.ref[Engine], pid: int, number: int, frame: object) -> None:
     if os.getpid() != pid:  # a helper that the script forked must end as it would have
-        signal.signal(number, signal.SIG_DFL)
-        os.kill(os.getpid(), number)
+        signals.die_of(number)
     elif engine := reference():
-        engine.stop(FarmStopped(f"was stopped by {signal.Signals(number).name}"), is_graceful=True)
+        engine.stop(FarmStopped(f"was stopped by {signal.Signals(number).name}"), is_from_outside=True)
     raise SystemExit(os.EX_TEMPFAIL)

@@ -15,9 +15,10 @@ from mpirun_kit.expr.arguments import shown
 from mpirun_kit.expr.build import as_runner, mpi, mpirun
 from mpirun_kit.expr.commands import Runner, Target
 from mpirun_kit.expr.ranks import MPIRanks
+from mpirun_kit.launch import signalling
 from mpirun_kit.launch.plan import PlanOptions
 from mpirun_kit.launch.supervisor import Supervisor, wait_for_all
-from mpirun_kit.process.tree import new_token
+from mpirun_kit.process.tree import GRACE, new_token
 from mpirun_kit.units import brief, ending, seconds
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ class Execution:
 
     def poll(self) -> int | None:
         """The status, or None while it runs."""
+        signalling.stand_by()
         return self.returncode
 
     def wait(self, timeout: float | None = None) -> int | None:
@@ -53,6 +55,7 @@ class Execution:
     def terminate(self) -> None:
         """Stop the command and all that it started, and wait until they are gone."""
         self._supervisor.terminate()
+        signalling.stand_by()
 
     def __enter__(self) -> Execution:
         return self
@@ -77,18 +80,22 @@ def _prepare(
     sleeptime: float | None = None,
     *,
     timeout: float | str | None = None,
+    grace: float | str | None = None,
     watch: Watch | None = None,
     usage: bool = False,
     **launch: Any,
 ) -> Supervisor:
     if unknown := launch.keys() - _LAUNCH_KEYWORDS:
-        known = ", ".join(("logger", "timeout", "watch", "usage", "ret (checkrun and runstr)", *_LAUNCH_KEYWORDS))
+        known = ", ".join(
+            ("logger", "timeout", "grace", "watch", "usage", "ret (checkrun and runstr)", *_LAUNCH_KEYWORDS)
+        )
         raise InvalidRunArgument(f"{caller}() has no keyword {min(unknown)}=. It takes {known}.")
     limit = None if timeout is None else seconds(timeout, "timeout")
     runner = as_runner(command, caller, **launch)
     if usage and not any(stage.job for stage in runner.stages):
         raise InvalidRunArgument("usage=True is for a launch. To measure one process, make it one: mpi(...).")
-    return Supervisor(runner, logger, limit, watch, PlanOptions(accepted=accepted or frozenset(), usage=bool(usage)))
+    options = PlanOptions(accepted=accepted or frozenset(), usage=bool(usage))
+    return Supervisor(runner, logger, limit, watch, options, grace=GRACE if grace is None else seconds(grace, "grace"))
 
 
 def _accepted(ret: int | Iterable[int] | None) -> frozenset[int]:
@@ -103,7 +110,8 @@ def run(
 ) -> int:
     """Run a command and return its status: the exit code, or minus the number of the signal that killed it.
 
-    ``timeout=`` and ``watch=`` stop it and raise. ``usage=True`` ends a launch with what it used.
+    ``timeout=`` and ``watch=`` stop it and raise, with ``grace=`` between SIGTERM and SIGKILL. ``usage=True`` ends a
+    launch with what it used.
 
     With ``ret=`` it acts like ``checkrun``. The keywords of ``mpirun``
     apply to its launches. ``sleeptime`` has no effect, since nothing polls.
@@ -138,6 +146,7 @@ def runbg(command: Runner | MPIRanks, logger: Logger | None = None, **options: A
     except BaseException:
         supervisor.abandon()
         raise
+    signalling.stand_by(supervisor.signaller)
     execution = Execution(supervisor)
     for finished in [other for other in list(_background) if other.returncode is not None]:
         _background.pop(finished, None)

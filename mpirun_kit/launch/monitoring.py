@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
-import signal
 import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from mpirun_kit.cluster.plugin_api.registry import registry
-from mpirun_kit.errors import warn
 from mpirun_kit.expr.commands import Runner
 from mpirun_kit.launch import stacks
 from mpirun_kit.launch.node_helpers import Inquiry, NodeHelpers
@@ -160,25 +156,22 @@ class Monitor:
         message = f"{subject(self._runner, 120)} {what}"
         tell_user(message) if self._logger is None else self._logger.warning("%s", message)
 
-    def pass_on(self, number: int, run: StageRun, launcher: int) -> None:
-        """Send a signal to the ranks: by way of the launcher, whose process is ``launcher``, or else of the helpers."""
+    def signal_ranks(self, run: StageRun, number: int) -> str:
+        """Have each node's helper signal its ranks. Return what went wrong, if anything did."""
         assert run.diagnosis is not None
-        lost = f"{signal.Signals(number).name} did not reach the ranks"
-        if number in run.diagnosis.launcher.passes_on:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(launcher, number)
-        elif not run.diagnosis.is_wrapped:
-            name = run.diagnosis.launcher.name
-            warn(f"{lost}: the launcher {name} does not pass it on. Send it through the scheduler.")
+        reached: set[int | None] = set()
+        request = Signal(number, run.plan.details.signals_children)
+        self._signals.append(
+            inquiry := self._helpers[run].ask(request, lambda _, ranks: reached.update(ranks["ranks"]))
+        )
+        if not inquiry.ended.wait(_SIGNAL_WITHIN):
+            inquiry.cancel()
+            return "some nodes gave no answer"
+        if reached and run.diagnosis.is_wrapped and len(reached) < self._helpers[run].layout.ranks:
+            is_whole = len(reached | run.diagnosis.ended_ranks()) >= self._helpers[run].layout.ranks
         else:
-            inquiry = self._helpers[run].ask(Signal(number), lambda *_: None)
-            if not inquiry.ended.wait(_SIGNAL_WITHIN) or inquiry.problem:
-                inquiry.cancel()
-                warn(f"{lost} on every node. {inquiry.problem}")
-
-    def signal_ranks(self, number: int) -> None:
-        for helpers in self._helpers.values():
-            self._signals.append(helpers.ask(Signal(number), lambda *_: None))
+            is_whole = bool(reached)
+        return inquiry.problem or ("" if is_whole else "some ranks had not started")
 
     def usage(self, seconds: float, is_complete: bool) -> list[str]:
         lines: list[str] = []

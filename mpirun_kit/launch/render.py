@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from mpirun_kit.cluster import nesting
@@ -10,14 +10,18 @@ from mpirun_kit.cluster.libraries import MpiLibrary, mpi_of
 from mpirun_kit.cluster.machine import Choice, Machine
 from mpirun_kit.cluster.plugin_api import rank_words
 from mpirun_kit.cluster.plugin_api.launcher import Details, Launcher, Part, Request
+from mpirun_kit.cluster.plugin_api.rank_words import BADLANG
 from mpirun_kit.cluster.plugin_api.registry import registry
-from mpirun_kit.errors import InvalidValue, PluginError, Unsupported
+from mpirun_kit.errors import PluginError, Unsupported
 from mpirun_kit.expr import arguments
 from mpirun_kit.expr.arguments import THREADS
 from mpirun_kit.expr.commands import Stage
 from mpirun_kit.expr.ranks import distinct
+from mpirun_kit.launch import oversight
 from mpirun_kit.launch.binding import Binding, binding_for
+from mpirun_kit.launch.oversight import rank_environ
 from mpirun_kit.launch.plan import Input, Plan, PlanOptions
+from mpirun_kit.observer.library import is_switched_on
 from mpirun_kit.placement.allocation import Allocation
 from mpirun_kit.placement.counts import groups_of, layout_of, stated_threads
 from mpirun_kit.placement.layout import Group, Layout, Span
@@ -97,8 +101,6 @@ def _overruled_export(machine: Machine, layout: Layout) -> str:
 
 Settings = dict[str, tuple[str | None, str]]  # each variable's value, or None to remove it, and the reason
 _WRAPPER_SWITCH = "MPIRUN_KIT_WRAPPER"
-_BADLANG = "PERL_BADLANG"
-_MOST_PROGRAMS = 32  # of one launch, whose libraries are looked at
 
 
 def allocation_for(stage: Stage, machine: Machine, choice: Choice | None, options: PlanOptions) -> Allocation:
@@ -144,9 +146,10 @@ def plan_launch(stage: Stage, machine: Machine, choice: Choice, options: PlanOpt
         env[nesting.RANKS] = str(layout.ranks), "the launcher does not tell its ranks how many they are"
     feeder = _feeder(launcher, layout, options.stdin, folder)
     prefixes = {} if options.agents else _prefixes(layout, site.name or None)
-    wrapped = not (options.agents or options.batch) and _wrapper_is_on(machine.environ)
+    are_users = not (options.agents or options.batch)
+    wrapped = are_users and is_switched_on(_WRAPPER_SWITCH, machine.environ)
     if wrapped and _may_lack_locale({**machine.environ, **dict(stage.environ)}):
-        env[_BADLANG] = "0", "on a node without this locale, each rank's wrapper would print a warning"
+        env[BADLANG] = "0", "on a node without this locale, each rank's wrapper would print a warning"
     libraries = functools.partial(_libraries, layout, machine, stage, options)  # before a probe takes their place
     if options.substitute:
         layout = replace(layout, groups=tuple(options.substitute(g) for g in layout.groups))
@@ -175,6 +178,8 @@ def plan_launch(stage: Stage, machine: Machine, choice: Choice, options: PlanOpt
         cwd=stage.cwd,
         near_gpus=binding.near_gpus,
         wrapped=wrapped,
+        why_unobserved=oversight.why_unobserved(layout, stage, machine) if are_users else "they are the kit's own",
+        signals_children=launcher.reaches_children(machine.facts),
         reports=options.is_run,
         usage=options.usage,
         accepted=options.accepted,
@@ -186,8 +191,9 @@ def plan_launch(stage: Stage, machine: Machine, choice: Choice, options: PlanOpt
         for name in (site.env.keys() & OPENMP_BINDING) - dict(stage.environ).keys():
             env.pop(name, None)
     if wrapped and not line.wrapper.wanted:
-        env.pop(_BADLANG, None)
+        env.pop(BADLANG, None)
     line.env = {**env, **line.env}
+    oversight.observe_unwrapped(line, request)
     line.parts.insert(0, Part((*feeder, _program_word(choice, machine, line.env), *line.subcommand), "the launcher"))
     line.why_site = machine.why_site
     line.why_launcher = choice.why
@@ -201,6 +207,9 @@ def plan_launch(stage: Stage, machine: Machine, choice: Choice, options: PlanOpt
     if not options.agents:
         line.warnings += filter(None, warnings(stage, machine, layout))
         line.notes += filter(None, notes(layout))
+    if are_users and not options.is_offline:
+        line.warnings += oversight.warnings(layout)
+        line.notes += () if options.is_run else oversight.unseen(line, request)
     return Plan(
         launcher=launcher.name,
         site=site.name or None,
@@ -221,6 +230,8 @@ def _add_remarks(line: Details, binding: Binding) -> None:
         line.notes.append(f"Each group has nodes of its own: {line.isolate}.")
     if line.wrapper.wanted:
         line.notes.append(f"Each rank runs under {os.path.basename(rank_words.WRAPPER)}, which reports how it ended.")
+    if line.observed:
+        line.notes.append("The ranks load the kit's observer through LD_PRELOAD. It sees one that leaves MPI early.")
 
 
 def _render(request: Request) -> Details:
@@ -261,8 +272,10 @@ def _refuse_what_is_dropped(request: Request, line: Details) -> None:
         )
 
 
-def _exported(stage: Stage, machine: Machine) -> Container[str]:
-    return arguments.KEPT_BY_CLEARENV if stage.clear else machine.environ
+def _exported(stage: Stage, machine: Machine) -> Mapping[str, str]:
+    if stage.clear:
+        return {name: machine.environ.get(name, "") for name in arguments.KEPT_BY_CLEARENV}
+    return machine.environ
 
 
 def _environment(stage: Stage, machine: Machine, layout: Layout, binding: Binding, options: PlanOptions) -> Settings:
@@ -315,21 +328,9 @@ def _prefixes(layout: Layout, site: str | None) -> dict[int, tuple[str, ...]]:
     return {g.first: arguments.arguments(registry().call("rank_prefix", group=g, site=site)) for g in layout.groups}
 
 
-def _wrapper_is_on(environ: Mapping[str, str]) -> bool:
-    value = environ.get(_WRAPPER_SWITCH, "").strip().lower()
-    if value not in ("", "on", "off"):
-        raise InvalidValue(f"{_WRAPPER_SWITCH}={value!r} is not understood. Use on or off.")
-    return value != "off"
-
-
 def _may_lack_locale(environ: Mapping[str, str]) -> bool:
     locales = {value for name, value in environ.items() if name == "LANG" or name.startswith("LC_")}
-    return _BADLANG not in environ and not locales <= {"", "C", "POSIX", "C.UTF-8"}
-
-
-def rank_environ(group: Group, stage: Stage, machine: Machine) -> dict[str, str]:
-    """The variables by which a rank's program and its libraries are found."""
-    return {**machine.site.env, **machine.environ, **dict(stage.environ), **dict(group.environ)}
+    return BADLANG not in environ and not locales <= {"", "C", "POSIX", "C.UTF-8"}
 
 
 def _libraries(layout: Layout, machine: Machine, stage: Stage, options: PlanOptions) -> list[MpiLibrary]:
@@ -337,8 +338,7 @@ def _libraries(layout: Layout, machine: Machine, stage: Stage, options: PlanOpti
     found: list[MpiLibrary] = []
     if options.is_offline:
         return found
-    distinct_groups = {(group.argv[0], group.cwd, group.environ): group for group in layout.groups}
-    for group in list(distinct_groups.values())[:_MOST_PROGRAMS]:
+    for group in oversight.programs_of(layout):
         is_python = options.agents or os.path.basename(group.argv[0]).startswith("python")
         library = None if is_python else mpi_of(group.argv, group.cwd or stage.cwd, rank_environ(group, stage, machine))
         found += [library] if library else []

@@ -24,7 +24,7 @@ from mpirun_kit.launch.resolve import plan_stage, require_runnable
 from mpirun_kit.launch.sharing import reserve
 from mpirun_kit.launch.sharing.ledger import ledger
 from mpirun_kit.placement.layout import Layout
-from mpirun_kit.process import scratch, shared_disk, tree
+from mpirun_kit.process import scratch, shared_disk
 from mpirun_kit.process.pipeline import Command, cannot_run
 from mpirun_kit.process.streams import require_directory
 
@@ -55,7 +55,7 @@ def prepare(planned: Plan) -> None:
     details = planned.details
     if details.before:
         _run_once(*details.before)
-    if details.wrapper.wanted:
+    if details.wrapper.wanted or details.observed:
         with contextlib.suppress(OSError):  # the ranks then report by standard error
             scratch.make(details.folder)
     try:
@@ -74,7 +74,7 @@ def prepare(planned: Plan) -> None:
 
 
 def remove(planned: Plan) -> None:
-    if planned.files or planned.details.needs_folder or planned.details.wrapper.wanted:
+    if planned.files or planned.details.needs_folder or planned.details.wrapper.wanted or planned.details.observed:
         scratch.remove(planned.details.folder)
 
 
@@ -136,7 +136,7 @@ def command_for(stage: Stage, planned: Plan, environ: Mapping[str, str]) -> Comm
     details = planned.details
     here = details.layout and details.layout.allocation.this_host()  # other nodes may have programs that this one lacks
     refusal = missing_program(planned, environ) if here else None
-    env = {**planned.env, **dict.fromkeys(details.unset)}
+    env = {**planned.env, **details.observer_env, **dict.fromkeys(details.unset)}
     return Command(planned.argv, env, details.clear, planned.cwd, stage.stderr, details.stack, refusal)
 
 
@@ -202,12 +202,6 @@ class StageRun:
             self.diagnosis = Diagnosis(self.plan, self.environ, lambda sign: on_failure(self, sign))
             return command._replace(on_errors=self.diagnosis.hear)
         return command
-
-    def end_other_ranks(self, launcher: int) -> None:
-        """Stop the launcher's process and those under it. The other stages of the pipeline read on to their end."""
-        assert self.diagnosis is not None
-        self.diagnosis.stop_listening()
-        tree.stop(tree.new_token(), [launcher])
 
     def cancel(self) -> None:
         """Have the scheduler end ranks that have outlived their launcher."""

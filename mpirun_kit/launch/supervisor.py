@@ -16,12 +16,13 @@ from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.errors import CommandTimeout, ExitStatusException, Failure, InvalidValue, JobHung
 from mpirun_kit.expr.arguments import shown
 from mpirun_kit.expr.commands import Redirect, Runner
-from mpirun_kit.launch import reporting, stages, wall_clock
+from mpirun_kit.launch import reporting, signalling, stages, wall_clock
 from mpirun_kit.launch.failure import outcome
 from mpirun_kit.launch.failure.outcome import Outcome
 from mpirun_kit.launch.failure.transcript import FileEnd, Tail
 from mpirun_kit.launch.plan import Plan, PlanOptions
 from mpirun_kit.launch.sharing.ledger import ledger
+from mpirun_kit.launch.signalling import Signaller
 from mpirun_kit.launch.stages import Embedding, StageRun, input_of, missing_program
 from mpirun_kit.process import scratch, signals, tree
 from mpirun_kit.process.guardian import Guardian
@@ -54,6 +55,7 @@ class Supervisor:
         watch: Watch | None,
         options: PlanOptions,
         embedding: Embedding | None = None,
+        grace: float = tree.GRACE,
     ) -> None:
         self.runner = runner
         self._logger = logger
@@ -78,6 +80,7 @@ class Supervisor:
         self._diverted = Tail()
         divert = self._divert if embedding and embedding.on_output else None
         self._pipeline = Pipeline(self._token, runner, environ, divert)
+        self.signaller = Signaller(self._runs, self._pipeline, grace, self._signal_ranks, self._give_up)
         self._file: FileEnd | None = None
         self._guardian: Guardian | None = None
         self._usage = options.usage
@@ -87,7 +90,6 @@ class Supervisor:
         self._reapers: dict[StageRun, threading.Timer] = {}  # for the launches in which a rank has failed
         self._stopping = threading.RLock()
         self._queued = False
-        self.were_ranks_warned = False
         self._cut_short: _Cut | None = None
         self._late_error: Exception | None = None  # from a start that had to wait
         self._accepted: frozenset[int] | None = None
@@ -160,11 +162,12 @@ class Supervisor:
         if self.has_ranks and self._embedding is None:
             environ = self._pipeline.environ
             self._alarm = wall_clock.shortly_before_the_end(registry().job_scheduler(environ), environ, self._near_end)
+        self.signaller.begin()
         self._pipeline.start([run.command(self._rank_failed) for run in self._runs], capture)
         if self._guardian is not None:
             self._guardian.track(self._pipeline.pids)
         if self._cut_short:  # by another thread, meanwhile
-            self._pipeline.stop()
+            self.signaller.stop()
 
     def _divert(self, number: int, data: bytes) -> None:
         assert self._embedding is not None and self._embedding.on_output is not None
@@ -190,14 +193,20 @@ class Supervisor:
     def _rank_failed(self, run: StageRun, sign: Sign) -> None:
         patience = run.plan.details.wrapper.patience
         is_accepted = sign.cause in OWN_STATUS and sign.status in (self._accepted or ())
-        if patience is not None and run not in self._reapers and not is_accepted and not self.were_ranks_warned:
+        if patience is not None and run not in self._reapers and not is_accepted:
             self._reapers[run] = _timer(patience, self._end_other_ranks, run)
 
     def _end_other_ranks(self, run: StageRun) -> None:
         with self._stopping:
-            launcher = self._pipeline.pid_of(self._runs.index(run))
-            if launcher is not None and self._cut_short is None:
-                run.end_other_ranks(launcher)
+            if run.diagnosis is not None and self._cut_short is None and not self.signaller.is_told_to_end:
+                run.diagnosis.stop_listening()
+                self.signaller.end_launcher(run)
+
+    def _signal_ranks(self, run: StageRun, number: int) -> str:
+        return self._monitoring().signal_ranks(run, number)
+
+    def _give_up(self) -> None:
+        self._cut(ExitStatusException, "")
 
     def _cut(self, kind: type[ExitStatusException], message: str, takes_stacks: bool = False) -> None:
         if takes_stacks and self.has_ranks and self._pipeline.pids:
@@ -205,7 +214,7 @@ class Supervisor:
         with self._stopping:
             if self.returncode is None and self._cut_short is None:
                 self._cut_short = _Cut(kind, message)
-                self._pipeline.stop()
+                self.signaller.stop()
         self._wake()
 
     def _wake(self) -> None:
@@ -240,7 +249,10 @@ class Supervisor:
         seconds = time.monotonic() - self._launched
         for reaper in self._reapers.values():
             reaper.cancel()
+        self.signaller.finish()
         with self._stopping:  # a stop that is under way ends first
+            if self.signaller.is_told_to_end:
+                self._cut_short = self._cut_short or _Cut()
             self._outcome = self._stopped(statuses) if self._cut_short else self._judge(statuses)
             if self._cut_short or self._reapers or min(statuses) < 0:
                 self._cancel()
@@ -289,7 +301,7 @@ class Supervisor:
         judged = outcome.judge(self._runs, statuses, (self._accepted or frozenset()) - {0})
         if not judged.status or not any(planned.launcher for planned in self.plans):
             return judged
-        self._pipeline.stop()  # a launcher that was killed may have left ranks
+        self._pipeline.stop(self.signaller.grace)  # a launcher that was killed may have left ranks
         ledger.recheck_hosts()
         if judged.failure.cause == "lost node" and judged.failure.host:  # the scheduler may take minutes to notice
             ledger.mark_dead(judged.failure.host)
@@ -325,6 +337,7 @@ class Supervisor:
                 scratch.keep(run.plan.details.folder)
             else:
                 stages.remove(run.plan)
+        self.signaller.close()
 
     def finish(self) -> int:
         if self._thread is None:
@@ -339,7 +352,7 @@ class Supervisor:
         if self._thread is not None:
             self.terminate()
         elif self.returncode is None:
-            self._pipeline.abandon()
+            self._pipeline.abandon(self.signaller.stop)
             self._cancel()
             self.release(keep_files=False)
 
@@ -380,7 +393,7 @@ class Supervisor:
         return self._pipeline.output
 
     def terminate(self) -> None:
-        self._cut(ExitStatusException, "")
+        self._give_up()
         self.done.wait(tree.GRACE)
 
     def end_within(self, patience: float) -> None:
@@ -394,20 +407,7 @@ class Supervisor:
 
     @property
     def has_ranks(self) -> bool:
-        return any(run.runs_users_ranks for run in self._runs)
-
-    def pass_on(self, number: int) -> None:
-        """Send a signal to the ranks. It may take as long as a launch."""
-        for index, run in enumerate(self._runs):
-            if run.diagnosis is not None and (pid := self._pipeline.pid_of(index)):
-                self._monitoring().pass_on(number, run, pid)
-
-    def warn_ranks(self, patience: float) -> None:
-        """Send SIGTERM to the ranks themselves, and wait so long for them to end."""
-        if self.returncode is None:
-            self.were_ranks_warned = True
-            self._monitoring().signal_ranks(signal.SIGTERM)
-            self.done.wait(patience)
+        return self.signaller.has_ranks
 
     @property
     def whereabouts(self) -> str:
@@ -421,7 +421,7 @@ class Supervisor:
     def complete(self, accepted: frozenset[int] | None, capture: bool = False) -> int:
         """Run it to its end, and return its status."""
         self._accepted = accepted
-        with signals.cleanup_first(), _passing_signals_on([self]):
+        with signalling.relaying([self.signaller]):
             try:
                 self.start(capture, background=False)
                 status = self.finish()
@@ -436,23 +436,15 @@ class Supervisor:
 def wait_for_all(supervisors: Sequence[Supervisor], timeout: float | str | None) -> bool:
     """Wait for commands in the background. Return whether all ended in time. An exception here stops them."""
     deadline = None if timeout is None else time.monotonic() + (seconds(timeout, "timeout") if timeout else 0)
-    with signals.cleanup_first(), _passing_signals_on(supervisors):
+    with signalling.relaying([each.signaller for each in supervisors]):
         try:
-            return all(signals.wait(each.done, deadline) for each in supervisors)
+            have_ended = all(signals.wait(each.done, deadline) for each in supervisors)
         except BaseException:
             for supervisor in supervisors:
                 supervisor.terminate()
             raise
-
-
-def _passing_signals_on(supervisors: Sequence[Supervisor]) -> contextlib.AbstractContextManager[None]:
-    launches = [supervisor for supervisor in supervisors if supervisor.has_ranks]
-
-    def pass_on(number: int, _: object) -> None:
-        for supervisor in launches:
-            threading.Thread(target=supervisor.pass_on, args=(number,), name="mpirun_kit signal", daemon=True).start()
-
-    return signals.handling(pass_on, signal.SIGUSR1, signal.SIGUSR2) if launches else contextlib.nullcontext()
+    signalling.stand_by()
+    return have_ended
 
 
 def _timer(delay: float, action: Callable[..., None], *arguments: object) -> threading.Timer:

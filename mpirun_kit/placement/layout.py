@@ -70,6 +70,7 @@ class Group:
     sets_threads: bool = True  # false leaves OMP_NUM_THREADS unset, and OpenMP takes a thread for each CPU
     has_default_threads: bool = False  # nobody has asked for a number of threads
     prefix: tuple[str, ...] = ()  # words in front of ``argv``
+    trusts_exit: bool = False  # its ranks are judged by their exit status alone
 
     @property
     def need(self) -> Need:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from mpirun_kit.process import forks, memory_files, tree
 
 # A shell costs a millisecond and little memory. Python starts only if the pipe closes without a line.
-_SCRIPT = "trap '' HUP INT TERM; read -r _ || exec \"$@\""
+_SCRIPT = "trap '' HUP INT QUIT TERM USR1 USR2 ALRM XCPU; read -r _ || exec \"$@\""
 
 
 class Guardian:

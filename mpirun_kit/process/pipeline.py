@@ -16,6 +16,7 @@ from mpirun_kit.expr.arguments import KEPT_BY_CLEARENV
 from mpirun_kit.expr.commands import Redirect, Runner
 from mpirun_kit.process import tree
 from mpirun_kit.process.streams import Listener, Streams, Taps, require_directory
+from mpirun_kit.terms import is_on_command_line
 from mpirun_kit.units import shell_status
 
 BROKEN_PIPE = (-signal.SIGPIPE, 128 + signal.SIGPIPE)
@@ -63,7 +64,7 @@ class Pipeline:
         self._ends: _Ends | None = None
         self._taps: Taps | None = None
         self._stages: list[subprocess.Popen[bytes] | int] = []
-        self._spawned = False  # set first, since a signal may unwind a start that has already made its process
+        self.has_spawned = False  # set first, since a signal may unwind a start that has already made its process
         self._captured: int | None = None
         self._pipes: dict[int, str] = {}  # that only its own processes can have, by the descriptor in which they would
 
@@ -122,7 +123,7 @@ class Pipeline:
                 with stack_limit(command.stack):
                     env = self._environment(command)
                     marks = [self._mark()] if command.clear else []
-                    self._spawned = True
+                    self.has_spawned = True
                     return subprocess.Popen(
                         command.argv,
                         stdin=stdin,
@@ -214,15 +215,15 @@ class Pipeline:
     def _wait(self) -> list[int]:
         return [stage if isinstance(stage, int) else stage.wait() for stage in self._stages]
 
-    def stop(self) -> None:
-        """End every process that the command started."""
-        if self._spawned:
-            tree.stop(self.token, [*self.pids, *tree.holders(self._pipes)])
+    def stop(self, grace: float = tree.GRACE, hurry: threading.Event | None = None, is_patient: bool = False) -> None:
+        """End every process that the command started, as ``tree.stop`` does."""
+        if self.has_spawned:
+            tree.stop(self.token, [*self.pids, *tree.holders(self._pipes)], grace, hurry, is_patient)
 
-    def abandon(self) -> None:
-        """Stop, and release what ``collect`` would have."""
+    def abandon(self, stop: Callable[[], object]) -> None:
+        """Stop it by calling ``stop``, and release what ``collect`` would have."""
         self._streams.close()
-        self.stop()
+        stop()
         self._wait()
         if self._captured is not None:
             os.close(self._captured)
@@ -243,7 +244,10 @@ def cannot_run(program: str, code: int | None) -> tuple[int, str]:
         if os.path.isfile(program) and os.sep in program:
             return 126, f"{program}: its interpreter was not found. Check its #! line, and for CRLF line ends."
         hint = "Check the path." if os.sep in program else "Check the name and PATH; a local file needs ./ in front."
-        return 127, f"{program}: not found. {'Arguments go in [...], not in the name.' if ' ' in program else hint}"
+        if " " in program:
+            words = "Give each word by itself, and each word of a prefix its own --prefix."
+            hint = words if is_on_command_line() else "Arguments go in [...], not in the name."
+        return 127, f"{program}: not found. {hint}"
     hints = {errno.EACCES: " Try chmod +x.", errno.ENOEXEC: " A script needs a #! line."}
     return 126, f"{program}: cannot be executed: {os.strerror(code or 0)}.{hints.get(code or 0, '')}"
 

@@ -3,7 +3,7 @@
 # It is the part of rank_wrapper.pl that is loaded once the rank speaks. A protocol that is not understood shows
 # nothing, and the rank then counts as a program without MPI.
 
-our (%option, $folder, @connections, $listener, $pmix_server, $child, $status, $has_spoken);
+our (%option, $folder, @connections, $listener, $pmix_server, $child, $status, $has_spoken, $has_stopped_all);
 
 my ($AF_INET, $SOCK_STREAM, $IPPROTO_TCP, $TCP_NODELAY, $WNOHANG) = (2, 1, 6, 1, 1);
 my %PMI_EVENTS = (init => 'init', barrier_in => 'barrier', 'kvs-fence' => 'barrier', finalize => 'finalize');
@@ -62,15 +62,17 @@ sub from_rank {
         return;
     }
     $has_spoken = 1;
+    $connection->{is_pmi_2} ||= $data =~ /^[ \d]{6}cmd=/;
     for my $event ($connection->{is_pmix} ? pmix_events($connection, $data) : pmi_events($data)) {
         my ($name, $code) = @$event;
         $connection->{asked_to_join} = 1 if $name eq 'init';
         $connection->{in_barrier} = 1 if $name eq 'barrier';
         $connection->{in_mpi} = 0 if $name eq 'finalize';
         next if $name ne 'abort' || !$connection->{in_mpi};
-        report_failure("end=abort code=$code");
+        $has_stopped_all = $option{trust} && $code == 0;    # as OpenCoarrays does at STOP
+        $has_stopped_all ? report_success('ended', 'end=stop') : report_failure("end=abort code=$code");
         pause(delete $option{linger} || $ABORT_DELAY);
-        end_rank() if $code % 256 == 0;    # the launcher would exit with 0
+        end_rank() if $code % 256 == 0 && !$has_stopped_all;    # the launcher would exit with 0
     }
     send_all($connection->{launcher}, $data);
 }
@@ -84,9 +86,26 @@ sub from_launcher {
         return;
     }
     $connection->{has_answered} = 1;
-    $connection->{in_mpi} = 1 if delete $connection->{asked_to_join};    # a stranger at the port gets no such answer
+    # A stranger at the port gets no such answer.
+    $connection->{in_mpi} = $connection->{has_joined} = 1 if delete $connection->{asked_to_join};
     $connection->{has_met_all} = 1 if $connection->{in_barrier};
     send_all($connection->{rank}, $data);
+}
+
+# A launcher ends the other ranks when a connection closes without this, though the rank has ended well.
+sub finalize_for_rank {
+    my ($connection) = @_;
+    my $launcher = $connection->{launcher} or return;
+    my $request = $connection->{is_pmi_2} ? '    13cmd=finalize;' : "cmd=finalize\n";
+    if ($connection->{is_pmix}) {
+        my ($sender, $tag, $first) = unpack 'a4 N x8 C', $connection->{last_message} // return;
+        my $body = $first == 2 ? "\x02\x05" : pack 'N C', 1, 5;
+        $request = pack('a4 N N x4', $sender, $tag + 1, length $body) . $body;
+    }
+    my $ready = '';
+    vec($ready, fileno $launcher, 1) = 1;
+    send_all($launcher, $request) or return;
+    sysread($launcher, my $answer, 65536) if select($ready, undef, undef, $QUIET_SPELL) > 0;
 }
 
 # PMI-1 sends "cmd=abort exitcode=3\n", and PMI-2 a length and then "cmd=abort;isworld=TRUE;exitcode=3;".
@@ -105,7 +124,8 @@ sub pmix_events {
     while (length $connection->{unread} >= 16) {
         my $size = 16 + unpack 'x8 N', $connection->{unread};
         last if length $connection->{unread} < $size;
-        my $body = substr(substr($connection->{unread}, 0, $size, ''), 16);
+        my $message = $connection->{last_message} = substr($connection->{unread}, 0, $size, '');
+        my $body = substr($message, 16);
         my ($command, $code) = $body =~ /^\x02/ ? pmix_4_values($body) : pmix_3_values($body);
         push @events, [$PMIX_EVENTS{$command}, $code] if defined $command && $PMIX_EVENTS{$command};
     }

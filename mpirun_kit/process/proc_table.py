@@ -34,6 +34,10 @@ class Process(NamedTuple):
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.kill(self.pid, number)
 
+    def handles(self, number: int) -> bool:
+        """Whether it has a handler for a signal, or blocks it to take it later."""
+        return number in signals(self.pid, "SigCgt") | signals(self.pid, "SigBlk")
+
 
 def read(pid: int, name: str) -> bytes:
     """One of a process's files. Nothing, if it has ended or is another user's."""
@@ -132,6 +136,13 @@ def memory(pid: int, name: str, field: bytes) -> int:
     """In bytes, from one of its files."""
     words = read(pid, name).partition(b"\n%b:" % field)[2].split(None, 1)
     return int(words[0]) * 1024 if words else 0
+
+
+def signals(pid: int, field: str) -> set[int]:
+    """One of the sets of signals in its status, such as SigCgt."""
+    words = read(pid, "status").partition(b"\n%b:" % field.encode())[2].split(None, 1)
+    mask = int(words[0], 16) if words else 0
+    return {bit + 1 for bit in range(mask.bit_length()) if mask >> bit & 1}
 
 
 def memory_of_all(pids: Iterable[int]) -> int:

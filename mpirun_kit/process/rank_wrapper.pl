@@ -5,13 +5,16 @@
 #   rank      the variable that holds the rank's number
 #   accept    exit codes that are no failure, with + between them. The launcher is told 0, and so ends no other rank
 #   forward   pass signals on to the rank, for a launcher that signals only the process that it started
+#   observe   load the observer into the rank, and hear its notes. With 2 the launch has several ranks
+#   trust     judge the rank by its exit status alone
+#   quiet     PERL_BADLANG was set only for this script, and is not to reach the rank
 #   linger    seconds to wait after a failure
 #   least     seconds to last after a success
 #   usage     report the rank's CPU time and, if this is the number of getrusage(2), its peak memory
 #   reports   the launch's folder. It comes last, since a path may hold a comma
 #
 # A rank that uses MPI has a connection to its launcher, by PMI or PMIx. It is led through this process, where
-# pmi_relay.pl follows it.
+# pmi_relay.pl follows it. Where MPI has another way to its launcher, only the observer sees it.
 #
 # Every rank pays for this script, so it loads no module. Perl starts in a quarter of Python's time, and a shell can
 # neither relay a socket nor tell exit(139) from SIGSEGV. With -t, Perl ignores PERL5OPT and PERL5LIB.
@@ -28,8 +31,10 @@ my $host = contents('/proc/sys/kernel/hostname') =~ /([\w.-]+)/ ? $1 : '?';
 my $kills_before = kills_for_memory();
 
 our @connections;    # each has the sockets "rank" and "launcher", and what has passed between them
-our ($child, $status, $has_spoken);
-my ($told_to_end, $has_failed);
+our ($child, $status, $has_spoken, $has_stopped_all);
+my ($told_to_end, $has_failed, $is_quietly_stored, @ignored);
+delete $ENV{PERL_BADLANG} if $option{quiet};
+my ($notes, $notes_sink) = $option{observe} ? load_observer() : ();
 my $rank_end = divert_pmi();
 our ($listener, $pmix_server) = divert_pmix();
 my $offered = ($rank_end ? ' pmi=1' : '') . ($listener ? ' pmix=1' : '');
@@ -92,14 +97,28 @@ sub divert_pmix {
 
 sub loopback { return pack 'S n C4 x8', $AF_INET, $_[0], 127, 0, 0, 1 }
 
+# observer/rank.c describes the variable. The rank holds no descriptor for its notes: it opens ours by name.
+sub load_observer {
+    pipe(my $source, my $sink) or return;
+    my $library = __FILE__ =~ s{process/rank_wrapper\.pl$}{observer/libobserver.so}r;
+    my $inode = (stat $sink)[1];
+    $ENV{LD_PRELOAD} = join ':', grep { length } $ENV{LD_PRELOAD}, $library;
+    $ENV{MPIRUN_KIT_RANK} = sprintf '%010d %s 0 - /proc/%d/fd/%d', $$, $inode, $$, fileno $sink;
+    return $source, $sink;
+}
+
 sub catch_signals {
     my %ends = map { $_ => 1 } qw(HUP INT QUIT ALRM TERM XCPU);
-    for my $name (keys %ends, qw(USR1 USR2)) {
-        next if ($SIG{$name} // '') eq 'IGNORE';    # the rank inherits that
-        $SIG{$name} = sub {
-            $told_to_end ||= $ends{$name};
-            kill $name, $child if $option{forward} && $child;
-        };
+    my %faults = map { $_ => 1 } qw(ILL BUS FPE SEGV);
+    my $handler = sub {
+        my ($name) = @_;
+        $told_to_end ||= $ends{$name};
+        kill $name, $child if $option{forward} && $child;
+        $SIG{$name} = 'DEFAULT' if $faults{$name};    # a fault of this process's own would come again for ever
+    };
+    for my $name (grep { !/^(?:KILL|STOP|CHLD|CLD|IOT|POLL|UNUSED|PIPE|NUM3[23]|__\w+)$/ } keys %SIG) {
+        push @ignored, $name if ($SIG{$name} // '') eq 'IGNORE';
+        $SIG{$name} = $handler;
     }
     $SIG{CHLD} = sub { };    # which interrupts select
 }
@@ -107,6 +126,7 @@ sub catch_signals {
 sub start_rank {
     $child = fork // give_up("cannot start $command[0]: $!");
     if (!$child) {
+        $SIG{$_} = 'IGNORE' for @ignored;
         my $program = $command[0];
         { exec {$program} @command }
         exec {"./$program"} @command if $! == $ENOENT && $program !~ m{/};    # where launchers look too
@@ -122,6 +142,8 @@ sub start_rank {
 
 sub give_up {
     send_all(\*STDERR, "mpirun-kit: $_[0]\n");
+    report_failure('end=exit code=126');
+    pause($option{linger});
     exit 126;
 }
 
@@ -157,36 +179,64 @@ sub has_traffic {
 
 sub finish {
     my ($signal, $code) = ($status & 127, $status >> 8);
-    my $is_in_mpi = grep { $_->{in_mpi} } @connections;
+    my %noted = read_notes();
+    my @open = grep { $_->{in_mpi} } @connections;
+    # MPICH tells its launcher of MPI_Finalize only in an exit handler, which _exit and exec pass by.
+    my $is_excused = $option{trust} || ($noted{finalized} // 0) >= grep { $_->{has_joined} } @connections;
+    my $is_unheard = !$has_spoken && !$noted{finalized};
+    my $is_in_mpi = @open && !$is_excused || $noted{inside} || $is_unheard && $noted{began} && !$noted{unstarted};
     my $is_accepted = grep { $_ == $code } split /\+/, $option{accept} // '';
-    if ($signal == $SIGKILL && kills_for_memory() > $kills_before) {
+    if ($has_stopped_all) {
+        exit 0;
+    } elsif ($signal == $SIGKILL && kills_for_memory() > $kills_before) {
         report_failure("end=memory code=$signal");
     } elsif ($signal) {
         my $stack = contents('/proc/self/limits') =~ /^Max stack size +(\d+)/m ? " stack=$1" : '';
         report_failure("end=signal code=$signal$stack");
+    } elsif ($noted{early} && $code <= 1 || $is_in_mpi && !$code) {
+        report_failure('end=early');
     } elsif ($code && ($is_in_mpi || !$is_accepted)) {
         report_failure("end=exit code=$code");
-    } elsif ($is_in_mpi) {
-        report_failure('end=early');
+    } elsif (!$code && $is_unheard && $noted{unstarted} && $option{observe} > 1) {
+        report_failure('end=unstarted');
     }
     if ($has_failed) {
+        exit 0 if $is_quietly_stored;
         pause($option{linger});
         exit($signal ? 128 + $signal : $code || 1);    # to die of the signal would put Perl's core over the rank's
     }
-    my $line = report_line($has_spoken ? "end=exit code=$code" : "end=outside code=$code$offered");
-    send_all(\*STDERR, $line) if defined $folder && !store($has_spoken ? 'ended' : 'outside', $line);
+    finalize_for_rank($_) for @open;
+    my $seen = join '', $offered, map { " $_=1" } grep { $noted{$_} } qw(unstarted cleared finalized);
+    report_success($has_spoken ? ('ended', "end=exit code=$code") : ('outside', "end=outside code=$code$seen"));
     pause($began + $option{least} - uptime()) if $option{least};
     exit 0;
 }
 
-# Standard error brings it at once, and the file brings it for certain. A rank that was told to end is no culprit.
+# How many times the observer has noted each thing.
+sub read_notes {
+    my ($ready, $text, %counts) = ('', '');
+    return if !$notes;
+    vec($ready, fileno $notes, 1) = 1;
+    sysread($notes, $text, 1 << 20) if select($ready, undef, undef, 0) > 0;
+    $counts{$_}++ for $text =~ /:(\w+)$/mg;
+    return %counts;
+}
+
+sub report_success {
+    my ($kind, $fields) = @_;
+    my $line = report_line($fields);
+    send_all(\*STDERR, $line) if defined $folder && !store($kind, $line);
+}
+
+# Standard error brings it at once, and the file brings it for certain. A rank that was told to end is no culprit, and
+# its launcher is not to cut short the others, which may still be saving their state.
 sub report_failure {
     my ($fields) = @_;
     return if $has_failed;
     $has_failed = 1;
     my $line = report_line($told_to_end ? "$fields told=1" : $fields);
     send_all(\*STDERR, $line) if !$told_to_end;
-    store('failed', $line);
+    $is_quietly_stored = store('failed', $line) && $told_to_end;
 }
 
 sub report_line {
@@ -194,7 +244,7 @@ sub report_line {
     my $rank = $ENV{$option{rank} // ''} // '?';
     my ($launch) = ($folder // '') =~ /(\w{8})$/;
     $fields .= used() if $option{usage};
-    return "mpirun-kit: rank=$rank host=$host pid=$child $fields" . ($launch ? " launch=$launch\n" : "\n");
+    return "mpirun-kit: rank=$rank host=$host pid=" . ($child // $$) . " $fields" . ($launch ? " launch=$launch\n" : "\n");
 }
 
 sub used {

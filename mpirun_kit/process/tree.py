@@ -5,11 +5,13 @@ found again by descent and, once orphaned, by a token in their environment.
 """
 
 import contextlib
+import math
 import os
 import signal
 import sys
 import time
 from collections.abc import Iterable, Mapping
+from threading import Event
 from typing import cast
 
 from mpirun_kit.process import proc_table
@@ -58,16 +60,23 @@ def holders(pipes: Mapping[int, str]) -> list[int]:
     return found
 
 
-def stop(token: str, roots: Iterable[int] = (), grace: float = GRACE) -> None:
-    """Send SIGTERM to a tree, and SIGKILL to what is left of it after ``grace`` seconds."""
+def stop(
+    token: str, roots: Iterable[int] = (), grace: float = GRACE, hurry: Event | None = None, is_patient: bool = False
+) -> None:
+    """Send SIGTERM to a tree, and SIGKILL to what is left of it after ``grace`` seconds, or once ``hurry`` is set.
+
+    If ``is_patient``, processes that handle the signal take as long as they need first.
+    """
     tree = members(token, roots)
+    saving = [process for process in tree if is_patient and process.handles(signal.SIGTERM)]
     try:
         for process in tree:
             process.send(signal.SIGTERM)
             process.send(signal.SIGCONT)
-        _wait(tree, grace)
+        wait(saving, math.inf, hurry)
+        wait(tree, grace, hurry)
     finally:  # a second Ctrl-C cuts the grace short
-        kill(token, _wait(tree, 0))
+        kill(token, wait(tree, 0))
 
 
 def kill(token: str, roots: Iterable[int] = ()) -> None:
@@ -77,14 +86,16 @@ def kill(token: str, roots: Iterable[int] = ()) -> None:
             break
         for process in tree:
             process.send(signal.SIGKILL)
-        roots = _wait(tree, 0.5)
+        roots = wait(tree, 0.5)
 
 
-def _wait(processes: list[Process], timeout: float) -> list[int]:
+def wait(processes: list[Process], timeout: float, hurry: Event | None = None) -> list[int]:
     """Those that are still alive after so long."""
-    deadline = time.monotonic() + timeout
-    while (left := [process.pid for process in processes if process.is_alive]) and time.monotonic() < deadline:
-        time.sleep(0.005)
+    began = time.monotonic()
+    while left := [process.pid for process in processes if process.is_alive]:
+        if (waited := time.monotonic() - began) >= timeout or (hurry is not None and hurry.is_set()):
+            break
+        time.sleep(0.005 if waited < 1 else 0.05)
     return left
 
 

@@ -10,7 +10,7 @@ from mpirun_kit.errors import InvalidRunArgument, InvalidValue, TableError, Unsu
 from mpirun_kit.expr.arguments import THREADS, shown
 from mpirun_kit.expr.build import mpi, mpirun, openmp
 from mpirun_kit.expr.commands import Runner
-from mpirun_kit.expr.ranks import MPIRank, MPIRanks, distinct
+from mpirun_kit.expr.ranks import MPIRank, MPIRanks, distinct, side_by_side
 from mpirun_kit.launch import cards
 from mpirun_kit.launch.plan import Plan
 from mpirun_kit.placement.counts import AS_INHERITED, thread_count
@@ -71,7 +71,7 @@ class TableJob:
         parts = [self._counted(name, rank, given[name], on_gpu_nodes) for name, rank in sized.items()]
         if not any(part.nranks() for part in parts):
             raise self._file.refusal(self.resolved.rules.line, f"{self.resolved} has 0 ranks. Give it one or more.")
-        return sum(parts[1:], parts[0])
+        return side_by_side(parts)
 
     def count_of(self, name: str, given: MPIRanks) -> int:
         """The ranks that ``ranks_for`` gives one program."""
@@ -102,6 +102,7 @@ class TableJob:
             memory_each=own.memory_each or (size(program.memory, "memory") if program.memory else 0),
             prefix_words=own.prefix_words or program.prefix,
             module_names=own.module_names or program.modules,
+            trusts_exit=own.trusts_exit or program.trust_exit,
         )
 
     def _counted(self, name: str, rank: MPIRank, given: MPIRanks, on_gpu_nodes: bool) -> MPIRanks:
@@ -272,4 +273,5 @@ def _numbers(program: Program, group: Group | None) -> dict[str, Any]:
         "env": dict(program.env),
         "prefix": list(program.prefix),
         "modules": list(program.modules),
+        **({"trust_exit": True} if program.trust_exit else {}),
     }

@@ -60,6 +60,7 @@ OF_A_PROGRAM: dict[str, ValueKind] = {
     "prefix": ListOf(TEXT, takes_words=True),
     "modules": ListOf(MODULE, takes_words=True),
     "fill_nodes": SWITCH,
+    "trust_exit": SWITCH,
 }
 OF_A_CARD: dict[str, ValueKind] = {
     "time": Scalar("a time, such as 30m, 01:30:00 or PT30M", time_limit),

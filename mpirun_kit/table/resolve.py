@@ -28,6 +28,7 @@ class Program(NamedTuple):
     prefix: tuple[str, ...] = ()
     modules: tuple[str, ...] = ()
     fill_nodes: bool = False
+    trust_exit: bool = False
 
 
 class CardSettings(NamedTuple):

@@ -69,6 +69,7 @@ def _options_in(given: MPIRanks) -> dict[str, Any]:
         "memory": rank.memory_each and size_text(rank.memory_each),
         "prefix": rank.prefix_words,
         "modules": rank.module_names,
+        "trust_exit": rank.trusts_exit,
     }
     return {key: value for key, value in options.items() if value} | counts
 

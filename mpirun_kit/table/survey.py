@@ -82,7 +82,9 @@ def _ranks(program: dict[str, Any]) -> str:
         each.append(counted(program["gpus"], "GPU"))
     if program["memory"]:
         each.append(program["memory"])
-    return f"{counted(program['ranks'], 'rank')} of {' and '.join(each)}, {program['ppn']} a node"
+    return f"{counted(program['ranks'], 'rank')} of {' and '.join(each)}, {program['ppn']} a node" + (
+        ", exit trusted" if program.get("trust_exit") else ""
+    )
 
 
 def _one_line(words: list[str]) -> str:

@@ -9,6 +9,7 @@ import json
 import os
 import pickle
 import re
+import signal
 import sys
 import threading
 import time
@@ -48,6 +49,7 @@ class Signal(NamedTuple):
     """Signal the ranks, for a launcher that does not pass a signal on."""
 
     number: int
+    reaches_children: bool  # as the launcher's own signals do. Otherwise a wrapper passes it on
 
 
 Request = Sample | Stacks | Signal
@@ -63,16 +65,20 @@ def serve(
     elif isinstance(request, Stacks):
         tell(_stacks(marks, finder.find(), time.monotonic() + request.within))
     else:
-        for rank in finder.find():
-            _signal(rank, request.number)
+        for rank in (ranks := finder.find()):
+            _signal(rank, request)
+        tell({"ranks": [rank.number for rank in ranks]})
 
 
-def _signal(rank: LocalRank, number: int) -> None:
-    if rank.wrapper is not None and rank.wrapper.group == rank.wrapper.pid:
-        with contextlib.suppress(OSError):
-            os.killpg(rank.wrapper.pid, number)
-    elif rank.processes:
-        rank.processes[0].send(number)
+def _signal(rank: LocalRank, request: Signal) -> None:
+    processes = [rank.wrapper, *rank.processes] if rank.wrapper else rank.processes
+    if request.number != signal.SIGKILL:
+        group = [process for process in processes if process.group == processes[0].group]
+        processes = group if request.reaches_children else processes[:1]
+    for process in processes:
+        process.send(request.number)
+        if request.number == signal.SIGTERM and process.state == "stopped":
+            process.send(signal.SIGCONT)
 
 
 def _samples(marks: LaunchMarks, request: Sample, finder: RankFinder, end: threading.Event) -> Iterator[Answer]:

@@ -127,17 +127,31 @@ def test_refusals_name_the_request():
         exe("a", nonsense=1)
 
 
-def test_only_a_discarded_change_warns():
+def test_a_change_that_is_used_or_comes_too_late_is_no_slip():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         base = exe("true")
-        run(base.env(X=1))
-        run(base)
+        assert run(base.env(X=1)) == run(base) == run(base.env(X=1).cd("/")) == run(base) == 0
         base.env(never="run")
-    base = exe("true")
-    base.cd("/")
-    with pytest.warns(MpirunKitWarning, match=r"cmd = cmd\.cd"):
-        run(base)
+
+
+@pytest.mark.parametrize(
+    "slip", ["cmd.cd('/')", "cmd.env(A=1).cd('/')", "cmd['x']", "cmd > 'log'", "openmp(cmd, 2)", "(lambda: +cmd)()"]
+)
+@pytest.mark.parametrize("use", ["run(cmd)", "run(cmd['later'])", "mpi(cmd)"])
+def test_a_discarded_change_is_an_error(slip, use):
+    with pytest.raises(mpirun_kit.ProgSyntaxError, match="was never used"):
+        exec(f"cmd = exe('touch')['ran']\n{slip}\n{use}", dict(globals()))
+    assert not Path("ran").exists()
+
+
+def test_an_alternative_that_is_not_chosen_only_warns():
+    def choose(command):
+        choices = {"debug": command.env(DEBUG=1), "plain": command}
+        return choices["plain"]
+
+    with pytest.warns(MpirunKitWarning, match=r"cmd = cmd\.env"):
+        assert run(choose(exe("true"))) == 0
 
 
 def shell(text, name="sh"):

@@ -89,3 +89,26 @@ def test_a_script_runs_with_no_edit(any_mpi):
 def test_a_script_under_the_stand_in_has_an_absolute_name_and_stays_main(kit):
     Path("job.py").write_text("import atexit, sys\natexit.register(lambda: print(sys.modules['__main__'].__file__))\n")
     assert kit.run(kit.python, "-m", "mpirun_kit.compat", "job.py").stdout == f"{Path('job.py').absolute()}\n"
+
+
+IN_PLACE = """
+from produtil.run import *
+
+def configure(command):
+    command = command.env(C=3)
+
+show = exe("sh")["-c", "echo $A$B$C $PWD"]
+fixed = alias(show)
+show.env(A=1)
+show.env(B=2).cd("/usr")
+configure(show)
+fixed.env(A=9)
+ranks = mpi("printenv")["A"] * 2
+ranks.env(A=4)
+print(runstr(show), runstr(fixed).partition("/")[0], runstr(mpirun(ranks)), sep="|")
+"""
+
+
+def test_a_discarded_change_takes_effect_as_in_produtil(any_mpi):
+    Path("job.py").write_text(IN_PLACE)
+    assert any_mpi.run(any_mpi.python, "-m", "mpirun_kit.compat", "job.py").stdout == "123 /usr\n||4\n4\n\n"

@@ -215,7 +215,7 @@ def test_what_srun_cannot_do_is_refused_by_name(slurm_job, job, message):
 def test_every_multi_prog_rank_has_one_line_and_a_long_list_becomes_a_script():
     planned = plan(mpi("a")["100%", "it's"] * 3 + mpi("b") * 0 + mpi("c"), site="hera")
     assert "--ntasks=4" in planned.argv
-    programs = re.sub(r"\S*perl' '-t' \S+ 'rank=SLURM_PROCID' ", "", planned.files[planned.argv[-1]])
+    programs = re.sub(r"\S*perl' '-t' \S+ 'rank=SLURM_PROCID\S*' ", "", planned.files[planned.argv[-1]])
     assert programs == "0-2 'a' '100%' 'it'\\''s'\n3-3 'c'\n"
     assert "--multi-prog" not in plan(sum(mpi("p")[n, "x" * 60] for n in range(1000)), site="hera").argv
 
@@ -252,6 +252,6 @@ def test_explain():
         "OMP_PLACES=cores the site wcoss2",
     ):
         assert expected in text
-    assert "'rank=SLURM_PROCID' '/bin/bash'" in plan(job, site="hera", nodes=12).explain()
+    assert "'rank=SLURM_PROCID,forward=1,observe=2' '/bin/bash'" in plan(job, site="hera", nodes=12).explain()
     assert len(plan(mpi("a") * 1_000_000, site="wcoss2").explain()) < 2000
     assert not os.listdir()

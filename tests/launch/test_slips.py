@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from mpirun_kit import MpirunKitWarning, SiteError, bigexe, checkrun, exe, mpi, mpirun, openmp, plan
+from mpirun_kit import ProgSyntaxError, SiteError, bigexe, checkrun, exe, mpi, mpirun, openmp, plan
 
 
 def site(text):
@@ -15,7 +15,7 @@ def site(text):
 def test_a_discarded_change_is_named_although_a_later_copy_is_run():
     command = exe("true")
     command.env(A=1)
-    with pytest.warns(MpirunKitWarning, match=r"test_slips.py:\d+: The result of .env"):
+    with pytest.raises(ProgSyntaxError, match=r"test_slips.py:\d+: The result of .env"):
         checkrun(command >= "log")
 
 

@@ -102,3 +102,33 @@ def test_separate_processes_are_not_pinned_to_one_core(any_mpi, kinds):
             assert (one.wait(60), other.wait(60)) == (0, 0)
     assert Path("a").read_text() != Path("b").read_text()
     assert os.listdir(os.environ["MPIRUN_KIT_CLAIMS"]) == []
+
+
+@pytest.mark.parametrize("first", [None, "C", "C.UTF-8"])
+def test_pythons_own_locale_reaches_no_rank_or_line(any_mpi, monkeypatch, first):
+    for name in [name for name in os.environ if name.startswith(("LC_", "LANG"))]:
+        monkeypatch.delenv(name)
+    env, show = {"LC_CTYPE": first} if first else {}, "echo ${LC_CTYPE-None}"
+    Path("lines").write_text(f"sh -c '{show}'\n")
+    assert any_mpi.cli("run", "sh", "-c", show, env=env).stdout == f"{first}\n"
+    assert any_mpi.cli("farm", "lines", env=env).stdout == f"{first}\n"
+
+
+@pytest.mark.parametrize(
+    ("of_site", "expected"), [("/opt/site:/bin", "{}:/opt/site"), ("/opt/site:$PATH", "/opt/site:{}")]
+)
+def test_a_sites_folders_join_the_exported_path(any_mpi, of_site, expected):
+    Path("site.yaml").write_text(f"env: {{PATH: '{of_site}'}}\n")
+    Path("lines").write_text("printenv PATH\n")
+    env = {"PATH": "/usr/bin:/bin", "MPIRUN_KIT_SITE": "site.yaml"}
+    for words in (("run", "printenv", "PATH"), ("farm", "lines")):
+        assert any_mpi.cli(*words, env=env).stdout == expected.format(env["PATH"]) + "\n"
+
+
+def test_a_variable_can_be_named_without_its_value(any_mpi):
+    assert any_mpi.cli("run", "--env", "TOKEN", "printenv", "TOKEN", env={"TOKEN": "a=b"}).stdout == "a=b\n"
+    assert "TOKEN: it is not exported" in any_mpi.cli("run", "--env", "TOKEN", "true", expect=2).stderr
+
+
+def test_a_prefix_in_one_word_gets_the_command_lines_advice(any_mpi):
+    assert "its own --prefix" in any_mpi.cli("run", "--prefix=nice -n 1", "true", expect=127).stderr

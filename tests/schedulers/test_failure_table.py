@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 from support import failures, hangs, together
-from support.machines import install, lines_of, signal_tree, until
+from support.machines import install, intel_with, lines_of, signal_tree, until
 from support.schedulers import flux_instance
 
 TABLES = pytest.mark.parametrize("ways", [failures.CAUSES, failures.FORTRAN_CAUSES], ids=["c", "fortran"])
@@ -40,6 +40,27 @@ def test_under_srun(mpi_install, lab, others, ways):
 @pytest.mark.parametrize("library", ["mpich", "openmpi4"])
 def test_under_flux(library, ways):
     for cell in failures.table(install(library), "flux", flux_instance(), ways, "talk"):
+        failures.assert_named(cell)
+
+
+@TABLES
+@pytest.mark.parametrize("others", ["sleep", "talk"])
+def test_under_the_stand_in_for_pals(pals, monkeypatch, others, ways):
+    monkeypatch.setenv("PALS_STAND_IN_PMI", "1")
+    for cell in failures.table(install("mpich"), "pals", (), ways, others):
+        failures.assert_named(cell, host="nid2")
+
+
+@TABLES
+@pytest.mark.parametrize("others", ["sleep", "talk"])
+def test_intel_mpi_on_slurms_own_pmi_library(lab, others, ways):
+    """No wrapper can follow it, as none can Cray's."""
+    for cell in failures.table(intel_with("libpmi.so.0"), "slurm_srun", lab.salloc(), ways, others):
+        failures.assert_named(cell)
+
+
+def test_intel_mpi_on_slurms_pmi_2_library(lab):
+    for cell in failures.table(intel_with("libpmi2.so.0"), "slurm_srun", lab.salloc(), ["stop", "before_init"]):
         failures.assert_named(cell)
 
 
@@ -124,6 +145,10 @@ def test_launches_take_what_is_free_under_flux():
 @pytest.mark.parametrize("library", ["openmpi4", "openmpi5"])
 def test_launches_take_what_is_free_under_open_mpi(lab, library):
     together.assert_launches_take_what_is_free(install(library), "openmpi", lab.salloc(), "as it would alone")
+
+
+def test_a_checkpoint_under_flux():
+    together.assert_a_coupled_model_checkpoints(install("mpich"), "flux", flux_instance())
 
 
 def test_signals_under_flux():

@@ -26,6 +26,11 @@ program failing
     end if
     stop
   end if
+  if (how == "unfinalized") then
+    if (rank == chosen) call sleep(2)
+    if (rank == chosen) print "(a)", "worked on"
+    stop
+  end if
   if (rank == chosen .or. chosen == -1) then
     if (how == "stop") stop
     if (how == "stop_text") stop "CFL violated"

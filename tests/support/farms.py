@@ -4,6 +4,7 @@ import collections
 import json
 import os
 import re
+import shlex
 from pathlib import Path
 
 from support.machines import assert_nothing_left, execute, lines_of, processes_here, until
@@ -84,3 +85,18 @@ def copies():
 
 def notes(kind):
     return [r["message"] for r in map(json.loads, lines_of("state/journal.jsonl")) if r.get("kind") == kind]
+
+
+LISTENING_LINE = "trap 'echo USR1 >> heard' USR1; echo >> began; until [ -e go ]; do sleep 0.1 & wait; done; true\n"
+EACH_HEARD_ONCE = "status 0, began 2, heard 2"
+
+
+def warned_farm(install, launcher):
+    """The text of a Slurm job on two nodes, whose steps get SIGUSR1 as from sbatch --signal."""
+    return f"""
+        touch began heard; printf %s {shlex.quote(LISTENING_LINE * 2)} > cmds
+        {install.tool("mpirun-kit")} farm cmds --launcher {launcher} & farm=$!
+        await() {{ while [ $(wc -l < $1) -lt 2 ] && kill -0 $farm; do sleep 0.5; done; }}
+        await began; scancel --signal=USR1 $SLURM_JOB_ID; await heard; sleep 3; touch go; wait $farm
+        echo status $?, began $(wc -l < began), heard $(wc -l < heard)
+    """

@@ -66,6 +66,7 @@ class Install:
 
     name: str
     python: str
+    variables: tuple = ()
 
     @property
     def launcher(self):
@@ -82,7 +83,8 @@ class Install:
         env |= {"OMPI_MCA_pml": "ob1", "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe"}
         env |= {"OMPI_MCA_rmaps_base_oversubscribe": "1"}
         if self.name == "intel":
-            env["FI_PROVIDER_PATH"] = str(Path(self.python).parent.parent / "lib")
+            prefix = Path(self.python).parent.parent
+            env |= {"FI_PROVIDER_PATH": f"{prefix}/lib", "I_MPI_ROOT": str(prefix), **dict(self.variables)}
         return {**os.environ, **env, **{key: str(value) for key, value in more.items()}}
 
     def run(self, *argv, via=(), env=None, **options):
@@ -115,7 +117,7 @@ class Install:
         needs("gfortran")
         target = Path(_builds.name) / f"{name}-{self.name}"
         words = "-w", "-g", "-J", _builds.name, SUPPORT / f"{name}.f90", "-o", target, "-Wl,--as-needed"
-        prefix = BUILDS / self.name
+        prefix = Path(self.python).parent.parent if self.name == "intel" else BUILDS / self.name
         library = "mpi_mpifh" if self.launcher == "openmpi" else "mpifort"
         if (prefix / "lib" / f"lib{library}.so").exists():
             options = f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", f"-l{library}", "-lmpi"
@@ -147,6 +149,17 @@ def install(name):
     if name != _own_mpi():
         missing(f"{name} is not installed; name an interpreter that has it in MPIRUN_KIT_TEST_PYTHONS")
     return Install(name, sys.executable)
+
+
+def intel_with(library):
+    """Intel MPI on one of Slurm's PMI libraries, from a venv that has the kit, impi-rt and impi-devel."""
+    python, found = BUILDS / "intel/bin/python", list(Path("/usr/lib").glob(f"*/{library}"))
+    if not (python.exists() and found):
+        missing(f"this needs Intel MPI in {python.parent.parent}, and Slurm's {library}")
+    variables = {"I_MPI_PMI_LIBRARY": str(found[0]), "FI_PROVIDER": "tcp"}
+    variables["LD_LIBRARY_PATH"] = f"{python.parent.parent}/lib:{found[0].parent}/slurm-wlm"
+    variables["IPATH_NO_BACKTRACE"] = "1"  # a provider of libfabric would turn SIGSEGV into a status of 1
+    return Install("intel", str(python), tuple(variables.items()))
 
 
 def any_install():

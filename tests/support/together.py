@@ -44,6 +44,7 @@ def assert_launches_take_what_is_free(install, launcher, via, when_crowded):
     assert not list(Path().glob(".mpirun_kit.*"))
 
 
+NOTING_PID = "sh", "-c", 'echo $$ > caller; exec "$@"', "sh"
 LISTENER = """
 trap 'echo USR1 >> heard' USR1
 trap 'echo USR2 >> heard' USR2
@@ -55,8 +56,7 @@ until [ -e go ]; do sleep 0.1 & wait; done
 def assert_signals_arrive(install, launcher, via=(), ranks=("-n", 4, "--ppn", 2)):
     """Each of four ranks hears each signal once, and the launch goes on."""
     words = "run", "--launcher", launcher, "--timeout", 100, *ranks, "sh", "-c", LISTENER
-    noting_pid = "sh", "-c", 'echo $$ > caller; exec "$@"', "sh"
-    with install.start(*noting_pid, install.tool("mpirun-kit"), *words, via=via) as caller:
+    with install.start(*NOTING_PID, install.tool("mpirun-kit"), *words, via=via) as caller:
         until(lambda: len(lines_of("ready")) == 4)
         for count, number in ((4, signal.SIGUSR1), (8, signal.SIGUSR2)):
             os.kill(int(lines_of("caller")[0]), number)
@@ -64,4 +64,22 @@ def assert_signals_arrive(install, launcher, via=(), ranks=("-n", 4, "--ppn", 2)
         Path("go").touch()
         assert caller.wait(100) == 0
     assert lines_of("heard") == ["USR1"] * 4 + ["USR2"] * 4
+    assert_nothing_left()
+
+
+def assert_a_coupled_model_checkpoints(install, launcher, via=(), env=None, seconds=7):
+    """Its restart file takes longer to write than the kit's own grace, and each signal comes once."""
+    model = install.compiled_fortran("checkpoint")
+    words = "run", "--launcher", launcher, "-n", 2, model, "atm", seconds, ":", "-n", 1, model, "ocn", 0
+
+    def restarts():
+        return [path.read_text() for path in Path().glob("*.restart")]
+
+    with install.start(*NOTING_PID, install.tool("mpirun-kit"), *words, via=via, env=env) as caller:
+        until(lambda: len(list(Path().glob("*.up"))) == 3)
+        os.kill(int(lines_of("caller")[0]), signal.SIGUSR1)
+        until(lambda: restarts() == ["1 0\n"] * 3, explain=restarts)
+        os.kill(int(lines_of("caller")[0]), signal.SIGTERM)
+        assert caller.wait(100) != 0
+    assert restarts() == ["1 1\n"] * 3
     assert_nothing_left()

@@ -8,7 +8,14 @@ from typing import Any, Literal, NamedTuple
 
 from mpirun_kit.cluster import launcher_options
 from mpirun_kit.cluster.facts import Facts, Program
-from mpirun_kit.cluster.libraries import MpiLibrary, guessed, is_interpreted, mpi4py_library, runs_from_anywhere
+from mpirun_kit.cluster.libraries import (
+    MpiLibrary,
+    guessed,
+    is_interpreted,
+    may_spawn,
+    mpi4py_library,
+    runs_from_anywhere,
+)
 from mpirun_kit.cluster.plugin_api.causes import Sign
 from mpirun_kit.cluster.plugin_api.scheduler import Scheduler
 from mpirun_kit.cluster.site import NO_SITE, Site
@@ -37,6 +44,7 @@ class WrapperSettings(NamedTuple):
     patience: float | None = None  # seconds after a failure at which the kit ends the other ranks, if it is to
     linger: int = 0  # seconds that it waits after a failure, for a launcher that would lose the last output
     least: float = 0  # seconds that it lasts after a success, for a launcher that would miss a quicker end
+    follows_mpi: bool = True  # false where ranks are given no connection that the wrapper could follow
 
 
 @dataclass(eq=False, repr=False)
@@ -71,7 +79,10 @@ class Details:
     before: tuple[str, ...] = ()  # a command that must have run once before the launch
     cancel: tuple[str, ...] = ()  # a command that ends the ranks, where they outlive a killed launcher
     wrapper: WrapperSettings = field(default_factory=WrapperSettings)
+    observed: bool = False  # the ranks load the observer, unless their exit is trusted
+    observer_env: dict[str, str] = field(default_factory=dict)  # brings it to ranks that have no wrapper
     names_hosts: bool = False
+    signals_children: bool = False  # as in its ``Request``
     mismatch: str = ""  # why the launcher cannot make one MPI world of the programs
     pins_ranks: bool = False  # some ranks pin themselves
     unpinned: bool = False  # the launcher cannot bind here
@@ -152,6 +163,8 @@ class Request:
     cwd: str | None = None  # of the launcher
     near_gpus: bool = False  # ranks are to choose their GPUs, and pin themselves to the cores nearest to those
     wrapped: bool = False  # each rank is to run under the wrapper that reports its end
+    why_unobserved: str = "it was not asked for"  # empty if the ranks are to load the observer
+    signals_children: bool = False  # the launcher's signals reach a rank's children, so its wrapper passes none on
     reports: bool = False  # the wrappers report to ``folder``
     usage: bool = False  # and say what their ranks used
     accepted: frozenset[int] = frozenset()  # statuses that are no failure
@@ -159,6 +172,11 @@ class Request:
     def runs_from_anywhere(self, program: str) -> bool:
         """Whether a copy of it in another folder would do the same."""
         return runs_from_anywhere(program, self.cwd, {**self.facts.environ, **self.environ})
+
+    def may_spawn(self) -> bool:
+        """Whether a program may start further ranks by MPI_Comm_spawn."""
+        libraries: Sequence[MpiLibrary | None] = self.libraries() or (None,)
+        return not self.agents and any(may_spawn(g.argv, each) for g in self.layout.groups[:32] for each in libraries)
 
     def likely_mpi(self) -> MpiLibrary | None:
         """The programs' MPI. For an interpreter, which loads one as it runs, mpi4py's or that of the best mpiexec."""
@@ -221,6 +239,10 @@ class Launcher:
     def render(self, request: Request) -> Details:
         """Build a ``Line``. It must not touch the system."""
         raise NotImplementedError
+
+    def reaches_children(self, facts: Facts) -> bool:
+        """``signals_children``, for a launcher in which that depends on the cluster."""
+        return self.signals_children
 
     def read_failure(self, text: str) -> Iterable[Sign]:
         """What a failed launch's standard error says, in order, without the ranks that the launcher itself ended.

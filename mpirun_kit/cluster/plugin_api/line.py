@@ -34,6 +34,10 @@ class Line(Details):
             launcher_options.option_name(word) for word in option_words(self._settings.remove) if word[:1] == "-"
         }
         self.wrapper = WrapperSettings(request.wrapped, patience=5)
+        self.observed = not request.why_unobserved
+        self.signals_children = request.signals_children
+        if tool := rank_words.joins_by_parent(request):
+            self.omit_wrapper(tool)
         self.rank_steps: list[str] = []  # shell commands for each rank to run first
         self._segments = [0]
         self._done: set[int] = set()
@@ -59,6 +63,16 @@ class Line(Details):
         """Each host's name and number of ranks, for a line that must name them."""
         self.names_hosts = True
         return [(host.name, ranks) for host, ranks in self.request.layout.hosts]
+
+    def hosts_with_room(self) -> list[tuple[str, int]]:
+        """``host_names`` with the job's spare CPUs at its end, if a program may spawn. Ranks must fill it in order."""
+        hosts, layout = self.host_names(), self.request.layout
+        if self.request.overlap or not self.request.may_spawn():
+            return hosts
+        last, (name, ranks) = max(layout.load), hosts.pop()
+        spare = max(0, layout.allocation.hosts[last].core_count - layout.load[last][1])
+        idle = [(host.name, host.core_count) for host in layout.allocation.hosts[last + 1 :]]
+        return [*hosts, (name, ranks + spare), *idle]
 
     def site_has(self, option: str) -> bool:
         """Whether the site adds this option."""
@@ -106,14 +120,18 @@ class Line(Details):
         If the launcher is still running ``patience`` seconds after a failure, the kit ends it. After a failure the
         wrapper waits ``linger`` seconds. After a success it exits no sooner than ``least`` seconds from its start.
         """
-        self.wrapper = WrapperSettings(self.wrapper.wanted, patience, linger, least)
+        self.wrapper = self.wrapper._replace(patience=patience, linger=linger, least=least)
 
     def omit_wrapper(self, *options: str) -> None:
-        """Start the programs themselves. ``options`` are the user's, if it is they that call for that."""
+        """Start the programs themselves. ``options`` are the user's, if it is they that call for that.
+
+        The ranks then go without the observer too.
+        """
+        self.observed = self.observed and not options
         if self.wrapper.wanted and options:
             self.warnings.append(
                 f"With {' or '.join(options)} the ranks run without the kit's wrapper, "
-                "so only the launcher tells whether they succeeded."
+                "as under MPIRUN_KIT_WRAPPER=off, so only the launcher tells whether they succeeded."
             )
         self.wrapper = WrapperSettings(False, self.wrapper.patience)
 
@@ -162,7 +180,7 @@ class Line(Details):
         self._done.add(group.first)
         self.pins_ranks = self.pins_ranks or pin
         words = rank_words.words(self.request, group, self._rank_file, pin, gpus, self.rank_steps)
-        return [*rank_words.wrapper(self.request, self.wrapper), *words]
+        return [*rank_words.wrapper(self.request, self, group), *words]
 
     def by_rank(self, words: Sequence[Sequence[str]]) -> list[str]:
         """One command that picks each rank's program, given the ``words`` of each group."""

@@ -13,10 +13,11 @@ import shlex
 import sys
 from collections.abc import Callable, Sequence
 
-from mpirun_kit.cluster.plugin_api.launcher import Request, WrapperSettings
+from mpirun_kit.cluster.plugin_api.launcher import Details, Request
 from mpirun_kit.errors import Unsupported
 from mpirun_kit.expr.arguments import THREADS
 from mpirun_kit.expr.shell_text import carried, carriers_for, change_directory, exports, with_env
+from mpirun_kit.observer import library
 from mpirun_kit.placement.layout import Group, Layout, Span
 from mpirun_kit.plugins import known_texts
 from mpirun_kit.process import rank_start
@@ -24,6 +25,7 @@ from mpirun_kit.process.topology import OPENMP_BINDING
 
 STARTER = (sys.executable, "-I", "-S", rank_start.__file__)
 WRAPPER = os.path.join(os.path.dirname(rank_start.__file__), "rank_wrapper.pl")
+BADLANG = "PERL_BADLANG"
 STDIN = "MPIRUN_KIT_STDIN"
 _MAX_WORDS, _MAX_BYTES = 60, 4000
 _GETRUSAGE = {"x86_64": 98, "aarch64": 165, "ppc64le": 77}  # the system call's number, which Perl does not know
@@ -36,13 +38,28 @@ def _fragile(argv: list[str]) -> bool:
     )
 
 
-def wrapper(request: Request, wanted: WrapperSettings) -> list[str]:
+def joins_by_parent(request: Request) -> str:
+    """The user's word for a container that takes a node's ranks to be the children of one process, if there is one."""
+    for group in request.layout.groups:
+        words = [*request.prefixes.get(group.first, ()), *group.prefix, *group.argv[:_MAX_WORDS]]
+        variables = {**request.facts.environ, **request.environ, **dict(group.environ)}
+        if found := known_texts.joins_by_parent(words, variables):
+            return found
+    return ""
+
+
+def wrapper(request: Request, line: Details, group: Group) -> list[str]:
+    wanted = line.wrapper
     if not wanted.wanted:
-        return []
+        is_exempt = group.trusts_exit and line.observed and not all(each.trusts_exit for each in request.layout.groups)
+        return ["env", "-u", library.RANK] if is_exempt else []
     settings = {
         "rank": request.launcher.rank_variable or "none",
         "accept": "+".join(str(status) for status in sorted(request.accepted) if status > 0),
-        "forward": int(not request.launcher.signals_children),
+        "forward": int(not request.signals_children),
+        "observe": line.observed and not group.trusts_exit and min(request.layout.ranks, 2),
+        "trust": int(group.trusts_exit),
+        "quiet": int(BADLANG in request.environ),
         "linger": wanted.linger,
         "least": wanted.least,
         "usage": _GETRUSAGE.get(os.uname().machine, -1) if request.usage else 0,

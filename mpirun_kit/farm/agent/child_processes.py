@@ -1,19 +1,22 @@
 """The processes that an agent has started, each the leader of a group."""
 
 import contextlib
+import math
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Sequence
 from resource import struct_rusage
 from typing import Any
 
 from mpirun_kit.farm.wire.loop import Loop
 from mpirun_kit.farm.wire.messages import Usage
-from mpirun_kit.process import cgroups, proc_table, tree
+from mpirun_kit.process import cgroups, proc_table, signals, tree
 from mpirun_kit.process.guardian import Guardian
 
 _RESET = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGTERM)
+_BY_TWO_WAYS = 2.0  # seconds within which a signal that was sent to the whole job has come by both ways
 KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)
 
 
@@ -42,6 +45,11 @@ def group_lives(group: int) -> bool:
     return any(process.group == group and process.state != "zombie" for process in proc_table.processes())
 
 
+def handlers_of(number: int, groups: set[int]) -> list[proc_table.Process]:
+    """The members of these groups that handle a signal."""
+    return [each for each in proc_table.living().values() if each.group in groups and each.handles(number)]
+
+
 class ChildProcesses:
     """An agent's child processes.
 
@@ -52,6 +60,8 @@ class ChildProcesses:
         self._loop, self._token = loop, token
         self._guardian = Guardian(token)
         self._memory_kills = cgroups.kills()
+        self._witness = signals.Witness(is_apart=True)
+        self._heard: dict[int, tuple[float, str]] = {}  # when each signal last came, and from whom
         self.pids: set[int] = set()
 
     def adopt(self, pid: int, ended: Callable[[int, Usage], object]) -> None:
@@ -73,9 +83,26 @@ class ChildProcesses:
         self._memory_kills += 1
         return True
 
-    def signal_all(self, number: int) -> None:
-        for pid in self.pids:
-            signal_group(pid, number)
+    def kill_all_but(self, spared: set[int]) -> None:
+        for pid in self.pids - spared:
+            signal_group(pid, signal.SIGKILL)
+
+    def have_had(self, number: int) -> bool:
+        """Whether a scheduler has itself sent them this signal, as one that signals every process does."""
+        return self._witness.has_seen(number)
+
+    def pass_on(self, number: int, source: str) -> None:
+        """Send a signal to those processes that handle it. It is a warning, and must not end the work of the others."""
+        when, last_source = self._heard.get(number, (-math.inf, ""))
+        if time.monotonic() - when < (signals.SENDING if source == last_source else _BY_TWO_WAYS):
+            return
+        self._heard[number] = time.monotonic(), source
+
+        def send() -> None:
+            for process in () if self.have_had(number) else handlers_of(number, self.pids):
+                process.send(number)
+
+        self._loop.later(signals.SENDING, send)
 
     def move(self, token: str, pid: int, mask: list[int]) -> None:
         """Put a job that already runs on other CPUs, with every thread of all that it has started."""
@@ -100,3 +127,4 @@ class ChildProcesses:
         if self.pids:
             tree.stop(self._token, self.pids, grace=1.0)
         self._guardian.dismiss()
+        self._witness.close()

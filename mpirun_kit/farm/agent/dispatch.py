@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import functools
 import os
 import signal
 import threading
@@ -38,6 +39,7 @@ from mpirun_kit.farm.wire.messages import (
     unknown,
 )
 from mpirun_kit.process import devices, proc_table, shared_disk, tree
+from mpirun_kit.units import counted
 
 if TYPE_CHECKING:
     from mpirun_kit.farm.agent.worker_pool import WorkerPool
@@ -134,6 +136,8 @@ class Agent:
                 self._closing = True
             elif message[0] == "abort":
                 self.abort(*message[1:])
+            elif message[0] == "signal":
+                self.pass_on(message[1], "the coordinator")
             elif message[0] != "setup":  # which made this agent
                 unknown(message)
 
@@ -183,11 +187,12 @@ class Agent:
     def _is_leased(self) -> bool:
         return self._lease is None or self._lease.holds()
 
-    def abort(self, first: int = signal.SIGTERM, is_graceful: bool = False) -> None:
+    def abort(self, first: int = signal.SIGTERM, is_graceful: bool = False, is_from_outside: bool = False) -> None:
         """Start nothing more, and stop what runs. Idle workers still get their teardown, until the others are killed.
 
         ``is_graceful`` gives the tasks the time that the user has asked for.
         """
+        self._node.has_no_clock = is_from_outside and self._settings.grace is None
         self._closing = self._is_aborting = True
         self.outbox.holding = False
         self._queue.clear()
@@ -197,13 +202,18 @@ class Agent:
         while self._settling:
             _, attempt, slots, start, end, _, _, _, usage = self._settling.popitem()[1]
             self._report_end(("ended", attempt, slots, start, end, INTERRUPTED, None, None, usage))
+        have_it = functools.cache(lambda: self._node.children.have_had(first))
         for job in list(self._running.values()):
             if job.pid:
-                job.stop(INTERRUPTED, first, patience)
+                job.stop(INTERRUPTED, first, patience, have_it if is_from_outside else None)
             else:
                 self._release(job, None)
         delay = 0 if first == signal.SIGKILL else patience * (2 if first == signal.SIGINT else 1)
-        self._loop.later(delay, lambda: self._node.children.signal_all(signal.SIGKILL))
+        self._loop.later(delay, lambda: self._node.children.kill_all_but({job.pid for job in self._running.values()}))
+
+    def pass_on(self, number: int, source: str) -> None:
+        """Give a signal to the running tasks. One that is sent to the whole job comes by both ways."""
+        self._node.children.pass_on(number, source)
 
     def _advance(self) -> None:
         queue, node, slots = self._queue, self._node, self._node.slots
@@ -270,7 +280,8 @@ class Agent:
     def _say_crowded(self, why: str) -> None:
         if not self._said_crowded:
             self._said_crowded = True
-            text = f"runs only {self._most_jobs} tasks at a time on {os.uname().nodename}, since {why}. See ulimit -a"
+            tasks = counted(self._most_jobs, "task")
+            text = f"runs only {tasks} at a time on {os.uname().nodename}, since {why}. See ulimit -a"
             self.outbox.tell(("warning", 0, text))
 
     def _workers(self) -> WorkerPool:

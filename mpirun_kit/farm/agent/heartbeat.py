@@ -20,7 +20,7 @@ from mpirun_kit.farm.agent import serve
 from mpirun_kit.farm.agent.lease import Lease, LeaseKeeper
 from mpirun_kit.farm.wire import auth
 from mpirun_kit.farm.wire.auth import ALIVE, IN_DISK_WAIT, LAST_WORDS, Hello
-from mpirun_kit.process import forks, proc_table, tree
+from mpirun_kit.process import forks, proc_table, signals, tree
 from mpirun_kit.units import ending
 
 _ACKNOWLEDGED_WITHIN = 0.02  # seconds, usually
@@ -106,7 +106,8 @@ def _keep_agent(address: str, hello: Hello, silence: float, token: str) -> None:
     sock.close()
     process = proc_table.find(agent)
     assert process is not None
-    for number in (signal.SIGTERM, signal.SIGHUP):
+    signals.take_notices(lambda number, _: process.send(number))
+    for number in signals.ENDING:
         signal.signal(number, lambda number, _: process.send(number))
     heartbeat = Heartbeat(beats, agent, LeaseKeeper(lease, agent, token, silence), silence)
     heartbeat.say_last(f"its process {ending(heartbeat.run())}")
@@ -123,6 +124,6 @@ def main() -> None:
     except OSError as error:
         sys.exit(
             f"{hello.host} cannot connect to the farm at {address}: {error.strerror or error}. "
-            "Where nodes cannot reach each other by TCP, start the farm under the launcher."
+            "Behind a firewall, set MPIRUN_KIT_PORTS. Where nodes have no TCP, start the farm under the launcher."
         )
     os._exit(0)

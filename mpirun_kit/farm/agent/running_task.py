@@ -18,8 +18,9 @@ from mpirun_kit.farm.agent import child_processes
 from mpirun_kit.farm.agent.outbox import Outbox
 from mpirun_kit.farm.agent.slots import Slots
 from mpirun_kit.farm.wire.loop import Loop, Timer
-from mpirun_kit.farm.wire.messages import Fault, Options, Settings
+from mpirun_kit.farm.wire.messages import SHELL, Fault, Options, Settings
 from mpirun_kit.process import limits, tree
+from mpirun_kit.process.signals import SENDING
 from mpirun_kit.process.stalls import WorkingClock
 from mpirun_kit.process.topology import OPENMP_BINDING
 from mpirun_kit.process.variables import is_listed
@@ -86,6 +87,7 @@ class LocalNode:
         self.pinned_variables = encoded(settings.pinned_env)
         self.pin_all = binds_threads(self.environ)  # the user's own wish, which only pinning can honour
         self.stop_at = math.inf  # when the farm will stop its tasks, in seconds since 1970
+        self.has_no_clock = False  # a signal from outside is ending the tasks, and its sender decides how long to wait
         self.pipes: set[int] = set()  # that children write their output to
 
     def close(self) -> None:
@@ -214,17 +216,32 @@ class RunningTask:
             self.watcher.finish()
             self.watcher = None
 
-    def stop(self, why: Fault, first: int = signal.SIGTERM, patience: float = tree.GRACE) -> None:
-        """Signal the process group, and kill it ``patience`` seconds later. After SIGKILL, nothing of it runs again."""
+    def stop(
+        self,
+        why: Fault,
+        first: int = signal.SIGTERM,
+        patience: float = tree.GRACE,
+        has_it: Callable[[], bool] | None = None,
+    ) -> None:
+        """Signal the process group, and kill it ``patience`` seconds later. After SIGKILL, nothing of it runs again.
+
+        ``has_it`` is given for a signal from outside, and says a moment later whether that has reached the task itself.
+        """
         if self.pid and (self.cut is None or first == signal.SIGKILL):
             if self.cut is None and self.on_stop is not None:
                 self.on_stop()
             self.cut, self._at_once = self.cut or why, first == signal.SIGKILL
             self.disarm()
-            self._signal(first, patience)
+            if has_it is None or self._at_once:
+                self._signal(first, patience)
+            else:
+                self._timer = self.node.loop.later(SENDING, lambda: self._signal(0 if has_it() else first, patience))
             child_processes.signal_group(self.pid, signal.SIGCONT)
 
     def _signal(self, number: int, patience: float) -> None:
+        may_be_saving = number == signal.SIGKILL and self.node.has_no_clock and self.kind == SHELL and not self._at_once
+        if may_be_saving and child_processes.handlers_of(signal.SIGTERM, {self.pid}):
+            number = 0
         child_processes.signal_group(self.pid, number)
         following = signal.SIGTERM if number == signal.SIGINT else signal.SIGKILL
         last = number == signal.SIGKILL

@@ -12,6 +12,7 @@ from mpirun_kit.farm.wire import frames
 from mpirun_kit.farm.wire.blobs import Buffer
 from mpirun_kit.farm.wire.loop import Loop
 from mpirun_kit.farm.wire.messages import FromAgent, ToAgent
+from mpirun_kit.process import signals
 
 
 class _Server:
@@ -48,7 +49,10 @@ class _Server:
     def _stop(self) -> None:
         self._is_ending = True
         if self._agent is not None:
-            self._agent.abort(is_graceful=True)
+            self._agent.abort(is_graceful=True, is_from_outside=True)
+
+    def on_notice(self, number: int, _: object) -> None:
+        self._loop.post(lambda: self._agent.pass_on(number, "the launcher") if self._agent else None)
 
     def run(self) -> None:
         try:
@@ -67,7 +71,8 @@ def serve(sock: socket.socket, lease: Lease | None) -> int:
     """Return the exit status. An agent that is its coordinator's child needs no lease."""
     try:
         server = _Server(sock, lease)
-        for number in (signal.SIGTERM, signal.SIGHUP):
+        signals.take_notices(server.on_notice)
+        for number in signals.ENDING:
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, server.on_signal)
         server.run()
@@ -90,6 +95,7 @@ def hide_descriptors() -> None:
 
 def prepare_process() -> None:
     signal.signal(signal.SIGINT, lambda *_: None)  # the coordinator hears Ctrl-C too, and says what to do
+    signals.take_notices(lambda *_: None)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # where it is ignored, no child has a status
     hide_descriptors()
 

@@ -129,7 +129,7 @@ def run_files(
     resources = find_nodes(slots, launcher, site)
     if not files:
         raise InvalidValue("No command file was given. Name one or more, or - for standard input.")
-    environ = {**resources.machine.site.variables(os.environ, pinned=False), **os.environ}
+    environ = {**os.environ, **resources.machine.site.variables(os.environ, pinned=False)}
     around = LineSurroundings.of(env or {}, modules, prefix, environ)
     if threads is None and env and THREADS in env:
         threads = thread_count(str(env[THREADS]))
@@ -208,9 +208,10 @@ def run_tasks(
         engine.post(events.Finish())
 
     def stop(number: int, _: object) -> None:
-        engine.stop(FarmStopped(f"was stopped by {signal.Signals(number).name}"), is_graceful=number != signal.SIGINT)
+        engine.stop(FarmStopped(f"was stopped by {signal.Signals(number).name}"), number != signal.SIGINT)
 
-    with signals.handling(stop, signal.SIGINT, *resources.ending_signals):
+    ending = signal.SIGINT, *resources.ending_signals
+    with signals.handling(stop, *ending), signals.handling(engine.pass_on, *signals.NOTICES):
         try:
             if streamed:
                 threading.Thread(target=read, name="mpirun_kit lines", daemon=True).start()

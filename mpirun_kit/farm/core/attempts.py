@@ -127,11 +127,15 @@ class Attempts:
         """Whether any attempt is open, but for those of actors."""
         return bool(self._fenced) or any(attempt.task.spec.kind != ACTOR for attempt in self._open.values())
 
-    def abort(self, first: int, is_graceful: bool) -> None:
+    def abort(self, first: int, is_graceful: bool, is_from_outside: bool = False) -> None:
         """The farm is stopping. From now on, a task that a signal ends counts as interrupted."""
         self._stopping = True
         if self._launching:
-            self._actions.messages[HERE].append(("abort", first, is_graceful))
+            self._actions.messages[HERE].append(("abort", first, is_graceful, is_from_outside))
+
+    def signal_launches(self, number: int) -> None:
+        if self._launching:
+            self._actions.messages[HERE].append(("signal", number))
 
     def set_nodes(self, names: list[str], sizes: list[NodeSize]) -> None:
         """None has an agent yet."""

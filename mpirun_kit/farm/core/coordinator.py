@@ -126,7 +126,8 @@ class Coordinator:
             events.Withhold: lambda event: self._withhold(event.withheld),
             events.OutputUnread: self._output_unread,
             events.Finish: self._finish,
-            events.Stop: lambda event: self._stop(event.error, event.first, event.is_graceful),
+            events.Stop: lambda event: self._stop(event.error, event.first, event.is_graceful, event.is_from_outside),
+            events.PassOn: self._pass_on,
             events.Reports: self._receive,
             events.AgentConnected: self._agent_connected,
             events.StartFailed: lambda event: self._agents.start_failed(event.nodes, event.why, event.is_alone),
@@ -188,7 +189,13 @@ class Coordinator:
             self._phase = Phase.DRAINING
             self._files.release()
 
-    def _stop(self, error: BaseException, first: int = signal.SIGTERM, is_graceful: bool = False) -> None:
+    def _stop(
+        self,
+        error: BaseException,
+        first: int = signal.SIGTERM,
+        is_graceful: bool = False,
+        is_from_outside: bool = False,
+    ) -> None:
         if self._phase is Phase.STOPPING:
             return
         if not self.idle or not isinstance(error, FarmStopped) or self._phase is Phase.OPEN:
@@ -197,8 +204,14 @@ class Coordinator:
         self._phase = Phase.STOPPING
         patience = kill_delay(self._grace if is_graceful else None)
         self._leave_by = self._actions.now + patience * (2 if first == signal.SIGINT else 1) + 3
-        self._agents.tell_all(("abort", first, is_graceful))
-        self._attempts.abort(first, is_graceful)
+        if is_from_outside and self._grace is None:  # its sender decides how long the tasks may take
+            self._leave_by = math.inf
+        self._agents.tell_all(("abort", first, is_graceful, is_from_outside))
+        self._attempts.abort(first, is_graceful, is_from_outside)
+
+    def _pass_on(self, event: events.PassOn) -> None:
+        self._agents.tell_all(("signal", event.number))
+        self._attempts.signal_launches(event.number)
 
     def _stop_time(self, event: events.StopTime) -> None:
         self._stop_at = event.time
@@ -272,7 +285,7 @@ class Coordinator:
             elif message[0] == "gpus":
                 self._ready_queue.set_gpus(node, message[1])
             elif message[0] == "signalled":
-                self._stop(FarmStopped(f"was stopped by {signal.Signals(message[1]).name}"), is_graceful=True)
+                self._stop(FarmStopped(f"was stopped by {signal.Signals(message[1]).name}"), signal.SIGTERM, True, True)
             elif message[0] == "teardown":
                 self._late_errors.append(_hook_error(FarmError, "teardown", self._agents.name(node), message[1]))
             elif message[0] == "fatal":

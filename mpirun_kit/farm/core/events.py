@@ -115,6 +115,13 @@ class Stop(FarmEvent):
     error: BaseException
     first: int = signal.SIGTERM
     is_graceful: bool = False
+    is_from_outside: bool = False  # a signal asks for it, which may have reached the tasks too
+
+
+class PassOn(FarmEvent):
+    """A signal has come that is meant for the tasks."""
+
+    number: int
 
 
 # From the transport.

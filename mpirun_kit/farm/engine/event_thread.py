@@ -185,7 +185,7 @@ class Engine:
         assert self._journal is not None
         if self._surroundings is None:
             own = self._resources.environ
-            environ = {**self._resources.machine.site.variables(own, pinned=False), **own}
+            environ = {**own, **self._resources.machine.site.variables(own, pinned=False)}
             self._surroundings = Surroundings(environ, self._journal.home, self._journal.folder)
         return self._surroundings
 
@@ -220,10 +220,14 @@ class Engine:
         except queue.Empty:
             return None
 
-    def stop(self, error: BaseException, is_graceful: bool = False) -> None:
+    def stop(self, error: BaseException, is_from_outside: bool = False) -> None:
         """End now. Safe in a signal handler."""
         self._stop_asked = True
-        self._tell(events.Stop(error, is_graceful=is_graceful))
+        self._tell(events.Stop(error, is_graceful=is_from_outside, is_from_outside=is_from_outside))
+
+    def pass_on(self, number: int, _: object = None) -> None:
+        """Send a signal on to the tasks. It serves as a handler."""
+        self._tell(events.PassOn(number))
 
     # The engine's thread.
 

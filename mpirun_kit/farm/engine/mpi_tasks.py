@@ -5,6 +5,7 @@ To the coordinator, what launches them is one more agent.
 
 import glob
 import os
+import signal
 import threading
 import time
 from collections.abc import Callable
@@ -96,6 +97,7 @@ class MpiTasks:
         self._grace = grace
         self.report = report
         self.kill_delay = tree.GRACE
+        self.has_no_clock = False  # a signal from outside is ending them
         self.readable = threading.Event()  # clear while nobody reads the farm's output
         self.readable.set()
         self._launches: dict[int, _MpiTask] = {}
@@ -116,7 +118,11 @@ class MpiTasks:
                 self.readable.clear() if message[1] else self.readable.set()
             elif message[0] == "abort":
                 self.kill_delay = kill_delay(self._grace if message[2] else None)
+                self.has_no_clock = message[3] and self._grace is None
                 self._interrupt_all()
+            elif message[0] == "signal":
+                for launch in self._launches.values():
+                    launch.signals.append(message[1])
             else:
                 raise AssertionError(f"a message that is not for an MPI task: {message[0]}")
 
@@ -125,6 +131,7 @@ class MpiTasks:
             launch.interrupted.set()
 
     def close(self) -> None:
+        self.has_no_clock = False
         self._interrupt_all()
         leave_by = time.monotonic() + tree.GRACE + 2
         for launch in self._launches.values():
@@ -146,6 +153,7 @@ class _MpiTask:
             files = [os.path.join(glob.escape(folder), pattern) for pattern in options.watch["files"]]
             self.watch = Watch(**{**watch_arguments(options.watch), "files": files})
         self.interrupted = threading.Event()
+        self.signals: list[int] = []  # that are yet to be passed on
         self.thread = threading.Thread(target=self._main, name="mpirun_kit MPI task", daemon=True)
         self.thread.start()
 
@@ -178,18 +186,25 @@ class _MpiTask:
         try:
             supervisor.start(capture=False, background=True)
             while not supervisor.done.wait(0.05):
-                if self.interrupted.is_set():
-                    if self._tasks.kill_delay > tree.GRACE:  # a launcher that is told to end kills its ranks at once
-                        supervisor.warn_ranks(self._tasks.kill_delay - tree.GRACE)
-                    supervisor.terminate()
+                self._steer(supervisor)
         except BaseException:
             supervisor.abandon()
             raise
         failure = supervisor.failure(frozenset({0}))
         supervisor.release(keep_files=False)
-        if supervisor.were_ranks_warned or (failure and self.interrupted.is_set()):
+        if failure and self.interrupted.is_set():
             return INTERRUPTED
         return self._fault(failure, supervisor) if failure else None
+
+    def _steer(self, supervisor: Supervisor) -> None:
+        signaller = supervisor.signaller
+        while self.signals:
+            signaller.hear(self.signals.pop(0))
+        if self.interrupted.is_set() and not self._tasks.has_no_clock:
+            signaller.grace = self._tasks.kill_delay
+            supervisor.terminate()
+        elif self.interrupted.is_set() and not signaller.is_told_to_end:
+            signaller.hear(signal.SIGTERM)
 
     def _fault(self, failure: ExitStatusException, supervisor: Supervisor) -> Fault:
         status, tail = failure.status, last_lines(self._tail)

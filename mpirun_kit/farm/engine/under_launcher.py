@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 from mpirun_kit.cluster import nesting
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.errors import FarmError
+from mpirun_kit.process import signals
 from mpirun_kit.process.variables import GPU_AWARE_MPI
 
 if TYPE_CHECKING:
@@ -134,6 +135,7 @@ def _serve(comm: MPI.Comm) -> None:
     while True:
         relay = Relay(None, comm, os.environ)
         if threading.current_thread() is threading.main_thread():
+            signals.take_notices(lambda *_: None)  # rank 0 gets them too, and has every agent pass them on
             for number in ending:
                 signal.signal(number, pass_on)
         if relay.serve() == Tag.GOODBYE:

@@ -180,7 +180,8 @@ ToAgent = (
     | tuple[Literal["hold"], bool]  # whether to stop passing on output
     | tuple[Literal["withhold"], Withheld | None]  # None once no other work is on the node
     | tuple[Literal["finish"]]  # end when idle
-    | tuple[Literal["abort"], int, bool]  # end now; the first signal for what runs, and whether it gets the grace
+    | tuple[Literal["abort"], int, bool, bool]  # end now; the first signal, and then as in the event ``Stop``
+    | tuple[Literal["signal"], int]  # for what runs
 )
 
 # attempt, slots, start, end, fault, value, family, usage

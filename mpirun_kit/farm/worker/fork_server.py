@@ -9,6 +9,7 @@ import fcntl
 import gc
 import os
 import pickle
+import signal
 import socket
 import sys
 
@@ -74,6 +75,10 @@ def _become_worker(changes: list[tuple[bytes, bytes | None]], mask: list[int] | 
 
 def main() -> None:
     agent = socket.socket(fileno=_AGENT)
+    for number in (signal.SIGUSR1, signal.SIGUSR2):  # a scheduler's warning must not end a function that has no handler
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda *_: None)
+            signal.siginterrupt(number, False)
     gc.freeze()  # or each worker's collector would copy the pages that they share
     with open(os.devnull, "w") as null:
         for stream in (sys.stdout, sys.stderr):  # they were the first worker's

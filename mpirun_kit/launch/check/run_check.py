@@ -21,8 +21,8 @@ from mpirun_kit.launch import stages
 from mpirun_kit.launch.check import probe
 from mpirun_kit.launch.check.node_checks import NodeCheck, ProbedRank, Problem
 from mpirun_kit.launch.check.probe import Seen
+from mpirun_kit.launch.oversight import UNSEEN, rank_environ
 from mpirun_kit.launch.plan import Plan, PlanOptions
-from mpirun_kit.launch.render import rank_environ
 from mpirun_kit.launch.resolve import launch_stage, plan_stage
 from mpirun_kit.launch.supervisor import Supervisor
 from mpirun_kit.placement.allocation import same_host
@@ -72,6 +72,7 @@ def check(
     if details.mismatch:
         return Check(0, (details.mismatch,), ("where the ranks land, since they cannot be launched.",))
     programs = _programs(stage, machine, details.layout)
+    programs.unchecked.extend(note for note in details.notes if UNSEEN in note)
     ours = mpi4py_library()
     theirs = programs.families
     unchecked = []

@@ -9,11 +9,13 @@ import time
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from mpirun_kit.cluster.libraries import MpiLibrary, has_mpi_inside
 from mpirun_kit.cluster.plugin_api.causes import KILLED_BY_LAUNCHER, OF_THE_JOB, OWN_STATUS, Sign
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.errors import Failure, MpirunKitError
 from mpirun_kit.expr.commands import Target
 from mpirun_kit.launch.failure.transcript import RankReport, RankReports, Tail, Transcript
+from mpirun_kit.launch.oversight import clearing_option
 from mpirun_kit.launch.plan import Plan
 from mpirun_kit.placement.allocation import Host, same_host
 from mpirun_kit.plugins import known_texts
@@ -73,8 +75,14 @@ class Diagnosis:
 
     def read_reports(self) -> None:
         """Call it once the launcher has ended."""
-        if self.is_wrapped:
+        if self.is_wrapped or self._planned.details.observed:
             self._only_in_files = [line for line in self._reports.read_files() if self._reports.by_line[line].status]
+
+    def ended_ranks(self) -> set[int | None]:
+        """Those that have reported so far. Any thread may ask."""
+        reports = RankReports(self._planned.details.folder)
+        reports.read_files()
+        return {report.rank for report in reports.by_line.values()}
 
     @property
     def reports(self) -> list[RankReport]:
@@ -104,6 +112,11 @@ class Diagnosis:
         return [*(report.sign for report in failed if report.end != "stranded"), *own, *carried]
 
     @property
+    def is_being_ended(self) -> bool:
+        """Whether the launcher has said that it, or its scheduler, is signalling the ranks."""
+        return any(mark in self._transcript.text for mark in self.launcher.ending_marks)
+
+    @property
     def lost_a_daemon(self) -> bool:
         return any(mark.encode() in self.errors.data for mark in self.launcher.lost_daemon_marks)
 
@@ -120,6 +133,8 @@ class Diagnosis:
         A launcher may exit with 0 then. It may also die of SIGPIPE in writing to a daemon that has gone, and a pipeline
         would take that for a reader that had had enough.
         """
+        if self._was_stopped_by_a_trusted_rank():
+            return 0
         if launchers_status not in (0, *BROKEN_PIPE):
             return launchers_status
         signs = self.launcher.read_failure(text) if (text := self._transcript.text) else ()
@@ -134,24 +149,69 @@ class Diagnosis:
             return 1  # a model that a reader has cut short has not done its work
         return next(iter(failures or statuses), launchers_status or int(self.unseen_ranks > 0))
 
+    def _is_trusted(self, rank: int | None) -> bool:
+        return any(g.trusts_exit and rank in range(g.first, g.first + g.ranks) for g in self._layout.groups)
+
+    def _was_stopped_by_a_trusted_rank(self) -> bool:
+        """It called MPI_Abort(0), and the launcher then ended only ranks that are trusted too."""
+        reports = self.reports
+        if not any(report.end == "stop" for report in reports):
+            return False
+        ended_well = {report.rank for report in reports if not report.status}
+        cut_off = (0, *KILLED_BY_LAUNCHER, known_texts.PEER_LOST)
+        has_no_failure = all(report.was_told or report.status in cut_off for report in reports)
+        return has_no_failure and all(
+            rank in ended_well or self._is_trusted(rank) for rank in range(self._layout.ranks)
+        )
+
+    def _all_outside(self) -> list[RankReport]:
+        """The reports, if no rank has spoken to its launcher and none is trusted."""
+        reports = self.reports
+        return [] if any(each.end != "outside" or self._is_trusted(each.rank) for each in reports) else reports
+
+    def _would_have_been_heard(self, library: MpiLibrary | None) -> bool:
+        return library is not None and all(library.protocol in each.marks for each in self.reports)
+
     @property
     def has_separate_worlds(self) -> bool:
         """Whether each rank of a program that could not be judged beforehand has run as a world of its own."""
-        return self._layout.ranks > 1 and known_texts.SINGLETONS in " ".join(self._transcript.text.split())
+        said_so = known_texts.SINGLETONS in " ".join(self._transcript.text.split())
+        return self._layout.ranks > 1 and (said_so or self.has_lost_variables)
+
+    @property
+    def has_lost_variables(self) -> bool:
+        """Whether an MPI program was started without the launcher's variables, and no rank then spoke to that."""
+        if self._layout.ranks == 1 or not (reports := self._all_outside()):
+            return False
+        were_cleared = all("cleared" in each.marks for each in reports) or bool(clearing_option(self._layout))
+        if not were_cleared or any("finalized" in each.marks for each in reports):
+            return False
+        library = self._planned.details.likely_mpi()
+        is_a_guess = library and not library.files and any(g.argv[0] == library.program for g in self._layout.groups)
+        return not is_a_guess and self._would_have_been_heard(library)
 
     def _stopped_before_init(self) -> RankReport | None:
-        """Every rank of an MPI program has left with a Fortran STOP and a message, before it called MPI_Init.
+        """Every rank of an MPI program has left before MPI_Init, where the observer has not failed them already.
 
-        Without the message, this cannot be told from a program that was only asked for its version.
+        One rank may only have been asked for its version, so it counts only after a Fortran STOP with a message.
         """
-        reports = self.reports
-        if b"STOP " not in self.errors.data or not reports or any(each.end != "outside" for each in reports):
+        if not (reports := self._all_outside()) or any(each.status or "finalized" in each.marks for each in reports):
             return None
-        if not re.search(known_texts.STOPPED, self.errors.data.decode(errors="replace")):
+        first = min(reports, key=lambda each: each.rank or 0)
+        errors = self.errors.data
+        has_message = b"STOP " in errors and re.search(known_texts.STOPPED, errors.decode(errors="replace"))
+        if has_message and "unstarted" in first.marks:
+            return first
+        if not has_message and self._layout.ranks == 1:
             return None
-        library = self._planned.details.likely_mpi()
-        is_followed = library is not None and all(library.protocol in each.protocols for each in reports)
-        return min(reports, key=lambda each: each.rank or 0) if library and is_followed and library.is_called else None
+        details = self._planned.details
+        if not self._would_have_been_heard(library := details.likely_mpi()) or library is None:
+            return None
+        is_the_rank = all(group.argv[0] == library.program and not group.prefix for group in self._layout.groups)
+        if library.files:  # a script may have decided not to run its model
+            return first if (has_message or (is_the_rank and not details.observed)) and library.is_called else None
+        is_static = is_the_rank and not details.of_scheduler and has_mpi_inside(library.program)
+        return first if is_static else None
 
     def _was_aborted(self) -> bool:
         """By MPI's message, for an MPI whose calls no wrapper sees.
@@ -159,6 +219,8 @@ class Diagnosis:
         A rank may print anything. So where there are wrappers, the launcher must say so too.
         """
         text = self._transcript.text
+        if all(group.trusts_exit for group in self._layout.groups):
+            return False
         if not text.strip() or (self.is_wrapped and not any(mark in text for mark in self.launcher.abort_marks)):
             return False
         finding = self._first_failure(())
@@ -211,6 +273,8 @@ class Diagnosis:
             return Finding(sign)
         if finding and self._killed_for_memory(finding.sign):
             return Finding(finding.sign._replace(cause="out of memory"))
+        if finding and (report := self._report_of(finding.sign)) and report.end == "unstarted":
+            return finding._replace(before_init=True)
         return finding and finding._replace(stack=self._stack_limit(finding.sign))
 
     def _left_before_init(self) -> RankReport | None:
@@ -235,6 +299,9 @@ class Diagnosis:
     def identify(self, sign: Sign) -> Failure:
         from mpirun_kit.launch.failure.first_failure import identify
 
+        if not self.is_wrapped and self._report_of(sign):  # the launcher's name for the node is the scheduler's
+            named = (each for each in self.launcher.read_failure(self._transcript.text) if each.rank == sign.rank)
+            sign = sign._replace(host=next((each.host for each in named if each.host), sign.host))
         return identify(sign, self._layout, self._planned.details.in_order)
 
     def _killed_for_memory(self, sign: Sign) -> bool:

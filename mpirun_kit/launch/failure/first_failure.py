@@ -150,6 +150,7 @@ def sentence(failure: Failure, finding: Finding) -> str:
 
 def _what_happened(finding: Finding) -> str:
     cause, status = finding.sign.cause, finding.sign.status
+    way_out = f" If that is its normal end, give it {term('trust_exit')}."
     if cause == "out of memory":
         return f"ran out of memory. Ask for more, or spread the ranks with {term('memory')} or {term('rpn')}."
     if finding.library:
@@ -157,11 +158,11 @@ def _what_happened(finding: Finding) -> str:
     if finding.call:
         return f"was aborted by an error in {finding.call}."
     if finding.sign.abort_code is not None:
-        return f"called MPI_Abort({finding.sign.abort_code})."
+        return f"called MPI_Abort({finding.sign.abort_code})." + ("" if finding.sign.abort_code else way_out)
     if finding.before_init:
-        return "left early: it exited before MPI_Init."
+        return f"left early: it exited before MPI_Init.{way_out}"
     if cause == "left early":
-        return "left early: it exited with status 0 before MPI_Finalize, as after a STOP in Fortran."
+        return f"left early: it exited with status 0 before MPI_Finalize, as after a STOP in Fortran.{way_out}"
     if status is None:
         return "failed."
     if status == -signal.SIGKILL:

@@ -12,6 +12,7 @@ from mpirun_kit.launch.failure.diagnosis import Diagnosis
 from mpirun_kit.launch.plan import Plan
 from mpirun_kit.launch.stages import StageRun
 from mpirun_kit.process.pipeline import deciding_stage
+from mpirun_kit.terms import term
 from mpirun_kit.units import brief, counted, ending
 
 _LINES = 20
@@ -79,11 +80,18 @@ def _of_ranks(diagnosis: Diagnosis, launchers_status: int, accepted: Container[i
 
 
 def _unexplained(diagnosis: Diagnosis) -> str:
+    if diagnosis.has_lost_variables:
+        return (
+            "No rank joined the launch's MPI world, since the launcher's variables were cleared on the way to them. "
+            f"Leave out --cleanenv, env -i or their like. If they use no MPI, give {term('trust_exit')}."
+        )
     if diagnosis.has_separate_worlds:
         cure = diagnosis.launcher.mismatch_cure
         return f"Each rank ran as an MPI world of its own, since the launcher does not suit their MPI. {cure}"
     if diagnosis.lost_a_daemon:
         return "The launcher lost one of its daemons. Where, and why, is unknown."
+    if any(report.was_told for report in diagnosis.reports) and not diagnosis.unseen_ranks:
+        return "The launch failed after its ranks were told to end. Who sent the signal is unknown."
     unseen = f": {counted(diagnosis.unseen_ranks, 'rank')} did not report an end" if diagnosis.unseen_ranks else ""
     hint = diagnosis.launcher.silent_failure
     return f"The launch failed{unseen}. Which rank failed first, and why, is unknown. {hint}".rstrip()

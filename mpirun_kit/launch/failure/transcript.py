@@ -1,6 +1,6 @@
 """What is kept of a launch to explain a failure: the telling lines of its output, and the wrappers' reports.
 
-process/rank_wrapper.pl writes the reports.
+process/rank_wrapper.pl writes the reports, or observer/rank.c where there is no wrapper.
 """
 
 import collections
@@ -103,6 +103,8 @@ class RankReport(NamedTuple):
     signal    it was killed by the signal ``code``
     memory    it got SIGKILL, and its node's kernel had killed something for memory since it began
     early     it exited with 0 after MPI_Init, and before MPI_Finalize
+    unstarted it exited with 0 before MPI_Init, and is one of several ranks
+    stop      its exit is trusted, and it has ended the launch by MPI_Abort(0)
     abort     it called MPI_Abort with ``code``
     stranded  it was ended by its wrapper, since it waited in MPI_Init for a rank that had gone
     """
@@ -114,24 +116,25 @@ class RankReport(NamedTuple):
     stack: int | None  # its limit in bytes, if a signal killed it and it had one
     was_told: bool  # it had been told to end, and so is not the first failure
     use: tuple[float, int] | None = None  # its seconds of CPU and its peak memory, if they were asked for
-    protocols: tuple[str, ...] = ()  # by which it could have spoken, if it ended outside MPI
+    # If it ended outside: the protocols by which it could have spoken, and the observer's notes.
+    marks: frozenset[str] = frozenset()
 
     @property
     def status(self) -> int:
         if self.end in ("signal", "memory"):
             return -self.code
-        return self.code if self.end in ("exit", "outside") else self.code % 256 or 1
+        return self.code if self.end in ("exit", "outside", "stop") else self.code % 256 or 1
 
     @property
     def is_own_status(self) -> bool:
         """Whether ``status`` is the one that the rank ended with, which the caller may accept."""
-        return self.end not in ("early", "abort", "stranded")
+        return self.end not in ("early", "unstarted", "abort", "stranded")
 
     @property
     def sign(self) -> Sign:
         if self.end == "abort":
             return Sign("MPI_Abort", self.rank, self.host, self.status, self.code)
-        if self.end == "early":
+        if self.end in ("early", "unstarted"):
             return Sign("left early", self.rank, self.host, self.status)
         return Sign.of_rank(self.rank, self.host, self.status)
 
@@ -180,5 +183,5 @@ def _parsed(line: str) -> RankReport:
         stack=int(fields["stack"]) if "stack" in fields else None,
         was_told="told" in fields,
         use=(int(fields["ms"]) / 1000, int(fields["kb"]) * 1024) if "ms" in fields else None,
-        protocols=tuple(name for name in ("pmi", "pmix") if name in fields),
+        marks=frozenset(fields.keys() & {"pmi", "pmix", "unstarted", "finalized", "cleared"}),
     )

@@ -1,0 +1,35 @@
+/* What the observer's parts share.
+ *
+ * The observer runs inside users' programs, and must never harm one. So it needs libc alone, allocates nothing, keeps
+ * errno, holds no descriptor, and sets no signal handler. It may be called in a signal handler, or after vfork.
+ */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <link.h>
+#include <stdarg.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define EXPORTED __attribute__((visibility("default")))
+
+/* The definition of a function that this library's own hides: libc's, or that of another preloaded library. */
+#define NEXT(name) ((__typeof__(&name))look_up(&next_##name, #name))
+#define DECLARE_NEXT(name) static void *next_##name
+
+static inline void *look_up(void **known, const char *name) { return *known ?: (*known = dlsym(RTLD_NEXT, name)); }
+
+#define RANK_VARIABLE "MPIRUN_KIT_RANK"
+
+/* programs.c */
+const char *value_in(char *const *variables, const char *name);
+
+/* rank.c */
+void rank_begins(void);
+void rank_runs(char *const *variables, bool is_replaced);
