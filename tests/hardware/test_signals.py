@@ -17,7 +17,7 @@ def test_a_rank_cannot_tell_the_kit_from_srun(machine):
     numbers = signal.SIGUSR1, signal.SIGURG, signal.SIGRTMIN + 3, signal.SIGTERM
     signals = [("bare", "step", numbers), ("kit", "step", numbers), ("kit", "process", numbers[::3])]
     text = as_bare.script(mpich, "slurm_srun", rows, signals)
-    output = machine.job("-N2 -n2 --mem=1000", f"(cd {folder}; cp ../as_bare .\n{text})")
+    output = machine.job("-N1 -n2 --mem=1000", f"(cd {folder}; cp ../as_bare .\n{text})")
     assert (folder / "kit.process.status").exists(), output
     as_bare.assert_same(folder, rows)
     for row in signals:

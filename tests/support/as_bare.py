@@ -79,7 +79,7 @@ def seen(folder, who, row):
 def assert_same(folder, rows):
     for row in rows:
         bare, kit = seen(folder, "bare", row), seen(folder, "kit", row)
-        assert "0" in bare, f"{row} did not run"
+        assert "0" in bare, Path(folder, f"bare.{row}.err").read_text()
         assert kit == bare, row
         assert row != "status" or kit["status"] == ["3"]
 
