@@ -16,11 +16,12 @@
 # A rank that uses MPI has a connection to its launcher, by PMI or PMIx. It is led through this process, where
 # pmi_relay.pl follows it. Where MPI has another way to its launcher, only the observer sees it.
 #
-# Every rank pays for this script, so it loads no module. Perl starts in a quarter of Python's time, and a shell can
-# neither relay a socket nor tell exit(139) from SIGSEGV. With -t, Perl ignores PERL5OPT and PERL5LIB.
+# Every rank pays for this script, so it loads no module, and its other parts only when it needs them. Perl starts in a
+# quarter of Python's time, and a shell can neither relay a socket nor tell exit(139) from SIGSEGV. With -t, Perl ignores
+# PERL5OPT and PERL5LIB.
 
 my ($AF_UNIX, $AF_INET, $SOCK_STREAM, $MSG_PEEK) = (1, 2, 1, 2);
-my ($F_SETFD, $FD_CLOEXEC, $WNOHANG, $ENOENT, $EINTR, $SIGKILL) = (2, 1, 1, 2, 4, 9);
+my ($F_SETFD, $FD_CLOEXEC, $WNOHANG, $ENOENT, $EINTR) = (2, 1, 1, 2, 4);
 
 $SIG{__WARN__} = sub { };    # -t warns of all that comes from outside
 my ($settings, @command) = @ARGV;
@@ -28,11 +29,11 @@ my ($settings, @command) = @ARGV;
 our %option = map { split /=/, $_, 2 } split /,/, $pairs;
 my $began = $option{least} ? uptime() : 0;
 my $host = contents('/proc/sys/kernel/hostname') =~ /([\w.-]+)/ ? $1 : '?';
-my $kills_before = kills_for_memory();
+our $kills_before = kills_for_memory();
 
 our @connections;    # each has the sockets "rank" and "launcher", and what has passed between them
-our ($child, $status, $has_spoken, $has_stopped_all);
-my ($told_to_end, $has_failed, $is_quietly_stored, @ignored);
+our ($child, $status, $has_spoken, $has_stopped_all, $told_to_end);
+my @ignored;
 delete $ENV{PERL_BADLANG} if $option{quiet};
 my ($notes, $notes_sink) = $option{observe} ? load_observer() : ();
 my $rank_end = divert_pmi();
@@ -42,6 +43,8 @@ catch_signals();
 start_rank();
 wait_for_rank();
 finish();
+
+sub load { return require(__FILE__ =~ s/rank_wrapper\.pl$/$_[0]/r) }
 
 sub contents {
     my ($path) = @_;
@@ -142,6 +145,7 @@ sub start_rank {
 
 sub give_up {
     send_all(\*STDERR, "mpirun-kit: $_[0]\n");
+    load('rank_failure.pl');
     report_failure('end=exit code=126');
     pause($option{linger});
     exit 126;
@@ -156,7 +160,7 @@ sub wait_for_rank {
         select($ready, undef, undef, defined $status ? 0 : 2) > 0 or $ready = '';
         my @active = grep { vec($ready, fileno $_, 1) } @sockets;
         if (grep { has_traffic($_) } @active) {
-            require(__FILE__ =~ s/rank_wrapper\.pl$/pmi_relay.pl/r);
+            load($_) for 'rank_failure.pl', 'pmi_relay.pl';
             relay_until_end();
             last;
         }
@@ -178,34 +182,12 @@ sub has_traffic {
 # --- Reporting
 
 sub finish {
-    my ($signal, $code) = ($status & 127, $status >> 8);
-    my %noted = read_notes();
-    my @open = grep { $_->{in_mpi} } @connections;
-    # MPICH tells its launcher of MPI_Finalize only in an exit handler, which _exit and exec pass by.
-    my $is_excused = $option{trust} || ($noted{finalized} // 0) >= grep { $_->{has_joined} } @connections;
-    my $is_unheard = !$has_spoken && !$noted{finalized};
-    my $is_in_mpi = @open && !$is_excused || $noted{inside} || $is_unheard && $noted{began} && !$noted{unstarted};
-    my $is_accepted = grep { $_ == $code } split /\+/, $option{accept} // '';
-    if ($has_stopped_all) {
-        exit 0;
-    } elsif ($signal == $SIGKILL && kills_for_memory() > $kills_before) {
-        report_failure("end=memory code=$signal");
-    } elsif ($signal) {
-        my $stack = contents('/proc/self/limits') =~ /^Max stack size +(\d+)/m ? " stack=$1" : '';
-        report_failure("end=signal code=$signal$stack");
-    } elsif ($noted{early} && $code <= 1 || $is_in_mpi && !$code) {
-        report_failure('end=early');
-    } elsif ($code && ($is_in_mpi || !$is_accepted)) {
-        report_failure("end=exit code=$code");
-    } elsif (!$code && $is_unheard && $noted{unstarted} && $option{observe} > 1) {
-        report_failure('end=unstarted');
+    my ($code, %noted) = ($status >> 8, read_notes());
+    if ($status || $has_spoken || %noted) {
+        load('rank_failure.pl');
+        exit_if_failed(%noted);
     }
-    if ($has_failed) {
-        exit 0 if $is_quietly_stored;
-        pause($option{linger});
-        exit($signal ? 128 + $signal : $code || 1);    # to die of the signal would put Perl's core over the rank's
-    }
-    finalize_for_rank($_) for @open;
+    finalize_for_rank($_) for grep { $_->{in_mpi} } @connections;
     my $seen = join '', $offered, map { " $_=1" } grep { $noted{$_} } qw(unstarted cleared finalized);
     report_success($has_spoken ? ('ended', "end=exit code=$code") : ('outside', "end=outside code=$code$seen"));
     pause($began + $option{least} - uptime()) if $option{least};
@@ -226,17 +208,6 @@ sub report_success {
     my ($kind, $fields) = @_;
     my $line = report_line($fields);
     send_all(\*STDERR, $line) if defined $folder && !store($kind, $line);
-}
-
-# Standard error brings it at once, and the file brings it for certain. A rank that was told to end is no culprit, and
-# its launcher is not to cut short the others, which may still be saving their state.
-sub report_failure {
-    my ($fields) = @_;
-    return if $has_failed;
-    $has_failed = 1;
-    my $line = report_line($told_to_end ? "$fields told=1" : $fields);
-    send_all(\*STDERR, $line) if !$told_to_end;
-    $is_quietly_stored = store('failed', $line) && $told_to_end;
 }
 
 sub report_line {
