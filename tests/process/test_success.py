@@ -1,6 +1,7 @@
 """A launch succeeds only if every rank was seen to. tests/schedulers has the table for every launcher."""
 
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -113,7 +114,7 @@ def test_the_plan_the_log_and_the_error_show_what_runs(mpich):
 def test_a_stop_with_a_message_on_every_rank_before_init_fails(mpi_install):
     failures.build_fortran(mpi_install)
     said = mpi_install.cli("run", "-n", 2, "./atm", "no_namelist", 0, "talk", expect=1).stderr
-    assert "./atm (rank 0, on" in said and "left early: it exited before MPI_Init" in said
+    assert re.search(r"\./atm \(rank [01], on .*\) left early: it exited before MPI_Init", said)
     mpi_install.cli("run", "-n", 2, "sh", "-c", "echo STOP for lunch >&2")
 
 
