@@ -92,9 +92,10 @@ class Diagnosis:
         """A launcher sees only wrappers exit, and would take a rank's signal for an exit status."""
         reports = [self._reports.by_line[line] for line in self._reports.lines_in(text)]
         failed = [report for report in reports if report.status and not report.was_told]
-        ending = min((text.find(mark) for mark in self.launcher.ending_marks if mark in text), default=0)
-        earlier = [self._reports.by_line[line] for line in self._reports.lines_in(text[:ending])]
-        if any(report.status for report in earlier):  # a wrapper may outlive the rank that the launcher kills
+        ending = min((text.find(mark) for mark in self.launcher.ending_marks if mark in text), default=-1)
+        earlier = [self._reports.by_line[line] for line in self._reports.lines_in(text[: max(0, ending)])]
+        has_aborted = ending >= 0 and any(report.end == "exit" for report in failed)  # which it reports only later
+        if has_aborted or any(report.status for report in earlier):  # a wrapper may outlive the rank that is killed
             failed = [report for report in failed if report in earlier or report.status not in KILLED_BY_LAUNCHER]
         reported = {report.rank for report in self.reports}
         own = [
