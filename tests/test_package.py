@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from support.machines import ROOT, THIS, execute, needs
 
-LAYERS = ["expr", "observer", "process", "shell", "watch", "placement", "cluster", "launch", "table", "farm", "cli"]
+LAYERS = ["expr", "observer", "process", "watch", "placement", "cluster", "launch", "table", "farm", "cli"]
 
 
 def imports(path):

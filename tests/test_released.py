@@ -110,7 +110,7 @@ def test_lines_of_version_3_are_reused_until_their_script_changes(monkeypatch):
     assert lines_of("ran") == ["late"]
     Path("post.sh").write_text("#!/bin/sh\necho mended $1 >> ran\n")
     run_files("cmds", state="state")
-    assert sorted(lines_of("ran")) == ["late", "late", "mended a", "mended b"]
+    assert sorted(lines_of("ran")) == ["late", "mended a", "mended b"]
 
 
 @pytest.mark.skipif(not SAME_PYTHON, reason="the sample's functions were stored by Python 3.11")
@@ -339,3 +339,34 @@ def test_a_killed_farm_of_version_3_that_lost_a_node_goes_on(sample):
     Path("go2").touch()
     assert run_files("cmds", state="state").reused == 6
     assert lines_of("ran") == ["6"]
+
+
+@pytest.mark.parametrize(
+    ("edited", "again"),
+    [
+        ("notes", []),
+        ("config", ["post", "gather", "product", "clear"]),
+        ("local.sh", ["post"]),
+        ("obs/c.dat", ["gather", "product", "clear"]),
+        ("product", ["gather", "product", "clear"]),
+    ],
+)
+def test_lines_of_version_4_are_judged_by_the_files_that_they_used(monkeypatch, edited, again):
+    shutil.copytree(SAMPLES / "state_v4/lines", ".", dirs_exist_ok=True)
+    monkeypatch.setenv("PDY", "20261225")
+    assert [status("state")[name] for name in ("run", "done", "failed")] == [3, 8, 1]
+    Path("open").touch()
+    append(edited, "DT=30")
+    assert run_files("cmds", state="state", slots=1).returncode == 0
+    assert (sorted(lines_of("ran")), lines_of(".late.unfinished")) == (sorted([*again, "late"]), ["half"])
+
+
+@pytest.mark.skipif(not SAME_PYTHON, reason="the sample's functions were stored by Python 3.11")
+@pytest.mark.parametrize(("edited", "again"), [("notes", "c"), ("b.txt", "bc"), ("table", "abc")])
+def test_items_of_version_4_are_judged_by_the_files_that_they_used(kit, edited, again):
+    shutil.copytree(SAMPLES / "state_v4/functions", ".", dirs_exist_ok=True)
+    assert [each.value for each in results("state")] == [["a", "x"], ["b", "x"]]
+    Path("open").touch()
+    append(edited, "more")
+    kit.run(kit.python, "script.py")
+    assert sorted(lines_of("ran")) == list(again)

@@ -70,10 +70,13 @@ def status(words: list[str]) -> int:
     form.add_argument("--json", action="store_true", help="print the counts and failures as JSON")
     form.add_argument("--csv", nargs="?", const="-", metavar="FILE", help="write one row for each task")
     form.add_argument("--output", metavar="LINE", help="print the output of a line (N or FILE:N) or of a named task")
+    form.add_argument("--files", metavar="TASK", help="list the files that a line or a named task read and made")
     parser.add_argument("--run", type=int, metavar="N", help="an earlier run, counted from 1 (default: the last)")
     given = parser.parse_args(words)
     run = history.replay(given.state, given.run)
-    if given.output is not None:
+    if given.files is not None:
+        print("\n".join(views.files_of(run, given.files)) or "No file of yours is recorded for it.")
+    elif given.output is not None:
         sys.stdout.buffer.writelines(views.stored_output(run, given.output))
     elif given.csv == "-":
         write_csv(run, sys.stdout)

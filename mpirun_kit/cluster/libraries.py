@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import string
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -17,6 +18,11 @@ _MPICH = re.compile(r"libmpi(ch\w*|fort\w*|cxx|_abi|_(cray|gnu|intel|nvidia|amd|
 _MPI_INIT = (b"MPI_Init\0", b"MPI_Init_thread\0", b"mpi_init_\0", b"mpi_init_thread_\0", b"mpi_init_f08_\0")
 _LINKED_IN = {b"ompi_mpi_comm_world": "openmpi", b"MPIR_CVAR_": "mpich"}
 _SPAWN = (b"MPI_Comm_spawn", b"mpi_comm_spawn")
+_WRAPPER = re.compile(r"chrt|env|ionice|nice|nohup|numactl|stdbuf|taskset|time|timeout")
+_LAUNCHER = re.compile(r"\b(srun|aprun|mpirun|mpiexec|apptainer|singularity|conda|module|LD_\w+)\b")
+_PATH = re.compile(r"[\w.+-]*/[\w./+-]+")
+_RUN = re.compile(rf"(?m)(?:^|\bexec )({_PATH.pattern})")
+_OWN_FOLDER = re.compile(r"(\w+)=\S*\$\(dirname \S*\$0")
 _MOST_WORDS = 64  # of a command or a script, among which its program is looked for
 _MOST_SCRIPT_BYTES = 1 << 20
 
@@ -80,48 +86,27 @@ def mpi_of(argv: Sequence[str], cwd: str | None, environ: Mapping[str, str]) -> 
         return None
     if library := _linked_with(argv[0], path, cwd, environ):
         return library
-    if (argv[1:] or not is_compiled(path)) and (library := _run_by(argv, cwd, environ)):
-        return library
-    for word in _named_after(path, argv, cwd):
+    for word, is_run in _named_after(path, argv, cwd, environ):
         if (other := locate(word, cwd, environ)) and (library := _linked_with(word, other, cwd, environ)):
-            return library._replace(files=())
+            is_certain = is_run and library.is_called and not loaded_by(other, cwd, environ).missing
+            return library._replace(program=os.path.basename(word)) if is_certain else library._replace(files=())
     return None
 
 
-def _run_by(argv: Sequence[str], cwd: str | None, environ: Mapping[str, str]) -> MpiLibrary | None:
-    """A guess, if the programs differ in their MPI, or may get a launch, a container or libraries of their own."""
-    from mpirun_kit.shell import uses
-
-    @functools.cache
-    def look(lookup: uses.Lookup) -> uses.Found | None:
-        if lookup.kind not in (uses.PROGRAM, uses.SHELL, uses.OPTIONAL) or (path := uses.locate(lookup)) is None:
-            return None
-        text = start_of(path, _MOST_SCRIPT_BYTES)
-        is_shell = lookup.kind != uses.PROGRAM or uses.language_of(uses.interpreter_in(text)) == uses.SHELL
-        return uses.Found(path, os.fsdecode(text) if is_shell and not path.startswith(uses.SYSTEM) else "")
-
-    reader = uses.UsesFinder(look, environ).start(os.path.abspath(cwd or "."), {})
-    reader.command(argv)
-    found = reader.finish()
-    paths = dict.fromkeys(each.path for each in found.lookups.values() if each is not None and not each.text)
-    programs = [path for path in paths if not path.startswith(uses.SYSTEM) or first_marker(path, (b"libmpi",))]
-    linked = (_linked_with(os.path.basename(path), path, cwd, environ) for path in programs[-_MOST_WORDS:])
-    libraries = sorted(filter(None, linked), key=lambda library: not library.is_called)
-    if not libraries:
-        return None
-    families = {library.family for library in libraries if library.is_called}
-    first = libraries[0]
-    is_certain = len(families) == 1 and not found.has_launcher and not loaded_by(first.files[0], cwd, environ).missing
-    return first if is_certain else first._replace(files=())
-
-
-def _named_after(path: str, argv: Sequence[str], cwd: str | None) -> Iterator[str]:
-    """The command's arguments, and the paths in its scripts. One may be run by a tool that is not known."""
-    yield from argv[1:_MOST_WORDS]
+def _named_after(
+    path: str, argv: Sequence[str], cwd: str | None, environ: Mapping[str, str]
+) -> Iterator[tuple[str, bool]]:
+    """The command's arguments, and the paths in its scripts. Each comes with whether it is known to be run."""
+    is_wrapper = bool(_WRAPPER.fullmatch(os.path.basename(path)))
+    yield from ((word, is_wrapper and not any(map(_LAUNCHER.search, argv))) for word in argv[1:_MOST_WORDS])
     for script in (path, *(os.path.join(cwd or ".", word) for word in argv[1:2])):
         if os.path.isfile(script) and not is_compiled(script):
             text = os.fsdecode(start_of(script, _MOST_SCRIPT_BYTES)).partition("\n")[2]
-            yield from list(dict.fromkeys(re.findall(r"[\w.+-]*/[\w./+-]+", text)))[-_MOST_WORDS:]
+            own = dict.fromkeys(_OWN_FOLDER.findall(text), os.path.dirname(os.path.abspath(script)))
+            text = string.Template(text).safe_substitute({**environ, **own}).replace('"', "")
+            run = list(dict.fromkeys(_RUN.findall(text)))
+            yield from ((word, len(run) == 1 and not _LAUNCHER.search(text)) for word in run[-_MOST_WORDS:])
+            yield from ((word, False) for word in list(dict.fromkeys(_PATH.findall(text)))[-_MOST_WORDS:])
 
 
 def _linked_with(program: str, path: str, cwd: str | None, environ: Mapping[str, str]) -> MpiLibrary | None:

@@ -51,6 +51,7 @@ GPUS = whole_number(0, 1024)
 MEMORY = Scalar("a size, such as 256G", lambda text: text if _bytes(text) else None)
 STACK = Scalar("a size, or unlimited", lambda text: text if _stack_bytes(text) else None)
 DIRECTIVES = ListOf(TEXT, _directives_problem)
+FOLDERS = ListOf(Scalar("a folder's whole path", lambda text: text if text.startswith("/") else None))
 OPTIONS = ListOf(TEXT, options_problem)
 
 
@@ -121,6 +122,7 @@ class Site(NamedTuple):
     card_needs: Annotated[tuple[str, ...], DIRECTIVES] = ()
     numa_domains: Annotated[int, UP_TO_1024] = 1
     observe: Annotated[bool, SWITCH] = True
+    system_folders: Annotated[tuple[str, ...], FOLDERS] = ()
 
     def directives_for(self, scheduler: str, gpus: bool) -> tuple[str, ...]:
         """What a job card adds. No other scheduler than the site's own could read it."""

@@ -104,8 +104,6 @@ class Children:
             shown = requests.shown_call(request.name, work, args, kwargs)
             if worker.module_settings:
                 options = options._replace(module_settings=worker.module_settings)
-        if request.writes:
-            options = options._replace(writes=request.writes)
         refused = isinstance(request.payload, Fault)
         entries.append(
             AddedTask(
@@ -118,7 +116,6 @@ class Children:
                 follows=follows,
                 key=key,
                 shown=shown,
-                programs=request.programs,
             )
         )
         if key is not None:

@@ -17,7 +17,7 @@ from mpirun_kit.expr.arguments import shown
 from mpirun_kit.farm.resume.reach import Reach
 from mpirun_kit.farm.wire import pickles
 from mpirun_kit.farm.wire.blobs import Packed
-from mpirun_kit.farm.wire.messages import CALL, LAUNCH, SHELL, Options, Programs
+from mpirun_kit.farm.wire.messages import CALL, LAUNCH, SHELL, Options
 from mpirun_kit.process import shared_disk
 from mpirun_kit.units import brief, counted, seconds, size, size_text, whole
 
@@ -44,8 +44,6 @@ class TaskRequest(NamedTuple):
     after: Sequence[pickles.Handle] = ()
     stem: str = ""  # of an expression: its program, which stands in its key as a function's name does
     text: str = ""  # of an expression: all of it, with the values of its variables
-    programs: Programs | None = None  # of an expression
-    writes: tuple[str, ...] = ()  # of an expression: the file that its output replaces
     reach: Reach = frozenset()  # of a call
 
 
@@ -227,14 +225,7 @@ def make(
         described = describe(work, options, settings.get("cpus"), settings.get("watch"))
         kind = LAUNCH if described.launches else SHELL
         request = TaskRequest(
-            kind,
-            described.name,
-            described.payload,
-            described.options,
-            stem=described.stem,
-            text=repr(work),
-            programs=described.programs,
-            writes=described.writes,
+            kind, described.name, described.payload, described.options, stem=described.stem, text=repr(work)
         )
     if request.kind != LAUNCH:
         require_room(request.name, request.options, sizes)

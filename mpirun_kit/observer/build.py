@@ -11,6 +11,7 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
 _FLAGS = ("-shared", "-fPIC", "-O2", "-std=gnu11", "-fvisibility=hidden", "-Wl,-Bsymbolic-functions")
+_FEWER_PAGES = "-Wl,-z,noseparate-code"  # every program pays for each
 _OF_LIBC = re.compile(r"linux-|ld[-6]|lib(c|dl)\.so")
 
 
@@ -26,7 +27,7 @@ class BuildObserver(build_ext):
         named = shlex.split(os.environ.get("CC") or shutil.which("gcc") or "cc")
         for compiler in (named, ["/usr/bin/gcc"]):  # Cray's cc would link MPI in, and Intel's its own libraries
             try:
-                subprocess.run([*compiler, *_FLAGS, *extension.sources, "-o", target, "-ldl"], check=True)
+                subprocess.run([*compiler, *_FLAGS, _FEWER_PAGES, *extension.sources, "-o", target, "-ldl"], check=True)
                 needed = subprocess.run(["ldd", target], capture_output=True, text=True, check=True).stdout
             except (OSError, subprocess.CalledProcessError):
                 break

@@ -2,6 +2,7 @@
 
 import os
 import re
+import stat
 from collections.abc import Mapping
 
 from mpirun_kit.errors import InvalidValue
@@ -9,6 +10,7 @@ from mpirun_kit.errors import InvalidValue
 PATH = os.path.join(os.path.dirname(os.path.abspath(__file__)), "libobserver.so")
 SWITCH = "MPIRUN_KIT_OBSERVE"
 RANK = "MPIRUN_KIT_RANK"  # rank.c describes its value
+FILES = "MPIRUN_KIT_FILES"  # and files.c this one's
 _LOADER = re.compile(rb"/[\w/.+-]*/ld[\w.-]*\.so[\d.]*(?=\0)")
 
 
@@ -50,6 +52,14 @@ def loader_of(path: str) -> str | None:
     if not start.startswith(b"\x7fELF"):
         return None
     return os.fsdecode(found[0]) if (found := _LOADER.search(start)) else ""
+
+
+def can_observe(path: str) -> bool:
+    """Whether the observer sees a program's files. It cannot if that is static, setuid or written in Go."""
+    if (loader := loader_of(path)) is None:
+        return True
+    is_setuid = os.stat(path).st_mode & (stat.S_ISUID | stat.S_ISGID)
+    return bool(loader) and not (is_setuid or would_harm(path) or b"\4\0\0\0Go\0" in start_of(path, 4096))
 
 
 def would_harm(path: str) -> bool:

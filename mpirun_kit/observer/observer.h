@@ -26,9 +26,23 @@
 static inline void *look_up(void **known, const char *name) { return *known ?: (*known = dlsym(RTLD_NEXT, name)); }
 
 #define RANK_VARIABLE "MPIRUN_KIT_RANK"
+#define FILES_VARIABLE "MPIRUN_KIT_FILES"
 
 /* programs.c */
 const char *value_in(char *const *variables, const char *name);
+void shell_runs(const char *command);
+
+/* files.c. farm/observing/accesses.py says what each act means. */
+enum act {
+    READS = 'r', SOURCES = 's', PROBES = 'p', LISTS = 'l', WALKS = 't', LINKS = 'k', PACKAGE = 'i',
+    UPDATES = 'u', WRITES = 'w', APPENDS = 'a', MAKES = 'n', MOVES_IN = 'm', REMOVES = 'x',
+    HIDES = 'h', LEADS = 'g'
+};
+extern char files_setting[];
+void mpirun_kit_observe_files(const char *setting);
+void mpirun_kit_note_libraries(void);
+void note_file(enum act act, int folder, const char *name, int descriptor, bool follows);
+void note_text(enum act act, const char *text);
 
 /* rank.c */
 void rank_begins(void);

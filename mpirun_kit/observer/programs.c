@@ -5,6 +5,7 @@
 #include <sys/auxv.h>
 
 #define PRELOAD "LD_PRELOAD"
+#define RESTORED "+" /* in front of a setting that the environment had lost */
 
 DECLARE_NEXT(execve);
 DECLARE_NEXT(execvpe);
@@ -34,54 +35,103 @@ static void take_out(char *list, const char *library) {
     memmove(start, end, strlen(end) + 1);
 }
 
+static bool is_among(const char *path, const char *const *names) {
+    while (path && *names && strcmp(basename(path), *names)) names++;
+    return path && *names;
+}
+
 /* Those that are written in Go start their containers without libc. */
 static bool is_container_runtime(const char *path) {
     static const char *const names[] = {"apptainer", "singularity", "run-singularity", "podman", "podman-hpc", "docker",
                                         "shifter", "sarus", "enroot", "ch-run", NULL};
-    for (const char *const *name = names; path && *name; name++)
-        if (!strcmp(basename(path), *name)) return true;
-    return false;
+    return is_among(path, names);
 }
 
-__attribute__((constructor)) static void begin(void) {
+/* What these start is not their descendant, and may be on another node. */
+static bool is_remote_launcher(const char *path) {
+    static const char *const names[] = {"ssh", "rsh", "srun", "aprun", "flux", "pbsdsh", "jsrun", "blaunch", NULL};
+    return is_among(path, names) || strstr(path, "/pals/");
+}
+
+/* It counts by the files that its arguments name, also after an = sign. */
+static void note_unseen(const char *path, char *const *words) {
+    note_text(HIDES, basename(path));
+    while (words && *words && *++words) {
+        const char *sign = strchr(*words, '=');
+        if (strlen(*words) < 512) note_file(UPDATES, AT_FDCWD, *words, -1, true);
+        if (sign && strlen(sign) < 512) note_file(UPDATES, AT_FDCWD, sign + 1, -1, true);
+    }
+}
+
+/* A program that was given no such variables does not see them. */
+static void begin_files(char *preload, const char *library, const char *program) {
+    const char *setting = value_in(environ, FILES_VARIABLE);
+    if (!setting) return;
+    mpirun_kit_observe_files(setting + (*setting == *RESTORED));
+    note_file(READS, AT_FDCWD, program, -1, true);
+    mpirun_kit_note_libraries();
+    if (*setting != *RESTORED || !preload) return;
+    take_out(preload, library);
+    for (char **from = environ, **to = environ; (*to = *from); from++)
+        if (strncmp(*from, FILES_VARIABLE "=", sizeof FILES_VARIABLE) && strcmp(*from, PRELOAD "=")) to++;
+}
+
+/* system and popen start their shell past the hooks. */
+void shell_runs(const char *command) {
+    bool is_preloaded = own_path && strstr(value_in(environ, PRELOAD) ?: "", own_path);
+    if (command && !(is_preloaded && value_in(environ, FILES_VARIABLE))) note_text(HIDES, "sh");
+}
+
+__attribute__((constructor)) static void begin(int count, char *const *words) {
+    (void)count;
     int kept = errno;
     Dl_info self;
     (void)NEXT(execve), (void)NEXT(execvpe), (void)NEXT(posix_spawn), (void)NEXT(posix_spawnp);
     if (dladdr(&own_path, &self) && !stat("/", &first_root)) {
         char *preload = (char *)value_in(environ, PRELOAD);
-        if (!is_container_runtime((const char *)getauxval(AT_EXECFN))) {
+        const char *program = (const char *)getauxval(AT_EXECFN) ?: "";
+        begin_files(preload, self.dli_fname, program);
+        if (*files_setting && (is_container_runtime(program) || is_remote_launcher(program))) note_unseen(program, words);
+        if (!is_container_runtime(program)) {
             own_path = self.dli_fname;
             rank_begins();
         } else if (preload) {
             take_out(preload, self.dli_fname);
+            *files_setting = '\0';
         }
     }
     errno = kept;
 }
 
-/* False for a program of another architecture, or with a C library of its own. */
-static bool can_load_us(const char *path) {
+enum sight { SEEN, UNSEEN, HARMED };
+
+/* A static, Go or setuid program goes past the hooks. One of another architecture, or with a C library of its own,
+ * cannot load them. library.py asks the same. */
+static enum sight sight_of(const char *path) {
     union {
         ElfW(Ehdr) header;
-        char bytes[2048];
+        char bytes[4096];
     } start = {0};
+    struct stat status;
     int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    if (file < 0) return true;
+    if (file < 0) return SEEN;
     ssize_t size = read(file, start.bytes, sizeof start.bytes - 1);
+    bool is_setuid = !fstat(file, &status) && status.st_mode & (S_ISUID | S_ISGID);
     close(file);
     const ElfW(Ehdr) *header = &start.header;
-    if (size < SELFMAG || memcmp(header->e_ident, ELFMAG, SELFMAG)) return true;
+    if (size < SELFMAG || memcmp(header->e_ident, ELFMAG, SELFMAG)) return SEEN;
     if (header->e_ident[EI_CLASS] != __ehdr_start.e_ident[EI_CLASS] || header->e_machine != __ehdr_start.e_machine)
-        return false;
+        return HARMED;
     for (size_t index = 0, at = header->e_phoff; index < header->e_phnum; index++, at += sizeof(ElfW(Phdr))) {
         ElfW(Phdr) segment;
         if (at > sizeof start.bytes - sizeof segment) break;
         memcpy(&segment, start.bytes + at, sizeof segment);
         if (segment.p_type != PT_INTERP) continue;
         const char *loader = segment.p_offset < sizeof start.bytes ? start.bytes + segment.p_offset : "";
-        return !strncmp(loader, "/lib", 4) && !strstr(loader, "musl");
+        if (strncmp(loader, "/lib", 4) || strstr(loader, "musl")) return HARMED;
+        return is_setuid || memmem(start.bytes, size, "\4\0\0\0Go\0", 7) ? UNSEEN : SEEN;
     }
-    return true;
+    return strcmp(basename(path), "ldconfig") ? UNSEEN : SEEN; /* which ctypes runs, and which reads no user's file */
 }
 
 static bool has_changed_root(void) {
@@ -120,33 +170,43 @@ static int proceed(const struct start *start, char *const *variables) {
         start->child, start->file, start->actions, start->attributes, start->words, variables);
 }
 
-static int proceed_with_preload(const struct start *start, const char *preload, bool is_wanted) {
+static int proceed_with_preload(const struct start *start, const char *preload, bool is_wanted, bool restores) {
     size_t count = 0, kept = 0;
-    while (start->variables[count]) count++;
-    char *variables[count + 2], entry[sizeof PRELOAD "=:" + strlen(preload) + strlen(own_path)];
+    while (start->variables && start->variables[count]) count++;
+    char *variables[count + 3], entry[sizeof PRELOAD "=:" + strlen(preload) + strlen(own_path)];
+    char setting[sizeof FILES_VARIABLE "=" RESTORED + strlen(files_setting)];
     char *list = stpcpy(entry, PRELOAD "="), *end = stpcpy(list, preload);
-    if (is_wanted) strcpy(*preload ? stpcpy(end, ":") : end, own_path);
-    else take_out(list, own_path);
+    if (!is_wanted) take_out(list, own_path);
+    else if (!strstr(list, own_path)) strcpy(*preload ? stpcpy(end, ":") : end, own_path);
     for (size_t index = 0; index < count; index++)
         if (strncmp(start->variables[index], entry, list - entry)) variables[kept++] = start->variables[index];
     if (*list) variables[kept++] = entry;
+    strcpy(stpcpy(setting, FILES_VARIABLE "=" RESTORED), files_setting);
+    if (restores) variables[kept++] = setting;
     variables[kept] = NULL;
     return proceed(start, variables);
 }
 
-/* A script may have set LD_PRELOAD for a library of its own, and the observer then joins that. */
+/* A script may have set LD_PRELOAD for a library of its own, or cleared the environment. The observer follows. */
 static int run(struct start start) {
     if (!own_path || !start.file) return proceed(&start, start.variables);
     int kept = errno;
     char found[start.searches ? PATH_MAX : 1];
     const char *path = start.searches ? on_path(start.file, found, sizeof found) : start.file;
-    const char *preload = value_in(start.variables, PRELOAD) ?: "";
-    bool is_wanted = value_in(start.variables, RANK_VARIABLE) && !is_container_runtime(path) && !has_changed_root() &&
-                     can_load_us(path);
-    if (!access(path, X_OK)) rank_runs(start.variables, !start.child);
+    const char *preload = value_in(start.variables, PRELOAD) ?: "", *setting = value_in(start.variables, FILES_VARIABLE);
+    bool is_asked = *files_setting || setting || value_in(start.variables, RANK_VARIABLE);
+    enum sight sight = !is_asked || is_container_runtime(path) || has_changed_root() ? HARMED : sight_of(path);
+    bool is_wanted = sight != HARMED, restores = sight == SEEN && *files_setting && !setting;
+    if (!access(path, X_OK)) {
+        bool has_other_log = setting && strcmp(setting, files_setting); /* as a task of a farm within this task has */
+        bool is_unseen = sight != SEEN || has_other_log;
+        if (*files_setting && is_unseen) note_unseen(path, start.words);
+        if (!start.child && *files_setting) mpirun_kit_note_libraries();
+        rank_runs(start.variables, !start.child);
+    }
     errno = kept;
-    if (is_wanted == (strstr(preload, own_path) != NULL)) return proceed(&start, start.variables);
-    return proceed_with_preload(&start, preload, is_wanted);
+    if (!restores && is_wanted == (strstr(preload, own_path) != NULL)) return proceed(&start, start.variables);
+    return proceed_with_preload(&start, preload, is_wanted, restores);
 }
 
 EXPORTED int execve(const char *file, char *const words[], char *const variables[]) {

@@ -5,14 +5,17 @@ import os
 _IN_MEMORY = "/dev/shm"
 
 
+def folder() -> str:
+    """For such a file that must have a name."""
+    return _IN_MEMORY if os.access(_IN_MEMORY, os.W_OK) else "/tmp"
+
+
 def new_file(size: int = 0) -> int:
     """The descriptor of so many zeros. conda-forge's Python has no ``memfd_create``."""
     try:
         descriptor = os.memfd_create("mpirun_kit")
     except (AttributeError, OSError):
-        path = os.path.join(
-            _IN_MEMORY if os.access(_IN_MEMORY, os.W_OK) else "/tmp", f"mpirun_kit.{os.urandom(8).hex()}"
-        )
+        path = os.path.join(folder(), f"mpirun_kit.{os.urandom(8).hex()}")
         with open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
             os.unlink(path)
             file.write(bytes(size))  # a hole could not be filled on a full disk

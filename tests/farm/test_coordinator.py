@@ -90,7 +90,7 @@ class Night(Cluster):
         self.mapping = MapCall(TaskSpec(CHUNK, Options()), "map", b"", "map")
         self.mapping.record.key, self.mapping.basis = "map#1", Basis({})
         pool = ItemPool(journal.past, "map", journal.fetch)
-        stored = StoredItems(journal.past, pool, self.mapping.basis, 1, False, None)
+        stored = StoredItems(journal.past, pool, self.mapping.basis, 1, False, None, lambda: (None, None))
         self.tell(events.OpenMap(self.mapping))
         for first in range(0, items, 100):
             numbers = range(first, min(first + 100, items))

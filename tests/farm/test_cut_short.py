@@ -55,7 +55,7 @@ def test_a_program_that_a_function_waits_for_gets_its_grace():
 @pytest.mark.parametrize("kind", ["command", "function"])
 def test_what_a_dead_attempt_left_is_stopped_before_the_retry(kind):
     first = "sleep 300 & echo $! > orphan; kill -9 $0"
-    text = f"if [ -e orphan ]; then ! grep -qs '(sleep) [^Z]' /proc/$(cat orphan)/stat; else {first}; fi"
+    text = f"if pid=$(cat orphan); then ! grep -qs '(sleep) [^Z]' /proc/$pid/stat; else {first}; fi"
     with Farm(slots=1) as farm:
         if kind == "command":
             farm.add(exe("sh")["-c", text.replace("$0", "$$")], retries=1)

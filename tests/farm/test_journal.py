@@ -43,7 +43,7 @@ def test_a_cut_journal_resumes():
     ("old", "new", "message"),
     [
         (b'"type":"add"', b'"type:"add"', "line 3 is damaged"),
-        (b'"version":3', b'"version":4', "version 4"),
+        (b'"version":4', b'"version":5', "version 5"),
         (b"journal", b"diary", "not a farm's"),
     ],
 )

@@ -226,7 +226,7 @@ def test_work_runs_again_in_a_directory_that_was_removed_and_made_again(monkeypa
     shutil.rmtree("data")
     os.mkdir("data")
     assert [job_in_its_own_directory(home, monkeypatch) for _ in range(2)] == [0, 3]
-    assert "runs again: its directory had been removed" in capfd.readouterr().err
+    assert "runs again: its output of_line is missing" in capfd.readouterr().err
 
 
 def test_a_case_that_is_restored_in_its_old_place_is_reused(monkeypatch):

@@ -199,15 +199,8 @@ def test_a_program_that_an_earlier_line_copies():
     assert (reruns(), lines_of("product"), reruns()) == (3, ["new"], 0)
 
 
-@pytest.mark.parametrize(
-    ("text", "counts"),
-    [
-        ("export DATA=own; ./inner.sh; echo $DATA", False),
-        ("false && DATA=own; echo $DATA", True),
-        ("DATA=$DATA/own", True),
-    ],
-)
-def test_a_variable_that_a_script_always_replaces_does_not_count(text, counts, monkeypatch):
+@pytest.mark.parametrize(("text", "counts"), [("./inner.sh", True), ("true || ./inner.sh", False)])
+def test_a_variable_counts_if_a_script_that_really_ran_names_it(text, counts, monkeypatch):
     script("inner.sh", "echo $DATA")
     script("job.sh", text)
     Path("cmds").write_text("./job.sh\n")

@@ -75,7 +75,7 @@ def test_a_line_that_ends_in_an_ampersand_is_waited_for_and_wait_is_a_barrier():
     summary = run(f"#!/bin/bash\n{pieces}wait\nls conus > after\n", state="state")
     assert [(failure.line, failure.status) for failure in summary.failures] == [(3, 3)]
     assert lines_of("after") == ["conus"]
-    assert run_files("cmds", state="state").reused == 1  # the line after the wait follows the one that failed
+    assert run_files("cmds", state="state").reused == 2  # the line after the wait used nothing of the failed one's
 
 
 def test_a_word_in_a_files_name_changes_nothing_and_a_wait_may_name_processes():
@@ -83,11 +83,11 @@ def test_a_word_in_a_files_name_changes_nothing_and_a_wait_may_name_processes():
     assert ([failure.status for failure in summary.failures], lines_of("after")) == ([9], ["made"])
 
 
-def test_finished_lines_after_a_wait_run_again_when_an_earlier_one_does(capfd):
+def test_a_finished_line_after_a_wait_runs_again_when_a_file_that_it_lacked_is_made(capfd):
     assert run("cp source part\nwait\ncat part > merged || true\n", state="state").failed == 1
     Path("source").write_text("whole")
     assert (run_files("cmds", state="state").returncode, Path("merged").read_text()) == (0, "whole")
-    assert "cmds:3 runs again: a task before it ran again" in capfd.readouterr().err
+    assert "cmds:3 runs again: part has appeared" in capfd.readouterr().err
     assert run_files("cmds", state="state").reused == 3
     assert "ran again" not in capfd.readouterr().err
 

@@ -10,6 +10,8 @@ from pathlib import Path
 from support.machines import assert_nothing_left, execute, lines_of, processes_here, until
 
 from mpirun_kit.farm import status
+from mpirun_kit.farm.state.history import replay
+from mpirun_kit.farm.state.status import files_of as status_files
 
 FARM = ("farm", "cmds", "--state", "state")
 SILENCE = 10  # seconds. A healthy node of a busy machine may be silent for a few
@@ -63,6 +65,11 @@ def assert_each_ran(count, once):
     assert {runs[n] for n in range(once)} == {1}
     assert status("state")["done"] == count
     assert_nothing_left()
+
+
+def files_of(task):
+    """What ``status --files`` says was last done to each."""
+    return {line[12:]: line[:12].strip() for line in status_files(replay("state"), str(task))}
 
 
 def agents(host=None):

@@ -16,7 +16,7 @@ from mpirun_kit.farm.core.actions import HERE, Examine
 from mpirun_kit.farm.core.coordinator import Coordinator, Policy
 from mpirun_kit.farm.core.nodes import Member
 from mpirun_kit.farm.engine.event_thread import TICK, Driver
-from mpirun_kit.farm.resume.fingerprint import Basis
+from mpirun_kit.farm.observing.states import Places
 from mpirun_kit.farm.wire import frames
 from mpirun_kit.farm.wire.messages import CHUNK, HOLD, NO_USAGE, Fault, Options, Settings
 
@@ -110,7 +110,7 @@ class Agent:
             elif kind == "writers":
                 self.send(("writers", rest[0], self.cluster.being_written(rest[1])))
             elif kind == "ping":
-                self.send(("pong", rest[0]))
+                self.send(("pong", rest[0], None))
             elif kind in ("finish", "abort"):
                 self.queue.clear()
                 for job in list(self.running.values()):
@@ -167,10 +167,10 @@ class Agent:
         now = self.cluster.now
         if job.kind == CHUNK:  # it may have been given too many, and then reports those that it got through
             results = [] if fault else job.fate.value
-            self.outbox.append(("items", job.attempt, job.slots[0], job.start, now, results, None, NO_USAGE))
+            self.outbox.append(("items", job.attempt, job.slots[0], job.start, now, results, None, NO_USAGE, {}))
         elif job.kind != HOLD:
             result = (None, None) if fault else job.fate[2:]
-            self.outbox.append(("ended", job.attempt, job.slots, job.start, now, fault, *result, NO_USAGE))
+            self.outbox.append(("ended", job.attempt, job.slots, job.start, now, fault, *result, NO_USAGE, None))
         self.ends += 1
         urgent = self.ends >= len(self.queue)
         self.advance()
@@ -190,7 +190,7 @@ class Cluster:
         self.sizes, self.chance, self.now = sizes, chance, time.time()
         blank = Settings._make([None] * len(Settings._fields))._replace(token="", silence=SILENCE)
         members = [Member(f"n{node}", size, blank) for node, size in enumerate(sizes)]
-        self.coordinator = Coordinator(members, journal, policy, None, os.getcwd())
+        self.coordinator = Coordinator(members, journal, policy, None, Places.of(os.getcwd(), "/tmp"), None)
         self.driver = Driver(self.coordinator, journal, self, self, self.notify)
         self.agents, self.launches, self.dead = {}, {}, set()
         self.earlier = {}  # agents that were hung up on, and may still be at work
@@ -283,7 +283,7 @@ class Cluster:
 
     def run(self, request):
         if isinstance(request, Examine):
-            self.tell(events.Examined([Basis({})] * len(request.commands), [""] * len(request.values)))
+            self.tell(events.Examined([""] * len(request.values)))
             return
         raise AssertionError(f"no errand is simulated: {request}")
 
@@ -303,4 +303,4 @@ class Cluster:
             if fault is None and self.dead.intersection(job.payload[1]):
                 fault = Fault("exit", "lost a rank", 1)
             self.ended(job, fault is None)
-            self.report(HERE, [("ended", attempt, [], job.start, self.now, fault, None, None, NO_USAGE)])
+            self.report(HERE, [("ended", attempt, [], job.start, self.now, fault, None, None, NO_USAGE, None)])

@@ -54,11 +54,12 @@ class ChildProcesses:
     """An agent's child processes.
 
     ``token`` marks them and their descendants, so that a guardian can stop them if the agent is killed.
+    It then also removes the observer's logs, whose paths start with ``logs``.
     """
 
-    def __init__(self, loop: Loop, token: str) -> None:
+    def __init__(self, loop: Loop, token: str, logs: str | None) -> None:
         self._loop, self._token = loop, token
-        self._guardian = Guardian(token)
+        self._guardian = Guardian(token, [["sh", "-c", 'rm -f "$0"*', logs + token]] if logs else [])
         self._memory_kills = cgroups.kills()
         self._witness = signals.Witness(is_apart=True)
         self._heard: dict[int, tuple[float, str]] = {}  # when each signal last came, and from whom

@@ -30,6 +30,7 @@ from mpirun_kit.farm.wire.messages import (
     FromAgent,
     Items,
     ModuleSource,
+    Observed,
     Settings,
     ToAgent,
     Usage,
@@ -47,6 +48,10 @@ if TYPE_CHECKING:
 _LONGEST_SETTLE, _SHORTEST_SETTLE = 0.3, 0.01
 _LEASE_POLL = 0.1
 _CROWDED = (errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM)
+
+
+def _as_interrupted(report: Ended) -> Ended:
+    return (*report[:5], INTERRUPTED, None, None, *report[8:])
 
 
 class Agent:
@@ -82,6 +87,7 @@ class Agent:
         MemoryMeter(lambda: list(self._running.values())).start()
         if settings.dead_runs_token:  # its tasks have been told to stop, and may still be saving their state
             tree.stop(settings.dead_runs_token)
+            self._node.remove_logs(settings.dead_runs_token)
         if settings.earlier_token:
             tree.kill(settings.earlier_token)
         self.outbox.tell(("ready",), urgent=True)
@@ -121,7 +127,7 @@ class Agent:
                 if (running := self._running.get(message[1])) and running.watcher:
                     running.watcher.watch.paused = message[2]
             elif message[0] == "ping":
-                self.outbox.tell(("pong", message[1]), urgent=True)
+                self._pong(message[1])
             elif message[0] == "hold":
                 self.outbox.holding = message[1]
             elif message[0] == "withhold":
@@ -140,6 +146,13 @@ class Agent:
                 self.pass_on(message[1], "the coordinator")
             elif message[0] != "setup":  # which made this agent
                 unknown(message)
+
+    def _pong(self, attempt: int) -> None:
+        def tell(observed: Observed | None) -> None:
+            self.outbox.tell(("pong", attempt, observed), urgent=True)
+
+        job = self._running.get(attempt)
+        job.observer.end(job, None, tell) if job and job.observer and job.observation else tell(None)
 
     def _find_writers(self, query: int, paths: list[str]) -> None:
         found = proc_table.being_written()(paths)
@@ -200,13 +213,12 @@ class Agent:
             first = signal.SIGKILL
         patience = kill_delay(self._settings.grace if is_graceful else None)
         while self._settling:
-            _, attempt, slots, start, end, _, _, _, usage = self._settling.popitem()[1]
-            self._report_end(("ended", attempt, slots, start, end, INTERRUPTED, None, None, usage))
+            self._report_end(_as_interrupted(self._settling.popitem()[1]))
         have_it = functools.cache(lambda: self._node.children.have_had(first))
         for job in list(self._running.values()):
             if job.pid:
                 job.stop(INTERRUPTED, first, patience, have_it if is_from_outside else None)
-            else:
+            elif not job.is_being_examined:
                 self._release(job, None)
         delay = 0 if first == signal.SIGKILL else patience * (2 if first == signal.SIGINT else 1)
         self._loop.later(delay, lambda: self._node.children.kill_all_but({job.pid for job in self._running.values()}))
@@ -238,6 +250,8 @@ class Agent:
                 break
 
     def _hold(self, job: RunningTask) -> None:
+        if job.observer is not None:
+            job.observer.begin(job)
         settings, slots = self._settings, list(job.cpus)
         divisions = settings.divisions if self._node.slots.pinnable else 0
         cpus = [settings.slots[slot] for slot in slots]
@@ -261,6 +275,8 @@ class Agent:
             if error.errno in _CROWDED and (others := sum(bool(each.pid) for each in self._running.values())):
                 self._most_jobs = others
                 del self._running[job.attempt]
+                if job.observer is not None:
+                    job.observer.release(job)
                 self._node.slots.give_back(job.cpus, job.gpus)
                 self._queue.appendleft(job)
                 return False
@@ -272,7 +288,7 @@ class Agent:
 
     def _fail_soon(self, job: RunningTask, fault: Fault) -> None:
         if job.kind == CHUNK:
-            report: Items = "items", job.attempt, job.cpus[0], job.start, job.start, [fault], None, NO_USAGE
+            report: Items = "items", job.attempt, job.cpus[0], job.start, job.start, [fault], None, NO_USAGE, {}
             self._loop.later(0, lambda: self._release(job, report))
         else:
             self._loop.later(0, lambda: self._finish(job, fault, NO_USAGE))
@@ -303,14 +319,25 @@ class Agent:
         value: Packed | None = None,
         children: Packed | None = None,
     ) -> None:
+        end, usage = time.time(), (max(usage[0], job.peak), usage[1])
+
+        def report(observed: Observed | None) -> None:
+            self._settle(
+                job, ("ended", job.attempt, list(job.cpus), job.start, end, fault, value, children, usage, observed)
+            )
+
+        job.observer.end(job, fault, report) if job.observer and job.observation else report(None)
+
+    def _settle(self, job: RunningTask, report: Ended) -> None:
         """A scheduler ends a job by signalling its processes one by one, and a script whose child went first may still
         exit 0. So there a command's success counts only if the agent lives a little longer. Its slot is free at once.
         """
-        end = time.time()
-        usage = max(usage[0], job.peak), usage[1]
-        report: Ended = "ended", job.attempt, list(job.cpus), job.start, end, fault, value, children, usage
+        end, fault = report[4:6]
         delay = min((end - job.start) / 5, _LONGEST_SETTLE)
-        if delay > _SHORTEST_SETTLE and fault is None and self._settings.in_job and job.kind == SHELL:
+        is_in_doubt = delay > _SHORTEST_SETTLE and fault is None and self._settings.in_job and job.kind == SHELL
+        if is_in_doubt and self._is_aborting:
+            self._release(job, _as_interrupted(report))
+        elif is_in_doubt:
             self._settling[job.attempt] = report
             self._loop.later(delay, lambda: self._report_end(self._settling.pop(job.attempt, None)))
             self._release(job, None)
@@ -320,6 +347,8 @@ class Agent:
     def _release(self, job: RunningTask, report: FromAgent | None) -> None:
         if self._running.pop(job.attempt, None) is not None:
             job.disarm()
+            if job.observer is not None:
+                job.observer.release(job)
             self._node.slots.give_back(job.cpus, job.gpus)
             self._report_end(report)
 

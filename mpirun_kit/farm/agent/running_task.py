@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import glob
 import math
 import os
 import pickle
@@ -18,7 +19,8 @@ from mpirun_kit.farm.agent import child_processes
 from mpirun_kit.farm.agent.outbox import Outbox
 from mpirun_kit.farm.agent.slots import Slots
 from mpirun_kit.farm.wire.loop import Loop, Timer
-from mpirun_kit.farm.wire.messages import SHELL, Fault, Options, Settings
+from mpirun_kit.farm.wire.messages import CHUNK, SHELL, Fault, Options, Settings
+from mpirun_kit.observer import library
 from mpirun_kit.process import limits, tree
 from mpirun_kit.process.signals import SENDING
 from mpirun_kit.process.stalls import WorkingClock
@@ -27,6 +29,7 @@ from mpirun_kit.process.variables import is_listed
 from mpirun_kit.units import ending, span
 
 if TYPE_CHECKING:
+    from mpirun_kit.farm.agent.observation import Observation, Observer
     from mpirun_kit.watch.verdict import Verdict
     from mpirun_kit.watch.watcher import Watcher
 
@@ -50,6 +53,11 @@ def encoded(variables: Iterable[tuple[str, str]]) -> dict[bytes, bytes]:
     return {os.fsencode(name): os.fsencode(value) for name, value in variables}
 
 
+def preload(env: dict[bytes, bytes]) -> None:
+    if _OBSERVER not in (others := env.get(b"LD_PRELOAD", b"")):
+        env[b"LD_PRELOAD"] = others + b":" + _OBSERVER if others else _OBSERVER
+
+
 def binds_threads(environ: Mapping[str, str]) -> bool:
     """Whether OpenMP would bind its threads, starting from the first CPU that it may use."""
     return any(environ.get(name, "").lower() not in ("", "false", "none", "disabled") for name in OPENMP_BINDING)
@@ -70,6 +78,7 @@ def set_stack(limit: int) -> bool:
 
 INTERRUPTED = Fault("killed", "was interrupted")
 _MARK = tree.MARK.encode()
+_FILES, _OBSERVER = library.FILES.encode(), os.fsencode(library.PATH)
 _shared_options = functools.lru_cache(maxsize=64)(Options._make)
 _WATCH = Options._fields.index("watch")
 
@@ -80,7 +89,9 @@ class LocalNode:
     def __init__(self, loop: Loop, outbox: Outbox, settings: Settings) -> None:
         self.loop, self.outbox, self.settings = loop, outbox, settings
         self.slots = Slots(settings)
-        self.children = child_processes.ChildProcesses(loop, settings.token)
+        self.children = child_processes.ChildProcesses(
+            loop, settings.token, settings.observing and settings.observing.logs
+        )
         self.null = os.open(os.devnull, os.O_RDONLY)
         self.environ = for_tasks(os.environ, settings)
         self.variables = encoded(self.environ.items())
@@ -89,8 +100,28 @@ class LocalNode:
         self.stop_at = math.inf  # when the farm will stop its tasks, in seconds since 1970
         self.has_no_clock = False  # a signal from outside is ending the tasks, and its sender decides how long to wait
         self.pipes: set[int] = set()  # that children write their output to
+        self._observer: Observer | None = None
+
+    def remove_logs(self, token: str) -> None:
+        for path in (
+            glob.glob(f"{self.settings.observing.logs}{glob.escape(token)}.*") if self.settings.observing else ()
+        ):
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+
+    def observer_for(self, options: Options) -> Observer | None:
+        observing = self.settings.observing
+        if observing is None or not (observing.has_state or options.retries):
+            return None
+        if self._observer is None:
+            from mpirun_kit.farm.agent.observation import Observer
+
+            self._observer = Observer(self)
+        return self._observer
 
     def close(self) -> None:
+        if self._observer is not None:
+            self._observer.close()
         self.children.close()
         for descriptor in (*self.pipes, self.null):
             os.close(descriptor)
@@ -109,6 +140,8 @@ class RunningTask:
     tail = b""  # the end of its output
     cut: Fault | None = None  # why it is being stopped
     watcher: Watcher | None = None
+    observation: Observation | None = None
+    is_being_examined = False  # it has ended, and its files are being looked at
     on_stop: Callable[[], object] | None = None  # before the first signal
     _held = 0.0  # seconds for which its output has waited for a reader
     _clock: WorkingClock | None = None
@@ -122,6 +155,8 @@ class RunningTask:
     ) -> None:
         self.node, self.attempt, self.kind, self.payload, self.line = node, attempt, kind, payload, line
         self.options = Options._make(options) if options[_WATCH] else _shared_options(options)
+        self.has_items = kind == CHUNK
+        self.observer = node.observer_for(self.options)
 
     def variables(self) -> dict[bytes, bytes]:
         node, self.token = self.node, f"{self.node.settings.token}{self.attempt}."
@@ -141,6 +176,9 @@ class RunningTask:
             env[node.settings.gpu_variable.encode()] = self.devices.encode()
         if self.pinned:
             env.update(node.pinned_variables)
+        if self.observation is not None and self.observation.log is not None:
+            env[_FILES] = self.observation.log.setting
+            preload(env)
         return env
 
     @property
@@ -230,6 +268,8 @@ class RunningTask:
         if self.pid and (self.cut is None or first == signal.SIGKILL):
             if self.cut is None and self.on_stop is not None:
                 self.on_stop()
+            if self.cut is None and self.observer is not None:
+                self.observer.stopping(self)
             self.cut, self._at_once = self.cut or why, first == signal.SIGKILL
             self.disarm()
             if has_it is None or self._at_once:

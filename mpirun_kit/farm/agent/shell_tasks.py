@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from mpirun_kit.farm.agent.running_task import LocalNode, OutputPipe, RunningTask
 from mpirun_kit.farm.wire.messages import Fault, Options, Usage
+from mpirun_kit.observer import library
 from mpirun_kit.process import shells
 from mpirun_kit.shell_words import SHELL_WORDS
 
@@ -36,7 +37,8 @@ class Shells:
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._folders = os.fsencode(environ.get("PATH", os.defpath)).split(b":")
         self._programs: dict[bytes, bytes | None] = {}
-        self._programs_until = 0.0
+        self._observable: dict[str | bytes, bool] = {}
+        self._programs_until = self._observable_until = 0.0
         self._functions = set(map(os.fsencode, shells.exported_functions(environ)))
 
     def _find(self, name: bytes) -> bytes | None:
@@ -48,6 +50,14 @@ class Shells:
             paths = (os.path.join(folder or b".", name) for folder in self._folders)
             self._programs[name] = next((p for p in paths if os.access(p, os.X_OK) and not os.path.isdir(p)), None)
         return self._programs[name]
+
+    def can_observe(self, path: str | bytes) -> bool:
+        """Any other program is run by a shell, in which the observer notes its arguments."""
+        if (now := time.monotonic()) > self._observable_until:
+            self._observable, self._observable_until = {}, now + 1
+        if path not in self._observable:
+            self._observable[path] = library.can_observe(os.fsdecode(path))
+        return self._observable[path]
 
     def direct(self, text: bytes) -> Invocation | None:
         """For a line that means the same without a shell."""
@@ -82,7 +92,8 @@ class Shells:
             words += b"-c", b" " + text if text[:1] in b"-+" else text, script
         else:
             words += b"-c", b'IFS=; eval "unset IFS; set --; $*"', script, *_pieces(text)
-        return Invocation(self._find(path) or path, [name, *words])
+        found = self._find(path) or path
+        return Invocation(found, [found, *words])  # given only its name, bash would search PATH for itself
 
 
 DESCRIPTORS = 3  # that the agent holds for each
@@ -129,6 +140,8 @@ class Commands:
         job.arm()
 
     def _spawn(self, job: RunningTask, streams: Sequence[int]) -> int:
+        if job.observer is not None:
+            job.observer.begin(job)
         text = job.payload
         cwd = job.options.cwd
         env = job.variables()
@@ -149,7 +162,7 @@ class Commands:
             return job.spawn(b"/usr/bin/env", command, env, streams)
         if job.options.shell != shells.SH or job.options.variables:  # which may hold another PATH
             return job.spawn(*self._shells.through(job.options, text), env, streams)
-        if call := self._shells.direct(text):
+        if (call := self._shells.direct(text)) and (job.observer is None or self._shells.can_observe(call.path)):
             with contextlib.suppress(OSError):  # a shell has its own message, and runs scripts that have no #! line
                 return job.spawn(*call, env, streams)
         if shells.default_shell() != shells.SH:

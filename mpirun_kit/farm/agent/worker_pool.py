@@ -31,11 +31,13 @@ class WorkerKey(NamedTuple):
     gpus: tuple[int, ...]
     cpus: tuple[int, ...]  # if OpenMP binds its threads
     variables: Changes
+    is_observed: bool
 
 
 def _key_of(job: RunningTask) -> WorkerKey:
     bound = job.pinned and (job.node.pin_all or job.node.pinned_variables)
-    return WorkerKey(job.options.threads, tuple(job.gpus), tuple(job.cpus) if bound else (), job.options.variables)
+    cpus, is_observed = tuple(job.cpus) if bound else (), job.observer is not None
+    return WorkerKey(job.options.threads, tuple(job.gpus), cpus, job.options.variables, is_observed)
 
 
 class WorkerPool:
@@ -110,6 +112,8 @@ class Worker:
         self.mask = job.mask
         self._slice: Timer | None = None
         self._cpu = 0.0  # seconds that it has reported
+        self._observer = job.observer if job.kind != ACTOR else None
+        self._remembered = self._observer.for_worker(job, pool.modules) if self._observer else None
         jobs, mail = self._spawn(job)
         self._token = job.token
         self._printed = select.poll()
@@ -150,6 +154,8 @@ class Worker:
     def take(self, job: RunningTask) -> None:
         self.job, job.pid, job.token = job, self.pid, self._token
         self._begun = False
+        if self._observer is not None:
+            self._observer.begin(job, self._remembered)
         job.on_stop = self._buffer.close
         for output in self._outputs:
             output.owner = job
@@ -245,7 +251,18 @@ class Worker:
         start, now = job.start, time.time()
         if results:
             job.start, job.announced = now, False
-        return "items", job.attempt, job.cpus[0], start, now, results, left, (max(usage[0], job.peak), usage[1])
+        observed = self._observer.of_items(job, len(results), left is None) if self._observer else {}
+        return (
+            "items",
+            job.attempt,
+            job.cpus[0],
+            start,
+            now,
+            results,
+            left,
+            (max(usage[0], job.peak), usage[1]),
+            observed,
+        )
 
     def _last_report(self, job: RunningTask, results: list[messages.Result], usage: Usage) -> None:
         if self._slice is not None:
@@ -260,6 +277,10 @@ class Worker:
         self._pool.remove(self)
         self._jobs.close()
         self.mail.close()
+        if self._observer is not None and self._remembered is not None:
+            if job is not None and job.observation is not None:
+                job.observation.read()
+            self._observer.drop(self._remembered.log)
         if job is None:
             return
         fault = job.fault(status, crashed=True)

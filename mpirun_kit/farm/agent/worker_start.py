@@ -9,7 +9,7 @@ import socket
 from collections.abc import Iterator, Sequence
 
 from mpirun_kit.farm.agent import child_processes
-from mpirun_kit.farm.agent.running_task import LocalNode, RunningTask
+from mpirun_kit.farm.agent.running_task import LocalNode, RunningTask, preload
 from mpirun_kit.process import tree
 from mpirun_kit.process.variables import changes_between
 
@@ -35,6 +35,9 @@ class WorkerStarter:
     def __init__(self, node: LocalNode) -> None:
         self._node = node
         self._server: socket.socket | None = None
+        self._variables = node.variables.copy()
+        if node.settings.observing is not None and not node.settings.observing.why_absent:
+            preload(self._variables)  # it does nothing in a worker that has no log
 
     def start(self, job: RunningTask, streams: Sequence[int]) -> int:
         """Return the pid of a child of this process. A server that cannot start stands for it, with its last words."""
@@ -52,7 +55,7 @@ class WorkerStarter:
         return pid
 
     def _start_server(self, streams: Sequence[int]) -> tuple[socket.socket, int]:
-        variables = self._node.variables.copy()
+        variables = self._variables.copy()
         variables[tree.MARK.encode()] += b" " * (1 + len(self._node.settings.token) + _ROOM_FOR_AN_ATTEMPT)
         argv = tree.python_call("farm.worker.fork_server")
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as on_failure:
@@ -67,7 +70,7 @@ class WorkerStarter:
 
     def _fork(self, server: socket.socket, job: RunningTask, streams: Sequence[int]) -> int:
         """0 if the server has died."""
-        request = pickle.dumps((changes_between(self._node.variables, job.variables()), job.mask))
+        request = pickle.dumps((changes_between(self._variables, job.variables()), job.mask))
         answer = b""
         with _adopting_orphans(), contextlib.suppress(ConnectionError):
             socket.send_fds(server, [request], streams)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -66,7 +67,6 @@ class Identifier:
         self._code = code
         self._keep_done = keep_done
         self._keys = Keys()
-        self._home = os.path.join(os.getcwd(), "")
         self._pools: dict[str, ItemPool] = {}
         self._calls = None if context is None else CallFingerprints(*context, engine.surroundings)
         self._old: OldDigests | None = None
@@ -104,7 +104,6 @@ class Identifier:
             task.basis = self._calls.basis(request, call.work, *self._code.reached_by(request.reach), has_own_key)
         else:
             record.is_command = True
-            record.writes = tuple(printable(path.removeprefix(self._home)) for path in request.writes)
         if self._old and (old := self._old.compare(position, request, call, [each for _, each in before], has_own_key)):
             record.was, task.objection = old
 
@@ -128,7 +127,8 @@ class Identifier:
 
             record.was = mapping.name
             old = OldItems(past, mapping.name, self._old.salt_of_map(request, function), self._engine.fetch)
-        return StoredItems(past, self._pools[key], mapping.basis, number_of(record), self._keep_done, old), old
+        judge = functools.partial(self._engine.judge_items, mapping.spec)
+        return StoredItems(past, self._pools[key], mapping.basis, number_of(record), self._keep_done, old, judge), old
 
     def item_digest(self, args: tuple[Any, ...], reached: Reach, changes: Changes) -> bytes:
         """An item may hold objects of one of the user's modules that its function does not reach."""

@@ -152,9 +152,7 @@ class Submitter:
                     f"{request.name} cannot make {path}, since {self._producers[path]} does. Give each file one maker."
                 )
             future.position = self._identifier.position(request.stem or request.name, own_key)
-            future.task = task = Task(
-                spec, request.payload, future.position, name, sink=future, programs=request.programs
-            )
+            future.task = task = Task(spec, request.payload, future.position, name, sink=future)
             self._identifier.identify(task, request, call, [each.keys() for each in before], own_key is not None)
             if outputs:
                 self._producers.update(dict.fromkeys(outputs, name))

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from mpirun_kit.shell.outline import ASSIGNMENT, DEFAULT, Outline, Simple, outline
+from mpirun_kit.farm.cmdfile.outline import ASSIGNMENT, DEFAULT, Outline, Simple, outline
 
 
 class Effect(enum.Enum):

@@ -58,7 +58,6 @@ class Ran(NamedTuple):
     status: int
     failure: int
     has_ended_shell: bool
-    has_made_directory: bool = False  # as the stand-in for mkdir says, in ``_mk_made``
     has_timed_out: bool = False
 
 
@@ -130,8 +129,8 @@ class FileShell:
         resumed = "".join(f"set -o {name};" for name in _SUSPENDED if name in self._options and not is_quiet)
         text = shlex.quote(resumed + "\n" * (min(number, _MOST_NUMBERED) - 1) + f"{line}\n{_AFTER}")
         silence = "2>/dev/null" if is_quiet else ""
-        report = '_mk_say "$_mk_status" "$_mk_failed" "$_mk_set" "$_mk_made"'
-        question = f"_mk_failed=0 _mk_made=; builtin eval {text} {self._hidden} {silence}\n{report}"
+        report = '_mk_say "$_mk_status" "$_mk_failed" "$_mk_set"'
+        question = f"_mk_failed=0; builtin eval {text} {self._hidden} {silence}\n{report}"
         try:
             answer = self._ask(question, timeout)
         except TimeoutError:
@@ -141,7 +140,7 @@ class FileShell:
             return Ran(self._process.wait(), 0, has_ended_shell=True)
         kept = [name for name in _SUSPENDED if is_quiet and name in self._options]
         self._options = sorted({*answer[2].split(":"), *kept})
-        return Ran(int(answer[0]), int(answer[1]), has_ended_shell=False, has_made_directory=bool(answer[3]))
+        return Ran(int(answer[0]), int(answer[1]), has_ended_shell=False)
 
     @property
     def stops_at_failure(self) -> bool:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-import shlex
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from mpirun_kit.farm.cmdfile import background, effects
+from mpirun_kit.errors import InvalidValue
+from mpirun_kit.farm.cmdfile import background, declarations, effects
 from mpirun_kit.farm.cmdfile.reader import BARRIER, CommandFile, Line
 from mpirun_kit.farm.core.tasks import Task, TaskSpec
 from mpirun_kit.farm.engine.event_thread import Entry
@@ -24,9 +24,8 @@ if TYPE_CHECKING:
     from mpirun_kit.watch.settings import Watch
 
 _MAKES_DIRECTORIES = re.compile(r"\b(mkdir|rm|rmdir|mv|ln|cp|tar|unzip|rsync|git|install)\b")
-_MKDIR_AGAIN = '_mk_made+=$(command mkdir -pv "$@")'  # the last run has made it, unless it was removed since
+_MKDIR_AGAIN = 'command mkdir -p "$@"'  # the last run has made it, unless it was removed since
 _NO_LATER_LINE = "so no later line of its file was run"
-_ONLY_MKDIR = re.compile(r"mkdir [^;&|`(\n]*")
 _ONLY_CD = re.compile(r"(cd|pushd) [^;&|`(\n]*(\|\|[^\n]*)?")
 
 
@@ -51,6 +50,7 @@ class LineTasks:
         self._environ = environ
         self._is_dry = is_dry
         self._mkdir = ":" if is_dry else _MKDIR_AGAIN if is_resumed else ""
+        self._outputs: list[str] = []  # that lines have declared
         self._seen: dict[str, int] = {}
         self._scripts: list[_Script] = []
 
@@ -89,8 +89,10 @@ class LineTasks:
                 task = self._task(spec, number, text)
                 if number in file.meanings:
                     self._adapt(task, file, text)
+                if "#" in text and "puts" in text.lower():
+                    self._declare(task, file, text, script)
                 if has_setups:
-                    script.add(task, text)
+                    script.unfinished.add(task, text)
                 yield task, barrier
                 if has_barrier:
                     since.append(task)
@@ -122,6 +124,16 @@ class LineTasks:
         if meaning.names_its_file:
             options = spec.options._replace(script=file.name)
             task.spec = TaskSpec(SHELL, options, file=spec.file, watch=spec.watch, setup=spec.setup)
+
+    def _declare(self, task: Task, file: CommandFile, text: str, script: _Script) -> None:
+        spec, own = task.spec, script.setup.variables if script.setup else {}
+        environ = {**self._environ, **{name: value for name, (_, value) in own.items()}}
+        try:
+            options = declarations.declared(text, spec.options, environ, self._outputs)
+        except ValueError as error:
+            raise InvalidValue(f"{file.name}, line {task.line} declares files that cannot be named: {error}.") from None
+        self._outputs += options.outputs
+        task.spec = TaskSpec(SHELL, options, file=spec.file, watch=spec.watch, setup=spec.setup)
 
     def _barrier(self, file: CommandFile, number: int, since: list[Task], is_strict: bool) -> Task:
         key = self._key(BARRIER)
@@ -193,8 +205,7 @@ class _Script:
         self._is_dry = is_dry
         self._shell: FileShell | None = None
         self._setup: ShellSetup | None = None
-        self._mkdir_lines: list[tuple[str, str]] = []  # each with its directory
-        self._remade: list[str] = []  # directories that an earlier run had made too
+        self._source = ""  # the lines that have changed the shell
         self.unfinished = _Unfinished()
         self.failed: Task | None = None
         self.has_ended = False
@@ -203,7 +214,7 @@ class _Script:
     def setup(self) -> ShellSetup | None:
         if self._setup is None and self._shell is not None and self.failed is None:
             self._setup = setup = self._shell.setup()
-            setup.is_in_new_directory = any(f"{setup.cwd}/".startswith(f"{each}/") for each in self._remade)
+            setup.source = self._source
         return self._setup
 
     @property
@@ -221,11 +232,6 @@ class _Script:
             return False
         return effects.effects_of(text, functions).is_setup
 
-    def add(self, task: Task, text: str) -> None:
-        self.unfinished.add(task, text)
-        if self._mkdir == _MKDIR_AGAIN and _ONLY_MKDIR.fullmatch(text):
-            self._mkdir_lines.append((task.spec.options.cwd or ".", text))
-
     def run(self, text: str, number: int, timeout: float | None) -> Fault | None:
         from mpirun_kit.farm.cmdfile.file_shell import FileShell
 
@@ -234,29 +240,18 @@ class _Script:
         if self._shell is None:
             self._shell = FileShell(self._file.name, self._file.shell.split()[1:], self._environ, self._mkdir)
         self._setup = None
-        is_remade = False
+        self._source += text
         if found.directories and _ONLY_CD.fullmatch(text) and not self.unfinished.has_farm_ended:
             if not self._shell.run(text.partition("||")[0], is_quiet=True).status or self._is_dry:
                 return None
             self.unfinished.wait_for_all()  # of which any may be making the directory
-            is_remade = self._make_again(self._shell, found.directories)
         if self.unfinished.has_farm_ended:
             self.has_ended = True
             return None
         ran = self._shell.run(text, number=number, timeout=timeout)
         if ran.has_timed_out:
             return Fault("timeout", f"was stopped at its timeout of {span(timeout or 0)}, {_NO_LATER_LINE}")
-        if found.directories and (is_remade or ran.has_made_directory) and not (ran.status or ran.has_ended_shell):
-            self._remade.append(self._shell.setup().cwd)
         return self._judge(ran, found)
-
-    def _make_again(self, shell: FileShell, names: list[str]) -> bool:
-        """A finished ``mkdir`` is reused, though its directory may have been removed. Return whether one was."""
-        lines = [(cwd, text) for cwd, text in self._mkdir_lines if "$" in text or _may_make(text, names)]
-        made = [
-            shell.run(f'(cd {shlex.quote(cwd)} && {text} && [ "$_mk_made" ])', is_quiet=True) for cwd, text in lines
-        ]
-        return any(not ran.status for ran in made)
 
     def _judge(self, ran: Ran, found: effects.Effects) -> Fault | None:
         self.has_ended = ran.has_ended_shell and not ran.status and "exit" in found.names

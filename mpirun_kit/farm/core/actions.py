@@ -7,7 +7,8 @@ from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from mpirun_kit.farm.core.tasks import OnDisk, Task
-from mpirun_kit.farm.state.records import Data, Stamp
+from mpirun_kit.farm.resume.earlier_runs import Stored
+from mpirun_kit.farm.state.records import Data, Stamp, Stamps, Trace
 from mpirun_kit.farm.wire.blobs import Packed
 from mpirun_kit.farm.wire.messages import FromMailboxes, Result, ToAgent
 
@@ -69,10 +70,19 @@ class LoadInputs(NamedTuple):
 
 
 class Examine(NamedTuple):
-    """Find the bases of these commands' fingerprints, and try to unpickle these results: ``Examined``."""
+    """Find these commands' bases, try to unpickle these results, and look at the traces' files: ``Examined``."""
 
-    commands: list[Task]
+    commands: list[tuple[Task, Stored | None]]
     values: list[Data]
+    traces: list[Trace]
+    is_anew: bool  # files may have changed since the last request
+
+
+class SetAside(NamedTuple):
+    """Move what a task's last attempt left out of the way: ``WereSetAside``."""
+
+    task: Task
+    files: Stamps
 
 
 class FileState(NamedTuple):
@@ -116,7 +126,7 @@ class Seen(NamedTuple):
     being_written: Collection[str] = ()  # by a process of this host
 
 
-BlockingRequest = StartAgents | HangUp | Size | LoadInputs | Examine | Look
+BlockingRequest = StartAgents | HangUp | Size | LoadInputs | Examine | SetAside | Look
 
 
 class Actions:

@@ -13,14 +13,29 @@ from msgspec.structs import replace
 from mpirun_kit.farm.actors.routing import Mailboxes
 from mpirun_kit.farm.core.actions import HERE, Actions
 from mpirun_kit.farm.core.file_deps import Files
+from mpirun_kit.farm.core.launch_files import commands_of, named_by
 from mpirun_kit.farm.core.map_items import Maps
 from mpirun_kit.farm.core.ready_queue import ReadyQueue
 from mpirun_kit.farm.core.results import Results
 from mpirun_kit.farm.core.shapes import InUse, NodeShares, NodeSize
 from mpirun_kit.farm.core.tasks import CANCELLED, DONE, FAILED, READY, RUNNING, UNSTARTED, Attempt, Launch, Place, Task
 from mpirun_kit.farm.state import records
-from mpirun_kit.farm.wire.blobs import Blob, Parts
-from mpirun_kit.farm.wire.messages import ACTOR, CALL, CHUNK, HOLD, LAUNCH, SHELL, Ended, Fault, Items, Options, ToAgent
+from mpirun_kit.farm.wire.blobs import Blob, Packed, Parts
+from mpirun_kit.farm.wire.messages import (
+    ACTOR,
+    CALL,
+    CHUNK,
+    HOLD,
+    LAUNCH,
+    SHELL,
+    Ended,
+    Fault,
+    Items,
+    Observed,
+    Options,
+    Stamp,
+    ToAgent,
+)
 from mpirun_kit.placement.allocation import Pool
 from mpirun_kit.units import counted, span
 
@@ -67,6 +82,7 @@ def _by_key(value: Any, blobs: dict[bytes, Blob]) -> Any:
 _COVER = 0.04  # seconds of work that an agent's queue should hold
 _MAX_AHEAD = 128
 _SIGNALLED = (None, -2, -9, -15, 130, 137, 143)
+_LACKED_A_FILE = Fault("killed", "lacked a file")
 _YOUNGEST_STRAGGLER = 1.0
 _MAX_FREE_RETRIES = 3
 
@@ -236,10 +252,15 @@ class Attempts:
         assert shape is not None
         largest = max(need.cpus for need in shape.groups)
         task, cwd = attempt.task, attempt.task.spec.options.cwd or ""
-        programs = [(folder, argv[0]) for argv, folder, _ in (task.programs[0] if task.programs else ())]
-        needed = (*task.spec.options.inputs, *(os.path.join(cwd, *each) for each in programs if os.path.sep in each[1]))
+        programs = (
+            os.path.join(each.folder, word) for each in commands_of(task.payload, cwd) for word in each.words[:1]
+        )
+        common = Options(threads=largest, pin=True, retries=task.spec.options.retries)
+        common = common._replace(
+            inputs=(*task.spec.options.inputs, *programs), named=tuple(named_by(task.payload, cwd))
+        )
         for claim in attempt.claims:
-            options = Options(claim.cpus, claim.gpus, threads=largest, pin=True, inputs=needed)
+            options = common._replace(cpus=claim.cpus, gpus=claim.gpus)
             self._actions.messages[claim.node].append(("run", number, HOLD, None, tuple(options), 0))
 
     def held(self, node: int, number: int, slots: list[int], pool: Pool) -> None:
@@ -305,12 +326,12 @@ class Attempts:
         return attempt
 
     def ended(self, node: int, report: Ended) -> None:
-        _, number, slots, start, end, fault, value, children, usage = report
+        _, number, slots, start, end, fault, value, children, usage, observed = report
         if node == HERE:
             self._launching.discard(number)
         if (attempt := self._open.get(number)) is None:
             return
-        task, place = attempt.task, self._place(attempt, node, slots, start, end)
+        place = self._place(attempt, node, slots, start, end)
         place.peak, place.cpu = usage
         if (launch := attempt.launch) is not None:
             if launch.lost_node is not None and fault is not None:
@@ -320,14 +341,29 @@ class Attempts:
                 else:
                     self._requeue([attempt], are_suspects=True)
                 return
-            if fault is not None and fault.kind == "exit" and not self._stopping:  # it may be a dead node's doing
-                launch.unheard, launch.failure = set(launch.pools), (place, fault)
+            # A failure may be a dead node's doing, and the agents hold what the ranks did to files.
+            if (observed is not None or (fault is not None and fault.kind == "exit")) and not self._stopping:
+                launch.unheard, launch.end, launch.observed = set(launch.pools), (place, fault), observed
                 for held in launch.pools:
                     self._actions.messages[held].append(("ping", number))
                 return
-        self._close(number)
+            observed = observed and observed._replace(unobserved=("an MPI task that ended as the farm stopped",))
+        self._conclude(number, place, fault, observed, value, children)
+
+    def _conclude(
+        self,
+        number: int,
+        place: Place,
+        fault: Fault | None,
+        observed: Observed | None,
+        value: Packed | None = None,
+        children: Packed | None = None,
+    ) -> None:
+        task = self._close(number).task
+        if observed is None and fault is None:
+            task.trace = None
         self.completed += 1
-        self._mean += (max(end - start, 1e-5) - self._mean) / 4
+        self._mean += (max(place.end - place.start, 1e-5) - self._mean) / 4
         if self._withdrawing:
             self._answer_withdrawal(task, False)
         if self._marks_ends:
@@ -336,6 +372,8 @@ class Attempts:
             self._mailboxes.ended(task.name, fault)
         elif task.state != RUNNING:  # another copy was first
             self._results.attempt_ended(task, "interrupted", replace(place, start=0))
+        elif observed and not (fault and task.attempts) and self._results.files.ended(task, place, observed, fault):
+            self._failed(task, place, _LACKED_A_FILE)
         elif fault is not None:
             self._failed(task, place, fault)
         else:
@@ -347,13 +385,18 @@ class Attempts:
             else:
                 self._results.succeed(task, place, value, children)
 
-    def pong(self, node: int, number: int) -> None:
+    def pong(self, node: int, number: int, observed: Observed | None) -> None:
         attempt = self._open.get(number)
-        if attempt is not None and (launch := attempt.launch) is not None and launch.failure is not None:
+        if attempt is not None and (launch := attempt.launch) is not None and launch.end is not None:
             launch.unheard.discard(node)
+            if launch.observed is not None and observed is not None:
+                launch.observed = launch.observed.joined(observed)
             if not launch.unheard:
-                self._close(number)
-                self._failed(attempt.task, *launch.failure)
+                self._conclude(number, *launch.end, launch.observed)
+
+    def appending(self, number: int, start: float, files: dict[str, Stamp], has_made: bool) -> None:
+        if (task := self.task_of(number)) is not None and task.state == RUNNING:
+            self._results.files.has_written(task, records.Leftovers(task.id, start, 0, files, has_made))
 
     def _failed(self, task: Task, place: Place, fault: Fault) -> None:
         stopped = self._stopping and fault.kind in ("exit", "crash") and fault.status in _SIGNALLED
@@ -380,7 +423,7 @@ class Attempts:
         return failure.free_retries <= _MAX_FREE_RETRIES
 
     def items(self, node: int, report: Items) -> None:
-        _, number, slot, start, end, results, left, usage = report
+        _, number, slot, start, end, results, left, usage, observed = report
         if (attempt := self._open.get(number)) is None:
             return
         chunk, place = attempt.task, Place(end, start, self._names[node], slot, None, *usage)
@@ -392,7 +435,8 @@ class Attempts:
                 for index, result in enumerate(results, run.first):
                     if not isinstance(result, Fault):
                         self._mailboxes.sender_succeeded(chunk.id, number, f"{mapping.name}[{index}]")
-            self._maps.finish(mapping, run.part(0, done), results, place)
+            traces = self._results.files.of_items(chunk, place, observed, run.first, results)
+            self._maps.finish(mapping, run.part(0, done), results, place, traces=traces)
             self.completed += 1
             self._mean += (max(end - start, 1e-5) - self._mean) / 4
         elif left is None and attempt.place is not None:

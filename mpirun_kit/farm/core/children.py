@@ -33,7 +33,7 @@ class ChildMaker:
         made: list[Task] = []
         code = None
         for number, entry in enumerate(map(old_children.entry, added.entries) if is_legacy else added.entries):
-            kind, name, payload, options, after, inputs, follows, key, shown, programs = entry
+            kind, name, payload, options, after, inputs, follows, key, shown = entry[:9]  # format 3 had one more
             is_small = False
             if kind == CALL:
                 code = code if payload[0] == code else intern(payload[0])
@@ -47,7 +47,7 @@ class ChildMaker:
             path = stem.copy()  # a digest of the path keeps keys short however deep the tree is
             path.update(b"%d" % number if key is None else repr(key).encode(errors="backslashreplace"))
             short = path.hexdigest()
-            task = Task(self._last_spec[1], payload, short, key or f"{shown}#{short[:6]}", programs=programs)
+            task = Task(self._last_spec[1], payload, short, key or f"{shown}#{short[:6]}")
             task.links = Links()
             before = tuple([made[index] for index in after]) if after else ()
             task.links.inputs = before[:inputs]
@@ -56,14 +56,13 @@ class ChildMaker:
                 task.record.parent = parent.id
                 task.record.has_own_key = key is not None
                 task.record.is_command = kind != CALL
-                if writes := task.spec.options.writes:
-                    task.record.writes = tuple(printable(path.removeprefix(self._home + os.sep)) for path in writes)
             made.append(task)
             yield task, before, follows
 
     def _options(self, parent: Task, given: dict[str, Any], stored: Stored | None) -> Options:
         """A child has its parent's variables, which are not stored. A stored child's paths move with the farm."""
-        options = Options(**given)._replace(variables=parent.spec.options.variables)
+        known = {name: value for name, value in given.items() if name != "writes"}  # which format 3 stored
+        options = Options(**known)._replace(variables=parent.spec.options.variables)
         if stored is None or (old_home := stored.run.home) == printable(self._home):
             return options
         if not old_home:
@@ -75,7 +74,6 @@ class ChildMaker:
 
         return options._replace(
             cwd=options.cwd and moved(options.cwd),
-            writes=tuple(map(moved, options.writes)),
             inputs=tuple(map(moved, options.inputs)),
             outputs=tuple(map(moved, options.outputs)),
             real_outputs=tuple((moved(path), moved(real)) for path, real in options.real_outputs),

@@ -21,11 +21,13 @@ from mpirun_kit.farm.core.ready_queue import ReadyQueue
 from mpirun_kit.farm.core.results import Results
 from mpirun_kit.farm.core.shapes import InUse
 from mpirun_kit.farm.core.tasks import CHECKING, DONE, FAILED, Task
+from mpirun_kit.farm.observing.states import Places
 from mpirun_kit.farm.state import records
 from mpirun_kit.farm.wire.messages import WAIT, Fault, Unopened, Withheld, WorkerSettings, kill_delay, unknown
 from mpirun_kit.placement.allocation import Pool
 
 if TYPE_CHECKING:
+    from mpirun_kit.farm.resume.words import Words
     from mpirun_kit.farm.state.journal import Journal
 
 _HOLD_OUTPUT = 8 << 20  # bytes that wait for a reader, past which tasks that print must wait too
@@ -85,17 +87,26 @@ class Coordinator:
     """
 
     def __init__(
-        self, members: list[Member], journal: Journal | None, policy: Policy, python: WorkerSettings | None, home: str
+        self,
+        members: list[Member],
+        journal: Journal | None,
+        policy: Policy,
+        python: WorkerSettings | None,
+        places: Places,
+        words: Callable[[], Words],
     ) -> None:
         self._policy, self._phase = policy, Phase.OPEN
         self._actions = actions = Actions()
         self._ready_queue: ReadyQueue[Task] = ReadyQueue()
         self._late_errors: list[BaseException] = []
         self._mailboxes = Mailboxes(actions)
-        results = Results(actions, self._ready_queue, self._mailboxes, journal, policy.keep_done, policy.dry_run)
+        results = Results(
+            actions, self._ready_queue, self._mailboxes, journal, policy.keep_done, policy.dry_run, places, words
+        )
         self._results = results
+        self.judge = results.judge
         self._maps = Maps(actions, results, self._mailboxes)
-        self._files = Files(actions, results, policy.file_lag, home, self._late_errors)
+        self._files = Files(actions, results, policy.file_lag, places.home, self._late_errors)
         self._attempts = Attempts(
             actions, self._ready_queue, results, self._maps, self._files, self._mailboxes, policy.marks_ends
         )
@@ -135,7 +146,8 @@ class Coordinator:
             events.StopTime: self._stop_time,
             events.Sized: lambda event: self._files.sized(event.task, event.shape),
             events.InputsLoaded: lambda event: results.inputs_loaded(event.task, event.inputs),
-            events.Examined: lambda event: results.examined(event.bases, event.problems),
+            events.Examined: lambda event: results.examined(event.problems, event.disk),
+            events.WereSetAside: lambda event: results.were_set_aside(event.task, event.sentences),
             events.Looked: lambda event: self._files.looked(event.ticket, event.seen),
             events.Clock: lambda event: actions.set_time(event.now),
             events.Tick: self._tick,
@@ -198,6 +210,7 @@ class Coordinator:
     ) -> None:
         if self._phase is Phase.STOPPING:
             return
+        self._results.stop()
         if not self.idle or not isinstance(error, FarmStopped) or self._phase is Phase.OPEN:
             self._error = error
             self._results.note("stopped", None, str(error))
@@ -273,7 +286,9 @@ class Coordinator:
                 _, number, slots, divisions, cpus, gpus = message
                 attempts.held(node, number, slots, Pool(divisions, tuple(cpus), tuple(gpus)))
             elif message[0] == "pong":
-                attempts.pong(node, message[1])
+                attempts.pong(node, *message[1:])
+            elif message[0] == "appending":
+                attempts.appending(*message[1:])
             elif message[0] == "verdict":
                 attempts.verdict(*message[1:])
             elif message[0] == "log":
@@ -367,7 +382,10 @@ class Coordinator:
         if not self._is_working:
             return self._actions
         self._files.advance(self._attempts.nodes_running)
+        if self._phase is Phase.DRAINING and self.idle:
+            results.settle_files()
         results.examine()
+        results.files.advance(is_alone=not self._attempts.has_tasks)
         if self._ready_queue.waiting:
             self._agents.start()
         if self._agents.is_open and self._unread < _HOLD_TASKS:
@@ -436,7 +454,7 @@ class Coordinator:
             cut_off=self._attempts.cut_off,
             failures=self._results.failures,
             maps=self._maps.all,
-            others=[*self._mailboxes.errors, *self._late_errors],
+            others=[*self._mailboxes.errors, *self._late_errors, *self._results.files.errors],
             would_run=self._results.would_run or [],
         )
 

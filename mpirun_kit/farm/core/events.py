@@ -10,7 +10,7 @@ from mpirun_kit.farm.core.actions import Seen
 from mpirun_kit.farm.core.map_items import ItemRun, MapCall
 from mpirun_kit.farm.core.shapes import Shape
 from mpirun_kit.farm.core.tasks import Task
-from mpirun_kit.farm.resume.fingerprint import Basis
+from mpirun_kit.farm.resume.disk import Disk
 from mpirun_kit.farm.resume.stored_items import EarlierItems
 from mpirun_kit.farm.wire.messages import Fault, FromAgent, Inputs, ModuleSource, ToMailboxes, Withheld
 
@@ -173,10 +173,17 @@ class InputsLoaded(FarmEvent):
 
 
 class Examined(FarmEvent):
-    """The answer to ``Examine``: a basis for each command, and for each result why it cannot be read, if so."""
+    """The answer to ``Examine``: why each result cannot be read, if so, and the files. Commands have their bases."""
 
-    bases: list[Basis]
     problems: list[str]
+    disk: Disk | None = None
+
+
+class WereSetAside(FarmEvent):
+    """The answer to ``SetAside``: what was done."""
+
+    task: Task
+    sentences: list[str]
 
 
 class Looked(FarmEvent):

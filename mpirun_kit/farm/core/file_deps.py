@@ -144,11 +144,8 @@ class Files:
 
     def _missing(self, task: Task, states: States) -> list[str]:
         options = task.spec.options
-        return (
-            []
-            if options.always
-            else [path for path in options.inputs if not (path in states or path in options.outputs)]
-        )
+        absent = () if options.always else (path for path in options.inputs if path not in states)
+        return [path for path in absent if not (path in options.outputs or self._results.is_behind(self._shown(path)))]
 
     def _decide(self, task: Task, states: States) -> None:
         options, links = task.spec.options, task.linked()
@@ -281,11 +278,11 @@ class Files:
         return stamps
 
     def verify(self, task: Task, place: Place, value: Packed | None, children: Packed | None) -> None:
-        """An attempt has succeeded, which counts only if it made its outputs. A folder need only exist."""
+        """An attempt has succeeded, which counts only if it made its outputs."""
         options, (before, half_made) = task.spec.options, self._outputs[task]
         awaited: dict[str, FileState | None] = {path: before.get(path) for path in options.outputs}
         for path, state in awaited.items():
-            if state is not None and path not in half_made and (state.members is not None or path in options.inputs):
+            if state is not None and path not in half_made and path in options.inputs:
                 awaited[path] = None
 
         def judge(seen: Seen) -> None:

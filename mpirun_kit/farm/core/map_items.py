@@ -53,6 +53,7 @@ class MapCall:
         self.blank: Task | None = None  # the chunk that stands for them in the scheduler
         self.chunk_size = 1
         self.tries: dict[int, int] = {}
+        self.traces: dict[int, records.Trace] = {}  # of the items that are being stored, as in that record
 
 
 class Maps:
@@ -113,6 +114,13 @@ class Maps:
         for position, value in earlier.values.items():
             if letters := sent_mail.letters_of(value):
                 self._mailboxes.replay(f"{mapping.name}[{run.first + position}]", letters, records.FORMAT_VERSION)
+        mapping.traces, judge = {}, self._results.judge
+        for position, trace in earlier.traces.items():
+            assert judge is not None and earlier.disk is not None
+            chunk = self._chunk(mapping, None)
+            if position in earlier.kept:
+                mapping.traces[run.first + position] = trace = judge.refreshed(chunk, trace, earlier.disk)
+            judge.observations.reused(chunk, trace, earlier.disk, self._actions.now)
         large = {position for position in earlier.kept if isinstance(earlier.values[position], Parts)}
         for start, stop in (*_ranges(earlier.kept - large), *((position, position + 1) for position in large)):
             values = [earlier.values[position] for position in range(start, stop)]
@@ -182,10 +190,16 @@ class Maps:
             self._record(mapping, run, [fault] * len(run.items), Place(self._actions.now))
 
     def finish(
-        self, mapping: MapCall, run: ItemRun, results: list[Result], place: Place, may_retry: bool = True
+        self,
+        mapping: MapCall,
+        run: ItemRun,
+        results: list[Result],
+        place: Place,
+        may_retry: bool = True,
+        traces: dict[int, records.Trace] | None = None,
     ) -> None:
         """``results`` are those of all the run's items."""
-        options = mapping.spec.options
+        options, mapping.traces = mapping.spec.options, traces or {}
         if options.timeout is None and options.watch is None:  # which hold for each item
             affordable = int(_CHUNK_SECONDS * len(results) / max(place.end - place.start, 1e-6))
             mapping.chunk_size = max(1, min(affordable, 8 * max(mapping.chunk_size, len(results)), MAX_CHUNK))
@@ -249,6 +263,9 @@ class Maps:
                 cpu=place.cpu,
                 is_kept=is_kept,
             )
+            if mapping.traces and not isinstance(head, Fault):
+                own = (index for index in mapping.traces if index < 0 or 0 <= index - run.first < count)
+                record.traces = {index if index < 0 else index - run.first: mapping.traces[index] for index in own}
             if isinstance(head, Fault):
                 record.error = printable(f"item {run.first} {head.message}")
                 record.tail = printable(evidence(head))

@@ -5,17 +5,20 @@ from __future__ import annotations
 import collections
 import functools
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from mpirun_kit.farm.actors.routing import Mailboxes
 from mpirun_kit.farm.core import tasks
 from mpirun_kit.farm.core.actions import Actions, Examine, LoadInputs
+from mpirun_kit.farm.core.attempt_files import AttemptFiles
 from mpirun_kit.farm.core.children import ChildMaker
 from mpirun_kit.farm.core.graph import Graph, first_cause
 from mpirun_kit.farm.core.ready_queue import ReadyQueue, early
 from mpirun_kit.farm.core.reuse import Reuse
+from mpirun_kit.farm.core.running_lines import RunningLines
 from mpirun_kit.farm.core.tasks import CANCELLED, CHECKING, DONE, FAILED, READY, WAITING, OnDisk, Place, Task
+from mpirun_kit.farm.observing.states import Places
 from mpirun_kit.farm.resume.earlier_runs import Past, Stored
 from mpirun_kit.farm.resume.fingerprint import Basis
 from mpirun_kit.farm.state import records
@@ -27,8 +30,11 @@ from mpirun_kit.farm.wire.pickles import may_be_unreadable, names_script_class
 from mpirun_kit.units import brief, counted, printable
 
 if TYPE_CHECKING:
+    from mpirun_kit.farm.resume.disk import Disk
+    from mpirun_kit.farm.resume.words import Words
     from mpirun_kit.farm.state.journal import Journal
 
+_NO_FILES = records.Trace()
 NONE = pickle.dumps(None, 5)
 _FIRST_EXAMINED, _MOST_EXAMINED = 128, 2048  # tasks in one request. The first are few, so that work starts soon
 _MOST_NAMED = 100  # tasks, which is more than a message has room for
@@ -45,6 +51,8 @@ class Results:
         journal: Journal | None,
         keep_done: bool,
         dry_run: bool,
+        places: Places,
+        words: Callable[[], Words],
     ) -> None:
         self._actions = actions
         self._ready_queue = ready_queue
@@ -53,7 +61,10 @@ class Results:
         self.keeps_done = keep_done
         self.would_run: list[tuple[Task, str]] | None = [] if dry_run else None  # each with the reason
         warn = functools.partial(self.note, "warning")
-        self._reuse = None if journal is None else Reuse(actions, journal, keep_done, warn)
+        self._reuse = self.judge = None if journal is None else Reuse(actions, journal, keep_done, warn, words)
+        self._observations = self._reuse.observations if self._reuse else None
+        self.files = AttemptFiles(actions, places, journal, self._observations, self.note, self._add_repeat)
+        self._lines = RunningLines()
         self._children = ChildMaker(journal.home if journal else "", journal is not None)
         self._unexamined: collections.deque[Task] = collections.deque()  # with some that have left the line
         self._examining: dict[Task, None] = {}
@@ -118,17 +129,25 @@ class Results:
     def _ready(self, task: Task) -> None:
         if type(task.payload) is Fault:
             self.fail(task, Place(self._actions.now), task.payload)
-        elif self._reuse and (self._unexamined or self._examining or _is_command(task) or self._suspect(task)):
-            task.move(CHECKING)  # others wait in line with it, to keep their order
-            task.is_unexamined = True
-            self._unexamined.append(task)
+        elif self._reuse and (self._unexamined or self._examining or _is_command(task) or self._must_look(task)):
+            self._stand_in_line(task)  # others wait with it, to keep their order
         else:
             self._proceed(task)
 
+    def _stand_in_line(self, task: Task) -> None:
+        task.move(CHECKING)
+        task.is_unexamined = True
+        self._unexamined.append(task)
+
+    def _stored(self, task: Task) -> Stored | None:
+        return self._reuse.stored(task) if self._reuse and self.past.finished else None
+
+    def _must_look(self, task: Task) -> bool:
+        return (stored := self._stored(task)) is not None and bool(stored.trace or self._suspect(task))
+
     def _suspect(self, task: Task) -> Stored | None:
         """Its stored result, if that may no longer unpickle."""
-        stored = self._reuse.stored(task) if self._reuse and self.past.finished else None
-        if stored is None or stored.value is None:
+        if (stored := self._stored(task)) is None or stored.value is None:
             return None
         return None if isinstance(stored.value, bytes) and not may_be_unreadable(stored.value) else stored
 
@@ -140,18 +159,19 @@ class Results:
             self._examining = {task: None for task in batch if task.is_unexamined and task.state == CHECKING}
             self._tried = list(filter(None, map(self._suspect, self._examining)))
             values = [stored.value for stored in self._tried if stored.value is not None]
-            self._examined = Examine(list(filter(_is_command, self._examining)), values)
+            past = [(task, self._stored(task)) for task in self._examining]
+            traces = [stored.trace for _, stored in past if stored and stored.trace]
+            is_anew = self._lines.look() or not all(task.line for task in self._examining)
+            self._examined = Examine([pair for pair in past if _is_command(pair[0])], values, traces, is_anew)
             self._actions.requests.append(self._examined)
 
-    def examined(self, bases: list[Basis], problems: list[str]) -> None:
+    def examined(self, problems: list[str], disk: Disk | None) -> None:
         assert self._examined is not None
-        for task, basis in zip(self._examined.commands, bases, strict=True):
-            task.basis = basis
         for stored, problem in zip(self._tried, problems, strict=True):
             stored.objection = stored.objection or problem
         batch, self._examining, self._examined = self._examining, {}, None
         for task in batch:
-            task.is_unexamined = False
+            task.is_unexamined, task.disk = False, disk
             if task.state == CHECKING:
                 self._proceed(task)
 
@@ -166,15 +186,19 @@ class Results:
         """It has to run. A call first gets the results that are among its arguments."""
         if self.would_run is not None and self._reuse is not None:
             self.would_run.append((task, self._reuse.take_last_reason()))
+            self._reuse.observations.would_change(task)
             self.succeed(task, Place(self._actions.now), None, None)
             return
+        task.disk = None
+        if task.line:
+            self._lines.started(task)
         if task.spec.kind == CALL and task.links is not None and task.links.inputs:
             inputs = [(str(each.source), _result(each.source)) for each in task.links.inputs]
             if any(_needs_loading(value) for _, value in inputs):
                 task.move(CHECKING)
                 self._actions.requests.append(LoadInputs(task, inputs))
                 return
-            task.payload = *task.payload, inputs
+            task.payload = *task.payload[:2], inputs
         self.enqueue(task)
 
     def inputs_loaded(self, task: Task, inputs: Inputs | Fault) -> None:
@@ -186,11 +210,13 @@ class Results:
         if task.spec.shape and any(type(value) is Parts for _, value in inputs):
             kind = task.spec
             task.spec = tasks.TaskSpec(kind.kind, kind.options, task.spec.shape._replace(bulky=True), watch=kind.watch)
-        task.payload = *task.payload, inputs
+        task.payload = *task.payload[:2], inputs
         self.enqueue(task)
 
     def enqueue(self, task: Task, again: bool = False, is_clean: bool = False) -> None:
         """A task that was there for two deaths next runs alone on its node."""
+        if not task.is_chunk and self._holds_for_files(task):
+            return
         if task.began and task.spec.options.outputs and not is_clean:  # its last attempt may have left some half made
             task.move(CHECKING)
             self._unprepared.append(task)
@@ -202,9 +228,64 @@ class Results:
             shape = shape._replace(alone=True)
         self._ready_queue.push(task, early(shape) if task.links and task.links.early else shape, again)
 
+    def _holds_for_files(self, task: Task) -> bool:
+        if self.files.holds_for_leftovers(task, self.keeps_done and not task.began):
+            return True
+        if isinstance(makers := self.files.makers_before(task), Fault):
+            self.fail(task, Place(self._actions.now), makers)
+        elif makers:
+            task.move(CHECKING)
+            task.move(WAITING)
+            self._graph.add(task, makers)
+        return bool(makers)
+
+    def were_set_aside(self, task: Task, sentences: list[str]) -> None:
+        for sentence in sentences:
+            self.note("retry", task, sentence)
+        if task.state == CHECKING:
+            self.enqueue(task, again=bool(task.began))
+
+    def _add_repeat(self, task: Task, after: Sequence[Task], why: str) -> None:
+        """A task that has settled runs again, under its own id."""
+        assert self._reuse is not None
+        self.counts.subtract({DONE: 1, "reused": task.is_reused})
+        self.open[task.id], task.is_reused = task, False
+        self._reuse.supersede(task, why)
+        self._graph.add(task, after)
+
+    def settle_files(self) -> None:
+        """All work has ended. Where files are not as it should leave them, their makers run again."""
+        if self._observations is not None and not self.failures and self.would_run is None:
+            self.files.repeat(self._observations.unsettled(), "no later task now changes or removes {}")
+
+    def stop(self) -> None:
+        """The results that were only waiting for a second look are taken, so that they are counted."""
+        for task in self._lines.give_up():
+            if self._reuse and task.state == CHECKING and (stored := self._reuse.stored(task)):
+                self._take(task, stored, "")
+
     def reuse(self, task: Task, objection: str = "") -> bool:
-        """Take the task's result from an earlier run, if that still holds."""
-        if self._reuse is None or (found := self._reuse.take(task, objection)) is None:
+        """Take the task's result from an earlier run, if that still holds. ``objection`` is one more difference."""
+        if self._reuse is None or (stored := self._reuse.stored(task)) is None:
+            return False
+        differs = objection or self._reuse.differs(task, stored)
+        is_in_doubt = task.line and stored.trace and stored.trace.used and not (differs or stored.objection)
+        if is_in_doubt and not self.keeps_done and self._lines.defers(task):
+            self._examine_again(task)
+            return True
+        return self._take(task, stored, differs)
+
+    def _examine_again(self, task: Task) -> None:
+        for each in self._lines.released(task):
+            if each.state == CHECKING:
+                self._stand_in_line(each)
+
+    def _take(self, task: Task, stored: Stored, differs: str) -> bool:
+        assert self._reuse is not None
+        disk = task.disk
+        if (found := self._reuse.take(task, stored, differs)) is None:
+            if stored.trace and disk and self.would_run is None:
+                self.files.superseded(task, stored.trace, disk)
             return False
         stored, value, children = found
         self.counts["reused"] += 1
@@ -218,6 +299,10 @@ class Results:
     def may_keep(self, task: Task) -> bool:
         """Whether it has a result that is kept whatever has changed."""
         return self._reuse is not None and self._reuse.may_keep(task)
+
+    def is_behind(self, name: str) -> bool:
+        """Whether a later task has changed or removed a file that its maker can make again."""
+        return self._observations is not None and name in self._observations.expected.behind
 
     def track(self, task: Task) -> None:
         if self._reuse is not None:
@@ -258,9 +343,14 @@ class Results:
                 record.outputs = links.outputs or None
                 record.rewritten = rewritten
                 record.since = links.since
+            if task.trace is not None and self.would_run is None:
+                record.repeats = self.files.first_position(task)
+                self.files.succeeded(task, place, task.trace)
+                record.trace = task.trace if task.trace != _NO_FILES else None
             journal.write(record)
         task.stamp = tasks.NOW
-        self._done(task, value, kept, None if children is None else added_tasks.unpack(children))
+        is_new = children is not None and not (self._observations and task in self._observations.repeats)
+        self._done(task, value, kept, added_tasks.unpack(children) if is_new and children else None)
 
     def _done(
         self,
@@ -272,7 +362,7 @@ class Results:
     ) -> None:
         task.move(DONE)
         task.value = value or (NONE if task.spec.kind == CALL else ZERO)
-        task.payload = task.basis = task.programs = None
+        task.payload = task.basis = task.trace = task.disk = None
         self.counts[DONE] += 1
         if task.failure is not None:
             task.failure.fault = None
@@ -342,6 +432,10 @@ class Results:
 
     def _settled(self, task: Task) -> None:
         del self.open[task.id]
+        if self._observations is not None and self._observations.repeats:
+            self._observations.settled(task)
+        if task.line and self._lines.ended(task):
+            self._examine_again(task)
         if task.sink is not None:
             self._actions.for_futures.append(("settled", task.sink, task, task.source.value))
             task.sink = None

@@ -6,28 +6,29 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from mpirun_kit.farm.core.actions import Actions
+from mpirun_kit.farm.core.observations import Observations
 from mpirun_kit.farm.core.tasks import NOW, Task
 from mpirun_kit.farm.resume.earlier_runs import Stored
 from mpirun_kit.farm.resume.fingerprint import (
     CODE,
-    DIRECTORY,
-    FILES,
     INCOMPARABLE,
-    REMOVED,
     VOUCHED,
     Basis,
     Fingerprint,
     difference,
+    other_words,
     same_file,
 )
 from mpirun_kit.farm.state import records
-from mpirun_kit.farm.state.records import Stamp, Stamps
+from mpirun_kit.farm.state.records import Stamp, Trace
 from mpirun_kit.farm.wire import added_tasks, sent_mail
 from mpirun_kit.farm.wire.blobs import Packed
-from mpirun_kit.farm.wire.messages import WAIT
+from mpirun_kit.farm.wire.messages import CALL, WAIT, Observed
 from mpirun_kit.units import brief, printable
 
 if TYPE_CHECKING:
+    from mpirun_kit.farm.resume.disk import Disk
+    from mpirun_kit.farm.resume.words import Words
     from mpirun_kit.farm.state.journal import Journal
 
 _AFTER_A_RERUN = "a task before it ran again"
@@ -53,7 +54,16 @@ class _Reason(NamedTuple):
 class Reuse:
     """Compares tasks with the past. With ``keep_done``, no difference counts."""
 
-    def __init__(self, actions: Actions, journal: Journal, keep_done: bool, warn: Callable[[Task, str], None]) -> None:
+    def __init__(
+        self,
+        actions: Actions,
+        journal: Journal,
+        keep_done: bool,
+        warn: Callable[[Task, str], None],
+        words: Callable[[], Words],
+    ) -> None:
+        self.observations = Observations(journal, self._of_scripts)
+        self._words = words
         self._actions = actions
         self._journal = journal
         self._past = journal.past
@@ -79,6 +89,22 @@ class Reuse:
                 self._incomparable.add(basis.id)
         return basis.id
 
+    def _of_scripts(self, task: Task, observed: Observed) -> int:
+        parts = self._words().of_scripts(task, observed.words, observed.used)
+        return self.basis_id(Basis(parts)) if parts else 0
+
+    def objection(self, task: Task, trace: Trace, disk: Disk) -> str:
+        """Why what a task was seen to use and leave is not as it was. It changes nothing, so any thread may ask."""
+        why = self.observations.expected.objection(trace, disk)
+        if why or not trace.variables:
+            return printable(why)
+        old = self._past.bases.get(trace.variables, {})
+        return other_words(old, self._words().anew(task, old))
+
+    def refreshed(self, task: Task, trace: Trace, disk: Disk) -> Trace:
+        variables = Basis(self._words().anew(task, self._past.bases.get(trace.variables, {})))
+        return self.observations.refreshed(trace, disk, self.basis_id(variables))
+
     def stored(self, task: Task) -> Stored | None:
         finished = self._past.finished
         return finished.get(task.key) or (finished.get(task.record.was) if task.record and task.record.was else None)
@@ -86,46 +112,58 @@ class Reuse:
     def may_keep(self, task: Task) -> bool:
         return self._keep_done and (stored := self.stored(task)) is not None and not stored.objection
 
-    def take(self, task: Task, objection: str = "") -> Reused | None:
-        """``objection`` is one more difference, which the caller has found."""
-        if (stored := self.stored(task)) is None:
-            return None
-        is_same = stored.basis == self.basis_id(task.basis) and stored.add.digest == task.digest
-        is_same = is_same and not stored.is_legacy
-        differs = objection
-        if task.spec.setup is not None and task.spec.setup.is_in_new_directory:
-            differs = f"{DIRECTORY} {REMOVED}"
+    def differs(self, task: Task, stored: Stored) -> str:
+        """Why its fingerprint or its files are not those of the result."""
+        trace = stored.trace
+        why = self.objection(task, trace, task.disk) if trace and task.disk else ""
         has_files = task.links or stored.inputs
-        if not differs and (not is_same or has_files or self._incomparable or INCOMPARABLE in task.digest):
-            differs = self._difference(task, stored)
+        if not self._is_same(task, stored) or has_files or self._incomparable or INCOMPARABLE in task.digest:
+            why = self._difference(task, stored, is_checked=not why) or why
+        is_judged_alone = task.line and (stored.is_legacy or stored.is_observed or task.spec.kind == WAIT)
+        return why or (_AFTER_A_RERUN if stored.position < task.stamp and not is_judged_alone else "")
+
+    def _is_same(self, task: Task, stored: Stored) -> bool:
+        return (
+            stored.basis == self.basis_id(stored.present or task.basis)
+            and stored.add.digest == task.digest
+            and not stored.is_legacy
+        )
+
+    def take(self, task: Task, stored: Stored, differs: str) -> Reused | None:
         del self._past.finished[stored.add.key]
+        disk, task.disk, trace = task.disk, None, stored.trace
         is_older = stored.position < task.stamp
         if is_older and stored.is_legacy and task.line:
             self._say_not_run_again(task)
-        elif is_older:
-            differs = differs or _AFTER_A_RERUN
         # The children that it added hold its old code, and one that has yet to succeed must get the new.
         has_old_children = stored.add.key in self._past.with_unfinished_children and self._has_new_code(task, stored)
         objection = stored.objection or (_WITH_OLD_CHILDREN if has_old_children else "")
         found = objection or ("" if self._keep_done else differs) or self._load(stored)
         if isinstance(found, str):
-            self._supersede(task, found)
+            task.trace = trace
+            self.supersede(task, found)
             return None
-        if differs or is_older or not is_same:
-            self._keep(task, stored, is_older)
+        is_newer = is_older and (stored.is_legacy or bool(differs))
+        if differs or is_newer or not self._is_same(task, stored):
+            trace = self.refreshed(task, trace, disk) if differs and trace and disk else trace
+            self._keep(task, stored, is_newer, trace if differs else None)
         else:
             self._journal.reuse(task.id)
-        task.stamp = NOW if is_older else stored.position
+        if trace is not None and disk is not None:
+            self.observations.reused(task, trace, disk, self._actions.now)
+        task.stamp = NOW if is_newer else max(task.stamp, stored.position)
         return found
 
     def _has_new_code(self, task: Task, stored: Stored) -> bool:
         old, new = self._past.bases.get(stored.basis, {}), task.basis.parts if task.basis else {}
         return any(name in old and name in new and old[name] != new[name] for name in (CODE, VOUCHED))
 
-    def _difference(self, task: Task, stored: Stored) -> str:
+    def _difference(self, task: Task, stored: Stored, is_checked: bool) -> str:
+        """``is_checked``: the files of its trace are as they should be, though a later task may have changed them."""
         links = task.links
         inputs, outputs = (links.files, links.outputs) if links else (None, None)
-        now = Fingerprint(task.basis.parts if task.basis else {}, task.digest, inputs, outputs)
+        basis = stored.present or task.basis
+        now = Fingerprint(basis.parts if basis else {}, task.digest, inputs, outputs)
         if stored.is_legacy:
             if task.objection:
                 return task.objection
@@ -135,6 +173,8 @@ class Reuse:
 
         def is_excused(name: str, is_input: bool) -> bool:
             """A later task has declared that change."""
+            if is_checked and stored.trace and name in self._traced(stored.trace):
+                return True
             later = self._past.last_writer.get(name)
             if later is None or later.position <= stored.position:
                 return False
@@ -145,18 +185,11 @@ class Reuse:
 
         if task.spec.kind != WAIT and not stored.is_legacy and (gone := (then.inputs or {}).keys() - (inputs or {})):
             return f"it no longer has the input {min(gone)}"
-        if task.line:
-            now = now._replace(basis=self._without_rewritten(then.basis, now.basis, stored))
-        return difference(then, now, is_excused)
+        has_words = stored.run.format > 3 and task.spec.kind != CALL
+        return difference(then, now, is_excused) or (other_words(then.basis, now.basis) if has_words else "")
 
-    def _without_rewritten(self, old: Mapping[str, Stamp], new: Mapping[str, Stamp], stored: Stored) -> Stamps:
-        """A namelist or a program that this line or a later one writes is not as this line found it."""
-
-        def is_rewritten(name: str) -> bool:
-            path = name.split(" ", 2)[-1]
-            return name.startswith(FILES) and self._past.is_rewritten(path, stored.position)
-
-        return {name: stamp for name, stamp in new.items() if old.get(name, stamp) == stamp or not is_rewritten(name)}
+    def _traced(self, trace: Trace) -> set[str]:
+        return {name for name, stamp in self._past.files.entries(trace.used + trace.left) if len(stamp) == 3}
 
     def _load(self, stored: Stored) -> Reused | str:
         """Or why it cannot be."""
@@ -169,10 +202,10 @@ class Reuse:
             return str(reason)
         return (value is not None and sent_mail.objection(value)) or Reused(stored, value, children)
 
-    def _keep(self, task: Task, stored: Stored, is_newer: bool) -> None:
+    def _keep(self, task: Task, stored: Stored, is_newer: bool, trace: Trace | None) -> None:
         """The result gains the task's fingerprint, so that the next run finds no difference."""
         was = "" if stored.add.key == task.key else stored.add.key
-        record = records.Keep(task.id, was, self.basis_id(task.basis), is_newer)
+        record = records.Keep(task.id, was, self.basis_id(stored.present or task.basis), is_newer, trace=trace)
         if (links := task.links) is not None:
             declared = len(task.spec.options.outputs)  # they come first, and then the files of folders
             outputs = enumerate((links.outputs or {}).items())
@@ -188,9 +221,10 @@ class Reuse:
             advice = "but release 0.1.0 finished it, so it is kept. If it should run again, use 'mpirun-kit forget'"
             self._warn(task, f"follows a line that ran later, {advice}")
 
-    def _supersede(self, task: Task, why: str) -> None:
+    def supersede(self, task: Task, why: str) -> None:
         if task.spec.kind != WAIT:
             self._last_reason = why
+            self._journal.write(records.Why(task.id, printable(why)))
             self._unbegun.add(task)
             self.count_reason(why, task.id, str(task))
 

@@ -15,12 +15,13 @@ from msgspec import Struct
 from mpirun_kit.farm.core.shapes import NodeShares, Shape
 from mpirun_kit.farm.resume.fingerprint import Basis
 from mpirun_kit.farm.resume.shell_setup import ShellSetup
-from mpirun_kit.farm.state.records import Add, Data, Stamps
+from mpirun_kit.farm.state.records import Add, Data, Stamps, Trace
 from mpirun_kit.farm.wire.blobs import Packed
-from mpirun_kit.farm.wire.messages import CHUNK, LAUNCH, WAIT, Fault, Options, Programs
+from mpirun_kit.farm.wire.messages import CHUNK, LAUNCH, WAIT, Fault, Observed, Options
 from mpirun_kit.placement.allocation import Pool
 
 if TYPE_CHECKING:
+    from mpirun_kit.farm.resume.disk import Disk
     from mpirun_kit.watch.settings import Watch
 
 WAITING = "waiting"  # for other tasks
@@ -109,6 +110,7 @@ class FailureState(Struct, eq=False):
     crashes: int = 0  # deaths of a node or agent that it was present at
     free_retries: int = 0  # kills for memory that were another task's doing
     copies: int = 0
+    early_starts: int = 0  # attempts that lacked a file whose maker had to run again
     fault: Fault | None = None
     host: str = ""
     retrieved: bool = False
@@ -138,7 +140,8 @@ class Task(Struct, eq=False, gc=False):
     failure: FailureState | None = None
     record: Add | None = None  # for the journal, where it has more to say than of a line
     basis: Basis | None = None  # of its fingerprint. ``digest`` is the part that is its own
-    programs: Programs | None = None  # of an expression
+    disk: Disk | None = None  # with the files of its stored result
+    trace: Trace | None = None  # of its last attempt, or of the result that no longer holds
     objection: str = ""  # how it differs from its record of format 1 or 2
     began: float = 0  # when its last attempt was handed out. If it is reused, when that work first began
     is_unexamined: bool = False  # it is in line for the rest of its fingerprint
@@ -196,12 +199,13 @@ class Place(Struct, gc=False):
 
 
 class Launch(Struct, eq=False):
-    """An attempt at an MPI task. It holds slots, then runs, and after a failure waits to hear that its nodes live."""
+    """An attempt at an MPI task. It holds slots, then runs, and then waits to hear from its nodes."""
 
     pools: dict[int, Pool] = {}
     slots: dict[int, list[int]] = {}
     unheard: set[int] = set()
-    failure: tuple[Place, Fault] | None = None
+    end: tuple[Place, Fault | None] | None = None
+    observed: Observed | None = None
     lost_node: int | None = None
 
 

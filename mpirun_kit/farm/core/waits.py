@@ -116,6 +116,7 @@ class Waits:
         if until is not None:
             self._untils[task] = until
             self._results.track(until)
+            self._results.files.waited_on.add(until)
             if task.record is not None:
                 task.record.until = until.id
                 task.record.writes = (self._lookups.shown(task.payload.path),)

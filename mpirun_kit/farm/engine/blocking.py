@@ -8,11 +8,14 @@ from typing import TYPE_CHECKING
 
 from mpirun_kit.errors import FarmError, MpirunKitError
 from mpirun_kit.farm.core import events
-from mpirun_kit.farm.core.actions import HERE, Examine, LoadInputs, Look, Size
+from mpirun_kit.farm.core.actions import HERE, Examine, LoadInputs, Look, SetAside, Size
 from mpirun_kit.farm.core.shapes import Shape
 from mpirun_kit.farm.core.tasks import OnDisk
 from mpirun_kit.farm.engine.farm_nodes import FarmNodes
-from mpirun_kit.farm.resume.surroundings import Surroundings
+from mpirun_kit.farm.observing.states import Contents, Places
+from mpirun_kit.farm.resume.disk import Disk
+from mpirun_kit.farm.resume.leftovers import set_aside
+from mpirun_kit.farm.resume.words import Words
 from mpirun_kit.farm.state.records import Data
 from mpirun_kit.farm.wire import blobs, pickles
 from mpirun_kit.farm.wire.messages import Fault, FromAgent, Inputs, Result, Settings, ToAgent
@@ -21,7 +24,6 @@ from mpirun_kit.farm.wire.serial_executor import SerialExecutor
 if TYPE_CHECKING:
     from mpirun_kit.farm.engine.file_poller import FilePoller
     from mpirun_kit.farm.engine.mpi_tasks import MpiTasks
-    from mpirun_kit.farm.resume.programs import ProgramExaminer
     from mpirun_kit.farm.state.journal import Journal
 
 
@@ -37,25 +39,29 @@ class BlockingRequests:
         journal: Journal | None,
         settings: Settings,
         post: Callable[[events.FarmEvent], object],
-        surroundings: Callable[[], Surroundings],
+        words: Callable[[], Words],
     ) -> None:
         self._resources = resources
         self._journal = journal
         self._settings = settings
         self._post = post
-        self._surroundings = surroundings
-        self._examiner: ProgramExaminer | None = None
+        self._words = words
+        assert settings.observing is not None
+        self._places, self._contents = Places(*settings.observing.places), Contents()
+        self._disk: Disk | None = None
         self._examining = SerialExecutor("fingerprints")
         self._planning = SerialExecutor("planning")
         self._loading = SerialExecutor("inputs")
         self._looks: FilePoller | None = None
         self._mpi_tasks: MpiTasks | None = None
 
-    def run(self, request: Size | LoadInputs | Examine | Look) -> None:
+    def run(self, request: Size | LoadInputs | Examine | SetAside | Look) -> None:
         if isinstance(request, Look):
             self._look(request)
         elif isinstance(request, Examine):
             self._examining.put(functools.partial(self._examine, request))
+        elif isinstance(request, SetAside):
+            self._examining.put(functools.partial(self._set_aside, request))
         elif isinstance(request, Size):
             self._planning.put(functools.partial(self._size, request))
         else:
@@ -67,7 +73,7 @@ class BlockingRequests:
             from mpirun_kit.farm.engine.mpi_tasks import MpiTasks
 
             self._mpi_tasks = MpiTasks(
-                self._resources, self._journal.folder if self._journal else None, self._settings.grace, self._report
+                self._resources, self._journal.folder if self._journal else None, self._settings, self._report
             )
         self._mpi_tasks.receive(messages)
 
@@ -83,13 +89,27 @@ class BlockingRequests:
         self._looks.ask(look)
 
     def _examine(self, request: Examine) -> None:
-        from mpirun_kit.farm.resume.programs import ProgramExaminer
-
+        assert self._journal is not None
         try:
-            self._examiner = self._examiner or ProgramExaminer(self._surroundings(), self._settings.line_prefix)
-            self._post(events.Examined(self._examiner.bases(request.commands), list(map(self._try, request.values))))
+            words, past = self._words(), self._journal.past
+            if request.is_anew or self._disk is None:
+                self._disk = Disk(past.files, self._places, self._contents)
+                words.look_anew()
+            self._disk.look(request.traces)
+            for task, _ in request.commands:
+                task.basis = words.basis(task)
+            if old := [(task, stored) for task, stored in request.commands if stored and stored.run.format < 4]:
+                from mpirun_kit.farm.legacy.old_files import OldFiles
+
+                files = OldFiles(words, past)
+                for task, stored in old:
+                    stored.present = files.basis(task, stored)
+            self._post(events.Examined(list(map(self._try, request.values)), self._disk))
         except Exception as error:
-            self._post(events.Stop(FarmError(f"The farm cannot examine its tasks' programs: {error!r}")))
+            self._post(events.Stop(FarmError(f"The farm cannot examine its tasks' files: {error!r}")))
+
+    def _set_aside(self, request: SetAside) -> None:
+        self._post(events.WereSetAside(request.task, list(set_aside(request.files, self._places))))
 
     def _try(self, value: Data) -> str:
         assert self._journal is not None

@@ -4,6 +4,7 @@ That thread waits only for events, and for the journal.
 """
 
 import contextlib
+import functools
 import os
 import queue
 import threading
@@ -22,23 +23,28 @@ from mpirun_kit.farm.core.actions import (
     HangUp,
     LoadInputs,
     Look,
+    SetAside,
     Size,
     StartAgents,
 )
 from mpirun_kit.farm.core.coordinator import Coordinator, FarmOutcome, Policy
 from mpirun_kit.farm.core.nodes import Member
 from mpirun_kit.farm.core.shapes import InUse
-from mpirun_kit.farm.core.tasks import Task
+from mpirun_kit.farm.core.tasks import Task, TaskSpec
 from mpirun_kit.farm.engine import transports, under_launcher
 from mpirun_kit.farm.engine.blocking import BlockingRequests
 from mpirun_kit.farm.engine.deadline import Deadline
 from mpirun_kit.farm.engine.farm_nodes import AgentStart, FarmNodes
 from mpirun_kit.farm.engine.ledger_entries import LedgerEntries
+from mpirun_kit.farm.engine.observing import observing_of
 from mpirun_kit.farm.engine.transports import Transport
+from mpirun_kit.farm.observing.states import Contents, Places
+from mpirun_kit.farm.resume.disk import Disk
 from mpirun_kit.farm.resume.earlier_runs import Past
 from mpirun_kit.farm.resume.surroundings import Surroundings
+from mpirun_kit.farm.resume.words import Words
 from mpirun_kit.farm.state.journal import DryJournal, Journal
-from mpirun_kit.farm.state.records import Data
+from mpirun_kit.farm.state.records import Data, Trace
 from mpirun_kit.farm.wire.blobs import Packed
 from mpirun_kit.farm.wire.loop import Loop
 from mpirun_kit.farm.wire.messages import ToAgent, WorkerSettings
@@ -52,7 +58,7 @@ Notify = Callable[[list[ForFutures], list[ForConsole]], object]
 class Helpers(Protocol):
     """What does the blocking requests, and launches MPI tasks."""
 
-    def run(self, request: Size | LoadInputs | Examine | Look) -> None: ...
+    def run(self, request: Size | LoadInputs | Examine | SetAside | Look) -> None: ...
     def launch(self, messages: list[ToAgent]) -> None: ...
 
 
@@ -147,6 +153,10 @@ class Engine:
         lag = seconds(machine.environ.get("MPIRUN_KIT_FILE_LAG") or policy.file_lag, "MPIRUN_KIT_FILE_LAG")
         scheduler = None if machine.job.local else machine.scheduler
         self._deadline = Deadline(scheduler, machine.environ, members[0].settings.grace)
+        observing = observing_of(resources, members[0].settings.token, state)
+        members = [each._replace(settings=each.settings._replace(observing=observing)) for each in members]
+        self._places, self._contents = Places(*observing.places), Contents()
+        self._words = functools.cache(lambda: Words(self.surroundings(), members[0].settings.line_prefix))
         self._has_workers = python is not None
         self._transport = transport = transport or _transport_for(resources, members[0])
         self._journal = journal = DryJournal(state) if policy.dry_run else None if state is None else Journal(state)
@@ -155,10 +165,10 @@ class Engine:
         self._loop, self._listener = Loop(), listener
         if not policy.dry_run:
             scratch.clear_dead(os.path.abspath(machine.environ.get("MPIRUN_KIT_SCRATCH") or "."))
-        self._coordinator = coordinator = Coordinator(members, journal, policy, python, os.getcwd())
+        self._coordinator = coordinator = Coordinator(members, journal, policy, python, self._places, self._words)
         self._resources = resources
         self._surroundings: Surroundings | None = None
-        self._requests = BlockingRequests(resources, journal, members[0].settings, self._tell, self.surroundings)
+        self._requests = BlockingRequests(resources, journal, members[0].settings, self._tell, self._words)
         self._driver = Driver(coordinator, journal, transport, self._requests, listener.notify)
         self._late = threading.RLock()
         self._stop_asked = False
@@ -186,8 +196,20 @@ class Engine:
         if self._surroundings is None:
             own = self._resources.environ
             environ = {**own, **self._resources.machine.site.variables(own, pinned=False)}
-            self._surroundings = Surroundings(environ, self._journal.home, self._journal.folder)
+            self._surroundings = Surroundings(environ, self._places, self._journal.folder)
         return self._surroundings
+
+    def judge_items(self, spec: TaskSpec) -> tuple[Disk, Callable[[Trace], str]]:
+        """For the stored items of a map. It looks at their files on the thread that asks."""
+        disk, judge = Disk(self.past.files, self._places, self._contents), self._coordinator.judge
+        task = Task(spec, None, "", "")
+
+        def objection(trace: Trace) -> str:
+            assert judge is not None
+            disk.look([trace])
+            return judge.objection(task, trace, disk)
+
+        return disk, objection
 
     def _post(self, step: Step) -> None:
         self._loop.post(step)

@@ -2,7 +2,6 @@
 
 import contextlib
 import heapq
-import itertools
 import os
 import threading
 import time
@@ -10,7 +9,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from mpirun_kit.farm.core.actions import FileState, Look, Seen
-from mpirun_kit.farm.resume.stamps import SECOND, SET_ASIDE, StampReader, is_racy
+from mpirun_kit.farm.observing.states import SECOND, is_racy
+from mpirun_kit.farm.resume.leftovers import name_aside
+from mpirun_kit.farm.resume.stamps import StampReader
 from mpirun_kit.process import proc_table, shared_disk
 
 _ROUND = 0.2  # seconds between looks for files that are not there yet, or more if a look is slow
@@ -123,9 +124,7 @@ def _set_aside(paths: Iterable[str]) -> Iterable[tuple[str, str]]:
         with contextlib.suppress(OSError):
             file = os.path.realpath(path) if os.path.islink(path) else path
             if file == path or (os.path.isfile(file) and os.stat(file).st_mtime_ns > os.lstat(path).st_mtime_ns):
-                folder, name = os.path.split(file)
-                names = (os.path.join(folder, f".{name}{SET_ASIDE}{number or ''}") for number in itertools.count())
-                os.rename(file, aside := next(each for each in names if not os.path.lexists(each)))
+                os.rename(file, aside := name_aside(file))
                 yield path, aside
 
 

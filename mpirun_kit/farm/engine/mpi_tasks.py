@@ -8,23 +8,26 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from mpirun_kit import errors
+from mpirun_kit.cluster.libraries import locate
 from mpirun_kit.cluster.machine import Machine
 from mpirun_kit.errors import ExitStatusException
 from mpirun_kit.expr.commands import Redirect, Runner, Stage, Target
 from mpirun_kit.farm.agent.running_task import INTERRUPTED, TAIL, last_lines, watch_arguments, whole_lines
+from mpirun_kit.farm.core.launch_files import commands_of
 from mpirun_kit.farm.core.shapes import NodeLoad, Shape, fit
 from mpirun_kit.farm.engine.farm_nodes import AgentStart, FarmNodes
 from mpirun_kit.farm.state.records import CULPRIT
-from mpirun_kit.farm.wire.messages import NO_USAGE, Fault, FromAgent, Options, ToAgent, kill_delay
+from mpirun_kit.farm.wire.messages import NO_USAGE, Fault, FromAgent, Observed, Options, Settings, ToAgent, kill_delay
 from mpirun_kit.launch import resolve
 from mpirun_kit.launch.plan import PlanOptions
 from mpirun_kit.launch.render import arrange
 from mpirun_kit.launch.stages import Embedding
 from mpirun_kit.launch.supervisor import Supervisor
+from mpirun_kit.observer import library
 from mpirun_kit.placement.allocation import Host, Pool
 from mpirun_kit.placement.spread import keeps_to_card
 from mpirun_kit.process import tree
@@ -90,11 +93,12 @@ class MpiTasks:
     """Runs a farm's MPI tasks. ``report`` may be called from any thread."""
 
     def __init__(
-        self, resources: FarmNodes, state: str | None, grace: float | None, report: Callable[[FromAgent], object]
+        self, resources: FarmNodes, state: str | None, settings: Settings, report: Callable[[FromAgent], object]
     ) -> None:
         self.resources = resources
         self.state = state
-        self._grace = grace
+        self._grace = settings.grace
+        self.observing = settings.observing
         self.report = report
         self.kill_delay = tree.GRACE
         self.has_no_clock = False  # a signal from outside is ending them
@@ -145,6 +149,12 @@ class _MpiTask:
         self._tasks, self._attempt, self._pools, self._options = tasks, attempt, pools, options
         folder = options.cwd or os.getcwd()
         self._runner = anchored(runner, folder, tasks.resources.machine.target)
+        observing = tasks.observing
+        self._is_observed = observing is not None and (observing.has_state or options.retries > 0)
+        if observing is not None and self._is_observed and not observing.why_absent:
+            setting = (library.FILES, observing.launch_log(attempt) + observing.rules)
+            stages = (replace(stage, environ=(*stage.environ, setting)) for stage in self._runner.stages)
+            self._runner = replace(self._runner, stages=tuple(stages))
         self._partial = {1: b"", 2: b""}
         self._tail = b""
         self._verdict = ""
@@ -167,7 +177,14 @@ class _MpiTask:
         for stream, partial in self._partial.items():
             if partial:
                 self._tasks.report(("output", self._attempt, stream, partial + b"\n"))
-        self._tasks.report(("ended", self._attempt, [], start, time.time(), fault, None, None, NO_USAGE))
+        observed = Observed({}, {}, unobserved=tuple(self._unobserved())) if self._is_observed else None
+        self._tasks.report(("ended", self._attempt, [], start, time.time(), fault, None, None, NO_USAGE, observed))
+
+    def _unobserved(self) -> Iterator[str]:
+        for words, folder, environ, is_watched in commands_of(self._runner, "."):
+            path = locate(words[0], folder, {**self._tasks.resources.environ, **dict(environ)})
+            if not is_watched or (path is not None and not library.can_observe(path)):
+                yield os.path.basename(words[0])
 
     def _share(self) -> PlanOptions:
         allocation, hosts = self._tasks.resources.allocation, []

@@ -18,7 +18,7 @@ def entry(stored: tuple[Any, ...]) -> tuple[Any, ...]:
     kind, name, payload, given, *rest = stored
     name = name if kind == CALL else without_values(name)
     payload = payload.encode() if isinstance(payload, str) else payload
-    return kind, name, payload, _options(given), *rest, name if len(name) < 300 else brief(name), None
+    return kind, name, payload, _options(given), *rest, name if len(name) < 300 else brief(name)
 
 
 def directory(stored: str | None, parents: str | None, home: str) -> str | None:

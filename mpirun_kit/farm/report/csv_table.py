@@ -28,6 +28,7 @@ class _CsvRow(NamedTuple):
     verdict: str = ""
     peak_memory: int | str = ""
     cpu_seconds: float | str = ""
+    why: str = ""
 
 
 def write_csv(history: History, file: IO[str]) -> None:
@@ -73,6 +74,7 @@ def _of_task(row: Row) -> _CsvRow:
         status=0 if row.state == "done" else "" if end.status is None else end.status,
         error=_text(end.error),
         verdict=_text(row.verdict),
+        why=_text(row.reason),
     )
 
 

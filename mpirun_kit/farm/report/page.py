@@ -13,6 +13,7 @@ from mpirun_kit.farm.report.charts import Charts
 from mpirun_kit.farm.state import status
 from mpirun_kit.farm.state.history import History, Row
 from mpirun_kit.farm.state.status import by_kind
+from mpirun_kit.farm.wire.messages import WAIT
 from mpirun_kit.units import brief, counted, size_text, span
 
 _MAX_INCIDENTS, _MAX_ROWS = 150, 12
@@ -46,12 +47,13 @@ def page(history: History) -> str:
     shading = "<p>There are too many attempts to draw each: darker is busier.</p>" * charts.aggregated
     sections = [
         f"<h1>{_text(history.folder)} <small>run {history.number} of {history.runs}:",
-        f"{_text(status.outcome(history))}</small></h1>",
+        f"{_text(_outcome(history))}</small></h1>",
         f"<p>Started {started}" + (f" by <code>{_text(history.run.command)}</code></p>" if history.run else "</p>"),
         _tiles(history, bars, incidents, ended - began, sum(charts.sizes.values())),
         f"<h2>Timeline</h2><p class='legend'>{legend}</p>{shading}{charts.timeline({bar for bar, _ in path})}",
         f"<h2>Use of the allocation</h2>{charts.use()}",
         f"<h2>Failures, retries, relaunches and verdicts</h2>{_incident_table(incidents, began)}",
+        f"<h2>Why tasks ran or were reused</h2>{_reasons(history)}",
         f"<h2>Critical path</h2>{_path_table(history, path, began, ended)}",
         f"<h2>Time and memory by kind of task</h2>{_kinds(history)}",
         f"<h2>Slowest tasks</h2>{_slowest(history, bars, began)}",
@@ -64,6 +66,32 @@ def page(history: History) -> str:
         f"<title>Farm report: {_text(history.folder)}</title><style>{style}</style></head>\n"
         "<body>" + "\n".join(sections) + "</body></html>\n"
     )
+
+
+def _outcome(history: History) -> str:
+    failed = status.counts(history)["failed"]
+    return (
+        f"failed in {counted(failed, 'task')}"
+        if failed and status.outcome(history) == "finished"
+        else status.outcome(history)
+    )
+
+
+def _reasons(history: History) -> str:
+    """Tasks that have the same reason share a row. ``status --csv`` has each."""
+    groups: dict[tuple[bool, str], list[Row]] = {}
+    for row in history.rows.values():
+        if (row.reused or row.attempts or row.why) and row.items is None and row.name != WAIT:
+            groups.setdefault((row.reused, row.reason), []).append(row)
+    rows = (
+        (
+            "reused" if is_reused else "ran",
+            _text(reason, 400),
+            " ".join(map(_name, own[:_MAX_ROWS])) + (f" and {len(own) - _MAX_ROWS:,} more" * (len(own) > _MAX_ROWS)),
+        )
+        for (is_reused, reason), own in sorted(groups.items(), key=lambda group: -len(group[1]))[:_MAX_INCIDENTS]
+    )
+    return _table(("What", "Why", "Tasks"), rows)
 
 
 class Incident(NamedTuple):

@@ -7,10 +7,13 @@ from typing import Any
 
 from msgspec import Struct, structs
 
+from mpirun_kit.farm.resume.file_index import FileIndex
+from mpirun_kit.farm.resume.fingerprint import Basis
+from mpirun_kit.farm.resume.leftovers import Leftovers
 from mpirun_kit.farm.state import records
-from mpirun_kit.farm.state.records import Add, Begin, Data, End, Items, Stamp, Stamps, Start
+from mpirun_kit.farm.state.records import Add, Begin, Data, End, Items, Stamp, Stamps, Start, Trace
 
-_WRITTEN = re.compile(r"(?:>|\s-o\s)\s*([^\s;&|<>()]+)|\b(?:cp|install|ln|mv|sed -i)\s[^;&|<>]*\s([^\s;&|<>]+)")
+_REDIRECT = re.compile(r"(?<![>2])>\s*([^\s;&|<>()]+)")
 FORGOTTEN = "mpirun-kit forget was asked for that"
 
 
@@ -29,7 +32,14 @@ class Stored(Struct, gc=False):
     rewritten: tuple[str, ...]
     since: float  # when its first attempt began
     is_legacy: bool  # it has no fingerprint but the digest of formats 1 and 2
+    trace: Trace | None = None
+    present: Basis | None = None  # of a command from before format 4: its parts as they are now
     objection: str = ""  # why it no longer holds, whatever its fingerprint
+
+    @property
+    def is_observed(self) -> bool:
+        """Whether its trace is all that it did to files."""
+        return self.run.format > 3 and not (self.trace and self.trace.unobserved)
 
 
 class Unfinished(Struct, gc=False):
@@ -43,7 +53,14 @@ class Unfinished(Struct, gc=False):
 class Past:
     """A journal, reduced to what the next run needs."""
 
-    def __init__(self) -> None:
+    def __init__(self, home: str = "") -> None:
+        self.files = FileIndex(home)
+        self.leftovers = Leftovers()
+        self.lacked: dict[int, set[str]] = {}  # by a run that repeated work: the finished tasks that it did not have
+        self.own_files: set[str] = set()
+        self.waited_for: set[str] = set()  # the files that waits have handed on
+        self.old_periods: list[list[float]] = []  # in which the runs before format 4 worked
+        self._run_at = 0
         self.finished: dict[str, Stored] = {}
         self.unfinished: dict[str, Unfinished] = {}
         self.half_made: dict[str, Stamp] = {}  # the outputs of those, as they were before
@@ -60,7 +77,6 @@ class Past:
         self.has_legacy = False
         self._run = records.Run(0, "", "")
         self._map_bases: dict[str, set[int]] = {}  # of that run, by the key of its maps
-        self._last_written: dict[str, int] | None = None  # the position of each file's last writer
         self._ran: set[int] = set()  # the tasks of that run which have begun
         self._waited_for: dict[str, set[str]] = {}  # the files that each task was waited on for
 
@@ -84,7 +100,10 @@ class Past:
                 self._end_run(tasks)
                 before, tasks = tasks, {}
                 resumed = bool(finished)
-                self._run = record
+                self._run, self._run_at = record, position
+                self.files.begin_run(record.home)
+                self.own_files.update(record.own_files)
+                self.old_periods += [[record.time, record.time]] if record.format < 4 else []
                 self.has_legacy |= not record.format
             elif kind is records.Same:
                 tasks.update(records.repeated(record, before))
@@ -95,7 +114,7 @@ class Past:
 
     def _finish(self, position: int, task: Add, end: End) -> None:
         self.finished[task.key] = stored = Stored(
-            position,
+            end.repeats or position,
             task,
             self._run,
             task.key,
@@ -107,11 +126,30 @@ class Past:
             end.rewritten,
             end.since or end.start,
             not self._run.format,
+            end.trace,
         )
+        if self._run.format < 4 and self.old_periods:
+            self.old_periods[-1][1] = end.end
+        if self.leftovers.of:
+            self.leftovers.of.pop(task.key, None)
+        if end.trace is not None:
+            self._place(end.trace, position, task.key, end.end)
         if self.unfinished:
             self.unfinished.pop(task.key, None)
         if end.outputs or end.rewritten:
             self._note_outputs(stored)
+
+    def _place(self, trace: Trace, position: int, key: str, end: float) -> None:
+        """One that is stored again keeps its place."""
+        if not trace.position:
+            trace.position, trace.run, trace.key = position, self._run_at, key
+        for number in trace.left:
+            name, stamp = self.files[number]
+            self.files.left_by.setdefault(number, key)
+            if name not in self.files.last_left or self.files.last_left[name][0].position <= trace.position:
+                self.files.last_left[name] = trace, stamp
+            if self.leftovers.of:
+                self.leftovers.wrote(name, key, end)
 
     def _note_outputs(self, stored: Stored) -> None:
         for name in (*(stored.outputs or ()), *stored.rewritten):
@@ -122,6 +160,8 @@ class Past:
         task = tasks.get(getattr(record, "id", 0))
         if isinstance(record, records.BasisRecord):
             self.bases[record.number] = record.parts
+        elif isinstance(record, records.Files):
+            self.files.add(record)
         elif isinstance(record, records.Output):
             self.output_size = record.at + record.size
         elif isinstance(record, records.Nodes):
@@ -138,9 +178,13 @@ class Past:
             self.unfinished[task.key] = Unfinished(position, task.digest, record)
             for name, stamp in (record.outputs or {}).items():
                 self.half_made.setdefault(name, stamp)
+        elif isinstance(record, records.Leftovers):
+            self.leftovers.add(task.key, record)
         elif isinstance(record, records.Keep):
             self._keep(position, task, record)
         elif isinstance(record, Items):
+            for trace in record.traces.values():
+                self._place(trace, position, "", record.end)
             if self._run.format:
                 pool = pool_of(task.key)
                 self.items.setdefault(pool, []).append((task, record, self._map_bases.setdefault(pool, set())))
@@ -158,8 +202,11 @@ class Past:
                 outputs=record.outputs,
                 since=record.since or old.since,
                 is_legacy=False,
+                trace=record.trace or old.trace,
                 objection="",
             )
+            if record.trace is not None:
+                self._place(record.trace, position, task.key, 0)
             for name in stored.outputs or ():
                 if self.last_writer.get(name, old).position <= old.position:
                     self.last_writer[name] = stored
@@ -167,7 +214,7 @@ class Past:
     def _forget(self, record: records.Forget) -> None:
         for key in record.keys:
             if key in self.finished:
-                self.finished[key].objection = FORGOTTEN
+                self.finished[key].objection = record.why or FORGOTTEN
             self.unfinished.pop(key, None)
             self.old_items.pop(key, None)
         for key, indexes in record.old_items.items():
@@ -186,11 +233,13 @@ class Past:
                 self._note_parents(task, tasks)
             if task.until and task.until in tasks:
                 self._waited_for.setdefault(tasks[task.until].key, set()).update(task.writes)
+                self.waited_for.update(task.writes)
         ran, self._ran = self._ran, set()
-        lacked = self.finished.keys() - {task.key for task in tasks.values()} if ran else ()
-        written = {name for number in ran for name in self._written_by(tasks[number])} if lacked else set()
-        for key in lacked if written else ():
-            stored = self.finished[key]
+        lacked = self.finished.keys() - {task.key for task in tasks.values()} if ran else set()
+        self.lacked[self._run_at] = lacked
+        unobserved = [self.finished[key] for key in lacked if not self.finished[key].is_observed]
+        written = {name for number in ran for name in self._written_by(tasks[number])} if unobserved else set()
+        for stored in unobserved if written else ():
             if name := min(written.intersection(self._written_by(stored.add)), default=""):
                 stored.objection = stored.objection or f"another task has since written {name}"
 
@@ -198,23 +247,12 @@ class Past:
         while task.parent in tasks and (task := tasks[task.parent]).key not in self.with_unfinished_children:
             self.with_unfinished_children.add(task.key)
 
-    def is_rewritten(self, path: str, position: int) -> bool:
-        """Whether a finished line, from that position on, writes the file as it is spelled from some directory."""
-        if self._last_written is None:
-            self._last_written = {}
-            for key, stored in self.finished.copy().items():
-                for names in _WRITTEN.findall(key) if stored.add.line else ():
-                    name = os.path.normpath("".join(names).strip("\"'"))
-                    self._last_written[name] = max(self._last_written.get(name, 0), stored.position)
-        parts = path.split(os.sep)
-        return any(self._last_written.get(os.sep.join(parts[at:]), 0) >= position for at in range(len(parts)))
-
     def _written_by(self, task: Add) -> Iterator[str]:
-        """The files that a task is known to write, though it does not declare them."""
-        if task.line:
-            from mpirun_kit.shell.uses import written_by
-
-            yield from (name for name in written_by(task.key) if not name.startswith("/dev/"))
+        """The files that a task is known to have written. Before format 4, only those of its redirects were."""
+        if (stored := self.finished.get(task.key)) is not None and stored.trace is not None:
+            yield from (name for name, _ in self.files.entries(stored.trace.left))
+        elif task.line:
+            yield from (os.path.normpath(name) for name in _REDIRECT.findall(task.key) if not name.startswith("/dev/"))
         elif not task.until:
             yield from (*task.writes, *self._waited_for.get(task.key, ()))
 

@@ -26,8 +26,7 @@ class Basis:
 CODE = "its code"
 VOUCHED = "the code that its key vouches for"  # which makes no difference
 DIRECTORY = "its directory"
-FILES = ("the file ", "the program ", "the script ")  # how the names of those parts start
-REMOVED = "had been removed"
+VARIABLE, FUNCTION, FOUND = "the variable ", "the function ", "the search for "  # how the names of those parts start
 SHARED = "the shared data or setup"
 
 
@@ -51,8 +50,6 @@ def difference(old: Fingerprint, new: Fingerprint, is_excused: Callable[[str, bo
         # A part that only one side has came with a change to another, or is a program that was not there.
         if name in old.basis and name != VOUCHED and not _same_part(name, old.basis[name], now):
             return f"{name} changed"
-        if name.startswith(DIRECTORY) and _was_made_again(old.basis.get(name, ()), now):
-            return f"{name} {REMOVED}"
     if old.own != new.own:
         same_arguments = old.own.partition(":")[0] == new.own.partition(":")[0]
         return "the tasks before it are not the same" if same_arguments else "its arguments changed"
@@ -67,9 +64,9 @@ def difference(old: Fingerprint, new: Fingerprint, is_excused: Callable[[str, bo
             continue
         if stamp == () and name in left and not outputs.get(name):  # it was kept without
             continue
-        if not outputs.get(name):
+        if not outputs.get(name) and not is_excused(name, False):
             return f"its output {name} is missing"
-        if len(stamp) != _FOLDER and not same_file(stamp, outputs[name]) and not is_excused(name, False):
+        if len(stamp) != _FOLDER and not same_file(stamp, outputs.get(name)) and not is_excused(name, False):
             return f"its output {name} has changed since"
     return ""
 
@@ -80,19 +77,15 @@ def _same_part(name: str, old: Stamp, new: Stamp) -> bool:
     return old == new or (isinstance(old[0], int) and isinstance(new[0], int) and same_file(old, new))
 
 
-def _was_made_again(old: Stamp, new: Stamp) -> bool:
-    """After its paths, a directory's stamp has its identity and the state folder's. A copy of the case changes both."""
-    if len(old) <= 2 or len(new) <= 2:
-        return False
-    return _is_another_folder(old[2:4], new[2:4]) and not _is_another_folder(old[4:], new[4:])
+def other_words(old: Mapping[str, Stamp], new: Mapping[str, Stamp]) -> str:
+    """A word that names a variable or a program on one side only is a difference too."""
+    names = (name for name in sorted({*old, *new}) if name.startswith((VARIABLE, FUNCTION, FOUND)))
+    return next((f"{name} changed" for name in names if old.get(name, ("",)) != new.get(name, ("",))), "")
 
 
-def _is_another_folder(old: Stamp, new: Stamp) -> bool:
-    """An inode may be used again, so the time of birth decides where both have one."""
-    (old_inode, old_birth), (inode, birth) = old, new
-    if old_birth and birth:
-        return old_birth != birth
-    return bool(old_inode and inode) and old_inode != inode
+def same_state(old: Stamp, new: Stamp) -> bool:
+    """Of files that were observed, which may also be folders, links or packages."""
+    return old == new or (len(old) == len(new) == 3 and same_file(old, new))
 
 
 def same_file(old: Stamp | None, new: Stamp | None) -> bool:

@@ -12,7 +12,7 @@ import pkgutil
 import sys
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
@@ -25,18 +25,17 @@ from mpirun_kit.farm.wire.messages import ModuleSource
 from mpirun_kit.process import proc_table
 
 _MAIN_GUARDS = ("__name__ == '__main__'", "'__main__' == __name__")
-_PATH_CALLS = ("sys.path.append", "sys.path.insert", "site.addsitedir")
 _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 class OwnModule:
     """One file of Python, as it was when this was made."""
 
-    def __init__(self, name: str, path: str, package: str = "") -> None:
+    def __init__(self, name: str, path: str) -> None:
         self.name = name
         self.path = path
         self.is_package = os.path.basename(path) == "__init__.py"
-        self.package = package or (name if self.is_package else name.rpartition(".")[0])
+        self.package = name if self.is_package else name.rpartition(".")[0]
         with open(path, "rb") as file:
             self.text = file.read()
             self.modified = os.fstat(file.fileno()).st_mtime
@@ -80,18 +79,6 @@ class OwnModule:
         steps = [step for node in ast.walk(self.tree) if isinstance(node, ast.Try) for step in node.body]
         plain = {alias.name for step in steps if isinstance(step, ast.Import) for alias in step.names}
         return plain | {step.module or "" for step in steps if isinstance(step, ast.ImportFrom) and not step.level}
-
-    def added_folders(self, starts: Sequence[str]) -> list[str]:
-        """Those that it may add to ``sys.path``. Each is named by the texts in that call, from one of ``starts``."""
-        folders = []
-        for node in ast.walk(self.tree):
-            if isinstance(node, ast.Call) and ast.unparse(node.func) in _PATH_CALLS and node.args:
-                named = sorted(ast.walk(node.args[-1]), key=lambda each: getattr(each, "col_offset", 0))
-                texts = [each.value for each in named if isinstance(each, ast.Constant) and isinstance(each.value, str)]
-                bases = [base for start in starts for base in (start, os.path.dirname(start))]
-                tails = {os.path.join("", *texts), os.path.join("", *texts).lstrip(os.sep)}
-                folders += [os.path.normpath(os.path.join(base, tail)) for base in bases for tail in sorted(tails)]
-        return [folder for folder in dict.fromkeys(folders) if os.path.isdir(folder)]
 
     @functools.cached_property
     def is_as_imported(self) -> bool:
@@ -183,13 +170,9 @@ class Closure(NamedTuple):
 
 
 class ModuleIndex:
-    """Finds modules without importing them, and examines each once.
+    """Finds modules without importing them, and examines each once."""
 
-    With ``folders``, it is for a script that a command runs. It looks there, and then among this Python's packages.
-    """
-
-    def __init__(self, folders: Sequence[str] | None = None) -> None:
-        self._folders = folders
+    def __init__(self) -> None:
         self._own: dict[str, OwnModule] = {}
         self._specs: dict[str, importlib.machinery.ModuleSpec | None] = {}
         self._closures: dict[Reach, Closure] = {}
@@ -268,7 +251,7 @@ class ModuleIndex:
             state = self._stamps.state(path)
             parts[f"the module {name}"] = state.stamp if state else ("",)
             return above
-        if self._folders is None and not module.is_as_imported:
+        if not module.is_as_imported:
             raise InvalidValue(
                 f"{path} has been edited since the script imported it, so tasks would not run the script's code. "
                 "Run the script again, or reload the module."
@@ -284,22 +267,13 @@ class ModuleIndex:
         return self._specs[name]
 
     def _find(self, name: str) -> Any:
-        if self._folders is None and name in sys.modules:
+        if name in sys.modules:
             return _spec_of(sys.modules[name])
         package = name.rpartition(".")[0]
         try:
             if package:
                 folders = getattr(self._spec(package), "submodule_search_locations", None)
                 return importlib.machinery.PathFinder.find_spec(name, list(folders)) if folders else None
-            if self._folders is None:
-                return importlib.util.find_spec(name) or self._in_added_folders(name)
-            return importlib.machinery.PathFinder.find_spec(name, self._folders) or importlib.util.find_spec(name)
+            return importlib.util.find_spec(name)
         except (ImportError, ValueError, KeyError):
             return None
-
-    def _in_added_folders(self, name: str) -> Any:
-        """A task may add to ``sys.path`` before it imports."""
-        if (script := main_script()) is None:
-            return None
-        folders = script.added_folders([os.path.dirname(os.path.abspath(script.path)), os.getcwd()])
-        return importlib.machinery.PathFinder.find_spec(name, folders)

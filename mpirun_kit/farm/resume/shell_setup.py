@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 
 _WORD = re.compile(r"[^\s;&|()<>'\"`]+")
 _IS_EXPORTED = re.compile(r"declare -\w*x")
@@ -17,7 +16,7 @@ class ShellSetup:
     variables: dict[str, tuple[str, str]]
     functions: dict[str, str]
     settings: list[str]
-    is_in_new_directory: bool = False  # so that what an earlier run made there is gone
+    source: str = ""  # the lines that did it
 
     def commands(self) -> str:
         """For a new shell. Its options come last, so that only the command itself is traced."""
@@ -28,9 +27,10 @@ class ShellSetup:
         declarations = [text for text, _ in self.variables.values()]
         return "\n".join([*parsing, *unsets, *declarations, *self.functions.values(), *rest])
 
-    @cached_property
-    def environ(self) -> tuple[tuple[str, str], ...]:
-        return tuple((name, value) for name, (_, value) in self.variables.items())
+    def spells(self, name: str) -> bool:
+        """Whether the file has written a variable's value out, so that it is no accident of the job."""
+        value = self.variables[name][1] if name in self.variables else None
+        return value is not None and any(f"{name}={quote}{value}" in self.source for quote in ("", '"', "'"))
 
     def functions_reached(self, text: str) -> list[str]:
         """The definitions of those that the text calls, and of those that they call."""

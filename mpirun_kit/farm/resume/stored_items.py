@@ -7,17 +7,21 @@ import itertools
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
+from msgspec import structs
+
 from mpirun_kit.farm.resume import digests
 from mpirun_kit.farm.resume.earlier_runs import FORGOTTEN, Past
 from mpirun_kit.farm.resume.fingerprint import Basis, Fingerprint, difference
-from mpirun_kit.farm.state.records import Add, Data, Forget, Items, Stamp
+from mpirun_kit.farm.state.records import Add, Data, Forget, Items, Stamp, Trace
 from mpirun_kit.farm.wire import blobs, pickles, sent_mail
 from mpirun_kit.farm.wire.blobs import Packed
 
 if TYPE_CHECKING:
     from mpirun_kit.farm.legacy.old_keys import OldItems
+    from mpirun_kit.farm.resume.disk import Disk
 
 Fetch = Callable[[Data], Packed]
+Judge = Callable[[], tuple["Disk", Callable[[Trace], str]]]  # gives a new look, and what says why a trace does not hold
 _NO_BASIS = -1  # of an item from format 1 or 2
 
 
@@ -41,6 +45,8 @@ class EarlierItems(NamedTuple):
     values: dict[int, Packed]
     kept: set[int]
     reasons: collections.Counter[str]
+    traces: dict[int, Trace]
+    disk: Disk | None
 
 
 def split(data: Packed) -> list[bytes]:
@@ -135,6 +141,13 @@ class ItemPool:
         return self._entries.get(key) or next(repeated, None)
 
 
+def _trace_of(entry: Entry) -> Trace | None:
+    own, common = entry.record.traces.get(entry.position), entry.record.traces.get(-1)
+    if own is None or common is None:
+        return own or common
+    return structs.replace(own, used=own.used + common.used, variables=own.variables or common.variables)
+
+
 def number_of(add: Add) -> int:
     return int(add.key.rpartition("#")[2])
 
@@ -157,8 +170,9 @@ class StoredItems:
     """Decides which items of one map are reused."""
 
     def __init__(
-        self, past: Past, pool: ItemPool, basis: Basis, number: int, keep_done: bool, old: OldItems | None
+        self, past: Past, pool: ItemPool, basis: Basis, number: int, keep_done: bool, old: OldItems | None, judge: Judge
     ) -> None:
+        self._judge = judge
         self._pool = pool
         self._number = number
         self._keep_done = keep_done
@@ -168,11 +182,13 @@ class StoredItems:
     def find(self, first: int, keys: list[bytes], old_keys: list[bytes]) -> EarlierItems | None:
         if not self._pool and self._old is None:
             return None
-        found = EarlierItems({}, set(), collections.Counter())
+        disk, self._objection = self._judge()
+        found = EarlierItems({}, set(), collections.Counter(), {}, disk)
         for position, key in enumerate(keys):
             why = ""
             while position not in found.values and (entry := self._take(key)) is not None:
-                why = self._try(entry, position, found)
+                refusal = self._try(entry, position, found)
+                why = refusal and (why or refusal)
             if not why and position not in found.values and (entry := self._pool.first(key)) is not None:
                 why = self._differences[entry.basis]
             if not why and position not in found.values:
@@ -199,7 +215,11 @@ class StoredItems:
             return str(error)
         if why := pickles.why_unreadable(value) or sent_mail.objection(value):
             return why
+        if (trace := _trace_of(entry)) is not None:
+            if (why := self._objection(trace)) and not self._keep_done:
+                return why
+            found.traces[position] = trace
         found.values[position] = value
-        if self._differences[entry.basis] or entry.basis == _NO_BASIS:
+        if why or self._differences[entry.basis] or entry.basis == _NO_BASIS:
             found.kept.add(position)
         return ""

@@ -2,14 +2,14 @@
 
 import copy
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 from mpirun_kit.cluster.plugin_api.registry import registry
+from mpirun_kit.farm.observing.states import Places
 from mpirun_kit.farm.resume.digests import text_digest
-from mpirun_kit.farm.resume.fingerprint import DIRECTORY
+from mpirun_kit.farm.resume.fingerprint import DIRECTORY, VARIABLE
 from mpirun_kit.farm.state.records import Stamp
 from mpirun_kit.process.variables import Changes, changed, is_listed
-from mpirun_kit.units import printable
 
 LINE = "MPIRUN_KIT_LINE"
 # These only say which job, host, slot or shell this is. NCO's jobs export pid, jobid and pgmout.
@@ -22,10 +22,11 @@ _SCRATCH = ("TEMP", "TMP")  # are incidental if they name a folder, and may othe
 class Surroundings:
     """``environ`` holds the variables that tasks get."""
 
-    def __init__(self, environ: Mapping[str, str], home: str, state: str) -> None:
+    def __init__(self, environ: Mapping[str, str], places: Places, state: str) -> None:
         self.environ = environ
-        self.home = home
-        self._state = os.path.realpath(state)
+        self.places = places
+        self.home = places.home
+        self.state = os.path.realpath(state)
         schedulers, launchers = registry().schedulers(), registry().launchers()
         self._incidental = (
             *_INCIDENTAL.split(),
@@ -40,32 +41,20 @@ class Surroundings:
         later.environ = changed(self.environ, changes)
         return later
 
-    def parts(self, cwd: str, variables: Iterable[str], own: Mapping[str, str] | None = None) -> dict[str, Stamp]:
-        """``own`` are the task's own values."""
-        return {DIRECTORY: self._directory(cwd), **self.of_variables(variables, own)}
+    def parts(self, cwd: str, variables: Iterable[str]) -> dict[str, Stamp]:
+        directory = text_digest(cwd), text_digest(os.path.relpath(cwd, self.state))
+        return {DIRECTORY: directory, **self.of_variables(variables)}
 
-    def of_variables(self, variables: Iterable[str], own: Mapping[str, str] | None = None) -> dict[str, Stamp]:
+    def of_variables(
+        self, variables: Iterable[str], own: Mapping[str, str] | None = None, certain: Container[str] = ()
+    ) -> dict[str, Stamp]:
+        """``own`` are the task's own values. Those that are ``certain`` count whatever their names."""
         parts: dict[str, Stamp] = {}
         for name in sorted(variables):
             value = (own or {}).get(name, self.environ.get(name))
-            if self.counts(name, value or ""):
-                parts[f"the variable {name}"] = ("" if value is None else text_digest(self._portable(value)),)
+            if name in certain or self.counts(name, value or ""):
+                parts[VARIABLE + name] = ("" if value is None else text_digest(self._portable(value)),)
         return parts
-
-    def of_entered(self, folders: Iterable[str]) -> dict[str, Stamp]:
-        """For the directories within the farm's that a command enters."""
-        inside = (folder for folder in folders if folder.startswith(self.home + os.sep) and os.path.isdir(folder))
-        return {printable(f"{DIRECTORY} {os.path.relpath(each, self.home)}"): self._directory(each) for each in inside}
-
-    def _directory(self, cwd: str) -> Stamp:
-        """The layout is in ``fingerprint``. A directory that holds the state folder cannot be emptied without it."""
-        from_state = os.path.relpath(cwd, self._state)
-        paths = text_digest(cwd), text_digest(from_state)
-        if set(from_state.split(os.sep)) <= {os.pardir, os.curdir}:
-            return paths
-        from mpirun_kit.farm.resume.folder_identity import identity
-
-        return *paths, *identity(cwd), *identity(self._state)
 
     def counts(self, variable: str, value: str) -> bool:
         if variable in _SCRATCH:

@@ -47,6 +47,7 @@ class Row(Struct, gc=False, eq=False):
     verdict: str = ""
     output: list[tuple[int, int]] | None = None  # where each piece is, and its size
     items: ItemCounts | None = None
+    why: str = ""  # it ran again
     started: Start | None = None  # its first attempt that has not ended
 
     @property
@@ -81,6 +82,11 @@ class Row(Struct, gc=False, eq=False):
         return f"{self.kind}#{(add.name if add.parent else add.key).rpartition('#')[2]}"
 
     @property
+    def reason(self) -> str:
+        """Why it ran, or was reused."""
+        return "nothing that it depends on has changed" if self.reused else self.why or "no earlier run had finished it"
+
+    @property
     def last(self) -> End | None:
         """The attempt that decided its state."""
         return next((end for end in reversed(self.attempts) if end.state == self.state), None)
@@ -110,6 +116,7 @@ class History:
     notes: list[Note] = field(default_factory=list)
     batches: list[Items] = field(default_factory=list)
     maps: list[Row] = field(default_factory=list)
+    files: dict[int, tuple[str, records.Stamp]] = field(default_factory=dict)  # of all runs
     forgotten: set[str] = field(default_factory=set)  # keys, since the run
     close: records.Close | None = None
     owner: str | None = None
@@ -229,7 +236,7 @@ class _Player:
         self._earlier.update((row.add.key, row) for row in rows.values() if row.state == "done")
         self._last_run = {number: row.add for number, row in rows.items()}
         self.runs += 1
-        self.history = History(self.history.folder, run, self.runs)
+        self.history = History(self.history.folder, run, self.runs, files=self.history.files)
 
     def _add(self, add: Add) -> None:
         row = self.history.rows[add.id] = Row(add)
@@ -248,6 +255,8 @@ class _Player:
             self._reuse(record)
         elif isinstance(record, records.Keep):
             self._reuse(records.Reuse(record.id), record.was)
+        elif isinstance(record, records.Files):
+            history.files.update(enumerate(record.files, record.first))
         elif isinstance(record, records.Nodes):
             history.nodes.append(record)
         elif isinstance(record, records.Close):
@@ -269,7 +278,9 @@ class _Player:
                 row.attempts, row.output = before.attempts, before.output
 
     def _about(self, row: Row, record: records.Record) -> None:
-        if isinstance(record, records.Output):
+        if isinstance(record, records.Why):
+            row.why, row.reused, row.state = record.why, False, "pending"
+        elif isinstance(record, records.Output):
             row.output = row.output or []
             row.output.append((record.at, record.size))
         elif isinstance(record, records.More) and row.items:

@@ -103,7 +103,7 @@ class Journal:
             raise InvalidValue("The state folder's name is empty. Is a variable unset? Name a folder, or give none.")
         self.folder = os.path.abspath(folder)
         self.home = os.getcwd()
-        self.past = Past()
+        self.past = Past(self.home)
         self._encode = msgspec.json.Encoder().encode_into
         self._extents: dict[bytes, Extent] = {}  # of the blobs that this run has stored
         self._same: Same | None = None
@@ -130,15 +130,24 @@ class Journal:
                 self._open()
             if starts_run:
                 command = printable(shlex.join(sys.argv)[:1000])
-                self.write(
-                    records.Run(time.time(), os.uname().nodename, command, printable(self.home), records.FORMAT_VERSION)
+                run = records.Run(
+                    time.time(), os.uname().nodename, command, printable(self.home), records.FORMAT_VERSION
                 )
+                run.own_files = self._own_files()
+                self.write(run)
             self.flush()
         except BaseException:
             with contextlib.suppress(StateError):
                 self.close()
             raise
         self._started = True
+
+    def _own_files(self) -> tuple[str, ...]:
+        """A listing of their folder does not count them."""
+        paths = map(os.path.realpath, (self.folder, "/dev/stdout", "/dev/stderr"))
+        names = tuple(printable(path.removeprefix(self.home + os.sep)) for path in paths if os.path.exists(path))
+        self.past.own_files.update(names)
+        return names
 
     def _open(self) -> None:
         reader = records.JournalReader(self.folder)
@@ -280,9 +289,10 @@ class DryJournal(Journal):
     def __init__(self, folder: str | os.PathLike[str] | None) -> None:
         self.folder = os.path.abspath(os.devnull if folder is None else folder)
         self.home = os.getcwd()
-        self.past = Past()
+        self.past = Past(self.home)
         if os.path.exists((reader := records.JournalReader(self.folder)).path):
             self.past.read(reader)
+        self._own_files()
 
     def add(self, record: Add) -> None:
         pass

@@ -11,17 +11,15 @@ from typing import Any
 import msgspec
 
 from mpirun_kit.errors import StateError
-from mpirun_kit.farm.wire import blobs
+from mpirun_kit.farm.wire import blobs, messages
 
-FORMAT_VERSION = 3  # each only adds to the one before
+FORMAT_VERSION = 4  # each only adds to the one before
 JOURNAL, RESULTS, OUTPUT = "journal.jsonl", "results.bin", "output.log"
 
 CULPRIT = "failed: "  # how the error of an MPI job starts, if it goes on to say who failed first
 
 Extent = tuple[int, int, int]  # an offset, a size and a CRC-32 in the results file
-# A file's size, its time of change in nanoseconds, and a digest of its content if it is small.
-# A file that is not there has an empty one.
-Stamp = tuple[int | str, ...]
+Stamp = messages.Stamp
 Stamps = dict[str, Stamp]
 
 
@@ -32,6 +30,19 @@ class Pieces(msgspec.Struct, gc=False):
 
 
 Data = bytes | Extent | Pieces  # small data stands in the record, in base64
+
+
+class Trace(msgspec.Struct, omit_defaults=True, gc=False):
+    """What a task was seen to do to files, by their numbers. The last three fields are filled in when it is read."""
+
+    used: tuple[int, ...] = ()
+    left: tuple[int, ...] = ()
+    variables: int = 0  # the basis that has those which its scripts name
+    unobserved: tuple[str, ...] = ()  # programs
+    objection: str = ""  # why its result is not to be reused
+    position: int = 0  # in the journal
+    run: int = 0  # the position at which that run began
+    key: str = ""  # of its task. An item of a map has none
 
 
 class Record(msgspec.Struct, tag_field="type", tag=str.lower, omit_defaults=True, gc=False):
@@ -52,6 +63,7 @@ class Run(Record):
     command: str
     home: str = ""  # its working directory
     format: int = 0  # of the records that follow, from version 3 on
+    own_files: tuple[str, ...] = ()  # its state folder, and the files that its own output goes to
 
 
 class Nodes(Record):
@@ -81,7 +93,7 @@ class Add(Record):
     has_own_key: bool = False
     is_command: bool = False
     was: str = ""  # its key in formats 1 and 2, where it has a record from those
-    writes: tuple[str, ...] = ()  # files that it redirects its output to; for a wait, the file that ``until`` writes
+    writes: tuple[str, ...] = ()  # of a wait, the file that ``until`` writes. In format 3, a command's redirect too
     until: int = 0
     basis: int = 0  # of a map
 
@@ -91,6 +103,27 @@ class BasisRecord(Record, tag="basis"):
 
     number: int
     parts: Stamps
+
+
+class Files(Record):
+    """Versions of files, numbered from ``first`` for all runs, and the names that are new in listed folders."""
+
+    first: int = 0
+    files: list[tuple[str, Stamp]] = []
+    listed: dict[str, list[str]] = {}
+
+
+class Leftovers(Record):
+    """What an attempt that has not succeeded has written. It takes the place of the task's last such record.
+
+    Each stamp has the size before an append, or -1 for a file that was made. The file's own follows, if known.
+    """
+
+    id: int
+    start: float = 0
+    end: float = 0
+    files: Stamps = {}
+    has_saved: bool = False  # it may have saved its state, so nothing is set aside
 
 
 class Begin(Record):
@@ -114,6 +147,7 @@ class Keep(Record):
     inputs: Stamps | None = None
     outputs: Stamps | None = None
     since: float = 0
+    trace: Trace | None = None
 
 
 class Same(Record):
@@ -138,6 +172,14 @@ class Forget(Record):
     keys: list[str]
     items: dict[str, Data] = {}  # for a map's key, the digests of items
     old_items: dict[str, list[int]] = {}  # the same by index, for a map of formats 1 and 2
+    why: str = ""  # unless the user asked for it
+
+
+class Why(Record):
+    """Why a task that an earlier run had finished runs again."""
+
+    id: int
+    why: str
 
 
 class Reuse(Record):
@@ -198,6 +240,10 @@ class End(Record):
     basis: int = 0
     outputs: Stamps | None = None
     since: float = 0  # as in ``Begin``
+    trace: Trace | None = None
+    repeats: int = (
+        0  # the position of the result that it has only made again, and whose place among the others it keeps
+    )
 
 
 class Items(Record):
@@ -217,6 +263,7 @@ class Items(Record):
     peak: int = 0
     cpu: float = 0
     is_kept: bool = False  # an earlier run made them, and they gain this map's fingerprint
+    traces: dict[int, Trace] = {}  # by the place of each item in this record. That under -1 counts for all
 
 
 class Output(Record):
@@ -249,12 +296,15 @@ _decoder = msgspec.json.Decoder(
     Header
     | Run
     | BasisRecord
+    | Files
+    | Leftovers
     | Begin
     | Keep
     | Nodes
     | Add
     | Same
     | Reuse
+    | Why
     | More
     | Start
     | End
@@ -307,7 +357,7 @@ class JournalReader:
         try:
             with open(self.path, "rb") as file:
                 first = file.readline(1000)
-                if not first.endswith(b"\n") and HEADER.startswith(first.rstrip(b"\0").rstrip(b"12}")):
+                if not first.endswith(b"\n") and HEADER.startswith(first.rstrip(b"\0").rstrip(b"123}")):
                     return
                 self._check_version(first)
                 self.whole, self._header = len(first), first

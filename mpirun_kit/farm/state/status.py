@@ -10,7 +10,7 @@ from typing import Any
 from mpirun_kit.errors import InvalidValue, StateError
 from mpirun_kit.farm.state import records
 from mpirun_kit.farm.state.history import History, Row, replay
-from mpirun_kit.units import brief, counted, size_text, size_to_ask, span
+from mpirun_kit.units import brief, counted, printable, size_text, size_to_ask, span
 
 
 @dataclass(slots=True)
@@ -67,6 +67,8 @@ def by_kind(history: History) -> list[KindUse]:
 
 STATES = ("done", "failed", "skipped", "running", "pending")
 _MAX_LISTED, _MAX_KINDS = 50, 10
+_USED: dict[object, str] = {"file": "read", "absent": "looked for", "listing": "listed", "folder": "found"}
+_LEFT: dict[object, str] = {"file": "made", "absent": "removed", "appended": "appended to"}
 
 
 def counts(history: History) -> dict[str, int]:
@@ -208,14 +210,31 @@ def on_host(error: str, host: str) -> str:
 
 
 def stored_output(history: History, which: str) -> Iterator[bytes]:
-    """A task's output. ``which`` is a line number, FILE:LINE, or a task's name."""
+    return output_of(history, _one_called(history, which))
+
+
+def files_of(history: History, which: str) -> Iterator[str]:
+    """A line for each file that a task used or left when it last ran, but for the misses of a search on PATH."""
+    row, searched = _one_called(history, which), set(map(os.path.realpath, os.get_exec_path()))
+    if row.last is None or (trace := row.last.trace) is None:
+        return
+    for numbers, verbs in ((trace.used, _USED), (trace.left, _LEFT)):
+        for name, stamp in sorted(history.files[number] for number in numbers if number in history.files):
+            form = "listing" if name.endswith("/") else stamp[0] if stamp else "absent"
+            if stamp or os.path.dirname(name) not in searched:
+                yield f"{verbs.get(form, verbs['file']):12}{printable(name)}"
+    yield from (f"{'not seen':12}{program}" for program in trace.unobserved)
+
+
+def _one_called(history: History, which: str) -> Row:
+    """``which`` is a line number, FILE:LINE, or a task's name."""
     rows = history.called(which)
     if len(rows) != 1:
         found = f"{len(rows)} tasks, such as {brief(rows[0].label, 80)!r}" if rows else "no task"
         raise InvalidValue(
             f"{which!r} names {found} in {history.folder}. Give a line number, FILE:LINE or a task's name."
         )
-    return output_of(history, rows[0])
+    return rows[0]
 
 
 def output_of(history: History, row: Row) -> Iterator[bytes]:

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from mpirun_kit.farm.wire import blobs
-from mpirun_kit.farm.wire.messages import Programs
 
 ZERO = pickle.dumps(0, 5)  # the result of a command
 REFUSED = "refused"  # in place of a kind: the payload is the fields of a Fault
@@ -28,7 +27,6 @@ class AddedTask(NamedTuple):
     follows: bool
     key: str | None
     shown: str  # its name, with its short arguments
-    programs: Programs | None
 
 
 class AddedTasks(NamedTuple):

@@ -23,8 +23,9 @@ CommandPayload = bytes | tuple[bytes, dict[bytes, bytes]]  # shell text, and any
 ModuleSource = tuple[str, bytes]  # the path of one of the user's own modules, and its text as the script imported it
 ModuleSettings = tuple[tuple[str, str, bytes], ...]  # a module, a name in it, and the pickle of the script's value
 IN_PLACE = "[]"  # ends the name of a setting that the script changed in place
-# An expression's programs, each with its words, directory and variables, and the file that it redirects its input from.
-Programs = tuple[tuple[tuple[tuple[str, ...], str, tuple[tuple[str, str], ...]], ...], str]
+# A file's size, its time of change in nanoseconds, and a digest of its content if it is small.
+# A file that is not there has an empty one. docs/journal.md has the other forms.
+Stamp = tuple[int | str, ...]
 
 
 class Options(NamedTuple):
@@ -48,7 +49,8 @@ class Options(NamedTuple):
     module_settings: ModuleSettings = ()
     setup: bytes = b""  # shell commands that repeat what a command file has set before this line
     script: str = ""  # the line's $0
-    writes: tuple[str, ...] = ()  # of a child: the file that its output replaces
+    patterns: tuple[str, ...] = ()  # of declared inputs
+    named: tuple[tuple[str, str], ...] = ()  # files that an MPI job uses past the observer, each with its act
     variables: Changes = ()  # of the script's os.environ, from when the farm opened until the task was added
 
 
@@ -87,6 +89,46 @@ class Unopened(Exception):
     """A name, a fault and a host. The coordinator unpickles nothing, so ``packing.opened`` makes the exception."""
 
 
+class Observed(NamedTuple):
+    """What an attempt did to files, by their names."""
+
+    used: dict[str, Stamp]  # as it found them. A folder that it listed has a slash at its end
+    left: dict[str, Stamp]  # those that it made, changed or removed
+    words: tuple[str, ...] = ()  # of its scripts, that name variables
+    unobserved: tuple[str, ...] = ()  # programs
+    objection: str = ""  # why its result is not to be reused
+    leftovers: dict[str, Stamp] = {}  # noqa: RUF012 - as in the journal's record of that name
+
+    def joined(self, later: Observed) -> Observed:
+        left = self.left | later.left
+        return Observed(
+            {name: stamp for name, stamp in (self.used | later.used).items() if stamp or name not in left},
+            left,
+            tuple({*self.words, *later.words}),
+            tuple(sorted({*self.unobserved, *later.unobserved})),
+            self.objection or later.objection,
+            self.leftovers | later.leftovers,
+        )
+
+
+NOTHING_OBSERVED = Observed({}, {})
+
+
+class Observing(NamedTuple):
+    """How a farm's tasks are observed. Without a state folder, only those that may be retried are."""
+
+    has_state: bool
+    places: tuple[str, str, str]  # the fields of ``Places``
+    rules: str  # as observer/files.c reads them
+    logs: str  # how the paths of the logs start
+    token: str  # of the run
+    why_absent: str
+
+    def launch_log(self, attempt: int) -> str:
+        """It has one path on all the nodes of an MPI task."""
+        return f"{self.logs}{self.token}.launch{attempt}"
+
+
 class Settings(NamedTuple):
     """What an agent needs before its first task."""
 
@@ -110,6 +152,7 @@ class Settings(NamedTuple):
     dead_runs_token: str = ""  # the same for the state folder's last run, if that died
     removed_variables: tuple[str, ...] = ()  # that the modules of a command file's lines have unset
     line_prefix: tuple[str, ...] = ()  # words in front of the shell of each
+    observing: Observing | None = None
 
 
 def kill_delay(grace: float | None) -> float:
@@ -184,10 +227,13 @@ ToAgent = (
     | tuple[Literal["signal"], int]  # for what runs
 )
 
-# attempt, slots, start, end, fault, value, family, usage
-Ended = tuple[Literal["ended"], int, Slots, float, float, Fault | None, Packed | None, Packed | None, Usage]
-# attempt, slot, start, end, results, how many more items the agent keeps or None at the end, usage
-Items = tuple[Literal["items"], int, int, float, float, list[Result], int | None, Usage]
+# attempt, slots, start, end, fault, value, family, usage, files
+Ended = tuple[
+    Literal["ended"], int, Slots, float, float, Fault | None, Packed | None, Packed | None, Usage, Observed | None
+]
+# attempt, slot, start, end, results, how many more items the agent keeps or None at the end, usage, and the files of
+# each item by its place among these. Those under -1 count for all
+Items = tuple[Literal["items"], int, int, float, float, list[Result], int | None, Usage, dict[int, Observed]]
 FromAgent = (
     Ended
     | Items
@@ -197,7 +243,8 @@ FromAgent = (
     | tuple[Literal["gpus"], int]  # how many it really has, if fewer than it was told
     | tuple[Literal["back"], list[int], bool]  # attempts, whether it answers a recall
     | tuple[Literal["held"], int, Slots, int, Slots, Slots]  # attempt, slots, and a ``Pool``'s three fields
-    | tuple[Literal["pong"], int]  # attempt
+    | tuple[Literal["pong"], int, Observed | None]  # attempt, and what its ranks on this node did to files
+    | tuple[Literal["appending"], int, float, dict[str, Stamp], bool]  # attempt, start, files, whether it has made any
     | tuple[Literal["output"], int, int, bytes]  # attempt, stream
     | tuple[Literal["log"], int, str]  # attempt
     | tuple[Literal["record"], dict[str, Any], list[str]]  # of ``logging``; the loggers that have handled it

@@ -37,9 +37,11 @@ from mpirun_kit.farm.wire.sent_mail import SentMail
 from mpirun_kit.farm.worker import script_globals, shared_buffer
 from mpirun_kit.farm.worker.script_modules import ScriptModules
 from mpirun_kit.farm.worker.stopping import Stopping, ToldToStop, handler_of
+from mpirun_kit.observer import library
 
 if TYPE_CHECKING:
     from mpirun_kit.farm.actors.mail import MailClient
+    from mpirun_kit.farm.worker.marks import Marks
 
 _SLACK = 8 << 10  # kB that a task may inherit of an earlier one's peak
 
@@ -133,6 +135,8 @@ class WorkerProcess:
         self._sent: SentMail | None = None  # by the task that is running
         self._forked = False  # a task forked, and this is the copy
         self._stopping = stopping
+        self._marks: Marks | None = None
+        self._kept_functions = 0  # when the marks last heard of one
         self._context: context.WorkerContext
         os.register_at_fork(after_in_child=self._after_fork)
 
@@ -229,6 +233,10 @@ class WorkerProcess:
         sys.path[:] = settings.path
         sys.argv[:] = settings.argv
         sys.meta_path.insert(0, self._modules)
+        if not is_actor and (setting := os.environb.get(library.FILES.encode())):
+            from mpirun_kit.farm.worker.marks import Marks
+
+            self._marks = Marks(setting, self._lasting)
         self._modules.use(settings.module_settings)
         self._context = context.WorkerContext(settings.sizes, self._log, self.post)
         self._context.stop_time = lambda: self._buffer.stop_at[0]
@@ -242,7 +250,17 @@ class WorkerProcess:
         self._modules.keep_what_setup_changed()
         self._stopping.keep_handler()
         self._keeps_mail = settings.keeps_mail and not is_actor
+        if self._marks is not None:
+            self._marks.loaded(-1)
         return teardown
+
+    def _lasting(self) -> list[Any]:
+        return [self._context.current.local, self._context.current.shared, *self._functions.lasting()]
+
+    def _loaded(self, marks: Marks, position: int = 0) -> None:
+        if self._kept_functions != self._functions.ever_kept or marks.counts[0] != marks.marked:
+            self._kept_functions = self._functions.ever_kept
+            marks.loaded(position)
 
     def _run(self, message: ToWorker) -> tuple[Result | None, Packed | None]:
         if message[0] == "call":
@@ -264,7 +282,7 @@ class WorkerProcess:
     def _call(
         self, cwd: str, settings: ModuleSettings, name: str, code: Packed, arguments: Packed, inputs: Inputs
     ) -> tuple[Result, Packed | None]:
-        doing = "cannot enter its directory"
+        doing, marks = "cannot enter its directory", self._marks
         self._context.begin(name)
         try:
             os.chdir(cwd)
@@ -274,6 +292,8 @@ class WorkerProcess:
                 pickles.set_inputs(inputs)
             function, _ = self._functions.load(code, reusable=not inputs)
             args, kwargs = loads(arguments)
+            if marks is not None:
+                self._loaded(marks)
             doing = ""
             value = function(*args, **kwargs)
             doing = _LEAVING
@@ -286,6 +306,8 @@ class WorkerProcess:
         finally:
             if inputs:
                 pickles.set_inputs([])
+            if marks is not None and not self._forked:
+                marks.ended()
 
     def _chunk(self, cwd: str, settings: ModuleSettings, name: str, code: Packed, first: int, items: list[Any]) -> None:
         me = self._context.current
@@ -293,6 +315,8 @@ class WorkerProcess:
         counts, ends, memory = self._buffer.counts, self._buffer.ends, self._buffer.memory
         begun, limit, ended = shared_buffer.BEGUN, shared_buffer.LIMIT, shared_buffer.ENDED
         stopping, sigterm = self._stopping, int(signal.SIGTERM)
+        marks = self._marks
+        written = marks.counts if marks else None
         function: Any = None
         reusable, folder, at = False, -1, shared_buffer.FIRST
         for position, item in enumerate(items):
@@ -307,6 +331,8 @@ class WorkerProcess:
                     self._use(settings)
                     folder = os.open(cwd, getattr(os, "O_PATH", os.O_RDONLY)) if folder < 0 else folder
                     function, reusable = self._functions.load(code)
+                    if marks is not None:
+                        self._loaded(marks, position)
                 os.fchdir(folder)  # the last item may have left it
                 args = item if type(item) is tuple else loads(item)
                 doing = ""
@@ -315,6 +341,8 @@ class WorkerProcess:
                 result: Result = pickle.dumps(value, 5) if type(value) in _NUMBERS else pickles.pack_result(value, True)
             except BaseException as error:
                 result = pickles.fault_of(error, "cannot enter its directory" if folder < 0 else doing)
+            if marks and written and (written[0] != marks.marked or not position) and not self._forked:
+                marks.ended(position)
             if stopping.is_told or handler_of(sigterm) is not stopping.own_handler:
                 stopping.die_if_told()
             if self._post is not None:
@@ -329,6 +357,8 @@ class WorkerProcess:
                 self._tell(("item", position, result))
             ends[position] = at
             counts[ended] = position + 1
+        if marks is not None and not self._forked:
+            marks.ended(len(items))
         me.index = None
         if folder >= 0:
             os.close(folder)

@@ -38,6 +38,7 @@ class Functions:
 
     def __init__(self) -> None:
         self._kept: dict[Packed, _Running] = {}
+        self.ever_kept = 0
         self._from_setup: Scope = {}
         vars(sys.modules["__main__"])["__getattr__"] = _by_name
         _send_by_value()
@@ -77,6 +78,12 @@ class Functions:
         if len(self._kept) >= _KEPT:
             del self._kept[next(iter(self._kept))]
         self._kept[code] = loaded
+        self.ever_kept += 1
+
+    def lasting(self) -> list[Any]:
+        """All that one call may leave something in for another."""
+        functions = [each.function for each in self._kept.values()]
+        return [self._from_setup, *functions, *map(_scope_of, functions)]
 
 
 def _name_of(function: Any) -> tuple[str, int]:

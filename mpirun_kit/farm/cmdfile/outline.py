@@ -78,11 +78,6 @@ def outline(text: str) -> Outline:
     return _Scanner(text).scan()
 
 
-def closing(text: str, start: int, opening: str, bracket: str) -> int:
-    """The position after the bracket that closes one before ``start``."""
-    return _Scanner(text).closing(start, opening, bracket)
-
-
 class _Scanner:
     """Goes through the text once."""
 

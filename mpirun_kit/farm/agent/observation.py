@@ -1,0 +1,296 @@
+"""Gives each task on this node a log for the observer, and reports what comes of it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import glob
+import itertools
+import os
+import re
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable
+from typing import TYPE_CHECKING
+
+from mpirun_kit.farm.agent import child_processes
+from mpirun_kit.farm.observing.accesses import (
+    HIDES,
+    LEADS,
+    LISTS,
+    PACKAGE,
+    PROBES,
+    UPDATES,
+    Accesses,
+    Record,
+    Version,
+    parsed,
+)
+from mpirun_kit.farm.observing.examiner import Examiner
+from mpirun_kit.farm.observing.logs import KEPT, MARK, FileLog
+from mpirun_kit.farm.observing.states import FOLDER, Places
+from mpirun_kit.farm.wire.messages import HOLD, NOTHING_OBSERVED, SHELL, Fault, ModuleSource, Observed, Stamp
+from mpirun_kit.process import proc_table
+
+if TYPE_CHECKING:
+    from mpirun_kit.farm.agent.running_task import LocalNode, RunningTask
+
+_PAST_THE_LIMIT = "a task whose files could not all be recorded"
+_POLL = 0.1  # seconds
+_QUICK = 0.05  # seconds. A task that took longer may have many files, which a thread then examines
+_MOST_KEPT = 2000  # files that one worker remembers
+_WORD = re.compile(r"[^\s;&|()<>'\"`=]{1,512}")
+_ALL = _SETUP = -1  # in place of the position of a map's item
+_real = functools.lru_cache(maxsize=None)(os.path.realpath)
+
+
+class Remembered:
+    """A worker's log, and the files that it has loaded, which count for all its later calls."""
+
+    def __init__(self, log: FileLog | None, modules: list[dict[str, ModuleSource]]) -> None:
+        self.log = log
+        self.observed = NOTHING_OBSERVED
+        self._modules = modules
+
+    def imported(self) -> set[str]:
+        """The script's modules count by what a function reaches in them, and not as files."""
+        return {_real(path) for sources in self._modules for path, _ in sources.values()}
+
+
+class Observation:
+    """The files of one attempt. For a batch of a map, they are kept apart by item."""
+
+    reported_items = 0
+    reported: object = None  # of its appends
+    open_files: Collection[str] | None = None  # those that it was writing when it was stopped
+
+    def __init__(self, log: FileLog | None, remembered: Remembered | None = None, has_items: bool = False) -> None:
+        self.log, self.remembered, self._has_items = log, remembered, has_items
+        self.items: dict[int, Accesses] = {}
+        self.kept: list[Record] = []
+        self._unmarked: list[Record] = []
+
+    @functools.cached_property
+    def accesses(self) -> Accesses:
+        return Accesses()
+
+    @property
+    def is_empty(self) -> bool:
+        """The shortest tasks touch none of the user's files, and must not pay for them."""
+        return "accesses" not in vars(self)
+
+    def read(self) -> bool:
+        """Take in the log's new records. Return whether there were any."""
+        if not (records := self.log.records() if self.log else ()):
+            return False
+        if self.remembered is None:
+            self.accesses.add(map(parsed, records))
+        for record in map(parsed, records) if self.remembered else ():
+            if record.act in (MARK, KEPT):
+                self._marked(record)
+            elif record.act != PACKAGE:  # which count by what the function reaches
+                self._unmarked.append(record)
+                self.accesses.add([] if self._has_items else [record])
+        return True
+
+    def _marked(self, mark: Record) -> None:
+        records, self._unmarked = self._unmarked, []
+        if mark.act == KEPT and self.remembered is not None:
+            imported = self.remembered.imported()
+            records = [record for record in records if record.path not in imported]
+            self.kept += records
+            for path in imported:
+                self.accesses.files.pop(path, None)
+        if mark.version.size == _SETUP:
+            self.accesses = Accesses()
+        elif self._has_items:
+            self.items.setdefault(mark.version.size, Accesses()).add(records)
+
+    def name(self, act: str, paths: Iterable[str]) -> None:
+        """Note files on behalf of a program that cannot be observed, before it starts."""
+        for path in paths:
+            version = Version("-")
+            with contextlib.suppress(OSError):
+                found = os.stat(path)
+                kind = "d" if os.path.isdir(path) else "f" if os.path.isfile(path) else ""
+                version = Version(kind, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+            if version.type:
+                self.accesses.add([Record(act, version, os.path.realpath(path), path)])
+
+
+class Observer:
+    """An agent's side of observing."""
+
+    def __init__(self, node: LocalNode) -> None:
+        assert node.settings.observing is not None
+        self._node, self._settings = node, node.settings.observing
+        self._examiner = Examiner(Places(*self._settings.places), node.environ)
+        self._numbers = itertools.count()
+        self._logs: set[FileLog] = set()
+        self._idle: list[FileLog] = []
+        self._running: set[RunningTask] = set()
+        self._is_polling = False
+        self._being_written: tuple[float, Callable[[Iterable[str]], list[str]]] = 0.0, list
+
+    def new_log(self, name: str = "") -> FileLog | None:
+        with contextlib.suppress(OSError):
+            if not self._settings.why_absent:
+                path = name or f"{self._settings.logs}{self._node.settings.token}{next(self._numbers)}"
+                self._logs.add(log := FileLog(path, self._settings.rules))
+                return log
+        return None
+
+    def drop(self, log: FileLog | None) -> None:
+        if log is not None:
+            self._logs.discard(log)
+            log.remove()
+
+    def close(self) -> None:
+        for log in list(self._logs):
+            self.drop(log)
+
+    def for_worker(self, job: RunningTask, modules: list[dict[str, ModuleSource]]) -> Remembered:
+        """Before it starts, for its first task."""
+        job.observation = Observation(log := self.new_log())
+        return Remembered(log, modules)
+
+    def release(self, job: RunningTask) -> None:
+        """It may never have come to ``end``."""
+        if job in self._running and job.observation and not job.observation.remembered:
+            self.drop(job.observation.log)
+        self._running.discard(job)
+
+    def begin(self, job: RunningTask, remembered: Remembered | None = None) -> None:
+        if remembered is not None:
+            log = remembered.log
+        elif job.kind == HOLD:  # another agent of this host may have made it
+            log = self.new_log(self._settings.launch_log(job.attempt))
+        else:
+            log = self._idle.pop() if self._idle else self.new_log()
+        job.observation = observation = Observation(log, remembered, job.has_items)
+        if log is None and (job.kind != HOLD or self._settings.why_absent):
+            observation.accesses.texts[HIDES].add(
+                f"anything, since {self._settings.why_absent or 'no log can be made'}"
+            )
+            text = job.payload[0] if isinstance(job.payload, tuple) else job.payload
+            words = _WORD.findall(os.fsdecode(text)) if job.kind == SHELL else ()
+            observation.name(UPDATES, (os.path.join(job.options.cwd or ".", word) for word in words))
+        for act, path in job.options.named:
+            observation.name(act, [path])
+        if job.kind == SHELL and job.options.inputs:
+            observation.name(PROBES, job.options.inputs)
+        if job.kind == SHELL and job.options.outputs:
+            observation.name(UPDATES, job.options.outputs)
+        for pattern in job.options.patterns:
+            observation.name(UPDATES, glob.glob(pattern))
+            observation.name(LISTS, glob.glob(os.path.dirname(pattern)))
+        self._running.add(job)
+        if not self._is_polling:
+            self._is_polling = True
+            self._node.loop.later(_POLL, self._poll)
+
+    def _poll(self) -> None:
+        """The coordinator must know of appended bytes even if the task never ends in good order."""
+        for job in self._running:
+            if (observation := job.observation) and not job.has_items and observation.read():
+                appended, has_made = observation.accesses.appended(), bool(observation.accesses.made())
+                if appended and (appended, has_made) != observation.reported:
+                    observation.reported = appended, has_made
+                    files: dict[str, Stamp] = {self._examiner.name(path): (size,) for path, size in appended.items()}
+                    self._node.outbox.tell(("appending", job.attempt, job.start, files, has_made), urgent=True)
+        self._is_polling = bool(self._running)
+        if self._is_polling:
+            self._node.loop.later(_POLL, self._poll)
+
+    def stopping(self, job: RunningTask) -> None:
+        """The task is about to be signalled. One look at the node's processes serves all that are stopped together."""
+        if (observation := job.observation) is not None and not job.has_items:
+            observation.read()
+            if (made := observation.accesses.made()) and time.monotonic() > self._being_written[0]:
+                self._being_written = time.monotonic() + _POLL, proc_table.being_written()
+            observation.open_files = self._being_written[1](made)
+
+    def end(self, job: RunningTask, fault: Fault | None, then: Callable[[Observed | None], object]) -> None:
+        observation = job.observation
+        assert observation is not None
+        self._running.discard(job)
+        observation.read()
+        if (log := observation.log) is not None and log.has_lost:
+            observation.accesses.texts[HIDES].add(_PAST_THE_LIMIT)
+        leaders = () if observation.is_empty else map(int, observation.accesses.texts[LEADS])
+        groups = (job.pid, *leaders) if job.kind == SHELL and fault is None else ()
+        has_left = any(child_processes.has_members(each) and child_processes.group_lives(each) for each in groups)
+        if log is not None and (job.kind == HOLD or has_left or (job.kind == SHELL and log.has_lost)):
+            self.drop(log)
+        elif log is not None:
+            log.clear()
+            self._idle += [log] if job.kind == SHELL else []
+        if observation.is_empty and not has_left:
+            remembered = self._remembered(observation)
+            then(None if remembered is NOTHING_OBSERVED else remembered)
+        elif time.time() - job.start < _QUICK or job.kind != SHELL:
+            then(self._examine(observation, has_left))
+        else:
+            job.pid = 0
+            job.is_being_examined = True
+            job.disarm()
+            post = self._node.loop.post
+            threading.Thread(
+                target=lambda: post(functools.partial(then, self._examine(observation, has_left))), daemon=True
+            ).start()
+
+    def _examine(self, observation: Observation, has_left: bool) -> Observed:
+        observed = self._examiner.observed(observation.accesses)
+        if observation.remembered is not None:
+            observed = self._remembered(observation).joined(observed)
+        if observed.left:
+            observed = observed._replace(leftovers=self._leftovers(observation, observed))
+        return observed._replace(objection="it left a process running") if has_left else observed
+
+    def _leftovers(self, observation: Observation, observed: Observed) -> dict[str, Stamp]:
+        """A task that was stopped, and had closed a file, may have saved its state there. It then keeps all."""
+        name, accesses = self._examiner.name, observation.accesses
+        made = {path: stamp for path in accesses.made() if len(stamp := observed.left.get(name(path), ())) == 3}
+        made = {path: stamp for path, stamp in made.items() if stamp[0]}
+        if observation.open_files is not None and made.keys() - set(observation.open_files):
+            return {}
+        appended = {name(path): (size, *_version(path)) for path, size in accesses.appended().items()}
+        return appended | {name(path): (-1, *stamp) for path, stamp in made.items()}
+
+    def of_items(self, job: RunningTask, count: int, is_last: bool) -> dict[int, Observed]:
+        """Of the next ``count`` items, by their places among those. What the worker remembers is under -1."""
+        observation = job.observation
+        assert observation is not None
+        observation.read()
+        first, observation.reported_items = observation.reported_items, observation.reported_items + count
+        common = self._remembered(observation)
+        if observation.log is None or observation.log.has_lost:
+            common = common.joined(
+                Observed({}, {}, unobserved=tuple(observation.accesses.texts[HIDES]) or (_PAST_THE_LIMIT,))
+            )
+        found = {} if common is NOTHING_OBSERVED else {_ALL: common}
+        for position in [each for each in observation.items if first <= each < first + count]:
+            found[position - first] = self._examiner.observed(observation.items.pop(position))
+        if is_last and observation.log is not None:
+            observation.log.clear()
+        return found
+
+    def _remembered(self, observation: Observation) -> Observed:
+        if (remembered := observation.remembered) is None:
+            return NOTHING_OBSERVED
+        if observation.kept:
+            (accesses := Accesses()).add(observation.kept)
+            observation.kept = []
+            new = self._examiner.observed(accesses)
+            if len(remembered.observed.used) > _MOST_KEPT:
+                new = Observed({}, {}, unobserved=(_PAST_THE_LIMIT,))
+            used = {name: stamp for name, stamp in new.used.items() if name not in new.left and stamp != FOLDER}
+            if used or new.unobserved:
+                remembered.observed = remembered.observed.joined(new._replace(used=used, left={}))
+        return remembered.observed
+
+
+def _version(path: str) -> Stamp:
+    with contextlib.suppress(OSError):
+        return (found := os.stat(path)).st_size, found.st_mtime_ns, ""
+    return ()

@@ -1,1 +1,0 @@
-"""Reads shell text: its commands, its words, and the files that it would run."""

@@ -1,0 +1,3 @@
+. ./config
+[ -e local.sh ] || echo "$DT $PDY" > header
+echo post >> ran
