@@ -160,8 +160,11 @@ def test_a_program_is_observed_and_unharmed(line):
 
 
 def test_one_with_a_sanitizer_is_too():
-    build("-fsanitize=undefined,leak")
-    as_without_it("ASAN_OPTIONS=detect_leaks=0 ./program threads")
+    needs("gcc")
+    text = '#include <stdio.h>\nint main(void) { FILE *data = fopen("data", "r"); putchar(getc(data)); fclose(data); }'
+    execute(["gcc", "-xc", "-", "-o", "program", "-fsanitize=address"], input=text)
+    as_without_it("./program")
+    assert files_of(1)["data"] == "read"
 
 
 @pytest.mark.parametrize("how", ["crowded", "limited"])

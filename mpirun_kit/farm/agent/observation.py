@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 from mpirun_kit.farm.agent import child_processes
 from mpirun_kit.farm.observing.accesses import (
     HIDES,
+    INCOMPLETE,
     LEADS,
     LISTS,
     PACKAGE,
@@ -35,7 +36,6 @@ from mpirun_kit.process import proc_table
 if TYPE_CHECKING:
     from mpirun_kit.farm.agent.running_task import LocalNode, RunningTask
 
-_PAST_THE_LIMIT = "a task whose files could not all be recorded"
 _POLL = 0.1  # seconds
 _QUICK = 0.05  # seconds. A task that took longer may have many files, which a thread then examines
 _MOST_KEPT = 2000  # files that one worker remembers
@@ -216,7 +216,7 @@ class Observer:
         self._running.discard(job)
         observation.read()
         if (log := observation.log) is not None and log.has_lost:
-            observation.accesses.texts[HIDES].add(_PAST_THE_LIMIT)
+            observation.accesses.texts[HIDES].add(INCOMPLETE)
         leaders = () if observation.is_empty else map(int, observation.accesses.texts[LEADS])
         groups = (job.pid, *leaders) if job.kind == SHELL and fault is None else ()
         has_left = any(child_processes.has_members(each) and child_processes.group_lives(each) for each in groups)
@@ -266,7 +266,7 @@ class Observer:
         common = self._remembered(observation)
         if observation.log is None or observation.log.has_lost:
             common = common.joined(
-                Observed({}, {}, unobserved=tuple(observation.accesses.texts[HIDES]) or (_PAST_THE_LIMIT,))
+                Observed({}, {}, unobserved=tuple(observation.accesses.texts[HIDES]) or (INCOMPLETE,))
             )
         found = {} if common is NOTHING_OBSERVED else {_ALL: common}
         for position in [each for each in observation.items if first <= each < first + count]:
@@ -283,7 +283,7 @@ class Observer:
             observation.kept = []
             new = self._examiner.observed(accesses)
             if len(remembered.observed.used) > _MOST_KEPT:
-                new = Observed({}, {}, unobserved=(_PAST_THE_LIMIT,))
+                new = Observed({}, {}, unobserved=(INCOMPLETE,))
             used = {name: stamp for name, stamp in new.used.items() if name not in new.left and stamp != FOLDER}
             if used or new.unobserved:
                 remembered.observed = remembered.observed.joined(new._replace(used=used, left={}))

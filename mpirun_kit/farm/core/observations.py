@@ -182,8 +182,7 @@ class Observations:
         """
         ending, within = {}, []
         for name, stamp in self._index.entries(trace.left):
-            versions = (self._index[number][1] for number in self._index.versions.get(name, ()))
-            if is_append(stamp) and name not in self.expected.behind and any(len(each) == 3 for each in versions):
+            if is_append(stamp) and name not in self.expected.behind and name in self._index.whole:
                 earlier, now = self.expected.left.get(name), disk.stamps[name]
                 if not now or (earlier and earlier.begun > trace.position):
                     continue

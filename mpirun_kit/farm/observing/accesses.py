@@ -13,6 +13,7 @@ UPDATES = "u"  # it is opened in a way that may change it, as Fortran opens a na
 WRITES, MAKES, MOVES_IN = "w", "n", "m"  # it is made anew: by open, as a folder or a link, or by rename
 APPENDS, REMOVES = "a", "x"
 HIDES, LEADS = "h", "g"  # in place of a path: a program that cannot be observed, and a new process group
+INCOMPLETE = "a task whose files could not all be recorded"  # in place of such a program
 
 
 class Version(NamedTuple):
@@ -35,9 +36,12 @@ class Record(NamedTuple):
 
 @functools.lru_cache(maxsize=8192)
 def parsed(record: bytes) -> Record:
-    head, path, spelled = os.fsdecode(record).split("\0")
-    act, kind, *numbers = head.split()
-    return Record(act, Version(kind, *map(int, numbers)), path, spelled)
+    try:
+        head, path, spelled = os.fsdecode(record).split("\0")
+        act, kind, *numbers = head.split()
+        return Record(act, Version(kind, *map(int, numbers)), path, spelled)
+    except (ValueError, TypeError):  # a full disk has torn it
+        return Record(HIDES, Version("-"), INCOMPLETE)
 
 
 class Access:

@@ -20,6 +20,7 @@ class FileIndex:
         self._numbers: dict[tuple[str, Stamp], int] = {}
         self._next = 0
         self.versions: dict[str, list[int]] = {}
+        self.whole: set[str] = set()  # the files that a task has made or read, and not only appended to
         self.listed: dict[str, dict[str, int]] = {}  # the names that have been seen in each folder, in that order
         self.left_by: dict[int, str] = {}  # the key of the task that first left each version
         self.last_left: dict[str, tuple[Trace, Stamp]] = {}  # by the last task that changed each file
@@ -50,6 +51,8 @@ class FileIndex:
     def _enter(self, number: int, file: tuple[str, Stamp]) -> int:
         self._files[number], self._numbers[file], self._next = file, number, number + 1
         self.versions.setdefault(file[0], []).append(number)
+        if len(file[1]) == 3:
+            self.whole.add(file[0])
         return number
 
     def _enter_names(self, folder: str, names: list[str]) -> None:
