@@ -17,7 +17,7 @@
 #include <sys/syscall.h>
 
 #define LONGEST 1024       /* bytes of a path. Threads and signal handlers may have small stacks */
-#define LIMIT (32u << 20)  /* bytes of records */
+#define LIMIT (16u << 20)  /* bytes of records */
 #define RECENT 2048
 
 static struct header {

@@ -11,7 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.in_memory import SILENCE, Cluster, Fate
 
+from mpirun_kit import exe
 from mpirun_kit.errors import FarmStopped
+from mpirun_kit.expr.build import as_runner
 from mpirun_kit.farm import context, status
 from mpirun_kit.farm.core import events
 from mpirun_kit.farm.core.actions import HERE
@@ -105,13 +107,17 @@ class Night(Cluster):
             return Task(TaskSpec(CALL, work.options), payload, work.name, work.name, sink=work)
         shape = Shape(work.ranks, priority=work.options.priority, groups=(Need(work.ranks, 1),))
         return Task(
-            TaskSpec(LAUNCH, work.options._replace(memory=0), shape), work.name, work.name, work.name, sink=work
+            TaskSpec(LAUNCH, work.options._replace(memory=0), shape),
+            as_runner(exe(work.name), "add"),
+            work.name,
+            work.name,
+            sink=work,
         )
 
     def _names(self, job):
         if job.kind == CHUNK:
             return [number for (number,) in job.payload[3]]
-        return [job.payload[0] if job.kind == LAUNCH else pickle.loads(job.payload[2])[0][0]]
+        return [job.payload[0].stages[0].argv[0] if job.kind == LAUNCH else pickle.loads(job.payload[2])[0][0]]
 
     def begin(self, job):
         names = self._names(job)

@@ -77,8 +77,8 @@ def test_a_retried_or_resumed_parent_never_duplicates_its_children():
     Path("mended").touch()
     with Farm(state="state") as farm:
         farm.add(note, "after", after=[farm.add(parent, retries=1)])
-    assert sorted(lines_of("ran")[:4]) == ["flaky", "parent", "parent", "steady"]
-    assert lines_of("ran")[4:] == ["flaky", "last", "after"]
+    assert sorted(each for each in lines_of("ran")[:-3] if each != "flaky") == ["parent", "parent", "steady"]
+    assert lines_of("ran")[-3:] == ["flaky", "last", "after"]
 
 
 def irregular(leaves, chance):

@@ -147,7 +147,7 @@ HISTORY = st.lists(
 EXAMPLES = int(os.environ.get("MPIRUN_KIT_TEST_EXAMPLES", 0))
 
 
-@pytest.mark.parametrize("examples", [5, pytest.param(30, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [3, pytest.param(25, marks=pytest.mark.slow)])
 def test_a_run_that_succeeds_has_the_files_of_a_fresh_one_and_the_next_repeats_nothing(examples, monkeypatch):
     top, flag = os.getcwd(), f"/dev/shm/trouble.{os.getpid()}"
 

@@ -185,6 +185,13 @@ def test_one_that_cannot_be_observed_counts_by_its_arguments(kind, capfd):
     assert run_files("cmds", state="state").reused == 0
 
 
+@pytest.mark.slow
+def test_a_task_with_too_many_files_counts_as_unobserved_and_keeps_the_journal_small():
+    Path("cmds").write_text("""perl -e '-e "some/folder/file_$_.nc" for 1..300_000'\n""")
+    assert [run_files("cmds", state="state").reused for _ in range(2)] == [0, 1]
+    assert "not seen" in files_of(1).values() and os.path.getsize("state/journal.jsonl") < 200_000
+
+
 def test_a_full_disk_for_the_logs_stops_no_task(kit):
     needs_root("a mount of its own")
     Path("cmds").write_text("for n in $(seq 3000); do [ -e absent$n ]; done; echo 1 >> ran\necho 2 >> ran\n")

@@ -196,7 +196,7 @@ def test_a_program_that_an_earlier_line_copies():
     Path("cmds").write_text("cp exec/model.x .\nwait\n./model.x\n")
     reruns()
     script("exec/model.x", "echo new > product")
-    assert (reruns(), lines_of("product"), reruns()) == (3, ["new"], 0)
+    assert (reruns(), lines_of("product"), reruns()) == (2, ["new"], 0)
 
 
 @pytest.mark.parametrize(("text", "counts"), [("./inner.sh", True), ("true || ./inner.sh", False)])

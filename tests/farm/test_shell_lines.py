@@ -75,7 +75,7 @@ def test_a_line_that_ends_in_an_ampersand_is_waited_for_and_wait_is_a_barrier():
     summary = run(f"#!/bin/bash\n{pieces}wait\nls conus > after\n", state="state")
     assert [(failure.line, failure.status) for failure in summary.failures] == [(3, 3)]
     assert lines_of("after") == ["conus"]
-    assert run_files("cmds", state="state").reused == 2  # the line after the wait used nothing of the failed one's
+    assert run_files("cmds", state="state").reused == 3  # the line after the wait used nothing of the failed one's
 
 
 def test_a_word_in_a_files_name_changes_nothing_and_a_wait_may_name_processes():

@@ -216,7 +216,7 @@ class Observer:
         self._running.discard(job)
         observation.read()
         if (log := observation.log) is not None and log.has_lost:
-            observation.accesses.texts[HIDES].add(INCOMPLETE)
+            observation.accesses.give_up()
         leaders = () if observation.is_empty else map(int, observation.accesses.texts[LEADS])
         groups = (job.pid, *leaders) if job.kind == SHELL and fault is None else ()
         has_left = any(child_processes.has_members(each) and child_processes.group_lives(each) for each in groups)

@@ -1,6 +1,7 @@
 """Reduces a task's records to one entry for each file. Pure."""
 
 import functools
+import itertools
 import os
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -14,6 +15,7 @@ WRITES, MAKES, MOVES_IN = "w", "n", "m"  # it is made anew: by open, as a folder
 APPENDS, REMOVES = "a", "x"
 HIDES, LEADS = "h", "g"  # in place of a path: a program that cannot be observed, and a new process group
 INCOMPLETE = "a task whose files could not all be recorded"  # in place of such a program
+_FIRST_FILES = 1000
 
 
 class Version(NamedTuple):
@@ -79,6 +81,12 @@ class Accesses:
                 self.walked.update([path] if act == WALKS else [])
             elif act != LINKS:
                 self._note(self.of(path), act, version, path)
+
+    def give_up(self) -> None:
+        """Records have been lost. The first files still count, since the task's programs are among them."""
+        self.texts[HIDES].add(INCOMPLETE)
+        self.files = dict(itertools.islice(self.files.items(), _FIRST_FILES))
+        self.listed, self.spellings, self.moved = {}, set(), []
 
     def of(self, path: str) -> Access:
         return self.files.get(path) or self.files.setdefault(path, Access())
