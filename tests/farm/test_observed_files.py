@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import time
 from pathlib import Path
 
 import pytest
@@ -212,9 +211,10 @@ def test_a_race_is_named_and_neither_line_is_reused(capfd):
 
 @pytest.mark.parametrize("start", ["", "setsid"])
 def test_a_line_that_leaves_a_process_is_not_reused(start):
-    write({"start.sh": f"{start} sleep 1 > /dev/null 2>&1 & sleep 0.2"})
-    assert (ran("sh start.sh"), ran()) == ([1], [1])
-    time.sleep(1)
+    write({"start.sh": f"{start} sleep 60 > /dev/null 2>&1 & echo $! >> pids"})
+    runs = ran("sh start.sh"), ran()
+    execute(["kill", *lines_of("pids")])
+    assert runs == ([1], [1])
 
 
 def test_a_shared_library_counts():
@@ -367,7 +367,9 @@ STUDY = """
 
 
 @pytest.mark.parametrize("form", ["map", "submit"])
-@pytest.mark.parametrize("how", ["none", "cache", "setup", "import"])
+@pytest.mark.parametrize(
+    "how", ["cache", *(pytest.param(how, marks=pytest.mark.slow) for how in ("none", "setup", "import"))]
+)
 def test_a_function_counts_by_its_own_files_and_by_those_that_its_worker_remembers(kit, how, form):
     def study():
         Path("ran").unlink(missing_ok=True)
@@ -405,6 +407,7 @@ def test_the_hours_of_a_finished_forecast_may_be_cleared_away():
     assert cycle() == 0
 
 
+@pytest.mark.slow
 def test_the_ranks_on_every_node_are_observed(kit, lab):
     script = """
         from mpirun_kit import mpi, mpirun
@@ -421,6 +424,7 @@ def test_the_ranks_on_every_node_are_observed(kit, lab):
     assert (reused, lines_of("out.n2")) == ([0, 1, 0, 0], ["2"])
 
 
+@pytest.mark.slow
 def test_a_real_mpi_program_repeats_nothing(any_mpi):
     script = """
         import sys

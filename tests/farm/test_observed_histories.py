@@ -144,14 +144,14 @@ CHANGES = "edit a source", "edit a script", "choose another", "add or remove", "
 HISTORY = st.lists(
     st.tuples(st.sampled_from([*CHANGES, "kill", "fail", "retry", "resume"]), CHOICE, CHOICE), min_size=2, max_size=6
 )
-EXAMPLES = int(os.environ.get("MPIRUN_KIT_TEST_EXAMPLES", 0))
+EXAMPLES = int(os.environ.get("MPIRUN_KIT_TEST_EXAMPLES", 25))
 
 
-@pytest.mark.parametrize("examples", [3, pytest.param(25, marks=pytest.mark.slow)])
-def test_a_run_that_succeeds_has_the_files_of_a_fresh_one_and_the_next_repeats_nothing(examples, monkeypatch):
+@pytest.mark.slow
+def test_a_run_that_succeeds_has_the_files_of_a_fresh_one_and_the_next_repeats_nothing(monkeypatch):
     top, flag = os.getcwd(), f"/dev/shm/trouble.{os.getpid()}"
 
-    @settings(max_examples=EXAMPLES or examples, print_blob=True)
+    @settings(max_examples=EXAMPLES, print_blob=True)
     @given(PHASES, HISTORY)
     def check(phases, history):
         os.mkdir(folder := Path(tempfile.mkdtemp(dir=top), "case"))

@@ -61,6 +61,7 @@ def seen_by_strace(line):
     return paths & {*before, *files_here(), "absent", "no", "restart"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tool", LINES)
 def test_no_file_that_strace_sees_is_missed(tool):
     needs("strace", *[tool] * (tool != "python"), *["ncgen"] * (tool == "ncks"))

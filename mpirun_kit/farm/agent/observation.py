@@ -190,6 +190,12 @@ class Observer:
             self._node.loop.later(_POLL, self._poll)
 
     def _poll(self) -> None:
+        self._report_appends()
+        self._is_polling = bool(self._running)
+        if self._is_polling:
+            self._node.loop.later(_POLL, self._poll)
+
+    def _report_appends(self) -> None:
         """The coordinator must know of appended bytes even if the task never ends in good order."""
         for job in self._running:
             if (observation := job.observation) and not job.has_items and observation.read():
@@ -198,9 +204,6 @@ class Observer:
                     observation.reported = appended, has_made
                     files: dict[str, Stamp] = {self._examiner.name(path): (size,) for path, size in appended.items()}
                     self._node.outbox.tell(("appending", job.attempt, job.start, files, has_made), urgent=True)
-        self._is_polling = bool(self._running)
-        if self._is_polling:
-            self._node.loop.later(_POLL, self._poll)
 
     def stopping(self, job: RunningTask) -> None:
         """The task is about to be signalled. One look at the node's processes serves all that are stopped together."""
@@ -215,6 +218,8 @@ class Observer:
         assert observation is not None
         self._running.discard(job)
         observation.read()
+        if fault is not None and job.cut is None:  # before its own bytes can be set aside
+            self._report_appends()
         if (log := observation.log) is not None and log.has_lost:
             observation.accesses.give_up()
         leaders = () if observation.is_empty else map(int, observation.accesses.texts[LEADS])
