@@ -85,7 +85,7 @@ static void globbed(const char *pattern) {
     wild ? listed(HERE, (word)folder, NULL) : probed(HERE, (word)pattern, 0);
 }
 
-static void led_group(pid_t leader) {
+static void leads_group(pid_t leader) {
     char digits[16];
     snprintf(digits, sizeof digits, "%d", leader ?: getpid());
     note_text(LEADS, digits);
@@ -144,8 +144,8 @@ HOOK_WITH(rename, note(READS, HERE, a), moved(HERE, a, HERE, b, result))
 HOOK_WITH(renameat, note(READS, a, b), moved(a, b, c, d, result))
 HOOK_WITH(renameat2, note(READS, a, b), moved(a, b, c, d, result))
 
-HOOK(setsid, led_group(0))
-HOOK(setpgid, led_group(b ?: a))
+HOOK_WITH(setsid, leads_group(0), )
+HOOK_WITH(setpgid, leads_group(b ?: a), )
 HOOK_WITH(system, shell_runs((char *)a), )
 HOOK_WITH(popen, shell_runs((char *)a), )
 

@@ -217,14 +217,15 @@ class Observer:
         observation = job.observation
         assert observation is not None
         self._running.discard(job)
+        may_have_left = job.kind == SHELL and fault is None
+        has_left = may_have_left and _lives(job.pid)  # first, since one that leaves the group has by then noted that
         observation.read()
         if fault is not None and job.cut is None:  # before its own bytes can be set aside
             self._report_appends()
         if (log := observation.log) is not None and log.has_lost:
             observation.accesses.give_up()
-        leaders = () if observation.is_empty else map(int, observation.accesses.texts[LEADS])
-        groups = (job.pid, *leaders) if job.kind == SHELL and fault is None else ()
-        has_left = any(child_processes.has_members(each) and child_processes.group_lives(each) for each in groups)
+        if may_have_left and not observation.is_empty:
+            has_left = has_left or any(_lives(int(leader)) for leader in observation.accesses.texts[LEADS])
         if log is not None and (job.kind == HOLD or has_left or (job.kind == SHELL and log.has_lost)):
             self.drop(log)
         elif log is not None:
@@ -293,6 +294,10 @@ class Observer:
             if used or new.unobserved:
                 remembered.observed = remembered.observed.joined(new._replace(used=used, left={}))
         return remembered.observed
+
+
+def _lives(group: int) -> bool:
+    return child_processes.has_members(group) and child_processes.group_lives(group)
 
 
 def _version(path: str) -> Stamp:
