@@ -199,7 +199,7 @@ ENSEMBLE = """
 
     START = '[ $SLURM_PROCID = 0 ] && echo $0 >> ../started; '
     START += 'case $0 in 3) exit 5;; 6) [ -e again ] || { sleep 1; touch again; exit 5; };; esac; '
-    START += '[ $0 -lt 10 -o -e ../go ] || sleep 300; exec $1'
+    START += '[ $0 -lt 10 ] || [ -e ../go ] || sleep 300; exec $1'
     with Farm(state="state") as farm:
         posts = []
         for member in range(20):
