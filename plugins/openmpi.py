@@ -39,6 +39,8 @@ class OpenMpi(Launcher):
     offers = ("placement", "binding", "label_io")
     own_variables = ("OMPI_", "PMIX_", "PRTE_", "OPAL_", "ORTE_")
     kept_variables = ("OMPI_ALLOW_RUN_AS_ROOT*",)
+    # By default it binds its first rank to the node's first core, whatever CPUs it was given itself.
+    task_variables = (("OMPI_MCA_hwloc_base_binding_policy", "none"), ("PRTE_MCA_hwloc_default_binding_policy", "none"))
     launch_variables = (
         "OMPI_APP_CTX_",
         "OMPI_COMM_WORLD_",

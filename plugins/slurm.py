@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from mpirun_kit import plugin
@@ -111,6 +111,7 @@ class Slurm(Scheduler):
     job_options = JOB_OPTIONS
     counts_threads = True
     job_variables = ("SLURM_", "SRUN_", *_FOR_MPIEXEC)
+    cpus_variable = "SLURM_CPUS_PER_TASK"
     work_variables = ("SLURM_ARRAY_TASK_", "SLURM_SUBMIT_DIR")
     incidental_variables = ("SLURMD_", "SBATCH_")
     kept_variables = (
@@ -163,6 +164,11 @@ class Slurm(Scheduler):
                 return None
         stated = environ.get("SLURM_JOB_END_TIME", "")  # from 23.02
         return float(stated) if stated.isdigit() else None
+
+    def addresses_near(self, host: str) -> Iterator[str]:
+        yield from re.findall(r"\bNodeAddr=(\S+)", plugin.output_of("scontrol", "show", "node", host))
+        controllers = re.findall(r"(?m)^SlurmctldHost\S* += (\S+)", plugin.output_of("scontrol", "show", "config"))
+        yield from (each.rpartition("(")[2].rstrip(")") for each in controllers)
 
     def lost_hosts(self, environ: Mapping[str, str]) -> list[str]:
         left = nodes_now(environ["SLURM_JOB_ID"]) if _can_ask(environ) else ()

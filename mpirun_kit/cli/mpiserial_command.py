@@ -8,7 +8,7 @@ import sys
 from mpirun_kit.cli.common import guarded
 from mpirun_kit.errors import InvalidValue
 from mpirun_kit.farm.cmdfile import reader, runner
-from mpirun_kit.farm.cmdfile.meaning import Sharing
+from mpirun_kit.farm.cmdfile.rule import Sharing
 
 _USAGE = """\
 usage: mpiserial [OPTION...] -m FILE...    a free rank takes the next line (-j is the same)

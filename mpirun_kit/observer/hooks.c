@@ -85,8 +85,10 @@ static void globbed(const char *pattern) {
     wild ? listed(HERE, (word)folder, NULL) : probed(HERE, (word)pattern, 0);
 }
 
+/* A resident shell gives each line a group, which the agent knows of. */
 static void leads_group(pid_t leader) {
     char digits[16];
+    if (resident_shell && (getpgrp() == resident_shell || getpgid(leader) == (leader ?: getpid()))) return;
     snprintf(digits, sizeof digits, "%d", leader ?: getpid());
     note_text(LEADS, digits);
 }

@@ -29,6 +29,7 @@ static inline void *look_up(void **known, const char *name) { return *known ?: (
 #define FILES_VARIABLE "MPIRUN_KIT_FILES"
 
 /* programs.c */
+extern pid_t resident_shell; /* of a farm's slot, if this process is that or a fork of it */
 const char *value_in(char *const *variables, const char *name);
 void shell_runs(const char *command);
 

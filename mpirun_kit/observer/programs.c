@@ -16,6 +16,7 @@ extern const ElfW(Ehdr) __ehdr_start __attribute__((visibility("hidden")));
 
 static const char *own_path; /* stays NULL in a container's runtime */
 static struct stat first_root;
+pid_t resident_shell;
 
 /* AddressSanitizer would refuse to start behind a preloaded library. */
 EXPORTED const char *__asan_default_options(void) { return "verify_asan_link_order=0"; }
@@ -67,6 +68,7 @@ static void note_unseen(const char *path, char *const *words) {
 static void begin_files(char *preload, const char *library, const char *program) {
     const char *setting = value_in(environ, FILES_VARIABLE);
     if (!setting) return;
+    if (value_in(environ, "_mk_mark")) resident_shell = getpid();
     mpirun_kit_observe_files(setting + (*setting == *RESTORED));
     note_file(READS, AT_FDCWD, program, -1, true);
     mpirun_kit_note_libraries();

@@ -150,6 +150,13 @@ def memory_of_all(pids: Iterable[int]) -> int:
     return sum(memory(pid, "smaps_rollup", b"Pss") or memory(pid, "status", b"VmRSS") for pid in pids)
 
 
+def descriptor(pid: int, number: int) -> str:
+    """What a process has open under that number, if anything."""
+    with contextlib.suppress(OSError):
+        return os.readlink(f"/proc/{pid}/fd/{number}")
+    return ""
+
+
 def threads(pid: int) -> list[int]:
     try:
         return [int(name) for name in os.listdir(f"/proc/{pid}/task")]

@@ -21,6 +21,14 @@ def exists(path: str) -> bool:
     return os.path.exists(path)
 
 
+def refresh(path: str) -> None:
+    """Make NFS forget what it remembers of a file, by opening its folder and the file."""
+    for each in (os.path.dirname(path), path) if exists(path) or exists(os.path.dirname(path)) else ():
+        with contextlib.suppress(OSError):
+            if os.path.isfile(each) or os.path.isdir(each):
+                os.close(os.open(each, os.O_RDONLY))
+
+
 def other_spellings(path: str) -> list[str]:
     """The path with the links to its folder resolved, and with its own link too, where those differ from it."""
     folder, name = os.path.split(path)

@@ -4,7 +4,6 @@ Children stay in the caller's process group and session, where the terminal and 
 found again by descent and, once orphaned, by a token in their environment.
 """
 
-import contextlib
 import math
 import os
 import signal
@@ -50,14 +49,8 @@ def pipe_name(descriptor: int) -> str:
 
 def holders(pipes: Mapping[int, str]) -> list[int]:
     """The other processes that have one of these pipes as the descriptor of that number."""
-    found = []
-    if pipes:
-        for pid in proc_table.pids():
-            for descriptor, name in pipes.items():
-                with contextlib.suppress(OSError):
-                    if os.readlink(f"/proc/{pid}/fd/{descriptor}") == name and pid != os.getpid():
-                        found.append(pid)
-    return found
+    others = [pid for pid in proc_table.pids() if pid != os.getpid()] if pipes else []
+    return [pid for pid in others for number, name in pipes.items() if proc_table.descriptor(pid, number) == name]
 
 
 def stop(

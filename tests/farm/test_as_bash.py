@@ -10,12 +10,15 @@ from support.machines import execute, lines_of, needs
 
 from mpirun_kit import InvalidValue
 from mpirun_kit.farm import run_files, status
+from mpirun_kit.process.shells import default_shell
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore:.*this loop runs as one line")
 
 HELPERS = """export FROM_FILE="sourced $V"
 enter() { mkdir -p "$1"; cd "$1" || return; }
 note() { echo "$1 $V $FROM_FILE" > "$2"; }
+count() { N=$((N + 1)); echo $N > "$1"; }
+must() { "$@" || { echo "$1 failed" >&2; exit 3; }; }
 """
 CHANGES = [
     "V=@", "V='a  b'@ # it's set", 'export E="$V/@"', "unset E", "V=$(printf %03d @)", "V=$((@ << 1))", "A=(x 'y @')",
@@ -28,7 +31,7 @@ CHANGES = [
 ]  # fmt: skip
 WORK = [
     'echo "$V" > o@', "echo $V ${E-none} $# ${1-} ${N-} > o@", 'printf "[%s]" "${A[@@]}" "${M[k]-}" > o@', "f arg > o@",
-    "printenv E FROM_FILE > o@ || true", "echo none* > o@", "false | cat > o@ || echo failed >> o@", "ulimit -n > o@",
+    "printenv E FROM_FILE > o@ || true", "echo none* > o@", "false | cat > o@ || echo failed >> o@", "sh -c 'ulimit -n' > o@",
     'for h in 000 006; do\n  echo "$V" > o@.$h\ndone', 'if true; then\n  # a comment\n\n  echo a > o@\nfi',
     "cat > o@ <<END\n$V 'done\nfi\nEND", "cat <<-'END' |\n\t$V\n\tEND\n  tr V W > o@",
     "echo 'one\ntwo' \\\n  three > o@",
@@ -40,37 +43,84 @@ WORK = [
 ]  # fmt: skip
 
 
+# These may end the file, or be refused. Work that may end it has a wait behind it, as the rule asks.
+GUARDS = [
+    'cp "$TOP/../helpers.sh" o@ || exit 1\nwait', "cp absent o@ || exit 1\nwait", "[ -f absent ] || exit 1",
+    "[ -d . ] || exit 1", ': "${V:?}"', ': "${ABSENT:?}"', "touch g@\n[ -e g@ ] && exit 0", "must touch o@\nwait",
+    "must cp absent o@\nwait", "touch o@ && exit 0\nwait", "(exit 4) &\nwait $! || exit 1", "cd . || must false",
+    "if [ ! -d . ]; then exit 2; fi", "set -e\nfalse\nwait\nset +e", "touch o@ ${ABSENT:?}\nwait",
+]  # fmt: skip
+SHARING = [
+    "N=$((N + 1)); echo $N > o@", "count o@", "touch o@.$((N++))", "let N++", "T=@; echo $T > o@", "echo ${T-} > o@",
+    "export X=@; touch o@", "printenv X > o@ || true", "g() { V=g@; }\ng", "g() { local V=@; echo $V > o@; }\ng",
+    "g() { touch o@; V=g@; }\ng", 'note @ o@', "A+=(@); touch o@", "for T in 1 @; do touch o@.$T; done",
+    "trap 'echo $V ${T-} > \"$TOP/last\"' EXIT", "trap 'touch \"$TOP/e@\"' ERR\nfalse\nwait\ntrap - ERR",
+    "trap 'exit 5' ERR\nfalse\nwait", 'source "$TOP/../job.sh" @\nsource "$TOP/../job.sh" 1@\nwait',
+    'touch o@; . "$TOP/../helpers.sh"', "read -r V <<< @", "echo $LINENO > o@", "RANDOM=@\nV=$RANDOM", "wait",
+    'basename "${BASH_SOURCE[0]}" > o@', "touch o@; shift", "cd - > /dev/null", 'basename "$OLDPWD" > o@',
+]  # fmt: skip
+
+
 def products(folder):
     found = (path for path in Path(folder).rglob("*") if path.is_file())
     return {str(path.relative_to(folder)): (path.read_bytes(), path.stat().st_mode) for path in found}
 
 
-def assert_as_bash(text, monkeypatch):
+def under_both(text, monkeypatch):
+    """The status and the products under bash, and on a farm. A refusal has the status 2."""
     needs("bash")
     home = Path.cwd()
     Path("helpers.sh").write_text(HELPERS)
+    Path("job.sh").write_text('echo "$1 $V" > "job$1"\n')
     Path("cmds").write_text(text)
-    made = []
-    for run in (lambda: execute(["bash", home / "cmds"]), lambda: run_files(home / "cmds", slots=2)):
+
+    def on_a_farm():
+        try:
+            return run_files(home / "cmds", slots=2).returncode
+        except InvalidValue:
+            return 2
+
+    outcomes = []
+    for run in (lambda: execute([default_shell(), home / "cmds"], expect=None).returncode, on_a_farm):
         Path("top").mkdir()
         with monkeypatch.context() as inside:
             inside.chdir("top")
             inside.setenv("TOP", os.getcwd())
-            assert run().returncode == 0, text
-        made.append(products("top"))
+            outcomes.append((run(), products(home / "top")))
         shutil.rmtree("top")
-    assert made[1] == made[0], text
-    return made[0]
+    return outcomes
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("MPIRUN_KIT_TEST_EXAMPLES", 12))))
-def test_generated_files(seed, monkeypatch):
-    chance = random.Random(seed)
-    pieces = [chance.choice(chance.choice([CHANGES, WORK])) for _ in range(40)]
+def assert_as_bash(text, monkeypatch):
+    wanted, got = under_both(text, monkeypatch)
+    assert (got, wanted[0]) == (wanted, 0), text
+    return wanted[1]
+
+
+def generated(chance, kinds, count):
+    pieces = [chance.choice(chance.choice(kinds)) for _ in range(count)]
     lines = [piece.replace("@@", "\0").replace("@", str(10 + n)).replace("\0", "@") for n, piece in enumerate(pieces)]
-    assert assert_as_bash(
-        "\n".join(["V=start A=(a) N=0", "declare -A M", "f() { echo old; }", *lines, ""]), monkeypatch
-    )
+    return "\n".join(["V=start A=(a) N=0", "declare -A M", "f() { echo old; }", *lines, ""])
+
+
+SEEDS = range(int(os.environ.get("MPIRUN_KIT_TEST_EXAMPLES", 12)))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_generated_files(seed, monkeypatch):
+    assert assert_as_bash(generated(random.Random(seed), [CHANGES, WORK], 40), monkeypatch)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_generated_script_gives_the_products_of_bash_or_is_refused(seed, monkeypatch, record_property):
+    chance = random.Random(seed)
+    for _ in range(3):
+        body = generated(chance, [CHANGES, CHANGES, WORK, WORK, SHARING, SHARING, SHARING, GUARDS], 10)
+        text = f'cd "$TOP"\nsource ../helpers.sh\n{body}true\n'
+        (bash_status, wanted), (status, got) = under_both(text, monkeypatch)
+        record_property("refused", status == 2)
+        assert got == ({} if status == 2 else wanted), text
+        assert status or not bash_status, text
 
 
 @pytest.mark.parametrize(

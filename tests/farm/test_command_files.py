@@ -14,9 +14,8 @@ import pytest
 from support.machines import assert_nothing_left, install, lines_of, processes_here, until
 from support.terminals import terminal
 
-from mpirun_kit import InvalidValue, MpirunKitWarning
+from mpirun_kit import InvalidValue
 from mpirun_kit.farm import run_files, status
-from mpirun_kit.farm.agent.shell_tasks import Shells
 from mpirun_kit.farm.cmdfile import reader
 from mpirun_kit.farm.wire import frames
 from mpirun_kit.process.shells import default_shell
@@ -74,7 +73,7 @@ def test_the_shapes_of_real_command_files(kit):
         "pwd",
         "cd /",
         "A=1 printenv A",
-        "exit 3",
+        "(exit 3)",
         "absent x",
         "ls -d /",
         "test a = b",
@@ -96,11 +95,8 @@ def test_skipping_the_shell_changes_nothing(line, capfd):
 
 
 def test_long_lines_and_a_bash_shebang(capfd):
-    assert Shells(os.environ).direct(b"gzip -d f.gz").argv == [b"gzip", b"-d", b"f.gz"]
-    assert (
-        run_files(write("#!/bin/bash", "echo $# {1..2}", f"X='{'x ' * 100_000}'; echo $# ${{#X}}"), slots=1).returncode
-        == 0
-    )
+    long_line = f"X='{'x ' * 100_000}'; /bin/echo $# ${{#X}}"
+    assert run_files(write("#!/bin/bash", "echo $# {1..2}", long_line), slots=1).returncode == 0
     assert capfd.readouterr().out == "0 1 2\n0 200000\n"
 
 
@@ -142,7 +138,7 @@ def test_bad_input_runs_nothing(kit, words):
 
 
 def test_failures_are_named_and_output_is_stored(kit):
-    write("echo fine", "# note", "echo early; echo why >&2; exit 7", "echo clean-up")
+    write("echo fine", "# note", "echo early; echo why >&2; (exit 7)", "echo clean-up")
     done = kit.cli("farm", "cmds", "--state", "state", expect=1)
     assert f"FAILED cmds:3 exited with status 7 on {os.uname().nodename}: echo early" in done.stderr
     assert "    | why" in done.stderr
@@ -186,7 +182,7 @@ def test_retries_threads_and_fail_fast(capfd):
     assert run_files(write("echo >> tries; [ $(wc -l < tries) = 3 ]"), retries=2).returncode == 0
     run_files(write("echo $OMP_NUM_THREADS $(env -u OMP_NUM_THREADS nproc)"), threads=3, cpus=1)
     assert capfd.readouterr().out == "3 1\n"
-    summary = run_files(write("sleep 300", "exit 3", *["touch ran"] * 20), slots=2, fail_fast=True)
+    summary = run_files(write("sleep 300", "false", *["touch ran"] * 20), slots=2, fail_fast=True)
     assert (summary.returncode, summary.failed, summary.pending, os.path.exists("ran")) == (1, 1, 21, False)
 
 
@@ -215,7 +211,7 @@ def test_queued_work_is_not_stuck_behind_a_long_line():
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_stops_it_cleanly_and_a_second_farm_is_refused(kit, number):
-    write("true", "exit 1", WAIT, "true # later")
+    write("true", "false", WAIT, "true # later")
     with kit.start(kit.tool("mpirun-kit"), "farm", "cmds", "-j", 1, "--state", "state") as farm:
         until(lambda: os.path.exists("state/journal.jsonl") and counts() == (1, 1, 0, 1, 1))
         assert f"in use by process {farm.pid}" in kit.cli("farm", "cmds", "--state", "state", expect=2).stderr
@@ -300,8 +296,8 @@ def test_options_of_the_first_line_hold_for_every_line():
     assert (summary.done, summary.failed, os.path.exists("went-on")) == (1, 1, False)
 
 
-def test_a_first_line_that_names_another_language_is_named():
-    with pytest.warns(MpirunKitWarning, match="line 1: #!/bin/csh"):
+def test_a_first_line_that_names_another_language_is_refused():
+    with pytest.raises(InvalidValue, match="line 1 has #!/bin/csh"):
         reader.read(write("#!/bin/csh", "true"))
 
 

@@ -25,7 +25,7 @@ def loop():
 
 
 def listening(loop, ports=""):
-    listener = auth.AgentListener(loop, HERE, auth.ports_of({auth.PORTS: ports}), 1, lambda *_: None)
+    listener = auth.AgentListener(loop, [HERE], auth.ports_of({auth.PORTS: ports}), 1, lambda *_: None)
     listener.open()
     return contextlib.closing(listener)
 

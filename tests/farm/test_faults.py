@@ -166,7 +166,7 @@ def test_a_node_that_stops_answering_is_dropped_and_used_again(any_mpi, lab, hos
 def test_post_processing_cut_off_by_the_scheduler(any_mpi, lab):
     """400 lines on 24 slots. One input is corrupt and one line hangs; the job is cancelled and submitted again."""
     lines = [f"{'[ -e go ] || sleep 300 && ' * (n >= 260)}echo product {n // 2} | tee -a ran" for n in range(398)]
-    lines = ["echo corrupt input; exit 9", *lines, "sleep 300"]
+    lines = ["echo corrupt input; (exit 9)", *lines, "sleep 300"]
     Path("cmds").write_text("\n".join(lines))
     command = f"{any_mpi.tool('mpirun-kit')} {' '.join(FARM)}"
     first = lab.sbatch(any_mpi, command)

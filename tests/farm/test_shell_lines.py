@@ -140,9 +140,11 @@ def test_a_daemon_is_named(line):
         ("if [ $? -ne 0 ]; then touch failed; fi", "may still be running"),
         ("kill $!", "shell of its own"),
         ("exec > log 2>&1", "--logs"),
-        ("trap 'touch failed' ERR", "sets a trap"),
+        ("trap 'touch failed' TERM", "sets a trap"),
+        ("setenv CASE C96", "written for csh"),
+        ("set mem = 01", "written for csh"),
+        ("#SWARM -t 2", "#SWARM -t 2, which is not followed"),
         ("OUT=f$MPIRUN_KIT_LINE", "has no MPIRUN_KIT_LINE"),
-        ('cd "$(dirname "${BASH_SOURCE[0]}")"', "Use .0"),
         ("wait $pid; cat parts", "a line of its own"),
         ("echo " + "$(echo " * 2000 + ")" * 2000, "nested too deeply|whole command"),
         ("* ./model", r"other ranks, \*"),
@@ -160,7 +162,7 @@ def test_what_cannot_be_run_is_refused_before_anything_is(line, named):
 
 def test_lines_that_only_look_odd_pass_in_silence():
     lines = ["echo 'a & b' \"{#}\"", "find . -name none -exec echo {} +", "true 2>&1 && true", "true & true & wait"]
-    lines += ["cd /tmp && true", "A='x y' true", "A=$(true) true", "echo | awk '{print $1}'"]
+    lines += ["cd /tmp && uname", "A='x y' true", "A=$(true) true", "echo | awk '{print $1}'"]
     lines += ['echo "it\'s"', r"echo it\'s", "true # it's", 'echo "$(echo "it\'s")"', r"true $'it\'s'"]
     assert run("\n".join(lines)).done == len(lines)
 
@@ -196,7 +198,7 @@ def test_lines_on_a_pipe_start_as_they_come(kit):
             print(f"touch {name}", file=farm.stdin, flush=True)
             until(Path(name).exists)
         errors = farm.communicate("sleep 0.3; touch third\nbad\0line\n", 60)[1]
-    assert (farm.returncode, "stdin, line 4 holds a NUL" in errors, "3 done" in errors) == (2, True, True)
+    assert (farm.returncode, "stdin, line 4 holds a NUL" in errors, "3 done" in errors) == (1, True, True)
 
 
 def test_output_is_labelled(kit):

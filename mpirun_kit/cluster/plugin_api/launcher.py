@@ -212,6 +212,7 @@ class Launcher:
     # In these lists of variables, an entry that ends in _ or * is a prefix.
     own_variables: tuple[str, ...] = ()  # all of its own, which must not reach a farm's tasks
     kept_variables: tuple[str, ...] = ()  # those among them that do
+    task_variables: tuple[tuple[str, str], ...] = ()  # that keep its ranks on the CPUs of a farm's task that calls it
     launch_variables: tuple[str, ...] = ()  # those that describe one launch, as opposed to settings
     replaced_variables: tuple[str, ...] = ()  # the user's that it changes for its ranks. A farm's tasks get them back
     names_gpus = False  # whether it sets the variable of visible GPUs on each node, numbering each rank's from 0

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -94,6 +94,7 @@ class Scheduler:
     name: str
     job_variables: tuple[str, ...] = ()  # that a farm's tasks must not inherit. One that ends in _ or * is a prefix
     kept_variables: tuple[str, ...] = ()  # those among them that they do inherit
+    cpus_variable = ""  # that says how many CPUs a task has. A farm sets it for each line
     incidental_variables: tuple[str, ...] = ()  # others that only say which job or host this is
     work_variables: tuple[str, ...] = ()  # those among all these that change a result, such as an array's index
     offers: tuple[str, ...] = ()  # the requests that ``card`` honours or refuses; see ``CARD_REQUESTS``
@@ -115,6 +116,10 @@ class Scheduler:
 
     def lost_hosts(self, environ: Mapping[str, str]) -> Collection[str]:
         """The names of the job's hosts that have died while the job goes on. Ask anew at each call."""
+        return ()
+
+    def addresses_near(self, host: str) -> Iterable[str]:
+        """For a host whose name does not resolve: where it reaches that host, or others on the same network."""
         return ()
 
     def submit_host(self, environ: Mapping[str, str]) -> str | None:

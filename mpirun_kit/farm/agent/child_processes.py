@@ -22,8 +22,18 @@ KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)
 
 def spawn(path: str | bytes, argv: Sequence[Any], env: dict[bytes, bytes], streams: Sequence[int]) -> int:
     """Start a process in a group of its own, with ``streams`` as its first descriptors."""
-    actions = [(os.POSIX_SPAWN_DUP2, source, target) for target, source in enumerate(streams)]
+    actions: list[tuple[int, ...]] = []
+    spare = max(len(streams), *streams) + 1 if len(streams) > 3 else 0
+    if spare:  # by way of higher numbers, since one stream may have the number that another is to get
+        actions += [(os.POSIX_SPAWN_DUP2, source, spare + at) for at, source in enumerate(streams)]
+        streams = range(spare, spare + len(streams))
+    actions += [(os.POSIX_SPAWN_DUP2, source, target) for target, source in enumerate(streams)]
+    actions += [(os.POSIX_SPAWN_CLOSE, each) for each in streams if spare]
     return os.posix_spawn(path, list(argv), env, file_actions=actions, setpgroup=0, setsigdef=_RESET)
+
+
+def usage_of(used: struct_rusage) -> Usage:
+    return used.ru_maxrss * 1024, round(used.ru_utime + used.ru_stime, 3)
 
 
 def signal_group(pid: int, number: int) -> None:
@@ -68,7 +78,7 @@ class ChildProcesses:
     def adopt(self, pid: int, ended: Callable[[int, Usage], object]) -> None:
         def reaped(status: int, used: struct_rusage) -> None:
             self.pids.discard(pid)
-            ended(status, (used.ru_maxrss * 1024, round(used.ru_utime + used.ru_stime, 3)))
+            ended(status, usage_of(used))
 
         self.pids.add(pid)
         self.track()
@@ -112,12 +122,13 @@ class ChildProcesses:
                 for thread in proc_table.threads(process.pid):
                     os.sched_setaffinity(thread, mask)
 
-    def sweep(self, token: str, then: Callable[[], object], grace: float = 1.0) -> None:
-        """Stop what a stopped job started outside its process group, such as the ranks of its own mpiexec."""
+    def sweep(self, token: str, then: Callable[[], object], group: int, grace: float = 1.0) -> None:
+        """Stop what is left of a job, in its process group or, like the ranks of its own mpiexec, outside."""
 
         def work() -> None:
             try:
-                tree.stop(token, grace=grace) if grace else tree.kill(token)
+                roots = [each.pid for each in proc_table.processes() if group and each.group == group]
+                tree.stop(token, roots, grace) if grace else tree.kill(token, roots)
             finally:
                 self._loop.post(then)
 

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from mpirun_kit.farm.agent import running_task, shell_tasks
+from mpirun_kit.farm.agent import resident_shell, running_task, shell_tasks
 from mpirun_kit.farm.agent.lease import Lease
 from mpirun_kit.farm.agent.memory_meter import MemoryMeter
 from mpirun_kit.farm.agent.outbox import Outbox
@@ -80,7 +80,7 @@ class Agent:
         self._running: dict[int, RunningTask] = {}
         self._settling: dict[int, Ended] = {}
         self._descriptors = running_task.descriptors_for(len(settings.slots))
-        self._most_jobs = max(1, self._descriptors // shell_tasks.DESCRIPTORS)
+        self._most_jobs = max(1, self._descriptors // resident_shell.DESCRIPTORS)
         self._closing = self._said_bye = self._said_crowded = False
         self._lease = lease
         self._is_aborting = False
@@ -361,6 +361,8 @@ class Agent:
         for job in self._running.values():
             if not job.announced and job.kind != HOLD:
                 job.announced = True
+                if job.locate is not None:
+                    job.locate(False)
                 self.outbox.tell(("started", job.attempt, list(job.cpus), job.start))
         self._node.children.track()
 
@@ -380,7 +382,8 @@ class Agent:
 
     @property
     def finished(self) -> bool:
-        return self._closing and not (self._running or self._node.children.pids or self._settling)
+        is_idle = not (self._running or self._node.children.pids or self._settling)
+        return self._closing and is_idle and self._commands.retire_all()
 
     def close(self) -> None:
         for job in self._running.values():

@@ -127,7 +127,7 @@ class Observer:
         self._examiner = Examiner(Places(*self._settings.places), node.environ)
         self._numbers = itertools.count()
         self._logs: set[FileLog] = set()
-        self._idle: list[FileLog] = []
+        self._of_slot: dict[int, FileLog | None] = {}  # where a resident shell may have it
         self._running: set[RunningTask] = set()
         self._is_polling = False
         self._being_written: tuple[float, Callable[[Iterable[str]], list[str]]] = 0.0, list
@@ -166,14 +166,14 @@ class Observer:
         elif job.kind == HOLD:  # another agent of this host may have made it
             log = self.new_log(self._settings.launch_log(job.attempt))
         else:
-            log = self._idle.pop() if self._idle else self.new_log()
+            if (log := self._of_slot.get(job.cpus[0])) not in self._logs:
+                log = self._of_slot[job.cpus[0]] = self.new_log()
         job.observation = observation = Observation(log, remembered, job.has_items)
         if log is None and (job.kind != HOLD or self._settings.why_absent):
             observation.accesses.texts[HIDES].add(
                 f"anything, since {self._settings.why_absent or 'no log can be made'}"
             )
-            text = job.payload[0] if isinstance(job.payload, tuple) else job.payload
-            words = _WORD.findall(os.fsdecode(text)) if job.kind == SHELL else ()
+            words = _WORD.findall(os.fsdecode(job.text))
             observation.name(UPDATES, (os.path.join(job.options.cwd or ".", word) for word in words))
         for act, path in job.options.named:
             observation.name(act, [path])
@@ -218,7 +218,8 @@ class Observer:
         assert observation is not None
         self._running.discard(job)
         may_have_left = job.kind == SHELL and fault is None
-        has_left = may_have_left and _lives(job.pid)  # first, since one that leaves the group has by then noted that
+        # This comes first, since a process that leaves the group has by then noted that.
+        has_left = may_have_left and not job.is_all_gone and _lives(job.pid)
         observation.read()
         if fault is not None and job.cut is None:  # before its own bytes can be set aside
             self._report_appends()
@@ -230,7 +231,6 @@ class Observer:
             self.drop(log)
         elif log is not None:
             log.clear()
-            self._idle += [log] if job.kind == SHELL else []
         if observation.is_empty and not has_left:
             remembered = self._remembered(observation)
             then(None if remembered is NOTHING_OBSERVED else remembered)

@@ -25,7 +25,6 @@ from mpirun_kit.process import limits, tree
 from mpirun_kit.process.signals import SENDING
 from mpirun_kit.process.stalls import WorkingClock
 from mpirun_kit.process.topology import OPENMP_BINDING
-from mpirun_kit.process.variables import is_listed
 from mpirun_kit.units import ending, span
 
 if TYPE_CHECKING:
@@ -37,8 +36,8 @@ _SPARE_DESCRIPTORS = 48  # for the agent itself, and for a start that is under w
 
 
 def for_tasks(environ: Mapping[str, str], settings: Settings) -> dict[str, str]:
-    hidden, kept = settings.hidden_variables, settings.kept_variables
-    env = {name: value for name, value in environ.items() if is_listed(name, kept) or not is_listed(name, hidden)}
+    hidden = {*settings.hidden_among(environ), settings.cpus_variable}
+    env = {name: value for name, value in environ.items() if name not in hidden}
     env.update(settings.env)
     for name in settings.removed_variables:
         env.pop(name, None)
@@ -136,11 +135,12 @@ class RunningTask:
     pinned = announced = False
     start = 0.0
     pid = 0
-    token = ""  # by which its descendants can be found
+    locate: Callable[[bool], object] | None = None  # while its pid is that of the shell that forks it
     tail = b""  # the end of its output
     cut: Fault | None = None  # why it is being stopped
     watcher: Watcher | None = None
     observation: Observation | None = None
+    is_all_gone = False  # its process group is known to be empty
     is_being_examined = False  # it has ended, and its files are being looked at
     on_stop: Callable[[], object] | None = None  # before the first signal
     _held = 0.0  # seconds for which its output has waited for a reader
@@ -157,9 +157,13 @@ class RunningTask:
         self.options = Options._make(options) if options[_WATCH] else _shared_options(options)
         self.has_items = kind == CHUNK
         self.observer = node.observer_for(self.options)
+        self.token = f"{node.settings.token}{attempt}."  # by which its descendants can be found
+        text = (payload[0] if isinstance(payload, tuple) else payload) if kind == SHELL else b""
+        # A line of a file is in its own bytes, whatever the locale.
+        self.text: bytes = text.encode("utf-8", "surrogateescape") if isinstance(text, str) else text
 
     def variables(self) -> dict[bytes, bytes]:
-        node, self.token = self.node, f"{self.node.settings.token}{self.attempt}."
+        node = self.node
         env = node.variables.copy()
         for name, value in self.options.variables:
             if value is None:
@@ -170,6 +174,7 @@ class RunningTask:
         if self.options.threads:
             env[b"OMP_NUM_THREADS"] = b"%d" % self.options.threads
         if self.line:
+            env |= encoded(node.settings.cpu_variables(self.options.cpus).items())
             env[b"MPIRUN_KIT_LINE"] = b"%d" % self.line
             env[b"MPIRUN_KIT_SLOT"] = b"%d" % node.settings.slots[self.cpus[0]]
         if self.gpus:
@@ -265,6 +270,8 @@ class RunningTask:
 
         ``has_it`` is given for a signal from outside, and says a moment later whether that has reached the task itself.
         """
+        if self.locate is not None:
+            self.locate(True)
         if self.pid and (self.cut is None or first == signal.SIGKILL):
             if self.cut is None and self.on_stop is not None:
                 self.on_stop()
@@ -293,11 +300,11 @@ class RunningTask:
             then()
         elif self.cut is None:
             self.disarm()
-            self.node.children.sweep(self.token, then)
+            self.node.children.sweep(self.token, then, self.pid)
         elif self._timer is not None and child_processes.group_lives(self.pid):
             self.node.loop.later(0.05, lambda: self.after_stop(then))
         else:
-            self.node.children.sweep(self.token, then, grace=0 if self._at_once else 1)
+            self.node.children.sweep(self.token, then, self.pid, grace=0 if self._at_once else 1)
 
     def fault(self, status: int, crashed: bool = False) -> Fault | None:
         """Why it failed, given its process's status, or None if it did not."""
@@ -349,6 +356,15 @@ class OutputPipe:
         self._stream, self.owner, self._partial = stream, owner, b""
         self.source, self.sink = os.pipe()
         os.set_blocking(self.source, False)
+
+    @classmethod
+    def for_command(cls, job: RunningTask, started: contextlib.ExitStack) -> tuple[list[OutputPipe], list[int]]:
+        """And the command's three streams. There are none where it inherits the agent's."""
+        outputs = []
+        for stream in () if job.node.settings.inherit_streams else (1, 2):
+            outputs.append(output := cls(stream, job))
+            started.callback(output.listen)
+        return outputs, [job.node.null, *(each.sink for each in outputs)] if outputs else []
 
     def listen(self) -> None:
         """The child has its end, or could not be started."""

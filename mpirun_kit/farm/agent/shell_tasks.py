@@ -1,4 +1,4 @@
-"""Runs lines of shell text, and chooses the program that runs each."""
+"""Runs shell text: in its slot's resident bash, in a shell of its own, or with none."""
 
 import contextlib
 import os
@@ -6,98 +6,26 @@ import re
 import shlex
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
+from mpirun_kit.farm.agent import resident_shell
+from mpirun_kit.farm.agent.resident_shell import ResidentShell
 from mpirun_kit.farm.agent.running_task import LocalNode, OutputPipe, RunningTask
-from mpirun_kit.farm.wire.messages import Fault, Options, Usage
+from mpirun_kit.farm.wire.messages import NO_USAGE, Fault, Options, Usage
 from mpirun_kit.observer import library
 from mpirun_kit.process import shells
-from mpirun_kit.shell_words import SHELL_WORDS
+from mpirun_kit.shell_words import SHELL_WORDS, plain_programs
 
 _LONGEST_WORD = 100_000  # bytes; the kernel takes 128 KiB in one argument or variable
-_PLAIN = re.compile(rb"[ \t]*[\w./+-]+(?:[ \t]+[\w./+=:,@%-]+)*[ \t]*")
-_ONE_COMMAND = re.compile(rb"[ \t]*([\w./+][\w./+-]*)[ \t](?:[^;&|()`\n]|(?<=>)&|(?<=[ \t])&(?=>))*")
+_FEW_SLOTS = 4  # the agent waits for each program that it starts, but that costs less than a fork of bash
+# A resident shell's lines would share its $$, and inherit its job control through SHELLOPTS.
+_NEEDS_OWN_SHELL = re.compile(rb"\$\{?\$|\bSHELLOPTS\b")
+_MAY_SOURCE = re.compile(rb"(?:source|eval|\.(?<![^\s;&|({]\.))\s")
+_ENDED_FROM_OUTSIDE = (-signal.SIGTERM, -signal.SIGKILL, 128 + signal.SIGTERM, 128 + signal.SIGKILL)
 
 
 def _pieces(text: bytes) -> list[bytes]:
     return [text[start : start + _LONGEST_WORD] for start in range(0, len(text), _LONGEST_WORD)]
-
-
-class Invocation(NamedTuple):
-    """A program to start, and its words."""
-
-    path: str | bytes
-    argv: list[bytes]
-
-
-class Shells:
-    """Chooses the program that runs a line. ``environ`` holds the tasks' variables."""
-
-    def __init__(self, environ: Mapping[str, str]) -> None:
-        self._folders = os.fsencode(environ.get("PATH", os.defpath)).split(b":")
-        self._programs: dict[bytes, bytes | None] = {}
-        self._observable: dict[str | bytes, bool] = {}
-        self._programs_until = self._observable_until = 0.0
-        self._functions = set(map(os.fsencode, shells.exported_functions(environ)))
-
-    def _find(self, name: bytes) -> bytes | None:
-        if b"/" in name:
-            return name
-        if (now := time.monotonic()) > self._programs_until:  # a line may install a program
-            self._programs, self._programs_until = {}, now + 1
-        if self._programs.get(name) is None:
-            paths = (os.path.join(folder or b".", name) for folder in self._folders)
-            self._programs[name] = next((p for p in paths if os.access(p, os.X_OK) and not os.path.isdir(p)), None)
-        return self._programs[name]
-
-    def can_observe(self, path: str | bytes) -> bool:
-        """Any other program is run by a shell, in which the observer notes its arguments."""
-        if (now := time.monotonic()) > self._observable_until:
-            self._observable, self._observable_until = {}, now + 1
-        if path not in self._observable:
-            self._observable[path] = library.can_observe(os.fsdecode(path))
-        return self._observable[path]
-
-    def direct(self, text: bytes) -> Invocation | None:
-        """For a line that means the same without a shell."""
-        if len(text) > _LONGEST_WORD or not _PLAIN.fullmatch(text):
-            return None
-        words = text.split()
-        if words[0] in (b"echo", b"true", b"false"):  # the shell's own differ only in their options
-            if b" -" in text or b"\t-" in text:
-                return None
-        elif words[0].decode() in SHELL_WORDS:
-            return None
-        path = None if words[0] in self._functions else self._find(words[0])
-        return None if path is None else Invocation(path, words)
-
-    def shortened(self, text: bytes) -> bytes:
-        """bash would fork for one program with a redirect, and wait for it. With ``exec`` it becomes the program."""
-        if not (match := _ONE_COMMAND.fullmatch(text)):
-            return text
-        name = match[1]
-        is_shells_own = name in (b"true", b"false") or name.decode() in SHELL_WORDS or name in self._functions
-        return text if is_shells_own or self._find(name) is None else b"exec " + text
-
-    def through(self, options: Options, text: bytes) -> Invocation:
-        path, *words = os.fsencode(options.shell).split()
-        if shells.is_default(options.shell):
-            path = os.fsencode(shells.default_shell())
-        name = os.path.basename(path)
-        if name == b"bash":
-            words.insert(0, b"--norc")  # which it would read if it took itself for a command of ssh
-        script = os.fsencode(options.script) or name
-        if len(text) <= _LONGEST_WORD:
-            words += b"-c", b" " + text if text[:1] in b"-+" else text, script
-        else:
-            words += b"-c", b'IFS=; eval "unset IFS; set --; $*"', script, *_pieces(text)
-        found = self._find(path) or path
-        return Invocation(found, [found, *words])  # given only its name, bash would search PATH for itself
-
-
-DESCRIPTORS = 3  # that the agent holds for each
-_ENDED_FROM_OUTSIDE = (-signal.SIGTERM, -signal.SIGKILL, 128 + signal.SIGTERM, 128 + signal.SIGKILL)
 
 
 class Commands:
@@ -105,73 +33,151 @@ class Commands:
 
     def __init__(self, node: LocalNode, finish: Callable[[RunningTask, Fault | None, Usage], object]) -> None:
         self._node, self._finish = node, finish
-        self._shells = Shells(node.environ)
+        self._functions = shells.exported_functions(node.environ)
+        self._programs: dict[str, tuple[str, bool] | None] = {}  # each path, and whether it can be observed
+        self._programs_until = 0.0
+        self._residents: dict[int, ResidentShell] = {}  # by slot
+        self._retired: list[ResidentShell] = []
+        self._last_asked: tuple[Options | None, bool] = None, False
+        inherited = os.fsencode(" ".join([*node.environ, *self._functions.values()]))
+        self._has_residents = not (node.settings.line_prefix or _NEEDS_OWN_SHELL.search(inherited))
 
     def start(self, job: RunningTask) -> None:
         """Raises OSError if it cannot."""
-        node, outputs, streams = self._node, [], []
+        if job.observer is not None:
+            job.observer.begin(job)
+        is_direct_first = len(self._node.settings.slots) <= _FEW_SLOTS and not job.options.changes
+        if not (is_direct_first and self._start_directly(job)):
+            if job.line and self._may_reside(job):
+                self._start_in_resident(job)
+            elif is_direct_first or not self._start_directly(job):
+                self._start_in_own_shell(job)
+        job.arm()
+
+    def _program(self, job: RunningTask) -> tuple[str, bool] | None:
+        """Of a line that only starts one, if it is known where that is."""
+        options = job.options
+        if options.changes or options.variables or options.shell != shells.SH or self._node.settings.line_prefix:
+            return None
+        if isinstance(job.payload, tuple) or len(names := plain_programs(os.fsdecode(job.text)) or []) != 1:
+            return None
+        if (now := time.monotonic()) > self._programs_until:  # a line may install a program
+            self._programs, self._programs_until = {}, now + 1
+        if ((name := names[0]) in ("true", "false") and job.line) or b"=" in job.text.split(None, 1)[0]:
+            return None
+        if name not in self._programs:
+            is_shells_own = name in SHELL_WORDS or name in self._functions
+            folders = [""] if os.sep in name else os.get_exec_path(self._node.environ)
+            paths = () if is_shells_own else (os.path.join(folder or os.curdir, name) for folder in folders)
+            path = next((each for each in paths if os.access(each, os.X_OK) and not os.path.isdir(each)), None)
+            self._programs[name] = None if path is None else (path, library.can_observe(path))
+        return self._programs[name]
+
+    def _start_directly(self, job: RunningTask) -> bool:
+        """If no word needs a shell. In a shell, the observer notes the arguments of a program that it cannot see."""
+        joined = job.text.replace(b" ", b"").decode("latin-1")
+        if len(joined) > _LONGEST_WORD or shlex.quote(joined) != joined or shells.entering(job.options.cwd):
+            return False
+        if (program := self._program(job)) is None or not (program[1] or job.observer is None):
+            return False
+        with contextlib.suppress(OSError):  # a shell has its own message, and runs scripts that have no #! line
+            self._spawn(job, program[0], job.text.split(), job.variables())
+            return True
+        return False
+
+    def _may_reside(self, job: RunningTask) -> bool:
+        if (options := job.options) is not self._last_asked[0]:
+            state = b" ".join([options.setup, *(command for _, command in options.changes)])
+            is_bash = shells.is_default(options.shell) and shells.default_shell() != shells.SH
+            self._last_asked = options, is_bash and not (options.error_trap or _NEEDS_OWN_SHELL.search(state))
+        if not (self._has_residents and self._last_asked[1]) or len(job.text) > resident_shell.LONGEST_LINE:
+            return False
+        return not (_NEEDS_OWN_SHELL.search(job.text) or _MAY_SOURCE.search(job.text))
+
+    def _start_in_resident(self, job: RunningTask) -> None:
+        if (shell := self._residents.get(job.cpus[0])) is not None and shell.suits(job):
+            shell.run(job)
+            return
+        self._retire(job.cpus[0])
+        if job.observation is not None and job.observation.log is not None:
+            job.observation.log.clear(keeps=False)
+        self._residents[job.cpus[0]] = ResidentShell(job, _shell_words(job.options), self._ended, self._try_own_shell)
+
+    def _retire(self, slot: int) -> None:
+        self._retired = [each for each in self._retired if not each.has_exited]
+        if (shell := self._residents.pop(slot, None)) is not None:
+            shell.retire()
+            self._retired.append(shell)
+
+    def retire_all(self) -> bool:
+        """Once no line runs. Return whether they have all gone."""
+        for slot in list(self._residents):
+            self._retire(slot)
+        return all(each.has_exited for each in self._retired)
+
+    def _try_own_shell(self, job: RunningTask) -> None:
+        """Which says what is wrong, if anything still is."""
         try:
-            if not node.settings.inherit_streams:
-                streams.append(node.null)
-                for stream in (1, 2):
-                    outputs.append(output := OutputPipe(stream, job))
-                    streams.append(output.sink)
-            job.pid = self._spawn(job, streams)
-        finally:
-            for output in outputs:
-                output.listen()
+            self._start_in_own_shell(job)
+        except OSError as error:
+            self._finish(job, Fault("exit", f"could not be started: {error}", 126), NO_USAGE)
+
+    def _start_in_own_shell(self, job: RunningTask) -> None:
+        options, text, env = job.options, job.text, job.variables()
+        if isinstance(job.payload, tuple):
+            env.update(job.payload[1])
+        if self._program(job):  # for a redirect, bash would fork
+            text = b"exec " + text
+        if b"LINENO" in text or options.error_trap:
+            text = b"\n" * (job.line - 1) + text
+        if options.changes:  # in variables, since other users can read a command line
+            commands = [options.setup, *(command for _, command in options.changes), options.error_trap]
+            state = b"\n".join([*commands, f"set -{options.switches}".encode() if options.switches else b""])
+            carriers = {b"_mk_setup%d" % at: piece for at, piece in enumerate(_pieces(state))}
+            env.update(carriers)
+            names = b" ".join(carriers), b"".join(b"$" + name for name in carriers)
+            text = b'{ set +aeuvx; } 2>/dev/null; eval "unset %b; %b"; %b' % (*names, text)
+        else:
+            text = shells.entering(options.cwd) + text
+        words = _shell_words(options)
+        script = os.fsencode(options.script) or os.path.basename(words[0])
+        if len(text) <= _LONGEST_WORD:
+            words += b"-c", b" " + text if text[:1] in b"-+" else text, script
+        else:
+            words += b"-c", b'IFS=; eval "unset IFS; set --; $*"', script, *_pieces(text)
+        if self._node.settings.line_prefix or not os.path.isabs(words[0]):
+            words[:0] = b"/usr/bin/env", b"--", *map(os.fsencode, self._node.settings.line_prefix)
+        self._spawn(job, words[0], words, env)
+
+    def _spawn(self, job: RunningTask, path: str | bytes, words: Sequence[bytes], env: dict[bytes, bytes]) -> None:
+        with contextlib.ExitStack() as started:
+            outputs, streams = OutputPipe.for_command(job, started)
+            job.pid = job.spawn(path, words, env, streams)
 
         def ended(status: int, usage: Usage) -> None:
             for output in outputs:
                 output.drain()
-            fault = job.fault(status)
-            if job.cut is None and status in _ENDED_FROM_OUTSIDE:
-                # A scheduler signals every process of a job at once. If the agent is next, this was no failure.
-                job.disarm()
-                job.after_stop(lambda: finish_later(fault, usage))
-            else:
-                job.after_stop(lambda: self._finish(job, fault, usage), has_failed=fault is not None)
+            self._ended(job, status, usage)
 
-        def finish_later(fault: Fault | None, usage: Usage) -> None:
+        self._node.children.adopt(job.pid, ended)
+
+    def _ended(self, job: RunningTask, status: int, usage: Usage) -> None:
+        def finish_later() -> None:
             job.pid = 0
-            node.loop.later(0.3, lambda: self._finish(job, fault, usage))
+            self._node.loop.later(0.3, lambda: self._finish(job, fault, usage))
 
-        node.children.adopt(job.pid, ended)
-        job.arm()
-
-    def _spawn(self, job: RunningTask, streams: Sequence[int]) -> int:
-        if job.observer is not None:
-            job.observer.begin(job)
-        text = job.payload
-        cwd = job.options.cwd
-        env = job.variables()
-        if isinstance(text, str):  # a line of a file, in its own bytes whatever the locale
-            text = text.encode("utf-8", "surrogateescape")
-        elif isinstance(text, tuple):
-            text, own = text
-            env = {**env, **own}
-        if job.options.setup:  # in variables, since other users can read a command line
-            carriers = {b"_mk_setup%d" % at: piece for at, piece in enumerate(_pieces(job.options.setup))}
-            env.update(carriers)
-            text = b'eval "unset %b; %b"\n%b' % (b" ".join(carriers), b"".join(b"$" + name for name in carriers), text)
-        if cwd is not None and cwd != _working_directory():
-            text = os.fsencode(f"cd {shlex.quote(cwd)} || exit 126\n") + text
-        if prefix := self._node.settings.line_prefix:
-            path, (_, *words) = self._shells.through(job.options, text)
-            command = [b"env", *map(os.fsencode, ("--", *prefix, path)), *words]
-            return job.spawn(b"/usr/bin/env", command, env, streams)
-        if job.options.shell != shells.SH or job.options.variables:  # which may hold another PATH
-            return job.spawn(*self._shells.through(job.options, text), env, streams)
-        if (call := self._shells.direct(text)) and (job.observer is None or self._shells.can_observe(call.path)):
-            with contextlib.suppress(OSError):  # a shell has its own message, and runs scripts that have no #! line
-                return job.spawn(*call, env, streams)
-        if shells.default_shell() != shells.SH:
-            text = self._shells.shortened(text)
-        return job.spawn(*self._shells.through(job.options, text), env, streams)
+        fault = job.fault(status)
+        if job.cut is None and status in _ENDED_FROM_OUTSIDE:
+            # A scheduler signals every process of a job at once. If the agent is next, this was no failure.
+            job.disarm()
+            job.after_stop(finish_later)
+        else:
+            job.after_stop(lambda: self._finish(job, fault, usage), has_failed=fault is not None)
 
 
-def _working_directory() -> str | None:
-    try:
-        return os.getcwd()
-    except FileNotFoundError:
-        return None
+def _shell_words(options: Options) -> list[bytes]:
+    path, *words = os.fsencode(options.shell).split()
+    if shells.is_default(options.shell):
+        path = os.fsencode(shells.default_shell())
+    # bash would read that file if it took itself for a command of ssh.
+    return [path, *[b"--norc"] * (os.path.basename(path) == b"bash"), *words]

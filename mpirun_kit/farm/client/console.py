@@ -10,7 +10,7 @@ import re
 import select
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from mpirun_kit.errors import InvalidValue, StateError
@@ -96,7 +96,7 @@ _PIECE = 1 << 16
 
 def write(stream: int, data: bytes) -> None:
     """Past Python's own buffer if it can, whose lock a write that waits would hold against the program's exit."""
-    file: Any = sys.stdout if stream == 1 else sys.stderr
+    file: Any = {1: sys.stdout, 2: sys.stderr}[stream] if stream < 3 else open(stream, "w", closefd=False)
     if file is None or file.closed:
         return
     if type(file) is io.TextIOWrapper and isinstance(getattr(file.buffer, "raw", file.buffer), io.FileIO):
@@ -125,6 +125,7 @@ class Console:
     ``shown`` names more kinds of event to print. ``unit`` is what progress counts; only lines get it in a log.
 
     ``label`` is the form of a mark for each line of output. ``lost`` says why output could not be written.
+    ``streams`` has two descriptors for each command file that has redirected its output.
     """
 
     def __init__(
@@ -134,7 +135,9 @@ class Console:
         prefix: str = "mpirun-kit",
         label: str = "",
         logs: Logs | None = None,
+        streams: Mapping[str, Sequence[int]] | None = None,
     ) -> None:
+        self._streams = {} if streams is None else streams
         self.shown = dict.fromkeys((*ALWAYS_SHOWN, *shown), 0)
         self._unit, self._prefix, self._label, self._logs = unit, prefix, label, logs
         self._terminal = bool(unit) and sys.stderr is not None and not sys.stderr.closed and sys.stderr.isatty()
@@ -144,6 +147,8 @@ class Console:
         self.lost = ""
 
     def output(self, task: Task | None, stream: int, data: bytes) -> None:
+        if task is not None and (own := self._streams.get(task.spec.file)):
+            stream = own[stream - 1]
         try:
             if task is not None and self._logs is not None:
                 self._logs.write(task.spec.file, task.line, data)

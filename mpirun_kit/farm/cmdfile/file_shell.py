@@ -1,54 +1,44 @@
-"""The one bash that runs the lines of a file which change the shell, and what they leave for later commands."""
+"""The one bash that runs the set-up lines of a file. It answers each question with fields that a token ends."""
 
 import contextlib
 import fcntl
 import os
-import re
+import resource
 import select
 import shlex
+import signal
 import subprocess
+import tempfile
+import threading
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from mpirun_kit.farm.resume.shell_setup import ShellSetup
-from mpirun_kit.process import tree
-from mpirun_kit.process.shells import default_shell
+from mpirun_kit.process import proc_table, shells, tree
 from mpirun_kit.process.stalls import WorkingClock
 
 _FIRST_DESCRIPTOR = 100  # above those that scripts use
+# The file's own traps run behind these. One for EXIT thus waits until the farm has ended, and sees its status.
+_HOOKS = {
+    "ERR": '{ _mk_note "$?" "${BASH_SOURCE-}${FUNCNAME-}" && :; } 2>/dev/null; ',
+    "EXIT": '{ _mk_leave "$?" && :; } 2>/dev/null; ',
+}
 _DRIVER = r"""
 _mk_say() { builtin printf '%s\0' "$@" >&ANSWERS; }
-_mk_dump() {
-    local _mk_name _mk_names
-    mapfile -t _mk_names < <(compgen -v)
-    for _mk_name in "${_mk_names[@]}"; do
-        printf 'variable\0%s\0' "$_mk_name"; declare -p "$_mk_name"; printf '\0%s\0' "${!_mk_name}"
-    done
-    mapfile -t _mk_names < <(compgen -A function)
-    for _mk_name in "${_mk_names[@]}"; do
-        printf 'function\0%s\0' "$_mk_name"; declare -f "$_mk_name"; printf '\0\0'
-    done
-    printf 'setting\0tables\0'; declare -A; printf '\0\0'
-    printf 'setting\0limits\0'; ulimit -Sa; printf '\0\0setting\0others\0'; shopt -p; umask -p; alias -p; declare -Fx
-    printf '\0%s\0setting\0arguments\0' "$PWD"; (($#)) && printf ' %q' "$@"; printf '\0\0'
-} >&ANSWERS 2>/dev/null
-_mk_set=$SHELLOPTS
-trap '{ _mk_last=$?; [[ ${BASH_SOURCE-}${FUNCNAME-} ]] || _mk_failed=$_mk_last; } 2>/dev/null' ERR
+_mk_note() {  # unless it is a test that is false, or stands in a script or a function
+    case $BASH_COMMAND in let\ * | \(\(* | \[* | test\ * | read\ *) ;; *) [[ $2 ]] || _mk_failed=$1 ;; esac
+    return "$1"
+}
+_mk_leave() {
+    set +aeuvx; _mk_say ended "$1" END
+    while builtin read -r -d '' -u QUESTIONS _mk_question && [[ $_mk_question != leave* ]]; do :; done
+    for _mk_relay in "${_mk_relays[@]}"; do wait "$_mk_relay" || _mk_say lost; done
+    return "$((${_mk_question#leave}))"
+}
+_mk_set=$SHELLOPTS _mk_on=
+while builtin read -r -d '' -u QUESTIONS _mk_question; do builtin eval "$_mk_question"; done
 """
-# It is one line, since bash numbers the lines in its messages from there.
-_LOOP = (
-    """eval "$1"; shift; while IFS= builtin read -r -d '' -u {} _mk_question; do builtin eval "$_mk_question"; done"""
-)
-_MOST_NUMBERED = 100_000  # lines
-_AFTER = "{ _mk_status=$? _mk_set=$SHELLOPTS; set +euxv; } 2>/dev/null"
-_SUSPENDED = ("errexit", "nounset", "xtrace", "verbose")  # while the driver itself runs
-_SHELLS_OWN = re.compile(
-    r"_|_mk_\w*|BASH(?!_ENV|_XTRACEFD)\w*|COMP_\w+|EPOCH\w+|S?RANDOM|SECONDS|LINENO|PIPESTATUS|FUNCNAME|HISTCMD"
-    r"|DIRSTACK|(OLD)?PWD|SHELLOPTS"
-)
-_LIMIT = re.compile(r"(?m)(-\w)\) (\w+)$")
-_EMPTY_TABLE = re.compile(r"(?m)^declare -A \w+$")  # which compgen does not list
-_FIELDS = 4
+_AFTER = "\n\n{ _mk_status=$? _mk_set=$SHELLOPTS _mk_on=${-//[^aeuvx]}; set +aeuvx; } 2>/dev/null"
+_REPORT = '\n_mk_say "$_mk_status" "$_mk_failed" "$_mk_set" "$_mk_on"; builtin trap -p ERR EXIT >&ANSWERS; _mk_say ""'
 _POLL_MS = 100
 
 
@@ -56,37 +46,38 @@ class Ran(NamedTuple):
     """How a line ended. ``failure`` is the status of a command that ``set -e`` would have stopped at."""
 
     status: int
-    failure: int
-    has_ended_shell: bool
+    failure: int = 0
     has_timed_out: bool = False
 
 
-class _State(NamedTuple):
-    """Of a shell. Each variable has its declaration and its value."""
-
-    variables: dict[str, tuple[str, str]]
-    functions: dict[str, str]
-    settings: list[str]  # as commands
-    cwd: str
+class ShellEnded(Exception):
+    """It can answer no more."""
 
 
 class FileShell:
-    """``options`` are those of the file's ``#!`` line. ``mkdir`` is shell text that stands in for that command."""
+    """``options`` are those of the file's ``#!`` line. ``stand_ins`` is shell text that defines functions."""
 
-    def __init__(self, name: str, options: list[str], environ: Mapping[str, str], mkdir: str) -> None:
+    def __init__(self, name: str, options: list[str], environ: Mapping[str, str], stand_ins: str) -> None:
         self._folder = os.getcwd()
-        self._token = tree.new_token()
-        self._end = tree.new_token()  # of each answer
+        self._token, self._end = tree.new_token(), tree.new_token()
+        self._asking = threading.Lock()
+        self._is_closing = False
+        self._relays: list[int] = []  # the pids of those that copy the work's output to this shell's streams
+        self.streams: list[int] = []  # that lead to them
+        self.status: int | None = None  # once it has ended, or is waiting to
+        self.options: list[str] = []  # as set -o names them
+        self.switches = ""  # the letters of those that are off between lines
+        self.error_trap = ""
+        self._traps: str | None = None  # as bash last listed them
         their_questions, self._questions = os.pipe()
         self._answers, their_answers = os.pipe()
-        high = [
-            fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, _FIRST_DESCRIPTOR) for each in (their_questions, their_answers)
-        ]
-        self._hidden = f"{high[0]}<&- {high[1]}>&-"
-        driver = f"mkdir() {{ {mkdir}; }}" * bool(mkdir) + _DRIVER.replace("ANSWERS", str(high[1]))
+        lowest = min(_FIRST_DESCRIPTOR, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
+        high = [fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, lowest) for each in (their_questions, their_answers)]
+        self._their_answers = str(high[1])
+        driver = _DRIVER.replace("QUESTIONS", str(high[0])).replace("ANSWERS", str(high[1])).replace("END", self._end)
         try:
             self._process = subprocess.Popen(
-                [default_shell(), "--norc", "-c", _LOOP.format(high[0]), name, driver],
+                [shells.default_shell(), "--norc", "-c", stand_ins + driver, name],
                 stdin=subprocess.DEVNULL,
                 env={**environ, tree.MARK: tree.marked(environ, self._token)},
                 pass_fds=high,
@@ -94,98 +85,115 @@ class FileShell:
         finally:
             for descriptor in (their_questions, their_answers, *high):
                 os.close(descriptor)
-        self._options: list[str] = []  # as set -o names them
-        self._is_busy = False
         self.run(shlex.join(["set", *options]) if options else ":")
-        self._first = self._state()
 
-    def _ask(self, text: str, timeout: float | None = None) -> list[str] | None:
-        """The fields of the answer, or None if the shell has ended. Raise TimeoutError if no answer begins in time."""
-        end = f"{self._end}\0".encode()
-        self._is_busy = True
-        with open(self._questions, "wb", closefd=False) as questions, contextlib.suppress(BrokenPipeError):
-            questions.write(f"{text}\n_mk_say {self._end}\0".encode("utf-8", "surrogateescape"))
-            questions.flush()
-        if timeout is not None:
-            self._await_answer(timeout)
-        answer = bytearray()
-        while not (answer.endswith(b"\0" + end)):
-            if not (data := os.read(self._answers, 1 << 16)):
-                return None
-            answer += data
-        self._is_busy = False
-        return answer[: -len(end) - 1].decode("utf-8", "surrogateescape").split("\0")
+    def ask(self, text: str | bytes, timeout: float | None = None) -> list[str]:
+        """The fields that it writes to ANSWERS. Raises ShellEnded, and TimeoutError once it has been stopped."""
+        if isinstance(text, str):
+            text = text.replace("ANSWERS", self._their_answers).encode("utf-8", "surrogateescape")
+        with self._asking:
+            if self.status is not None:
+                raise ShellEnded
+            self._send(text + f"\n_mk_say {self._end}".encode())
+            try:
+                return self._answer(timeout, is_patient=False)
+            except TimeoutError:
+                self._interrupt()
+                raise
 
-    def _await_answer(self, timeout: float) -> None:
-        poller = select.poll()
+    def _send(self, question: bytes) -> None:
+        with contextlib.suppress(BrokenPipeError), open(self._questions, "wb", closefd=False) as questions:
+            questions.write(question + b"\0")
+
+    def _answer(self, timeout: float | None, is_patient: bool) -> list[str]:
+        """What its lines have started may hold the pipe open, so its end is no sign of the shell's."""
+        answer, end, poller = bytearray(), f"\0{self._end}\0".encode(), select.poll()
         poller.register(self._answers, select.POLLIN)
-        with contextlib.closing(WorkingClock(self._folder, timeout)) as clock:
-            while not poller.poll(_POLL_MS):
-                if clock.elapsed() >= timeout:
+        with contextlib.ExitStack() as stack:
+            clock = timeout and stack.enter_context(contextlib.closing(WorkingClock(self._folder, timeout)))
+            while not (b"\0" + answer[-len(end) :]).endswith(end):
+                if poller.poll(_POLL_MS) and (data := os.read(self._answers, 1 << 16)):
+                    answer += data
+                elif self._process.poll() is not None:
+                    self.status = self._process.returncode
+                    raise ShellEnded
+                elif (self._is_closing and not is_patient) or (clock and timeout and clock.elapsed() >= timeout):
                     raise TimeoutError
+        fields = answer.decode("utf-8", "surrogateescape").split("\0")[:-2]
+        if fields[:1] == ["ended"]:
+            self.status = int(fields[1])
+            raise ShellEnded
+        return fields
 
-    def run(self, line: str, is_quiet: bool = False, number: int = 1, timeout: float | None = None) -> Ran:
-        """A quiet line is only a trial, and its failure ends no shell."""
-        resumed = "".join(f"set -o {name};" for name in _SUSPENDED if name in self._options and not is_quiet)
-        text = shlex.quote(resumed + "\n" * (min(number, _MOST_NUMBERED) - 1) + f"{line}\n{_AFTER}")
-        silence = "2>/dev/null" if is_quiet else ""
-        report = '_mk_say "$_mk_status" "$_mk_failed" "$_mk_set"'
-        question = f"_mk_failed=0; builtin eval {text} {self._hidden} {silence}\n{report}"
+    def _interrupt(self) -> None:
+        """Stop the line that it is running. Its EXIT trap is kept for later if it can be."""
+        spared = self._process.pid, *self._relays
+        others = [each.pid for each in tree.members(self._token, spared) if each.pid not in spared]
+        self._process.send_signal(signal.SIGTERM)
+        tree.stop(tree.new_token(), others)
+        with contextlib.suppress(ShellEnded, TimeoutError):
+            self._answer(tree.GRACE, is_patient=True)
+        if self.status is None:
+            self._process.kill()
+            self.status = self._process.wait()
+
+    def run(self, line: str, number: int = 1, timeout: float | None = None) -> Ran:
+        text = (f"set -{self.switches}; " * bool(self.switches) + line + _AFTER).encode("utf-8", "surrogateescape")
+        report = _REPORT.replace("ANSWERS", self._their_answers).encode()
         try:
-            answer = self._ask(question, timeout)
-        except TimeoutError:
-            tree.stop(self._token, [self._process.pid])
-            return Ran(self._process.wait(), 0, has_ended_shell=True, has_timed_out=True)
-        if answer is None:
-            return Ran(self._process.wait(), 0, has_ended_shell=True)
-        kept = [name for name in _SUSPENDED if is_quiet and name in self._options]
-        self._options = sorted({*answer[2].split(":"), *kept})
-        return Ran(int(answer[0]), int(answer[1]), has_ended_shell=False)
+            answer = self.ask(b"_mk_failed=0; " + shells.numbered(text, number) + report, timeout)
+            status, failure, options, self.switches, traps = answer
+            self.options = sorted(options.split(":"))
+            if traps != self._traps:
+                self._hook(traps)
+        except (ShellEnded, TimeoutError) as error:
+            return Ran(self.status or 0, has_timed_out=isinstance(error, TimeoutError))
+        return Ran(int(status), int(failure))
 
-    @property
-    def stops_at_failure(self) -> bool:
-        return "errexit" in self._options
+    def _hook(self, listing: str) -> None:
+        words, self._traps = shlex.split(listing), listing
+        traps = dict(zip(words[3::4], words[2::4], strict=True))
+        for event, hook in _HOOKS.items():
+            own = traps.get(event, "").replace(hook, "")
+            if traps.get(event) != hook + own:
+                self._traps = None
+                self.ask(os.fsencode(shlex.join(["builtin", "trap", "--", hook + own, event])))
+            self.error_trap = own if event == "ERR" else self.error_trap
 
-    def _state(self) -> _State:
-        fields = self._ask('_mk_dump "$@" || :') or []
-        records = [fields[start : start + _FIELDS] for start in range(0, len(fields), _FIELDS)]
-        own = [record for record in records if not _SHELLS_OWN.fullmatch(record[1])]
-        settings = {name: (text, value) for kind, name, text, value in own if kind == "setting"}
-        commands = [f"ulimit -S {flag} {value}" for flag, value in _LIMIT.findall(settings["limits"][0])]
-        commands += _EMPTY_TABLE.findall(settings["tables"][0])
-        commands += settings["others"][0].splitlines()
-        commands.append(f"set --{settings['arguments'][0]}")
-        commands += [f"set -o {name}" for name in self._options]
-        return _State(
-            variables={name: (text, value) for kind, name, text, value in own if kind == "variable"},
-            functions={name: text for kind, name, text, _ in own if kind == "function"},
-            settings=commands,
-            cwd=settings["others"][1],
-        )
+    def relay_streams(self) -> None:
+        """If it has redirected its output or its errors, make ``streams`` lead where those now go."""
+        if all(
+            proc_table.descriptor(self._process.pid, each) == proc_table.descriptor(os.getpid(), each)
+            for each in (1, 2)
+        ):
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            for stream in (1, 2):
+                os.mkfifo(path := os.path.join(folder, str(stream)))
+                self.streams.append(held := os.open(path, os.O_RDWR))  # so that neither end waits for the other
+                start = f"{{ command -p cat <&0 >&{stream} & }} < {shlex.quote(path)}; _mk_relays+=($!); _mk_say $!"
+                self._relays += map(int, self.ask(start))
+                self.streams[-1] = os.open(path, os.O_WRONLY | os.O_NONBLOCK)
+                os.close(held)
 
-    def setup(self) -> ShellSetup:
-        """All that the lines so far have changed."""
-        first, now = self._first, self._state()
-        changed = {name: each for name, each in now.variables.items() if first.variables.get(name) != each}
-        gone = dict.fromkeys(sorted(first.variables.keys() - now.variables.keys()), ("", ""))
-        functions = {name: text for name, text in now.functions.items() if first.functions.get(name) != text}
-        settings = [command for command in now.settings if command not in first.settings]
-        switched_off = [each for each in first.settings if each.startswith("set -o") and each not in now.settings]
-        settings = [each.replace("-o", "+o") for each in switched_off] + settings
-        settings = [f"unset -f {name}" for name in first.functions.keys() - now.functions.keys()] + settings
-        return ShellSetup(now.cwd, {**changed, **gone}, functions, settings)
-
-    def close(self, status: int | None) -> int:
-        """A trap for its exit runs now, with ``status`` as its ``$?``, or with None not at all. Return its status."""
-        is_running = self._process.poll() is None
-        if is_running and self._is_busy:
-            tree.stop(self._token, [self._process.pid], grace=1)
-        elif is_running:
-            last = "trap - EXIT; exit 0" if status is None else f"exit {status}"
-            with contextlib.suppress(BrokenPipeError):
-                os.write(self._questions, f"{last}\0".encode())
-        os.close(self._questions)
-        self._process.wait()
-        if not self._is_busy:
-            os.close(self._answers)
-        return self._process.returncode if is_running and not self._is_busy else 0
+    def close(self, status: int) -> str:
+        """Its EXIT trap runs now, with the farm's ``status`` as its ``$?``. Return what has gone wrong, if anything."""
+        self._is_closing = True
+        with self._asking:
+            for stream in self.streams:
+                os.close(stream)
+            if self.status is None:
+                self._send(b"exit 0")
+                self.status = 0
+            self._send(b"leave %d" % (max(self.status, 0) or status))
+            os.close(self._questions)
+            own = self._process.wait()
+            if self.streams:  # as for a tee
+                tree.wait(tree.members(self._token), 2)
+            os.set_blocking(self._answers, False)
+            with open(self._answers, "rb") as answers:
+                if b"lost" in (answers.read() or b""):
+                    return "The output of FILE could not be written where the file has redirected it."
+            return (
+                "" if own in (0, status, self.status) or own < 0 else f"The EXIT trap of FILE exited with status {own}."
+            )

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from mpirun_kit.expr import arguments
-from mpirun_kit.farm.resume.shell_setup import ShellSetup
+from mpirun_kit.farm.resume.shell_setup import UNSET, ShellSetup, Variable
 from mpirun_kit.farm.wire.messages import Settings
 from mpirun_kit.process import modules
 
@@ -32,12 +32,11 @@ class LineSurroundings(NamedTuple):
         env = (*settings.env, *self.variables)
         return settings._replace(env=env, removed_variables=self.removed, line_prefix=self.prefix)
 
-    def counted_with(self, setup: ShellSetup | None, cwd: str) -> ShellSetup | None:
+    def counted_with(self, setup: ShellSetup | None) -> ShellSetup | None:
         """For a fingerprint, in which these count as if the file had set them."""
         if not any(self):
             return setup
-        setup = setup or ShellSetup(cwd, {}, {}, [])
-        variables = {name: (f"declare -x {name}={shlex.quote(value)}", value) for name, value in self.variables}
-        variables |= dict.fromkeys(self.removed, ("", ""))
+        setup = setup or ShellSetup()
+        given = {name: Variable(f"declare -x {name}={shlex.quote(value)}", value) for name, value in self.variables}
         settings = [*setup.settings, *map(shlex.quote, self.prefix)]
-        return replace(setup, variables=variables | setup.variables, settings=settings)
+        return replace(setup, given=given | dict.fromkeys(self.removed, UNSET), settings=settings)

@@ -7,14 +7,15 @@ import os
 import re
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from mpirun_kit.errors import InvalidValue, warn
-from mpirun_kit.farm.cmdfile import dialects
-from mpirun_kit.farm.cmdfile.meaning import PLAIN_TASK, Interpreter, Meaning, Sharing, Unrunnable
+from mpirun_kit.errors import InvalidValue
+from mpirun_kit.farm.cmdfile import dialects, setup_list
+from mpirun_kit.farm.cmdfile.rule import WORK, Meaning, Rule, Sharing
 from mpirun_kit.farm.cmdfile.syntax import ShellParser
 from mpirun_kit.process import shells
+from mpirun_kit.shell_words import plain_programs
 from mpirun_kit.units import brief
 
 MAX_LINES = 10_000_000
@@ -24,7 +25,6 @@ BARRIER = "wait"  # later lines start when all earlier ones have ended
 _SHEBANG = re.compile(r"#! ?(?:/usr/bin/env +(?:-S +)?)?(\S*\b(?:ba|da|k|z|)sh[\d.]*)(?!\S)((?:\s+-*\w+)*)")
 _DIGITS = re.compile(r"[0-9]+")
 _MOST_SHAPES = 10_000
-_LEFT_BEHIND = "a daemon is left in the background, and the line counts as done without it. If it is work, add 'wait'."
 Line = tuple[int, str]
 
 
@@ -36,15 +36,38 @@ class CommandFile:
     shell: str = "/bin/sh"
     numbers: list[int] = field(default_factory=list)
     commands: list[str] = field(default_factory=list)
-    meanings: dict[int, Meaning] = field(default_factory=dict)  # by number, of those that are not plain tasks
-    strict_waits: set[int] = field(default_factory=set)  # the numbers of those that stop the file after a failure
+    meanings: dict[Line, Meaning] = field(default_factory=dict)  # of those that are not plain work
+    for_ranks: set[int] = field(default_factory=set)  # the numbers of the lines that have ranks in front
+    last_wait: float = 0  # its number
+    new_rule: Callable[[], Rule] | None = None  # if a script may define functions, and so change what lines mean
 
     @property
-    def has_setups(self) -> bool:
-        return any(meaning.is_setup for meaning in self.meanings.values())
+    def needs_a_thread(self) -> bool:
+        """Whether its later lines may depend on how earlier ones end."""
+        meanings = self.meanings.values()
+        return any(meaning.setup or (meaning.is_guard and self.last_wait) for meaning in meanings)
 
     def __iter__(self) -> Iterator[Line]:
         return zip(self.numbers, self.commands, strict=True)
+
+    def meanings_by(self, rule: Rule, lines: Iterable[Line]) -> Iterator[tuple[Line, Meaning]]:
+        for line in lines:
+            meaning = rule.meaning_of(*line, line[0] in self.for_ranks)
+            if meaning is not WORK and not (shells.is_default(self.shell) and shells.default_shell() != shells.SH):
+                if meaning.setup:
+                    raise _refusal(
+                        self, line[0], "changes the shell for later lines, which only bash can do here. Name it in #!"
+                    )
+                if "PIPESTATUS[0]}; } 28" in meaning.text:
+                    raise _refusal(
+                        self, line[0], "has >(...), which can be waited for only under bash. Name bash in #!"
+                    )
+            yield line, meaning
+        rule.finish()
+
+
+def _refusal(file: CommandFile, number: int, problem: str) -> InvalidValue:
+    return InvalidValue(f"{file.name}, line {number} {problem}.")
 
 
 def is_stream(path: str | os.PathLike[str]) -> bool:
@@ -56,12 +79,22 @@ def is_stream(path: str | os.PathLike[str]) -> bool:
     return stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode) or stat.S_ISCHR(mode)
 
 
-def read(path: str | os.PathLike[str], sharing: Sharing = Sharing.SHELL) -> CommandFile:
-    reader = CommandReader(path, sharing, is_whole=True)
-    for number, command in reader:
-        reader.file.numbers.append(number)
-        reader.file.commands.append(command)
-    return reader.file
+def read(path: str | os.PathLike[str], sharing: Sharing = Sharing.SHELL, hidden: Collection[str] = ()) -> CommandFile:
+    """``hidden`` are the farm's variables that lines of work do not get."""
+    reader = CommandReader(path, sharing, hidden, is_whole=True)
+    file, sources = reader.file, False
+    assert file.new_rule is not None
+    for line, meaning in file.meanings_by(file.new_rule(), reader):
+        file.numbers.append(line[0])
+        file.commands.append(line[1])
+        if meaning is not WORK and meaning != Meaning(text=line[1]):
+            file.meanings[line] = meaning
+            file.last_wait = (
+                line[0] + meaning.waits_after if meaning.waits_before or meaning.waits_after else file.last_wait
+            )
+            sources |= meaning.setup is not None and setup_list.runs_scripts(meaning.setup)
+    file.new_rule = file.new_rule if sources else None
+    return file
 
 
 class CommandReader:
@@ -70,16 +103,16 @@ class CommandReader:
     If the file ``is_whole``, none of it runs before all is read.
     """
 
-    def __init__(self, path: str | os.PathLike[str], sharing: Sharing = Sharing.SHELL, is_whole: bool = False) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], sharing: Sharing, hidden: Collection[str], is_whole: bool = False
+    ) -> None:
         self._path = os.fspath(path)
-        self.file = CommandFile("stdin" if self._path == "-" else self._path)
+        name = "stdin" if self._path == "-" else self._path
+        self.file = CommandFile(name, new_rule=lambda: Rule(name, os.environ, sharing, hidden))
         self._is_whole = is_whole
-        self._interpreter = Interpreter(os.environ, sharing)
         self._parser = ShellParser()
         self._whole_shapes: set[str] = set()  # of single lines, without their digits
         self._ahead: collections.deque[Line] = collections.deque()  # lines that have been read, and not yet taken
-        self._unawaited: list[int] = []  # lines since the last wait that may have started a daemon
-        self._has_warned = False
         self._prefix = self._suffix = ""
         self._extra = 0  # commands that ranges of ranks have added
 
@@ -99,17 +132,13 @@ class CommandReader:
             ) from None
 
     def _refusal(self, number: int, problem: str) -> InvalidValue:
-        return InvalidValue(f"{self.file.name}, line {number} {problem}.")
+        return _refusal(self.file, number, problem)
 
     def __iter__(self) -> Iterator[Line]:
         with contextlib.closing(self._parser):
             yield from self._commands(self._lines())
-        for number in self._unawaited:  # as in bash, nothing waits for that work
-            self.file.meanings[number] = self.file.meanings[number]._replace(has_background=False)
-            self._warn_of_background(number)
 
     def _commands(self, lines: Iterator[Line]) -> Iterator[Line]:
-        is_simple = self._interpreter.is_simple
         while line := (self._ahead.popleft() if self._ahead else next(lines, None)):
             number, whole = line
             text, ranks = whole.lstrip(" \t\ufeff"), None  # files joined by cat may each bring a BOM
@@ -126,16 +155,22 @@ class CommandReader:
                 )
             if not ranks and text != BARRIER:
                 text = self._prefix + text + self._suffix
-            if not ranks and is_simple(text):
-                yield number, text.rstrip(" \t")
+            plain = text.rstrip(" \t")
+            text = plain if plain_programs(plain) else self._whole_command(number, text, lines)
+            if ranks:
+                yield from self._for_ranks(number, ranks, text)
             else:
-                yield from self._interpret(number, self._whole_command(number, text, lines), ranks or [])
+                yield number, text
 
     def _comment(self, number: int, text: str) -> Iterator[Line]:
         if number == 1 and (shebang := _SHEBANG.match(text)):
             self.file.shell = shebang[1] + shebang[2]
-        elif number == 1 and text.startswith("#!"):
-            warn(f"{self.file.name}, line 1: {brief(text, 80)} is not followed, and lines run in bash.")
+        elif number == 1 and text.startswith("#!") and not re.search(r"\b(mpirun-kit|mpiserial)\b", text):
+            advice = "Write the lines for bash, and put anything else in scripts that they call"
+            raise self._refusal(number, f"has {brief(text, 80)}, but lines can run only in bash, ksh or zsh. {advice}")
+        elif dialects.SWARM.match(text):
+            advice = "Give the farm -t, --memory and --module, ask for the rest in the job's card, and remove the line"
+            raise self._refusal(number, f"has {brief(text, 80)}, which is not followed. {advice}")
         elif directive := dialects.DISBATCH.match(text):
             word, rest = directive[1].upper(), directive[2]
             if word == "PREFIX":
@@ -143,52 +178,13 @@ class CommandReader:
             elif word == "SUFFIX":
                 self._suffix = rest
             elif word == "BARRIER" and rest.strip().upper() in ("", "CHECK"):
-                yield self._barrier(number, is_strict=bool(rest.strip()))
+                yield number, f"{BARRIER} || exit 1" if rest.strip() else BARRIER
             else:
                 advice = "Of disBatch's directives, PREFIX, SUFFIX and BARRIER are followed. Write the lines out"
                 raise self._refusal(number, f"has {brief(text, 80)}, which cannot be followed. {advice}")
 
-    def _barrier(self, number: int, is_strict: bool = False) -> Line:
-        self._unawaited.clear()
-        if is_strict:
-            self.file.strict_waits.add(number)
-        return number, BARRIER
-
-    def _interpret(self, number: int, command: str, ranks: list[range]) -> Iterator[Line]:
-        try:
-            meaning = self._interpreter.meaning_of(number, command, is_for_ranks=bool(ranks))
-        except Unrunnable as problem:
-            raise self._refusal(number, str(problem)) from None
-        if meaning.is_setup and not self._is_bash:
-            raise self._refusal(number, "changes the shell for later lines, which only bash can do here. Name it in #!")
-        if meaning.waits_before:
-            yield self._barrier(number, meaning.stops_at_failure)
-        if meaning.feeds_process and not self._is_bash:
-            raise self._refusal(number, "has >(...), which can be waited for only under bash. Name bash in #!")
-        if meaning.may_be_daemon and self._is_whole:
-            self._unawaited.append(number)
-        elif meaning.may_be_daemon or meaning.starts_daemon:
-            meaning = meaning._replace(has_background=False)
-            self._warn_of_background(number)
-        if meaning != PLAIN_TASK:
-            self.file.meanings[number] = meaning
-        if ranks:
-            yield from self._for_ranks(number, ranks, command)
-        elif meaning.is_task or meaning.is_setup:
-            yield number, command
-        if meaning.waits_after:
-            yield self._barrier(number)
-
-    @property
-    def _is_bash(self) -> bool:
-        return shells.is_default(self.file.shell) and shells.default_shell() != shells.SH
-
-    def _warn_of_background(self, number: int) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            warn(f"{self.file.name}, line {number}: {_LEFT_BEHIND}")
-
     def _for_ranks(self, number: int, ranks: list[range], command: str) -> Iterator[Line]:
+        self.file.for_ranks.add(number)
         self._extra += sum(map(len, ranks)) - 1
         if not all(ranks) or number + self._extra > MAX_LINES:
             raise self._refusal(number, f"has a range of ranks that runs backwards, or past {MAX_LINES:,} commands")

@@ -19,6 +19,7 @@ from mpirun_kit.farm.cmdfile import reader
 from mpirun_kit.farm.cmdfile.line_surroundings import LineSurroundings
 from mpirun_kit.farm.cmdfile.line_tasks import LineTasks, command_of
 from mpirun_kit.farm.cmdfile.reader import CommandFile
+from mpirun_kit.farm.cmdfile.rule import Sharing
 from mpirun_kit.farm.core import events
 from mpirun_kit.farm.core.coordinator import FarmOutcome, Policy
 from mpirun_kit.farm.core.nodes import Member
@@ -140,25 +141,33 @@ def run_files(
     options = options._replace(threads=count or options.cpus, variables=changes_between(resources.environ, os.environ))
     requests.require_room("Each line", options, resources.sizes)
     names = [os.fspath(file) for file in files]
-    whole_files = {name: reader.read(name) for name in names if not reader.is_stream(name)}
     members = [
         each._replace(settings=around.applied_to(each.settings))
         for each in resources.members(requests.samplers() if watch else b"", grace=grace)
     ]
+    environ |= members[0].settings.cpu_variables(options.cpus)
+    hidden = members[0].settings.hidden_among(environ)
+    whole_files = {name: reader.read(name, hidden=hidden) for name in names if not reader.is_stream(name)}
     is_resumed = state is not None and os.path.isdir(state)
     tasks = LineTasks(options, watch, around.over(environ), dry_run, is_resumed, around)
-    streamed = not set(names) <= whole_files.keys() or any(file.has_setups for file in whole_files.values())
-    entries = _in_turn(tasks, names, whole_files) if streamed else tasks.of_files([whole_files[name] for name in names])
+    streamed = not set(names) <= whole_files.keys() or any(file.needs_a_thread for file in whole_files.values())
+    entries = (
+        _in_turn(tasks, names, whole_files, hidden)
+        if streamed
+        else tasks.of_files([whole_files[name] for name in names])
+    )
     del whole_files
     mark = "{file}:{line}: " if len(files) > 1 else "{line}: "
     files_of_output = None if logs is None or dry_run else Logs(os.fspath(logs), names)
-    console = Console(("rerun",), "line", label=mark if label else "", logs=files_of_output)
+    console = Console(("rerun",), "line", label=mark if label else "", logs=files_of_output, streams=tasks.streams)
     first_signal = signal.SIGTERM if fail_fast else 0
     policy = Policy(first_signal, marks_ends=logs is not None, keep_done=bool(keep_done), dry_run=bool(dry_run))
     summary = _then_traps(tasks, lambda: run_tasks(resources, members, entries, console, state, policy, streamed))
     if files_of_output is not None and state is not None and summary.reused:
         files_of_output.restore(os.fspath(state))
-    return summary
+    return replace(
+        summary, pending=summary.pending + len(tasks.may_run), would_run=(*summary.would_run, *tasks.may_run)
+    )
 
 
 def _then_traps(tasks: LineTasks, run: Callable[[], Summary]) -> Summary:
@@ -172,12 +181,12 @@ def _then_traps(tasks: LineTasks, run: Callable[[], Summary]) -> Summary:
     return replace(summary, returncode=summary.returncode or int(bool(failures)), notes=(*summary.notes, *failures))
 
 
-def _in_turn(tasks: LineTasks, names: list[str], read: dict[str, reader.CommandFile]) -> Iterator[Entry]:
+def _in_turn(tasks: LineTasks, names: list[str], read: dict[str, CommandFile], hidden: set[str]) -> Iterator[Entry]:
     for name in names:
         if name in read:
             yield from tasks.of_files([read[name]])
         else:
-            stream = reader.CommandReader(name)
+            stream = reader.CommandReader(name, Sharing.SHELL, hidden)
             yield from tasks.of(stream.file, stream)
 
 
@@ -225,9 +234,11 @@ def run_tasks(
             signals.wait(engine.ended)
             raise
     summary = _summary(engine.outcome, all_read.is_set(), console.lost, time.monotonic() - began)
-    if unreadable:
-        raise InvalidValue(f"{unreadable[0]}" + (f" Before it:\n{summary}" if summary.done + summary.failed else ""))
-    return summary
+    if unreadable and summary.done + summary.failed == summary.reused:
+        raise unreadable[0]
+    return replace(
+        summary, returncode=summary.returncode or len(unreadable), notes=(*summary.notes, *map(str, unreadable))
+    )
 
 
 def _summary(outcome: FarmOutcome, all_read: bool, lost_output: str, took: float) -> Summary:
@@ -290,7 +301,7 @@ def run_serial(
     """``slots`` counts only without a launcher. With ``by_rank``, command i runs on rank i."""
     resources = nodes_in_place(slots)
     size = world_size()
-    streamed = any(file.has_setups for file in files)
+    streamed = any(file.needs_a_thread for file in files)
     lines = LineTasks(Options(threads=0), environ={**os.environ, **(env or {})})
     tasks = [] if streamed else list(lines.of_files(files))
     if by_rank and len(tasks) != size:

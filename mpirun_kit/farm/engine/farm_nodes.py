@@ -112,6 +112,7 @@ class FarmNodes:
         # The MPI settings of a caller that is not itself a rank are the user's own, so tasks get them back.
         own = {k: v for k, v in environ.items() if is_listed(k, of_launchers) and not is_listed(k, of_jobs)}
         from_site = site.variables(environ, pinned=False)
+        unbound = dict(pair for each in launchers for pair in each.task_variables)
         return Settings(
             token=tree.new_token(),
             slots=(),
@@ -119,7 +120,7 @@ class FarmNodes:
             pinnable=self.pinned and not ranks,
             gpus=(),
             gpu_variable=site.gpu_variable,
-            env=tuple({**({} if ranks else own), **from_site, nesting.TASK: "1"}.items()),
+            env=tuple({**unbound, **({} if ranks else own), **from_site, nesting.TASK: "1"}.items()),
             pinned_env=tuple(site.variables(environ, pinned=True).items() - from_site.items()),
             hidden_variables=(*of_launchers, *of_jobs, nesting.DEPTH, nesting.RANKS, SECRET, "TOTAL_TASKS"),
             kept_variables=sum(kept, ()),
@@ -128,6 +129,7 @@ class FarmNodes:
             samplers=samplers,
             in_job=not self.machine.job.local,
             silence=silence_of(environ),
+            cpus_variable=self.machine.scheduler.cpus_variable,
         )
 
 

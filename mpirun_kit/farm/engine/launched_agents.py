@@ -1,5 +1,6 @@
 """The transport whose agents a launcher starts, one on each node. Each connects to this process by itself."""
 
+import itertools
 import re
 import socket
 import threading
@@ -110,7 +111,8 @@ class LaunchedAgents(ThreadedTransport):
                 allocation = self._resources.allocation
                 here = allocation.this_host()
                 peer = next((host.name for host in allocation.hosts if host is not here), None)
-                self._listener = AgentListener(self._loop, peer, self._ports, len(allocation.hosts), self._admit)
+                names = peer and itertools.chain([peer], self._resources.machine.scheduler.addresses_near(peer))
+                self._listener = AgentListener(self._loop, names, self._ports, len(allocation.hosts), self._admit)
                 self._loop.post(self._listener.open)
             return self._listener
 

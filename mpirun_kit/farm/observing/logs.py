@@ -16,7 +16,7 @@ class FileLog:
         self.path = path
         self.setting = os.fsencode(path + rules)
         self.has_lost = self._is_removed = False
-        self._read = HEADER
+        self._read = self._kept = HEADER
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb", buffering=0) as file:
             try:
                 os.posix_fallocate(file.fileno(), 0, HEADER)  # a program would die of a hole that cannot be filled
@@ -41,12 +41,20 @@ class FileLog:
         self._read += len(data) - len(rest)
         return whole
 
-    def clear(self) -> None:
+    def keep(self) -> None:
+        """What a resident shell has used as it started counts for each of its lines, if that is more than folders."""
+        self._read = HEADER
+        if all(record.startswith(b"p d ") for record in self.records()):
+            self.clear()
+        self._kept, self._read = self._read, HEADER
+
+    def clear(self, keeps: bool = True) -> None:
         """For another task. The header keeps its place, since a worker's processes may have mapped it."""
-        if self._read > HEADER or self.has_lost:
+        if self._read > HEADER or self.has_lost or not keeps:
+            self._kept = self._kept if keeps else HEADER
             self._read, self.has_lost = HEADER, False
             with contextlib.suppress(OSError), open(self.path, "r+b", buffering=0) as file:
-                file.truncate(HEADER)
+                file.truncate(self._kept)
                 os.pwrite(file.fileno(), os.urandom(6), EPOCH_AT)
 
     def remove(self) -> None:

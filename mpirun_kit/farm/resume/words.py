@@ -17,7 +17,7 @@ from mpirun_kit.units import printable
 _SEARCH_PATHS = ("PYTHONPATH", "LD_LIBRARY_PATH", "PATH")
 _SYSTEMS = re.compile(r"(/usr)?/(s?bin|lib\w*|games)(/.*)?")
 _PROGRAM = re.compile(r"(?<![\w./+-])[\w.+-]+(?![\w./+-])")
-_MOST_REMEMBERED = 1000
+_MOST_REMEMBERED = 100
 
 
 class Scope:
@@ -25,7 +25,7 @@ class Scope:
 
     def __init__(self, surroundings: Surroundings, spec: TaskSpec) -> None:
         self.surroundings = surroundings.after(spec.options.variables)
-        self.own = {name: value for name, (_, value) in spec.setup.variables.items()} if spec.setup else {}
+        self.own = spec.setup.values if spec.setup else {}
         environ = {**self.surroundings.environ, **self.own}
         self.functions = shells.exported_functions(environ) | (spec.setup.functions if spec.setup else {})
         self.names = {*environ, *self.functions, LINE, THREADS}
@@ -64,6 +64,7 @@ class Words:
         """Of a line, a command or an MPI job."""
         spec, scope, text = task.spec, self.scope(task.spec), f"{self._prefix} {text_of(task)}"
         names = self.with_functions(variables_in(text, scope.names), scope)
+        names |= {LINE} if "LINENO" in names else set()
         programs = self._found[scope.folders].keys() & _PROGRAM.findall(text)
         alike = frozenset(names), frozenset(programs), bool(task.line), LINE in names and task.line
         if (basis := scope.bases.get(alike)) is None:

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import re
 import shlex
 import stat
 import sys
@@ -23,6 +24,11 @@ from mpirun_kit.process import forks
 from mpirun_kit.units import printable
 
 PRIVATE = 0o660  # the files hold users' values, so others may not read them. The umask decides for the group
+
+
+def _own_command() -> str:
+    """Without the values of ``--env``, which may be secrets."""
+    return shlex.join(re.sub(r"(\0--env[\0=][^\0=]*=)[^\0]*", r"\1...", "\0".join(sys.argv)).split("\0"))
 
 
 class AppendOnly:
@@ -129,7 +135,7 @@ class Journal:
             with self._writing():
                 self._open()
             if starts_run:
-                command = printable(shlex.join(sys.argv)[:1000])
+                command = printable(_own_command()[:1000])
                 run = records.Run(
                     time.time(), os.uname().nodename, command, printable(self.home), records.FORMAT_VERSION
                 )

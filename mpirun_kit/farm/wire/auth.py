@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import contextlib
 import hmac
+import itertools
 import os
 import socket
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from mpirun_kit.errors import FarmError, InvalidValue
@@ -62,10 +63,15 @@ def ports_of(environ: Mapping[str, str]) -> range:
 
 
 class AgentListener:
-    """Listens on a Unix socket in a private folder or, for ``peer``, on the address that faces that host."""
+    """Listens on a Unix socket in a private folder or, given the names of a ``peer``, on the address that faces it."""
 
     def __init__(
-        self, loop: Loop, peer: str | None, ports: range, agents: int, admit: Callable[[socket.socket, Hello], object]
+        self,
+        loop: Loop,
+        peer: Iterable[str] | None,
+        ports: range,
+        agents: int,
+        admit: Callable[[socket.socket, Hello], object],
     ) -> None:
         """It may wait for a name server, so any thread may make it. The rest is for the loop's thread."""
         self._loop = loop
@@ -170,9 +176,9 @@ def _server(family: socket.AddressFamily, host: str, ports: range, backlog: int)
     )
 
 
-def _facing(peer: str) -> tuple[socket.AddressFamily, str]:
-    """This host's address on the route to ``peer``. Connecting a datagram socket sends nothing."""
-    for name in (peer, socket.gethostname()):  # the scheduler's name for a node need not resolve
+def _facing(names: Iterable[str]) -> tuple[socket.AddressFamily, str]:
+    """This host's address on the route to the first of these that resolves. Connecting a datagram socket sends nothing."""
+    for name in itertools.chain(names, [socket.gethostname()]):
         with contextlib.suppress(OSError):
             family, _, _, _, address = socket.getaddrinfo(name, 9, type=socket.SOCK_DGRAM)[0]
             with socket.socket(family, socket.SOCK_DGRAM) as probe:

@@ -6,12 +6,13 @@ The protocol is private: all ends are the same installation.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
 
 from mpirun_kit.errors import Failure
 from mpirun_kit.farm.wire.blobs import Blob, Packed
 from mpirun_kit.process.tree import GRACE
-from mpirun_kit.process.variables import Changes
+from mpirun_kit.process.variables import Changes, is_listed
 
 if TYPE_CHECKING:
     from mpirun_kit.watch.verdict import Verdict
@@ -47,7 +48,10 @@ class Options(NamedTuple):
     outputs: tuple[str, ...] = ()
     real_outputs: tuple[tuple[str, str], ...] = ()  # an output, and another spelling of it with links resolved
     module_settings: ModuleSettings = ()
-    setup: bytes = b""  # shell commands that repeat what a command file has set before this line
+    setup: bytes = b""  # shell commands that repeat what a command file had set some time before this line
+    changes: tuple[tuple[str, bytes], ...] = ()  # those for what it has set since, by subject. The last is a cd
+    switches: str | None = None  # the letters of its options that would disturb those commands, as e and x would
+    error_trap: bytes = b""  # the command that sets it
     script: str = ""  # the line's $0
     patterns: tuple[str, ...] = ()  # of declared inputs
     named: tuple[tuple[str, str], ...] = ()  # files that an MPI job uses past the observer, each with its act
@@ -153,6 +157,18 @@ class Settings(NamedTuple):
     removed_variables: tuple[str, ...] = ()  # that the modules of a command file's lines have unset
     line_prefix: tuple[str, ...] = ()  # words in front of the shell of each
     observing: Observing | None = None
+    cpus_variable: str = ""  # by which the job's scheduler tells a task how many CPUs it has
+
+    def cpu_variables(self, cpus: int) -> dict[str, str]:
+        return {self.cpus_variable: str(cpus)} if self.cpus_variable else {}
+
+    def hidden_among(self, names: Iterable[str]) -> set[str]:
+        """Those that no task gets."""
+        hidden = {name for name in names if is_listed(name, self.hidden_variables)}
+        return {name for name in hidden if not is_listed(name, self.kept_variables)} - {
+            *dict(self.env),
+            self.cpus_variable,
+        }
 
 
 def kill_delay(grace: float | None) -> float:

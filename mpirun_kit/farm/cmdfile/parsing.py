@@ -1,0 +1,262 @@
+"""The simple commands that a line runs, and the variables that it uses and sets. Pure.
+
+It follows the functions that the line calls, and the text of an ``eval``.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from tree_sitter import Node, Parser
+
+WRITE = ">"  # stands for a redirect to a file, among the commands
+_NAME = re.compile(r"[A-Za-z_]\w*")
+_BASE = re.compile(rb"\b\d+#(?=\$)")  # as in $((10#$hour)), which the parser does not know
+_ARITHMETIC = re.compile(r"(\+\+|--)?\b([A-Za-z_]\w*)(?:\[[^]]*\])?\s*(\+\+|--|(?:[-+*/%&|^]|<<|>>)?=(?!=))?")
+_NO_FILE = re.compile(r"/dev/(null|stderr|stdout)|[0-9]+-?|-|>\(.*", re.DOTALL)
+_APART = frozenset({"subshell", "pipeline", "command_substitution", "process_substitution"})
+_KEYWORD_COMMANDS = frozenset({"declaration_command", "unset_command", "test_command"})
+_NAMING = ("read", "mapfile", "readarray", "getopts", "export", "declare", "typeset", "local", "readonly", "unset")
+
+
+class Place(NamedTuple):
+    """Where a command stands."""
+
+    is_apart: bool = False  # in a subshell
+    is_substituted: bool = False
+    fallback: int = 0  # a number for the || that it follows
+    callers: tuple[str, ...] = ()
+
+
+class Command(NamedTuple):
+    """Its words as they are written, without the assignments in front. An assignment alone has the one word ``=``."""
+
+    words: tuple[str, ...]
+    place: Place
+
+    @property
+    def name(self) -> str:
+        return self.words[0]
+
+
+@dataclass
+class Parsed:
+    """What a line holds. Positions are in its bytes."""
+
+    commands: list[Command] = field(default_factory=list)
+    needs: set[str] = field(default_factory=set)  # variables that it uses before it has set them
+    extends: set[str] = field(default_factory=set)  # those among them that it only adds to, or gives a default
+    sets: set[str] = field(default_factory=set)
+    assigns: set[str] = field(default_factory=set)  # those among them that a later line would see under bash
+    exports: set[str] = field(default_factory=set)
+    functions: dict[str, str] = field(default_factory=dict)  # that it defines
+    calls: set[str] = field(default_factory=set)
+    backgrounds: list[int] = field(default_factory=list)  # the position after each & of its own text and shell
+    last_background: int = -1  # how many commands come before the last &, in a function or not
+    own_names: list[int] = field(default_factory=list)  # the position of each BASH_SOURCE that means its file
+    redirected: set[str] = field(default_factory=set)  # descriptors that it sets with exec
+    reads_files: bool = False  # by a redirect or a pattern
+    feeds_process: bool = False  # by >(...)
+    is_unclear: bool = False  # the parser has passed over some of it
+
+
+@functools.cache
+def _parser() -> Parser:
+    import tree_sitter
+    import tree_sitter_bash
+
+    return tree_sitter.Parser(tree_sitter.Language(tree_sitter_bash.language()))
+
+
+def _tree(text: str) -> Node:
+    source = _BASE.sub(lambda base: b" " * len(base[0]), text.encode("utf-8", "surrogateescape"))
+    return _parser().parse(source + b"\n").root_node
+
+
+_tree_of_function = functools.lru_cache(maxsize=256)(_tree)
+
+
+def _text(node: Node | None) -> str:
+    return (node.text or b"").decode("utf-8", "surrogateescape") if node else ""
+
+
+def parse(text: str, functions: Mapping[str, str]) -> Parsed:
+    """``functions`` has the definitions of those to follow. Raises RecursionError if the text is nested too deeply."""
+    walk = _Walk(functions)
+    walk.visit(_tree(text), Place())
+    return walk.found
+
+
+class _Walk:
+    """Goes through a line in the order in which bash would."""
+
+    def __init__(self, functions: Mapping[str, str]) -> None:
+        self.found = Parsed()
+        self._functions = functions
+        self._known: set[str] = set()  # variables that it has set
+        self._local: set[str] = set()
+        self._followed: set[tuple[str, Place]] = set()
+
+    def visit(self, node: Node, place: Place) -> None:
+        kind, found = node.type, self.found
+        if kind in ("word", "extglob_pattern", "regex"):
+            found.reads_files |= kind == "word" and bool(re.search(r"[*?[]", _text(node)))
+        elif kind in ("variable_name", "special_variable_name"):
+            self._use(node, place)
+        elif kind == "command" or kind in _KEYWORD_COMMANDS:
+            self._command(node, place)
+        elif kind == "variable_assignment":
+            self._assignment(node, place)
+            found.commands.append(Command(("=",), place))
+        elif kind == "function_definition":
+            found.functions[_text(node.child_by_field_name("name"))] = _text(node)
+            (body := _Walk({})).visit(node.children[-1], Place())
+            found.own_names += [] if place.callers else body.found.own_names
+            found.commands.append(Command(("=",), place))
+        elif kind == "file_redirect":
+            self._redirect(node, place)
+        elif kind == "arithmetic_expansion" or (kind == "compound_statement" and node.children[0].type == "(("):
+            self._arithmetic(node, place)
+        else:
+            self._children(node, place)
+
+    def _children(self, node: Node, place: Place) -> None:
+        kind, found, children = node.type, self.found, node.children
+        found.is_unclear |= kind == "ERROR"
+        if kind in _APART:
+            found.feeds_process |= children[0].type == ">("
+            place = place._replace(is_apart=True, is_substituted=place.is_substituted or "substitution" in kind)
+        elif kind == "for_statement":
+            self._assign(_text(node.child_by_field_name("variable")), place)
+        elif kind == "c_style_for_statement":
+            self._calculate(_text(node).partition("))")[0][3:], place)
+        elif kind == "subscript":
+            self._calculate(_text(node.child_by_field_name("index")), place)
+        for child, following in zip(children, [*children[1:], None], strict=False):
+            if following is not None and following.type == "&" and kind != "binary_expression":
+                self.visit(child, place._replace(is_apart=True))
+                self._known.add("!")
+                if not place.is_apart:
+                    found.last_background = len(found.commands)
+                    found.backgrounds += [] if place.callers else [following.end_byte]
+            elif child.is_named:
+                self.visit(child, place)
+            elif child.type == "||" and kind != "binary_expression":
+                place = place._replace(fallback=len(found.commands))
+            elif kind == "expansion" and child.type in (":=", "=", ":?", "?"):
+                name = _text(children[1])
+                if child.type[-1] == "=":
+                    found.extends.add(name)
+                    self._assign(name, place)
+                found.commands.append(Command(("=",) if child.type[-1] == "=" else ("exit", "1"), place))
+
+    def _use(self, node: Node, place: Place) -> None:
+        name = _text(node)
+        if name == "BASH_SOURCE" and not place.callers:
+            self.found.own_names.append(node.start_byte)
+        elif name not in self._known and not (name in ("?", "_", "PIPESTATUS") and self.found.commands):
+            self.found.needs.add(name)
+
+    def _assign(self, name: str, place: Place) -> None:
+        self._known.add(name)
+        self.found.sets.add(name)
+        if not (place.is_apart or name in self._local):
+            self.found.assigns.add(name)
+
+    def _assignment(self, node: Node, place: Place) -> None:
+        target, sign, *value = node.children
+        name = _text(target).partition("[")[0]
+        if sign.type == "+=" or target.type == "subscript":
+            self.found.needs |= {name} - self._known
+        if name.endswith("PATH") or re.match(rf'"?\$\{{{name}:?-', _text(node).partition("=")[2]):
+            self.found.extends.add(name)
+        for each in (*value, *target.children[1:]):
+            self.visit(each, place)
+        self._assign(name, place)
+
+    def _arithmetic(self, node: Node, place: Place) -> None:
+        pending = list(node.children)
+        while pending:
+            if (each := pending.pop()).type in ("command_substitution", "simple_expansion", "expansion"):
+                self.visit(each, place)
+            else:
+                pending += each.children
+        assigns = self._calculate(re.sub(r"\$\([^(][^)]*\)", "", _text(node)), place)
+        if node.type != "arithmetic_expansion":
+            self.found.commands.append(Command(("let",) if assigns else ("test",), place))
+
+    def _calculate(self, expression: str, place: Place) -> bool:
+        """Return whether it assigns."""
+        terms = _ARITHMETIC.findall(expression)
+        set_first = {
+            name for _, name, sign in terms[:1] if sign == "=" and len(re.findall(rf"\b{name}\b", expression)) == 1
+        }
+        set_first |= {name for _, name, sign in terms if sign == "=" and ";" in expression}
+        self.found.needs |= {name for _, name, _ in terms} - self._known - set_first
+        for name in (assigned := [name for before, name, sign in terms if before or sign]):
+            self._assign(name, place)
+        return bool(assigned)
+
+    def _redirect(self, node: Node, place: Place) -> None:
+        self._children(node, place)
+        number, sign = re.findall(r"^(\d*)([&<>|]+)", _text(node))[0] if node.child_count else ("", "")
+        if self.found.commands and self.found.commands[-1].words == ("exec",):
+            self.found.redirected.add(number or ("1" if ">" in sign else "0"))
+        if sign == "<":
+            self.found.reads_files = True
+        elif not _NO_FILE.fullmatch(_text(node.child_by_field_name("destination"))):
+            self.found.commands.append(Command((WRITE,), place))
+
+    def _command(self, node: Node, place: Place) -> None:
+        children = [each for each in node.children if not each.type.endswith("_redirect") and _text(each)]
+        first = next((at for at, each in enumerate(children) if each.type != "variable_assignment"), len(children))
+        words = [_text(each).lstrip("\\") for each in children[first:]] or ["="]
+        while words[0] in ("builtin", "command", "time") and words[1:] and words[1][:1] != "-":
+            self.found.calls.add(words.pop(0))
+        name, known = words[0], set(self._known)
+        if name == "local" or (name in ("declare", "typeset") and place.callers and "-g" not in words):
+            self._local.update(named := [each[0] for word in words[1:] if (each := _NAME.match(word))])
+            self._known.update(word for word in words[1:] if word in named)
+            words = ["true"]
+        for at, child in enumerate(children):
+            if child.type == "variable_assignment":
+                self._assignment(child, place._replace(is_apart=True) if at < first < len(children) else place)
+            elif child.type != "variable_name":
+                self.visit(child, place)
+        for word in words[2:3] if words[:2] == ["printf", "-v"] else words[1:] if words[0] in _NAMING else ():
+            if (named_here := _NAME.match(word.strip("\"'"))) and not (name == "export" and word == named_here[0]):
+                self._assign(named_here[0], place)
+            if named_here and name == "export" and not place.is_apart:
+                self.found.exports.add(named_here[0])
+        if name == "let":
+            self._calculate(" ".join(words[1:]), place)
+        self._call(tuple(words), place)
+        if first and name != "=":  # those in front are for this command alone
+            self._known = known | (self._known & self.found.assigns)
+        for redirect in (each for each in node.children if each.type.endswith("_redirect")):
+            self.visit(redirect, place)
+
+    def _call(self, words: tuple[str, ...], place: Place) -> None:
+        name = words[0]
+        self.found.calls.add(name)
+        inner = place._replace(callers=(*place.callers, name))
+        text = " ".join(re.sub(r"""(?s)^(['"])(.*)\1$""", r"\2", word) for word in words[1:]) if name == "eval" else ""
+        if text and not re.match(r"\$\(|`|[\w${}]+=\S*$", text):
+            self.visit(_tree(text), inner)
+        elif not (definition := self.found.functions.get(name) or self._functions.get(name)):
+            self.found.commands.append(Command(words, place))
+        elif (name, place._replace(callers=())) not in self._followed and name not in place.callers:
+            self._followed.add((name, place._replace(callers=())))
+            whole = _tree_of_function(name + definition if definition.startswith("()") else definition).children[0]
+            outer, start = set(self._local), len(self.found.commands)
+            for part in whole.children[2:]:
+                self.visit(part, inner)
+            self._known -= self._local - outer
+            self._local = outer
+            if len(self.found.commands) == start:
+                self.found.commands.append(Command(("true",), place))
