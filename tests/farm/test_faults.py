@@ -252,7 +252,7 @@ def test_a_script_that_outlives_its_child_at_the_end_of_a_job_is_not_done(kit, l
         line = child.parent()
         agent.suspend()
         child.terminate()
-        until(lambda: line.status() == psutil.STATUS_ZOMBIE)
+        until(lambda: not line.is_running())
         coordinator.terminate()
         until(lambda: notes("stopped"))
         agent.resume()
