@@ -25,7 +25,6 @@ from mpirun_kit.farm.client.futures import FutureContext, failure_of
 from mpirun_kit.farm.client.identify import Identifier, ScriptCode
 from mpirun_kit.farm.client.notifier import Notifier, logger_levels
 from mpirun_kit.farm.client.submit import Submitter, View
-from mpirun_kit.farm.core import events
 from mpirun_kit.farm.core.coordinator import Policy
 from mpirun_kit.farm.core.tasks import Task, TaskSpec
 from mpirun_kit.farm.engine.event_thread import Engine
@@ -203,7 +202,9 @@ class Farm(Executor):
                 raise ActorError(f"The name {address!r} is taken. Give each actor its own.")
             options = self._submitter.as_now(options, reach)
             self._actors.add(address)
-            self._engine.post(events.SpawnActor(Task(TaskSpec(ACTOR, options), recipe, address, address), size))
+            self._engine.post(
+                self._engine.coordinator.spawn, Task(TaskSpec(ACTOR, options), recipe, address, address), size
+            )
             return ActorRef(address, post)
 
     def send(self, actor: str, message: Any) -> None:
@@ -221,7 +222,9 @@ class Farm(Executor):
                 self._submitter.require_open()
                 post = self._engine.post
                 notifier.post = MailClient(
-                    lambda messages: post(events.SendMail(messages)), notifier.after_output, notifier.callbacks
+                    lambda messages: post(self._engine.coordinator.mail, messages),
+                    notifier.after_output,
+                    notifier.callbacks,
                 )
                 self._submitter.flush_mail = notifier.post.flush
             return notifier.post
@@ -243,8 +246,8 @@ class Farm(Executor):
             if self._notifier.post is not None:
                 self._notifier.post.flush()
             if cancel_futures:
-                engine.post(events.CancelPending())
-            engine.post(events.Finish(abandons_waits=has_script_failed))
+                engine.post(engine.coordinator.cancel_pending)
+            engine.post(engine.coordinator.finish, abandons_waits=has_script_failed)
             if wait:
                 self._wait()
         except BaseException as error:

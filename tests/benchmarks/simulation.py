@@ -15,8 +15,6 @@ import sys
 import time
 from pathlib import Path
 
-from mpirun_kit.farm.core import events
-
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from support.in_memory import LATENCY, Cluster, Fate
@@ -94,11 +92,11 @@ def main(shape, count, mean, deaths, nodes=1000):
     journal = Journal("state")
     opening = time.thread_time() - began
     cluster = Simulation(int(nodes), float(mean), journal)
-    cluster.tell_all(events.AddTask(task, after) for task, after in entries)
+    cluster.tell_all((cluster.coordinator.add, task, after) for task, after in entries)
     for _ in range(int(deaths)):
         cluster.later(cluster.chance.uniform(0.1, 1) * cluster.mean, cluster.kill_one)
     busy = cluster.until_idle(count)
-    cluster.coordinator.handle(events.Shutdown())
+    cluster.coordinator.handle(cluster.coordinator.shut_down)
     journal.flush()
     journal.close()
     counts = cluster.coordinator.outcome().counts

@@ -15,7 +15,6 @@ from mpirun_kit import exe
 from mpirun_kit.errors import FarmStopped
 from mpirun_kit.expr.build import as_runner
 from mpirun_kit.farm import context, status
-from mpirun_kit.farm.core import events
 from mpirun_kit.farm.core.actions import HERE
 from mpirun_kit.farm.core.coordinator import Policy
 from mpirun_kit.farm.core.map_items import ItemRun, MapCall
@@ -88,18 +87,18 @@ class Night(Cluster):
         self.tasks, self.settled, self.results, self.cancelled = {}, [], {}, set()
         for work in graph:
             self.tasks[work] = task = self._task(work)
-            self.tell(events.AddTask(task, [self.tasks[each] for each in work.after]))
+            self.tell(self.coordinator.add, task, [self.tasks[each] for each in work.after])
         self.mapping = MapCall(TaskSpec(CHUNK, Options()), "map", b"", "map")
         self.mapping.record.key, self.mapping.basis = "map#1", Basis({})
         pool = ItemPool(journal.past, "map", journal.fetch)
         stored = StoredItems(journal.past, pool, self.mapping.basis, 1, False, None, lambda: (None, None))
-        self.tell(events.OpenMap(self.mapping))
+        self.tell(self.coordinator.open_map, self.mapping)
         for first in range(0, items, 100):
             numbers = range(first, min(first + 100, items))
             digests = [b"%8d" % number for number in numbers]
             run = ItemRun(first, [(number,) for number in numbers], b"".join(digests))
-            self.tell(events.ExtendMap(self.mapping, run, earlier=stored.find(first, digests, [])))
-        self.tell(events.Finish())
+            self.tell(self.coordinator.maps.extend, self.mapping, run, earlier=stored.find(first, digests, []))
+        self.tell(self.coordinator.finish)
 
     def _task(self, work):
         if not work.ranks:
@@ -184,22 +183,22 @@ class Night(Cluster):
         for node, size in enumerate(self.sizes):
             cpus = frozenset(chance.sample(range(size.cpus), chance.randint(0, size.cpus)))
             withheld[node] = Withheld(cpus, memory=chance.choice([0, size.memory // 2]))
-        self.tell(events.Withhold(withheld))
+        self.tell(self.coordinator.withhold, withheld)
         if chance.random() < 0.5:
-            self.later(chance.uniform(0, 4), self.tell, events.Withhold({}))
+            self.later(chance.uniform(0, 4), self.tell, self.coordinator.withhold, {})
 
     def cancel_something(self):
         work = self.chance.choice(self.graph)
-        self.tell(events.CancelTask(self.tasks[work], work))
+        self.tell(self.coordinator.cancel, self.tasks[work], work)
         if self.chance.random() < 0.2:
-            self.tell(events.CancelMap(self.mapping))
+            self.tell(self.coordinator.cancel_maps, [self.mapping])
 
     def assert_no_idle_slot(self):
         scheduler = self.coordinator._ready_queue
         plain = [shape for shape in scheduler._ready if shape._replace(early=False) == Shape()]
         if (
             plain
-            and self.coordinator._agents.is_open
+            and self.coordinator.agents.is_open
             and scheduler._reserved.task is None
             and self.coordinator.error is None
         ):
@@ -243,12 +242,12 @@ def test_nothing_is_overbooked_lost_early_doubled_or_starved(seed):
                 for _ in range(chance.choice([0, 0, 2])):
                     night.later(chance.uniform(0, 4), night.share_the_job)
                 if ending == "stopped":
-                    night.later(chance.uniform(0, 8), night.tell, events.Stop(FarmStopped("was stopped")))
+                    night.later(chance.uniform(0, 8), night.tell, night.coordinator.stop, FarmStopped("was stopped"))
                 if ending == "killed":
                     night.play(chance.uniform(0, 8))
                     continue
                 assert night.play(3000), "it never ended"
-                night.coordinator.handle(events.Shutdown())
+                night.coordinator.handle(night.coordinator.shut_down)
                 journal.flush()
         counts = status(folder)
     outcome = night.coordinator.outcome()

@@ -16,7 +16,6 @@ from support.in_memory import Cluster, Fate
 from support.simulated_disk import SimulatedDisk
 
 from mpirun_kit.farm import context
-from mpirun_kit.farm.core import events
 from mpirun_kit.farm.core.actions import Look
 from mpirun_kit.farm.core.shapes import NodeSize
 from mpirun_kit.farm.core.tasks import Task, TaskSpec
@@ -119,9 +118,9 @@ class Run(Cluster):
             if step.has_hour:
                 path, key = os.path.abspath(f"hour{number}"), f"wait{number}"
                 wait = Task(TaskSpec(WAIT, Options()), Awaited(path, path, path), key, key, record=Add(0, key))
-                self.tell(events.AddTask(wait, until=model))
+                self.tell(self.coordinator.add, wait, until=model)
                 self._add(f"post{number}", [wait])
-        self.tell(events.Finish())
+        self.tell(self.coordinator.finish)
 
     def _add(self, name, after=()):
         work = self.works[name]
@@ -129,7 +128,7 @@ class Run(Cluster):
         spec = TaskSpec(CALL, Options(inputs=inputs, outputs=outputs, retries=1))
         basis = Basis({CODE: (str(self.versions[work.code]),)})
         task = Task(spec, (b"", pickle.dumps(((name,), {}))), name, name, basis=basis)
-        self.tell(events.AddTask(task, after))
+        self.tell(self.coordinator.add, task, after)
         return task
 
     def begin(self, job):
@@ -178,7 +177,7 @@ class Run(Cluster):
             if (seen := self.disk.look(request, self.now)) is None:
                 self.later(0.05, self._look, request)
             else:
-                self.tell(events.Looked(request.ticket, seen))
+                self.tell(self.coordinator.files.looked, request.ticket, seen)
 
     def play(self):
         """Return whether it would exit with 0."""
@@ -188,7 +187,7 @@ class Run(Cluster):
                 assert self.now < limit, "it never ended"
                 self.turn()
                 self.advance(0)
-            self.coordinator.handle(events.Shutdown())
+            self.coordinator.handle(self.coordinator.shut_down)
             self.driver.announce()
             self.driver._journal.flush()
         except Killed:

@@ -4,6 +4,7 @@ Messages are encoded as they are for a socket. A subclass of ``Cluster`` says wh
 """
 
 import collections
+import functools
 import heapq
 import itertools
 import os
@@ -11,7 +12,6 @@ import time
 from typing import NamedTuple
 
 from mpirun_kit.farm.agent.outbox import GATHER
-from mpirun_kit.farm.core import events
 from mpirun_kit.farm.core.actions import HERE, Examine
 from mpirun_kit.farm.core.coordinator import Coordinator, Policy
 from mpirun_kit.farm.core.nodes import Member
@@ -215,27 +215,27 @@ class Cluster:
     def later(self, delay, action, *args):
         heapq.heappush(self._events, (self.now + delay, next(self._order), action, args))
 
-    def tell(self, event):
-        """Give the coordinator an event in its next turn."""
-        self.tell_all([event])
+    def tell(self, call, *args, **keywords):
+        """Post a call for the coordinator's next turn."""
+        self.tell_all([(functools.partial(call, **keywords) if keywords else call, *args)])
 
     def tell_all(self, some):
         self._inbox.append(some)
 
     def report(self, node, messages):
         self.frames += 1
-        self.tell(events.Reports(node, _decoded(frames.encode(messages)[0])))
+        self.tell(self.coordinator.receive, node, _decoded(frames.encode(messages)[0]))
 
     def _tick(self):
-        self.tell(events.Tick(TICK))
+        self.tell(self.coordinator.tick, TICK)
         self.later(TICK, self._tick)
 
     def turn(self):
         """One turn of the engine. Return the CPU time that it took."""
         inbox, self._inbox, began = self._inbox, [], time.thread_time()
-        self.coordinator.handle(events.Clock(self.now))
-        for event in itertools.chain.from_iterable(inbox):
-            self.coordinator.handle(event)
+        self.coordinator.handle(self.coordinator.actions.set_time, self.now)
+        for call in itertools.chain.from_iterable(inbox):
+            self.coordinator.handle(*call)
         self.driver.act()
         took = time.thread_time() - began
         self.spent += took
@@ -255,17 +255,17 @@ class Cluster:
 
     def kill_agent(self, node):
         self.agents[node].die()
-        self.tell(events.AgentGone(node, "it crashed"))
+        self.tell(self.coordinator.agent_gone, node, "it crashed")
 
     # As a transport.
 
     def start(self, nodes):
         for node in nodes:
             if node in self.dead:
-                self.later(1, self.tell, events.StartFailed([node], "it cannot be reached", is_alone=True))
+                self.later(1, self.tell, self.coordinator.agents.start_failed, [node], "it cannot be reached", True)
             else:
                 self.agents[node] = Agent(self, node, self.sizes[node])
-                self.tell(events.AgentConnected(node))
+                self.tell(self.coordinator.agent_connected, node)
 
     def send(self, node, messages):
         if node in self.agents:
@@ -283,7 +283,7 @@ class Cluster:
 
     def run(self, request):
         if isinstance(request, Examine):
-            self.tell(events.Examined([""] * len(request.values)))
+            self.tell(self.coordinator.results.examined, [""] * len(request.values))
             return
         raise AssertionError(f"no errand is simulated: {request}")
 

@@ -8,7 +8,6 @@ from concurrent.futures import TimeoutError as FutureTimeout
 from typing import Any, NamedTuple
 
 from mpirun_kit.errors import FarmStopped, StateLost, TaskFailed
-from mpirun_kit.farm.core import events
 from mpirun_kit.farm.core.coordinator import FarmOutcome
 from mpirun_kit.farm.core.graph import retrieve
 from mpirun_kit.farm.core.tasks import CANCELLED, SKIPPED, OnDisk, Task
@@ -31,7 +30,7 @@ class FutureContext(NamedTuple):
     def script_waits(self) -> None:
         if self.may_hold.is_set():
             self.may_hold.clear()
-            self.engine.post(events.ScriptWaits())
+            self.engine.post(self.engine.coordinator.files.release)
 
 
 class TaskFuture(pickles.Handle, CallbackFuture):
@@ -54,7 +53,7 @@ class TaskFuture(pickles.Handle, CallbackFuture):
             if self.running() or self.done():
                 return self.cancelled()
             answered = self._answered = self._answered or threading.Event()
-        self.home.engine.post(events.CancelTask(self.task, self))
+        self.home.engine.post(self.home.engine.coordinator.cancel, self.task, self)
         while not answered.wait(signals.WAKE) and not self.done():
             pass
         return self.cancelled()

@@ -7,7 +7,6 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from mpirun_kit.farm.core import events
 from mpirun_kit.farm.core.map_items import MapCall
 from mpirun_kit.farm.core.tasks import Task
 from mpirun_kit.farm.engine.event_thread import Engine
@@ -55,7 +54,7 @@ class ScriptCode:
         """It also sends the workers any sources that they lack."""
         settings = self.reached_by(start)[1].packed
         if sources := self._index.take_unsent():
-            engine.post(events.AddModules(sources))
+            engine.post(engine.coordinator.agents.add_modules, sources)
         return settings
 
 

@@ -16,7 +16,7 @@ from mpirun_kit.farm.client import map_results
 from mpirun_kit.farm.client.futures import FutureContext, TaskFuture
 from mpirun_kit.farm.client.identify import Identifier, ScriptCode
 from mpirun_kit.farm.client.item_facts import ItemDescriber, ItemFacts
-from mpirun_kit.farm.core import events, map_items
+from mpirun_kit.farm.core import map_items
 from mpirun_kit.farm.core.tasks import Task, TaskSpec, spec_of
 from mpirun_kit.farm.core.waits import Awaited
 from mpirun_kit.farm.engine.farm_nodes import FarmNodes
@@ -158,7 +158,7 @@ class Submitter:
                 self._producers.update(dict.fromkeys(outputs, name))
             if request.inputs:
                 task.linked().inputs = [each.task for each in before[: len(request.inputs)]]
-            self._engine.post(events.AddTask(task, [each.task for each in before]))
+            self._engine.post(self._engine.coordinator.add, task, [each.task for each in before])
             if options.inputs:
                 self._home.may_hold.set()
         return future
@@ -177,7 +177,7 @@ class Submitter:
             self.require_open()
             key = future.position = self._identifier.position(f"wait_for({os.fsdecode(path)})")
             future.task = Task(kind, awaited, key, key, sink=future, record=Add(0, key, kind="wait_for"))
-            self._engine.post(events.AddTask(future.task, until=producer))
+            self._engine.post(self._engine.coordinator.add, future.task, until=producer)
         return future
 
     def map(
@@ -205,7 +205,7 @@ class Submitter:
                 self.require_open()
                 earlier = stored.find(first, known.digests, known.old_digests) if stored else None
                 run = map_items.ItemRun(first, items, b"".join(known.digests), largest)
-                engine.post(events.ExtendMap(mapping, run, known.packed_names(), earlier))
+                engine.post(engine.coordinator.maps.extend, mapping, run, known.packed_names(), earlier)
 
         with self.lock:
             self.require_open()
@@ -216,11 +216,17 @@ class Submitter:
             digest = partial(self._item_digest, request.options.variables)
             describer = ItemDescriber(request.name, function, digest, old) if stored else None
             source = map_results.Source(
-                iterables, describer, inbox, submit, partial(engine.post, events.CloseMap(mapping))
+                iterables, describer, inbox, submit, partial(engine.post, engine.coordinator.maps.close, mapping)
             )
-            engine.post(events.OpenMap(mapping))
+            engine.post(engine.coordinator.open_map, mapping)
         results = map_results.MapResults(
-            name, source, inbox, partial(engine.post, events.CancelMap(mapping)), ahead, timeout, self._resources.slots
+            name,
+            source,
+            inbox,
+            partial(engine.post, engine.coordinator.cancel_maps, [mapping]),
+            ahead,
+            timeout,
+            self._resources.slots,
         )
         source.feed(ahead or float("inf"))
         if not source.exhausted:

@@ -20,7 +20,6 @@ from mpirun_kit.farm.cmdfile.line_surroundings import LineSurroundings
 from mpirun_kit.farm.cmdfile.line_tasks import LineTasks, command_of
 from mpirun_kit.farm.cmdfile.reader import CommandFile
 from mpirun_kit.farm.cmdfile.rule import Sharing
-from mpirun_kit.farm.core import events
 from mpirun_kit.farm.core.coordinator import FarmOutcome, Policy
 from mpirun_kit.farm.core.nodes import Member
 from mpirun_kit.farm.core.results import evidence
@@ -208,13 +207,13 @@ def run_tasks(
     def read() -> None:
         try:
             for entry in entries:
-                engine.post(events.AddTask(*entry))
+                engine.post(engine.coordinator.add, *entry)
             if engine.error is None:
                 all_read.set()
         except Exception as error:  # the lines before it still finish
             if not engine.closed.is_set():
                 unreadable.append(error)
-        engine.post(events.Finish())
+        engine.post(engine.coordinator.finish)
 
     def stop(number: int, _: object) -> None:
         engine.stop(FarmStopped(f"was stopped by {signal.Signals(number).name}"), number != signal.SIGINT)
@@ -227,7 +226,7 @@ def run_tasks(
             else:
                 all_read.set()
                 engine.add_all(entries)
-                engine.post(events.Finish())
+                engine.post(engine.coordinator.finish)
             signals.wait(engine.ended)
         except BaseException as error:
             engine.stop(FarmStopped(f"was stopped by {type(error).__name__}"))

@@ -57,20 +57,20 @@ class HangUp(NamedTuple):
 
 
 class Size(NamedTuple):
-    """Lay out an MPI job: ``Sized``."""
+    """Lay out an MPI job."""
 
     task: Task
 
 
 class LoadInputs(NamedTuple):
-    """Make other tasks' results fit to send to a worker: ``InputsLoaded``."""
+    """Make other tasks' results fit to send to a worker."""
 
     task: Task
     inputs: list[tuple[str, Result | OnDisk]]
 
 
 class Examine(NamedTuple):
-    """Find these commands' bases, try to unpickle these results, and look at the traces' files: ``Examined``."""
+    """Find these commands' bases, try to unpickle these results, and look at the traces' files."""
 
     commands: list[tuple[Task, Stored | None]]
     values: list[Data]
@@ -79,7 +79,7 @@ class Examine(NamedTuple):
 
 
 class SetAside(NamedTuple):
-    """Move what a task's last attempt left out of the way: ``WereSetAside``."""
+    """Move what a task's last attempt left out of the way."""
 
     task: Task
     files: Stamps
@@ -95,7 +95,7 @@ class FileState(NamedTuple):
 
 
 class Look(NamedTuple):
-    """Look at files, from ``not_before`` on: ``Looked``.
+    """Look at files, from ``not_before`` on.
 
     The answer waits for each file in ``awaited`` to exist and to differ from the state there, but at most until
     ``give_up``.

@@ -1,17 +1,16 @@
-"""The farm's state machine. Events go in by ``handle``, and ``advance`` gives what is then to be done."""
+"""The farm's state machine. Calls go in by ``handle``, and ``advance`` gives what is then to be done."""
 
 from __future__ import annotations
 
 import enum
 import math
 import signal
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import BrokenExecutor, CancelledError
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec
 
 from mpirun_kit.errors import FarmError, FarmStopped
 from mpirun_kit.farm.actors.routing import Mailboxes
-from mpirun_kit.farm.core import events
 from mpirun_kit.farm.core.actions import HERE, Actions, ForConsole, ForFutures, Progress
 from mpirun_kit.farm.core.attempts import Attempts, CutOff
 from mpirun_kit.farm.core.file_deps import Files
@@ -23,13 +22,24 @@ from mpirun_kit.farm.core.shapes import InUse
 from mpirun_kit.farm.core.tasks import CHECKING, DONE, FAILED, Task
 from mpirun_kit.farm.observing.states import Places
 from mpirun_kit.farm.state import records
-from mpirun_kit.farm.wire.messages import WAIT, Fault, Unopened, Withheld, WorkerSettings, kill_delay, unknown
+from mpirun_kit.farm.wire.messages import (
+    WAIT,
+    Fault,
+    FromAgent,
+    ToMailboxes,
+    Unopened,
+    Withheld,
+    WorkerSettings,
+    kill_delay,
+    unknown,
+)
 from mpirun_kit.placement.allocation import Pool
 
 if TYPE_CHECKING:
     from mpirun_kit.farm.resume.words import Words
     from mpirun_kit.farm.state.journal import Journal
 
+P = ParamSpec("P")
 _HOLD_OUTPUT = 8 << 20  # bytes that wait for a reader, past which tasks that print must wait too
 _HOLD_TASKS = 64 << 20  # and past which none starts, since each that ends brings its last output
 _LAST_FILES = 2.0  # seconds for a wait to find a file that the last task has made
@@ -96,22 +106,22 @@ class Coordinator:
         words: Callable[[], Words],
     ) -> None:
         self._policy, self._phase = policy, Phase.OPEN
-        self._actions = actions = Actions()
+        self.actions = actions = Actions()
         self._ready_queue: ReadyQueue[Task] = ReadyQueue()
         self._late_errors: list[BaseException] = []
         self._mailboxes = Mailboxes(actions)
         results = Results(
             actions, self._ready_queue, self._mailboxes, journal, policy.keep_done, policy.dry_run, places, words
         )
-        self._results = results
+        self.results = results
         self.judge = results.judge
-        self._maps = Maps(actions, results, self._mailboxes)
-        self._files = Files(actions, results, policy.file_lag, places.home, self._late_errors)
+        self.maps = Maps(actions, results, self._mailboxes)
+        self.files = Files(actions, results, policy.file_lag, places.home, self._late_errors)
         self._attempts = Attempts(
-            actions, self._ready_queue, results, self._maps, self._files, self._mailboxes, policy.marks_ends
+            actions, self._ready_queue, results, self.maps, self.files, self._mailboxes, policy.marks_ends
         )
         self._attempts.set_nodes([member.name for member in members], [member.size for member in members])
-        self._agents = Agents(actions, results, self._attempts, members, python)
+        self.agents = Agents(actions, results, self._attempts, members, python)
         self._grace = members[0].settings.grace
         self._stop_at = math.inf
         self._idle_for: float | None = None  # seconds in which nothing has run, once waits are to be abandoned
@@ -122,47 +132,11 @@ class Coordinator:
         self._withheld: dict[int, Withheld] = {}
         self._unread = 0
         self._leave_by = float("inf")
-        self._handlers: dict[type[events.FarmEvent], Callable[[Any], object]] = {
-            events.AddTask: self._add,
-            events.AddModules: lambda event: self._agents.add_modules(event.sources),
-            events.ScriptWaits: lambda _: self._files.release(),
-            events.CancelTask: lambda event: self._attempts.withdraw(event.task, event.sink),
-            events.CancelPending: self._cancel_pending,
-            events.OpenMap: lambda event: self._maps.open(event.mapping),
-            events.ExtendMap: lambda event: self._maps.extend(event.mapping, event.run, event.names, event.earlier),
-            events.CloseMap: lambda event: self._maps.close(event.mapping),
-            events.CancelMap: lambda event: self._cancel_maps([event.mapping]),
-            events.SpawnActor: self._spawn,
-            events.SendMail: self._mail,
-            events.Withhold: lambda event: self._withhold(event.withheld),
-            events.OutputUnread: self._output_unread,
-            events.Finish: self._finish,
-            events.Stop: lambda event: self._stop(event.error, event.first, event.is_graceful, event.is_from_outside),
-            events.PassOn: self._pass_on,
-            events.Reports: self._receive,
-            events.AgentConnected: self._agent_connected,
-            events.StartFailed: lambda event: self._agents.start_failed(event.nodes, event.why, event.is_alone),
-            events.AgentGone: lambda event: self._agent_gone(event.node, event.why),
-            events.StopTime: self._stop_time,
-            events.Sized: lambda event: self._files.sized(event.task, event.shape),
-            events.InputsLoaded: lambda event: results.inputs_loaded(event.task, event.inputs),
-            events.Examined: lambda event: results.examined(event.problems, event.disk),
-            events.WereSetAside: lambda event: results.were_set_aside(event.task, event.sentences),
-            events.Looked: lambda event: self._files.looked(event.ticket, event.seen),
-            events.Clock: lambda event: actions.set_time(event.now),
-            events.Tick: self._tick,
-            events.Shutdown: self._shut_down,
-        }
 
-    def handle(self, event: events.FarmEvent) -> None:
-        if self._phase is not Phase.CLOSED:
-            self._handlers[type(event)](event)
-        elif isinstance(event, events.AddTask) and event.task.sink is not None:
-            self._actions.for_futures.append(("abandoned", event.task.sink, self._closing_error()))
-        elif isinstance(event, events.OpenMap):
-            self._actions.for_futures.append(("abandoned", event.mapping.sink, self._closing_error()))
-        elif isinstance(event, events.CancelTask):
-            self._actions.for_futures.append(("withdrawn", event.sink, False))
+    def handle(self, call: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
+        """The one door. ``call`` is a public method of this or of its parts. Once closed, it only answers who waits."""
+        if self._phase is not Phase.CLOSED or call in (self.add, self.open_map, self.cancel):
+            call(*args, **kwargs)
 
     @property
     def _is_working(self) -> bool:
@@ -170,99 +144,118 @@ class Coordinator:
 
     # What the caller asks for.
 
-    def _add(self, event: events.AddTask) -> None:
-        if event.task.spec.needs_preparing:
-            self._files.add(event.task, event.after, event.until)
+    def add(self, task: Task, after: Sequence[Task] = (), until: Task | None = None) -> None:
+        """A task that comes ``after`` others. A wait for a file lasts ``until`` that task ends."""
+        if self._phase is Phase.CLOSED:
+            if task.sink is not None:
+                self.actions.for_futures.append(("abandoned", task.sink, self._closing_error()))
+        elif task.spec.needs_preparing:
+            self.files.add(task, after, until)
         else:
-            self._results.add(event.task, event.after)
+            self.results.add(task, after)
 
-    def _cancel_pending(self, _: events.CancelPending) -> None:
-        self._cancel_maps(self._maps.all)
-        for task in reversed([task for task in self._results.open.values() if task.sink is not None]):
+    def open_map(self, mapping: MapCall) -> None:
+        if self._phase is Phase.CLOSED:
+            self.actions.for_futures.append(("abandoned", mapping.sink, self._closing_error()))
+        else:
+            self.maps.open(mapping)
+
+    def cancel(self, task: Task, sink: Any) -> None:
+        """Unless it has started. ``sink`` is told whether that was done."""
+        if self._phase is Phase.CLOSED:
+            self.actions.for_futures.append(("withdrawn", sink, False))
+        else:
+            self._attempts.withdraw(task, sink)
+
+    def cancel_pending(self) -> None:
+        self.cancel_maps(self.maps.all)
+        for task in reversed([task for task in self.results.open.values() if task.sink is not None]):
             if not task.settled:
                 self._attempts.withdraw(task, task.sink)
 
-    def _cancel_maps(self, mappings: Iterable[MapCall]) -> None:
+    def cancel_maps(self, mappings: Iterable[MapCall]) -> None:
         for mapping in mappings:
-            self._maps.cancel(mapping)
+            self.maps.cancel(mapping)
         self._attempts.withdraw_cancelled_chunks()
 
-    def _spawn(self, event: events.SpawnActor) -> None:
-        self._mailboxes.open(event.actor.name, event.mailbox)
-        self._results.enqueue(event.actor)
+    def spawn(self, actor: Task, mailbox: int) -> None:
+        """Each sender may have ``mailbox`` messages waiting for the actor."""
+        self._mailboxes.open(actor.name, mailbox)
+        self.results.enqueue(actor)
 
-    def _mail(self, event: events.SendMail) -> None:
-        for message in event.messages:
+    def mail(self, messages: list[ToMailboxes]) -> None:
+        for message in messages:
             self._mailboxes.receive(None, message)
 
-    def _finish(self, event: events.Finish) -> None:
+    def finish(self, abandons_waits: bool = False) -> None:
+        """End once all work has. If the script has failed, a file that no task makes will not come."""
         if self._phase is Phase.OPEN:
-            self._idle_for = 0.0 if event.abandons_waits else None
+            self._idle_for = 0.0 if abandons_waits else None
             self._phase = Phase.DRAINING
-            self._files.release()
+            self.files.release()
 
-    def _stop(
+    def stop(
         self,
         error: BaseException,
         first: int = signal.SIGTERM,
         is_graceful: bool = False,
         is_from_outside: bool = False,
     ) -> None:
+        """Tasks get the signal ``first``, and if it ``is_graceful`` the user's grace. One from outside may have reached them."""
         if self._phase is Phase.STOPPING:
             return
-        self._results.stop()
+        self.results.stop()
         if not self.idle or not isinstance(error, FarmStopped) or self._phase is Phase.OPEN:
             self._error = error
-            self._results.note("stopped", None, str(error))
+            self.results.note("stopped", None, str(error))
         self._phase = Phase.STOPPING
         patience = kill_delay(self._grace if is_graceful else None)
-        self._leave_by = self._actions.now + patience * (2 if first == signal.SIGINT else 1) + 3
+        self._leave_by = self.actions.now + patience * (2 if first == signal.SIGINT else 1) + 3
         if is_from_outside and self._grace is None:  # its sender decides how long the tasks may take
             self._leave_by = math.inf
-        self._agents.tell_all(("abort", first, is_graceful, is_from_outside))
+        self.agents.tell_all(("abort", first, is_graceful, is_from_outside))
         self._attempts.abort(first, is_graceful, is_from_outside)
 
-    def _pass_on(self, event: events.PassOn) -> None:
-        self._agents.tell_all(("signal", event.number))
-        self._attempts.signal_launches(event.number)
+    def pass_on(self, number: int) -> None:
+        self.agents.tell_all(("signal", number))
+        self._attempts.signal_launches(number)
 
-    def _stop_time(self, event: events.StopTime) -> None:
-        self._stop_at = event.time
-        self._agents.tell_all(("stop_at", event.time))
+    def set_stop_time(self, time: float) -> None:
+        self._stop_at = time
+        self.agents.tell_all(("stop_at", time))
 
-    def _withhold(self, withheld: dict[int, Withheld]) -> None:
+    def withhold(self, withheld: dict[int, Withheld]) -> None:
         before, self._withheld = self._withheld, withheld
         for node in before.keys() | withheld.keys():
             if withheld.get(node) != before.get(node):
                 self._ready_queue.withhold(node, withheld.get(node, Withheld()))
-                self._actions.messages[node].append(("withhold", withheld.get(node)))
+                self.actions.messages[node].append(("withhold", withheld.get(node)))
 
     def _oversubscribe(self) -> None:
         """The other work may be waiting for the task that does not fit, so that task must not wait for it."""
-        self._withhold({})
+        self.withhold({})
         if not self._said_crowded:
             self._said_crowded = True
-            self._results.note("warning", None, _CROWDED)
+            self.results.note("warning", None, _CROWDED)
 
     def in_use(self) -> dict[int, InUse]:
         return self._attempts.in_use()
 
-    def _output_unread(self, event: events.OutputUnread) -> None:
-        self._unread = event.size
-        hold = event.size > (_HOLD_OUTPUT // 2 if self._holding_output else _HOLD_OUTPUT)
+    def set_unread_output(self, size: int) -> None:
+        self._unread = size
+        hold = size > (_HOLD_OUTPUT // 2 if self._holding_output else _HOLD_OUTPUT)
         if hold != self._holding_output:
             self._holding_output = hold
-            self._agents.tell_all(("hold", hold))
+            self.agents.tell_all(("hold", hold))
             self._attempts.hold_launches(hold)
 
     # What agents say.
 
-    def _receive(self, event: events.Reports) -> None:
-        node = event.node
-        if node != HERE and not self._agents.heard(node):
+    def receive(self, node: int, messages: Iterable[FromAgent]) -> None:
+        if node != HERE and not self.agents.heard(node):
             return
         attempts = self._attempts
-        for message in event.messages:
+        for message in messages:
             if message[0] == "ended":
                 attempts.ended(node, message)
             elif message[0] == "started":
@@ -272,14 +265,14 @@ class Coordinator:
             elif message[0] == "output":
                 self._output(*message[1:])
             elif message[0] == "beat":
-                self._agents.beat(node, message[1])
+                self.agents.beat(node, message[1])
             elif message[0] == "ready":
-                self._agents.ready(node)
+                self.agents.ready(node)
             elif message[0] == "mail":
                 for letter in message[2]:
                     self._mailboxes.from_task((node, message[1]), letter, attempts.sender_of(message[3]), message[3])
             elif message[0] == "writers":
-                self._files.writers_found(node, *message[1:])
+                self.files.writers_found(node, *message[1:])
             elif message[0] == "back":
                 attempts.back(node, *message[1:])
             elif message[0] == "held":
@@ -292,19 +285,19 @@ class Coordinator:
             elif message[0] == "verdict":
                 attempts.verdict(*message[1:])
             elif message[0] == "log":
-                self._results.note("log", attempts.task_of(message[1]), message[2])
+                self.results.note("log", attempts.task_of(message[1]), message[2])
             elif message[0] == "warning":
-                self._results.note("warning", attempts.task_of(message[1]), message[2])
+                self.results.note("warning", attempts.task_of(message[1]), message[2])
             elif message[0] == "record":
-                self._actions.for_console.append(message)
+                self.actions.for_console.append(message)
             elif message[0] == "gpus":
                 self._ready_queue.set_gpus(node, message[1])
             elif message[0] == "signalled":
-                self._stop(FarmStopped(f"was stopped by {signal.Signals(message[1]).name}"), signal.SIGTERM, True, True)
+                self.stop(FarmStopped(f"was stopped by {signal.Signals(message[1]).name}"), signal.SIGTERM, True, True)
             elif message[0] == "teardown":
-                self._late_errors.append(_hook_error(FarmError, "teardown", self._agents.name(node), message[1]))
+                self._late_errors.append(_hook_error(FarmError, "teardown", self.agents.name(node), message[1]))
             elif message[0] == "fatal":
-                self._stop(_hook_error(BrokenFarm, "setup", self._agents.name(node), message[1]))
+                self.stop(_hook_error(BrokenFarm, "setup", self.agents.name(node), message[1]))
             elif message[0] == "bye":
                 self._goodbye(node)
             else:
@@ -312,91 +305,92 @@ class Coordinator:
 
     def _output(self, number: int, stream: int, data: bytes) -> None:
         task = self._attempts.task_of(number)
-        if (journal := self._results.journal) is not None:
+        if (journal := self.results.journal) is not None:
             journal.output(task.id if task else 0, data)
-        self._actions.for_console.append(("output", task, stream, data))
+        self.actions.for_console.append(("output", task, stream, data))
 
     # What the transport says.
 
-    def _agent_connected(self, event: events.AgentConnected) -> None:
+    def agent_connected(self, node: int) -> None:
         if not self._is_working:
             return
-        self._agents.greet(event.node)
-        messages = self._actions.messages[event.node]
+        self.agents.greet(node)
+        messages = self.actions.messages[node]
         messages += ("stop_at", self._stop_at), ("hold", self._holding_output)
-        if event.node in self._withheld:
-            messages.append(("withhold", self._withheld[event.node]))
+        if node in self._withheld:
+            messages.append(("withhold", self._withheld[node]))
 
-    def _agent_gone(self, node: int, why: str) -> None:
+    def agent_gone(self, node: int, why: str) -> None:
         if self._is_working:
-            self._agents.gone(node, why)
+            self.agents.gone(node, why)
         else:
-            self._agents.forget(node)
+            self.agents.forget(node)
 
     def _goodbye(self, node: int) -> None:
         if self._is_working:
-            self._agents.gone(node, "a signal stopped it")
+            self.agents.gone(node, "a signal stopped it")
         else:
-            self._agents.said_goodbye(node)
+            self.agents.said_goodbye(node)
 
     # Time.
 
-    def _tick(self, event: events.Tick) -> None:
+    def tick(self, passed: float) -> None:
+        """Comes a few times a second. ``passed`` is how much of an agent's silence it counts for."""
         if not self._is_working:
-            self._agents.forget_the_silent(event.passed)
+            self.agents.forget_the_silent(passed)
             return
-        if (error := self._agents.tick(event.passed, not self.idle or self._ready_queue.waiting)) is not None:
-            self._stop(error)
-        self._abandon_waits(event.passed)
-        self._files.tick()
-        self._results.say_reasons()
-        if self._agents.is_settled:
+        if (error := self.agents.tick(passed, not self.idle or self._ready_queue.waiting)) is not None:
+            self.stop(error)
+        self._abandon_waits(passed)
+        self.files.tick()
+        self.results.say_reasons()
+        if self.agents.is_settled:
             if self._withheld and self._ready_queue.has_unschedulable:
                 self._oversubscribe()
             self._attempts.fail_unschedulable()
-        if self._agents.is_open:
+        if self.agents.is_open:
             self._attempts.pass_on_pauses()
             if self._policy.speculate:
                 self._attempts.speculate(self._policy.speculate)
-        counts = self._results.counts
+        counts = self.results.counts
         ended = counts.total() - counts["reused"]
-        left = len(self._results.open) + self._maps.unfinished
-        self._actions.for_console.append(("progress", Progress(ended, counts[FAILED], ended + left)))
+        left = len(self.results.open) + self.maps.unfinished
+        self.actions.for_console.append(("progress", Progress(ended, counts[FAILED], ended + left)))
 
     def _abandon_waits(self, passed: float) -> None:
         if self._idle_for is None:
             return
-        is_busy = self._attempts.has_tasks or self._ready_queue.waiting or self._files.is_busy
+        is_busy = self._attempts.has_tasks or self._ready_queue.waiting or self.files.is_busy
         self._idle_for = 0 if is_busy else self._idle_for + passed
         if self._idle_for > _LAST_FILES:
-            for task in [task for task in self._results.open.values() if task.spec.kind == WAIT]:
+            for task in [task for task in self.results.open.values() if task.spec.kind == WAIT]:
                 if task.state == CHECKING and task.sink is not None:
                     self._attempts.withdraw(task, task.sink)
 
     def advance(self) -> Actions:
         """Act on the events so far. The caller empties the messages and the blocking requests."""
-        results = self._results
+        results = self.results
         if self._policy.fail_fast and results.failures and self._is_working:
             self._failed_fast = True
-            self._stop(FarmStopped("stopped at the first failure"), self._policy.fail_fast)
+            self.stop(FarmStopped("stopped at the first failure"), self._policy.fail_fast)
         if not self._is_working:
-            return self._actions
-        self._files.advance(self._attempts.nodes_running)
+            return self.actions
+        self.files.advance(self._attempts.nodes_running)
         if self._phase is Phase.DRAINING and self.idle:
             results.settle_files()
         results.examine()
         results.files.advance(is_alone=not self._attempts.has_tasks)
         if self._ready_queue.waiting:
-            self._agents.start()
-        if self._agents.is_open and self._unread < _HOLD_TASKS:
+            self.agents.start()
+        if self.agents.is_open and self._unread < _HOLD_TASKS:
             self._attempts.dispatch(queue_ahead=not self._policy.fail_fast)
-        if self._phase is Phase.DRAINING and self.idle and self._files.wind_down() and self._mailboxes.wind_down():
+        if self._phase is Phase.DRAINING and self.idle and self.files.wind_down() and self._mailboxes.wind_down():
             self._phase = Phase.PARTING
-            self._agents.tell_all(("finish",))
-        return self._actions
+            self.agents.tell_all(("finish",))
+        return self.actions
 
     def take_notifications(self) -> tuple[list[ForFutures], list[ForConsole]]:
-        actions = self._actions
+        actions = self.actions
         notifications = actions.for_futures, actions.for_console
         actions.for_futures, actions.for_console = [], []
         return notifications
@@ -406,7 +400,7 @@ class Coordinator:
     @property
     def idle(self) -> bool:
         """Whether every task has ended. Actors are not tasks."""
-        return not self._results.open and not self._maps.unfinished
+        return not self.results.open and not self.maps.unfinished
 
     @property
     def error(self) -> BaseException | None:
@@ -417,45 +411,45 @@ class Coordinator:
         """Whether it is time to ``close``."""
         if self._is_working:
             return False
-        busy = self._agents.connected or self._attempts.is_launching or self._files.is_busy
-        return not busy or self._actions.now >= self._leave_by
+        busy = self.agents.connected or self._attempts.is_launching or self.files.is_busy
+        return not busy or self.actions.now >= self._leave_by
 
     @property
     def parted_agents(self) -> frozenset[int]:
-        return self._agents.parted
+        return self.agents.parted
 
-    def _shut_down(self, event: events.Shutdown) -> None:
+    def shut_down(self, error: BaseException | None = None) -> None:
         """Whoever still waits is told why nothing will come."""
         self._phase = Phase.CLOSED
-        self._error = event.error or self._error
+        self._error = error or self._error
         self._attempts.abort(signal.SIGTERM, is_graceful=False)
         self._attempts.lose_all()
-        self._actions.messages.clear()
-        self._actions.requests.clear()
-        self._results.say_reasons()
-        self._results.write(records.Close(self._actions.now, "stopped" if self._error else "finished"))
-        self._results.abandon(self._closing_error())
-        for mapping in self._maps.all:
+        self.actions.messages.clear()
+        self.actions.requests.clear()
+        self.results.say_reasons()
+        self.results.write(records.Close(self.actions.now, "stopped" if self._error else "finished"))
+        self.results.abandon(self._closing_error())
+        for mapping in self.maps.all:
             cause = CancelledError() if mapping.cancelled and not self._error else self._closing_error()
-            self._actions.for_futures.append(("abandoned", mapping.sink, cause))
+            self.actions.for_futures.append(("abandoned", mapping.sink, cause))
 
     def _closing_error(self) -> BaseException:
         return self._error or FarmError("The farm has been shut down.")
 
     def outcome(self) -> FarmOutcome:
-        counts = self._results.counts
+        counts = self.results.counts
         return FarmOutcome(
             error=self._error,
             failed_fast=self._failed_fast,
-            had_agents=self._agents.ever_up,
-            absent=self._agents.absent,
+            had_agents=self.agents.ever_up,
+            absent=self.agents.absent,
             counts={name: counts[name] for name in (DONE, FAILED, "skipped", "cancelled", "reused")},
-            pending=len(self._results.open),
+            pending=len(self.results.open),
             cut_off=self._attempts.cut_off,
-            failures=self._results.failures,
-            maps=self._maps.all,
-            others=[*self._mailboxes.errors, *self._late_errors, *self._results.files.errors],
-            would_run=self._results.would_run or [],
+            failures=self.results.failures,
+            maps=self.maps.all,
+            others=[*self._mailboxes.errors, *self._late_errors, *self.results.files.errors],
+            would_run=self.results.would_run or [],
         )
 
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from mpirun_kit.errors import FarmError, MpirunKitError
-from mpirun_kit.farm.core import events
 from mpirun_kit.farm.core.actions import HERE, Examine, LoadInputs, Look, SetAside, Size
+from mpirun_kit.farm.core.coordinator import Coordinator
 from mpirun_kit.farm.core.shapes import Shape
 from mpirun_kit.farm.core.tasks import OnDisk
 from mpirun_kit.farm.engine.farm_nodes import FarmNodes
@@ -38,13 +38,14 @@ class BlockingRequests:
         resources: FarmNodes,
         journal: Journal | None,
         settings: Settings,
-        post: Callable[[events.FarmEvent], object],
+        coordinator: Coordinator,
+        post: Callable[..., object],
         words: Callable[[], Words],
     ) -> None:
         self._resources = resources
         self._journal = journal
         self._settings = settings
-        self._post = post
+        self._coordinator, self._post = coordinator, post
         self._words = words
         assert settings.observing is not None
         self._places, self._contents = Places(*settings.observing.places), Contents()
@@ -78,14 +79,14 @@ class BlockingRequests:
         self._mpi_tasks.receive(messages)
 
     def _report(self, message: FromAgent) -> None:
-        self._post(events.Reports(HERE, [message]))
+        self._post(self._coordinator.receive, HERE, [message])
 
     def _look(self, look: Look) -> None:
         if self._looks is None:
             from mpirun_kit.farm.engine.file_poller import FilePoller
 
             state = self._journal.folder if self._journal else None
-            self._looks = FilePoller(lambda *answer: self._post(events.Looked(*answer)), state)
+            self._looks = FilePoller(lambda *answer: self._post(self._coordinator.files.looked, *answer), state)
         self._looks.ask(look)
 
     def _examine(self, request: Examine) -> None:
@@ -104,12 +105,12 @@ class BlockingRequests:
                 files = OldFiles(words, past)
                 for task, stored in old:
                     stored.present = files.basis(task, stored)
-            self._post(events.Examined(list(map(self._try, request.values)), self._disk))
+            self._post(self._coordinator.results.examined, list(map(self._try, request.values)), self._disk)
         except Exception as error:
-            self._post(events.Stop(FarmError(f"The farm cannot examine its tasks' files: {error!r}")))
+            self._post(self._coordinator.stop, FarmError(f"The farm cannot examine its tasks' files: {error!r}"))
 
     def _set_aside(self, request: SetAside) -> None:
-        self._post(events.WereSetAside(request.task, list(set_aside(request.files, self._places))))
+        self._post(self._coordinator.results.were_set_aside, request.task, list(set_aside(request.files, self._places)))
 
     def _try(self, value: Data) -> str:
         assert self._journal is not None
@@ -128,7 +129,7 @@ class BlockingRequests:
             shape = pickles.fault_of(error)._replace(message=f"was refused: {error}")
         except BaseException as error:
             shape = pickles.fault_of(error, "could not be planned")
-        self._post(events.Sized(request.task, shape))
+        self._post(self._coordinator.files.sized, request.task, shape)
 
     def _load(self, request: LoadInputs) -> None:
         inputs: Inputs | Fault
@@ -136,7 +137,7 @@ class BlockingRequests:
             inputs = [(name, self._for_worker(value)) for name, value in request.inputs]
         except BaseException as error:
             inputs = pickles.fault_of(error, "has another task's result as an argument, which cannot be unpickled")
-        self._post(events.InputsLoaded(request.task, inputs))
+        self._post(self._coordinator.results.inputs_loaded, request.task, inputs)
 
     def _for_worker(self, value: Result | OnDisk) -> Result:
         """A result's class must become that of this run's script, which is the one that the function knows."""

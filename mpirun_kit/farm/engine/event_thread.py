@@ -14,7 +14,6 @@ from functools import partial
 from typing import Protocol
 
 from mpirun_kit.errors import FarmError, FarmStopped
-from mpirun_kit.farm.core import events
 from mpirun_kit.farm.core.actions import (
     HERE,
     Examine,
@@ -27,7 +26,7 @@ from mpirun_kit.farm.core.actions import (
     Size,
     StartAgents,
 )
-from mpirun_kit.farm.core.coordinator import Coordinator, FarmOutcome, Policy
+from mpirun_kit.farm.core.coordinator import Coordinator, FarmOutcome, P, Policy
 from mpirun_kit.farm.core.nodes import Member
 from mpirun_kit.farm.core.shapes import InUse
 from mpirun_kit.farm.core.tasks import Task, TaskSpec
@@ -165,25 +164,29 @@ class Engine:
         self._loop, self._listener = Loop(), listener
         if not policy.dry_run:
             scratch.clear_dead(os.path.abspath(machine.environ.get("MPIRUN_KIT_SCRATCH") or "."))
-        self._coordinator = coordinator = Coordinator(members, journal, policy, python, self._places, self._words)
+        self.coordinator = coordinator = Coordinator(members, journal, policy, python, self._places, self._words)
         self._resources = resources
         self._surroundings: Surroundings | None = None
-        self._requests = BlockingRequests(resources, journal, members[0].settings, self._tell, self._words)
+        self._requests = BlockingRequests(resources, journal, members[0].settings, coordinator, self._tell, self._words)
         self._driver = Driver(coordinator, journal, transport, self._requests, listener.notify)
         self._late = threading.RLock()
         self._stop_asked = False
         self.closed = threading.Event()
         self.ended = threading.Event()
-        transport.attach(self._loop, coordinator.handle)
+        transport.attach(self._loop, coordinator)
         listener.attach(lambda: self._loop.post(lambda: None))
         self._claim = resources.claim
-        self.sharing = LedgerEntries(resources, self._in_use, self._tell) if resources.divides_nodes else None
+        self.sharing = (
+            LedgerEntries(resources, self._in_use, lambda withheld: self._tell(coordinator.withhold, withheld))
+            if resources.divides_nodes
+            else None
+        )
         threading.Thread(target=self._main, name="mpirun_kit farm", daemon=True).start()
 
     @property
     def error(self) -> BaseException | None:
         """What has stopped the farm, if anything has."""
-        return self._coordinator.error
+        return self.coordinator.error
 
     def fetch(self, data: Data) -> Packed:
         """This one does not post, but reads the state folder."""
@@ -201,7 +204,7 @@ class Engine:
 
     def judge_items(self, spec: TaskSpec) -> tuple[Disk, Callable[[Trace], str]]:
         """For the stored items of a map. It looks at their files on the thread that asks."""
-        disk, judge = Disk(self.past.files, self._places, self._contents), self._coordinator.judge
+        disk, judge = Disk(self.past.files, self._places, self._contents), self.coordinator.judge
         task = Task(spec, None, "", "")
 
         def objection(trace: Trace) -> str:
@@ -222,21 +225,22 @@ class Engine:
             self._loop.drain()
             self._driver.announce()
 
-    def post(self, event: events.FarmEvent) -> None:
-        self._post(partial(self._coordinator.handle, event))
+    def post(self, call: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
+        """Have a method of the coordinator called on its own thread."""
+        self._post(partial(self.coordinator.handle, call, *args, **kwargs))
 
     def add_all(self, entries: Iterable[Entry]) -> None:
         """They are read on the engine's thread, so that a million never stand in a list."""
         self._post(partial(self._add_all, entries))
 
-    def _tell(self, event: events.FarmEvent) -> None:
-        """Post an event that needs no answer from a farm that has closed. This takes no lock."""
-        self._loop.post(partial(self._coordinator.handle, event))
+    def _tell(self, call: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
+        """Post a call that needs no answer from a farm that has closed. This takes no lock."""
+        self._loop.post(partial(self.coordinator.handle, call, *args, **kwargs))
 
     def _in_use(self) -> dict[int, InUse] | None:
         """This one waits for its answer, which comes at once unless the journal's disk has stalled."""
         answer: queue.SimpleQueue[dict[int, InUse]] = queue.SimpleQueue()
-        self._post(lambda: answer.put(self._coordinator.in_use()))
+        self._post(lambda: answer.put(self.coordinator.in_use()))
         try:
             return answer.get(timeout=_ANSWER_WITHIN)
         except queue.Empty:
@@ -245,25 +249,25 @@ class Engine:
     def stop(self, error: BaseException, is_from_outside: bool = False) -> None:
         """End now. Safe in a signal handler."""
         self._stop_asked = True
-        self._tell(events.Stop(error, is_graceful=is_from_outside, is_from_outside=is_from_outside))
+        self._tell(self.coordinator.stop, error, is_graceful=is_from_outside, is_from_outside=is_from_outside)
 
     def pass_on(self, number: int, _: object = None) -> None:
         """Send a signal on to the tasks. It serves as a handler."""
-        self._tell(events.PassOn(number))
+        self._tell(self.coordinator.pass_on, number)
 
     # The engine's thread.
 
     def _add_all(self, entries: Iterable[Entry]) -> None:
-        handle = self._coordinator.handle
+        handle = self.coordinator.handle
         for count, (task, after) in enumerate(entries, 1):
-            handle(events.AddTask(task, after))
+            handle(self.coordinator.add, task, after)
             if not count % _BATCH and not self.closed.is_set():
                 self._driver.act()
 
     def _main(self) -> None:
         error = None
         try:
-            self._deadline.start(lambda stop_at: self._tell(events.StopTime(stop_at)))
+            self._deadline.start(lambda stop_at: self._tell(self.coordinator.set_stop_time, stop_at))
             if self._has_workers:  # for their first tasks' time_left
                 self._deadline.wait_for_first_answer()
             self._run()
@@ -276,12 +280,12 @@ class Engine:
             self.ended.set()
 
     def _run(self) -> None:
-        coordinator, loop = self._coordinator, self._loop
-        loop.on_wake = lambda: coordinator.handle(events.Clock(time.time()))
+        coordinator, loop = self.coordinator, self._loop
+        loop.on_wake = lambda: coordinator.handle(self.coordinator.actions.set_time, time.time())
         loop.later(TICK, self._tick)
         while not coordinator.over:
             loop.step(TICK)
-            coordinator.handle(events.OutputUnread(self._listener.unread))
+            coordinator.handle(self.coordinator.set_unread_output, self._listener.unread)
             if pause := self._driver.act():
                 time.sleep(pause)
 
@@ -289,13 +293,13 @@ class Engine:
         self._loop.later(TICK, self._tick)
         if self._deadline.is_due(TICK):
             error = FarmStopped("stopped shortly before the allocation ends")
-            self._coordinator.handle(events.Stop(error, is_graceful=True))
-        self._coordinator.handle(events.Tick(TICK))
+            self.coordinator.handle(self.coordinator.stop, error, is_graceful=True)
+        self.coordinator.handle(self.coordinator.tick, TICK)
         if self._journal is not None:
             self._journal.write_ranges()
 
     def _close(self, error: BaseException | None) -> None:
-        coordinator = self._coordinator
+        coordinator = self.coordinator
         failures: list[BaseException] = []
 
         def attempt(step: Step) -> None:
@@ -304,7 +308,7 @@ class Engine:
             except BaseException as failure:  # the other steps are still owed
                 failures.append(failure)
 
-        attempt(lambda: coordinator.handle(events.Shutdown(error)))
+        attempt(lambda: coordinator.handle(self.coordinator.shut_down, error))
         attempt(self._deadline.close)
         if self._journal is not None:
             attempt(self._journal.flush)

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 
 from mpirun_kit.errors import MpirunKitError, Unsupported
 from mpirun_kit.farm.client import console
-from mpirun_kit.farm.core import events
 from mpirun_kit.farm.engine.farm_nodes import FarmNodes
 from mpirun_kit.farm.engine.transports import EXIT_TIMEOUT, ThreadedTransport, gathering_time
 from mpirun_kit.farm.wire import auth, frames
@@ -157,7 +156,7 @@ class LaunchedAgents(ThreadedTransport):
             is_alone = len(launch.nodes) == 1
             if is_alone and self._links:
                 self._mark_dead(launch.nodes[0], True)
-            self._handle(events.StartFailed(sorted(launch.awaited), why, is_alone))
+            self._handle(self._coordinator.agents.start_failed, sorted(launch.awaited), why, is_alone)
 
     def _mark_dead(self, node: int, is_dead: bool) -> None:
         """For the script's other launches."""
@@ -203,7 +202,7 @@ class LaunchedAgents(ThreadedTransport):
     def _connect(self, node: int, launch: _Launch, sock: socket.socket, beats: socket.socket) -> None:
         def on_frame(_: int, payload: Buffer) -> None:
             self._is_strained |= link.channel.strained
-            self._handle(events.Reports(node, frames.decode(payload)))
+            self._handle(self._coordinator.receive, node, frames.decode(payload))
 
         def on_close() -> None:
             self._loop.later(_LAST_WORDS_WITHIN, lambda: self._gone(node, link))
@@ -211,7 +210,7 @@ class LaunchedAgents(ThreadedTransport):
         link = self._links[node] = _Link(launch, frames.Channel(self._loop, sock, on_frame, on_close), beats)
         self._loop.watch(forks.private(beats.fileno()), lambda: self._read_beats(node, link))
         self._mark_dead(node, False)
-        self._handle(events.AgentConnected(node))
+        self._handle(self._coordinator.agent_connected, node)
 
     def _read_beats(self, node: int, link: _Link) -> None:
         try:
@@ -227,14 +226,14 @@ class LaunchedAgents(ThreadedTransport):
         elif auth.LAST_WORDS in data:
             link.last_words = data.partition(auth.LAST_WORDS)[2]
         else:
-            self._handle(events.Reports(node, [("beat", data.endswith(auth.IN_DISK_WAIT))]))
+            self._handle(self._coordinator.receive, node, [("beat", data.endswith(auth.IN_DISK_WAIT))])
 
     def _gone(self, node: int, link: _Link) -> None:
         if self._links.get(node) is link:
             while link.channel.pump():
                 pass
             self._disconnect(node)
-            self._handle(events.AgentGone(node, (link.last_words or b"its connection closed").decode()))
+            self._handle(self._coordinator.agent_gone, node, (link.last_words or b"its connection closed").decode())
 
     def _disconnect(self, node: int) -> None:
         if (link := self._links.pop(node, None)) is not None:

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from mpirun_kit.errors import warn
-from mpirun_kit.farm.core.events import Withhold
 from mpirun_kit.farm.core.shapes import InUse
 from mpirun_kit.farm.engine.farm_nodes import FarmNodes
 from mpirun_kit.farm.wire.messages import Withheld
@@ -24,7 +23,10 @@ class LedgerEntries:
     """Keeps a farm and the ledger in step. ``in_use`` asks the engine, and gives None if that does not answer."""
 
     def __init__(
-        self, resources: FarmNodes, in_use: Callable[[], dict[int, InUse] | None], post: Callable[[Withhold], object]
+        self,
+        resources: FarmNodes,
+        in_use: Callable[[], dict[int, InUse] | None],
+        post: Callable[[dict[int, Withheld]], object],
     ) -> None:
         self._in_use, self._post, self._pools = in_use, post, resources.pools
         shares = zip(resources.allocation.hosts, resources.pools, strict=True)
@@ -78,7 +80,7 @@ class LedgerEntries:
                     withheld[node] = taken
         if withheld != self._withheld:
             self._withheld = withheld
-            self._post(Withhold(withheld))
+            self._post(withheld)
 
     def _taken(self, whole: Host, free: Host, own: Pool) -> Withheld | None:
         assert free.pool is not None

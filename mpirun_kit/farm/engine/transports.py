@@ -9,7 +9,7 @@ from typing import Protocol
 
 from mpirun_kit.errors import FarmError, MpirunKitError
 from mpirun_kit.farm.agent import relay
-from mpirun_kit.farm.core import events
+from mpirun_kit.farm.core.coordinator import Coordinator, P
 from mpirun_kit.farm.core.nodes import tasks_token
 from mpirun_kit.farm.engine.under_launcher import World
 from mpirun_kit.farm.wire import frames
@@ -21,7 +21,6 @@ from mpirun_kit.units import ending
 
 _MANY, _PAUSE_A_NODE, _LONGEST_PAUSE = 16, 1e-4, 0.01
 _LOOK_EVERY = 0.2  # seconds, at a child that may have been stopped
-Handler = Callable[[events.FarmEvent], object]  # to be called on the engine's thread only
 EXIT_TIMEOUT = 5.0  # seconds for agents that have said goodbye to end by themselves
 
 
@@ -33,7 +32,7 @@ def gathering_time(nodes: int) -> float:
 class Transport(Protocol):
     """Starts the agents, and carries messages to and from them. Only ``close`` may wait."""
 
-    def attach(self, loop: Loop, handle: Handler) -> None: ...
+    def attach(self, loop: Loop, coordinator: Coordinator) -> None: ...
     def start(self, nodes: list[int]) -> None: ...
     def send(self, node: int, messages: list[ToAgent]) -> None: ...
     def hang_up(self, node: int) -> None: ...
@@ -51,12 +50,12 @@ class ThreadedTransport:
     def __init__(self) -> None:
         self._helpers: list[threading.Thread] = []
 
-    def attach(self, loop: Loop, handle: Handler) -> None:
-        self._loop = loop
-        self._handle = handle
+    def attach(self, loop: Loop, coordinator: Coordinator) -> None:
+        self._loop, self._coordinator = loop, coordinator
+        self._handle = coordinator.handle  # for the engine's thread only
 
-    def _post(self, event: events.FarmEvent) -> None:
-        self._loop.post(lambda: self._handle(event))
+    def _post(self, call: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
+        self._loop.post(lambda: self._handle(call, *args, **kwargs))
 
     def _aside(self, work: Callable[[], object]) -> None:
         """A helper that fails stops the farm, which would otherwise wait for its answer."""
@@ -65,9 +64,9 @@ class ThreadedTransport:
             try:
                 work()
             except MpirunKitError as error:
-                self._post(events.Stop(error))
+                self._post(self._coordinator.stop, error)
             except BaseException as error:
-                self._post(events.Stop(FarmError(f"The farm lost its agents: {error!r}")))
+                self._post(self._coordinator.stop, FarmError(f"The farm lost its agents: {error!r}"))
 
         helper = threading.Thread(target=guarded, name="mpirun_kit agents", daemon=True)
         self._helpers = [*filter(threading.Thread.is_alive, self._helpers), helper]
@@ -109,17 +108,19 @@ class LocalAgent(ThreadedTransport):
             sock.close()
             return
         self._channel = frames.Channel(self._loop, sock, self._on_frame, lambda: None)
-        self._handle(events.AgentConnected(0))
+        self._handle(self._coordinator.agent_connected, 0)
         self._look_at(agent)
 
     def _on_frame(self, _: int, payload: Buffer) -> None:
-        self._handle(events.Reports(0, frames.decode(payload)))
+        self._handle(self._coordinator.receive, 0, frames.decode(payload))
 
     def _look_at(self, agent: subprocess.Popen[bytes]) -> None:
         if agent is self._agent and agent.returncode is None:
             self._loop.later(_LOOK_EVERY, lambda: self._look_at(agent))
             if (process := proc_table.find(agent.pid)) is None or process.state != "stopped":
-                self._handle(events.Reports(0, [("beat", process is not None and process.state == "disk-sleep")]))
+                self._handle(
+                    self._coordinator.receive, 0, [("beat", process is not None and process.state == "disk-sleep")]
+                )
 
     def _wait(self, agent: subprocess.Popen[bytes], ended: threading.Event) -> None:
         why = f"its process {ending(agent.wait())}"
@@ -130,7 +131,7 @@ class LocalAgent(ThreadedTransport):
         if agent is self._agent and self._channel is not None:
             while self._channel.pump():
                 pass
-            self._handle(events.AgentGone(0, why))
+            self._handle(self._coordinator.agent_gone, 0, why)
 
     def send(self, node: int, messages: list[ToAgent]) -> None:
         if self._channel is not None:
@@ -167,8 +168,8 @@ class UnderLauncher(ThreadedTransport):
         self._channel: frames.Channel | None = None
         self._nodes = 0
 
-    def attach(self, loop: Loop, handle: Handler) -> None:
-        super().attach(loop, handle)
+    def attach(self, loop: Loop, coordinator: Coordinator) -> None:
+        super().attach(loop, coordinator)
         self._world.in_use = True
 
     def start(self, nodes: list[int]) -> None:
@@ -178,24 +179,26 @@ class UnderLauncher(ThreadedTransport):
         self._nodes = len(nodes)
         self._channel = frames.Channel(self._loop, self._world.start(), self._on_frame, self._on_close)
         for node in nodes:
-            self._post(events.AgentConnected(node))
+            self._post(self._coordinator.agent_connected, node)
 
     def _give_up(self, nodes: list[int]) -> None:
         for node in nodes:  # which may be on this host
             tree.kill(tasks_token(self._settings, node))
-        self._post(events.StartFailed(nodes, "under a launcher, no new agent can be started", is_alone=True))
+        self._post(
+            self._coordinator.agents.start_failed, nodes, "under a launcher, no new agent can be started", is_alone=True
+        )
 
     def _on_frame(self, rank: int, payload: Buffer) -> None:
         if rank == relay.CONTROL:
-            self._handle(events.AgentGone(*frames.decode(payload)))
+            self._handle(self._coordinator.agent_gone, *frames.decode(payload))
         elif rank < self._nodes:
-            self._handle(events.Reports(rank, frames.decode(payload)))
+            self._handle(self._coordinator.receive, rank, frames.decode(payload))
         elif any(message[0] == "signalled" for message in frames.decode(payload)):  # a rank that has no slot
-            self._handle(events.Reports(0, frames.decode(payload)))
+            self._handle(self._coordinator.receive, 0, frames.decode(payload))
 
     def _on_close(self) -> None:
         for node in range(self._nodes):
-            self._handle(events.AgentGone(node, "the relay of rank 0 has ended"))
+            self._handle(self._coordinator.agent_gone, node, "the relay of rank 0 has ended")
 
     def send(self, node: int, messages: list[ToAgent]) -> None:
         if self._channel is not None:
