@@ -31,7 +31,8 @@ CHANGES = [
 ]  # fmt: skip
 WORK = [
     'echo "$V" > o@', "echo $V ${E-none} $# ${1-} ${N-} > o@", 'printf "[%s]" "${A[@@]}" "${M[k]-}" > o@', "f arg > o@",
-    "printenv E FROM_FILE > o@ || true", "echo none* > o@", "false | cat > o@ || echo failed >> o@", "sh -c 'ulimit -n' > o@",
+    "printenv E FROM_FILE > o@ || true", "echo none* > o@", "false | cat > o@ || echo failed >> o@",
+    "sh -c 'ulimit -n' > o@",
     'for h in 000 006; do\n  echo "$V" > o@.$h\ndone', 'if true; then\n  # a comment\n\n  echo a > o@\nfi',
     "cat > o@ <<END\n$V 'done\nfi\nEND", "cat <<-'END' |\n\t$V\n\tEND\n  tr V W > o@",
     "echo 'one\ntwo' \\\n  three > o@",

@@ -283,7 +283,7 @@ class Cluster:
 
     def run(self, request):
         if isinstance(request, Examine):
-            self.tell(self.coordinator.results.examined, [""] * len(request.values))
+            self.tell(self.coordinator.results.examined, [""] * len(request.values), None)
             return
         raise AssertionError(f"no errand is simulated: {request}")
 

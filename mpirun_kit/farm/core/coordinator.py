@@ -201,7 +201,7 @@ class Coordinator:
         is_graceful: bool = False,
         is_from_outside: bool = False,
     ) -> None:
-        """Tasks get the signal ``first``, and if it ``is_graceful`` the user's grace. One from outside may have reached them."""
+        """Tasks get the signal ``first``, unless one from outside has reached them. A graceful stop gives the grace."""
         if self._phase is Phase.STOPPING:
             return
         self.results.stop()

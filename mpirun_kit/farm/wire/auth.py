@@ -177,7 +177,7 @@ def _server(family: socket.AddressFamily, host: str, ports: range, backlog: int)
 
 
 def _facing(names: Iterable[str]) -> tuple[socket.AddressFamily, str]:
-    """This host's address on the route to the first of these that resolves. Connecting a datagram socket sends nothing."""
+    """This host's address on the route to the first that resolves. Connecting a datagram socket sends nothing."""
     for name in itertools.chain(names, [socket.gethostname()]):
         with contextlib.suppress(OSError):
             family, _, _, _, address = socket.getaddrinfo(name, 9, type=socket.SOCK_DGRAM)[0]
