@@ -25,6 +25,10 @@ def is_default(shell: str) -> bool:
     return os.path.basename(shell.split()[0]) in ("sh", "bash")
 
 
+def is_bash(shell: str) -> bool:
+    return is_default(shell) and default_shell() != SH
+
+
 def exported_functions(environ: Mapping[str, str]) -> dict[str, str]:
     """The definitions that bash's ``export -f`` has put in the environment, by name."""
     names = (re.fullmatch(r"BASH_FUNC_(.+)(?:%%|\(\))", name) for name in environ if name[:10] == "BASH_FUNC_")

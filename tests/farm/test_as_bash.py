@@ -214,8 +214,8 @@ def test_a_line_of_work_keeps_its_changes_to_itself_as_under_cfp():
 @pytest.mark.parametrize(
     ("text", "named"),
     [
-        ("touch ran && cd /\nls", "line 2 follows line 1, .* ends with cd /"),
-        ("touch ran; export A=1\nls", "ends with export A=1"),
+        ("touch ran && cd /\nls", "line 1 does work and has cd /"),
+        ("touch ran; export A=1\nls", "has export A=1"),
         ("A=1; touch ran\necho $A", "line 2 names A, which line 1 sets"),
         ("f() { true; }; touch ran\nf", "line 2 names f"),
         ("touch ran &\npid=$!\nkill $pid", "line 3 names pid"),
@@ -305,6 +305,17 @@ def test_bash_gives_the_number_of_a_line_that_cannot_change_the_shell(capfd):
         "fail() { uname; exit 1; }\nmkdir w\ncd w || fail\ntouch o",
         "post() { local h=$1; cd $TOP; echo $h > o$h; }\npost 1\npost 2",
         "touch a; set +x\ntouch o",
+        "export DATA=$PWD/w; mkdir -p $DATA\nsh -c 'touch $DATA/o'",
+        "PATH=/nowhere:$PATH; hash -r\nprintenv PATH > o",
+        "touch o done\nif [ -f done ]; then echo skip >> log; exit 0; fi\nrm o",
+        "mkdir -p run/w\nwait\nsleep 0.2; rm -r run\nmkdir -p run/w && cd run/w\ntouch o",
+        "mkdir -p a/x b/x; ln -s a now\nwait\nsleep 0.2; ln -sfn b now\ncd now/x\ntouch o",
+        "echo old,1 > now\nwait\nsleep 0.2; echo new,2 > now\nc=$(cut -d, -f1 now)\necho $c > o",
+        "shopt -s expand_aliases\nalias use='export X=1'\nuse\nprintenv X > o",
+        "SECONDS=100\necho $((SECONDS >= 100)) > o",
+        "export mem=1; sh -c 'echo $mem' > a\necho running mem 2 > o",
+        'pids=()\ntouch a & pids+=($!)\ntouch o & pids+=($!)\nfor p in "${pids[@]}"; do wait $p || exit 1; done',
+        "n=$(grep -c none /dev/null)\nunalias cp 2> /dev/null\necho $n > o",
     ],
 )
 def test_idioms_of_workflow_scripts(text, monkeypatch):
@@ -314,7 +325,7 @@ def test_idioms_of_workflow_scripts(text, monkeypatch):
 @pytest.mark.parametrize(
     ("text", "why"),
     [
-        ("enter() { rm -rf $1; mkdir $1; cd $1; }\nenter w\ntouch o", "ends with cd"),
+        ("enter() { rm -rf $1; mkdir $1; cd $1; }\nenter w\ntouch o", "has cd"),
         ("prepare() { touch x; RES=C96; }\nprepare\necho ${RES:-C48} > o", "names RES, which line 2 sets"),
         ("n=0\nfor f in a b; do touch $f; n=$((n+1)); done\necho $((n*2)) > o", "names n, which line 2 sets"),
         ("i=0\ntouch f.$((i++))\ntouch f.$((i++))", "names i, which line 2 sets"),

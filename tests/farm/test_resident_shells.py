@@ -109,7 +109,7 @@ def test_a_script_with_exported_options_stays_in_its_lines_group():
 
 
 def test_a_line_that_calls_mpiexec_keeps_to_its_own_cpus(mpi_install):
-    show = "grep Cpus_allowed_list /proc/self/status"
+    show = "sh -c 'sleep 0.3; grep Cpus_allowed_list /proc/self/status'"  # Hydra may die if its rank ends at once
     line = f"{show} > own.@; {mpi_install.tool('mpiexec')} -n 1 {show} > rank.@"
     Path("cmds").write_text(line.replace("@", "1") + "\n" + line.replace("@", "2") + "\n")
     mpi_install.cli("farm", "cmds", "--cpus", 1)

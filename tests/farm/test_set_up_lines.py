@@ -80,8 +80,16 @@ def test_a_script_that_several_lines_source_is_work():
         (['all="$all a"; touch $all', 'all="$all b"; touch $all'], "line 2 names all"),
         (["export A=1; touch ran", "sh -c 'echo $A'"], "line 2 names A"),
         (["trap 'rm -r $W/*' EXIT", "W=$(mktemp -d); touch ran"], "EXIT trap would not see it"),
-        (["RANDOM=42", "echo $RANDOM > ran"], "has seeded"),
+        (["RANDOM=42", "echo $RANDOM > ran"], "has set going"),
         (["touch ran && exit 0", "wait", "touch never"], "line 1 does work and may end the file"),
+        (["ls cmds && exit", "wait", "touch never"], "line 1 does work and may end the file"),
+        (["end() { touch ran; exit $1; }", "[ -f cmds ] && end 0", "touch never"], "line 2 does work and may end"),
+        (["source ./counter.sh; touch ran", "uname"], "line 1 sources a script as work"),
+        (
+            ["if [ -f r ]; then export A=1; cp r s; else export A=2; fi; ls", "uname"],
+            "line 1 does work and has export A",
+        ),
+        (["umask 077; touch ran", "uname"], "line 1 does work and has umask 077"),
         (["touch ran", "exec > log"], "only before the first work"),
         (["exec 3> log", "touch ran"], "only for a farm's output"),
     ],
@@ -150,6 +158,25 @@ def test_a_file_may_redirect_its_output_before_the_first_work(redirect, log, sho
     Path("to-log.sh").write_text("exec > log\n")
     assert run(redirect, "trap 'echo last' EXIT; echo first", "echo out", "sleep 0.2; echo err >&2").returncode == 0
     assert (lines_of("log"), capfd.readouterr()[:]) == (log, shown)
+
+
+@pytest.mark.parametrize("sign", [">", ">>"])
+def test_redirected_output_is_whole_after_a_resume(sign):
+    for _ in range(2):
+        run(f"exec {sign} table", "echo a; echo noise >&2", "cat later", state="state")
+        Path("later").write_text("b\n")
+    assert sorted(lines_of("table")) == ["a", "b"]
+
+
+def test_a_lock_holds_at_a_resume():
+    os.mkdir("lock")
+    assert [run("mkdir lock || exit 1", "wait", "touch o", state="state").returncode for _ in range(2)] == [1, 1]
+
+
+def test_a_variable_that_is_named_by_another_counts():
+    for value in ("768", "384"):
+        run(f"RES_gfs={value}", "name=RES_gfs", "echo ${!name} > o", state="state")
+    assert lines_of("o") == ["384"]
 
 
 def test_redirected_output_that_cannot_be_written_is_a_failure():

@@ -135,7 +135,7 @@ def test_a_daemon_is_named(line):
         ("for hour in 0 6; do", "unexpected end of file"),
         ("done", "unexpected token `done'"),
         ('python -c "', "looking for matching"),
-        ("echo $(if)", "does not start a whole command"),
+        ("echo (if)", "does not start a whole command"),
         ("rc=$?", "may still be running"),
         ("if [ $? -ne 0 ]; then touch failed; fi", "may still be running"),
         ("kill $!", "shell of its own"),

@@ -88,8 +88,10 @@ class Commands:
     def _may_reside(self, job: RunningTask) -> bool:
         if (options := job.options) is not self._last_asked[0]:
             state = b" ".join([options.setup, *(command for _, command in options.changes)])
-            is_bash = shells.is_default(options.shell) and shells.default_shell() != shells.SH
-            self._last_asked = options, is_bash and not (options.error_trap or _NEEDS_OWN_SHELL.search(state))
+            self._last_asked = (
+                options,
+                shells.is_bash(options.shell) and not (options.error_trap or _NEEDS_OWN_SHELL.search(state)),
+            )
         if not (self._has_residents and self._last_asked[1]) or len(job.text) > resident_shell.LONGEST_LINE:
             return False
         return not (_NEEDS_OWN_SHELL.search(job.text) or _MAY_SOURCE.search(job.text))
@@ -128,7 +130,9 @@ class Commands:
             env.update(job.payload[1])
         if self._program(job):  # for a redirect, bash would fork
             text = b"exec " + text
-        if b"LINENO" in text or options.error_trap:
+        if (b"LINENO" in text or options.error_trap) and shells.is_bash(options.shell):
+            text = shells.numbered(text + b"\n\nexit", job.line)
+        elif b"LINENO" in text:
             text = b"\n" * (job.line - 1) + text
         if options.changes:  # in variables, since other users can read a command line
             commands = [options.setup, *(command for _, command in options.changes), options.error_trap]

@@ -15,7 +15,7 @@ _THEIRS = (
     r"|SLURM_(?:PROC|LOCAL|NODE)ID|PMIX?_RANK|OMPI_COMM_WORLD_(?:LOCAL_)?RANK|ALPS_APP_PE|PALS_(?:LOCAL_)?RANKID"
     r"|FLUX_TASK_RANK|MP_CHILD|HQ_(?:TASK_ID|ENTRY)"
 )
-NOTABLE_VARIABLE = re.compile(f"{_THEIRS}|BASH_SOURCE|PIPESTATUS|RANDOM")
+NOTABLE_VARIABLE = re.compile(f"{_THEIRS}|BASH_SOURCE|PIPESTATUS|RANDOM|SECONDS")
 _THEIR_VARIABLE = re.compile(rf"\$\{{?({_THEIRS})\b")
 _NOT_BARE = re.compile(r"""(?s)'[^']*'|"(?:[^"\\]|\\.)*"|\\.|\$\{[^}]*\}|\s#[^\n]*|<<.*""")
 _PARALLEL = re.compile(r"\{(?:[#%]|[1-9]?(?:\.|/[/.]?|))\}|\s::::?\s")

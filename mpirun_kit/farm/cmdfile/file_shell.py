@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import re
 import resource
 import select
 import shlex
@@ -24,8 +25,11 @@ _HOOKS = {
 }
 _DRIVER = r"""
 _mk_say() { builtin printf '%s\0' "$@" >&ANSWERS; }
-_mk_note() {  # unless it is a test that is false, or stands in a script or a function
-    case $BASH_COMMAND in let\ * | \(\(* | \[* | test\ * | read\ *) ;; *) [[ $2 ]] || _mk_failed=$1 ;; esac
+_mk_note() {  # unless it only answers a question with no, or stands in a script or a function
+    case $1$BASH_COMMAND in
+        1let\ * | 1\(\(* | 1\[* | 1test\ * | 1read\ * | 1unalias\ * | 1*=*grep\ *) ;;
+        *) [[ $2 ]] || _mk_failed=$1 ;;
+    esac
     return "$1"
 }
 _mk_leave() {
@@ -64,6 +68,7 @@ class FileShell:
         self._is_closing = False
         self._relays: list[int] = []  # the pids of those that copy the work's output to this shell's streams
         self.streams: list[int] = []  # that lead to them
+        self.begun_anew: list[int] = []  # the numbers of those that lack an earlier run's output
         self.status: int | None = None  # once it has ended, or is waiting to
         self.options: list[str] = []  # as set -o names them
         self.switches = ""  # the letters of those that are off between lines
@@ -162,10 +167,15 @@ class FileShell:
 
     def relay_streams(self) -> None:
         """If it has redirected its output or its errors, make ``streams`` lead where those now go."""
-        if all(
-            proc_table.descriptor(self._process.pid, each) == proc_table.descriptor(os.getpid(), each)
-            for each in (1, 2)
-        ):
+        copies = self.ask('exec {_mk_out}>&1 {_mk_err}>&2; _mk_say "$_mk_out" "$_mk_err"')  # which no answer disturbs
+        is_moved = False
+        for stream, copy in enumerate(map(int, copies), 1):
+            if proc_table.descriptor(self._process.pid, copy) != proc_table.descriptor(os.getpid(), stream):
+                is_moved = True
+                flags = re.findall(rb"flags:\s*(\d+)", proc_table.read(self._process.pid, f"fdinfo/{copy}"))
+                self.begun_anew += [stream for each in flags if not int(each, 8) & os.O_APPEND]
+        self.ask("exec {_mk_out}>&- {_mk_err}>&-")
+        if not is_moved:
             return
         with tempfile.TemporaryDirectory() as folder:
             for stream in (1, 2):

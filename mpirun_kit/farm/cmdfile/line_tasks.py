@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from mpirun_kit.errors import InvalidValue, warn
+from mpirun_kit.farm.client import console
 from mpirun_kit.farm.cmdfile import declarations, setup_list
 from mpirun_kit.farm.cmdfile.file_shell import ShellEnded
 from mpirun_kit.farm.cmdfile.reader import BARRIER, CommandFile, Line
@@ -206,6 +207,18 @@ class LineTasks:
             raise InvalidValue(f"{spec.file}, line {task.line} declares files that cannot be named: {error}.") from None
         self._outputs += options.outputs
         task.spec = TaskSpec(SHELL, options, file=spec.file, watch=spec.watch, setup=spec.setup)
+
+    def repeat_output(self, state: str) -> None:
+        """Where a file has begun its output again, that gets what the reused lines once printed."""
+        from mpirun_kit.farm.state.history import replay
+        from mpirun_kit.farm.state.status import output_of
+
+        shells = {name: script.shell for name, script in self._scripts if script.shell and script.shell.begun_anew}
+        for row in (history := replay(state)).rows.values() if shells else ():
+            if row.reused and (shell := shells.get(row.add.file)):
+                for stream in shell.begun_anew:
+                    for piece in output_of(history, row, [stream]):
+                        console.write(shell.streams[stream - 1], piece)
 
     def close(self, status: int) -> list[str]:
         """Once the farm has ended with this status. Return a sentence for each file that then fails."""

@@ -29,6 +29,7 @@ class Place(NamedTuple):
 
     is_apart: bool = False  # in a subshell
     is_substituted: bool = False
+    is_conditional: bool = False
     fallback: int = 0  # a number for the || that it follows
     callers: tuple[str, ...] = ()
 
@@ -131,6 +132,8 @@ class _Walk:
         if kind in _APART:
             found.feeds_process |= children[0].type == ">("
             place = place._replace(is_apart=True, is_substituted=place.is_substituted or "substitution" in kind)
+        elif kind in ("if_statement", "case_statement"):
+            place = place._replace(is_conditional=True)
         elif kind == "for_statement":
             self._assign(_text(node.child_by_field_name("variable")), place)
         elif kind == "c_style_for_statement":
@@ -146,6 +149,8 @@ class _Walk:
                     found.backgrounds += [] if place.callers else [following.end_byte]
             elif child.is_named:
                 self.visit(child, place)
+            elif child.type == "&&":
+                place = place._replace(is_conditional=True)
             elif child.type == "||" and kind != "binary_expression":
                 place = place._replace(fallback=len(found.commands))
             elif kind == "expansion" and child.type in (":=", "=", ":?", "?"):
@@ -173,7 +178,11 @@ class _Walk:
         name = _text(target).partition("[")[0]
         if sign.type == "+=" or target.type == "subscript":
             self.found.needs |= {name} - self._known
-        if name.endswith("PATH") or re.match(rf'"?\$\{{{name}:?-', _text(node).partition("=")[2]):
+        if (
+            name.endswith("PATH")
+            or "$!" in _text(node)
+            or re.match(rf'"?\$\{{{name}:?-', _text(node).partition("=")[2])
+        ):
             self.found.extends.add(name)
         for each in (*value, *target.children[1:]):
             self.visit(each, place)
@@ -248,9 +257,9 @@ class _Walk:
         text = " ".join(re.sub(r"""(?s)^(['"])(.*)\1$""", r"\2", word) for word in words[1:]) if name == "eval" else ""
         if text and not re.match(r"\$\(|`|[\w${}]+=\S*$", text):
             self.visit(_tree(text), inner)
-        elif not (definition := self.found.functions.get(name) or self._functions.get(name)):
+        elif name in place.callers or not (definition := self.found.functions.get(name) or self._functions.get(name)):
             self.found.commands.append(Command(words, place))
-        elif (name, place._replace(callers=())) not in self._followed and name not in place.callers:
+        elif (name, place._replace(callers=())) not in self._followed:
             self._followed.add((name, place._replace(callers=())))
             whole = _tree_of_function(name + definition if definition.startswith("()") else definition).children[0]
             outer, start = set(self._local), len(self.found.commands)

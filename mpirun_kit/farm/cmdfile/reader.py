@@ -53,7 +53,7 @@ class CommandFile:
     def meanings_by(self, rule: Rule, lines: Iterable[Line]) -> Iterator[tuple[Line, Meaning]]:
         for line in lines:
             meaning = rule.meaning_of(*line, line[0] in self.for_ranks)
-            if meaning is not WORK and not (shells.is_default(self.shell) and shells.default_shell() != shells.SH):
+            if meaning is not WORK and not shells.is_bash(self.shell):
                 if meaning.setup:
                     raise _refusal(
                         self, line[0], "changes the shell for later lines, which only bash can do here. Name it in #!"

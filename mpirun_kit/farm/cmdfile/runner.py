@@ -161,9 +161,14 @@ def run_files(
     console = Console(("rerun",), "line", label=mark if label else "", logs=files_of_output, streams=tasks.streams)
     first_signal = signal.SIGTERM if fail_fast else 0
     policy = Policy(first_signal, marks_ends=logs is not None, keep_done=bool(keep_done), dry_run=bool(dry_run))
-    summary = _then_traps(tasks, lambda: run_tasks(resources, members, entries, console, state, policy, streamed))
-    if files_of_output is not None and state is not None and summary.reused:
-        files_of_output.restore(os.fspath(state))
+
+    def run() -> Summary:
+        summary = run_tasks(resources, members, entries, console, state, policy, streamed)
+        if state is not None and summary.reused and not dry_run:
+            (tasks.repeat_output if files_of_output is None else files_of_output.restore)(os.fspath(state))
+        return summary
+
+    summary = _then_traps(tasks, run)
     return replace(
         summary, pending=summary.pending + len(tasks.may_run), would_run=(*summary.would_run, *tasks.may_run)
     )

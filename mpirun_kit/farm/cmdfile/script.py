@@ -72,7 +72,10 @@ class Unfinished:
         self.wait_for(task for task, is_guard in self._tasks.items() if is_guard)
 
     def wait_for_those_naming(self, path: str) -> None:
-        self.wait_for(self._naming.pop(os.path.basename(path.rstrip(os.sep)), ()))
+        """Or one of the folders on its way."""
+        self.wait_for(
+            task for name in path.split(os.sep) if name not in ("", ".", "..") for task in self._naming.pop(name, ())
+        )
 
 
 class Untold(Exception):
@@ -116,11 +119,12 @@ class Script:
 
     def wait_for_what_it_needs(self, text: str, line: Parsed) -> None:
         looks = setup_list.looks_at_files(line)
-        for word in (each.words[-1] for each in line.commands if each.name in ("cd", "pushd") and each.words[1:]):
-            self.unfinished.wait_for_those_naming(word.strip("'\""))
-            self.unfinished.wait_for_those_naming(path := self.expanded(word))
-            is_there = os.path.isdir(path) and line.assigns.isdisjoint(re.findall(r"\w+", word))
-            looks |= not (is_there or word == "-" or "mkdir" in line.calls)
+        for name, *words in (each.words for each in line.commands if each.name in ("cd", "pushd", "mkdir")):
+            for word in (each for each in words if each[:1] != "-"):
+                self.unfinished.wait_for_those_naming(re.sub("['\"]", "", word))
+                self.unfinished.wait_for_those_naming(os.path.relpath(path := self.expanded(word)))
+                is_there = os.path.isdir(path) and line.assigns.isdisjoint(re.findall(r"\w+", word))
+                looks |= not (is_there or name == "mkdir" or "mkdir" in line.calls)
         if not looks:
             return
         self.unfinished.wait_for_all()

@@ -14,13 +14,14 @@ LASTING = _words("alias cd deactivate eval exec export ml module popd pushd set 
 SOURCING = _words(". source")
 TOOLS = _words("conda mamba micromamba ml module spack")  # functions that count by their words, and not by their bodies
 _ACTIVATING = _words("activate deactivate load unload")
-_TESTS_AND_MESSAGES = _words("[ [[ test true false : type echo printf pwd date return break continue")
-_BEFORE_A_CHANGE = _words("cmp egrep fgrep grep mkdir which")
-_TESTS = _words("[ [[ test false type let read cmp egrep fgrep grep which")
+_TESTS_AND_MESSAGES = _words("[ [[ test true false : type which hash echo printf pwd date return break continue")
+_QUESTIONS = _words("cmp egrep fgrep grep")
+_TESTS = _QUESTIONS | _words("[ [[ test false type which let read unalias")
+FILE_TOOLS = _words("cat chmod cp env grep ln ls mkdir mv rm touch uname")  # which hardly need a setting
 NOTABLE = ASSIGNING | LASTING | SOURCING | TOOLS | _words("builtin command exit local wait setenv foreach")
 # Two lists for what stands inside $(...): programs that use no file, and those that only read files.
-_PRINTING = _words("basename cut date dirname echo expr hostname id mktemp nproc printf pwd seq tr uname whoami")
-_READING = _PRINTING - {"mktemp"} | _words("cat head ls readlink realpath tail wc")
+_PRINTING = _words("basename date dirname echo expr hostname id mktemp nproc printf pwd seq tr uname whoami")
+_READING = _PRINTING - {"mktemp"} | _words("cat cut head ls readlink realpath tail wc")
 _EXPORTED = re.compile(r"\w+(=|$)")
 _FILE_TEST = re.compile(r"\s-(?:[b-hkprsuwxGLNOS]|nt|ot|ef)\s")
 
@@ -60,15 +61,34 @@ def _without_report_of_failure(commands: list[Command]) -> list[Command]:
     return commands
 
 
+def is_failing_exit(command: Command) -> bool:
+    return command.name == "exit" and bool(re.fullmatch("[1-9][0-9]*", "".join(command.words[1:])))
+
+
+def ends_file_on_test(commands: list[Command]) -> bool:
+    """As ``if [ -f done ]; then ...; exit; fi`` does."""
+    last = commands[-1]
+    is_exit = last.name == "exit" and last.words[1:] != ("$?",) and not (last.place.fallback or last.place.is_apart)
+    return is_exit and last.place.is_conditional and commands[0].name in ("[", "[[", "test")
+
+
 def is_setup(line: Parsed) -> bool:
     commands = _without_report_of_failure(own_commands(line))
     changes = [at for at, command in enumerate(commands) if is_change(command) and not command.place.is_apart]
     if not changes or line.last_background >= 0:
         return False
-    last = max((at for at in changes if commands[at].name != "exit"), default=changes[-1])
+    is_guard = ends_file_on_test(commands)
+    if is_guard and is_failing_exit(commands[-1]):
+        return True
+    lasting = [at for at in changes if commands[at].name != "exit"]
     for at, command in enumerate(commands):
-        is_allowed = at - 1 in changes if command.name == WRITE else at < last and command.name in _BEFORE_A_CHANGE
-        if not (is_allowed or _is_listed(command)):
+        if command.name == WRITE:
+            is_allowed = is_guard or at - 1 in changes
+        elif command.name == "mkdir":  # after a cd it may be all the work of a line for cfp
+            is_allowed = bool(lasting) and (at < lasting[-1] or line.calls.isdisjoint(("cd", "pushd")))
+        else:
+            is_allowed = _is_listed(command) or (command.name in _QUESTIONS and at < (lasting or changes)[-1])
+        if not is_allowed:
             return False
     reports_on_work = not is_change(commands[-1]) and commands[-1].name != WRITE
     runs_programs = any(each.place.is_substituted and not _only_prints(each) for each in line.commands)
@@ -102,7 +122,13 @@ def may_be_false(line: Parsed) -> bool:
 
 
 def _only_prints(command: Command) -> bool:
-    return command.name in _PRINTING or command.name in ("=", "cd", "pwd")
+    """A filter does if it has no more words than its options and its script."""
+    operands = [word for word in command.words[1:] if word[:1] != "-"]
+    if command.name in ("awk", "cut", "sed"):
+        return len(operands) <= (command.name != "cut") and "-f" not in command.words
+    if command.name == "date":
+        return not any(re.match("-[fr]|--(file|ref)", word) for word in command.words)
+    return command.name in _PRINTING or command.name in ("=", "cd")
 
 
 def looks_at_files(line: Parsed) -> bool:
@@ -111,7 +137,7 @@ def looks_at_files(line: Parsed) -> bool:
         if command.name in ("[", "[[", "test"):
             if _FILE_TEST.search(" ".join(command.words)):
                 return True
-        elif command.name in (*SOURCING, "eval", "type") or not (
+        elif command.name in (*SOURCING, "eval", "type", "which") or not (
             _is_listed(command) or _only_prints(command) or command.name == "mkdir"
         ):
             return True
@@ -123,7 +149,7 @@ def first_unsafe(line: Parsed) -> str:
     for command in line.commands:
         if command.name in ("mkdir", "trap") and not line.calls.isdisjoint(("builtin", "command")):
             return command.name
-        is_harmless = _is_listed(command) or command.name in _READING | _BEFORE_A_CHANGE
+        is_harmless = _is_listed(command) or command.name in _READING | _QUESTIONS | {"mkdir"}
         saves_modules = command.name in TOOLS and not {"save", "s", "saverm", "disable"}.isdisjoint(command.words)
         if command.name in ("eval", "alias", "exec", *SOURCING) or saves_modules or not is_harmless:
             return "a redirect" if command.name == WRITE else " ".join(command.words)

@@ -306,7 +306,7 @@ class Coordinator:
     def _output(self, number: int, stream: int, data: bytes) -> None:
         task = self._attempts.task_of(number)
         if (journal := self.results.journal) is not None:
-            journal.output(task.id if task else 0, data)
+            journal.output(task.id if task else 0, stream, data)
         self.actions.for_console.append(("output", task, stream, data))
 
     # What the transport says.

@@ -64,6 +64,7 @@ class Words:
         """Of a line, a command or an MPI job."""
         spec, scope, text = task.spec, self.scope(task.spec), f"{self._prefix} {text_of(task)}"
         names = self.with_functions(variables_in(text, scope.names), scope)
+        names |= scope.own.keys() if "${!" in text or "eval " in text else set()  # which may name any of the file's
         names |= {LINE} if "LINENO" in names else set()
         programs = self._found[scope.folders].keys() & _PROGRAM.findall(text)
         alike = frozenset(names), frozenset(programs), bool(task.line), LINE in names and task.line

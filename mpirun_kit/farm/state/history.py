@@ -45,7 +45,7 @@ class Row(Struct, gc=False, eq=False):
     attempts: tuple[End, ...] = ()
     reused: bool = False
     verdict: str = ""
-    output: list[tuple[int, int]] | None = None  # where each piece is, and its size
+    output: list[tuple[int, int, int]] | None = None  # where each piece is, and its size
     items: ItemCounts | None = None
     why: str = ""  # it ran again
     started: Start | None = None  # its first attempt that has not ended
@@ -282,7 +282,7 @@ class _Player:
             row.why, row.reused, row.state = record.why, False, "pending"
         elif isinstance(record, records.Output):
             row.output = row.output or []
-            row.output.append((record.at, record.size))
+            row.output.append((record.at, record.size, record.stream))
         elif isinstance(record, records.More) and row.items:
             row.items.read.append(record)
             row.items.all += record.count

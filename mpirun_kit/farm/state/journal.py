@@ -236,8 +236,8 @@ class Journal:
     def fetch(self, data: Data) -> Packed:
         return records.fetch(self.folder, data)
 
-    def output(self, task: int, data: bytes) -> None:
-        self.write(records.Output(task, self._output.append(data), len(data)))
+    def output(self, task: int, stream: int, data: bytes) -> None:
+        self.write(records.Output(task, self._output.append(data), len(data), stream))
 
     def flush(self) -> None:
         if self._broken is not None:

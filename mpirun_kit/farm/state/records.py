@@ -272,6 +272,7 @@ class Output(Record):
     id: int
     at: int
     size: int
+    stream: int = 1
 
 
 class Note(Record):

@@ -3,7 +3,7 @@
 import collections
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -237,12 +237,12 @@ def _one_called(history: History, which: str) -> Row:
     return rows[0]
 
 
-def output_of(history: History, row: Row) -> Iterator[bytes]:
+def output_of(history: History, row: Row, streams: Container[int] = (1, 2)) -> Iterator[bytes]:
     path = os.path.join(history.folder, records.OUTPUT)
     try:
         if row.output:
             with open(path, "rb") as file:
-                for at, size in row.output:
+                for at, size, _ in (each for each in row.output if each[2] in streams):
                     yield (piece := os.pread(file.fileno(), size, at))
                     if len(piece) < size:
                         raise StateError(f"{path} has been cut short, so the rest of this output is gone.")
