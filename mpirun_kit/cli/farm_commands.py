@@ -12,6 +12,7 @@ from mpirun_kit.units import brief, counted
 def farm(words: list[str]) -> int:
     from mpirun_kit.expr.commands import Target
     from mpirun_kit.farm.cmdfile.runner import run_files
+    from mpirun_kit.farm.requests import is_dry
 
     parser = common.parser_for(
         "farm",
@@ -50,7 +51,7 @@ def farm(words: list[str]) -> int:
     summary = run_files(
         *given.files, launcher=target.launcher, site=target.site, watch=common.watch_from(given), **options
     )
-    if given.dry_run:
+    if is_dry(given.dry_run):
         total = f"{counted(summary.pending, 'line')} would run, and {summary.reused:,} would be reused."
         print(*summary.would_run, total, sep="\n")
         return summary.returncode

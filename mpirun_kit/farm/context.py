@@ -11,7 +11,7 @@ from mpirun_kit.errors import FarmError, InvalidRunArgument
 from mpirun_kit.farm import requests
 from mpirun_kit.farm.wire import pickles
 from mpirun_kit.farm.wire.added_tasks import REFUSED, AddedTask, AddedTasks
-from mpirun_kit.farm.wire.messages import CALL, Fault, ModuleSettings, Options
+from mpirun_kit.farm.wire.messages import CALL, Fault, ModuleValues, Options
 from mpirun_kit.units import brief
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ class WorkerContext:
         self.stop_time: Callable[[], float] = lambda: math.inf  # in seconds since 1970
         self.is_forked = False  # this is a task's copy of its worker
         self.keys: set[str] = set()
-        self.module_settings: ModuleSettings = ()  # of the running task, which its children get too
+        self.module_settings: ModuleValues = ()  # of the running task, which its children get too
         self.current = Current(self)
         self._last_options: tuple[Options, dict[str, Any]] = _DEFAULTS, {}
 

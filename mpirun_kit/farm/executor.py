@@ -25,15 +25,15 @@ from mpirun_kit.farm.client.futures import FutureContext, failure_of
 from mpirun_kit.farm.client.identify import Identifier, ScriptCode
 from mpirun_kit.farm.client.notifier import Notifier, logger_levels
 from mpirun_kit.farm.client.submit import Submitter, View
-from mpirun_kit.farm.core.coordinator import Policy
+from mpirun_kit.farm.core.coordinator import FarmOutcome, Policy
 from mpirun_kit.farm.core.tasks import Task, TaskSpec
 from mpirun_kit.farm.engine.event_thread import Engine
 from mpirun_kit.farm.engine.farm_nodes import find_nodes
 from mpirun_kit.farm.resume import own_modules
 from mpirun_kit.farm.wire import pickles
-from mpirun_kit.farm.wire.messages import ACTOR, Options, WorkerSettings
+from mpirun_kit.farm.wire.messages import ACTOR, WAIT, Options, WorkerSettings
 from mpirun_kit.process import signals
-from mpirun_kit.units import brief, whole
+from mpirun_kit.units import brief, counted, whole
 
 if TYPE_CHECKING:
     from mpirun_kit.watch.settings import Watch
@@ -49,7 +49,7 @@ class Farm(Executor):
     ``shared`` is sent once to each node. ``setup(shared)`` runs once in each worker, and ``teardown`` is given what it
     returned. ``speculate`` is how many extra copies of a straggler may run; tasks must then be safe to repeat.
     ``keep_done`` reuses finished work whatever has changed since. ``grace`` is how long before the end of the job
-    the tasks are told to stop.
+    the tasks are told to stop. ``dry_run`` runs nothing, and says at the end what would run and why.
     """
 
     def __init__(
@@ -65,7 +65,9 @@ class Farm(Executor):
         site: str | os.PathLike[str] | None = None,
         keep_done: bool = False,
         grace: float | str | None = None,
+        dry_run: bool = False,
     ) -> None:
+        self._is_dry = requests.is_dry(dry_run)
         resources = find_nodes(slots, launcher, site)
         for name, hook in (("setup", setup), ("teardown", teardown)):
             if hook is not None and not callable(hook):
@@ -80,13 +82,13 @@ class Farm(Executor):
         self._slots = resources.slots
         path = [os.path.abspath(entry) for entry in sys.path]
         code = ScriptCode(data_reach | hooks_reach)
-        settings = code.reached_by(frozenset())[1].packed
+        settings = tuple(each for each in code.reached_by(frozenset())[1].values if each[3])
         python = WorkerSettings(path, list(sys.argv), data, hooks, self._sizes, {}, settings, self._resumable)
-        policy = Policy(speculate=copies, keep_done=bool(keep_done))
+        policy = Policy(speculate=copies, keep_done=bool(keep_done), dry_run=self._is_dry)
         self._notifier = Notifier(Console(("log", "rerun", "stopped"), unit="task"))
         members = resources.members(requests.samplers(), grace=grace)
         self._engine = engine = Engine(resources, members, state, self._notifier, policy, python)
-        self._home = FutureContext(engine, self._notifier.callbacks, set(), {}, threading.Event())
+        self._home = FutureContext(engine, self._notifier.callbacks, set(), {}, threading.Event(), self._is_dry)
         identifier = Identifier(engine, code, (shared, setup) if self._resumable else None, policy.keep_done)
         self._submitter = Submitter(
             self._home, resources, code, identifier, lambda: python.log_levels.update(logger_levels())
@@ -182,6 +184,8 @@ class Farm(Executor):
             name, actor = name or (None if actor in self._actors else actor), known[actor]
         if not isinstance(actor, type) or not hasattr(actor, "handle"):
             raise InvalidRunArgument(f"spawn() takes a class with a handle(self, message) method, not {actor!r}.")
+        if self._is_dry:
+            raise pickles.EndOfDryRun(f"A dry run starts no actor, such as {actor.__name__}.")
         count = whole(cpus, "cpus", 0)
         size = whole(mailbox, "mailbox")
         options = Options(count or min(1, whole(gpus, "gpus", 0)), gpus, count or 1, True, cwd=os.getcwd())
@@ -200,7 +204,7 @@ class Farm(Executor):
             )
             if address in self._actors or address == "caller":
                 raise ActorError(f"The name {address!r} is taken. Give each actor its own.")
-            options = self._submitter.as_now(options, reach)
+            options = self._submitter.as_now(requests.TaskRequest(ACTOR, address, recipe, options, reach=reach)).options
             self._actors.add(address)
             self._engine.post(
                 self._engine.coordinator.spawn, Task(TaskSpec(ACTOR, options), recipe, address, address), size
@@ -262,6 +266,9 @@ class Farm(Executor):
     def _wait(self) -> None:
         signals.wait(self._engine.closed if self._notifier.on_own_thread else self._engine.ended)
         self._signals.close()
+        if self._is_dry:
+            self._is_dry = False
+            print(*_would_run(self._engine.outcome), sep="\n", flush=True)
         atexit.unregister(self._at_exit)
 
     def _failure(self) -> BaseException | None:
@@ -280,6 +287,8 @@ class Farm(Executor):
                 self._notifier.console.say(self._engine.outcome.cut_off.sentence("task") or str(failure))
             return
         self._shut_down(has_script_failed=error is not None)
+        if isinstance(error, pickles.EndOfDryRun):
+            print(f"It could not follow the script further: {error}")
         if error is None and (failure := self._failure()):
             raise failure
 
@@ -293,6 +302,14 @@ class Farm(Executor):
                 print(f"mpirun-kit: {failure}", file=sys.stderr)
                 if uncaught is None:
                     exit_status.replace(os.EX_TEMPFAIL if isinstance(failure, FarmStopped) else 1)
+
+
+def _would_run(outcome: FarmOutcome) -> list[str]:
+    tasks = [(str(task), why) for task, why in outcome.would_run if task.spec.kind != WAIT]
+    lines = [f"{name} would run, since {why or 'no run has finished it'}" for name, why in tasks]
+    lines += [f"{counted(each.would_run, 'item')} of {each.name} would run" for each in outcome.maps if each.would_run]
+    count = len(tasks) + sum(each.would_run for each in outcome.maps)
+    return [*lines, f"{counted(count, 'task')} would run, and {outcome.counts['reused']:,} would be reused."]
 
 
 def _pass_on(reference: weakref.ref[Engine], number: int, frame: object) -> None:

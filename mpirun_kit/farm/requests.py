@@ -22,6 +22,8 @@ from mpirun_kit.process import shared_disk
 from mpirun_kit.units import brief, counted, seconds, size, size_text, whole
 
 if TYPE_CHECKING:
+    from mpirun_kit.farm.resume.module_values import Reached
+    from mpirun_kit.farm.resume.own_modules import Closure
     from mpirun_kit.watch.settings import Watch
 
 Sizes = Sequence[tuple[int, int, int | None]]  # the CPUs, GPUs and memory of each kind of node
@@ -45,6 +47,7 @@ class TaskRequest(NamedTuple):
     stem: str = ""  # of an expression: its program, which stands in its key as a function's name does
     text: str = ""  # of an expression: all of it, with the values of its variables
     reach: Reach = frozenset()  # of a call
+    reached: tuple[Closure, Reached] | None = None  # what the script has found there
 
 
 def checked_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -196,7 +199,10 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: 
     try:
         code, arguments, inputs, reach = pickles.pack_call(function, args, kwargs)
     except Exception as error:
-        fault = pickles.fault_of(error, "cannot be pickled with its arguments")
+        doing = "cannot be pickled with its arguments"
+        if name := pickles.unpicklable_global(function, set()):
+            doing = f"uses the global {name}, which cannot be pickled. Assign it in the farm's setup="
+        fault = pickles.fault_of(error, doing)
         return TaskRequest(CALL, name_of(function), fault, options)
     return TaskRequest(CALL, name_of(function), (intern(code), arguments), options, inputs, reach=reach)
 
@@ -274,6 +280,14 @@ def samplers() -> bytes:
     from mpirun_kit.cluster.plugin_api.registry import registry
 
     return pickles.as_bytes(pickles.pack_argument(registry().samplers()))
+
+
+def is_dry(asked: object) -> bool:
+    from mpirun_kit.cluster.schema import SWITCH
+
+    if (wanted := SWITCH.convert(text := os.environ.get("MPIRUN_KIT_DRY_RUN") or "0")) is None:
+        raise InvalidValue(f"MPIRUN_KIT_DRY_RUN={text!r} is not understood. Write 1 or 0.")
+    return bool(asked or wanted)
 
 
 def own_key(key: object) -> str | None:

@@ -270,7 +270,7 @@ def table():
     return _table
 def name(number):
     if number not in _names:
-        _names[number] = time.time()
+        _names[number] = f"m{number}"
     return _names[number]
 def run():
     name(0)

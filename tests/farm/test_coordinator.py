@@ -97,7 +97,7 @@ class Night(Cluster):
             numbers = range(first, min(first + 100, items))
             digests = [b"%8d" % number for number in numbers]
             run = ItemRun(first, [(number,) for number in numbers], b"".join(digests))
-            self.tell(self.coordinator.maps.extend, self.mapping, run, earlier=stored.find(first, digests, []))
+            self.tell(self.coordinator.maps.extend, self.mapping, run, b"", stored.find(first, digests, []))
         self.tell(self.coordinator.finish)
 
     def _task(self, work):

@@ -8,7 +8,7 @@ import select
 import socket
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mpirun_kit.farm.agent.running_task import LocalNode, OutputPipe, RunningTask
 from mpirun_kit.farm.agent.worker_start import WorkerStarter
@@ -31,13 +31,16 @@ class WorkerKey(NamedTuple):
     gpus: tuple[int, ...]
     cpus: tuple[int, ...]  # if OpenMP binds its threads
     variables: Changes
+    reloads: int
     is_observed: bool
 
 
 def _key_of(job: RunningTask) -> WorkerKey:
     bound = job.pinned and (job.node.pin_all or job.node.pinned_variables)
     cpus, is_observed = tuple(job.cpus) if bound else (), job.observer is not None
-    return WorkerKey(job.options.threads, tuple(job.gpus), cpus, job.options.variables, is_observed)
+    return WorkerKey(
+        job.options.threads, tuple(job.gpus), cpus, job.options.variables, job.options.reloads, is_observed
+    )
 
 
 class WorkerPool:
@@ -122,6 +125,7 @@ class Worker:
         self._jobs = frames.Channel(self._node.loop, jobs, self._from_worker, lambda: None)
         self.mail = frames.Channel(self._node.loop, mail, self._from_post, lambda: None)
         self._modules_sent = 0
+        self._values: messages.ModuleValues = ()  # of its last task
         self._jobs.send(0, frames.encode([("start", pool.python, job.kind == ACTOR, self._new_modules())]))
         self._node.children.adopt(self.pid, self._ended)
 
@@ -148,8 +152,20 @@ class Worker:
         self._buffer.stop_at[0] = self._node.stop_at
 
     def _new_modules(self) -> dict[str, messages.ModuleSource]:
-        new, self._modules_sent = self._pool.modules[self._modules_sent :], len(self._pool.modules)
-        return {name: source for sources in new for name, source in sources.items()}
+        """Sources that replace earlier ones are only for the tasks that were added after that reload."""
+        known: dict[str, messages.ModuleSource] = {}
+        reloads, self._modules_sent = 0, len(self._pool.modules)
+        for sources in self._pool.modules:
+            reloads += not known.keys().isdisjoint(sources)
+            known |= sources if reloads <= self.key.reloads else sources | known
+        return known
+
+    def _new_values(self, job: RunningTask) -> tuple[tuple[Any, ...], ...] | None:
+        before, self._values = self._values, job.options.module_settings
+        if before is self._values or before == self._values:
+            return None
+        large = {each[2] for each in before if type(each[-1]) is not bytes}
+        return tuple((*each[:3], None) if each[2] in large else each for each in self._values)
 
     def take(self, job: RunningTask) -> None:
         self.job, job.pid, job.token = job, self.pid, self._token
@@ -173,7 +189,7 @@ class Worker:
             self._slice = self._node.loop.later(SLICE, self.give_back)
         if self._modules_sent < len(self._pool.modules):
             self._jobs.send(0, frames.encode([("modules", self._new_modules())]))
-        self._jobs.send(0, frames.encode([(job.kind, job.options.cwd, job.options.module_settings, *job.payload)]))
+        self._jobs.send(0, frames.encode([(job.kind, job.options.cwd, self._new_values(job), *job.payload)]))
         job.payload, self._begun = None, True
         job.arm()
 

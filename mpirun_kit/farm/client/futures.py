@@ -13,6 +13,7 @@ from mpirun_kit.farm.core.graph import retrieve
 from mpirun_kit.farm.core.tasks import CANCELLED, SKIPPED, OnDisk, Task
 from mpirun_kit.farm.engine.event_thread import Engine
 from mpirun_kit.farm.wire import blobs, pickles
+from mpirun_kit.farm.wire.messages import WAIT, WOULD_RUN
 from mpirun_kit.farm.wire.serial_executor import CallbackFuture, SerialExecutor
 from mpirun_kit.process import signals
 from mpirun_kit.units import brief, counted
@@ -26,6 +27,7 @@ class FutureContext(NamedTuple):
     retrieved: set[Task]  # whose failures somebody has seen
     unreadable: dict[Task, BaseException]  # whose results could not be unpickled
     may_hold: threading.Event  # set while the engine may be holding a reader back for its file's producer
+    is_dry: bool
 
     def script_waits(self) -> None:
         if self.may_hold.is_set():
@@ -97,6 +99,8 @@ class TaskFuture(pickles.Handle, CallbackFuture):
     def settled(self, task: Task, value: blobs.Packed | OnDisk | None) -> None:
         if task.state == CANCELLED:
             self._give_up()
+        elif self.home.is_dry and value is not None and not (task.source.is_reused or task.spec.kind == WAIT):
+            self.set_exception(pickles.exception_for(str(task.source), WOULD_RUN))
         elif value is None:
             failure = task.source.failure
             assert failure is not None and failure.fault is not None

@@ -15,12 +15,12 @@ from mpirun_kit.farm.resume import keys
 from mpirun_kit.farm.resume.earlier_runs import pool_of
 from mpirun_kit.farm.resume.fingerprint import INCOMPARABLE
 from mpirun_kit.farm.resume.keys import Call, CallFingerprints, Keys
-from mpirun_kit.farm.resume.module_settings import FoundSettings, SettingsFinder
+from mpirun_kit.farm.resume.module_values import Reached
 from mpirun_kit.farm.resume.own_modules import Closure, ModuleIndex
 from mpirun_kit.farm.resume.reach import Reach
 from mpirun_kit.farm.resume.stored_items import ItemPool, StoredItems, number_of
 from mpirun_kit.farm.state.records import Add
-from mpirun_kit.farm.wire.messages import CALL, Fault, ModuleSettings
+from mpirun_kit.farm.wire.messages import CALL, Fault
 from mpirun_kit.process.variables import Changes
 from mpirun_kit.units import printable
 
@@ -29,33 +29,36 @@ if TYPE_CHECKING:
 
 
 class ScriptCode:
-    """The script's own modules, and the settings that it has given them.
+    """The script's own modules, and their values.
 
     ``common`` is what ``setup`` and ``shared`` reach.
     """
 
     def __init__(self, common: Reach) -> None:
         self._common = common
-        self._index = ModuleIndex()
-        self._settings = SettingsFinder()
+        self.index = ModuleIndex()
+        self._packed: dict[Any, Any] = {}
+        self._found: dict[Reach, tuple[Closure, Reached]] = {}
         self._with_common: dict[Reach, Reach] = {}
 
-    def reached_by(self, start: Reach) -> tuple[Closure, FoundSettings]:
+    def reached_by(self, start: Reach) -> tuple[Closure, Reached]:
         if start not in self._with_common:
             self._with_common[start] = start | self._common
         return self.reached_only_by(self._with_common[start])
 
-    def reached_only_by(self, start: Reach) -> tuple[Closure, FoundSettings]:
-        self._index.refresh()
-        closure = self._index.closure(start)
-        return closure, self._settings.of(closure.modules, start)
+    def reached_only_by(self, start: Reach) -> tuple[Closure, Reached]:
+        """They are the same objects for as long as nothing changes."""
+        found = self._found.get(start)
+        is_current = found is not None and found[1].is_current()
+        self.index.refresh(is_thorough=not is_current)
+        closure = self.index.closure(start)
+        if found is None or not is_current or closure is not found[0]:
+            found = self._found[start] = closure, Reached(start, closure.modules, self._packed)
+        return found
 
-    def settings_for(self, start: Reach, engine: Engine) -> ModuleSettings:
-        """It also sends the workers any sources that they lack."""
-        settings = self.reached_by(start)[1].packed
-        if sources := self._index.take_unsent():
+    def send_sources(self, engine: Engine) -> None:
+        if sources := self.index.take_unsent():
             engine.post(engine.coordinator.agents.add_modules, sources)
-        return settings
 
 
 class Identifier:
@@ -69,6 +72,10 @@ class Identifier:
         self._pools: dict[str, ItemPool] = {}
         self._calls = None if context is None else CallFingerprints(*context, engine.surroundings)
         self._old: OldDigests | None = None
+        if self._calls is not None and engine.past.old_periods:
+            from mpirun_kit.farm.legacy.old_settings import OldSettings
+
+            self._calls.old_settings = OldSettings(engine.past.bases)
         if context is not None and engine.past.has_legacy:
             from mpirun_kit.farm.legacy.old_keys import OldDigests
 
@@ -100,7 +107,7 @@ class Identifier:
         if isinstance(request.payload, Fault):
             return
         if request.kind == CALL:
-            task.basis = self._calls.basis(request, call.work, *self._code.reached_by(request.reach), has_own_key)
+            task.basis = self._calls.basis(request, call.work, has_own_key)
         else:
             record.is_command = True
         if self._old and (old := self._old.compare(position, request, call, [each for _, each in before], has_own_key)):
@@ -117,7 +124,7 @@ class Identifier:
         record.name = mapping.name
         record.kind = printable(f"map({request.name})")
         record.key = self._keys.numbered(f"{record.kind}:{os.urandom(8).hex() if data == INCOMPARABLE else data}")
-        mapping.basis = self._calls.basis(request, function, *self._code.reached_by(request.reach), is_vouched=False)
+        mapping.basis = self._calls.basis(request, function, is_vouched=False)
         if (key := pool_of(record.key)) not in self._pools:
             self._pools[key] = ItemPool(past, key, self._engine.fetch)
         old = None
@@ -132,4 +139,11 @@ class Identifier:
     def item_digest(self, args: tuple[Any, ...], reached: Reach, changes: Changes) -> bytes:
         """An item may hold objects of one of the user's modules that its function does not reach."""
         assert self._calls is not None
-        return keys.item_digest(args, self._calls.of_module_state(*self._code.reached_only_by(reached), changes))
+        closure, found = self._code.reached_only_by(reached)
+        variables, old = self._calls.of_variables(closure, changes), self._calls.old_settings
+        for modules in old.of_items(closure, found) if old and closure.modules else ():
+            if (key := keys.item_digest(args, modules + variables)) and any(
+                pool.first(key) for pool in self._pools.values()
+            ):
+                return key
+        return keys.item_digest(args, [*sorted((found.of_code | found.of_values).items()), *variables])

@@ -49,12 +49,13 @@ class Source:
     def __init__(
         self,
         inputs: tuple[Iterable[Any], ...],
+        pack: Callable[[tuple[Any, ...]], tuple[blobs.Packed, Reach]],
         describer: ItemDescriber | None,
         inbox: Inbox,
         submit: Callable[[list[Any], int, int, ItemFacts], None],
         on_end: Callable[[], object],
     ) -> None:
-        self._on_end = on_end
+        self._pack, self._on_end = pack, on_end
         self._describer, self._inbox, self._submit = describer, inbox, submit
         self._items: Iterator[tuple[Any, ...]] | None = zip(*inputs, strict=False)
         self._finite = any(isinstance(each, Sized) for each in inputs)
@@ -101,7 +102,7 @@ class Source:
                 if pickles.small(args):
                     items.append(args)
                     continue
-                item, reach = _packed(args)
+                item, reach = self._packed(args)
                 if self._describer is not None:  # atoms cannot change, so theirs have waited
                     self._describer.add_atoms(items[len(facts.digests) :], facts)
                     self._describer.add_other(args, reach, facts)
@@ -129,12 +130,11 @@ class Source:
                 while self.read - self._inbox.count >= 2 * MAX_CHUNK * slots and not self._inbox.error:
                     self._inbox.changed.wait(signals.WAKE)
 
-
-def _packed(args: tuple[Any, ...]) -> tuple[Result, Reach]:
-    try:
-        return pickles.with_reach(lambda: pickles.pack_argument(args))
-    except Exception as error:
-        return pickles.fault_of(error, "has an argument that cannot be pickled"), frozenset()
+    def _packed(self, args: tuple[Any, ...]) -> tuple[Result, Reach]:
+        try:
+            return self._pack(args)
+        except Exception as error:
+            return pickles.fault_of(error, "has an argument that cannot be pickled"), frozenset()
 
 
 class MapResults(Iterator[Any]):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from functools import partial
@@ -22,10 +23,12 @@ from mpirun_kit.farm.core.waits import Awaited
 from mpirun_kit.farm.engine.farm_nodes import FarmNodes
 from mpirun_kit.farm.requests import TaskRequest
 from mpirun_kit.farm.resume.keys import Call
-from mpirun_kit.farm.resume.reach import ANY_MODULE, Reach
+from mpirun_kit.farm.resume.reach import Reach
 from mpirun_kit.farm.state.records import Add
 from mpirun_kit.farm.wire import pickles
-from mpirun_kit.farm.wire.messages import CALL, CHUNK, LAUNCH, WAIT, Fault, Options
+from mpirun_kit.farm.wire.blobs import Packed
+from mpirun_kit.farm.wire.messages import ACTOR, CALL, CHUNK, LAUNCH, WAIT, WARNING_FILTERS, Fault, ModuleValues
+from mpirun_kit.farm.worker import script_modules
 from mpirun_kit.process import tree
 from mpirun_kit.process.variables import Changes, changes_between
 from mpirun_kit.units import brief, whole
@@ -47,6 +50,24 @@ class EnvironChanges:
             changes = changes_between(self._opening, present)
             self._latest = seen, changes
         return changes
+
+
+class WarningFilters:
+    """The script's, from the time that one of them makes a warning an error. Until then they change no result."""
+
+    def __init__(self) -> None:
+        self._seen: list[Any] = []
+        self._values: ModuleValues = ()
+
+    def now(self) -> ModuleValues:
+        if warnings.filters != self._seen:
+            self._seen = list(warnings.filters)
+            if self._values or any(action == "error" for action, *_ in self._seen):
+                data = pickles.pack_argument(
+                    [each for each in self._seen if each[0] == "error" or each[2].__module__ == "builtins"]
+                )
+                self._values = ((*WARNING_FILTERS, pickles.as_bytes(data), data),)
+        return self._values
 
 
 T = TypeVar("T")
@@ -75,6 +96,7 @@ class Submitter:
         self._before_first = before_first
         self._has_begun = False
         self._changes = EnvironChanges(resources.environ)
+        self._filters = WarningFilters()
         self._producers: dict[str, str] = {}  # the name of the task that makes each file
         self._sources: list[map_results.Source] = []
         self._closed = False
@@ -108,21 +130,26 @@ class Submitter:
         requests.require_room(request.name, request.options, self._sizes)
         return request._replace(after=requests.handles(settings.get("after", ())))
 
-    def as_now(self, options: Options, reach: Reach | None) -> Options:
-        """With the script's variables as they now are, and its settings of the modules that a call reaches."""
+    def as_now(self, request: TaskRequest) -> TaskRequest:
+        """With the script's variables as they now are, and the values that a call reaches in its modules."""
+        options, reached = request.options, None
         if variables := self._changes.now():
             options = options._replace(variables=variables)
-        if reach is None:
-            return options
-        with self.lock:
-            settings = self._code.settings_for(reach, self._engine)
-        return options._replace(module_settings=settings) if settings else options
+        if request.kind in (CALL, ACTOR):
+            with self.lock:
+                reached = self._code.reached_by(request.reach)
+                self._code.send_sources(self._engine)
+            if (values := reached[1].values + self._filters.now()) or self._code.index.reloads:
+                options = options._replace(module_settings=values, reloads=self._code.index.reloads)
+        return request._replace(options=options, reached=reached)
 
-    def _with_settings(self, request: TaskRequest, for_items: bool = False) -> TaskRequest:
-        """The items of a map are yet to come, and may reach any module."""
-        reach = request.reach | {ANY_MODULE} if for_items else request.reach
-        options = self.as_now(request.options, reach if request.kind == CALL else None)
-        return request if options is request.options else request._replace(options=options)
+    def _packed_item(self, args: tuple[Any, ...]) -> tuple[Packed, Reach]:
+        """An item may hold objects of modules that its function does not reach. It then carries their values."""
+        packed, reach = pickles.with_reach(lambda: pickles.pack_argument(args))
+        with self.lock:
+            values = self._code.reached_only_by(reach)[1].values
+            self._code.send_sources(self._engine)
+        return pickles.pack_argument(script_modules.WithValues(values, args)) if values else packed, reach
 
     def _own_future(self, handle: object, user: str) -> TaskFuture:
         if not isinstance(handle, TaskFuture) or handle.home is not self._home:
@@ -131,7 +158,7 @@ class Submitter:
 
     def _enter(self, request: TaskRequest, call: Call, settings: Settings) -> TaskFuture:
         before = [self._own_future(handle, request.name) for handle in (*request.inputs, *request.after)]
-        request = self._with_settings(request)
+        request = self.as_now(request)
         own_key, options = requests.own_key(settings.get("key")), request.options
         if request.kind == LAUNCH:
             from mpirun_kit.farm.engine.mpi_tasks import shape_of
@@ -172,12 +199,15 @@ class Submitter:
             raise InvalidRunArgument(f"until= takes what add() or submit() returned, not {brief(repr(until))}.")
         producer = None if until is None else self._own_future(until, "wait_for()").task
         kind = TaskSpec(WAIT, requests.options_from({"timeout": timeout}))
-        future = TaskFuture(self._home)
+        future, is_dry = TaskFuture(self._home), self._home.is_dry
         with self.lock:
             self.require_open()
             key = future.position = self._identifier.position(f"wait_for({os.fsdecode(path)})")
-            future.task = Task(kind, awaited, key, key, sink=future, record=Add(0, key, kind="wait_for"))
-            self._engine.post(self._engine.coordinator.add, future.task, until=producer)
+            future.task = Task(
+                kind, None if is_dry else awaited, key, key, sink=future, record=Add(0, key, kind="wait_for")
+            )
+            after = [producer] if is_dry and producer else []  # it then waits for no file
+            self._engine.post(self._engine.coordinator.add, future.task, after, None if is_dry else producer)
         return future
 
     def map(
@@ -193,7 +223,7 @@ class Submitter:
         ahead = None if buffersize is None else whole(buffersize, "buffersize")
         if unusable := next((name for name in _NOT_FOR_MAPS if settings.get(name)), None):
             raise InvalidRunArgument(f"map() takes no {unusable}=, which is for one task. Use add() for each item.")
-        request = self._with_settings(self._call(function, (), {}, settings), for_items=True)
+        request = self.as_now(self._call(function, (), {}, settings))
         engine = self._engine
         inbox = map_results.Inbox()
         if request.inputs:
@@ -216,7 +246,12 @@ class Submitter:
             digest = partial(self._item_digest, request.options.variables)
             describer = ItemDescriber(request.name, function, digest, old) if stored else None
             source = map_results.Source(
-                iterables, describer, inbox, submit, partial(engine.post, engine.coordinator.maps.close, mapping)
+                iterables,
+                self._packed_item,
+                describer,
+                inbox,
+                submit,
+                partial(engine.post, engine.coordinator.maps.close, mapping),
             )
             engine.post(engine.coordinator.open_map, mapping)
         results = map_results.MapResults(

@@ -14,6 +14,7 @@ VARIABLE = re.compile(r"\$\{?([A-Za-z_]\w*)")
 _WORD = re.compile(r"[A-Za-z_]\w*")
 _PID_WORD = re.compile(r"""(>>? *|mkdir +(?:-p +)?|touch +)?"?([^\s;&|<>"]*\$\$[^\s;&|<>"]*)""")
 _DIRECTORIES = ("cd", "pushd", "popd")
+_ENDINGS = {"EXIT", "ERR", "0"}
 _SOURCED_AS_WORK = (
     "sources a script as work, since it gives arguments or runs other commands, so later lines would not get what the "
     "script sets. If they need that, source it on a line of its own, with any arguments given by 'set --' before. "
@@ -117,6 +118,8 @@ class OwnShells:
             self._due = Refusal(_FOR_ITSELF.format(brief(" ".join(main[-1].words), 60)), number)
         for at in reversed(range(len(main))):  # the changes that nothing on the line itself makes use of
             name, *words = (command := main[at]).words
+            if name == "trap" and _ENDINGS.isdisjoint(words):  # a signal may come at any later command
+                continue
             if name in SOURCING or (name not in _DIRECTORIES and _is_for_later(command, main[:at])):
                 self._makers[" ".join([name, *words[:1]]).partition("=")[0]].add(number)
             elif not (setup_list.is_listed(name) or name in setup_list.FILE_TOOLS) or _prints_variable(command):

@@ -126,7 +126,7 @@ def run_files(
     ``grace`` is how long before the end of the job the lines are told to stop. ``env``, ``modules`` and ``prefix``
     are for each line, as an expression's methods of those names are.
     """
-    resources = find_nodes(slots, launcher, site)
+    resources, dry_run = find_nodes(slots, launcher, site), requests.is_dry(dry_run)
     if not files:
         raise InvalidValue("No command file was given. Name one or more, or - for standard input.")
     environ = {**os.environ, **resources.machine.site.variables(os.environ, pinned=False)}
@@ -160,7 +160,7 @@ def run_files(
     files_of_output = None if logs is None or dry_run else Logs(os.fspath(logs), names)
     console = Console(("rerun",), "line", label=mark if label else "", logs=files_of_output, streams=tasks.streams)
     first_signal = signal.SIGTERM if fail_fast else 0
-    policy = Policy(first_signal, marks_ends=logs is not None, keep_done=bool(keep_done), dry_run=bool(dry_run))
+    policy = Policy(first_signal, marks_ends=logs is not None, keep_done=bool(keep_done), dry_run=dry_run)
 
     def run() -> Summary:
         summary = run_tasks(resources, members, entries, console, state, policy, streamed)

@@ -227,7 +227,12 @@ class Attempts:
                 continue
             node = claims[0].node
             payload = task.payload if spec.kind == SHELL else self._payload(task, claims)
-            messages[node].append(("run", number, spec.kind, payload, spec.plain_options, task.line))
+            options = (
+                self._blob_caches[node].by_key(spec.plain_options, messages[node])
+                if spec.has_blobs
+                else spec.plain_options
+            )
+            messages[node].append(("run", number, spec.kind, payload, options, task.line))
         for node, count in ready_queue.recalls():
             messages[node].append(("recall", count))
 

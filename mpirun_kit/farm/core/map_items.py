@@ -16,7 +16,7 @@ from mpirun_kit.farm.resume.stored_items import EarlierItems
 from mpirun_kit.farm.state import records
 from mpirun_kit.farm.wire import sent_mail
 from mpirun_kit.farm.wire.blobs import Packed, Parts
-from mpirun_kit.farm.wire.messages import MAX_CHUNK, Fault, Result
+from mpirun_kit.farm.wire.messages import MAX_CHUNK, WOULD_RUN, Fault, Result
 from mpirun_kit.units import printable
 
 _CHUNK_SECONDS = 0.008
@@ -44,7 +44,7 @@ class MapCall:
         self.record = records.Add(0, name)  # whose key is the map's identity across runs
         self.basis: Basis | None = None
         self.spec, self.name, self.code, self.sink = spec, name, code, sink
-        self.id = self.unfinished = self.failed = 0
+        self.id = self.unfinished = self.failed = self.would_run = 0
         self.first_failure: tuple[int, Fault] | None = None
         self.cancelled = False
         self.is_closed = False  # no more items will come
@@ -142,6 +142,10 @@ class Maps:
     def requeue(self, mapping: MapCall, run: ItemRun, again: bool = True) -> None:
         if mapping.cancelled:
             self._drop(mapping, run)
+        elif run.items and self._results.would_run is not None:
+            self._count(mapping, -len(run.items))
+            mapping.would_run += len(run.items)
+            self._publish(mapping, run.first, [WOULD_RUN] * len(run.items))
         elif run.items:
             heapq.heappush(mapping.unsent, run)
             mapping.unsent_items += len(run.items)

@@ -92,7 +92,7 @@ class Agents:
         self._silence = members[0].settings.silence
         self._nodes = [_Node(index, member.name) for index, member in enumerate(members)]
         self._connected: dict[int, _Node] = {}
-        self._modules: dict[str, ModuleSource] = {}
+        self._modules: list[dict[str, ModuleSource]] = []  # as they came
         self._has_started = False
         self._since_first = 0.0  # seconds since the first agent was up
         self._outage = 0.0  # seconds for which most nodes have been silent
@@ -129,7 +129,7 @@ class Agents:
         return self._nodes[node].name
 
     def add_modules(self, sources: dict[str, ModuleSource]) -> None:
-        self._modules.update(sources)
+        self._modules.append(sources)
         self.tell_all(("modules", sources))
 
     def tell_all(self, message: ToAgent) -> None:
@@ -163,7 +163,7 @@ class Agents:
             settings = settings._replace(dead_runs_token=self._results.past.dead_runs_token)
         messages = self._actions.messages[index] = [("setup", settings)]  # anything there was for an earlier agent
         if self._python is not None:
-            messages += ("python", self._python), ("modules", dict(self._modules))
+            messages += ("python", self._python), *(("modules", each) for each in self._modules)
 
     def _record(self, slots: dict[str, int]) -> None:
         self._results.write(records.Nodes(self._actions.now, slots, self._members[0].settings.token))

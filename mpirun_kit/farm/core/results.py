@@ -266,7 +266,10 @@ class Results:
 
     def reuse(self, task: Task, objection: str = "") -> bool:
         """Take the task's result from an earlier run, if that still holds. ``objection`` is one more difference."""
-        if self._reuse is None or (stored := self._reuse.stored(task)) is None:
+        if self._reuse is None:
+            return False
+        if (stored := self._reuse.stored(task)) is None:
+            self._reuse.note_new(task)
             return False
         differs = objection or self._reuse.differs(task, stored)
         is_in_doubt = task.line and stored.trace and stored.trace.used and not (differs or stored.objection)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from mpirun_kit.farm.core.actions import Actions
 from mpirun_kit.farm.core.observations import Observations
 from mpirun_kit.farm.core.tasks import NOW, Task
-from mpirun_kit.farm.resume.earlier_runs import Stored
+from mpirun_kit.farm.resume.earlier_runs import Stored, names
 from mpirun_kit.farm.resume.fingerprint import (
     CODE,
     INCOMPARABLE,
@@ -105,6 +105,12 @@ class Reuse:
         variables = Basis(self._words().anew(task, self._past.bases.get(trace.variables, {})))
         return self.observations.refreshed(trace, disk, self.basis_id(variables))
 
+    def note_new(self, task: Task) -> None:
+        """It has no stored result, which may be because its arguments name the case's folder."""
+        pieces = task.payload if isinstance(task.payload, tuple) else ()
+        if self._past.old_homes and any(type(each) is bytes and names(self._past.home, each) for each in pieces):
+            self.supersede(task, "the case has moved, and it is given a path in the new folder")
+
     def stored(self, task: Task) -> Stored | None:
         finished = self._past.finished
         return finished.get(task.key) or (finished.get(task.record.was) if task.record and task.record.was else None)
@@ -163,7 +169,8 @@ class Reuse:
         links = task.links
         inputs, outputs = (links.files, links.outputs) if links else (None, None)
         basis = stored.present or task.basis
-        now = Fingerprint(basis.parts if basis else {}, task.digest, inputs, outputs)
+        parts = basis.beside(self._past.bases.get(stored.basis, {})) if basis else {}
+        now = Fingerprint(parts, task.digest, inputs, outputs)
         if stored.is_legacy:
             if task.objection:
                 return task.objection
@@ -200,6 +207,8 @@ class Reuse:
             children = None if stored.children is None else added_tasks.unpack(self._journal.fetch(stored.children))
         except Exception as reason:
             return str(reason)
+        if value is not None and stored.run.home != self._past.home and (why := self._past.names_old_home(value)):
+            return why
         return (value is not None and sent_mail.objection(value)) or Reused(stored, value, children)
 
     def _keep(self, task: Task, stored: Stored, is_newer: bool, trace: Trace | None) -> None:

@@ -43,7 +43,7 @@ NOW = 1 << 62  # the stamp of work done in this run, which is later than any rec
 class TaskSpec:
     """What many tasks have in common. ``shape`` is None for an MPI job that has yet to be sized."""
 
-    __slots__ = ("file", "kind", "needs_preparing", "options", "plain_options", "setup", "shape", "watch")
+    __slots__ = ("file", "has_blobs", "kind", "needs_preparing", "options", "plain_options", "setup", "shape", "watch")
 
     def __init__(
         self,
@@ -57,6 +57,7 @@ class TaskSpec:
         self.setup = setup
         self.kind, self.options, self.file = kind, options, file
         self.plain_options = tuple(options)  # which pickles faster
+        self.has_blobs = any(type(each[-1]) is not bytes for each in options.module_settings)
         self.watch = watch  # the caller's, to pause the agents' copies and hear their verdicts
         self.shape = shape or (None if kind == LAUNCH else shape_of(options))
         self.needs_preparing = bool(options.inputs or options.outputs or kind == WAIT or self.shape is None)

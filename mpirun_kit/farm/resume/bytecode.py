@@ -38,6 +38,38 @@ def listing(code: CodeType) -> list[tuple[object, ...]]:
     return listed
 
 
+@functools.lru_cache(maxsize=1024)
+def dotted_names(code: CodeType) -> frozenset[tuple[str, ...]]:
+    """Each name that it takes from outside, with the attributes that follow, as in ``params.grid.size``."""
+    found: list[list[str]] = [[]]
+    for _, name, operand in _steps(code):
+        if name.endswith(("LOAD_GLOBAL", "LOAD_NAME", "DEREF")) or (
+            name.startswith("LOAD_FAST") and operand in code.co_freevars
+        ):
+            found.append([str(operand)])
+        elif name in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR") and found[-1]:
+            found[-1].append(str(operand))
+        elif name in ("STORE_GLOBAL", "DELETE_GLOBAL"):
+            found += [str(operand)], []
+        elif found[-1]:
+            found.append([])
+    inner = (dotted_names(each) for each in code.co_consts if isinstance(each, CodeType))
+    return frozenset(tuple(each) for each in found if each).union(*inner)
+
+
+@functools.lru_cache(maxsize=1024)
+def assigned_by(code: CodeType) -> frozenset[str]:
+    """The globals and attributes that it can set. If it stores an item anywhere, that is all that it names."""
+    steps = [(name, operand) for _, name, operand in _steps(code)]
+    if any(
+        name == "STORE_SUBSCR" or operand in ("setdefault", "append")
+        for name, operand in steps
+        if not isinstance(operand, CodeType)
+    ):
+        return frozenset(code.co_names)
+    return frozenset(str(operand) for name, operand in steps if name in ("STORE_GLOBAL", "STORE_ATTR"))
+
+
 @functools.lru_cache(maxsize=256)
 def globals_of(code: CodeType) -> frozenset[str]:
     """The names that it looks up among its globals. An attribute of the same name is not one."""

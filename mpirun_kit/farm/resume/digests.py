@@ -6,6 +6,7 @@ Stored keys are made from these. A change to what any value gives needs a new ve
 import copyreg
 import functools
 import marshal
+import os
 import pickle
 import re
 import sys
@@ -24,8 +25,8 @@ SIZE = 8  # bytes of a digest
 
 _SLOT = types.MemberDescriptorType
 _FLAT = ATOMS - {bytes}
-_METHODS = (types.FunctionType, classmethod, staticmethod, property, CACHED)
-_METHODS += (functools.partialmethod, functools.cached_property)  # type: ignore[assignment]
+METHODS = (types.FunctionType, classmethod, staticmethod, property, CACHED)
+METHODS += (functools.partialmethod, functools.cached_property)  # type: ignore[assignment]
 _MACHINERY = re.compile(r"_.*_|_abc_impl")  # what Python itself keeps in a class
 _GENERATED = ("__repr__", "__replace__", "__annotate_func__")
 _NO_PART_OF_THE_VALUE = {"xarray": ("_close", "_cache"), "pandas": ("_cache",)}  # an open file, or a cache
@@ -39,10 +40,10 @@ class Named:
         raise NotImplementedError
 
 
-def digest(value: Any) -> bytes | None:
+def digest(value: Any, describer: "Describer | None" = None) -> bytes | None:
     """None for a value that cannot be described."""
     try:
-        return blake2b(_Describer().describe(value), digest_size=SIZE).digest()
+        return blake2b((describer or Describer()).describe(value), digest_size=SIZE).digest()
     except Exception:
         return None
 
@@ -95,11 +96,22 @@ def imported(value: Any) -> bool:
     return found is value
 
 
+def module_member(value: Any) -> tuple[str, str] | None:
+    """The names of what belongs to each process, as ``os.environ`` and the generator behind ``random.gauss`` do."""
+    if value is os.environ:
+        return "os", "environ"
+    if not callable(value) or not isinstance(name := getattr(value, "__name__", None), str) or isinstance(value, type):
+        return None
+    module = type(getattr(value, "__self__", None)).__module__
+    is_random = module == "random" or module.startswith("numpy.random")
+    return (module, name) if is_random and getattr(sys.modules[module], name, None) is value else None
+
+
 def _closure(function: types.FunctionType) -> list[Any]:
     return [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
 
 
-class _Describer:
+class Describer:
     """Describes one value. What is imported goes in by its name, since its module counts apart."""
 
     def __init__(self) -> None:
@@ -144,6 +156,8 @@ class _Describer:
             if str(value.__module__).startswith("mpirun_kit."):  # whose modules may move
                 return "mpirun_kit", value.__qualname__
             return value.__module__, value.__qualname__, None if imported(value) else self._definition(value)
+        if names := module_member(value):
+            return names
         if (wrapped := _wrapped_by(value)) is not None:
             return kind.__name__, self.describe(wrapped)
         return self._reduced(value)
@@ -174,7 +188,7 @@ class _Describer:
     def _definition(self, value: type | types.FunctionType) -> Any:
         """What travels with a function or class that cannot be imported."""
         if isinstance(value, type):
-            members = {name: member for name, member in vars(value).items() if _is_own(name, member)}
+            members = {name: member for name, member in vars(value).items() if is_own(name, member)}
             return self.describe(value.__bases__), self._members(members)
         names = bytecode.globals_of(value.__code__) & value.__globals__.keys()
         used = {name: value.__globals__[name] for name in names}
@@ -182,16 +196,24 @@ class _Describer:
         return self.describe(body), self._members(used), self._members(vars(value))
 
 
-def _is_own(name: str, member: Any) -> bool:
+def is_own(name: str, member: Any) -> bool:
     """Whether a class's author wrote this member."""
-    if isinstance(member, _METHODS):
+    if isinstance(member, METHODS):
         return name not in _GENERATED
     return not _MACHINERY.fullmatch(name) and not hasattr(member, "__get__")
 
 
 def _wrapped_by(value: Any) -> Any:
-    """What a decorator of Python's own holds, or None for any other value."""
+    """What a decorator holds, or a lazy array's own account of itself. None for any other value."""
     kind = type(value)
+    if callable(value) and type(getattr(value, "py_func", None)) is types.FunctionType:  # numba's pickle has a new id
+        return value.py_func, getattr(value, "targetoptions", None)
+    if kind.__module__.startswith("dask.") and hasattr(kind, "__dask_tokenize__"):
+        return value.__dask_tokenize__()
+    if kind.__name__ == "CachingFileManager":  # xarray's, for a dataset that is still in its file
+        return value.__getstate__()[:4]
+    if kind.__name__ in ("SerializableLock", "CombinedLock"):
+        return kind.__name__
     if kind in (classmethod, staticmethod):
         return value.__func__
     if kind is property:

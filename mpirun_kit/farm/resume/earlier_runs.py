@@ -1,6 +1,8 @@
 """What earlier runs finished, and what they began and did not finish."""
 
 import os.path
+import pickle
+import pickletools
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -12,9 +14,28 @@ from mpirun_kit.farm.resume.fingerprint import Basis
 from mpirun_kit.farm.resume.leftovers import Leftovers
 from mpirun_kit.farm.state import records
 from mpirun_kit.farm.state.records import Add, Begin, Data, End, Items, Stamp, Stamps, Start, Trace
+from mpirun_kit.farm.wire import pickles
+from mpirun_kit.farm.wire.blobs import Packed
+from mpirun_kit.units import printable
 
 _REDIRECT = re.compile(r"(?<![>2])>\s*([^\s;&|<>()]+)")
 FORGOTTEN = "mpirun-kit forget was asked for that"
+
+
+def names(folder: str, packed: Packed) -> bool:
+    """Whether a pickle holds a path in that folder. A ``Path`` may be pickled as its parts.
+
+    The definition of a script's class names the script's file, and is no part of the value.
+    """
+    parts = (re.escape(os.fsencode(part)) for part in folder.strip(os.sep).split(os.sep))
+    pattern = re.compile(rb"(?s)" + rb"(?:/|\x94..)".join(parts) + rb"(?![\w.-])")
+    if not any(map(pattern.search, [packed] if isinstance(packed, bytes) else packed.buffers())):
+        return False
+    whole = pickles.as_bytes(packed)
+    for _, operand, _ in pickletools.genops(whole) if pickles.names_script_class(whole) else ():
+        if type(operand) is bytes and operand.startswith(pickle.PROTO):
+            whole = whole.replace(operand, b"")
+    return bool(pattern.search(whole))
 
 
 class Stored(Struct, gc=False):
@@ -54,6 +75,8 @@ class Past:
     """A journal, reduced to what the next run needs."""
 
     def __init__(self, home: str = "") -> None:
+        self.home = home
+        self.old_homes: set[str] = set()  # of the earlier runs, if the case has moved
         self.files = FileIndex(home)
         self.leftovers = Leftovers()
         self.lacked: dict[int, set[str]] = {}  # by a run that repeated work: the finished tasks that it did not have
@@ -103,6 +126,8 @@ class Past:
                 self._run, self._run_at = record, position
                 self.files.begin_run(record.home)
                 self.own_files.update(record.own_files)
+                if record.format and not os.path.join(self.home, "").startswith(os.path.join(record.home, "")):
+                    self.old_homes.add(record.home)
                 self.old_periods += [[record.time, record.time]] if record.format < 4 else []
                 self.has_legacy |= not record.format
             elif kind is records.Same:
@@ -111,6 +136,11 @@ class Past:
                 self._other(position, record, tasks)
         self._end_run(tasks)
         self.last_run = tasks
+
+    def names_old_home(self, result: Packed) -> str:
+        """Why a result does not hold, if it has a path in the case's old folder."""
+        old = next((home for home in self.old_homes if names(home, result)), None)
+        return f"its result names {printable(old)}, where the case was before" if old else ""
 
     def _finish(self, position: int, task: Add, end: End) -> None:
         self.finished[task.key] = stored = Stored(

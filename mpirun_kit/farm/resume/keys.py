@@ -1,23 +1,27 @@
 """Gives each of a script's tasks the key by which a later run knows it, and the start of its fingerprint."""
 
+from __future__ import annotations
+
 import inspect
 import os
 import re
 from collections.abc import Callable, Sequence
 from hashlib import blake2b
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mpirun_kit.errors import InvalidValue
 from mpirun_kit.farm.requests import TaskRequest
 from mpirun_kit.farm.resume import digests
 from mpirun_kit.farm.resume.fingerprint import CODE, INCOMPARABLE, SHARED, VOUCHED, Basis
-from mpirun_kit.farm.resume.module_settings import FoundSettings
 from mpirun_kit.farm.resume.own_modules import Closure, main_script
 from mpirun_kit.farm.resume.surroundings import Surroundings
 from mpirun_kit.farm.wire import pickles
 from mpirun_kit.farm.wire.messages import CALL, Fault
 from mpirun_kit.process.variables import Changes
 from mpirun_kit.units import printable
+
+if TYPE_CHECKING:
+    from mpirun_kit.farm.legacy.old_settings import OldSettings
 
 _MAX_KEY = 200
 _MOST_REMEMBERED = 64
@@ -63,6 +67,7 @@ class CallFingerprints:
     """Works on the thread that adds a task, so that it sees the values as they then are."""
 
     def __init__(self, shared: Any, setup: Any, surroundings: Callable[[], Surroundings]) -> None:
+        self.old_settings: OldSettings | None = None
         self._shared = _hex((shared, setup))
         self._surroundings = surroundings
         self._last_changes: tuple[Changes, str] = (), ""  # with their digest
@@ -104,29 +109,31 @@ class CallFingerprints:
         named = [(name, value) for name, value in changes if re.search(rb"\b%b\b" % re.escape(os.fsencode(name)), text)]
         return self._surroundings().digest(f"{name}={value}" for name, value in named if counts(name, value or ""))
 
-    def of_module_state(self, closure: Closure, settings: FoundSettings, changes: Changes) -> list[object]:
-        """What the objects in an item of a map bring with them."""
-        sources = sorted((module.name, module.digest) for module in closure.modules)
-        variables = self._surroundings().after(changes).of_variables(closure.variables) if closure.variables else {}
-        return [*sources, *sorted(settings.parts.items()), *variables.items()]
+    def of_variables(self, closure: Closure, changes: Changes) -> list[object]:
+        return (
+            list(self._surroundings().after(changes).of_variables(closure.variables).items())
+            if closure.variables
+            else []
+        )
 
-    def basis(
-        self, request: TaskRequest, function: Any, closure: Closure, settings: FoundSettings, is_vouched: bool
-    ) -> Basis:
+    def basis(self, request: TaskRequest, function: Any, is_vouched: bool) -> Basis:
         """A ``key=`` vouches for the code."""
-        code = self._function(request, function).code
-        alike = code, is_vouched, id(closure), id(settings), request.options.cwd, request.options.variables
+        assert request.reached is not None
+        code, (closure, reached) = self._function(request, function).code, request.reached
+        alike = code, is_vouched, id(closure), id(reached), request.options.cwd, request.options.variables
         if alike not in self._bases:
             if len(self._bases) > _MOST_REMEMBERED:
                 self._bases.clear()
-            parts = {SHARED: (self._shared,), **settings.parts}
+            parts = {SHARED: (self._shared,), **reached.of_values}
             surroundings = self._surroundings().after(request.options.variables)
             parts |= surroundings.parts(request.options.cwd or surroundings.home, closure.variables)
             if is_vouched:
                 parts[VOUCHED] = (digests.text_digest(code),)
             else:
-                parts = {CODE: (code,), **closure.parts, **parts}
-            self._bases[alike] = (closure, settings), Basis(parts)  # which keeps their ids from being used again
+                parts = {CODE: (code,), **closure.parts, **reached.of_code, **parts}
+            older = self.old_settings.accepted(closure, reached) if self.old_settings else {}
+            older = {name: each for name, each in older.items() if not (is_vouched and name in closure.sources)}
+            self._bases[alike] = (closure, reached), Basis(parts, older)  # which keeps their ids from being used again
         return self._bases[alike][1]
 
 

@@ -26,6 +26,7 @@ from mpirun_kit.process import proc_table
 
 _MAIN_GUARDS = ("__name__ == '__main__'", "'__main__' == __name__")
 _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
+_BINDING = (ast.Assign, ast.AnnAssign, ast.Import, ast.ImportFrom, ast.Pass)
 
 
 class OwnModule:
@@ -62,6 +63,22 @@ class OwnModule:
             if self.tree.body:
                 return digests.text_digest(ast.dump(self.tree))
         return digests.text_digest(self.text.strip())
+
+    def digest_of(self, reached: set[int | str]) -> str:
+        """Of the definitions that have these lines or names, and of whatever it does besides binding names."""
+        actions = [step for step in self.tree.body if not isinstance(step, (*_DOCUMENTED, *_BINDING))]
+        reached = reached | {node.id for step in actions for node in ast.walk(step) if isinstance(node, ast.Name)}
+
+        def is_reached(step: Any) -> bool:
+            first = min(each.lineno for each in (step, *step.decorator_list))
+            return step.name in reached or not reached.isdisjoint(range(first, step.end_lineno + 1))
+
+        definitions = [step for step in self.tree.body if isinstance(step, _DOCUMENTED) and is_reached(step)]
+        with contextlib.suppress(RecursionError):
+            return digests.text_digest("".join([*map(self._dump, actions), *sorted(map(self._dump, definitions))]))
+        return self.digest
+
+    _dump = staticmethod(functools.lru_cache(maxsize=4096)(ast.dump))
 
     def _compiled(self, source: ast.Module | bytes) -> CodeType:
         with contextlib.suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
@@ -162,11 +179,15 @@ def main_script() -> OwnModule | None:
 
 
 class Closure(NamedTuple):
-    """All that some code reaches. ``parts`` are those of a fingerprint, for its modules and packages."""
+    """All that some code reaches. ``parts`` are those of a fingerprint, for its packages and compiled modules."""
 
     modules: tuple[OwnModule, ...]
     variables: tuple[str, ...]
     parts: dict[str, Stamp]
+
+    @property
+    def sources(self) -> dict[str, Stamp]:
+        return {f"the module {module.name}": (module.digest,) for module in self.modules}
 
 
 class ModuleIndex:
@@ -179,14 +200,16 @@ class ModuleIndex:
         self._stamps = StampReader()
         self._unsent: list[OwnModule] = []
         self._module_count = 0
+        self._is_reloading = False
+        self.reloads = 0  # how often sources have been sent that replace earlier ones
 
     @property
     def own(self) -> Iterable[OwnModule]:
         return self._own.values()
 
-    def refresh(self) -> None:
-        """Take in the modules that the script has imported meanwhile."""
-        if len(sys.modules) != self._module_count:
+    def refresh(self, is_thorough: bool) -> None:
+        """Take in the modules that the script has imported meanwhile. Only a thorough look finds a reload."""
+        if is_thorough or len(sys.modules) != self._module_count:
             self._module_count = len(sys.modules)
             new = [module for name, module in note_loaded().items() if self._own.get(name) is not module]
             for module in new:
@@ -196,12 +219,17 @@ class ModuleIndex:
                 self._specs.clear()
 
     def _add(self, module: OwnModule) -> None:
+        old = self._own.get(module.name)
         self._own[module.name] = module
+        if old is not None and old.text == module.text:
+            return
+        self._is_reloading |= old is not None
         self._unsent.append(module)
 
     def take_unsent(self) -> dict[str, ModuleSource]:
         """The sources that workers do not yet have."""
         new, self._unsent = self._unsent, []
+        self.reloads, self._is_reloading = self.reloads + self._is_reloading, False
         return {module.name: (module.path, module.text) for module in new}
 
     def closure(self, start: Reach) -> Closure:
@@ -257,7 +285,6 @@ class ModuleIndex:
                 "Run the script again, or reload the module."
             )
         modules.append(module)
-        parts[f"the module {name}"] = (module.digest,)
         parts.update((f"the module {each}", ("",)) for each in sorted(module.optional_imports) if not self._spec(each))
         return [*above, *module.reach]
 

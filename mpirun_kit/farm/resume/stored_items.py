@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec import structs
@@ -12,7 +12,7 @@ from msgspec import structs
 from mpirun_kit.farm.resume import digests
 from mpirun_kit.farm.resume.earlier_runs import FORGOTTEN, Past
 from mpirun_kit.farm.resume.fingerprint import Basis, Fingerprint, difference
-from mpirun_kit.farm.state.records import Add, Data, Forget, Items, Stamp, Trace
+from mpirun_kit.farm.state.records import Add, Data, Forget, Items, Trace
 from mpirun_kit.farm.wire import blobs, pickles, sent_mail
 from mpirun_kit.farm.wire.blobs import Packed
 
@@ -153,14 +153,15 @@ def number_of(add: Add) -> int:
 
 
 class Differences(dict[int, str]):
-    """Why results that were made under each stored basis do not hold under ``parts``. Nothing, where they do."""
+    """Why results that were made under each stored basis do not hold ``now``. Nothing, where they do."""
 
-    def __init__(self, past: Past, parts: Mapping[str, Stamp]) -> None:
+    def __init__(self, past: Past, now: Basis) -> None:
         self._bases = past.bases
-        self._now = Fingerprint(parts)
+        self._now = now
 
     def __missing__(self, basis: int) -> str:
-        return self.setdefault(basis, difference(Fingerprint(self._bases.get(basis, {})), self._now))
+        old = self._bases.get(basis, {})
+        return self.setdefault(basis, difference(Fingerprint(old), Fingerprint(self._now.beside(old))))
 
     def holds(self, entry: Entry) -> bool:
         return not self[entry.basis]
@@ -172,12 +173,12 @@ class StoredItems:
     def __init__(
         self, past: Past, pool: ItemPool, basis: Basis, number: int, keep_done: bool, old: OldItems | None, judge: Judge
     ) -> None:
-        self._judge = judge
+        self._past, self._judge = past, judge
         self._pool = pool
         self._number = number
         self._keep_done = keep_done
         self._old = old
-        self._differences = Differences(past, basis.parts)
+        self._differences = Differences(past, basis)
 
     def find(self, first: int, keys: list[bytes], old_keys: list[bytes]) -> EarlierItems | None:
         if not self._pool and self._old is None:
@@ -214,6 +215,8 @@ class StoredItems:
         except ValueError as error:
             return str(error)
         if why := pickles.why_unreadable(value) or sent_mail.objection(value):
+            return why
+        if why := self._past.names_old_home(value):
             return why
         if (trace := _trace_of(entry)) is not None:
             if (why := self._objection(trace)) and not self._keep_done:

@@ -8,6 +8,7 @@ from typing import Any
 from mpirun_kit.errors import StateError
 from mpirun_kit.farm.legacy.old_keys import old_items_by_index
 from mpirun_kit.farm.resume.earlier_runs import Past, pool_of
+from mpirun_kit.farm.resume.fingerprint import Basis
 from mpirun_kit.farm.resume.stored_items import Differences, Entry, ItemPool
 from mpirun_kit.farm.state import history as histories
 from mpirun_kit.farm.state import records
@@ -92,7 +93,7 @@ class _Results:
             self._pools[key] = ItemPool(self._past, key, self._fetch)
         pool = self._pools[key]
         old = old_items_by_index(self._past, row.add.key)
-        differences = Differences(self._past, self._past.bases.get(row.add.basis, {}))
+        differences = Differences(self._past, Basis(self._past.bases.get(row.add.basis, {})))
 
         def is_own(entry: Entry) -> bool:
             return entry.basis == row.add.basis or differences.holds(entry)

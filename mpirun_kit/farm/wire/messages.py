@@ -22,8 +22,10 @@ SHELL, CALL, CHUNK, LAUNCH, HOLD, ACTOR, WAIT = "shell", "call", "chunk", "launc
 MAX_CHUNK = 4096  # items of a map that travel together
 CommandPayload = bytes | tuple[bytes, dict[bytes, bytes]]  # shell text, and any variables that it needs
 ModuleSource = tuple[str, bytes]  # the path of one of the user's own modules, and its text as the script imported it
-ModuleSettings = tuple[tuple[str, str, bytes], ...]  # a module, a name in it, and the pickle of the script's value
-IN_PLACE = "[]"  # ends the name of a setting that the script changed in place
+# A module, a path in it, a digest of the script's value or else a description of it, and its pickle if it has one.
+ModuleValue = tuple[str, tuple[Any, ...], bytes | str, Packed]
+ModuleValues = tuple[ModuleValue, ...]
+WARNING_FILTERS = "warnings", ("filters",)
 # A file's size, its time of change in nanoseconds, and a digest of its content if it is small.
 # A file that is not there has an empty one. docs/journal.md has the other forms.
 Stamp = tuple[int | str, ...]
@@ -47,7 +49,8 @@ class Options(NamedTuple):
     inputs: tuple[str, ...] = ()  # absolute paths
     outputs: tuple[str, ...] = ()
     real_outputs: tuple[tuple[str, str], ...] = ()  # an output, and another spelling of it with links resolved
-    module_settings: ModuleSettings = ()
+    module_settings: ModuleValues = ()
+    reloads: int = 0  # how often the script had reloaded its modules
     setup: bytes = b""  # shell commands that repeat what a command file had set some time before this line
     changes: tuple[tuple[str, bytes], ...] = ()  # those for what it has set since, by subject. The last is a cd
     switches: str | None = None  # the letters of its options that would disturb those commands, as e and x would
@@ -59,7 +62,7 @@ class Options(NamedTuple):
 
 
 FaultKind = Literal[
-    "exit", "error", "crash", "memory", "timeout", "hung", "killed", "refused", "skipped", "unmade", "cancelled"
+    "exit", "error", "crash", "memory", "timeout", "hung", "killed", "refused", "skipped", "unmade", "cancelled", "dry"
 ]
 
 
@@ -83,6 +86,9 @@ class Fault(NamedTuple):
         if self.kind in ("exit", "crash") and self.status:
             return "signal" if self.status < 0 else "exit status"
         return "out of memory" if self.kind == "memory" else ""
+
+
+WOULD_RUN = Fault("dry", "would run, so a dry run has no result of it")
 
 
 class RemoteTraceback(Exception):
@@ -193,7 +199,7 @@ class WorkerSettings(NamedTuple):
     hooks: Packed  # setup and teardown
     sizes: list[tuple[int, int, int | None]]  # the CPUs, GPUs and memory of each kind of node
     log_levels: dict[str, int]  # of the script's loggers; empty if it has no handler
-    module_settings: ModuleSettings = ()  # for ``setup``
+    module_settings: ModuleValues = ()  # for ``setup``
     keeps_mail: bool = False  # a result is stored, and with it what its task sent to actors
 
 
@@ -278,10 +284,10 @@ Inputs = list[tuple[str, Result]]  # each with the name of its task
 ToWorker = (
     tuple[Literal["start"], WorkerSettings, bool, dict[str, ModuleSource]]  # whether it is for an actor
     | tuple[Literal["modules"], dict[str, ModuleSource]]
-    # These three begin with a directory, settings and a name.
-    | tuple[Literal["call"], str, ModuleSettings, str, Packed, Packed, Inputs]  # function, arguments
-    | tuple[Literal["chunk"], str, ModuleSettings, str, Packed, int, list[Any]]  # function, first index, the items
-    | tuple[Literal["actor"], str, ModuleSettings, str, Packed]  # class and arguments
+    # These three begin with a directory, the modules' values unless those are the last task's, and a name.
+    | tuple[Literal["call"], str, ModuleValues | None, str, Packed, Packed, Inputs]  # function, arguments
+    | tuple[Literal["chunk"], str, ModuleValues | None, str, Packed, int, list[Any]]  # function, first index, the items
+    | tuple[Literal["actor"], str, ModuleValues | None, str, Packed]  # class and arguments
     | tuple[Literal["finish"]]
 )
 FromWorker = (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import pickle
 import re
 import sys
@@ -16,13 +17,21 @@ import cloudpickle
 
 from mpirun_kit.errors import CommandTimeout, ExitStatusException, Failure, JobHung, TaskFailed, TaskSkipped
 from mpirun_kit.farm.resume import bytecode, reach
-from mpirun_kit.farm.resume.digests import ATOMS, CACHED, Named, imported
+from mpirun_kit.farm.resume.digests import ATOMS, CACHED, Named, imported, module_member
 from mpirun_kit.farm.wire.blobs import LARGE, Packed, Writer, loads
 from mpirun_kit.farm.wire.messages import Fault, Inputs, RemoteTraceback, Unopened
 from mpirun_kit.units import brief
 
 _local = threading.local()
 _BY_STATUS = {"exit": ExitStatusException, "memory": ExitStatusException, "timeout": CommandTimeout, "hung": JobHung}
+
+
+class EndOfDryRun(TaskSkipped, SystemExit):
+    """The script needs what only real work would give. Unless it catches this, it ends quietly."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.code = 0
 
 
 class Handle(Named):
@@ -41,6 +50,10 @@ def _input(index: int) -> Any:
     return _local.inputs[index]
 
 
+def _member(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
+
+
 def _cached(function: Any, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
 
@@ -57,6 +70,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if (reached := getattr(_local, "reached", None)) is not None:
             _note_reach(value, reached)
+        if names := module_member(value):
+            return _member, names
         if type(value) is CACHED and not imported(value):
             return _cached, (value.__wrapped__, value.cache_parameters())
         if type(value) is functools.cached_property:  # which holds a lock before Python 3.12
@@ -70,21 +85,28 @@ def _note_reach(value: Any, reached: set[str]) -> None:
         reached |= reach.of_code(value)
     elif isinstance(value, ModuleType):
         reached.add(value.__name__)
+        _local.modules.add(value.__name__)
     elif kind is FunctionType and not imported(value):
-        reached |= reach.of_code(value.__code__, value.__globals__.get("__package__") or "")
+        reached |= reach.of_function(value)
+        texts = (value.__globals__.get(name) for name in bytecode.globals_of(value.__code__))
+        reached.update(reach.CAPITALS + name for text in texts if type(text) is str for name in reach.fields_of(text))
     elif isinstance(value, type) or kind in (FunctionType, BuiltinFunctionType, CACHED):
         reached.add(str(value.__module__))
-        reached.add(reach.ATTRIBUTE + value.__qualname__.partition(".")[0])
+        reached.add(reach.ATTRIBUTE + (name := value.__qualname__.partition(".")[0]))
+        reached.add(reach.member(str(value.__module__), name))
 
 
 def with_reach(pack: Callable[[], Packed]) -> tuple[Packed, reach.Reach]:
     """A pickle, and all that its code and its classes reach."""
-    outer = getattr(_local, "reached", None)
+    outer = getattr(_local, "reached", None), getattr(_local, "modules", None)
     reached = _local.reached = set()
+    modules = _local.modules = set()
     try:
-        return pack(), frozenset(reached)
+        packed = pack()
+        named = {name[1:].partition(reach.MEMBER)[0] for name in reached if name[0] == reach.MEMBER} if modules else ()
+        return packed, frozenset(reached).union(reach.member(module) for module in modules if module not in named)
     finally:
-        _local.reached = outer
+        _local.reached, _local.modules = outer
 
 
 def _dumps(value: Any, pickler: type[Pickler] = Pickler, borrow: bool = False) -> Packed:
@@ -158,6 +180,22 @@ def _by_name(value: Any) -> bool:
 @functools.lru_cache(maxsize=64)
 def _fixed_function(function: FunctionType, *unchanged: object) -> tuple[Packed, reach.Reach]:
     return with_reach(lambda: _dumps(function))
+
+
+def unpicklable_global(function: Any, seen: set[int]) -> str:
+    """The name of a global of the script that keeps a function from being pickled, if there is one."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    if type(function) is not FunctionType or imported(function) or id(function) in seen:
+        return ""
+    seen.add(id(function))
+    for name in sorted(bytecode.globals_of(function.__code__) & function.__globals__.keys()):
+        try:
+            _dumps(value := function.__globals__[name])
+        except Exception:
+            if culprit := unpicklable_global(value, seen) if type(value) is FunctionType else name:
+                return culprit
+    return ""
 
 
 def set_inputs(inputs: Inputs) -> None:
@@ -247,6 +285,8 @@ def opened(error: BaseException) -> BaseException:
 def exception_for(name: str, fault: Fault, host: str = "") -> BaseException:
     """What to raise for a task that did not succeed."""
     message = f"{brief(name)} {fault.message}" + (f" (on {host})" if host else "")
+    if fault.kind == "dry":
+        return EndOfDryRun(message)
     if fault.kind == "skipped":
         return TaskSkipped(message)
     if fault.kind == "error":

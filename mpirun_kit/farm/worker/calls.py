@@ -11,6 +11,7 @@ import pickle
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable
 from resource import RUSAGE_CHILDREN, RUSAGE_SELF, getrusage
 from typing import TYPE_CHECKING, Any
@@ -26,7 +27,7 @@ from mpirun_kit.farm.wire.messages import (
     Fault,
     FromWorker,
     Inputs,
-    ModuleSettings,
+    ModuleValues,
     Result,
     ToWorker,
     Usage,
@@ -34,8 +35,7 @@ from mpirun_kit.farm.wire.messages import (
     unknown,
 )
 from mpirun_kit.farm.wire.sent_mail import SentMail
-from mpirun_kit.farm.worker import script_globals, shared_buffer
-from mpirun_kit.farm.worker.script_modules import ScriptModules
+from mpirun_kit.farm.worker import script_globals, script_modules, shared_buffer
 from mpirun_kit.farm.worker.stopping import Stopping, ToldToStop, handler_of
 from mpirun_kit.observer import library
 
@@ -130,7 +130,8 @@ class WorkerProcess:
         self._sending = threading.RLock()
         self._post: MailClient | None = None
         self._functions = script_globals.Functions()
-        self._modules = ScriptModules()
+        self._modules = script_modules.modules
+        self._values: ModuleValues = ()  # that its modules have yet to be given
         self._keeps_mail = False
         self._sent: SentMail | None = None  # by the task that is running
         self._forked = False  # a task forked, and this is the copy
@@ -232,6 +233,7 @@ class WorkerProcess:
         """Return the teardown."""
         sys.path[:] = settings.path
         sys.argv[:] = settings.argv
+        time.tzset()
         sys.meta_path.insert(0, self._modules)
         if not is_actor and (setting := os.environb.get(library.FILES.encode())):
             from mpirun_kit.farm.worker.marks import Marks
@@ -246,8 +248,10 @@ class WorkerProcess:
         me = self._context.current
         me.name, me.shared = "setup", loads(settings.shared)
         setup, teardown = (None, None) if is_actor else loads(settings.hooks)
-        me.local = self._functions.set_up(setup, me.shared) if setup else None
-        self._modules.keep_what_setup_changed()
+        if setup:
+            before = self._modules.snapshot()
+            me.local = self._functions.set_up(setup, me.shared)
+            self._modules.keep_what_setup_changed(before)
         self._stopping.keep_handler()
         self._keeps_mail = settings.keeps_mail and not is_actor
         if self._marks is not None:
@@ -263,31 +267,33 @@ class WorkerProcess:
             marks.loaded(position)
 
     def _run(self, message: ToWorker) -> tuple[Result | None, Packed | None]:
+        assert message[0] != "start" and message[0] != "modules" and message[0] != "finish"
+        if message[2] is not None:
+            self._values = self._context.module_settings = self._modules.completed(message[2])
         if message[0] == "call":
-            result, children = self._call(*message[1:])
+            result, children = self._call(message[1], *message[3:])
             return self._with_mail(result), children
         if message[0] == "chunk":
-            self._chunk(*message[1:])
+            self._chunk(message[1], *message[3:])
             return None, None
         if message[0] == "actor":
-            return self._act(*message[1:]), None
-        assert message[0] != "start" and message[0] != "modules" and message[0] != "finish"
+            return self._act(message[1], *message[3:]), None
         unknown(message)
 
-    def _use(self, settings: ModuleSettings) -> None:
-        if settings != self._modules.settings:
-            self._modules.use(settings)
-        self._context.module_settings = settings
+    def _use(self) -> None:
+        if self._values:
+            self._modules.use(self._values)
+            self._values = ()
 
     def _call(
-        self, cwd: str, settings: ModuleSettings, name: str, code: Packed, arguments: Packed, inputs: Inputs
+        self, cwd: str, name: str, code: Packed, arguments: Packed, inputs: Inputs
     ) -> tuple[Result, Packed | None]:
         doing, marks = "cannot enter its directory", self._marks
         self._context.begin(name)
         try:
             os.chdir(cwd)
             doing = _ARRIVING
-            self._use(settings)
+            self._use()
             if inputs:
                 pickles.set_inputs(inputs)
             function, _ = self._functions.load(code, reusable=not inputs)
@@ -309,7 +315,7 @@ class WorkerProcess:
             if marks is not None and not self._forked:
                 marks.ended()
 
-    def _chunk(self, cwd: str, settings: ModuleSettings, name: str, code: Packed, first: int, items: list[Any]) -> None:
+    def _chunk(self, cwd: str, name: str, code: Packed, first: int, items: list[Any]) -> None:
         me = self._context.current
         me.name = name
         counts, ends, memory = self._buffer.counts, self._buffer.ends, self._buffer.memory
@@ -328,7 +334,7 @@ class WorkerProcess:
             me.index = first + position
             try:
                 if not reusable:
-                    self._use(settings)
+                    self._use()
                     folder = os.open(cwd, getattr(os, "O_PATH", os.O_RDONLY)) if folder < 0 else folder
                     function, reusable = self._functions.load(code)
                     if marks is not None:
@@ -363,14 +369,14 @@ class WorkerProcess:
         if folder >= 0:
             os.close(folder)
 
-    def _act(self, cwd: str, settings: ModuleSettings, name: str, recipe: Packed) -> Result:
+    def _act(self, cwd: str, name: str, recipe: Packed) -> Result:
         from mpirun_kit.farm.actors.actor import Actor
 
         post = self.post()
         self._context.current.name = post.own_name = Actor.name = name
         try:
             os.chdir(cwd)
-            self._use(settings)
+            self._use()
             kind, args, kwargs = loads(recipe)
             actor = kind(*args, **kwargs)
             post.flush(("up", name))

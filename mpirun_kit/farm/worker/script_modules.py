@@ -1,16 +1,21 @@
-"""Makes a worker import the user's own modules as the script did, and with the settings that it gave them."""
+"""Makes a worker import the user's own modules as the script did, and gives them the script's values."""
 
-import copy
+import contextlib
+import functools
 import importlib.machinery
 import importlib.util
 import os
 import sys
-from types import CodeType, ModuleType
+import warnings
+from types import CodeType
 from typing import Any
 
+from mpirun_kit.errors import FarmError
 from mpirun_kit.farm.resume.digests import digest
-from mpirun_kit.farm.wire.messages import IN_PLACE, ModuleSettings, ModuleSource
-from mpirun_kit.farm.wire.setting_pickles import CONTAINERS, can_be_filled, unpack
+from mpirun_kit.farm.wire import value_pickles
+from mpirun_kit.farm.wire.blobs import Packed
+from mpirun_kit.farm.wire.messages import WARNING_FILTERS, ModuleSource, ModuleValue, ModuleValues
+from mpirun_kit.farm.wire.value_pickles import Place, Step
 
 _ABSENT = object()
 
@@ -20,93 +25,90 @@ class ScriptModules:
 
     def __init__(self) -> None:
         self.sources: dict[str, ModuleSource] = {}
-        self.settings: ModuleSettings = ()
-        self._originals: dict[tuple[str, str], Any] = {}  # what the settings in force have replaced
-        self._from_setup: set[tuple[str, str]] = set()
+        self._given: dict[Place, ModuleValue] = {}
+        self._from_setup: set[Place] = set()
+        self._large: dict[bytes | str, Packed] = {}  # by digest
 
     def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
         if name not in self.sources:
             return None
         path, text = self.sources[name]
-        return importlib.util.spec_from_file_location(name, path, loader=_Loader(name, path, text, self))
+        return importlib.util.spec_from_file_location(name, path, loader=_Loader(name, path, text))
 
-    def use(self, settings: ModuleSettings) -> None:
-        """Put these in place of the settings in force."""
-        before, self.settings = set(self.settings), settings
-        for module, name, _ in before.difference(settings):
-            if (module, name) in self._originals and (module, name) not in self._from_setup:
-                _assign(sys.modules[module], name, self._originals.pop((module, name)))
-        for module, name, value in settings:
-            if module in sys.modules and (module, name, value) not in before:
-                self._set(sys.modules[module], name, value)
+    def completed(self, values: ModuleValues) -> ModuleValues:
+        """Its agent leaves out a large pickle that the last task had too."""
+        self._large = {
+            each[2]: each[-1] or self._large.get(each[2], b"") for each in values if type(each[-1]) is not bytes
+        }
+        return tuple((*each[:3], self._large[each[2]]) if each[-1] is None else each for each in values)
 
-    def configure(self, module: ModuleType) -> None:
-        """It has just been imported."""
-        for owner, name, value in self.settings:
-            if owner == module.__name__:
-                self._set(module, name, value)
+    def use(self, values: ModuleValues) -> None:
+        """Set those that are new, where its own import has not made the same. What tasks have since cached stays."""
+        for entry in values:
+            if len(entry) == 3:  # a child task that release 0.2.0 stored
+                entry = entry[0], tuple(entry[1].removesuffix("[]").split(".")), entry[2], entry[2]
+            module, path, expected, data = entry
+            if (given := self._given.get((module, path))) and given[2] == expected:
+                continue
+            is_from_setup = any((module, path[: at + 1]) in self._from_setup for at in range(len(path)))
+            if not is_from_setup and _can_import(module) and _mark(_value(module, path), expected) != expected:
+                _assign(module, path, expected, data)
+            self._given[module, path] = entry
 
-    def keep_what_setup_changed(self) -> None:
-        for module, name, value in self.settings:
-            found = sys.modules.get(module)
-            if found is not None and digest(_value(found, name)) != digest(unpack(value, found)):
-                self._from_setup.add((module, name))
+    def keep_what_setup_changed(self, before: dict[Place, Any]) -> None:
+        """``before`` is an earlier ``snapshot``."""
+        self._from_setup = {place for place, mark in self.snapshot().items() if before.get(place, mark) != mark}
+        self._from_setup |= {place for place in self.snapshot().keys() - before.keys() if (place[0], ()) in before}
 
-    def _set(self, module: ModuleType, name: str, value: bytes) -> None:
-        if (module.__name__, name) not in self._from_setup:
-            original, new = _value(module, name), unpack(value, module)
-            if (module.__name__, name) not in self._originals:
-                self._originals[module.__name__, name] = copy.copy(original) if _fills(module, name, new) else original
-            _assign(module, name, new)
-
-
-def _place(module: ModuleType, name: str) -> tuple[Any, str]:
-    """A name with a dot is an attribute of one of the module's classes."""
-    kind, _, attribute = name.removesuffix(IN_PLACE).rpartition(".")
-    return vars(module)[kind] if kind else module, attribute
+    def snapshot(self) -> dict[Place, Any]:
+        """The identity of each global of the user's modules, and the content of what the script has sent."""
+        scopes = {name: vars(sys.modules[name]) for name in self.sources if name in sys.modules}
+        marks: dict[Place, Any] = {(module, ()): None for module in scopes}
+        marks |= {(module, (name,)): id(value) for module, scope in scopes.items() for name, value in scope.items()}
+        return marks | {place: (marks.get(place), digest(_value(*place))) for place in self._given}
 
 
-def _value(module: ModuleType, name: str) -> Any:
-    owner, attribute = _place(module, name)
-    return vars(owner).get(attribute, _ABSENT)
+def _can_import(module: str) -> bool:
+    """A class or a closure that travels by value may do without its module."""
+    with contextlib.suppress(ModuleNotFoundError):
+        return bool(importlib.import_module(module))
+    return False
 
 
-def _fills(module: ModuleType, name: str, value: Any) -> bool:
-    """Whether the module's object takes the value in place, since other modules may have imported it by name."""
-    present = _value(module, name)
-    kind: Any = type(value)
-    if type(present) is not kind or present is value:
-        return False
-    if not name.endswith(IN_PLACE):
-        return kind in CONTAINERS and sum(each is present for each in vars(module).values()) == 1
-    if kind.__name__ == "ndarray":
-        return bool(present.flags.writeable and (present.shape, present.dtype) == (value.shape, value.dtype))
-    return can_be_filled(value)
+def _value(module: str, path: tuple[Step, ...]) -> Any:
+    with contextlib.suppress(LookupError, AttributeError, TypeError, ValueError):
+        return functools.reduce(value_pickles.get, path, sys.modules[module])
+    return _ABSENT
 
 
-def _assign(module: ModuleType, name: str, value: Any) -> None:
-    present = _value(module, name)
+def _mark(value: Any, like: bytes | str) -> bytes | str | None:
     if value is _ABSENT:
-        if present is not _ABSENT:
-            delattr(*_place(module, name))
-    elif not _fills(module, name, value):
-        setattr(*_place(module, name), value)
-    elif type(value).__name__ == "ndarray":
-        present[...] = value
+        return None
+    return digest(value) if isinstance(like, bytes) else value_pickles.description(value, not like.endswith(" "))
+
+
+def _assign(module: str, path: tuple[Step, ...], expected: bytes | str, data: Any) -> None:
+    owner, step = _value(module, path[:-1]), path[-1]
+    if not data or owner is _ABSENT or isinstance(owner, tuple):
+        name = module + "".join(f".{each}" if isinstance(each, str) else f"[{each[0]!r}]" for each in path)
+        what = "holds something that cannot be pickled" if data else f"is a {str(expected).split()[0]}"
+        raise FarmError(f"The script's {name} {what}, and importing {module} makes nothing like it. Set it in setup=.")
+    value = value_pickles.unpack(data, module)
+    if (module, path) == WARNING_FILTERS:
+        warnings.resetwarnings()
+        warnings.filters.extend(value)  # type: ignore[attr-defined]
+    elif isinstance(step, tuple):
+        owner[step[0]] = value
     else:
-        if type(value) not in CONTAINERS:
-            present, value = vars(present), vars(value)
-        present.clear()
-        (present.extend if type(value) is list else present.update)(value)
+        (type.__setattr__ if isinstance(owner, type) else object.__setattr__)(owner, step, value)
 
 
 class _Loader(importlib.machinery.SourceFileLoader):
     """Runs the script's copy of a source, whatever its file holds by now."""
 
-    def __init__(self, name: str, path: str, text: bytes, modules: ScriptModules) -> None:
+    def __init__(self, name: str, path: str, text: bytes) -> None:
         super().__init__(name, path)
         self._text = text
-        self._modules = modules
 
     def get_code(self, fullname: str) -> CodeType | None:
         if self._has_fresh_bytecode():
@@ -121,6 +123,23 @@ class _Loader(importlib.machinery.SourceFileLoader):
         except OSError:
             return False
 
-    def exec_module(self, module: ModuleType) -> None:
-        super().exec_module(module)
-        self._modules.configure(module)
+
+modules = ScriptModules()  # of this process
+
+
+class WithValues:
+    """Unpickles as ``args``, once a worker's modules have these values."""
+
+    def __init__(self, values: ModuleValues, args: tuple[Any, ...] | None = None) -> None:
+        self._values, self._args = values, args
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (_use, (self._values,)) if self._args is None else (_second, (WithValues(self._values), self._args))
+
+
+def _use(values: ModuleValues) -> None:
+    modules.use(values)
+
+
+def _second(_: None, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return args
