@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from mpirun_kit.errors import FarmError, InvalidRunArgument
 from mpirun_kit.farm import requests
-from mpirun_kit.farm.wire import pickles
+from mpirun_kit.farm.wire import added_tasks, pickles
 from mpirun_kit.farm.wire.added_tasks import REFUSED, AddedTask, AddedTasks
+from mpirun_kit.farm.wire.blobs import Packed
 from mpirun_kit.farm.wire.messages import CALL, Fault, ModuleValues, Options
 from mpirun_kit.units import brief
 
@@ -56,9 +57,13 @@ class WorkerContext:
         self.current.name, self.entries = name, []
         self.keys.clear()
 
-    def end(self, value: Any) -> AddedTasks:
-        entries, self.entries = self.entries or [], None
-        return AddedTasks(value.number if isinstance(value, Child) and value.siblings is entries else None, entries)
+    def end(self, value: Any) -> tuple[Any, Packed | None]:
+        """A call's own value, and the pickle of the tasks that it added."""
+        entries, self.entries = self.entries, None
+        if not entries:
+            return value, None
+        forward = value.number if isinstance(value, Child) and value.siblings is entries else None
+        return value if forward is None else None, added_tasks.pack(AddedTasks(forward, entries))
 
 
 class Children:

@@ -9,13 +9,14 @@ import operator
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from mpirun_kit.errors import InvalidRunArgument, InvalidValue, MPITooManyRanks, choices
 from mpirun_kit.expr.arguments import shown
 from mpirun_kit.farm.resume.reach import Reach
-from mpirun_kit.farm.wire import pickles
+from mpirun_kit.farm.wire import blobs, pickles
 from mpirun_kit.farm.wire.blobs import Packed
 from mpirun_kit.farm.wire.messages import CALL, LAUNCH, SHELL, Options
 from mpirun_kit.process import shared_disk
@@ -35,7 +36,8 @@ _NO_LABELS = ("",) * _MOST_SHOWN
 SETTINGS = (*KEYWORDS, "inputs", "memory", "outputs", "priority")
 
 
-class TaskRequest(NamedTuple):
+@dataclass(slots=True)
+class TaskRequest:
     """A task before it has a key. ``payload`` is a Fault if it could not be packed."""
 
     kind: str
@@ -150,24 +152,21 @@ def name_of(function: Any) -> str:
     return str(getattr(inner, "__qualname__", type(inner).__qualname__)).rpartition("<locals>.")[2]
 
 
-def parameters_of(function: Any) -> tuple[str, ...]:
+def labels_of(function: Any) -> tuple[str, ...]:
     """What stands in front of each positional argument in a task's name."""
-    if isinstance(function, functools.partial):
-        return parameters_of(function.func)[len(function.args) :]
-    return _parameters(function.__code__) if type(function) is FunctionType else ()
+    return _labels(function.__code__) if type(function) is FunctionType else _NO_LABELS
 
 
 @functools.lru_cache(maxsize=256)
-def _parameters(code: Any) -> tuple[str, ...]:
-    return tuple(f"{name}=" for name in code.co_varnames[: code.co_argcount])
+def _labels(code: Any) -> tuple[str, ...]:
+    return (*(f"{name}=" for name in code.co_varnames[: code.co_argcount]), *_NO_LABELS)[:_MOST_SHOWN]
 
 
 def shown_call(name: str, function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:
     """As in ``member(kappa=0.1)``. An argument that is not short is ``...``."""
     if isinstance(function, functools.partial):
         return shown_call(name, function.func, (*function.args, *args), {**function.keywords, **kwargs})
-    labels = parameters_of(function) + _NO_LABELS
-    words = list(map(operator.add, labels, map(_short, args[:_MOST_SHOWN])))
+    words = list(map(operator.add, labels_of(function), map(_short, args)))
     if kwargs:
         words += [f"{key}={_short(value)}" for key, value in itertools.islice(kwargs.items(), _MOST_SHOWN)]
     if len(args) + len(kwargs) > _MOST_SHOWN:
@@ -235,7 +234,8 @@ def make(
         )
     if request.kind != LAUNCH:
         require_room(request.name, request.options, sizes)
-    return request._replace(after=before) if before else request
+    request.after = before
+    return request
 
 
 def require_room(name: str, options: Options, sizes: Sizes) -> None:
@@ -265,8 +265,8 @@ def watch_settings(watch: Watch | None) -> dict[str, Any] | None:
     settings = lend(watch)
     if callable(watch.probe):
         try:
-            probe = pickles.as_bytes(pickles.pack_argument(watch.probe))
-            code = pickles.as_bytes(pickles.pack_argument((sys.path, probe))).hex()
+            probe = blobs.as_bytes(pickles.pack_argument(watch.probe))
+            code = blobs.as_bytes(pickles.pack_argument((sys.path, probe))).hex()
         except Exception as error:
             raise InvalidValue(f"The watch's probe must be picklable to run on another node: {error}") from None
         if len(code) > 100_000:
@@ -279,7 +279,7 @@ def samplers() -> bytes:
     """The plugins' samplers, for watches on the nodes."""
     from mpirun_kit.cluster.plugin_api.registry import registry
 
-    return pickles.as_bytes(pickles.pack_argument(registry().samplers()))
+    return blobs.as_bytes(pickles.pack_argument(registry().samplers()))
 
 
 def is_dry(asked: object) -> bool:

@@ -56,6 +56,11 @@ def resume():
     yield _beside_the_run("Simulated: resume a million lines", simulate("resumed", "lines", MILLION, 0)["seconds"], 0.1)
 
 
+def resume_a_map():
+    run, again = (simulate("map", "map", MILLION, 0)["seconds"] for _ in range(2))
+    yield Row("Simulated: resume a million items", f"{again:.1f} s", f"{run:.1f} s for the run", again / run, most=0.15)
+
+
 def large_tree():
     tree = simulate("tree", "tree", MILLION, DEATHS)["seconds"]
     lines = million_lines()["seconds"]  # second, since the other core may be working it out
@@ -80,4 +85,4 @@ def stacks():
     yield Row(what, "memory", figure=made.megabytes, unit=" MB", most=500)
 
 
-BENCHMARKS = coordinator, report, resume, large_tree, real_agents, stacks
+BENCHMARKS = coordinator, report, resume, resume_a_map, large_tree, real_agents, stacks

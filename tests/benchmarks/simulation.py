@@ -1,7 +1,7 @@
 """The real coordinator, journal and encoding, with the simulated agents and clock of the tests' in-memory transport.
 
 The clock advances by the CPU time that the coordinator really takes, so a slow coordinator leaves slots idle.
-Usage: simulation.py lines|tree TASKS MEAN_SECONDS DEATHS [NODES]. It prints JSON, and leaves the folder state.
+Usage: simulation.py lines|tree|map TASKS MEAN_SECONDS DEATHS [NODES]. It prints JSON, and leaves the folder state.
 """
 
 import functools
@@ -22,13 +22,17 @@ from support.in_memory import LATENCY, Cluster, Fate
 from mpirun_kit.farm import context
 from mpirun_kit.farm.cmdfile.line_tasks import LineTasks
 from mpirun_kit.farm.cmdfile.reader import CommandFile
+from mpirun_kit.farm.core.map_items import ItemRun, MapCall
 from mpirun_kit.farm.core.results import NONE
 from mpirun_kit.farm.core.shapes import NodeSize
 from mpirun_kit.farm.core.tasks import Task, TaskSpec
 from mpirun_kit.farm.engine.transports import gathering_time
+from mpirun_kit.farm.resume.fingerprint import Basis
+from mpirun_kit.farm.resume.item_facts import ItemDescriber, ItemFacts
+from mpirun_kit.farm.resume.stored_items import ItemPool, StoredItems
 from mpirun_kit.farm.state.journal import Journal
-from mpirun_kit.farm.wire import added_tasks, pickles
-from mpirun_kit.farm.wire.messages import CALL, Options
+from mpirun_kit.farm.wire import pickles
+from mpirun_kit.farm.wire.messages import CALL, CHUNK, MAX_CHUNK, Options
 
 CORES, FAN_OUT = 128, 10
 
@@ -40,8 +44,7 @@ def children(size):
     worker.begin("parent")
     for child in filter(None, (share + (number < more) for number in range(FAN_OUT))):
         worker.current.add_child(abs, child)
-    added = worker.end(None)
-    return added_tasks.pack(added) if added.entries else None
+    return worker.end(None)[1]
 
 
 class Simulation(Cluster):
@@ -53,6 +56,8 @@ class Simulation(Cluster):
         """Uneven: one task in ten is under a third of the mean, and one in ten about twice it or more."""
         self.begun += 1
         seconds = self.mean * self.chance.lognormvariate(-0.245, 0.7)
+        if job.kind == CHUNK:
+            return Fate(seconds * len(job.payload[-1]), value=[NONE] * len(job.payload[-1]))
         if job.kind != CALL:
             return Fate(seconds)
         _, _, arguments, _ = job.payload
@@ -77,6 +82,19 @@ class Simulation(Cluster):
         return used / (window * slots or 1)
 
 
+def map_calls(coordinator, journal, count):
+    """What a script's thread does for a map. The coordinator's turn reads these, so their time counts."""
+    mapping = MapCall(TaskSpec(CHUNK, Options()), "map(abs)#1", NONE, None)
+    mapping.basis = Basis({})
+    pool = ItemPool(journal.past, "map(abs)", journal.fetch)
+    stored = StoredItems(journal.past, pool, mapping.basis, 1, False, None, lambda: (None, None))
+    describer = ItemDescriber("abs", abs, None, None, stored.has_any)
+    yield coordinator.open_map, mapping
+    for first in range(0, count, MAX_CHUNK):
+        describer.finish(rows := list(zip(range(first, min(first + MAX_CHUNK, count)))), facts := ItemFacts())
+        yield coordinator.maps.extend, mapping, ItemRun(first, rows), facts, stored.find(first, facts.digests, [])
+
+
 def main(shape, count, mean, deaths, nodes=1000):
     count, resumed = int(count), os.path.exists("state")
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -85,14 +103,17 @@ def main(shape, count, mean, deaths, nodes=1000):
         files = [CommandFile("cmdfile", numbers=list(range(1, count + 1)), commands=commands)]
         entries = LineTasks(Options()).of_files(files)
         del commands
-    else:
+    elif shape == "tree":
         code, arguments, *_ = pickles.pack_call(abs, (count,), {})
         entries = [(Task(TaskSpec(CALL, Options()), (code, arguments), "root", "root"), ())]
     began = time.thread_time()
     journal = Journal("state")
     opening = time.thread_time() - began
     cluster = Simulation(int(nodes), float(mean), journal)
-    cluster.tell_all((cluster.coordinator.add, task, after) for task, after in entries)
+    if shape == "map":
+        cluster.tell_all(map_calls(cluster.coordinator, journal, count))
+    else:
+        cluster.tell_all((cluster.coordinator.add, task, after) for task, after in entries)
     for _ in range(int(deaths)):
         cluster.later(cluster.chance.uniform(0.1, 1) * cluster.mean, cluster.kill_one)
     busy = cluster.until_idle(count)

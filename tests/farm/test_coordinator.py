@@ -21,9 +21,9 @@ from mpirun_kit.farm.core.map_items import ItemRun, MapCall
 from mpirun_kit.farm.core.shapes import NodeSize, Shape
 from mpirun_kit.farm.core.tasks import Task, TaskSpec
 from mpirun_kit.farm.resume.fingerprint import Basis
+from mpirun_kit.farm.resume.item_facts import ItemFacts
 from mpirun_kit.farm.resume.stored_items import ItemPool, StoredItems
 from mpirun_kit.farm.state.journal import Journal
-from mpirun_kit.farm.wire import added_tasks
 from mpirun_kit.farm.wire.messages import CALL, CHUNK, LAUNCH, Fault, Options, Withheld
 from mpirun_kit.placement.layout import Need
 
@@ -96,8 +96,9 @@ class Night(Cluster):
         for first in range(0, items, 100):
             numbers = range(first, min(first + 100, items))
             digests = [b"%8d" % number for number in numbers]
-            run = ItemRun(first, [(number,) for number in numbers], b"".join(digests))
-            self.tell(self.coordinator.maps.extend, self.mapping, run, b"", stored.find(first, digests, []))
+            run, facts = ItemRun(first, [(number,) for number in numbers]), ItemFacts()
+            facts.digests = digests
+            self.tell(self.coordinator.maps.extend, self.mapping, run, facts, stored.find(first, digests, []))
         self.tell(self.coordinator.finish)
 
     def _task(self, work):
@@ -144,7 +145,7 @@ class Night(Cluster):
         for child in work.children:
             given = {name: getattr(child.options, name) for name in ("cpus", "gpus", "retries", "priority")}
             worker.current.options(**given, memory=child.options.memory or None).add_child(abs, child.name)
-        return added_tasks.pack(worker.end(None)) if work.children else None
+        return worker.end(None)[1]
 
     def ended(self, job, succeeded):
         self.memory[job.node] -= job.options.memory

@@ -23,7 +23,6 @@ from mpirun_kit.farm.core.waits import Awaited
 from mpirun_kit.farm.resume.fingerprint import CODE, Basis
 from mpirun_kit.farm.state.journal import Journal
 from mpirun_kit.farm.state.records import Add
-from mpirun_kit.farm.wire import added_tasks
 from mpirun_kit.farm.wire.messages import CALL, WAIT, Fault, Options
 
 SOURCES = ("forcing", "static/terrain", "static/soil")
@@ -155,7 +154,7 @@ class Run(Cluster):
         worker, child = context.WorkerContext([(2, 0, None)], print, None), self.works[f"child{number}"]
         worker.begin("parent")
         worker.current.options(inputs=child.inputs, outputs=child.output, retries=1).add_child(abs, f"child{number}")
-        return added_tasks.pack(worker.end(None))
+        return worker.end(None)[1]
 
     def ended(self, job, succeeded):
         work = self.works[job.name]

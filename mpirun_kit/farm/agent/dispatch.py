@@ -71,12 +71,12 @@ class Agent:
         self._loop, self._settings = loop, settings
         self.outbox = Outbox(loop, send, backlog, self._announce)
         self._node = LocalNode(loop, self.outbox, settings)
-        self._commands = shell_tasks.Commands(self._node, self._finish)
+        self._commands = shell_tasks.Commands(self._node, self.finish)
         self._python: WorkerSettings | None = None
         self._pool: WorkerPool | None = None
         self._modules: list[dict[str, ModuleSource]] = []  # as they came
         self._blobs: dict[bytes, Blob] = {}
-        self._queue: deque[RunningTask] = deque()
+        self.queue: deque[RunningTask] = deque()
         self._running: dict[int, RunningTask] = {}
         self._settling: dict[int, Ended] = {}
         self._descriptors = running_task.descriptors_for(len(settings.slots))
@@ -101,8 +101,7 @@ class Agent:
         for message in messages:
             if message[0] == "run":
                 job = RunningTask(self._node, *message[1:])
-                if not self._is_aborting:
-                    (self._queue.append if job.options.cpus else self._queue.appendleft)(job)
+                (self.queue.append if job.options.cpus else self.queue.appendleft)(job)
             elif message[0] == "stop_at":
                 self._node.stop_at = message[1]
                 if self._pool is not None:
@@ -116,7 +115,7 @@ class Agent:
                     del self._blobs[key]
             elif message[0] == "recall":
                 small = [
-                    job for job in self._queue if job.kind != HOLD and job.options.cpus == 1 and not job.options.gpus
+                    job for job in self.queue if job.kind != HOLD and job.options.cpus == 1 and not job.options.gpus
                 ]
                 self._give_back(small[-message[1] :], answers_recall=True)
             elif message[0] == "withdraw":
@@ -158,9 +157,14 @@ class Agent:
         found = proc_table.being_written()(paths)
         self._loop.post(lambda: self.outbox.tell(("writers", query, found), urgent=True))
 
+    def _take_back_calls(self) -> None:
+        if self._pool is not None:
+            self._pool.take_back_calls()
+
     def _withdraw(self, attempt: int) -> None:
+        self._take_back_calls()
         if (job := self._running.get(attempt)) is None:
-            self._give_back([job for job in self._queue if job.attempt == attempt])
+            self._give_back([job for job in self.queue if job.attempt == attempt])
         elif job.kind == CHUNK and self._pool is not None:
             self._pool.take_back_items(job)
         else:
@@ -168,27 +172,30 @@ class Agent:
 
     def _give_back(self, jobs: list[RunningTask], answers_recall: bool = False) -> None:
         leaving = set(jobs)
-        self._queue = deque(job for job in self._queue if job not in leaving)
+        self.queue = deque(job for job in self.queue if job not in leaving)
         self._announce()
         self.outbox.tell(("back", [job.attempt for job in jobs], answers_recall), urgent=True)
 
     def _kill(self, attempt: int) -> None:
+        self._take_back_calls()
         if (job := self._running.get(attempt)) is None:
             self._withdraw(attempt)
         elif job.kind == HOLD:
-            self._release(job, None)
+            self.release(job, None)
         else:
             job.stop(INTERRUPTED)
 
     def _withhold(self, withheld: Withheld | None) -> None:
         """What was handed out for the slots as they were is started or given back, and then moved out of the way."""
         slots = self._node.slots
-        if any(job.kind == HOLD for job in self._queue):
+        self._take_back_calls()
+        if not self._is_aborting and any(job.kind == HOLD for job in self.queue):
             self._advance()
+            self._take_back_calls()
         slots.withhold(withheld)
         if withheld is None:
             return
-        self._give_back([job for job in self._queue if job.kind != HOLD])
+        self._give_back([job for job in self.queue if job.kind != HOLD])
         for job in self._running.values():
             if job.pid and slots.shared and (not job.pinned or withheld.cpus.intersection(job.cpus)):
                 job.pinned = False
@@ -208,7 +215,7 @@ class Agent:
         self._node.has_no_clock = is_from_outside and self._settings.grace is None
         self._closing = self._is_aborting = True
         self.outbox.holding = False
-        self._queue.clear()
+        self._take_back_calls()
         if not self._is_leased:  # its tasks may be running elsewhere by now, so they get no last word
             first = signal.SIGKILL
         patience = kill_delay(self._settings.grace if is_graceful else None)
@@ -219,7 +226,7 @@ class Agent:
             if job.pid:
                 job.stop(INTERRUPTED, first, patience, have_it if is_from_outside else None)
             elif not job.is_being_examined:
-                self._release(job, None)
+                self.release(job, None)
         delay = 0 if first == signal.SIGKILL else patience * (2 if first == signal.SIGINT else 1)
         self._loop.later(delay, lambda: self._node.children.kill_all_but({job.pid for job in self._running.values()}))
 
@@ -228,7 +235,7 @@ class Agent:
         self._node.children.pass_on(number, source)
 
     def _advance(self) -> None:
-        queue, node, slots = self._queue, self._node, self._node.slots
+        queue, node, slots = self.queue, self._node, self._node.slots
         while queue and len(slots.free_cpus) >= (options := queue[0].options).cpus:
             if len(slots.free_gpus) < options.gpus or not self._is_leased:
                 break
@@ -278,7 +285,7 @@ class Agent:
                 if job.observer is not None:
                     job.observer.release(job)
                 self._node.slots.give_back(job.cpus, job.gpus)
-                self._queue.appendleft(job)
+                self.queue.appendleft(job)
                 return False
             if job.kind == SHELL:
                 self._fail_soon(job, Fault("exit", f"could not be started: {error}", 126))
@@ -289,9 +296,9 @@ class Agent:
     def _fail_soon(self, job: RunningTask, fault: Fault) -> None:
         if job.kind == CHUNK:
             report: Items = "items", job.attempt, job.cpus[0], job.start, job.start, [fault], None, NO_USAGE, {}
-            self._loop.later(0, lambda: self._release(job, report))
+            self._loop.later(0, lambda: self.release(job, report))
         else:
-            self._loop.later(0, lambda: self._finish(job, fault, NO_USAGE))
+            self._loop.later(0, lambda: self.finish(job, fault, NO_USAGE))
 
     def _say_crowded(self, why: str) -> None:
         if not self._said_crowded:
@@ -305,13 +312,13 @@ class Agent:
             from mpirun_kit.farm.agent import worker_pool
 
             assert self._python is not None
-            self._pool = worker_pool.WorkerPool(self._node, self._python, self._modules, self._finish, self._release)
+            self._pool = worker_pool.WorkerPool(self._node, self._python, self._modules, self)
             self._most_jobs = min(
                 self._most_jobs, max(1, self._descriptors // (2 * worker_pool.DESCRIPTORS))
             )  # some idle
         return self._pool
 
-    def _finish(
+    def finish(
         self,
         job: RunningTask,
         fault: Fault | None,
@@ -336,15 +343,15 @@ class Agent:
         delay = min((end - job.start) / 5, _LONGEST_SETTLE)
         is_in_doubt = delay > _SHORTEST_SETTLE and fault is None and self._settings.in_job and job.kind == SHELL
         if is_in_doubt and self._is_aborting:
-            self._release(job, _as_interrupted(report))
+            self.release(job, _as_interrupted(report))
         elif is_in_doubt:
             self._settling[job.attempt] = report
             self._loop.later(delay, lambda: self._report_end(self._settling.pop(job.attempt, None)))
-            self._release(job, None)
+            self.release(job, None)
         else:
-            self._release(job, report)
+            self.release(job, report)
 
-    def _release(self, job: RunningTask, report: FromAgent | None) -> None:
+    def release(self, job: RunningTask, report: FromAgent | None) -> None:
         if self._running.pop(job.attempt, None) is not None:
             job.disarm()
             if job.observer is not None:
@@ -352,9 +359,18 @@ class Agent:
             self._node.slots.give_back(job.cpus, job.gpus)
             self._report_end(report)
 
+    def hand_on(self, job: RunningTask, report: Ended, following: RunningTask) -> None:
+        """The next call of a batch has taken the slots of one that has ended."""
+        del self._running[job.attempt]
+        self._running[following.attempt] = following
+        following.cpus, following.gpus, following.pinned = job.cpus, job.gpus, job.pinned
+        if job.observer is not None:
+            job.observer.hand_on(job, following)
+        self.outbox.tell_end(report, len(self.queue))
+
     def _report_end(self, report: FromAgent | None) -> None:
         if report is not None:
-            self.outbox.tell_end(report, len(self._queue))
+            self.outbox.tell_end(report, len(self.queue))
 
     def _announce(self) -> None:
         """Report the starts of jobs that still run. A short job is reported only when it ends."""
@@ -368,9 +384,11 @@ class Agent:
 
     def act(self) -> None:
         """Call after each step of the loop, so that all that has come is read before anything starts."""
-        if self._queue and self._is_leased:
+        if self._is_aborting:
+            self.queue.clear()
+        elif self.queue and self._is_leased:
             self._advance()
-        elif self._queue:
+        elif self.queue:
             self._loop.later(_LEASE_POLL, lambda: None)
         if self._closing:
             if self._pool:

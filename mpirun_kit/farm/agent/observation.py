@@ -30,7 +30,7 @@ from mpirun_kit.farm.observing.accesses import (
 from mpirun_kit.farm.observing.examiner import Examiner
 from mpirun_kit.farm.observing.logs import KEPT, MARK, FileLog
 from mpirun_kit.farm.observing.states import FOLDER, Places
-from mpirun_kit.farm.wire.messages import HOLD, NOTHING_OBSERVED, SHELL, Fault, ModuleSource, Observed, Stamp
+from mpirun_kit.farm.wire.messages import CALL, HOLD, NOTHING_OBSERVED, SHELL, Fault, ModuleSource, Observed, Stamp
 from mpirun_kit.process import proc_table
 
 if TYPE_CHECKING:
@@ -198,7 +198,9 @@ class Observer:
     def _report_appends(self) -> None:
         """The coordinator must know of appended bytes even if the task never ends in good order."""
         for job in self._running:
-            if (observation := job.observation) and not job.has_items and observation.read():
+            if (observation := job.observation) and not job.has_items and (observation.read() or job.kind == CALL):
+                if observation.is_empty or job.following:  # the records may be those of a later call
+                    continue
                 appended, has_made = observation.accesses.appended(), bool(observation.accesses.made())
                 if appended and (appended, has_made) != observation.reported:
                     observation.reported = appended, has_made
@@ -263,17 +265,26 @@ class Observer:
         appended = {name(path): (size, *_version(path)) for path, size in accesses.appended().items()}
         return appended | {name(path): (-1, *stamp) for path, stamp in made.items()}
 
+    def of_quiet_calls(self, job: RunningTask) -> Observed | None:
+        """Of calls that have added nothing to their worker's log."""
+        observation = job.observation
+        assert observation is not None and observation.remembered is not None
+        observation.read()
+        common = _with_doubt(observation.remembered.observed, observation)
+        return None if common is NOTHING_OBSERVED else common
+
+    def hand_on(self, job: RunningTask, following: RunningTask) -> None:
+        following.observation, job.observation = job.observation, None
+        self._running.remove(job)
+        self._running.add(following)
+
     def of_items(self, job: RunningTask, count: int, is_last: bool) -> dict[int, Observed]:
         """Of the next ``count`` items, by their places among those. What the worker remembers is under -1."""
         observation = job.observation
         assert observation is not None
         observation.read()
         first, observation.reported_items = observation.reported_items, observation.reported_items + count
-        common = self._remembered(observation)
-        if observation.log is None or observation.log.has_lost:
-            common = common.joined(
-                Observed({}, {}, unobserved=tuple(observation.accesses.texts[HIDES]) or (INCOMPLETE,))
-            )
+        common = _with_doubt(self._remembered(observation), observation)
         found = {} if common is NOTHING_OBSERVED else {_ALL: common}
         for position in [each for each in observation.items if first <= each < first + count]:
             found[position - first] = self._examiner.observed(observation.items.pop(position))
@@ -294,6 +305,12 @@ class Observer:
             if used or new.unobserved:
                 remembered.observed = remembered.observed.joined(new._replace(used=used, left={}))
         return remembered.observed
+
+
+def _with_doubt(observed: Observed, observation: Observation) -> Observed:
+    if observation.log is not None and not observation.log.has_lost:
+        return observed
+    return observed.joined(Observed({}, {}, unobserved=tuple(observation.accesses.texts[HIDES]) or (INCOMPLETE,)))
 
 
 def _lives(group: int) -> bool:

@@ -140,6 +140,7 @@ class RunningTask:
     cut: Fault | None = None  # why it is being stopped
     watcher: Watcher | None = None
     observation: Observation | None = None
+    following: Sequence[RunningTask] = ()  # the later calls of its batch
     is_all_gone = False  # its process group is known to be empty
     is_being_examined = False  # it has ended, and its files are being looked at
     on_stop: Callable[[], object] | None = None  # before the first signal
@@ -349,10 +350,11 @@ def whole_lines(data: bytes) -> tuple[bytes, bytes]:
 class OutputPipe:
     """A pipe from a child. What comes is the output of whichever job ``owner`` now is."""
 
-    __slots__ = ("_node", "_partial", "_stream", "owner", "sink", "source")
+    __slots__ = ("_before_reading", "_node", "_partial", "_stream", "owner", "sink", "source")
 
-    def __init__(self, stream: int, owner: RunningTask) -> None:
+    def __init__(self, stream: int, owner: RunningTask, before_reading: Callable[[], object] | None = None) -> None:
         self._node: LocalNode = owner.node
+        self._before_reading = before_reading
         self._stream, self.owner, self._partial = stream, owner, b""
         self.source, self.sink = os.pipe()
         os.set_blocking(self.source, False)
@@ -373,6 +375,8 @@ class OutputPipe:
         self._node.pipes.add(self.source)
 
     def _ready(self) -> None:
+        if self._before_reading is not None:
+            self._before_reading()
         if not self._node.outbox.congested:
             self._read()
             return

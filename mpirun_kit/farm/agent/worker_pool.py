@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import marshal
 import os
 import select
 import socket
 import time
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections import deque
+from typing import Any, NamedTuple, Protocol
 
 from mpirun_kit.farm.agent.running_task import LocalNode, OutputPipe, RunningTask
 from mpirun_kit.farm.agent.worker_start import WorkerStarter
 from mpirun_kit.farm.wire import frames, messages
 from mpirun_kit.farm.wire.blobs import Buffer, Packed
 from mpirun_kit.farm.wire.loop import Timer
-from mpirun_kit.farm.wire.messages import ACTOR, CHUNK, NO_USAGE, Fault, Usage, unknown
+from mpirun_kit.farm.wire.messages import ACTOR, BATCH_SECONDS, CALL, CHUNK, NO_USAGE, Fault, Usage, unknown
 from mpirun_kit.farm.worker import shared_buffer
 from mpirun_kit.process import memory_files, proc_table
 from mpirun_kit.process.variables import Changes
 
 DESCRIPTORS = 6  # that the agent holds for each worker
-SLICE = 0.02  # seconds that a batch of map items may run before the rest of it is given back
+SLICE = 0.02  # seconds that a batch may run before the rest of it is given back
+# A worker counts an item as begun and then reads the limit. So many seconds later, each has seen the other's number.
+_MOMENT = 0.001
 
 
 class WorkerKey(NamedTuple):
@@ -43,22 +46,29 @@ def _key_of(job: RunningTask) -> WorkerKey:
     )
 
 
-class WorkerPool:
-    """An agent's workers.
+class Owner(Protocol):
+    """The agent, as its workers know it. They take calls from the front of its queue, and put back those not begun."""
 
-    ``finish`` reports the end of a call or an actor. ``release`` frees a job's slots, and sends its last report.
-    """
+    queue: deque[RunningTask]
+
+    def finish(
+        self, job: RunningTask, fault: Fault | None, usage: Usage, value: Packed | None, children: Packed | None
+    ) -> None: ...
+    def release(self, job: RunningTask, report: messages.FromAgent) -> None: ...
+    def hand_on(self, job: RunningTask, report: messages.Ended, following: RunningTask) -> None: ...
+
+
+class WorkerPool:
+    """An agent's workers."""
 
     def __init__(
         self,
         node: LocalNode,
         python: messages.WorkerSettings,
         modules: list[dict[str, messages.ModuleSource]],
-        finish: Callable[[RunningTask, Fault | None, Usage, Packed | None, Packed | None], object],
-        release: Callable[[RunningTask, messages.FromAgent], object],
+        owner: Owner,
     ) -> None:
-        self.node, self.python, self.finish, self.release = node, python, finish, release
-        self.modules = modules
+        self.node, self.python, self.modules, self.owner = node, python, modules, owner
         self.starter = WorkerStarter(node)
         self.workers: dict[int, Worker] = {}
         self.idle: list[Worker] = []
@@ -101,6 +111,15 @@ class WorkerPool:
             if worker.job is job:
                 worker.give_back()
 
+    def take_back_calls(self) -> None:
+        """Each call is then the one that a worker is on, or in the agent's queue."""
+        if busy := [worker for worker in self.workers.values() if worker.following]:
+            for worker in busy:
+                worker.give_back()
+            time.sleep(_MOMENT)
+            for worker in busy:
+                worker.keep_what_has_begun()
+
 
 class Worker:
     """One process. Its ``number`` is that of its first attempt, so no later agent has a worker with the same."""
@@ -111,7 +130,10 @@ class Worker:
         self.number = job.attempt
         self.key = _key_of(job)
         self.job: RunningTask | None = None
-        self._ready = self._retiring = self._begun = False
+        self.following: deque[RunningTask] = deque()  # the later calls of its batch
+        self._affordable = 1  # calls in one batch
+        self._batch_began = 0.0
+        self._ready = self._retiring = self._begun = self._was_cut_short = False
         self.mask = job.mask
         self._slice: Timer | None = None
         self._cpu = 0.0  # seconds that it has reported
@@ -141,7 +163,7 @@ class Worker:
             self.tell_stop_time()
             self._outputs: list[OutputPipe] = []
             for stream in (1, 2):
-                self._outputs.append(output := OutputPipe(stream, job))
+                self._outputs.append(output := OutputPipe(stream, job, self._will_speak))
                 theirs.callback(output.listen)
             streams = [self._node.null, *(output.sink for output in self._outputs)]
             self.pid = self._pool.starter.start(job, [*streams, far_jobs.fileno(), far_mail.fileno(), memory])
@@ -168,15 +190,18 @@ class Worker:
         return tuple((*each[:3], None) if each[2] in large else each for each in self._values)
 
     def take(self, job: RunningTask) -> None:
-        self.job, job.pid, job.token = job, self.pid, self._token
         self._begun = False
         if self._observer is not None:
             self._observer.begin(job, self._remembered)
-        job.on_stop = self._buffer.close
-        for output in self._outputs:
-            output.owner = job
+        self._turn_to(job)
         if self._ready:
             self._begin(job)
+
+    def _turn_to(self, job: RunningTask) -> None:
+        self.job, job.pid, job.token, job.on_stop = job, self.pid, self._token, self._buffer.close
+        job.following = self.following
+        for output in self._outputs:
+            output.owner = job
 
     def _begin(self, job: RunningTask) -> None:
         if (mask := job.mask) is not self.mask and mask != self.mask and mask:
@@ -184,20 +209,61 @@ class Worker:
             with contextlib.suppress(OSError):
                 for thread in proc_table.threads(self.pid):
                     os.sched_setaffinity(thread, mask)
-        if job.kind == CHUNK:
-            self._buffer.open(len(job.payload[-1]))
-            self._slice = self._node.loop.later(SLICE, self.give_back)
         if self._modules_sent < len(self._pool.modules):
             self._jobs.send(0, frames.encode([("modules", self._new_modules())]))
-        self._jobs.send(0, frames.encode([(job.kind, job.options.cwd, self._new_values(job), *job.payload)]))
+        work = job.payload if job.kind == ACTOR else self._batch_from(job)
+        kind = job.kind if job.kind == ACTOR else "batch"
+        self._jobs.send(0, frames.encode([(kind, job.options.cwd, self._new_values(job), *work)]))
         job.payload, self._begun = None, True
         job.arm()
 
+    def _batch_from(self, job: RunningTask) -> tuple[Any, ...]:
+        """A call takes those behind it in the queue along, if the last ones were short, but only its slot's share."""
+        if job.kind == CHUNK:
+            (name, code, first, items), inputs = job.payload, ()
+        else:
+            (name, code, arguments, inputs), first, queue = job.payload, None, self._pool.owner.queue
+            is_alone = inputs or job.options.timeout or job.options.watch or job.options.inputs
+            for _ in range(0 if is_alone else min(self._affordable - 1, len(queue) // len(self._node.settings.slots))):
+                if (other := queue[0]).kind != CALL or other.options is not job.options or other.payload[3]:
+                    break
+                if other.payload[1] != code or type(other.payload[2]) is not bytes:
+                    break
+                self.following.append(queue.popleft())
+            items = [(name, arguments), *[(each.payload[0], each.payload[2]) for each in self.following]]
+        self._buffer.open(len(items))
+        self._batch_began = time.monotonic()
+        if job.kind == CHUNK or self.following:
+            self._slice = self._node.loop.later(SLICE, self.give_back)
+        return name, code, first, items, inputs
+
+    def _catch_up(self) -> None:
+        """Report the calls before the one that it is on. They have succeeded, and have left no other trace."""
+        if not self.following or (job := self.job) is None or job.cut is not None:
+            return
+        observed = self._observer.of_quiet_calls(job) if self._observer else None
+        for report in self._buffer.collect(max(0, self._buffer.counts[shared_buffer.ENTERED] - 1)):
+            end, result, children, usage = marshal.loads(report)
+            following = self.following.popleft()
+            following.start, self._cpu = end, self._cpu + usage[1]
+            ended = "ended", job.attempt, list(job.cpus), job.start, end, None, result, children, usage, observed
+            self._pool.owner.hand_on(job, ended, following)  # type: ignore[arg-type]
+            job = following
+        self._turn_to(job)
+
+    def _will_speak(self) -> None:
+        """What is about to be read belongs to the call that it is on, which is to be the last of its batch."""
+        if self.following:
+            self._buffer.counts[shared_buffer.LIMIT] = 1
+            self._catch_up()
+
     def _from_post(self, _: int, payload: Buffer) -> None:
+        self._will_speak()
         attempt = self.job.attempt if self.job else 0
         self._node.outbox.tell(("mail", self.number, frames.decode(payload), attempt), len(payload), urgent=True)
 
     def _from_worker(self, _: int, payload: Buffer) -> None:
+        self._will_speak()
         outbox, job = self._node.outbox, self.job
         message: messages.FromWorker
         for message in frames.decode(payload):
@@ -228,38 +294,62 @@ class Worker:
         for output in self._outputs:
             output.drain() if printed else output.end_line()
 
-    def _done(
-        self, job: RunningTask, posted: bool, result: messages.Result | None, children: Packed | None, usage: Usage
-    ) -> None:
+    def _done(self, job: RunningTask, posted: bool, fault: Fault | None, usage: Usage) -> None:
         self._drain(posted)
-        self.job = None
+        self._end_batch()
         self._cpu += usage[1]
         if job.kind == ACTOR:
             self._retiring = True
-        else:
-            self._pool.idle.append(self)
+            self._pool.owner.finish(job, fault and job.with_tail(fault), usage, None, None)
+            return
+        self._pool.idle.append(self)
         if job.kind == CHUNK:
-            self._last_report(job, self._buffer.collect(), usage)
-        elif isinstance(result, Fault):
-            self._pool.finish(job, job.with_tail(result), usage, None, None)
+            self._pool.owner.release(job, self._report(job, self._buffer.collect(), None, usage))
         else:
-            self._pool.finish(job, None, usage, result, children)
+            self._finish_call(job, *self._buffer.collect())
+
+    def _finish_call(self, job: RunningTask, report: bytes | messages.CallReport) -> None:
+        _, result, children, usage = marshal.loads(report) if isinstance(report, bytes) else report
+        count, self._cpu = self._buffer.collected, self._cpu + usage[1]
+        self._affordable = min(int(BATCH_SECONDS * count / (time.monotonic() - self._batch_began)), 4 * count)
+        if self._was_cut_short:  # as the next may be
+            self._affordable = min(self._affordable, count)
+        if isinstance(result, Fault):
+            self._pool.owner.finish(job, job.with_tail(result), usage, None, None)
+        else:
+            self._pool.owner.finish(job, None, usage, result, children)
+
+    def _end_batch(self) -> None:
+        self.job, self._was_cut_short = None, bool(self.following)
+        self._put_back(len(self.following))
+        if self._slice is not None:
+            self._slice.cancel()
+            self._slice = None
+
+    def _put_back(self, count: int) -> None:
+        self._pool.owner.queue.extendleft(self.following.pop() for _ in range(count))
 
     def give_back(self) -> None:
         """Leave the worker only the item that it is on."""
-        if self.job is not None and self._begun and self._slice is not None:
+        if self._slice is not None:
             self._slice.cancel()
             self._buffer.counts[shared_buffer.LIMIT] = 1
-            # It counts an item as begun and then reads the limit. A moment later, each has seen the other's number.
-            self._slice = self._node.loop.later(0.001, self._report_so_far)
+            self._slice = self._node.loop.later(_MOMENT, self.keep_what_has_begun)
 
-    def _report_so_far(self) -> None:
-        if (job := self.job) is not None and job.cut is None:
+    def keep_what_has_begun(self) -> None:
+        if (job := self.job) is None or job.cut is not None:
+            return
+        begun = max(1, self._buffer.counts[shared_buffer.BEGUN])
+        if job.kind == CHUNK:
             while self.mail.pump():
                 pass
-            begun = max(1, self._buffer.counts[shared_buffer.BEGUN])
             results = self._buffer.collect()
             self._node.outbox.tell(self._report(job, results, begun - self._buffer.collected, NO_USAGE), urgent=True)
+            return
+        self._catch_up()
+        self._put_back(len(self.following) - max(0, begun - 1 - self._buffer.collected))
+        if self.following:  # it has yet to show whether the next has begun
+            self.give_back()
 
     def _report(
         self, job: RunningTask, results: list[messages.Result], left: int | None, usage: Usage
@@ -280,16 +370,13 @@ class Worker:
             observed,
         )
 
-    def _last_report(self, job: RunningTask, results: list[messages.Result], usage: Usage) -> None:
-        if self._slice is not None:
-            self._slice.cancel()
-        self._pool.release(job, self._report(job, results, None, usage))
-
     def _ended(self, status: int, used: Usage) -> None:
         while self._jobs.pump():
             pass
+        self._will_speak()
         self._drain(mail=True)
-        job, self.job = self.job, None
+        job, owner = self.job, self._pool.owner
+        self._end_batch()
         self._pool.remove(self)
         self._jobs.close()
         self.mail.close()
@@ -304,14 +391,17 @@ class Worker:
         assert fault is not None
         if not self._ready and job.cut is None and not self._retiring and status > 0:
             self._node.outbox.tell(("fatal", fault._replace(message=f"its process {fault.message}")))
+        if job.kind == CALL and job.cut is None and self._begun and (reports := self._buffer.collect()):
+            job.after_stop(lambda: self._finish_call(job, *reports))
+            return
         if job.kind != CHUNK:
-            job.after_stop(lambda: self._pool.finish(job, fault, usage, None, None))
+            job.after_stop(lambda: owner.finish(job, fault, usage, None, None))
             return
         results = self._buffer.collect() if self._begun else []
         in_an_item = self._begun and self._buffer.counts[shared_buffer.BEGUN] > self._buffer.collected
         if fault.kind != "killed" and (in_an_item or not self._buffer.collected):  # it may die as it receives the first
             results.append(fault)
-        job.after_stop(lambda: self._last_report(job, results, usage))
+        job.after_stop(lambda: owner.release(job, self._report(job, results, None, usage)))
 
     def retire(self) -> None:
         self._retiring = True

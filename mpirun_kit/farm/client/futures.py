@@ -5,6 +5,7 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from concurrent.futures import TimeoutError as FutureTimeout
+from concurrent.futures._base import FINISHED
 from typing import Any, NamedTuple
 
 from mpirun_kit.errors import FarmStopped, StateLost, TaskFailed
@@ -61,8 +62,11 @@ class TaskFuture(pickles.Handle, CallbackFuture):
         return self.cancelled()
 
     def result(self, timeout: float | None = None) -> Any:
-        self.exception(timeout)
-        return super().result(0)
+        if self._state != FINISHED or self._exception is not None:
+            self.exception(timeout)
+            return super().result(0)
+        self.task.is_read = True
+        return self._result
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         self.home.script_waits()

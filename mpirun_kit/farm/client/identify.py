@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from mpirun_kit.farm.core.map_items import MapCall
@@ -12,6 +12,7 @@ from mpirun_kit.farm.core.tasks import Task
 from mpirun_kit.farm.engine.event_thread import Engine
 from mpirun_kit.farm.requests import TaskRequest
 from mpirun_kit.farm.resume import keys
+from mpirun_kit.farm.resume.digests import Named
 from mpirun_kit.farm.resume.earlier_runs import pool_of
 from mpirun_kit.farm.resume.fingerprint import INCOMPARABLE
 from mpirun_kit.farm.resume.keys import Call, CallFingerprints, Keys
@@ -25,7 +26,7 @@ from mpirun_kit.process.variables import Changes
 from mpirun_kit.units import printable
 
 if TYPE_CHECKING:
-    from mpirun_kit.farm.legacy.old_keys import OldDigests, OldItems
+    from mpirun_kit.farm.legacy.old_keys import OldDigests
 
 
 class ScriptCode:
@@ -57,8 +58,8 @@ class ScriptCode:
         return found
 
     def send_sources(self, engine: Engine) -> None:
-        if sources := self.index.take_unsent():
-            engine.post(engine.coordinator.agents.add_modules, sources)
+        if self.index.unsent:
+            engine.post(engine.coordinator.agents.add_modules, self.index.take_unsent())
 
 
 class Identifier:
@@ -90,9 +91,9 @@ class Identifier:
         return self._keys.numbered(name) if own_key is None else self._keys.own(own_key)
 
     def identify(
-        self, task: Task, request: TaskRequest, call: Call, before: Sequence[tuple[str, str]], has_own_key: bool
+        self, task: Task, request: TaskRequest, call: Call, before: Sequence[Named], has_own_key: bool
     ) -> None:
-        """The task's key is so far its position. ``before`` has the key and the position of each task before it."""
+        """The task's key is so far its position."""
         if self._calls is None:
             return
         position, kind = task.key, printable(request.stem or request.name)
@@ -100,8 +101,9 @@ class Identifier:
         if not has_own_key and arguments != INCOMPARABLE:
             task.key = self._keys.numbered(f"{kind}:{arguments}")
             arguments = ""
-        after = keys.of_tasks_before([key for key, _ in before])
-        task.digest = f"{arguments}:{after}" if after else arguments
+        task.digest = (
+            f"{arguments}:{keys.of_tasks_before([each.keys()[0] for each in before])}" if before else arguments
+        )
         task.record = record = Add(0, task.key, printable(task.name), kind=kind, has_own_key=has_own_key)
         record.number = 0 if has_own_key else int(position.rpartition("#")[2])
         if isinstance(request.payload, Fault):
@@ -110,12 +112,12 @@ class Identifier:
             task.basis = self._calls.basis(request, call.work, has_own_key)
         else:
             record.is_command = True
-        if self._old and (old := self._old.compare(position, request, call, [each for _, each in before], has_own_key)):
+        if self._old and (old := self._old.compare(position, request, call, before, has_own_key)):
             record.was, task.objection = old
 
     def identify_map(
         self, mapping: MapCall, request: TaskRequest, function: Any
-    ) -> tuple[StoredItems | None, OldItems | None]:
+    ) -> tuple[StoredItems | None, Callable[[tuple[Any, ...]], bytes] | None]:
         """Return what earlier runs have of its items."""
         if self._calls is None or isinstance(request.payload, Fault):
             return None, None
@@ -134,7 +136,8 @@ class Identifier:
             record.was = mapping.name
             old = OldItems(past, mapping.name, self._old.salt_of_map(request, function), self._engine.fetch)
         judge = functools.partial(self._engine.judge_items, mapping.spec)
-        return StoredItems(past, self._pools[key], mapping.basis, number_of(record), self._keep_done, old, judge), old
+        stored = StoredItems(past, self._pools[key], mapping.basis, number_of(record), self._keep_done, old, judge)
+        return stored, old.digest if old else None
 
     def item_digest(self, args: tuple[Any, ...], reached: Reach, changes: Changes) -> bytes:
         """An item may hold objects of one of the user's modules that its function does not reach."""

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any
 
 from mpirun_kit.errors import FarmError, TaskFailed
-from mpirun_kit.farm.client.item_facts import ItemDescriber, ItemFacts
+from mpirun_kit.farm.resume.item_facts import ItemDescriber, ItemFacts
 from mpirun_kit.farm.resume.reach import Reach
 from mpirun_kit.farm.wire import blobs, pickles
 from mpirun_kit.farm.wire.messages import MAX_CHUNK, Fault, Result
@@ -103,9 +103,8 @@ class Source:
                     items.append(args)
                     continue
                 item, reach = self._packed(args)
-                if self._describer is not None:  # atoms cannot change, so theirs have waited
-                    self._describer.add_atoms(items[len(facts.digests) :], facts)
-                    self._describer.add_other(args, reach, facts)
+                if self._describer is not None:
+                    self._describer.add_other(items, args, reach, facts)
                 items.append(item)
                 largest = max(largest, len(item))
                 if time.monotonic() - began > _SLOW:
@@ -118,7 +117,7 @@ class Source:
     def _hand_over(self, items: list[Any], largest: int, facts: ItemFacts) -> None:
         if items:
             if self._describer is not None:
-                self._describer.add_atoms(items[len(facts.digests) :], facts)
+                self._describer.finish(items, facts)
             self._submit(items, self.read, largest, facts)
             self.read += len(items)
 

@@ -16,16 +16,16 @@ from mpirun_kit.farm import requests
 from mpirun_kit.farm.client import map_results
 from mpirun_kit.farm.client.futures import FutureContext, TaskFuture
 from mpirun_kit.farm.client.identify import Identifier, ScriptCode
-from mpirun_kit.farm.client.item_facts import ItemDescriber, ItemFacts
 from mpirun_kit.farm.core import map_items
 from mpirun_kit.farm.core.tasks import Task, TaskSpec, spec_of
 from mpirun_kit.farm.core.waits import Awaited
 from mpirun_kit.farm.engine.farm_nodes import FarmNodes
 from mpirun_kit.farm.requests import TaskRequest
+from mpirun_kit.farm.resume.item_facts import ItemDescriber, ItemFacts
 from mpirun_kit.farm.resume.keys import Call
 from mpirun_kit.farm.resume.reach import Reach
 from mpirun_kit.farm.state.records import Add
-from mpirun_kit.farm.wire import pickles
+from mpirun_kit.farm.wire import blobs, pickles
 from mpirun_kit.farm.wire.blobs import Packed
 from mpirun_kit.farm.wire.messages import ACTOR, CALL, CHUNK, LAUNCH, WAIT, WARNING_FILTERS, Fault, ModuleValues
 from mpirun_kit.farm.worker import script_modules
@@ -66,7 +66,7 @@ class WarningFilters:
                 data = pickles.pack_argument(
                     [each for each in self._seen if each[0] == "error" or each[2].__module__ == "builtins"]
                 )
-                self._values = ((*WARNING_FILTERS, pickles.as_bytes(data), data),)
+                self._values = ((*WARNING_FILTERS, blobs.as_bytes(data), data),)
         return self._values
 
 
@@ -125,23 +125,23 @@ class Submitter:
 
     def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], settings: Settings) -> TaskRequest:
         request = requests.call(function, args, kwargs, requests.options_from(settings, pin="cpus" in settings))
-        if not settings:
-            return request
-        requests.require_room(request.name, request.options, self._sizes)
-        return request._replace(after=requests.handles(settings.get("after", ())))
+        if settings:
+            requests.require_room(request.name, request.options, self._sizes)
+            request.after = requests.handles(settings.get("after", ()))
+        return request
 
     def as_now(self, request: TaskRequest) -> TaskRequest:
-        """With the script's variables as they now are, and the values that a call reaches in its modules."""
-        options, reached = request.options, None
-        if variables := self._changes.now():
-            options = options._replace(variables=variables)
-        if request.kind in (CALL, ACTOR):
+        """Give it the script's variables as they now are, and the values that a call reaches in its modules."""
+        values: ModuleValues = ()
+        variables, reloads = self._changes.now(), 0
+        if request.kind == CALL or request.kind == ACTOR:
             with self.lock:
-                reached = self._code.reached_by(request.reach)
+                request.reached = self._code.reached_by(request.reach)
                 self._code.send_sources(self._engine)
-            if (values := reached[1].values + self._filters.now()) or self._code.index.reloads:
-                options = options._replace(module_settings=values, reloads=self._code.index.reloads)
-        return request._replace(options=options, reached=reached)
+            values, reloads = request.reached[1].values + self._filters.now(), self._code.index.reloads
+        if variables or values or reloads:
+            request.options = request.options._replace(variables=variables, module_settings=values, reloads=reloads)
+        return request
 
     def _packed_item(self, args: tuple[Any, ...]) -> tuple[Packed, Reach]:
         """An item may hold objects of modules that its function does not reach. It then carries their values."""
@@ -157,38 +157,42 @@ class Submitter:
         return handle
 
     def _enter(self, request: TaskRequest, call: Call, settings: Settings) -> TaskFuture:
-        before = [self._own_future(handle, request.name) for handle in (*request.inputs, *request.after)]
-        request = self.as_now(request)
-        own_key, options = requests.own_key(settings.get("key")), request.options
+        handles = (*request.inputs, *request.after)
+        before = [self._own_future(handle, request.name) for handle in handles] if handles else []
+        options = self.as_now(request).options
+        own_key, watch = (requests.own_key(settings.get("key")), settings.get("watch")) if settings else (None, None)
         if request.kind == LAUNCH:
             from mpirun_kit.farm.engine.mpi_tasks import shape_of
 
-            shape = shape_of(request.payload, options, self._resources)
-            spec = TaskSpec(LAUNCH, options, shape, watch=settings.get("watch"))
+            spec = TaskSpec(LAUNCH, options, shape_of(request.payload, options, self._resources), watch=watch)
         else:
-            spec = spec_of(request.kind, request.payload, options, settings.get("watch"))
+            spec = spec_of(request.kind, request.payload, options, watch)
         name = own_key or (requests.shown_call(request.name, *call) if request.kind == CALL else brief(request.name))
-        outputs = [
-            os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path)) for path in options.outputs
-        ]
         future = TaskFuture(self._home)
         with self.lock:
             self.require_open()
-            if path := next((path for path in outputs if path in self._producers), None):
-                raise InvalidValue(
-                    f"{request.name} cannot make {path}, since {self._producers[path]} does. Give each file one maker."
-                )
+            outputs = self._unclaimed(request) if options.outputs else ()
             future.position = self._identifier.position(request.stem or request.name, own_key)
             future.task = task = Task(spec, request.payload, future.position, name, sink=future)
-            self._identifier.identify(task, request, call, [each.keys() for each in before], own_key is not None)
+            self._identifier.identify(task, request, call, before, own_key is not None)
             if outputs:
                 self._producers.update(dict.fromkeys(outputs, name))
             if request.inputs:
                 task.linked().inputs = [each.task for each in before[: len(request.inputs)]]
-            self._engine.post(self._engine.coordinator.add, task, [each.task for each in before])
+            self._engine.post(self._engine.coordinator.add, task, [each.task for each in before] if before else ())
             if options.inputs:
                 self._home.may_hold.set()
         return future
+
+    def _unclaimed(self, request: TaskRequest) -> list[str]:
+        """Its outputs, with the links to their folders resolved."""
+        split = map(os.path.split, request.options.outputs)
+        outputs = [os.path.join(os.path.realpath(folder), name) for folder, name in split]
+        if path := next((path for path in outputs if path in self._producers), None):
+            raise InvalidValue(
+                f"{request.name} cannot make {path}, since {self._producers[path]} does. Give each file one maker."
+            )
+        return outputs
 
     def wait_for(self, path: str | os.PathLike[str], timeout: float | str | None, until: object) -> TaskFuture:
         if not isinstance(path, (str, os.PathLike)):
@@ -234,8 +238,8 @@ class Submitter:
             with self.lock:
                 self.require_open()
                 earlier = stored.find(first, known.digests, known.old_digests) if stored else None
-                run = map_items.ItemRun(first, items, b"".join(known.digests), largest)
-                engine.post(engine.coordinator.maps.extend, mapping, run, known.packed_names(), earlier)
+                run = map_items.ItemRun(first, items, largest)
+                engine.post(engine.coordinator.maps.extend, mapping, run, known, earlier)
 
         with self.lock:
             self.require_open()
@@ -244,7 +248,7 @@ class Submitter:
             mapping = map_items.MapCall(spec, name, code, inbox)
             stored, old = self._identifier.identify_map(mapping, request, function)
             digest = partial(self._item_digest, request.options.variables)
-            describer = ItemDescriber(request.name, function, digest, old) if stored else None
+            describer = ItemDescriber(request.name, function, digest, old, stored.has_any) if stored else None
             source = map_results.Source(
                 iterables,
                 self._packed_item,

@@ -12,16 +12,14 @@ from mpirun_kit.farm.core.actions import Actions
 from mpirun_kit.farm.core.results import Results, evidence
 from mpirun_kit.farm.core.tasks import CANCELLED, DONE, FAILED, READY, Place, Task, TaskSpec
 from mpirun_kit.farm.resume.fingerprint import Basis
+from mpirun_kit.farm.resume.item_facts import ItemFacts
 from mpirun_kit.farm.resume.stored_items import EarlierItems
 from mpirun_kit.farm.state import records
-from mpirun_kit.farm.wire import sent_mail
 from mpirun_kit.farm.wire.blobs import Packed, Parts
-from mpirun_kit.farm.wire.messages import MAX_CHUNK, WOULD_RUN, Fault, Result
+from mpirun_kit.farm.wire.messages import BATCH_SECONDS, MAX_CHUNK, WOULD_RUN, Fault, Result
 from mpirun_kit.units import printable
 
-_CHUNK_SECONDS = 0.008
 _CHUNK_BYTES = 1 << 20
-_DIGEST = 8  # bytes for each item
 
 
 class ItemRun(NamedTuple):
@@ -29,12 +27,10 @@ class ItemRun(NamedTuple):
 
     first: int
     items: list[Any]
-    digests: bytes  # empty without a state folder
     largest: int = 0  # bytes of the largest pickle
 
     def part(self, start: int, stop: int) -> ItemRun:
-        digests = self.digests[start * _DIGEST : stop * _DIGEST]
-        return ItemRun(self.first + start, self.items[start:stop], digests, self.largest)
+        return ItemRun(self.first + start, self.items[start:stop], self.largest)
 
 
 class MapCall:
@@ -77,11 +73,14 @@ class Maps:
             record.basis = results.basis_id(mapping.basis)
             results.journal.add(record)
 
-    def extend(self, mapping: MapCall, run: ItemRun, names: bytes, earlier: EarlierItems | None) -> None:
+    def extend(self, mapping: MapCall, run: ItemRun, facts: ItemFacts, earlier: EarlierItems | None) -> None:
         known = earlier.values if earlier else {}
         if (journal := self._results.journal) is not None:
-            record = records.More(mapping.id, len(run.items), len(known), 0, journal.keep(run.digests))
-            record.names = journal.keep(names) if names else None
+            record = records.More(mapping.id, len(run.items), len(known), template=facts.template)
+            if facts.arguments:
+                record.arguments = journal.keep(facts.arguments)
+            else:
+                record.digests, record.names = journal.keep(b"".join(facts.digests)), journal.keep(facts.packed_names())
             record.known = [(run.first + start, run.first + stop) for start, stop in _ranges(known)]
             journal.write(record)
         if earlier is not None:
@@ -91,6 +90,10 @@ class Maps:
         code = mapping.code
         if not known and not run.largest and not isinstance(code, Fault):
             self.requeue(mapping, run, again=False)
+            return
+
+        if len(known) == len(run.items):
+            self._publish(mapping, run.first, list(known.values()))
             return
 
         def fate(position: int) -> str:
@@ -111,9 +114,8 @@ class Maps:
     def _take(self, mapping: MapCall, run: ItemRun, earlier: EarlierItems) -> None:
         for why, count in earlier.reasons.items():
             self._results.count_reason(why, mapping.id, f"an item of {mapping.name}", count)
-        for position, value in earlier.values.items():
-            if letters := sent_mail.letters_of(value):
-                self._mailboxes.replay(f"{mapping.name}[{run.first + position}]", letters, records.FORMAT_VERSION)
+        for position, letters in earlier.letters.items():
+            self._mailboxes.replay(f"{mapping.name}[{run.first + position}]", letters, records.FORMAT_VERSION)
         mapping.traces, judge = {}, self._results.judge
         for position, trace in earlier.traces.items():
             assert judge is not None and earlier.disk is not None
@@ -205,7 +207,7 @@ class Maps:
         """``results`` are those of all the run's items."""
         options, mapping.traces = mapping.spec.options, traces or {}
         if options.timeout is None and options.watch is None:  # which hold for each item
-            affordable = int(_CHUNK_SECONDS * len(results) / max(place.end - place.start, 1e-6))
+            affordable = int(BATCH_SECONDS * len(results) / max(place.end - place.start, 1e-6))
             mapping.chunk_size = max(1, min(affordable, 8 * max(mapping.chunk_size, len(results)), MAX_CHUNK))
         if set(map(type, results)) == {bytes}:
             self._record(mapping, run, results, place)
@@ -261,7 +263,6 @@ class Maps:
                 slot=place.slot,
                 indexes=list(range(run.first, run.first + count)),
                 sizes=[0] * count if isinstance(head, Fault) else list(map(len, results)),
-                digests=journal.keep(run.digests),
                 values=journal.keep(values),
                 peak=place.peak,
                 cpu=place.cpu,
@@ -294,6 +295,8 @@ class Maps:
 
 def _ranges(positions: Collection[int]) -> list[tuple[int, int]]:
     """The start and the stop of each run of consecutive numbers."""
+    if positions and max(positions) - min(positions) < len(positions):
+        return [(min(positions), max(positions) + 1)]
     ordered = sorted(positions)
     starts = [position for position in ordered if position - 1 not in positions]
     return list(zip(starts, [position + 1 for position in ordered if position + 1 not in positions], strict=True))

@@ -8,11 +8,11 @@ from typing import Any
 from mpirun_kit.farm.legacy import old_digests
 from mpirun_kit.farm.legacy.old_digests import Digest
 from mpirun_kit.farm.requests import TaskRequest
-from mpirun_kit.farm.resume.digests import SIZE, bound_values
+from mpirun_kit.farm.resume.digests import SIZE, Named, bound_values
 from mpirun_kit.farm.resume.earlier_runs import Past
 from mpirun_kit.farm.resume.keys import Call, keywords_of
 from mpirun_kit.farm.state.records import Data, Items
-from mpirun_kit.farm.wire import pickles
+from mpirun_kit.farm.wire import blobs, pickles
 from mpirun_kit.farm.wire.blobs import Packed, Parts
 from mpirun_kit.farm.wire.messages import CALL
 
@@ -61,7 +61,7 @@ class OldItems:
         record, at = entry
         if self._last[0] is not record:
             try:
-                self._last = record, pickles.as_bytes(self._fetch(record.digests))
+                self._last = record, blobs.as_bytes(self._fetch(record.digests))
             except ValueError:
                 return None
         return entry if self._last[1][at * SIZE : (at + 1) * SIZE] == digest else None
@@ -90,14 +90,14 @@ class OldDigests:
         return Digest(salt.value, old_digests.joint_order([code.order, self._order]))
 
     def compare(
-        self, key: str, request: TaskRequest, call: Call, before: Sequence[str], is_vouched: bool
+        self, key: str, request: TaskRequest, call: Call, before: Sequence[Named], is_vouched: bool
     ) -> tuple[str, str] | None:
         """The key of the record that may be this task's, and why it does not hold, if it does not."""
         stored = self._past.finished.get(key)
         if stored is None or not stored.is_legacy:
             return None
         old = stored.add.digest
-        new = self._of_task(request, call, before, is_vouched, _BY_CONTENT in old)
+        new = self._of_task(request, call, [each.keys()[1] for each in before], is_vouched, _BY_CONTENT in old)
         if old == new or (old.count(":") == 2 and new.startswith(old + ":")):  # format 1 had no fourth part
             return key, ""
         if not is_vouched and old.split(":")[1:2] != new.split(":")[1:2]:

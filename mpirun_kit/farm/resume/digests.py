@@ -11,7 +11,7 @@ import pickle
 import re
 import sys
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from hashlib import blake2b
 from typing import Any
 
@@ -55,17 +55,6 @@ def text_digest(text: str | bytes) -> str:
 
 def atoms_digest(row: tuple[Any, ...]) -> bytes:
     return blake2b(marshal.dumps(row, 2), digest_size=SIZE).digest()
-
-
-def atoms_digests(rows: Iterable[tuple[Any, ...]]) -> list[bytes]:
-    """``atoms_digest`` of each, which a copied state makes quicker."""
-    fresh = blake2b(digest_size=SIZE).copy
-    digests = []
-    for row in rows:
-        state = fresh()
-        state.update(marshal.dumps(row, 2))
-        digests.append(state.digest())
-    return digests
 
 
 def _state(owner: Any) -> Any:

@@ -14,7 +14,7 @@ from mpirun_kit.farm.resume.fingerprint import Basis
 from mpirun_kit.farm.resume.leftovers import Leftovers
 from mpirun_kit.farm.state import records
 from mpirun_kit.farm.state.records import Add, Begin, Data, End, Items, Stamp, Stamps, Start, Trace
-from mpirun_kit.farm.wire import pickles
+from mpirun_kit.farm.wire import blobs, pickles
 from mpirun_kit.farm.wire.blobs import Packed
 from mpirun_kit.units import printable
 
@@ -31,7 +31,7 @@ def names(folder: str, packed: Packed) -> bool:
     pattern = re.compile(rb"(?s)" + rb"(?:/|\x94..)".join(parts) + rb"(?![\w.-])")
     if not any(map(pattern.search, [packed] if isinstance(packed, bytes) else packed.buffers())):
         return False
-    whole = pickles.as_bytes(packed)
+    whole = blobs.as_bytes(packed)
     for _, operand, _ in pickletools.genops(whole) if pickles.names_script_class(whole) else ():
         if type(operand) is bytes and operand.startswith(pickle.PROTO):
             whole = whole.replace(operand, b"")
@@ -71,6 +71,15 @@ class Unfinished(Struct, gc=False):
     begin: Begin
 
 
+class StoredMap(Struct, gc=False):
+    """One call of ``map``. ``bases`` are those of all its run's maps of that function."""
+
+    add: Add
+    read: list[records.More] = []
+    made: list[Items] = []
+    bases: set[int] = set()
+
+
 class Past:
     """A journal, reduced to what the next run needs."""
 
@@ -89,8 +98,7 @@ class Past:
         self.half_made: dict[str, Stamp] = {}  # the outputs of those, as they were before
         self.last_writer: dict[str, Stored] = {}  # of each output
         self.bases: dict[int, Mapping[str, Stamp]] = {0: {}}
-        # By the key of their maps, each with the bases that such maps had in its run.
-        self.items: dict[str, list[tuple[Add, Items | records.Forget, set[int]]]] = {}
+        self.maps: dict[str, list[StoredMap | Data]] = {}  # by ``pool_of``, with the digests of forgotten items between
         self.old_items: dict[str, list[tuple[Add, Items]]] = {}  # from formats 1 and 2
         self.old_forgotten: dict[str, set[int]] = {}  # indexes of those
         self.last_run: dict[int, Add] = {}
@@ -99,7 +107,7 @@ class Past:
         self.output_size = 0
         self.has_legacy = False
         self._run = records.Run(0, "", "")
-        self._map_bases: dict[str, set[int]] = {}  # of that run, by the key of its maps
+        self._maps: dict[int, StoredMap] = {}  # of that run
         self._ran: set[int] = set()  # the tasks of that run which have begun
         self._waited_for: dict[str, set[str]] = {}  # the files that each task was waited on for
 
@@ -119,6 +127,8 @@ class Past:
                     finished.pop(task.key, None)  # it may have overwritten what it had made
                 if kind is End and record.state == "done":
                     self._finish(position, task, record)
+            elif kind is Items and not record.traces and record.id in self._maps:
+                self._maps[record.id].made.append(record)
             elif kind is records.Run:
                 self._end_run(tasks)
                 before, tasks = tasks, {}
@@ -212,13 +222,17 @@ class Past:
             self.leftovers.add(task.key, record)
         elif isinstance(record, records.Keep):
             self._keep(position, task, record)
+        elif isinstance(record, records.More) and self._run.format:
+            if task.id not in self._maps:
+                self._maps[task.id] = StoredMap(task)
+                self.maps.setdefault(pool_of(task.key), []).append(self._maps[task.id])
+            self._maps[task.id].read.append(record)
         elif isinstance(record, Items):
             for trace in record.traces.values():
                 self._place(trace, position, "", record.end)
-            if self._run.format:
-                pool = pool_of(task.key)
-                self.items.setdefault(pool, []).append((task, record, self._map_bases.setdefault(pool, set())))
-            else:
+            if task.id in self._maps:
+                self._maps[task.id].made.append(record)
+            elif not self._run.format:
                 self.old_items.setdefault(task.key, []).append((task, record))
 
     def _keep(self, position: int, task: Add, record: records.Keep) -> None:
@@ -250,15 +264,18 @@ class Past:
         for key, indexes in record.old_items.items():
             self.old_forgotten.setdefault(key, set()).update(indexes)
         for key in record.items:
-            self.items.setdefault(pool_of(key), []).append((Add(0, key), record, set()))
+            self.maps.setdefault(pool_of(key), []).append(record.items[key])
 
     def _end_run(self, tasks: dict[int, Add]) -> None:
         """A result is void if a run that lacked its task has let another task write the same file."""
-        map_bases, self._map_bases = self._map_bases, {}
+        maps, self._maps = self._maps, {}
+        bases: dict[str, set[int]] = {}
         self.with_unfinished_children.clear()
         for task in tasks.values():
-            if task.map and pool_of(task.key) in map_bases:
-                map_bases[pool_of(task.key)].add(task.basis)
+            if task.map:
+                bases.setdefault(pool_of(task.key), set()).add(task.basis)
+                if task.id in maps:
+                    maps[task.id].bases = bases[pool_of(task.key)]
             elif task.parent and task.key not in self.finished:
                 self._note_parents(task, tasks)
             if task.until and task.until in tasks:

@@ -64,6 +64,8 @@ class Reached:
         self.of_values, self.of_code = self._parts()
 
     def is_current(self) -> bool:
+        if not self._watched:
+            return True
         try:
             if not all([read() is value for read, value in self._watched]):  # noqa: C419 - a list is quicker
                 return False

@@ -198,7 +198,7 @@ class ModuleIndex:
         self._specs: dict[str, importlib.machinery.ModuleSpec | None] = {}
         self._closures: dict[Reach, Closure] = {}
         self._stamps = StampReader()
-        self._unsent: list[OwnModule] = []
+        self.unsent: list[OwnModule] = []
         self._module_count = 0
         self._is_reloading = False
         self.reloads = 0  # how often sources have been sent that replace earlier ones
@@ -224,11 +224,11 @@ class ModuleIndex:
         if old is not None and old.text == module.text:
             return
         self._is_reloading |= old is not None
-        self._unsent.append(module)
+        self.unsent.append(module)
 
     def take_unsent(self) -> dict[str, ModuleSource]:
         """The sources that workers do not yet have."""
-        new, self._unsent = self._unsent, []
+        new, self.unsent = self.unsent, []
         self.reloads, self._is_reloading = self.reloads + self._is_reloading, False
         return {module.name: (module.path, module.text) for module in new}
 

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from mpirun_kit.farm.resume import digests
-from mpirun_kit.farm.resume.earlier_runs import FORGOTTEN, Past
+from mpirun_kit.farm.resume.earlier_runs import FORGOTTEN, Past, StoredMap
 from mpirun_kit.farm.resume.fingerprint import Basis, Fingerprint, difference
-from mpirun_kit.farm.state.records import Add, Data, Forget, Items, Trace
+from mpirun_kit.farm.state.records import Add, Data, Items, More, Trace, rows_of
 from mpirun_kit.farm.wire import blobs, pickles, sent_mail
 from mpirun_kit.farm.wire.blobs import Packed
 
@@ -22,17 +23,22 @@ if TYPE_CHECKING:
 
 Fetch = Callable[[Data], Packed]
 Judge = Callable[[], tuple["Disk", Callable[[Trace], str]]]  # gives a new look, and what says why a trace does not hold
+_SHORT = 18  # bytes of a pickle, which are too few for a class, a case's folder or mail
 _NO_BASIS = -1  # of an item from format 1 or 2
 
 
-class Entry(NamedTuple):
+class Entry(Struct, gc=False):
     """The stored result of one item."""
 
     basis: int
     call: int  # which call of ``map`` made it. It is 0 if all such calls of its run had the same basis
-    order: tuple[int, int]  # that call's number, and the item's index
+    number: int  # of that call
     record: Items
     position: int
+
+    @property
+    def order(self) -> tuple[int, int]:
+        return self.number, self.record.indexes[self.position]
 
 
 class EarlierItems(NamedTuple):
@@ -46,13 +52,24 @@ class EarlierItems(NamedTuple):
     kept: set[int]
     reasons: collections.Counter[str]
     traces: dict[int, Trace]
+    letters: dict[int, sent_mail.Letters]
     disk: Disk | None
 
 
 def split(data: Packed) -> list[bytes]:
     """Digests that lie end to end."""
-    whole = pickles.as_bytes(data)
+    whole = blobs.as_bytes(data)
     return [whole[start : start + digests.SIZE] for start in range(0, len(whole), digests.SIZE)]
+
+
+def digests_of(more: More, fetch: Fetch) -> list[bytes]:
+    """They are empty if the results file is damaged, or is of format 1 or 2."""
+    with contextlib.suppress(ValueError):
+        if more.arguments is not None:
+            return list(map(digests.atoms_digest, rows_of(fetch(more.arguments))))
+        if more.digests is not None:
+            return split(fetch(more.digests))
+    return [b""] * more.count
 
 
 class ItemValues:
@@ -64,6 +81,8 @@ class ItemValues:
 
     def of(self, record: Items, position: int) -> Packed:
         """Raises ValueError if the results file no longer holds it."""
+        if len(record.sizes) == 1:
+            return self._fetch(record.values)
         if id(record) not in self._recent:
             if len(self._recent) > 64:
                 self._recent.clear()
@@ -71,10 +90,7 @@ class ItemValues:
         return self._recent[id(record)][position]
 
     def _read(self, record: Items) -> list[Packed]:
-        values = self._fetch(record.values)
-        if len(record.sizes) == 1:
-            return [values]
-        whole = pickles.as_bytes(values)
+        whole = blobs.as_bytes(self._fetch(record.values))
         ends = itertools.pairwise(itertools.accumulate(record.sizes, initial=0))
         return [whole[a:b] if b - a < blobs.LARGE else blobs.packed_from([whole[a:b]]) for a, b in ends]
 
@@ -91,14 +107,12 @@ class ItemPool:
         self._entries: dict[bytes, Entry] = {}
         # Items with the same arguments, by basis and call. The last of each list is the first in order.
         self._repeats: dict[bytes, dict[tuple[int, int], list[Entry]]] = {}
-        for add, record, bases in past.items.get(key, ()):
-            try:
-                if isinstance(record, Forget):
-                    self._forget(split(fetch(record.items[add.key])))
-                else:
-                    self._add(add, record, bases, split(fetch(record.digests)))
-            except ValueError:  # the results file is damaged, so these are made again
-                continue
+        for each in past.maps.get(key, ()):
+            if not isinstance(each, StoredMap):
+                with contextlib.suppress(ValueError):
+                    self._forget(split(fetch(each)))
+            elif each.made:
+                self._add(each, [key for more in each.read for key in digests_of(more, fetch)])
         for groups in self._repeats.values():
             for entries in groups.values():
                 entries.sort(key=lambda entry: entry.order, reverse=True)
@@ -106,17 +120,18 @@ class ItemPool:
     def __bool__(self) -> bool:
         return bool(self._entries or self._repeats or self.forgotten)
 
-    def _add(self, add: Add, record: Items, bases: set[int], keys: list[bytes]) -> None:
-        """``bases`` are those of the run's maps. An item that it made under another has been made anew."""
-        number = number_of(add)
-        call = number if len(bases) > 1 else 0
-        for position, key in enumerate(keys):
-            if record.sizes[position]:
-                entry = Entry(add.basis, call, (number, record.indexes[position]), record, position)
-                if key in self._entries or key in self._repeats:
-                    self._add_repeat(key, entry, bases)
-                else:
-                    self._entries[key] = entry
+    def _add(self, stored: StoredMap, keys: list[bytes]) -> None:
+        """An item that a run made under other bases than an earlier one has been made anew."""
+        basis, number = stored.add.basis, number_of(stored.add)
+        call = number if len(stored.bases) > 1 else 0
+        for record in stored.made:
+            for position, index in enumerate(record.indexes):
+                if record.sizes[position] and index < len(keys) and (key := keys[index]):
+                    entry = Entry(basis, call, number, record, position)
+                    if key in self._entries or key in self._repeats:
+                        self._add_repeat(key, entry, stored.bases)
+                    else:
+                        self._entries[key] = entry
 
     def _add_repeat(self, key: bytes, entry: Entry, bases: set[int]) -> None:
         if first := self._entries.pop(key, None):
@@ -179,12 +194,13 @@ class StoredItems:
         self._keep_done = keep_done
         self._old = old
         self._differences = Differences(past, basis)
+        self.has_any = bool(pool) or old is not None
 
     def find(self, first: int, keys: list[bytes], old_keys: list[bytes]) -> EarlierItems | None:
-        if not self._pool and self._old is None:
+        if not self.has_any:
             return None
         disk, self._objection = self._judge()
-        found = EarlierItems({}, set(), collections.Counter(), {}, disk)
+        found = EarlierItems({}, set(), collections.Counter(), {}, {}, disk)
         for position, key in enumerate(keys):
             why = ""
             while position not in found.values and (entry := self._take(key)) is not None:
@@ -196,7 +212,7 @@ class StoredItems:
                 if key in self._pool.forgotten:
                     why = FORGOTTEN
                 elif self._old is not None and (old := self._old.take(first + position, old_keys[position])):
-                    why = self._try(Entry(_NO_BASIS, 0, (0, 0), *old), position, found)
+                    why = self._try(Entry(_NO_BASIS, 0, 0, *old), position, found)
             if why:
                 found.reasons[why] += 1
         return found
@@ -208,21 +224,26 @@ class StoredItems:
             return self._pool.take(key, lambda each: each.call in (0, self._number))
         return entry
 
+    def _objection_to(self, value: Packed) -> str:
+        return pickles.why_unreadable(value) or sent_mail.objection(value) or self._past.names_old_home(value)
+
     def _try(self, entry: Entry, position: int, found: EarlierItems) -> str:
         """Take a stored result, or say why not."""
         try:
             value = self._pool.values.of(entry.record, entry.position)
         except ValueError as error:
             return str(error)
-        if why := pickles.why_unreadable(value) or sent_mail.objection(value):
+        is_plain = len(value) <= _SHORT
+        if not is_plain and (why := self._objection_to(value)):
             return why
-        if why := self._past.names_old_home(value):
-            return why
+        why = ""
         if (trace := _trace_of(entry)) is not None:
             if (why := self._objection(trace)) and not self._keep_done:
                 return why
             found.traces[position] = trace
         found.values[position] = value
+        if not is_plain and (letters := sent_mail.letters_of(value)):
+            found.letters[position] = letters
         if why or self._differences[entry.basis] or entry.basis == _NO_BASIS:
             found.kept.add(position)
         return ""

@@ -1,6 +1,7 @@
 """Replays a journal into what one run did. It never unpickles."""
 
 import contextlib
+import functools
 import os
 import re
 import zlib
@@ -12,13 +13,14 @@ from msgspec import Struct
 
 from mpirun_kit.errors import InvalidValue
 from mpirun_kit.farm.legacy.old_children import without_values
+from mpirun_kit.farm.resume.stored_items import digests_of
 from mpirun_kit.farm.state import owner, records
 from mpirun_kit.farm.state.records import Add, End, Items, Note, Start
+from mpirun_kit.farm.wire.blobs import as_bytes
 from mpirun_kit.units import brief
 
 _PROGRAM = re.compile(r"(?:exe|mpi)\('?([^'(),]+)[')]")
 _FIRST_WORD = re.compile(r"(?:\w+=\S*\s+)*([^\s;&|<>]*)")
-_DIGEST = 8  # bytes for each item
 _UNDECIDED = ("retry", "interrupted", "stale")
 
 
@@ -134,22 +136,17 @@ class Item(NamedTuple):
 
 
 def items_of(history: History, row: Row) -> Iterator[Item]:
-    first = 0
+    first, fetch = 0, functools.partial(records.fetch, history.folder)
     for more in row.items.read if row.items else ():
-        names, digests = [], b""
-        with contextlib.suppress(ValueError, zlib.error):  # the results file may be gone
-            if more.names is not None and more.digests is not None:
-                digests = _bytes(history, more.digests)
-                names = zlib.decompress(_bytes(history, more.names)).decode().split("\n")
-        for at in range(more.count):
-            name = names[at] if at < len(names) else f"{row.name}[{first + at}]"
-            yield Item(first + at, name, digests[at * _DIGEST : (at + 1) * _DIGEST])
+        names = []
+        with contextlib.suppress(ValueError, TypeError, zlib.error):  # the results file may be gone
+            if more.arguments is not None:
+                names = [more.template % each for each in records.rows_of(fetch(more.arguments))]
+            elif more.names is not None:
+                names = zlib.decompress(as_bytes(fetch(more.names))).decode().split("\n")
+        for at, digest in enumerate(digests_of(more, fetch)):
+            yield Item(first + at, names[at] if at < len(names) else f"{row.name}[{first + at}]", digest)
         first += more.count
-
-
-def _bytes(history: History, data: records.Data) -> bytes:
-    packed = records.fetch(history.folder, data)
-    return packed if isinstance(packed, bytes) else b"".join(packed.buffers())
 
 
 def reused_items(row: Row) -> set[int]:

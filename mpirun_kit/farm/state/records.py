@@ -199,6 +199,8 @@ class More(Record):
     digests: Data | None = None
     names: Data | None = None  # compressed, with a newline between
     known: list[tuple[int, int]] = []  # the ranges of indexes that are reused
+    arguments: Data | None = None  # in MessagePack, in place of digests and names
+    template: str = ""  # that makes a name of each item's arguments
 
 
 class Start(Record):
@@ -247,7 +249,7 @@ class End(Record):
 
 
 class Items(Record):
-    """Results of a map's items: a digest of 8 bytes for each, and their pickles end to end. Size 0 is a failure."""
+    """Results of a map's items: their pickles end to end. Size 0 is a failure."""
 
     id: int
     end: float
@@ -256,8 +258,8 @@ class Items(Record):
     slot: int
     indexes: list[int]
     sizes: list[int]
-    digests: Data
     values: Data
+    digests: Data = b""  # which only formats 1 and 2 do not have in ``More``
     error: str = ""
     tail: str = ""
     peak: int = 0
@@ -333,6 +335,10 @@ def fetch(folder: str, data: Data) -> blobs.Packed:
         else:
             return blobs.packed_from(pieces)
     raise ValueError(f"{RESULTS} is missing or damaged")
+
+
+def rows_of(arguments: blobs.Packed) -> list[tuple[Any, ...]]:
+    return msgspec.msgpack.decode(blobs.as_bytes(arguments), type=list[tuple[Any, ...]])
 
 
 class JournalReader:

@@ -105,6 +105,10 @@ class Parts:
 Packed = bytes | Parts
 
 
+def as_bytes(packed: Packed) -> bytes:
+    return packed if isinstance(packed, bytes) else b"".join(packed.buffers())
+
+
 def key_of(view: memoryview) -> bytes:
     """Comparing is five times as quick as hashing, and an argument is often given again."""
     if len(view) >= _HUGE:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 # The kinds of task. Stored tasks hold these strings.
 SHELL, CALL, CHUNK, LAUNCH, HOLD, ACTOR, WAIT = "shell", "call", "chunk", "launch", "hold", "actor", "wait"
 MAX_CHUNK = 4096  # items of a map that travel together
+BATCH_SECONDS = 0.008  # of work in one batch
 CommandPayload = bytes | tuple[bytes, dict[bytes, bytes]]  # shell text, and any variables that it needs
 ModuleSource = tuple[str, bytes]  # the path of one of the user's own modules, and its text as the script imported it
 # A module, a path in it, a digest of the script's value or else a description of it, and its pickle if it has one.
@@ -281,19 +282,20 @@ FromAgent = (
 )
 
 Inputs = list[tuple[str, Result]]  # each with the name of its task
+CallReport = tuple[float, Result, Packed | None, Usage]  # its end, its result, and the tasks that it added
 ToWorker = (
     tuple[Literal["start"], WorkerSettings, bool, dict[str, ModuleSource]]  # whether it is for an actor
     | tuple[Literal["modules"], dict[str, ModuleSource]]
-    # These three begin with a directory, the modules' values unless those are the last task's, and a name.
-    | tuple[Literal["call"], str, ModuleValues | None, str, Packed, Packed, Inputs]  # function, arguments
-    | tuple[Literal["chunk"], str, ModuleValues | None, str, Packed, int, list[Any]]  # function, first index, the items
+    # These two begin with a directory, the modules' values unless those are the last task's, and a name. A batch then
+    # has its function, the first index if it is of a map, its items, and the inputs if it is of one call.
+    | tuple[Literal["batch"], str, ModuleValues | None, str, Packed, int | None, list[Any], Inputs]
     | tuple[Literal["actor"], str, ModuleValues | None, str, Packed]  # class and arguments
     | tuple[Literal["finish"]]
 )
 FromWorker = (
     tuple[Literal["ready"]]
-    | tuple[Literal["done"], bool, Result | None, Packed | None, Usage]  # whether it has sent mail, result, family
-    | tuple[Literal["item"], int, Result]  # the position of an item whose result is not on the shared buffer
+    | tuple[Literal["done"], bool, Fault | None, Usage]  # whether it has sent mail, and an actor's fault
+    | tuple[Literal["item"], int, Result | CallReport]  # the position of one that is not in the shared buffer
     | tuple[Literal["log"], str]
     | tuple[Literal["record"], dict[str, Any], list[str]]
     | tuple[Literal["fatal"], Fault]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import itertools
 import pickle
 import re
 import sys
@@ -18,11 +19,12 @@ import cloudpickle
 from mpirun_kit.errors import CommandTimeout, ExitStatusException, Failure, JobHung, TaskFailed, TaskSkipped
 from mpirun_kit.farm.resume import bytecode, reach
 from mpirun_kit.farm.resume.digests import ATOMS, CACHED, Named, imported, module_member
-from mpirun_kit.farm.wire.blobs import LARGE, Packed, Writer, loads
+from mpirun_kit.farm.wire.blobs import LARGE, Packed, Writer, as_bytes, loads
 from mpirun_kit.farm.wire.messages import Fault, Inputs, RemoteTraceback, Unopened
 from mpirun_kit.units import brief
 
 _local = threading.local()
+_ABSENT = itertools.repeat("\0")  # in place of a global that the script does not have
 _BY_STATUS = {"exit": ExitStatusException, "memory": ExitStatusException, "timeout": CommandTimeout, "hung": JobHung}
 
 
@@ -158,10 +160,9 @@ def pack_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> P
 def _pack_function(function: Any) -> tuple[Packed, reach.Reach]:
     """Pickling is slow, so the pickle of a function that holds nothing mutable is reused until a name is rebound."""
     if type(function) is FunctionType and not (function.__closure__ or function.__dict__ or function.__kwdefaults__):
-        scope = function.__globals__
-        used = [scope[name] for name in bytecode.globals_of(function.__code__) if name in scope]
+        used = map(function.__globals__.get, bytecode.globals_of(function.__code__), _ABSENT)
         values = (*(function.__defaults__ or ()), *used)
-        if all(type(value) in ATOMS or value is function or _by_name(value) for value in values):
+        if not values or all(type(value) in ATOMS or value is function or _by_name(value) for value in values):
             return _fixed_function(function, function.__code__, values, tuple(map(id, values)), len(sys.modules))
     return with_reach(lambda: _dumps(function))
 
@@ -255,10 +256,6 @@ def pack_result(value: Any, borrow: bool = False) -> Packed:
 def pack_argument(value: Any) -> Packed:
     """A value on its way to a worker, which has no script to take classes from."""
     return pickle.dumps(value, 5) if small(value if type(value) is tuple else (value,)) else _dumps(value)
-
-
-def as_bytes(packed: Packed) -> bytes:
-    return packed if isinstance(packed, bytes) else b"".join(packed.buffers())
 
 
 def fault_of(error: BaseException, doing: str = "") -> Fault:

@@ -5,7 +5,7 @@ They follow the result's pickle, where an unpickler does not look: their own pic
 
 import pickle
 
-from mpirun_kit.farm.wire.blobs import Packed, Parts
+from mpirun_kit.farm.wire.blobs import Packed, Parts, as_bytes
 
 Letters = list[tuple[str, bytes]]  # each actor's name, and a message's pickle
 
@@ -26,7 +26,7 @@ class SentMail:
         if is_answered or self._size > _MOST_BYTES:
             self._letters = None
         elif self._letters is not None:
-            self._letters.append((actor, letter if isinstance(letter, bytes) else b"".join(letter.buffers())))
+            self._letters.append((actor, as_bytes(letter)))
 
     def attached_to(self, result: Packed) -> Packed:
         packed = pickle.dumps(self._letters, 5)

@@ -1,11 +1,15 @@
 """A thread that runs what it is given in order, so that whoever gives it need not wait."""
 
+from __future__ import annotations
+
+import _thread
 import functools
 import queue
 import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
+from concurrent.futures._base import PENDING
 from typing import Any
 
 Step = Callable[[], object]
@@ -55,11 +59,36 @@ class SerialExecutor:
             self.ended.set()
 
 
+class _Condition(_thread.RLock):  # type: ignore[misc]
+    """What a Future needs of ``threading.Condition``, which would take half of a call's memory."""
+
+    _waiters: tuple[threading.Lock, ...] = ()
+
+    def wait(self, timeout: float | None = None) -> None:
+        (waiter := threading.Lock()).acquire()
+        self._waiters += (waiter,)
+        self.release()
+        try:
+            waiter.acquire(timeout=-1 if timeout is None else max(timeout, 0))
+        finally:
+            self.acquire()
+            self._waiters = tuple(each for each in self._waiters if each is not waiter)
+
+    def notify_all(self) -> None:
+        if waiters := self._waiters:
+            self._waiters = ()
+            for waiter in waiters:
+                waiter.release()
+
+
 class CallbackFuture(Future[Any]):
     """A Future whose done-callbacks run on a serial executor, so that one that waits holds up only other callbacks."""
 
     def __init__(self, callbacks: SerialExecutor) -> None:
-        super().__init__()
+        self._condition, self._state = _Condition(), PENDING  # type: ignore[assignment]
+        self._result = self._exception = None
+        self._waiters = []
+        self._done_callbacks: list[object] = []
         self._executor = callbacks
 
     def add_done_callback(self, fn: Callable[[Future[Any]], object]) -> None:

@@ -70,4 +70,4 @@ def unpack(packed: Packed, module: str) -> Any:
             home, (name,) = (module, (place,)) if isinstance(place, str) else place
             return get(importlib.import_module(home), name)
 
-    return Unpickler(io.BytesIO(pickles.as_bytes(packed))).load()
+    return Unpickler(io.BytesIO(blobs.as_bytes(packed))).load()

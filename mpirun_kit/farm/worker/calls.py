@@ -1,28 +1,27 @@
-"""A process that runs functions, or one actor, and reports what they log and use. All users' code runs here."""
+"""A process that runs batches of calls, or one actor. All users' code runs here."""
 
 from __future__ import annotations
 
 import contextlib
 import faulthandler
-import logging
-import numbers
+import fcntl
+import marshal
 import os
 import pickle
 import signal
 import sys
+import termios
 import threading
 import time
-from collections.abc import Callable
-from resource import RUSAGE_CHILDREN, RUSAGE_SELF, getrusage
 from typing import TYPE_CHECKING, Any
 
 from mpirun_kit.errors import FarmError
 from mpirun_kit.farm import context
-from mpirun_kit.farm.resume.digests import ATOMS
-from mpirun_kit.farm.wire import added_tasks, pickles
+from mpirun_kit.farm.wire import pickles
 from mpirun_kit.farm.wire.blobs import LARGE, Packed, loads
 from mpirun_kit.farm.wire.frames import BlockingChannel
 from mpirun_kit.farm.wire.messages import (
+    CallReport,
     Delivery,
     Fault,
     FromWorker,
@@ -30,92 +29,21 @@ from mpirun_kit.farm.wire.messages import (
     ModuleValues,
     Result,
     ToWorker,
-    Usage,
     WorkerSettings,
-    unknown,
 )
 from mpirun_kit.farm.wire.sent_mail import SentMail
-from mpirun_kit.farm.worker import script_globals, script_modules, shared_buffer
+from mpirun_kit.farm.worker import reporting, script_globals, script_modules, shared_buffer
 from mpirun_kit.farm.worker.stopping import Stopping, ToldToStop, handler_of
 from mpirun_kit.observer import library
+from mpirun_kit.process import forks
 
 if TYPE_CHECKING:
     from mpirun_kit.farm.actors.mail import MailClient
     from mpirun_kit.farm.worker.marks import Marks
 
-_SLACK = 8 << 10  # kB that a task may inherit of an earlier one's peak
-
-
-class UsageMeter:
-    """Measures each task's peak memory and CPU time."""
-
-    def __init__(self) -> None:
-        self._cpu = 0.0
-        self._floor = 0  # kB
-        self._children_faults = 0
-        self.read()
-
-    def read(self) -> Usage:
-        """Since the last reading."""
-        own = getrusage(RUSAGE_SELF)
-        children = getrusage(RUSAGE_CHILDREN)
-        before, self._cpu = self._cpu, own.ru_utime + own.ru_stime + children.ru_utime + children.ru_stime
-        peak = own.ru_maxrss
-        if peak > self._floor + _SLACK:
-            with contextlib.suppress(OSError), open("/proc/self/clear_refs", "w") as file:
-                file.write("5")  # the peak starts again from what is in use now
-            self._floor = min(self._floor or peak, getrusage(RUSAGE_SELF).ru_maxrss)
-        if children.ru_minflt > self._children_faults:  # it ran some, and the kernel keeps only the largest ever
-            self._children_faults = children.ru_minflt
-            peak += children.ru_maxrss
-        return peak * 1024, round(self._cpu - before, 3)
-
-
-class _Forwarder(logging.Handler):
-    """The handler that sends records of ``logging`` to the caller."""
-
-    def __init__(self, tell: Callable[[FromWorker], object]) -> None:
-        super().__init__()
-        self._tell, self._pid = tell, os.getpid()
-
-    def emit(self, record: logging.LogRecord) -> None:
-        try:
-            if os.getpid() != self._pid:  # a task's fork has no way to the caller but its output
-                print(self.format(record), file=sys.stderr)
-                return
-            self.format(record)  # which fills in its message and the text of its exception
-            fields = {name: _plain(value) for name, value in vars(record).items()}
-            fields.update(msg=record.message, args=None, exc_info=None)
-            self._tell(("record", fields, _handled_here(record.name)))
-        except Exception:
-            self.handleError(record)
-
-
-def _plain(value: object) -> object:
-    """A number stays one, so that a format such as ``%(error).2f`` works for numpy's too."""
-    if type(value) in ATOMS:
-        return value
-    if isinstance(value, numbers.Integral):
-        return int(value)
-    return float(value) if isinstance(value, numbers.Real) else str(value)
-
-
-def _handled_here(name: str) -> list[str]:
-    """The loggers that an imported module has given handlers, in this process as in the caller's."""
-    logger, names = logging.getLogger(name), []
-    while logger.parent is not None:
-        names += [logger.name] * bool(logger.handlers)
-        logger = logger.parent
-    return names
-
-
-def forward(levels: dict[str, int], tell: Callable[[FromWorker], object]) -> None:
-    for name, level in levels.items():
-        logging.getLogger(name).setLevel(level)
-    logging.getLogger().addHandler(_Forwarder(tell))
-
 
 _JOBS, _MAIL, _BUFFER = 3, 4, 5
+_NO_BYTES = bytes(4)  # as FIONREAD counts them
 _ARRIVING, _LEAVING = "could not be unpickled on its node", "returned a result that cannot be pickled"
 _NUMBERS = frozenset({type(None), bool, int, float})
 
@@ -139,6 +67,9 @@ class WorkerProcess:
         self._marks: Marks | None = None
         self._kept_functions = 0  # when the marks last heard of one
         self._context: context.WorkerContext
+        self._meter = reporting.UsageMeter()
+        self._has_spoken = False  # to its agent, since the batch began
+        self._pipes = forks.private(os.dup(1)), forks.private(os.dup(2))  # a task may redirect the streams themselves
         os.register_at_fork(after_in_child=self._after_fork)
 
     def _after_fork(self) -> None:
@@ -150,6 +81,7 @@ class WorkerProcess:
         if self._forked:
             os._exit(0)
         with self._sending:
+            self._has_spoken = True
             self._channel.send([message])
 
     def _log(self, text: str) -> None:
@@ -209,15 +141,14 @@ class WorkerProcess:
         del settings
         self._settle()
         self._tell(("ready",))
-        meter = UsageMeter()
+        self._meter.read()
         while (messages := self._channel.receive()) and messages[0][0] != "finish":
             if messages[0][0] == "modules":
                 self._modules.sources.update(messages[0][1])
                 continue
-            result, children = self._run(messages.pop())
+            fault = self._run(messages.pop())
             self._stopping.die_if_told()
-            self._tell(("done", self._settle(), result, children, meter.read()))
-            del result, children
+            self._tell(("done", self._settle(), fault, self._meter.read()))
             if is_actor:
                 return
         try:
@@ -244,7 +175,7 @@ class WorkerProcess:
         self._context.stop_time = lambda: self._buffer.stop_at[0]
         context.enter(self._context)
         if settings.log_levels:
-            forward(settings.log_levels, self._tell)
+            reporting.forward(settings.log_levels, self._tell)
         me = self._context.current
         me.name, me.shared = "setup", loads(settings.shared)
         setup, teardown = (None, None) if is_actor else loads(settings.hooks)
@@ -261,115 +192,118 @@ class WorkerProcess:
     def _lasting(self) -> list[Any]:
         return [self._context.current.local, self._context.current.shared, *self._functions.lasting()]
 
-    def _loaded(self, marks: Marks, position: int = 0) -> None:
+    def _loaded(self, marks: Marks, position: int) -> None:
         if self._kept_functions != self._functions.ever_kept or marks.counts[0] != marks.marked:
             self._kept_functions = self._functions.ever_kept
             marks.loaded(position)
 
-    def _run(self, message: ToWorker) -> tuple[Result | None, Packed | None]:
-        assert message[0] != "start" and message[0] != "modules" and message[0] != "finish"
+    def _run(self, message: ToWorker) -> Fault | None:
+        assert message[0] == "batch" or message[0] == "actor"
         if message[2] is not None:
             self._values = self._context.module_settings = self._modules.completed(message[2])
-        if message[0] == "call":
-            result, children = self._call(message[1], *message[3:])
-            return self._with_mail(result), children
-        if message[0] == "chunk":
-            self._chunk(message[1], *message[3:])
-            return None, None
         if message[0] == "actor":
-            return self._act(message[1], *message[3:]), None
-        unknown(message)
+            return self._act(message[1], *message[3:])
+        self._batch(message[1], *message[3:])
+        return None
 
     def _use(self) -> None:
         if self._values:
             self._modules.use(self._values)
             self._values = ()
 
-    def _call(
-        self, cwd: str, name: str, code: Packed, arguments: Packed, inputs: Inputs
-    ) -> tuple[Result, Packed | None]:
-        doing, marks = "cannot enter its directory", self._marks
-        self._context.begin(name)
-        try:
-            os.chdir(cwd)
-            doing = _ARRIVING
-            self._use()
-            if inputs:
-                pickles.set_inputs(inputs)
-            function, _ = self._functions.load(code, reusable=not inputs)
-            args, kwargs = loads(arguments)
-            if marks is not None:
-                self._loaded(marks)
-            doing = ""
-            value = function(*args, **kwargs)
-            doing = _LEAVING
-            children = self._context.end(value)
-            result = pickles.pack_result(value if children.forward is None else None, borrow=True)
-            return result, added_tasks.pack(children) if children.entries else None
-        except BaseException as error:
-            self._context.end(None)
-            return pickles.fault_of(error, doing), None
-        finally:
-            if inputs:
-                pickles.set_inputs([])
-            if marks is not None and not self._forked:
-                marks.ended()
-
-    def _chunk(self, cwd: str, name: str, code: Packed, first: int, items: list[Any]) -> None:
-        me = self._context.current
-        me.name = name
+    def _batch(self, cwd: str, name: str, code: Packed, first: int | None, items: list[Any], inputs: Inputs) -> None:
+        """``items`` are those of a map from its index ``first`` on or, without that, calls with a name each."""
+        me, stopping, marks = self._context.current, self._stopping, self._marks
         counts, ends, memory = self._buffer.counts, self._buffer.ends, self._buffer.memory
         begun, limit, ended = shared_buffer.BEGUN, shared_buffer.LIMIT, shared_buffer.ENDED
-        stopping, sigterm = self._stopping, int(signal.SIGTERM)
-        marks = self._marks
+        dumps, fchdir, sigterm = pickle.dumps, os.fchdir, int(signal.SIGTERM)
         written = marks.counts if marks else None
         function: Any = None
         reusable, folder, at = False, -1, shared_buffer.FIRST
+        me.name, self._has_spoken = name, False
         for position, item in enumerate(items):
             counts[begun] = position + 1
             if position >= counts[limit]:  # the agent has taken the rest back
                 counts[begun] = position
                 break
-            doing = _ARRIVING
-            me.index = first + position
+            doing, children = _ARRIVING, None
+            if first is None:
+                counts[shared_buffer.ENTERED] = position + 1
+                self._context.begin(item[0])
+            else:
+                me.index = first + position
             try:
                 if not reusable:
-                    self._use()
                     folder = os.open(cwd, getattr(os, "O_PATH", os.O_RDONLY)) if folder < 0 else folder
-                    function, reusable = self._functions.load(code)
+                    fchdir(folder)
+                    function, reusable = self._load(code, inputs, position)
+                fchdir(folder)  # the last item may have left it
+                if first is None:
+                    args, kwargs = loads(item[1])
                     if marks is not None:
                         self._loaded(marks, position)
-                os.fchdir(folder)  # the last item may have left it
-                args = item if type(item) is tuple else loads(item)
-                doing = ""
-                value = function(*args)
-                doing = _LEAVING
-                result: Result = pickle.dumps(value, 5) if type(value) in _NUMBERS else pickles.pack_result(value, True)
+                    doing = ""
+                    value = function(*args, **kwargs)
+                    doing = _LEAVING
+                    value, children = self._context.end(value)
+                else:
+                    args = item if type(item) is tuple else loads(item)
+                    doing = ""
+                    value = function(*args)
+                    doing = _LEAVING
+                result: Any = dumps(value, 5) if type(value) in _NUMBERS else pickles.pack_result(value, True)
             except BaseException as error:
+                self._context.entries = None
                 result = pickles.fault_of(error, "cannot enter its directory" if folder < 0 else doing)
-            if marks and written and (written[0] != marks.marked or not position) and not self._forked:
-                marks.ended(position)
-            if stopping.is_told or handler_of(sigterm) is not stopping.own_handler:
+            if self._forked:
+                self._settle()
+                os._exit(0)
+            if marks and written and (written[0] != marks.marked or not position or first is None):
+                self._has_spoken |= marks.ended(position)
+            if first is None or stopping.is_told or handler_of(sigterm) is not stopping.own_handler:
                 stopping.die_if_told()
             if self._post is not None:
                 self._post.flush()
                 result = self._with_mail(result)
-            if type(result) is bytes and (end := at + len(result)) <= shared_buffer.SIZE and len(result) < LARGE:
-                if self._forked:
-                    os._exit(0)
+            if first is None:
+                result = self._report_of_call(result, children)
+            if type(result) is bytes and (end := at + len(result)) <= shared_buffer.SIZE and end - at < LARGE:
                 memory[at:end] = result
                 at = end
             else:
                 self._tell(("item", position, result))
+                if first is None:
+                    counts[limit] = 0
             ends[position] = at
             counts[ended] = position + 1
-        if marks is not None and not self._forked:
+        if marks is not None and first is not None:
             marks.ended(len(items))
         me.index = None
+        pickles.set_inputs([])
         if folder >= 0:
             os.close(folder)
 
-    def _act(self, cwd: str, name: str, recipe: Packed) -> Result:
+    def _load(self, code: Packed, inputs: Inputs, position: int) -> tuple[Any, bool]:
+        self._use()
+        pickles.set_inputs(inputs)
+        loaded = self._functions.load(code, reusable=not inputs)
+        if self._marks is not None:
+            self._loaded(self._marks, position)
+        return loaded
+
+    def _report_of_call(self, result: Result, children: Packed | None) -> bytes | CallReport:
+        """A call that has printed, logged, sent mail or used a file is the last of its batch.
+
+        So all that the agent hears in other ways belongs to the call that has begun last.
+        """
+        has_mail = self._settle()
+        has_printed = any(fcntl.ioctl(pipe, termios.FIONREAD, _NO_BYTES) != _NO_BYTES for pipe in self._pipes)
+        if has_mail or has_printed or self._has_spoken or isinstance(result, Fault):
+            self._buffer.counts[shared_buffer.LIMIT] = 0
+        report = time.time(), result, children, self._meter.read()
+        return marshal.dumps(report) if type(result) is type(children or b"") is bytes else report  # type: ignore[arg-type]
+
+    def _act(self, cwd: str, name: str, recipe: Packed) -> Fault | None:
         from mpirun_kit.farm.actors.actor import Actor
 
         post = self.post()
@@ -386,7 +320,7 @@ class WorkerProcess:
                 actor.close()
         except BaseException as error:
             return pickles.fault_of(error)
-        return b""
+        return None
 
 
 def _handle(actor: Any, post: MailClient, delivery: Delivery) -> None:

@@ -29,6 +29,7 @@ class Marks:
         with open(self._path, "r+b") as file:
             self.counts = memoryview(mmap.mmap(file.fileno(), HEADER)).cast("Q")  # of bytes written, and the epoch
         self.marked = 0  # the first of those, at the last mark
+        self._has_grown = False
         self._roots = roots
         self._state: list[object] = []
         self._examined = set(sys.modules)
@@ -38,26 +39,31 @@ class Marks:
         if not hasattr(ctypes.PyDLL(None), "mpirun_kit_observe_files"):  # it was not preloaded, and so sees nothing
             os.chmod(self._path, 0)
 
-    def loaded(self, position: int = 0) -> None:
+    def loaded(self, position: int) -> None:
         """A function has been loaded, with its modules."""
         if self.counts[0] != self.marked:
             self._mark(KEPT, position)
         self._state = self._state_now()
 
-    def ended(self, position: int = 0) -> None:
-        """A call has ended. In doubt, what it read is in whatever has changed. A library stays loaded."""
+    def ended(self, position: int) -> bool:
+        """A call has ended. Return whether the log has grown since the one before it did.
+
+        In doubt, what it read is in whatever has changed. A library stays loaded.
+        """
         if self.counts[0] != self.marked:
             before, self._state = self._state, self._state_now()
             self._mark(MARK if self._state == before else KEPT, position)
         self._note_libraries()
         if self.counts[0] != self.marked:
             self._mark(KEPT, position)
+        has_grown, self._has_grown = self._has_grown, False
+        return has_grown
 
     def _mark(self, act: str, position: int) -> None:
         self.counts[1] += 1  # so that the next call's records are written, though they are the same
         with contextlib.suppress(OSError), open(self._path, "ab", buffering=0) as file:
             file.write(f"{act} - {position}\0\0\0\n".encode())
-        self.marked = self.counts[0]
+        self.marked, self._has_grown = self.counts[0], True
 
     def _state_now(self) -> list[object]:
         for name in sys.modules.keys() - self._examined if len(sys.modules) != len(self._examined) else ():

@@ -11,7 +11,7 @@ from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from mpirun_kit.farm.resume.digests import ATOMS, CACHED, digest
-from mpirun_kit.farm.wire import pickles
+from mpirun_kit.farm.wire import blobs, pickles
 from mpirun_kit.farm.wire.blobs import LARGE, Packed, loads
 
 _KEPT = 64
@@ -131,7 +131,7 @@ def _send_by_value() -> None:
 def _by_value(pickler: object, value: Any) -> Any:
     if not isinstance(value, (type, FunctionType)) or value.__module__ != "__main__":
         return NotImplemented
-    copy = pickles.as_bytes(pickles.pack_argument(value))
+    copy = blobs.as_bytes(pickles.pack_argument(value))
     if _in_scope(value.__qualname__, _running.function) is not value:
         return _received, (copy,)
     code = _running.code if isinstance(_running.code, bytes) else b""

@@ -1,4 +1,4 @@
-"""Memory that a worker shares with its agent, for the items of a map and the time of the farm's stop.
+"""Memory that a worker shares with its agent, for the results of a batch and the time of the farm's stop.
 
 The worker writes each small result here at once, which costs no system call and survives a crash in the next item.
 The agent lowers the limit to take back the items that have not begun.
@@ -6,17 +6,18 @@ The agent lowers the limit to take back the items that have not begun.
 
 import itertools
 import mmap
+from typing import Any
 
-from mpirun_kit.farm.wire.messages import MAX_CHUNK, Result
+from mpirun_kit.farm.wire.messages import MAX_CHUNK
 
-LIMIT, BEGUN, ENDED = range(3)  # the counts of items that may begin, have begun, and have ended
+LIMIT, BEGUN, ENTERED, ENDED = range(4)  # counts of items: that may begin, may have, surely have, and have ended
 _TIME = 8  # bytes
-FIRST = _TIME + 4 * (3 + MAX_CHUNK)  # where the results start
+FIRST = _TIME + 4 * (4 + MAX_CHUNK)  # where the results start
 SIZE = 4 << 20
 
 
 class SharedBuffer:
-    """Memory in which a worker leaves the results of a map's items for its agent.
+    """Memory in which a worker leaves the results of a batch for its agent.
 
     ``ends`` holds where each result ends. One of no length has gone by the worker's socket.
     """
@@ -25,27 +26,24 @@ class SharedBuffer:
         self.memory = mmap.mmap(descriptor, SIZE)
         self.stop_at = memoryview(self.memory)[:_TIME].cast("d")
         numbers = memoryview(self.memory)[_TIME:FIRST].cast("I")
-        self.counts, self.ends = numbers[:3], numbers[3:]
-        self.sent: dict[int, Result] = {}  # those that came by the socket, by position
+        self.counts, self.ends = numbers[:4], numbers[4:]
+        self.sent: dict[int, Any] = {}  # those that came by the socket, by position
         self.collected = 0
         self._most = MAX_CHUNK  # results that count
 
     def open(self, items: int) -> None:
-        self.counts[BEGUN] = self.counts[ENDED] = self.collected = 0
+        self.counts[BEGUN] = self.counts[ENTERED] = self.counts[ENDED] = self.collected = 0
         self.counts[LIMIT] = items
 
     def close(self) -> None:
         """The worker is about to be told to stop, so no item that ends from now on has a result."""
         self._most = self.counts[ENDED]
 
-    def collect(self) -> list[Result]:
-        """The results that are new since the last call."""
-        first, memory = self.collected, self.memory
-        edges = [
-            self.ends[first - 1] if first else FIRST,
-            *self.ends[first : min(self.counts[ENDED], self._most)].tolist(),
-        ]
-        results: list[Result] = [memory[start:stop] for start, stop in itertools.pairwise(edges)]
+    def collect(self, most: int = MAX_CHUNK) -> list[Any]:
+        """The results that are new since the last call, among the first ``most``."""
+        first, last, memory = self.collected, min(self.counts[ENDED], self._most, most), self.memory
+        edges = [self.ends[first - 1] if first else FIRST, *self.ends[first:last].tolist()]
+        results: list[Any] = [memory[start:stop] for start, stop in itertools.pairwise(edges)]
         for offset in range(0 if all(results) else len(results)):
             if not results[offset]:
                 if first + offset not in self.sent:  # it is on its way
