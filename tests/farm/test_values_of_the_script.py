@@ -340,3 +340,22 @@ def test_a_dry_run_says_what_would_run_and_runs_nothing(kit):
         "5 tasks would run, and 3 would be reused.",
     ]
     assert (len(lines_of("ran")), Path("state/journal.jsonl").read_bytes()) == (4, journal)
+
+
+def test_code_that_is_replaced_in_place_as_a_notebook_does(kit):
+    Path("physics.py").write_text("def step(x):\n    return x + 1\n")
+    text = """
+        import physics
+        from mpirun_kit.farm import Farm
+        def patch(source):
+            exec(source, vars(physics), new := {})
+            physics.step.__code__ = new.pop("step").__code__
+            vars(physics).update(new)
+            print(farm.submit(physics.step, 10).result(), physics.step(10))
+        with Farm("state", slots=1) as farm:
+            for source in (first := open("physics.py").read(), "def step(x): return -x", first):
+                patch(source)
+            print(edited := "def twice(x): return 2 * x\\ndef step(x): return twice(x)", file=open("physics.py", "w"))
+            patch(edited)
+    """
+    assert run(kit, text).stdout.splitlines() == ["11 11", "-10 -10", "11 11", "20 20"]

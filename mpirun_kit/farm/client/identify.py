@@ -55,6 +55,9 @@ class ScriptCode:
         closure = self.index.closure(start)
         if found is None or not is_current or closure is not found[0]:
             found = self._found[start] = closure, Reached(start, closure.modules, self._packed)
+            if self.index.read_again(found[1].replaced):
+                del self._found[start]
+                return self.reached_only_by(start)
         return found
 
     def send_sources(self, engine: Engine) -> None:

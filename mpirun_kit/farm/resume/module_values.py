@@ -10,7 +10,7 @@ import functools
 import pickle
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sized
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -58,6 +58,7 @@ class Reached:
         self._vague: set[Place] = set()  # which no code names
         self._definitions: dict[str, set[int | str]] = {name: set() for name in self._own}  # by a line, or by name
         self._assigned: list[frozenset[str]] = []  # the names that each function can set
+        self.replaced: list[tuple[OwnModule, CodeType]] = []  # code that is not that of its module's source
         while self._pending:
             self._follow(self._pending.pop())
         self.values = self._entries()
@@ -149,6 +150,12 @@ class Reached:
         self._definitions[home].add(function.__code__.co_firstlineno)
         self._assigned.append(bytecode.assigned_by(function.__code__))
         self._add(reach.of_function(function))
+        self._watched.append((lambda: function.__code__, code := function.__code__))
+        is_generated = code.co_filename.startswith("<") and code.co_name.startswith("__")  # as by dataclass
+        if is_replaced := not (is_generated or self._own[home].defines(code)):
+            self.replaced.append((self._own[home], code))
+        if is_replaced or (module, (*path, "__code__")) in self._earlier:
+            self._visit(module, (*path, "__code__"), function)
         for name in ("__defaults__", "__kwdefaults__"):
             if getattr(function, name):
                 self._visit(module, (*path, name), function)

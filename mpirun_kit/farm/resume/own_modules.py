@@ -98,15 +98,25 @@ class OwnModule:
         return plain | {step.module or "" for step in steps if isinstance(step, ast.ImportFrom) and not step.level}
 
     @functools.cached_property
+    def _codes(self) -> frozenset[CodeType]:
+        return frozenset(_nested(self._compiled(self.text)))
+
+    @functools.cached_property
+    def _code_digests(self) -> set[bytes | None]:
+        return set(map(digests.digest, self._codes))
+
+    def defines(self, code: CodeType) -> bool:
+        """Whether importing this source gives such code. Another loader than Python's may change it as it likes."""
+        is_plain = type(getattr(sys.modules.get(self.name), "__loader__", None)) is importlib.machinery.SourceFileLoader
+        return not is_plain or code in self._codes or digests.digest(code) in self._code_digests
+
+    @functools.cached_property
     def is_as_imported(self) -> bool:
         """False if the file was edited between the script's import of it and the kit's first look."""
-        module = sys.modules.get(self.name)
-        is_plain = type(getattr(module, "__loader__", None)) is importlib.machinery.SourceFileLoader
-        if not is_plain or self.modified < _start_of_process():
+        if self.name not in sys.modules or self.modified < _start_of_process():
             return True
-        on_disk = {digests.digest(code) for code in _nested(self._compiled(self.text))}
-        loaded = (each.__code__ for each in _functions_of(module) if each.__code__.co_filename == self.path)
-        return on_disk.issuperset(map(digests.digest, loaded))
+        codes = (each.__code__ for each in _functions_of(sys.modules[self.name]))
+        return all(self.defines(code) for code in codes if code.co_filename == self.path)
 
 
 def _is_main_guard(step: ast.stmt) -> bool:
@@ -217,6 +227,14 @@ class ModuleIndex:
             if new:
                 self._closures.clear()
                 self._specs.clear()
+
+    def read_again(self, replaced: Iterable[tuple[OwnModule, CodeType]]) -> bool:
+        """Code has been replaced in place, as a notebook's autoreload does. Return whether any came from its file."""
+        now = ((old.name, _read_if_own(old.name, old.path), code) for old, code in replaced)
+        edited = [name for name, new, code in now if new is not None and new.defines(code)]
+        for name in edited:
+            _loaded.pop(name, None)
+        return bool(edited)
 
     def _add(self, module: OwnModule) -> None:
         old = self._own.get(module.name)
