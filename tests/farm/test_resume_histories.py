@@ -176,7 +176,7 @@ class Run(Cluster):
             if (seen := self.disk.look(request, self.now)) is None:
                 self.later(0.05, self._look, request)
             else:
-                self.tell(self.coordinator.files.looked, request.ticket, seen)
+                self.tell(self.coordinator.files.procedures.answer, request.ticket, seen)
 
     def play(self):
         """Return whether it would exit with 0."""

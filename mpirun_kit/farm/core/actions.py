@@ -60,6 +60,7 @@ class Size(NamedTuple):
     """Lay out an MPI job."""
 
     task: Task
+    ticket: int = 0
 
 
 class LoadInputs(NamedTuple):

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from mpirun_kit.farm.actors.routing import Mailboxes
 from mpirun_kit.farm.core.actions import HERE, Actions
-from mpirun_kit.farm.core.file_deps import Files
+from mpirun_kit.farm.core.file_deps import DeclaredFiles
 from mpirun_kit.farm.core.launch_files import commands_of, named_by
 from mpirun_kit.farm.core.map_items import Maps
 from mpirun_kit.farm.core.ready_queue import ReadyQueue
@@ -112,7 +112,7 @@ class Attempts:
         ready_queue: ReadyQueue[Task],
         results: Results,
         maps: Maps,
-        files: Files,
+        files: DeclaredFiles,
         mailboxes: Mailboxes,
         marks_ends: bool,
     ) -> None:
@@ -486,7 +486,7 @@ class Attempts:
         possible = task.state in UNSTARTED and not self._files.is_verifying(task)
         self._actions.for_futures.append(("withdrawn", sink, possible))
         if possible:
-            self._files.call_off(task)
+            self._files.procedures.call_off(task)
             self._results.cancel(task)
 
     def _answer_withdrawal(self, task: Task, withdrawn: bool) -> bool:

@@ -13,7 +13,7 @@ from mpirun_kit.errors import FarmError, FarmStopped
 from mpirun_kit.farm.actors.routing import Mailboxes
 from mpirun_kit.farm.core.actions import HERE, Actions, ForConsole, ForFutures, Progress
 from mpirun_kit.farm.core.attempts import Attempts, CutOff
-from mpirun_kit.farm.core.file_deps import Files
+from mpirun_kit.farm.core.file_deps import DeclaredFiles
 from mpirun_kit.farm.core.map_items import MapCall, Maps
 from mpirun_kit.farm.core.nodes import Agents, Member
 from mpirun_kit.farm.core.ready_queue import ReadyQueue
@@ -116,7 +116,7 @@ class Coordinator:
         self.results = results
         self.judge = results.judge
         self.maps = Maps(actions, results, self._mailboxes)
-        self.files = Files(actions, results, policy.file_lag, places.home, self._late_errors)
+        self.files = DeclaredFiles(actions, results, policy.file_lag, places.home, self._late_errors)
         self._attempts = Attempts(
             actions, self._ready_queue, results, self.maps, self.files, self._mailboxes, policy.marks_ends
         )
@@ -272,7 +272,7 @@ class Coordinator:
                 for letter in message[2]:
                     self._mailboxes.from_task((node, message[1]), letter, attempts.sender_of(message[3]), message[3])
             elif message[0] == "writers":
-                self.files.writers_found(node, *message[1:])
+                self.files.waits.writers_found(node, *message[1:])
             elif message[0] == "back":
                 attempts.back(node, *message[1:])
             elif message[0] == "held":
@@ -342,7 +342,7 @@ class Coordinator:
         if (error := self.agents.tick(passed, not self.idle or self._ready_queue.waiting)) is not None:
             self.stop(error)
         self._abandon_waits(passed)
-        self.files.tick()
+        self.files.waits.tick()
         self.results.say_reasons()
         if self.agents.is_settled:
             if self._withheld and self._ready_queue.has_unschedulable:
@@ -384,7 +384,7 @@ class Coordinator:
             self.agents.start()
         if self.agents.is_open and self._unread < _HOLD_TASKS:
             self._attempts.dispatch(queue_ahead=not self._policy.fail_fast)
-        if self._phase is Phase.DRAINING and self.idle and self.files.wind_down() and self._mailboxes.wind_down():
+        if self._phase is Phase.DRAINING and self.idle and self.files.waits.wind_down() and self._mailboxes.wind_down():
             self._phase = Phase.PARTING
             self.agents.tell_all(("finish",))
         return self.actions

@@ -6,9 +6,8 @@ from typing import NamedTuple
 from mpirun_kit.errors import TaskFailed
 from mpirun_kit.farm.core.actions import Actions, FileState, Look, Seen, Size
 from mpirun_kit.farm.core.file_order import FileOrder
-from mpirun_kit.farm.core.lookups import Lookups
+from mpirun_kit.farm.core.procedures import Procedure, Procedures
 from mpirun_kit.farm.core.results import Results
-from mpirun_kit.farm.core.shapes import Shape
 from mpirun_kit.farm.core.tasks import CHECKING, Place, Task, TaskSpec
 from mpirun_kit.farm.core.waits import Waits
 from mpirun_kit.farm.resume.fingerprint import same_file
@@ -31,7 +30,7 @@ class _Outputs(NamedTuple):
     half_made: frozenset[str]
 
 
-class Files:
+class DeclaredFiles:
     """Prepares the tasks that name files, and checks their outputs.
 
     ``lag`` is how many seconds a file that another node made may take to show. ``errors`` fail the run at its end.
@@ -42,35 +41,33 @@ class Files:
         self._results = results
         self._lag = lag
         self._errors = errors
-        self._lookups = Lookups(actions, home)
-        self._shown = self._lookups.shown
-        self._order = FileOrder(actions, results, self._lookups)
+        self.procedures = Procedures(actions, home)
+        self._shown = self.procedures.shown
+        self._order = FileOrder(actions, results, self.procedures)
         self._outputs: dict[Task, _Outputs] = {}
         self._verifying: set[Task] = set()
         self._held: dict[Task, bool] = {}  # and whether each is otherwise ready
         self._last_added = 0.0
-        self._waits = Waits(actions, results, self._lookups, self._order, self._verifying, lag, errors)
+        self.waits = Waits(actions, results, self.procedures, self._order, self._verifying, lag, errors)
 
     def add(self, task: Task, after: Sequence[Task], until: Task | None) -> None:
         inputs = task.spec.options.inputs
         self._last_added = self._actions.now
         if task.spec.kind == WAIT and task.payload is not None:
-            self._waits.expect(task, until)
+            self.waits.expect(task, until)
         elif not all(self._order.declarer_of(path) for path in inputs):
             if not self._held:
-                self._hold_until(self._actions.now + _LONGEST_HOLD)
+                self.procedures.start(None, self._hold())
             self._held[task] = False
         self._results.add(task, [*after, *self._order.producers_of(inputs)])
         self._order.register(task, is_child=False)
 
-    def _hold_until(self, latest: float) -> None:
-        def check() -> None:
-            if self._held and self._actions.now < min(self._last_added + _PAUSE, latest):
-                self._hold_until(latest)
-            else:
-                self.release()
-
-        self._lookups.later(None, self._last_added + _PAUSE, check)
+    def _hold(self) -> Procedure:
+        latest = self._actions.now + _LONGEST_HOLD
+        yield Look(not_before=self._last_added + _PAUSE)
+        while self._held and self._actions.now < min(self._last_added + _PAUSE, latest):
+            yield Look(not_before=self._last_added + _PAUSE)
+        self.release()
 
     def release(self) -> None:
         """The script has stopped adding tasks, for now."""
@@ -87,19 +84,7 @@ class Files:
                 self._prepare(task)
             else:
                 break
-        self._waits.ask_for_writers(nodes_running)
-
-    def tick(self) -> None:
-        self._waits.tick()
-
-    def looked(self, ticket: int, seen: Seen) -> None:
-        self._lookups.answered(ticket, seen)
-
-    def writers_found(self, node: int, query: int, paths: list[str]) -> None:
-        self._waits.writers_found(node, query, paths)
-
-    def call_off(self, task: Task) -> None:
-        self._lookups.call_off(task)
+        self.waits.ask_for_writers(nodes_running)
 
     def is_verifying(self, task: Task) -> bool:
         return task in self._verifying
@@ -108,64 +93,60 @@ class Files:
     def is_busy(self) -> bool:
         return bool(self._verifying)
 
-    def wind_down(self) -> bool:
-        """Every task has ended. Return whether the last checks have too."""
-        return self._waits.wind_down()
-
     def _prepare(self, task: Task) -> None:
-        if task.state != CHECKING or self._lookups.under_way(task) or task.is_unexamined:
+        if task.state != CHECKING or self.procedures.under_way(task) or task.is_unexamined:
             return
-        options = task.spec.options
         if task in self._held:
             self._held[task] = True
-        elif task in self._outputs:
-            self._prepare_again(task)
-        elif task.spec.kind == WAIT and task.payload is None:
-            if not self._results.reuse(task):
-                self._results.succeed(task, Place(self._actions.now), None, None)
-        elif task.spec.kind == WAIT:
-            self._waits.begin(task)
-        elif options.inputs or options.outputs:
-            request = Look(options.inputs, options.outputs, finds_links=True)
-            self._lookups.look(task, request, lambda seen: self._first_look(task, seen))
+        elif task.spec.kind != WAIT:
+            self.procedures.start(task, self._before_a_retry(task) if task in self._outputs else self._before(task))
+        elif task.payload is not None:
+            self.waits.begin(task)
         elif not self._results.reuse(task):
-            self._start(task)
+            self._results.succeed(task, Place(self._actions.now), None, None)
 
-    def _first_look(self, task: Task, seen: Seen) -> None:
+    def _before(self, task: Task) -> Procedure:
+        """Look at a task's files, and then reuse it, refuse it, or make room for its outputs and let it run."""
         options = task.spec.options
-        if self._order.follow_links(task, seen.real):
+        if options.inputs or options.outputs:
+            seen = yield Look(options.inputs, options.outputs, finds_links=True)
+            if self._order.follow_links(task, seen.real):
+                return
+            if (missing := self._missing(task, seen.states)) and not self._results.may_keep(task):
+                give_up = self._actions.now + self._lag
+                seen = yield Look(options.inputs, options.outputs, dict.fromkeys(missing), give_up=give_up)
+            if not self._must_run(task, seen.states):
+                return
+            earlier = self._results.past.half_made
+            before = {path: earlier[name] for path in options.outputs if (name := self._shown(path)) in earlier}
+            yield from self._set_aside(task, before, seen.states)
+        elif self._results.reuse(task):
             return
-        if not self._missing(task, seen.states) or self._results.may_keep(task):
-            self._decide(task, seen.states)
-            return
-        awaited = dict.fromkeys(self._missing(task, seen.states))
-        request = Look(options.inputs, options.outputs, awaited, give_up=self._actions.now + self._lag)
-        self._lookups.look(task, request, lambda seen: self._decide(task, seen.states))
+        if task.spec.shape is None:
+            if isinstance(shape := (yield Size(task)), Fault):
+                self._results.fail(task, Place(self._actions.now), shape)
+                return
+            task.spec = TaskSpec(task.spec.kind, task.spec.options, shape)
+        self._results.run(task)
 
     def _missing(self, task: Task, states: States) -> list[str]:
         options = task.spec.options
         absent = () if options.always else (path for path in options.inputs if path not in states)
         return [path for path in absent if not (path in options.outputs or self._results.is_behind(self._shown(path)))]
 
-    def _decide(self, task: Task, states: States) -> None:
-        options, links = task.spec.options, task.linked()
-        missing = self._missing(task, states)
+    def _must_run(self, task: Task, states: States) -> bool:
+        """Unless it is reused or refused, which this does."""
+        links, missing = task.linked(), self._missing(task, states)
         if missing and not self._results.may_keep(task):
             self._refuse(task, f"lacks its input {self._shown(missing[0])}, and no task has made it. Check the path")
-            return
-        links.files = self._lookups.stamps(options.inputs, states)
+            return False
+        links.files = self.procedures.stamps(task.spec.options.inputs, states)
         links.outputs = self._output_stamps(task, states, {})
-        if problem := self._changed_in_place(task):
+        if not (problem := self._changed_in_place(task)) and self._results.reuse(task):
+            return False
+        if problem := problem or self._changed_already(task):
             self._refuse(task, problem)
-        elif self._results.reuse(task):
-            return
-        elif problem := self._changed_already(task):
-            self._refuse(task, problem)
-        else:
-            earlier = self._results.past.half_made
-            names = {path: self._shown(path) for path in options.outputs}
-            before = {path: earlier[name] for path, name in names.items() if name in earlier}
-            self._set_aside(task, before, states, lambda: self._start(task))
+        return not problem
 
     def _refuse(self, task: Task, message: str) -> None:
         self._results.fail(task, Place(self._actions.now), Fault("refused", message))
@@ -213,8 +194,8 @@ class Files:
         is_same = same_file((last.outputs or {}).get(name), (task.linked().files or {}).get(name))
         return last.add.key == task.key and not last.objection and is_same and task.stamp < last.position
 
-    def _set_aside(self, task: Task, before: Mapping[str, Stamp], states: States, then: Callable[[], None]) -> None:
-        """``before`` holds the outputs as they were before an attempt that did not succeed."""
+    def _set_aside(self, task: Task, before: Mapping[str, Stamp], states: States) -> Procedure:
+        """Move away the outputs that differ from ``before`` an attempt that did not succeed."""
         outputs, in_place = task.spec.options.outputs, self._in_place(task)
         changed = [path for path in before if path in states and states[path].stamp != tuple(before[path])]
         half_made = [
@@ -222,84 +203,54 @@ class Files:
         ]
         # A folder that was there before may hold others' files.
         movable = tuple(path for path in half_made if states[path].members is None or not before[path])
+        seen = (yield Look(outputs=outputs, set_aside=movable)) if movable else Seen(states)
+        for path, aside in seen.set_aside.items():
+            self._results.note("retry", task, f"left {self._shown(path)} half made, which is now {self._shown(aside)}")
+        if outputs:
+            self._outputs[task] = _Outputs(seen.states, frozenset(half_made))
+        task.linked().outputs = self.procedures.stamps(outputs, seen.states)
+        self._results.track(task)
 
-        def done(seen: Seen) -> None:
-            for path, aside in seen.set_aside.items():
-                self._results.note(
-                    "retry", task, f"left {self._shown(path)} half made, which is now {self._shown(aside)}"
-                )
-            if outputs:
-                self._outputs[task] = _Outputs(seen.states, frozenset(half_made))
-            task.linked().outputs = self._lookups.stamps(outputs, seen.states)
-            self._results.track(task)
-            then()
-
-        if movable:
-            self._lookups.look(task, Look(outputs=outputs, set_aside=movable), done)
-        else:
-            done(Seen(states))
-
-    def _prepare_again(self, task: Task) -> None:
-        """An attempt of this run has not succeeded."""
+    def _before_a_retry(self, task: Task) -> Procedure:
         outputs, first = task.spec.options.outputs, self._outputs[task].before
         before = {path: first[path].stamp if path in first else () for path in outputs}
-
-        def judge(seen: Seen) -> None:
-            for path in self._in_place(task):
-                if before[path] and path in seen.states and not same_file(before[path], seen.states[path].stamp):
-                    self._refuse(task, self._half_changed(self._shown(path)))
-                    return
-            self._set_aside(task, before, seen.states, lambda: self._results.enqueue(task, again=True, is_clean=True))
-
-        self._lookups.look(task, Look(outputs=outputs), judge)
-
-    def _start(self, task: Task) -> None:
-        if task.spec.shape is None:
-            self._actions.requests.append(Size(task))
-        else:
-            self._results.run(task)
-
-    def sized(self, task: Task, shape: Shape | Fault) -> None:
-        if task.state != CHECKING:
-            return
-        if isinstance(shape, Fault):
-            self._results.fail(task, Place(self._actions.now), shape)
-        else:
-            task.spec = TaskSpec(task.spec.kind, task.spec.options, shape)
-            self._results.run(task)
+        states = (yield Look(outputs=outputs)).states
+        for path in self._in_place(task):
+            if before[path] and path in states and not same_file(before[path], states[path].stamp):
+                self._refuse(task, self._half_changed(self._shown(path)))
+                return
+        yield from self._set_aside(task, before, states)
+        self._results.enqueue(task, again=True, is_clean=True)
 
     def _output_stamps(self, task: Task, states: States, before: States) -> Stamps:
         """With each file of a folder that is not as it was ``before``."""
-        stamps = self._lookups.stamps(task.spec.options.outputs, states)
+        stamps = self.procedures.stamps(task.spec.options.outputs, states)
         for path in task.spec.options.outputs:
             members = (states[path].members or {}) if path in states else {}
             earlier = (before[path].members or {}) if path in before else {}
-            stamps |= self._lookups.stamps([each for each in members if members[each] != earlier.get(each)], members)
+            stamps |= self.procedures.stamps([each for each in members if members[each] != earlier.get(each)], members)
         return stamps
 
     def verify(self, task: Task, place: Place, value: Packed | None, children: Packed | None) -> None:
         """An attempt has succeeded, which counts only if it made its outputs."""
-        options, (before, half_made) = task.spec.options, self._outputs[task]
-        awaited: dict[str, FileState | None] = {path: before.get(path) for path in options.outputs}
-        for path, state in awaited.items():
-            if state is not None and path not in half_made and path in options.inputs:
-                awaited[path] = None
-
-        def judge(seen: Seen) -> None:
-            self._verifying.discard(task)
-            if unmade := [path for path, old in awaited.items() if path not in seen.states or seen.states[path] == old]:
-                names = brief(", ".join(map(self._shown, unmade)))
-                left = ", of which only an older version is there" if unmade[0] in seen.states else ""
-                fault = Fault("unmade", f"ended well, but did not make its output {names}{left}")
-                self._results.retry_or_fail(task, place, fault)
-            else:
-                del self._outputs[task]
-                self._results.succeed(task, place, value, children, self._note_made(task, before, seen.states))
-
         task.move(CHECKING)
         self._verifying.add(task)
-        request = Look(outputs=options.outputs, awaited=awaited, give_up=self._actions.now + self._lag)
-        self._lookups.look(task, request, judge)
+        self.procedures.start(task, self._after(task, place, value, children))
+
+    def _after(self, task: Task, place: Place, value: Packed | None, children: Packed | None) -> Procedure:
+        options, (before, half_made) = task.spec.options, self._outputs[task]
+        may_stay = {path for path in options.inputs if path not in half_made}
+        awaited = {path: None if path in may_stay else before.get(path) for path in options.outputs}
+        states = (yield Look(outputs=options.outputs, awaited=awaited, give_up=self._actions.now + self._lag)).states
+        self._verifying.discard(task)
+        if unmade := [path for path, old in awaited.items() if path not in states or states[path] == old]:
+            names = brief(", ".join(map(self._shown, unmade)))
+            left = ", of which only an older version is there" if unmade[0] in states else ""
+            fault = Fault("unmade", f"ended well, but did not make its output {names}{left}")
+            self._results.retry_or_fail(task, place, fault)
+        else:
+            del self._outputs[task]
+            self._results.succeed(task, place, value, children, self._note_made(task, before, states))
 
     def _note_made(self, task: Task, before: States, states: States) -> tuple[str, ...]:
         """Return the outputs that it changed by design after a task had read them."""
@@ -314,7 +265,7 @@ class Files:
                     )
                 )
         links.outputs = self._output_stamps(task, states, before)
-        links.files = {**(links.files or {}), **self._lookups.stamps(in_place, states)}
+        links.files = {**(links.files or {}), **self.procedures.stamps(in_place, states)}
         return tuple(
             self._shown(path) for path in dict.fromkeys((*in_place, *sorted(read_first))) if path not in overtaken
         )

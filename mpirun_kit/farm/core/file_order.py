@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from mpirun_kit.farm.core.actions import Actions
 from mpirun_kit.farm.core.graph import waits_for
-from mpirun_kit.farm.core.lookups import Lookups
+from mpirun_kit.farm.core.procedures import Procedures
 from mpirun_kit.farm.core.results import Results
 from mpirun_kit.farm.core.tasks import CHECKING, WAITING, Place, Task
 from mpirun_kit.farm.wire.messages import Fault
@@ -44,10 +44,10 @@ class _PathIndex:
 class FileOrder:
     """Knows the producer and the readers of each declared file."""
 
-    def __init__(self, actions: Actions, results: Results, lookups: Lookups) -> None:
+    def __init__(self, actions: Actions, results: Results, procedures: Procedures) -> None:
         self._actions = actions
         self._results = results
-        self._lookups = lookups
+        self._procedures = procedures
         self._declared: dict[str, Task] = {}
         self._producers = _PathIndex()
         self._readers = _PathIndex()
@@ -67,7 +67,7 @@ class FileOrder:
         options = task.spec.options
         for path in options.outputs:
             if (other := self._declared.setdefault(path, task)) is not task and task.state in (WAITING, CHECKING):
-                message = f"was refused: {other} makes {self._lookups.shown(path)} too. Give a file one maker"
+                message = f"was refused: {other} makes {self._procedures.shown(path)} too. Give a file one maker"
                 self._results.fail(task, Place(self._actions.now), Fault("refused", message))
                 return
         spellings = [*zip(options.outputs, options.outputs, strict=True), *options.real_outputs]
@@ -98,7 +98,7 @@ class FileOrder:
         elif has_looked:
             self._overtaken.setdefault(producer, {})[path] = reader
         elif reader.state in (WAITING, CHECKING):
-            self._lookups.call_off(reader)
+            self._procedures.call_off(reader)
             self._results.wait_also_for(reader, producer)
 
     def take_early_readers(self, producer: Task) -> tuple[dict[str, Task], set[str]]:

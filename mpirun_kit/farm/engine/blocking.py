@@ -86,7 +86,9 @@ class BlockingRequests:
             from mpirun_kit.farm.engine.file_poller import FilePoller
 
             state = self._journal.folder if self._journal else None
-            self._looks = FilePoller(lambda *answer: self._post(self._coordinator.files.looked, *answer), state)
+            self._looks = FilePoller(
+                lambda *answer: self._post(self._coordinator.files.procedures.answer, *answer), state
+            )
         self._looks.ask(look)
 
     def _examine(self, request: Examine) -> None:
@@ -129,7 +131,7 @@ class BlockingRequests:
             shape = pickles.fault_of(error)._replace(message=f"was refused: {error}")
         except BaseException as error:
             shape = pickles.fault_of(error, "could not be planned")
-        self._post(self._coordinator.files.sized, request.task, shape)
+        self._post(self._coordinator.files.procedures.answer, request.ticket, shape)
 
     def _load(self, request: LoadInputs) -> None:
         inputs: Inputs | Fault
