@@ -18,8 +18,6 @@ from mpirun_kit.units import brief
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
-    from mpirun_kit.farm.actors.mail import MailClient
-
 _DEFAULTS = Options()
 IN_A_FORK = "from a process that a task has forked, as multiprocessing does. Do it in the task itself."
 
@@ -32,9 +30,12 @@ class Child(pickles.Handle):
 
 
 class WorkerContext:
-    """What the worker process lends to ``current()``. ``entries`` is None while no tasks may be added."""
+    """What the worker process lends to ``current()``. ``post`` gives its end of the actors' mail.
 
-    def __init__(self, sizes: requests.Sizes, log: Callable[[str], None], post: Callable[[], MailClient]) -> None:
+    ``entries`` is None while no tasks may be added.
+    """
+
+    def __init__(self, sizes: requests.Sizes, log: Callable[[str], None], post: Callable[[], Any]) -> None:
         self.sizes, self.log, self.post = sizes, log, post
         self.entries: list[AddedTask] | None = None
         self.stop_time: Callable[[], float] = lambda: math.inf  # in seconds since 1970
@@ -162,7 +163,8 @@ class Current(Children):
 
     def ask(self, actor: str, message: Any) -> Future[Any]:
         """Send a message, and return a Future of what the actor's ``handle`` returns."""
-        return self._worker.post().ask(actor, message, self.sender)
+        reply: Future[Any] = self._worker.post().ask(actor, message, self.sender)
+        return reply
 
 
 _workers: list[WorkerContext] = []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import itertools
 import numbers
 import operator
@@ -11,7 +12,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mpirun_kit.errors import InvalidRunArgument, InvalidValue, MPITooManyRanks, choices
 from mpirun_kit.expr.arguments import shown
@@ -50,6 +51,20 @@ class TaskRequest:
     text: str = ""  # of an expression: all of it, with the values of its variables
     reach: Reach = frozenset()  # of a call
     reached: tuple[Closure, Reached] | None = None  # what the script has found there
+
+
+class Call(NamedTuple):
+    """What the script gave to ``add``."""
+
+    work: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def keywords_of(call: Call) -> dict[str, Any]:
+    """The keywords, in an order of their own unless the function could tell theirs."""
+    is_blind = inspect.isfunction(call.work) and not call.work.__code__.co_flags & inspect.CO_VARKEYWORDS
+    return dict(sorted(call.kwargs.items())) if is_blind else call.kwargs
 
 
 def checked_settings(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,8 @@
 
 import os
 
-from mpirun_kit.farm.core.actions import FileState, Seen
+from mpirun_kit.farm.core.actions import Seen
+from mpirun_kit.farm.resume.stamps import FileState
 
 
 class SimulatedDisk:

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 from mpirun_kit.farm.agent import resident_shell, running_task, shell_tasks
 from mpirun_kit.farm.agent.lease import Lease
 from mpirun_kit.farm.agent.memory_meter import MemoryMeter
+from mpirun_kit.farm.agent.observation import Observer
 from mpirun_kit.farm.agent.outbox import Outbox
 from mpirun_kit.farm.agent.running_task import INTERRUPTED, LocalNode, RunningTask
 from mpirun_kit.farm.wire import frames
@@ -71,6 +72,7 @@ class Agent:
         self._loop, self._settings = loop, settings
         self.outbox = Outbox(loop, send, backlog, self._announce)
         self._node = LocalNode(loop, self.outbox, settings)
+        self.observer = Observer(self._node)
         self._commands = shell_tasks.Commands(self._node, self.finish)
         self._python: WorkerSettings | None = None
         self._pool: WorkerPool | None = None
@@ -151,7 +153,7 @@ class Agent:
             self.outbox.tell(("pong", attempt, observed), urgent=True)
 
         job = self._running.get(attempt)
-        job.observer.end(job, None, tell) if job and job.observer and job.observation else tell(None)
+        self.observer.end(job, None, tell) if job and job.observation else tell(None)
 
     def _find_writers(self, query: int, paths: list[str]) -> None:
         found = proc_table.being_written()(paths)
@@ -257,8 +259,8 @@ class Agent:
                 break
 
     def _hold(self, job: RunningTask) -> None:
-        if job.observer is not None:
-            job.observer.begin(job)
+        if job.is_observed:
+            self.observer.begin(job)
         settings, slots = self._settings, list(job.cpus)
         divisions = settings.divisions if self._node.slots.pinnable else 0
         cpus = [settings.slots[slot] for slot in slots]
@@ -273,6 +275,8 @@ class Agent:
                 indexes = [self._settings.gpus[slot] for slot in job.gpus]
                 job.devices = devices.select(indexes, self._settings.gpu_variable, os.environ)
             if job.kind == SHELL:
+                if job.is_observed:
+                    self.observer.begin(job)
                 self._commands.start(job)
             else:
                 self._workers().start(job)
@@ -282,8 +286,8 @@ class Agent:
             if error.errno in _CROWDED and (others := sum(bool(each.pid) for each in self._running.values())):
                 self._most_jobs = others
                 del self._running[job.attempt]
-                if job.observer is not None:
-                    job.observer.release(job)
+                if job.is_observed:
+                    self.observer.release(job)
                 self._node.slots.give_back(job.cpus, job.gpus)
                 self.queue.appendleft(job)
                 return False
@@ -333,7 +337,7 @@ class Agent:
                 job, ("ended", job.attempt, list(job.cpus), job.start, end, fault, value, children, usage, observed)
             )
 
-        job.observer.end(job, fault, report) if job.observer and job.observation else report(None)
+        self.observer.end(job, fault, report) if job.observation else report(None)
 
     def _settle(self, job: RunningTask, report: Ended) -> None:
         """A scheduler ends a job by signalling its processes one by one, and a script whose child went first may still
@@ -354,8 +358,8 @@ class Agent:
     def release(self, job: RunningTask, report: FromAgent | None) -> None:
         if self._running.pop(job.attempt, None) is not None:
             job.disarm()
-            if job.observer is not None:
-                job.observer.release(job)
+            if job.is_observed:
+                self.observer.release(job)
             self._node.slots.give_back(job.cpus, job.gpus)
             self._report_end(report)
 
@@ -364,8 +368,9 @@ class Agent:
         del self._running[job.attempt]
         self._running[following.attempt] = following
         following.cpus, following.gpus, following.pinned = job.cpus, job.gpus, job.pinned
-        if job.observer is not None:
-            job.observer.hand_on(job, following)
+        following.before_stop = job.before_stop
+        if job.is_observed:
+            self.observer.hand_on(job, following)
         self.outbox.tell_end(report, len(self.queue))
 
     def _report_end(self, report: FromAgent | None) -> None:
@@ -406,4 +411,5 @@ class Agent:
     def close(self) -> None:
         for job in self._running.values():
             job.disarm()
+        self.observer.close()
         self._node.close()

@@ -10,112 +10,23 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
 
 from mpirun_kit.farm.agent import child_processes
-from mpirun_kit.farm.observing.accesses import (
-    HIDES,
-    INCOMPLETE,
-    LEADS,
-    LISTS,
-    PACKAGE,
-    PROBES,
-    UPDATES,
-    Accesses,
-    Record,
-    Version,
-    parsed,
-)
+from mpirun_kit.farm.agent.running_task import LocalNode, RunningTask
+from mpirun_kit.farm.observing.accesses import HIDES, INCOMPLETE, LEADS, LISTS, PROBES, UPDATES, Accesses
 from mpirun_kit.farm.observing.examiner import Examiner
-from mpirun_kit.farm.observing.logs import KEPT, MARK, FileLog
+from mpirun_kit.farm.observing.logs import FileLog
+from mpirun_kit.farm.observing.observation import Observation, Remembered
 from mpirun_kit.farm.observing.states import FOLDER, Places
 from mpirun_kit.farm.wire.messages import CALL, HOLD, NOTHING_OBSERVED, SHELL, Fault, ModuleSource, Observed, Stamp
 from mpirun_kit.process import proc_table
-
-if TYPE_CHECKING:
-    from mpirun_kit.farm.agent.running_task import LocalNode, RunningTask
 
 _POLL = 0.1  # seconds
 _QUICK = 0.05  # seconds. A task that took longer may have many files, which a thread then examines
 _MOST_KEPT = 2000  # files that one worker remembers
 _WORD = re.compile(r"[^\s;&|()<>'\"`=]{1,512}")
-_ALL = _SETUP = -1  # in place of the position of a map's item
-_real = functools.lru_cache(maxsize=None)(os.path.realpath)
-
-
-class Remembered:
-    """A worker's log, and the files that it has loaded, which count for all its later calls."""
-
-    def __init__(self, log: FileLog | None, modules: list[dict[str, ModuleSource]]) -> None:
-        self.log = log
-        self.observed = NOTHING_OBSERVED
-        self._modules = modules
-
-    def imported(self) -> set[str]:
-        """The script's modules count by what a function reaches in them, and not as files."""
-        return {_real(path) for sources in self._modules for path, _ in sources.values()}
-
-
-class Observation:
-    """The files of one attempt. For a batch of a map, they are kept apart by item."""
-
-    reported_items = 0
-    reported: object = None  # of its appends
-    open_files: Collection[str] | None = None  # those that it was writing when it was stopped
-
-    def __init__(self, log: FileLog | None, remembered: Remembered | None = None, has_items: bool = False) -> None:
-        self.log, self.remembered, self._has_items = log, remembered, has_items
-        self.items: dict[int, Accesses] = {}
-        self.kept: list[Record] = []
-        self._unmarked: list[Record] = []
-
-    @functools.cached_property
-    def accesses(self) -> Accesses:
-        return Accesses()
-
-    @property
-    def is_empty(self) -> bool:
-        """The shortest tasks touch none of the user's files, and must not pay for them."""
-        return "accesses" not in vars(self)
-
-    def read(self) -> bool:
-        """Take in the log's new records. Return whether there were any."""
-        if not (records := self.log.records() if self.log else ()):
-            return False
-        if self.remembered is None:
-            self.accesses.add(map(parsed, records))
-        for record in map(parsed, records) if self.remembered else ():
-            if record.act in (MARK, KEPT):
-                self._marked(record)
-            elif record.act != PACKAGE:  # which count by what the function reaches
-                self._unmarked.append(record)
-                self.accesses.add([] if self._has_items else [record])
-        return True
-
-    def _marked(self, mark: Record) -> None:
-        records, self._unmarked = self._unmarked, []
-        if mark.act == KEPT and self.remembered is not None:
-            imported = self.remembered.imported()
-            records = [record for record in records if record.path not in imported]
-            self.kept += records
-            for path in imported:
-                self.accesses.files.pop(path, None)
-        if mark.version.size == _SETUP:
-            self.accesses = Accesses()
-        elif self._has_items:
-            self.items.setdefault(mark.version.size, Accesses()).add(records)
-
-    def name(self, act: str, paths: Iterable[str]) -> None:
-        """Note files on behalf of a program that cannot be observed, before it starts."""
-        for path in paths:
-            version = Version("-")
-            with contextlib.suppress(OSError):
-                found = os.stat(path)
-                kind = "d" if os.path.isdir(path) else "f" if os.path.isfile(path) else ""
-                version = Version(kind, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
-            if version.type:
-                self.accesses.add([Record(act, version, os.path.realpath(path), path)])
+_ALL = -1  # in place of the position of a map's item
 
 
 class Observer:
@@ -184,6 +95,7 @@ class Observer:
         for pattern in job.options.patterns:
             observation.name(UPDATES, glob.glob(pattern))
             observation.name(LISTS, glob.glob(os.path.dirname(pattern)))
+        job.before_stop = (*job.before_stop, self._stopping)
         self._running.add(job)
         if not self._is_polling:
             self._is_polling = True
@@ -207,7 +119,7 @@ class Observer:
                     files: dict[str, Stamp] = {self._examiner.name(path): (size,) for path, size in appended.items()}
                     self._node.outbox.tell(("appending", job.attempt, job.start, files, has_made), urgent=True)
 
-    def stopping(self, job: RunningTask) -> None:
+    def _stopping(self, job: RunningTask) -> None:
         """The task is about to be signalled. One look at the node's processes serves all that are stopped together."""
         if (observation := job.observation) is not None and not job.has_items:
             observation.read()

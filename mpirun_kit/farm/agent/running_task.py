@@ -28,7 +28,7 @@ from mpirun_kit.process.topology import OPENMP_BINDING
 from mpirun_kit.units import ending, span
 
 if TYPE_CHECKING:
-    from mpirun_kit.farm.agent.observation import Observation, Observer
+    from mpirun_kit.farm.observing.observation import Observation
     from mpirun_kit.watch.verdict import Verdict
     from mpirun_kit.watch.watcher import Watcher
 
@@ -99,7 +99,6 @@ class LocalNode:
         self.stop_at = math.inf  # when the farm will stop its tasks, in seconds since 1970
         self.has_no_clock = False  # a signal from outside is ending the tasks, and its sender decides how long to wait
         self.pipes: set[int] = set()  # that children write their output to
-        self._observer: Observer | None = None
 
     def remove_logs(self, token: str) -> None:
         for path in (
@@ -108,19 +107,7 @@ class LocalNode:
             with contextlib.suppress(OSError):
                 os.unlink(path)
 
-    def observer_for(self, options: Options) -> Observer | None:
-        observing = self.settings.observing
-        if observing is None or not (observing.has_state or options.retries):
-            return None
-        if self._observer is None:
-            from mpirun_kit.farm.agent.observation import Observer
-
-            self._observer = Observer(self)
-        return self._observer
-
     def close(self) -> None:
-        if self._observer is not None:
-            self._observer.close()
         self.children.close()
         for descriptor in (*self.pipes, self.null):
             os.close(descriptor)
@@ -143,7 +130,7 @@ class RunningTask:
     following: Sequence[RunningTask] = ()  # the later calls of its batch
     is_all_gone = False  # its process group is known to be empty
     is_being_examined = False  # it has ended, and its files are being looked at
-    on_stop: Callable[[], object] | None = None  # before the first signal
+    before_stop: tuple[Callable[[RunningTask], object], ...] = ()  # called before the first signal
     _held = 0.0  # seconds for which its output has waited for a reader
     _clock: WorkingClock | None = None
     peak = 0  # bytes that all its processes were seen to hold at once
@@ -157,7 +144,8 @@ class RunningTask:
         self.node, self.attempt, self.kind, self.payload, self.line = node, attempt, kind, payload, line
         self.options = Options._make(options) if options[_WATCH] else _shared_options(options)
         self.has_items = kind == CHUNK
-        self.observer = node.observer_for(self.options)
+        observing = node.settings.observing
+        self.is_observed = observing is not None and bool(observing.has_state or self.options.retries)
         self.token = f"{node.settings.token}{attempt}."  # by which its descendants can be found
         text = (payload[0] if isinstance(payload, tuple) else payload) if kind == SHELL else b""
         # A line of a file is in its own bytes, whatever the locale.
@@ -274,10 +262,8 @@ class RunningTask:
         if self.locate is not None:
             self.locate(True)
         if self.pid and (self.cut is None or first == signal.SIGKILL):
-            if self.cut is None and self.on_stop is not None:
-                self.on_stop()
-            if self.cut is None and self.observer is not None:
-                self.observer.stopping(self)
+            for step in self.before_stop if self.cut is None else ():
+                step(self)
             self.cut, self._at_once = self.cut or why, first == signal.SIGKILL
             self.disarm()
             if has_it is None or self._at_once:

@@ -44,8 +44,6 @@ class Commands:
 
     def start(self, job: RunningTask) -> None:
         """Raises OSError if it cannot."""
-        if job.observer is not None:
-            job.observer.begin(job)
         is_direct_first = len(self._node.settings.slots) <= _FEW_SLOTS and not job.options.changes
         if not (is_direct_first and self._start_directly(job)):
             if job.line and self._may_reside(job):
@@ -78,7 +76,7 @@ class Commands:
         joined = job.text.replace(b" ", b"").decode("latin-1")
         if len(joined) > _LONGEST_WORD or shlex.quote(joined) != joined or shells.entering(job.options.cwd):
             return False
-        if (program := self._program(job)) is None or not (program[1] or job.observer is None):
+        if (program := self._program(job)) is None or not (program[1] or not job.is_observed):
             return False
         with contextlib.suppress(OSError):  # a shell has its own message, and runs scripts that have no #! line
             self._spawn(job, program[0], job.text.split(), job.variables())

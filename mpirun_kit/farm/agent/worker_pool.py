@@ -11,6 +11,7 @@ import time
 from collections import deque
 from typing import Any, NamedTuple, Protocol
 
+from mpirun_kit.farm.agent.observation import Observer
 from mpirun_kit.farm.agent.running_task import LocalNode, OutputPipe, RunningTask
 from mpirun_kit.farm.agent.worker_start import WorkerStarter
 from mpirun_kit.farm.wire import frames, messages
@@ -40,9 +41,9 @@ class WorkerKey(NamedTuple):
 
 def _key_of(job: RunningTask) -> WorkerKey:
     bound = job.pinned and (job.node.pin_all or job.node.pinned_variables)
-    cpus, is_observed = tuple(job.cpus) if bound else (), job.observer is not None
+    cpus = tuple(job.cpus) if bound else ()
     return WorkerKey(
-        job.options.threads, tuple(job.gpus), cpus, job.options.variables, job.options.reloads, is_observed
+        job.options.threads, tuple(job.gpus), cpus, job.options.variables, job.options.reloads, job.is_observed
     )
 
 
@@ -50,6 +51,7 @@ class Owner(Protocol):
     """The agent, as its workers know it. They take calls from the front of its queue, and put back those not begun."""
 
     queue: deque[RunningTask]
+    observer: Observer
 
     def finish(
         self, job: RunningTask, fault: Fault | None, usage: Usage, value: Packed | None, children: Packed | None
@@ -137,7 +139,7 @@ class Worker:
         self.mask = job.mask
         self._slice: Timer | None = None
         self._cpu = 0.0  # seconds that it has reported
-        self._observer = job.observer if job.kind != ACTOR else None
+        self._observer = pool.owner.observer if job.is_observed and job.kind != ACTOR else None
         self._remembered = self._observer.for_worker(job, pool.modules) if self._observer else None
         jobs, mail = self._spawn(job)
         self._token = job.token
@@ -191,6 +193,7 @@ class Worker:
 
     def take(self, job: RunningTask) -> None:
         self._begun = False
+        job.before_stop = (lambda _: self._buffer.close(),)
         if self._observer is not None:
             self._observer.begin(job, self._remembered)
         self._turn_to(job)
@@ -198,7 +201,7 @@ class Worker:
             self._begin(job)
 
     def _turn_to(self, job: RunningTask) -> None:
-        self.job, job.pid, job.token, job.on_stop = job, self.pid, self._token, self._buffer.close
+        self.job, job.pid, job.token = job, self.pid, self._token
         job.following = self.following
         for output in self._outputs:
             output.owner = job

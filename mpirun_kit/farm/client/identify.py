@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 from mpirun_kit.farm.core.map_items import MapCall
 from mpirun_kit.farm.core.tasks import Task
 from mpirun_kit.farm.engine.event_thread import Engine
-from mpirun_kit.farm.requests import TaskRequest
+from mpirun_kit.farm.requests import Call, TaskRequest
 from mpirun_kit.farm.resume import keys
 from mpirun_kit.farm.resume.digests import Named
 from mpirun_kit.farm.resume.earlier_runs import pool_of
 from mpirun_kit.farm.resume.fingerprint import INCOMPARABLE
-from mpirun_kit.farm.resume.keys import Call, CallFingerprints, Keys
+from mpirun_kit.farm.resume.keys import CallFingerprints, Keys
 from mpirun_kit.farm.resume.module_values import Reached
 from mpirun_kit.farm.resume.own_modules import Closure, ModuleIndex
 from mpirun_kit.farm.resume.reach import Reach
@@ -27,6 +27,7 @@ from mpirun_kit.units import printable
 
 if TYPE_CHECKING:
     from mpirun_kit.farm.legacy.old_keys import OldDigests
+    from mpirun_kit.farm.legacy.old_settings import OldSettings
 
 
 class ScriptCode:
@@ -76,10 +77,12 @@ class Identifier:
         self._pools: dict[str, ItemPool] = {}
         self._calls = None if context is None else CallFingerprints(*context, engine.surroundings)
         self._old: OldDigests | None = None
+        self._old_settings: OldSettings | None = None
         if self._calls is not None and engine.past.old_periods:
             from mpirun_kit.farm.legacy.old_settings import OldSettings
 
-            self._calls.old_settings = OldSettings(engine.past.bases)
+            self._old_settings = OldSettings(engine.past.bases)
+            self._calls.older_parts = self._old_settings.accepted
         if context is not None and engine.past.has_legacy:
             from mpirun_kit.farm.legacy.old_keys import OldDigests
 
@@ -146,7 +149,7 @@ class Identifier:
         """An item may hold objects of one of the user's modules that its function does not reach."""
         assert self._calls is not None
         closure, found = self._code.reached_only_by(reached)
-        variables, old = self._calls.of_variables(closure, changes), self._calls.old_settings
+        variables, old = self._calls.of_variables(closure, changes), self._old_settings
         for modules in old.of_items(closure, found) if old and closure.modules else ():
             if (key := keys.item_digest(args, modules + variables)) and any(
                 pool.first(key) for pool in self._pools.values()

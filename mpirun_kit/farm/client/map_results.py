@@ -43,7 +43,7 @@ class Inbox:
             self.changed.notify_all()
 
 
-class Source:
+class MapInput:
     """Reads a map's input, on the caller's thread, and hands it over in growing batches."""
 
     def __init__(
@@ -142,7 +142,7 @@ class MapResults(Iterator[Any]):
     def __init__(
         self,
         key: str,
-        source: Source,
+        source: MapInput,
         inbox: Inbox,
         cancel: Callable[[], None],
         buffersize: int | None,

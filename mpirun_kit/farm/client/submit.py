@@ -20,9 +20,8 @@ from mpirun_kit.farm.core import map_items
 from mpirun_kit.farm.core.tasks import Task, TaskSpec, spec_of
 from mpirun_kit.farm.core.waits import Awaited
 from mpirun_kit.farm.engine.farm_nodes import FarmNodes
-from mpirun_kit.farm.requests import TaskRequest
+from mpirun_kit.farm.requests import Call, TaskRequest
 from mpirun_kit.farm.resume.item_facts import ItemDescriber, ItemFacts
-from mpirun_kit.farm.resume.keys import Call
 from mpirun_kit.farm.resume.reach import Reach
 from mpirun_kit.farm.state.records import Add
 from mpirun_kit.farm.wire import blobs, pickles
@@ -98,7 +97,7 @@ class Submitter:
         self._changes = EnvironChanges(resources.environ)
         self._filters = WarningFilters()
         self._producers: dict[str, str] = {}  # the name of the task that makes each file
-        self._sources: list[map_results.Source] = []
+        self._sources: list[map_results.MapInput] = []
         self._closed = False
         self.flush_mail: Callable[[], object] | None = None  # so that a task's messages come after the script's
         self.lock = threading.RLock()
@@ -249,7 +248,7 @@ class Submitter:
             stored, old = self._identifier.identify_map(mapping, request, function)
             digest = partial(self._item_digest, request.options.variables)
             describer = ItemDescriber(request.name, function, digest, old, stored.has_any) if stored else None
-            source = map_results.Source(
+            source = map_results.MapInput(
                 iterables,
                 self._packed_item,
                 describer,

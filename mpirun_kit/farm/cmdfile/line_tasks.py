@@ -31,7 +31,7 @@ _LEFT_BEHIND = "a daemon is left in the background, and the line counts as done 
 
 
 @dataclass
-class _Progress:
+class _FilePosition:
     """How far one file has come."""
 
     file: CommandFile
@@ -84,7 +84,7 @@ class LineTasks:
         script = Script(file, self._environ, self._is_dry, self._is_resumed)
         self._scripts.append((printable(file.name), script))
         rule = file.new_rule() if file.new_rule else None
-        now = _Progress(file, script, rule, is_followed=file.needs_a_thread or lines is not file)
+        now = _FilePosition(file, script, rule, is_followed=file.needs_a_thread or lines is not file)
         meanings = file.meanings_by(rule, lines) if rule else ((each, file.meanings.get(each, WORK)) for each in lines)
         for (number, text), meaning in meanings:
             if meaning.waits_before:
@@ -105,7 +105,7 @@ class LineTasks:
             if meaning.waits_after:
                 yield from self._wait(now, number, is_strict=False)
 
-    def _set_up(self, now: _Progress, number: int, text: str, meaning: Meaning) -> Iterator[Entry]:
+    def _set_up(self, now: _FilePosition, number: int, text: str, meaning: Meaning) -> Iterator[Entry]:
         script, line = now.script, meaning.setup
         assert line is not None
         script.unfinished.wait_for(now.barrier)
@@ -121,18 +121,18 @@ class LineTasks:
         if now.rule and setup_list.runs_scripts(line) and not script.has_ended and (setup := script.setup):
             now.rule.learn(setup.functions)
 
-    def _failure(self, now: _Progress, number: int, text: str, fault: Fault) -> Entry:
+    def _failure(self, now: _FilePosition, number: int, text: str, fault: Fault) -> Entry:
         task = self._task(TaskSpec(SHELL, self._options, file=printable(now.file.name)), number, text)
         task.payload = fault
         now.barrier, now.has_failed = (task,), True
         return task, ()
 
-    def _stop_at_failed_guard(self, now: _Progress) -> bool:
+    def _stop_at_failed_guard(self, now: _FilePosition) -> bool:
         if guard := now.script.unfinished.failed_guard:
             now.barrier, now.has_failed = (guard,), True
         return now.has_failed
 
-    def _wait(self, now: _Progress, number: int, is_strict: bool) -> Iterator[Entry]:
+    def _wait(self, now: _FilePosition, number: int, is_strict: bool) -> Iterator[Entry]:
         if now.has_failed or now.untold:
             return
         is_strict = is_strict or now.script.stops_at_failure
@@ -147,7 +147,7 @@ class LineTasks:
             now.script.unfinished.wait_for_guards()
             self._stop_at_failed_guard(now)
 
-    def _work(self, now: _Progress, number: int, text: str, meaning: Meaning) -> Task:
+    def _work(self, now: _FilePosition, number: int, text: str, meaning: Meaning) -> Task:
         if now.spec is None:
             now.spec = self._spec(now)
             now.is_strict = not now.has_failed and now.script.stops_at_failure
@@ -171,7 +171,7 @@ class LineTasks:
             self._advice.add(advice)
             warn(f"{task.spec.file}, line {task.line}: {advice}")
 
-    def _spec(self, now: _Progress) -> TaskSpec:
+    def _spec(self, now: _FilePosition) -> TaskSpec:
         file, shell = now.file, now.script.shell
         options = self._options._replace(shell=file.shell, script=file.name)
         if (setup := None if now.has_failed else now.script.setup) and shell:

@@ -24,7 +24,7 @@ _KEYWORD_COMMANDS = frozenset({"declaration_command", "unset_command", "test_com
 _NAMING = ("read", "mapfile", "readarray", "getopts", "export", "declare", "typeset", "local", "readonly", "unset")
 
 
-class Place(NamedTuple):
+class Position(NamedTuple):
     """Where a command stands."""
 
     is_apart: bool = False  # in a subshell
@@ -38,7 +38,7 @@ class Command(NamedTuple):
     """Its words as they are written, without the assignments in front. An assignment alone has the one word ``=``."""
 
     words: tuple[str, ...]
-    place: Place
+    place: Position
 
     @property
     def name(self) -> str:
@@ -89,7 +89,7 @@ def _text(node: Node | None) -> str:
 def parse(text: str, functions: Mapping[str, str]) -> Parsed:
     """``functions`` has the definitions of those to follow. Raises RecursionError if the text is nested too deeply."""
     walk = _Walk(functions)
-    walk.visit(_tree(text), Place())
+    walk.visit(_tree(text), Position())
     return walk.found
 
 
@@ -101,9 +101,9 @@ class _Walk:
         self._functions = functions
         self._known: set[str] = set()  # variables that it has set
         self._local: set[str] = set()
-        self._followed: set[tuple[str, Place]] = set()
+        self._followed: set[tuple[str, Position]] = set()
 
-    def visit(self, node: Node, place: Place) -> None:
+    def visit(self, node: Node, place: Position) -> None:
         kind, found = node.type, self.found
         if kind in ("word", "extglob_pattern", "regex"):
             found.reads_files |= kind == "word" and bool(re.search(r"[*?[]", _text(node)))
@@ -116,7 +116,7 @@ class _Walk:
             found.commands.append(Command(("=",), place))
         elif kind == "function_definition":
             found.functions[_text(node.child_by_field_name("name"))] = _text(node)
-            (body := _Walk({})).visit(node.children[-1], Place())
+            (body := _Walk({})).visit(node.children[-1], Position())
             found.own_names += [] if place.callers else body.found.own_names
             found.commands.append(Command(("=",), place))
         elif kind == "file_redirect":
@@ -126,7 +126,7 @@ class _Walk:
         else:
             self._children(node, place)
 
-    def _children(self, node: Node, place: Place) -> None:
+    def _children(self, node: Node, place: Position) -> None:
         kind, found, children = node.type, self.found, node.children
         found.is_unclear |= kind == "ERROR"
         if kind in _APART:
@@ -160,20 +160,20 @@ class _Walk:
                     self._assign(name, place)
                 found.commands.append(Command(("=",) if child.type[-1] == "=" else ("exit", "1"), place))
 
-    def _use(self, node: Node, place: Place) -> None:
+    def _use(self, node: Node, place: Position) -> None:
         name = _text(node)
         if name == "BASH_SOURCE" and not place.callers:
             self.found.own_names.append(node.start_byte)
         elif name not in self._known and not (name in ("?", "_", "PIPESTATUS") and self.found.commands):
             self.found.needs.add(name)
 
-    def _assign(self, name: str, place: Place) -> None:
+    def _assign(self, name: str, place: Position) -> None:
         self._known.add(name)
         self.found.sets.add(name)
         if not (place.is_apart or name in self._local):
             self.found.assigns.add(name)
 
-    def _assignment(self, node: Node, place: Place) -> None:
+    def _assignment(self, node: Node, place: Position) -> None:
         target, sign, *value = node.children
         name = _text(target).partition("[")[0]
         if sign.type == "+=" or target.type == "subscript":
@@ -188,7 +188,7 @@ class _Walk:
             self.visit(each, place)
         self._assign(name, place)
 
-    def _arithmetic(self, node: Node, place: Place) -> None:
+    def _arithmetic(self, node: Node, place: Position) -> None:
         pending = list(node.children)
         while pending:
             if (each := pending.pop()).type in ("command_substitution", "simple_expansion", "expansion"):
@@ -199,7 +199,7 @@ class _Walk:
         if node.type != "arithmetic_expansion":
             self.found.commands.append(Command(("let",) if assigns else ("test",), place))
 
-    def _calculate(self, expression: str, place: Place) -> bool:
+    def _calculate(self, expression: str, place: Position) -> bool:
         """Return whether it assigns."""
         terms = _ARITHMETIC.findall(expression)
         set_first = {
@@ -211,7 +211,7 @@ class _Walk:
             self._assign(name, place)
         return bool(assigned)
 
-    def _redirect(self, node: Node, place: Place) -> None:
+    def _redirect(self, node: Node, place: Position) -> None:
         self._children(node, place)
         number, sign = re.findall(r"^(\d*)([&<>|]+)", _text(node))[0] if node.child_count else ("", "")
         if self.found.commands and self.found.commands[-1].words == ("exec",):
@@ -221,7 +221,7 @@ class _Walk:
         elif not _NO_FILE.fullmatch(_text(node.child_by_field_name("destination"))):
             self.found.commands.append(Command((WRITE,), place))
 
-    def _command(self, node: Node, place: Place) -> None:
+    def _command(self, node: Node, place: Position) -> None:
         children = [each for each in node.children if not each.type.endswith("_redirect") and _text(each)]
         first = next((at for at, each in enumerate(children) if each.type != "variable_assignment"), len(children))
         words = [_text(each).lstrip("\\") for each in children[first:]] or ["="]
@@ -250,7 +250,7 @@ class _Walk:
         for redirect in (each for each in node.children if each.type.endswith("_redirect")):
             self.visit(redirect, place)
 
-    def _call(self, words: tuple[str, ...], place: Place) -> None:
+    def _call(self, words: tuple[str, ...], place: Position) -> None:
         name = words[0]
         self.found.calls.add(name)
         inner = place._replace(callers=(*place.callers, name))

@@ -15,7 +15,7 @@ _STRAY_WORD = re.compile(r"line (\d+): (syntax error near unexpected token .*)")
 _PLACE = re.compile(r"^.*?: (?:eval: )?(?:line )?\d+: (?:warning: )?")
 
 
-class Parsed(NamedTuple):
+class Completeness(NamedTuple):
     """``complaint`` is empty if the text begins with a whole command. If it ``is_hopeless``, no more lines can help."""
 
     complaint: str
@@ -28,16 +28,16 @@ class ShellParser:
     def __init__(self) -> None:
         self._shell: subprocess.Popen[bytes] | None = None
 
-    def parse(self, lines: list[str]) -> Parsed:
+    def parse(self, lines: list[str]) -> Completeness:
         text = "return 0; " + "\n".join([*lines, _NEVER_VALID])
         said = self._ask(_ASK.format(text="'" + text.replace("'", "'\\''") + "'"))
         if said is None:
-            return Parsed("")
+            return Completeness("")
         stray = _STRAY_WORD.search(said)
         if stray and "`<'" not in stray[2] and _NEVER_VALID not in said:
-            return Parsed(stray[2], is_hopeless=True)
+            return Completeness(stray[2], is_hopeless=True)
         complaint = _PLACE.sub("", said.partition("\n")[0])
-        return Parsed("unexpected end of file" if stray or _NEVER_VALID in said or not complaint else complaint)
+        return Completeness("unexpected end of file" if stray or _NEVER_VALID in said or not complaint else complaint)
 
     def _ask(self, question: str) -> str | None:
         """What the shell says against it, if anything. Some errors end the shell."""

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from mpirun_kit.farm.core.tasks import OnDisk, Task
 from mpirun_kit.farm.resume.earlier_runs import Stored
-from mpirun_kit.farm.state.records import Data, Stamp, Stamps, Trace
+from mpirun_kit.farm.resume.stamps import FileState
+from mpirun_kit.farm.state.records import Data, Stamps, Trace
 from mpirun_kit.farm.wire.blobs import Packed
 from mpirun_kit.farm.wire.messages import FromMailboxes, Result, ToAgent
 
@@ -45,7 +46,7 @@ ForConsole = (
 
 
 class StartAgents(NamedTuple):
-    """Answered, for each node, by ``AgentConnected`` or ``StartFailed``."""
+    """Start an agent on each of these nodes."""
 
     nodes: list[int]
 
@@ -84,15 +85,6 @@ class SetAside(NamedTuple):
 
     task: Task
     files: Stamps
-
-
-class FileState(NamedTuple):
-    """A file or a folder as it was at one look."""
-
-    stamp: Stamp
-    changed: int  # its inode's time of change, in nanoseconds
-    members: Mapping[str, Any] | None = None  # of a folder: the state of each file in it, by its path
-    skew: float = 0  # of a file that is waited for: seconds by which its times are ahead of the farm's clock
 
 
 class Look(NamedTuple):

@@ -12,7 +12,7 @@ from mpirun_kit.farm.core.expected import Period
 from mpirun_kit.farm.core.observations import Observations
 from mpirun_kit.farm.core.tasks import CHECKING, Place, Task
 from mpirun_kit.farm.observing.states import Places, holds
-from mpirun_kit.farm.resume.leftovers import Leftovers
+from mpirun_kit.farm.resume.leftovers import LeftoverIndex
 from mpirun_kit.farm.state import records
 from mpirun_kit.farm.state.records import Stamps, Trace
 from mpirun_kit.farm.wire.messages import Fault, Observed, Result
@@ -41,7 +41,7 @@ class AttemptFiles:
     ) -> None:
         self._actions, self._journal, self._observations = actions, journal, observations
         self._places, self._note, self._add_repeat = places, note, add_repeat
-        self._leftovers = journal.past.leftovers if journal else Leftovers()
+        self._leftovers = journal.past.leftovers if journal else LeftoverIndex()
         self._due: dict[Task, float] = {}
         self._lacking: dict[Task, set[str]] = {}
         self._said: set[str] = set()

@@ -18,7 +18,18 @@ from mpirun_kit.farm.core.map_items import Maps
 from mpirun_kit.farm.core.ready_queue import ReadyQueue
 from mpirun_kit.farm.core.results import Results
 from mpirun_kit.farm.core.shapes import InUse, NodeShares, NodeSize
-from mpirun_kit.farm.core.tasks import CANCELLED, DONE, FAILED, READY, RUNNING, UNSTARTED, Attempt, Launch, Place, Task
+from mpirun_kit.farm.core.tasks import (
+    CANCELLED,
+    DONE,
+    FAILED,
+    READY,
+    RUNNING,
+    UNSTARTED,
+    Attempt,
+    MpiAttempt,
+    Place,
+    Task,
+)
 from mpirun_kit.farm.state import records
 from mpirun_kit.farm.wire.blobs import Blob, Packed, Parts
 from mpirun_kit.farm.wire.messages import (
@@ -253,7 +264,7 @@ class Attempts:
         return self._blob_caches[node].by_key(payload, self._actions.messages[node]) if bulky else payload
 
     def _hold(self, number: int, attempt: Attempt) -> None:
-        attempt.launch, shape = Launch(), attempt.task.spec.shape
+        attempt.launch, shape = MpiAttempt(), attempt.task.spec.shape
         assert shape is not None
         largest = max(need.cpus for need in shape.groups)
         task, cwd = attempt.task, attempt.task.spec.options.cwd or ""

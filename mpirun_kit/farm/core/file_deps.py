@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from mpirun_kit.errors import TaskFailed
-from mpirun_kit.farm.core.actions import Actions, FileState, Look, Seen, Size
+from mpirun_kit.farm.core.actions import Actions, Look, Seen, Size
 from mpirun_kit.farm.core.file_order import FileOrder
 from mpirun_kit.farm.core.procedures import Procedure, Procedures
 from mpirun_kit.farm.core.results import Results
 from mpirun_kit.farm.core.tasks import CHECKING, Place, Task, TaskSpec
 from mpirun_kit.farm.core.waits import Waits
 from mpirun_kit.farm.resume.fingerprint import same_file
+from mpirun_kit.farm.resume.stamps import FileState
 from mpirun_kit.farm.state.records import Stamp, Stamps
 from mpirun_kit.farm.wire.blobs import Packed
 from mpirun_kit.farm.wire.messages import WAIT, Fault

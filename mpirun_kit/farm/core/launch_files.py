@@ -11,7 +11,7 @@ from mpirun_kit.farm.observing.accesses import APPENDS, UPDATES, WRITES
 _MOST_WORDS = 64  # of each command
 
 
-class Command(NamedTuple):
+class TaskCommand(NamedTuple):
     """``is_watched``: it is a rank that loads the observer, if its program can."""
 
     words: tuple[str, ...]
@@ -20,14 +20,14 @@ class Command(NamedTuple):
     is_watched: bool
 
 
-def commands_of(runner: Runner, cwd: str) -> Iterator[Command]:
+def commands_of(runner: Runner, cwd: str) -> Iterator[TaskCommand]:
     for stage in runner.stages:
         folder = os.path.join(cwd, stage.cwd or ".")
         if stage.job is None:
-            yield Command((*stage.prefix_words, *stage.argv), folder, stage.environ, False)
+            yield TaskCommand((*stage.prefix_words, *stage.argv), folder, stage.environ, False)
         for rank in distinct(stage.job.ranks) if stage.job else ():
             environ, own = (*stage.environ, *rank.environ), os.path.join(folder, rank.cwd or ".")
-            yield Command((*rank.prefix_words, *rank.argv), own, environ, not rank.trusts_exit)
+            yield TaskCommand((*rank.prefix_words, *rank.argv), own, environ, not rank.trusts_exit)
 
 
 def named_by(runner: Runner, cwd: str) -> Iterator[tuple[str, str]]:

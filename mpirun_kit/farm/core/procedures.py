@@ -8,8 +8,9 @@ import os.path
 from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any
 
-from mpirun_kit.farm.core.actions import Actions, FileState, Look, Size
+from mpirun_kit.farm.core.actions import Actions, Look, Size
 from mpirun_kit.farm.core.tasks import CHECKING, Task
+from mpirun_kit.farm.resume.stamps import FileState
 from mpirun_kit.farm.state.records import Stamps
 from mpirun_kit.units import printable
 

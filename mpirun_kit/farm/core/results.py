@@ -15,7 +15,7 @@ from mpirun_kit.farm.core.attempt_files import AttemptFiles
 from mpirun_kit.farm.core.children import ChildMaker
 from mpirun_kit.farm.core.graph import Graph, first_cause
 from mpirun_kit.farm.core.ready_queue import ReadyQueue, early
-from mpirun_kit.farm.core.reuse import Reuse
+from mpirun_kit.farm.core.reuse import Judge
 from mpirun_kit.farm.core.running_lines import RunningLines
 from mpirun_kit.farm.core.tasks import CANCELLED, CHECKING, DONE, FAILED, READY, WAITING, OnDisk, Place, Task
 from mpirun_kit.farm.observing.states import Places
@@ -61,7 +61,7 @@ class Results:
         self.keeps_done = keep_done
         self.would_run: list[tuple[Task, str]] | None = [] if dry_run else None  # each with the reason
         warn = functools.partial(self.note, "warning")
-        self._reuse = self.judge = None if journal is None else Reuse(actions, journal, keep_done, warn, words)
+        self._reuse = self.judge = None if journal is None else Judge(actions, journal, keep_done, warn, words)
         self._observations = self._reuse.observations if self._reuse else None
         self.files = AttemptFiles(actions, places, journal, self._observations, self.note, self._add_repeat)
         self._lines = RunningLines()

@@ -51,7 +51,7 @@ class _Reason(NamedTuple):
     tasks: int
 
 
-class Reuse:
+class Judge:
     """Compares tasks with the past. With ``keep_done``, no difference counts."""
 
     def __init__(

@@ -199,7 +199,7 @@ class Place(Struct, gc=False):
     waited: str = ""
 
 
-class Launch(Struct, eq=False):
+class MpiAttempt(Struct, eq=False):
     """An attempt at an MPI task. It holds slots, then runs, and then waits to hear from its nodes."""
 
     pools: dict[int, Pool] = {}
@@ -217,5 +217,5 @@ class Attempt(Struct, eq=False, gc=False):
     claims: NodeShares
     waited: str = ""
     place: Place | None = None  # once it is known to have started
-    launch: Launch | None = None
+    launch: MpiAttempt | None = None
     verdict: str = "progressing"

@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from mpirun_kit.errors import TaskFailed
-from mpirun_kit.farm.core.actions import Actions, FileState, Look
+from mpirun_kit.farm.core.actions import Actions, Look
 from mpirun_kit.farm.core.file_order import FileOrder
 from mpirun_kit.farm.core.procedures import Procedure, Procedures
 from mpirun_kit.farm.core.results import Results
 from mpirun_kit.farm.core.tasks import CHECKING, DONE, NOW, RUNNING, Place, Task
 from mpirun_kit.farm.resume.fingerprint import same_file
+from mpirun_kit.farm.resume.stamps import FileState
 from mpirun_kit.farm.state import records
 from mpirun_kit.farm.wire.messages import Fault
 from mpirun_kit.units import brief, span

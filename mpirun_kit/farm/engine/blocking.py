@@ -86,9 +86,7 @@ class BlockingRequests:
             from mpirun_kit.farm.engine.file_poller import FilePoller
 
             state = self._journal.folder if self._journal else None
-            self._looks = FilePoller(
-                lambda *answer: self._post(self._coordinator.files.procedures.answer, *answer), state
-            )
+            self._looks = FilePoller(functools.partial(self._post, self._coordinator.files.procedures.answer), state)
         self._looks.ask(look)
 
     def _examine(self, request: Examine) -> None:

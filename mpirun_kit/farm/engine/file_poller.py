@@ -8,10 +8,10 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-from mpirun_kit.farm.core.actions import FileState, Look, Seen
+from mpirun_kit.farm.core.actions import Look, Seen
 from mpirun_kit.farm.observing.states import SECOND, is_racy
 from mpirun_kit.farm.resume.leftovers import name_aside
-from mpirun_kit.farm.resume.stamps import StampReader
+from mpirun_kit.farm.resume.stamps import FileState, StampReader
 from mpirun_kit.process import proc_table, shared_disk
 
 _ROUND = 0.2  # seconds between looks for files that are not there yet, or more if a look is slow

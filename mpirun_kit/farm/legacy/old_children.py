@@ -5,7 +5,6 @@ import re
 import shlex
 from typing import Any
 
-from mpirun_kit.farm.wire.messages import CALL
 from mpirun_kit.units import brief
 
 _TEXT = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
@@ -16,7 +15,7 @@ _VALUE = rf"(=|: )(?:{_TEXT})|{_TEXT}"
 def entry(stored: tuple[Any, ...]) -> tuple[Any, ...]:
     """The fields of an ``AddedTask``. A command in ASCII was a string."""
     kind, name, payload, given, *rest = stored
-    name = name if kind == CALL else without_values(name)
+    name = name if kind == "call" else without_values(name)
     payload = payload.encode() if isinstance(payload, str) else payload
     return kind, name, payload, _options(given), *rest, name if len(name) < 300 else brief(name)
 

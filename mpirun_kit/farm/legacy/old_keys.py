@@ -7,10 +7,9 @@ from typing import Any
 
 from mpirun_kit.farm.legacy import old_digests
 from mpirun_kit.farm.legacy.old_digests import Digest
-from mpirun_kit.farm.requests import TaskRequest
+from mpirun_kit.farm.requests import Call, TaskRequest, keywords_of
 from mpirun_kit.farm.resume.digests import SIZE, Named, bound_values
 from mpirun_kit.farm.resume.earlier_runs import Past
-from mpirun_kit.farm.resume.keys import Call, keywords_of
 from mpirun_kit.farm.state.records import Data, Items
 from mpirun_kit.farm.wire import blobs, pickles
 from mpirun_kit.farm.wire.blobs import Packed, Parts

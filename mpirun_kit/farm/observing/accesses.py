@@ -27,7 +27,7 @@ class Version(NamedTuple):
     changed: int = 0
 
 
-class Record(NamedTuple):
+class LogRecord(NamedTuple):
     """``spelled`` is empty if the path had no link in it."""
 
     act: str
@@ -37,13 +37,13 @@ class Record(NamedTuple):
 
 
 @functools.lru_cache(maxsize=8192)
-def parsed(record: bytes) -> Record:
+def parsed(record: bytes) -> LogRecord:
     try:
         head, path, spelled = os.fsdecode(record).split("\0")
         act, kind, *numbers = head.split()
-        return Record(act, Version(kind, *map(int, numbers)), path, spelled)
+        return LogRecord(act, Version(kind, *map(int, numbers)), path, spelled)
     except (ValueError, TypeError):  # a full disk has torn it
-        return Record(HIDES, Version("-"), INCOMPLETE)
+        return LogRecord(HIDES, Version("-"), INCOMPLETE)
 
 
 class Access:
@@ -70,7 +70,7 @@ class Accesses:
         self.texts: dict[str, set[str]] = {PACKAGE: set(), HIDES: set(), LEADS: set()}
         self._last_removed = ""
 
-    def add(self, records: Iterable[Record]) -> None:
+    def add(self, records: Iterable[LogRecord]) -> None:
         for act, version, path, spelled in records:
             if spelled:
                 self.spellings.add((spelled, path))

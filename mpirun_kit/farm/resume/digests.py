@@ -48,11 +48,6 @@ def digest(value: Any, describer: "Describer | None" = None) -> bytes | None:
         return None
 
 
-def text_digest(text: str | bytes) -> str:
-    data = text if isinstance(text, bytes) else text.encode(errors="surrogatepass")
-    return blake2b(data, digest_size=SIZE).hexdigest()
-
-
 def atoms_digest(row: tuple[Any, ...]) -> bytes:
     return blake2b(marshal.dumps(row, 2), digest_size=SIZE).digest()
 

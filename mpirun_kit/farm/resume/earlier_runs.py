@@ -11,7 +11,7 @@ from msgspec import Struct, structs
 
 from mpirun_kit.farm.resume.file_index import FileIndex
 from mpirun_kit.farm.resume.fingerprint import Basis
-from mpirun_kit.farm.resume.leftovers import Leftovers
+from mpirun_kit.farm.resume.leftovers import LeftoverIndex
 from mpirun_kit.farm.state import records
 from mpirun_kit.farm.state.records import Add, Begin, Data, End, Items, Stamp, Stamps, Start, Trace
 from mpirun_kit.farm.wire import blobs, pickles
@@ -63,7 +63,7 @@ class Stored(Struct, gc=False):
         return self.run.format > 3 and not (self.trace and self.trace.unobserved)
 
 
-class Unfinished(Struct, gc=False):
+class LastAttempt(Struct, gc=False):
     """The last attempt at a task, which did not succeed."""
 
     position: int
@@ -87,14 +87,14 @@ class Past:
         self.home = home
         self.old_homes: set[str] = set()  # of the earlier runs, if the case has moved
         self.files = FileIndex(home)
-        self.leftovers = Leftovers()
+        self.leftovers = LeftoverIndex()
         self.lacked: dict[int, set[str]] = {}  # by a run that repeated work: the finished tasks that it did not have
         self.own_files: set[str] = set()
         self.waited_for: set[str] = set()  # the files that waits have handed on
         self.old_periods: list[list[float]] = []  # in which the runs before format 4 worked
         self._run_at = 0
         self.finished: dict[str, Stored] = {}
-        self.unfinished: dict[str, Unfinished] = {}
+        self.unfinished: dict[str, LastAttempt] = {}
         self.half_made: dict[str, Stamp] = {}  # the outputs of those, as they were before
         self.last_writer: dict[str, Stored] = {}  # of each output
         self.bases: dict[int, Mapping[str, Stamp]] = {0: {}}
@@ -215,7 +215,7 @@ class Past:
         elif isinstance(record, Begin):
             self._ran.add(record.id)
             self.finished.pop(record.was or task.key, None)
-            self.unfinished[task.key] = Unfinished(position, task.digest, record)
+            self.unfinished[task.key] = LastAttempt(position, task.digest, record)
             for name, stamp in (record.outputs or {}).items():
                 self.half_made.setdefault(name, stamp)
         elif isinstance(record, records.Leftovers):

@@ -2,37 +2,27 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 import re
 from collections.abc import Callable, Sequence
 from hashlib import blake2b
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from mpirun_kit.errors import InvalidValue
-from mpirun_kit.farm.requests import TaskRequest
+from mpirun_kit.farm.requests import Call, TaskRequest, keywords_of
 from mpirun_kit.farm.resume import digests
 from mpirun_kit.farm.resume.fingerprint import CODE, INCOMPARABLE, SHARED, VOUCHED, Basis
+from mpirun_kit.farm.resume.module_values import Reached
 from mpirun_kit.farm.resume.own_modules import Closure, main_script
 from mpirun_kit.farm.resume.surroundings import Surroundings
 from mpirun_kit.farm.wire import pickles
-from mpirun_kit.farm.wire.messages import CALL, Fault
+from mpirun_kit.farm.wire.blobs import text_digest
+from mpirun_kit.farm.wire.messages import CALL, Fault, Stamp
 from mpirun_kit.process.variables import Changes
 from mpirun_kit.units import printable
 
-if TYPE_CHECKING:
-    from mpirun_kit.farm.legacy.old_settings import OldSettings
-
 _MAX_KEY = 200
 _MOST_REMEMBERED = 64
-
-
-class Call(NamedTuple):
-    """What the script gave to ``add``."""
-
-    work: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
 
 
 class Keys:
@@ -67,7 +57,8 @@ class CallFingerprints:
     """Works on the thread that adds a task, so that it sees the values as they then are."""
 
     def __init__(self, shared: Any, setup: Any, surroundings: Callable[[], Surroundings]) -> None:
-        self.old_settings: OldSettings | None = None
+        # The stamps that hold, for each part that only an earlier format has.
+        self.older_parts: Callable[[Closure, Reached], dict[str, set[Stamp]]] = lambda *_: {}
         self._shared = _hex((shared, setup))
         self._surroundings = surroundings
         self._last_changes: tuple[Changes, str] = (), ""  # with their digest
@@ -94,7 +85,7 @@ class CallFingerprints:
         if isinstance(request.payload, Fault):
             return INCOMPARABLE
         if request.kind != CALL:
-            return digests.text_digest(request.text + where)
+            return text_digest(request.text + where)
         data = self._function(request, call.work).data
         if data == INCOMPARABLE:
             return data
@@ -128,17 +119,17 @@ class CallFingerprints:
             surroundings = self._surroundings().after(request.options.variables)
             parts |= surroundings.parts(request.options.cwd or surroundings.home, closure.variables)
             if is_vouched:
-                parts[VOUCHED] = (digests.text_digest(code),)
+                parts[VOUCHED] = (text_digest(code),)
             else:
                 parts = {CODE: (code,), **closure.parts, **reached.of_code, **parts}
-            older = self.old_settings.accepted(closure, reached) if self.old_settings else {}
+            older = self.older_parts(closure, reached)
             older = {name: each for name, each in older.items() if not (is_vouched and name in closure.sources)}
             self._bases[alike] = (closure, reached), Basis(parts, older)  # which keeps their ids from being used again
         return self._bases[alike][1]
 
 
 def of_tasks_before(keys: Sequence[str]) -> str:
-    return digests.text_digest("\n".join(sorted(set(keys)))) if keys else ""
+    return text_digest("\n".join(sorted(set(keys)))) if keys else ""
 
 
 def item_digest(args: tuple[Any, ...], modules: list[object]) -> bytes:
@@ -149,9 +140,3 @@ def item_digest(args: tuple[Any, ...], modules: list[object]) -> bytes:
 def _hex(value: Any) -> str:
     found = digests.digest(value)
     return INCOMPARABLE if found is None else found.hex()
-
-
-def keywords_of(call: Call) -> dict[str, Any]:
-    """The keywords, in an order of their own unless the function could tell theirs."""
-    is_blind = inspect.isfunction(call.work) and not call.work.__code__.co_flags & inspect.CO_VARKEYWORDS
-    return dict(sorted(call.kwargs.items())) if is_blind else call.kwargs

@@ -13,7 +13,7 @@ from mpirun_kit.farm.state import records
 from mpirun_kit.farm.state.records import Stamps
 
 
-class Leftovers:
+class LeftoverIndex:
     """By the key of their task."""
 
     def __init__(self) -> None:

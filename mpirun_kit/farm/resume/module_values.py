@@ -19,6 +19,7 @@ from mpirun_kit.farm.resume import bytecode, digests, reach
 from mpirun_kit.farm.resume.own_modules import OwnModule, main_script
 from mpirun_kit.farm.state.records import Stamp
 from mpirun_kit.farm.wire import blobs, pickles, value_pickles
+from mpirun_kit.farm.wire.blobs import text_digest
 from mpirun_kit.farm.wire.messages import ModuleValue, ModuleValues
 from mpirun_kit.farm.wire.value_pickles import Place, Step
 
@@ -252,11 +253,10 @@ class Reached:
             if module in counted:
                 counted[module].append(repr((path, digest if isinstance(digest, bytes) else digest.partition(" ")[0])))
         values = {
-            f"a value of the module {name}": (digests.text_digest("".join(sorted(each))),)
-            for name, each in counted.items()
+            f"a value of the module {name}": (text_digest("".join(sorted(each))),) for name, each in counted.items()
         }
         if reach.COMMAND_LINE in self._names:
-            values["the command line"] = (digests.text_digest(repr(sys.argv[1:])),)
+            values["the command line"] = (text_digest(repr(sys.argv[1:])),)
         code: dict[str, Stamp] = {}
         for name, own in self._own.items():
             is_whole = name in self._whole or name not in self._loaded

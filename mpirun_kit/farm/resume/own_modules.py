@@ -21,6 +21,7 @@ from mpirun_kit.farm.resume import digests, packages, reach
 from mpirun_kit.farm.resume.reach import Reach
 from mpirun_kit.farm.resume.stamps import StampReader
 from mpirun_kit.farm.state.records import Stamp
+from mpirun_kit.farm.wire.blobs import text_digest
 from mpirun_kit.farm.wire.messages import ModuleSource
 from mpirun_kit.process import proc_table
 
@@ -61,8 +62,8 @@ class OwnModule:
     def digest(self) -> str:
         with contextlib.suppress(RecursionError):
             if self.tree.body:
-                return digests.text_digest(ast.dump(self.tree))
-        return digests.text_digest(self.text.strip())
+                return text_digest(ast.dump(self.tree))
+        return text_digest(self.text.strip())
 
     def digest_of(self, reached: set[int | str]) -> str:
         """Of the definitions that have these lines or names, and of whatever it does besides binding names."""
@@ -75,7 +76,7 @@ class OwnModule:
 
         definitions = [step for step in self.tree.body if isinstance(step, _DOCUMENTED) and is_reached(step)]
         with contextlib.suppress(RecursionError):
-            return digests.text_digest("".join([*map(self._dump, actions), *sorted(map(self._dump, definitions))]))
+            return text_digest("".join([*map(self._dump, actions), *sorted(map(self._dump, definitions))]))
         return self.digest
 
     _dump = staticmethod(functools.lru_cache(maxsize=4096)(ast.dump))

@@ -3,11 +3,22 @@
 import contextlib
 import os
 import stat
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
+from typing import Any, NamedTuple
 
-from mpirun_kit.farm.core.actions import FileState
 from mpirun_kit.farm.observing.states import SECOND, Contents, is_the_kits
-from mpirun_kit.farm.resume.digests import text_digest
+from mpirun_kit.farm.wire.blobs import text_digest
+from mpirun_kit.farm.wire.messages import Stamp
+
+
+class FileState(NamedTuple):
+    """A file or a folder as it was at one look."""
+
+    stamp: Stamp
+    changed: int  # its inode's time of change, in nanoseconds
+    members: Mapping[str, Any] | None = None  # of a folder: the state of each file in it, by its path
+    skew: float = 0  # of a file that is waited for: seconds by which its times are ahead of the farm's clock
+
 
 _EMPTY_FOLDER = FileState((0, 0, "folder"), 0)
 

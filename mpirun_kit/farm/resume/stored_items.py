@@ -22,12 +22,12 @@ if TYPE_CHECKING:
     from mpirun_kit.farm.resume.disk import Disk
 
 Fetch = Callable[[Data], Packed]
-Judge = Callable[[], tuple["Disk", Callable[[Trace], str]]]  # gives a new look, and what says why a trace does not hold
+NewLook = Callable[[], tuple["Disk", Callable[[Trace], str]]]  # and what says why a trace does not hold
 _SHORT = 18  # bytes of a pickle, which are too few for a class, a case's folder or mail
 _NO_BASIS = -1  # of an item from format 1 or 2
 
 
-class Entry(Struct, gc=False):
+class StoredItem(Struct, gc=False):
     """The stored result of one item."""
 
     basis: int
@@ -104,9 +104,9 @@ class ItemPool:
     def __init__(self, past: Past, key: str, fetch: Fetch) -> None:
         self.values = ItemValues(fetch)
         self.forgotten: set[bytes] = set()
-        self._entries: dict[bytes, Entry] = {}
+        self._entries: dict[bytes, StoredItem] = {}
         # Items with the same arguments, by basis and call. The last of each list is the first in order.
-        self._repeats: dict[bytes, dict[tuple[int, int], list[Entry]]] = {}
+        self._repeats: dict[bytes, dict[tuple[int, int], list[StoredItem]]] = {}
         for each in past.maps.get(key, ()):
             if not isinstance(each, StoredMap):
                 with contextlib.suppress(ValueError):
@@ -127,13 +127,13 @@ class ItemPool:
         for record in stored.made:
             for position, index in enumerate(record.indexes):
                 if record.sizes[position] and index < len(keys) and (key := keys[index]):
-                    entry = Entry(basis, call, number, record, position)
+                    entry = StoredItem(basis, call, number, record, position)
                     if key in self._entries or key in self._repeats:
                         self._add_repeat(key, entry, stored.bases)
                     else:
                         self._entries[key] = entry
 
-    def _add_repeat(self, key: bytes, entry: Entry, bases: set[int]) -> None:
+    def _add_repeat(self, key: bytes, entry: StoredItem, bases: set[int]) -> None:
         if first := self._entries.pop(key, None):
             self._repeats[key] = {(first.basis, first.call): [first]}
         groups = self._repeats[key] = {kind: each for kind, each in self._repeats[key].items() if kind[0] in bases}
@@ -145,18 +145,18 @@ class ItemPool:
             self._repeats.pop(key, None)
         self.forgotten.update(keys)
 
-    def take(self, key: bytes, is_wanted: Callable[[Entry], bool]) -> Entry | None:
+    def take(self, key: bytes, is_wanted: Callable[[StoredItem], bool]) -> StoredItem | None:
         if (only := self._entries.get(key)) is not None:
             return self._entries.pop(key) if is_wanted(only) else None
         wanted = [entries for entries in self._repeats.get(key, {}).values() if entries and is_wanted(entries[-1])]
         return min(wanted, key=lambda entries: entries[-1].order).pop() if wanted else None
 
-    def first(self, key: bytes) -> Entry | None:
+    def first(self, key: bytes) -> StoredItem | None:
         repeated = (entries[-1] for entries in self._repeats.get(key, {}).values() if entries)
         return self._entries.get(key) or next(repeated, None)
 
 
-def _trace_of(entry: Entry) -> Trace | None:
+def _trace_of(entry: StoredItem) -> Trace | None:
     own, common = entry.record.traces.get(entry.position), entry.record.traces.get(-1)
     if own is None or common is None:
         return own or common
@@ -178,7 +178,7 @@ class Differences(dict[int, str]):
         old = self._bases.get(basis, {})
         return self.setdefault(basis, difference(Fingerprint(old), Fingerprint(self._now.beside(old))))
 
-    def holds(self, entry: Entry) -> bool:
+    def holds(self, entry: StoredItem) -> bool:
         return not self[entry.basis]
 
 
@@ -186,7 +186,14 @@ class StoredItems:
     """Decides which items of one map are reused."""
 
     def __init__(
-        self, past: Past, pool: ItemPool, basis: Basis, number: int, keep_done: bool, old: OldItems | None, judge: Judge
+        self,
+        past: Past,
+        pool: ItemPool,
+        basis: Basis,
+        number: int,
+        keep_done: bool,
+        old: OldItems | None,
+        judge: NewLook,
     ) -> None:
         self._past, self._judge = past, judge
         self._pool = pool
@@ -212,12 +219,12 @@ class StoredItems:
                 if key in self._pool.forgotten:
                     why = FORGOTTEN
                 elif self._old is not None and (old := self._old.take(first + position, old_keys[position])):
-                    why = self._try(Entry(_NO_BASIS, 0, 0, *old), position, found)
+                    why = self._try(StoredItem(_NO_BASIS, 0, 0, *old), position, found)
             if why:
                 found.reasons[why] += 1
         return found
 
-    def _take(self, key: bytes) -> Entry | None:
+    def _take(self, key: bytes) -> StoredItem | None:
         """``keep_done`` takes what this same map made under another basis, and never another map's result."""
         entry = self._pool.take(key, self._differences.holds)
         if entry is None and self._keep_done:
@@ -227,7 +234,7 @@ class StoredItems:
     def _objection_to(self, value: Packed) -> str:
         return pickles.why_unreadable(value) or sent_mail.objection(value) or self._past.names_old_home(value)
 
-    def _try(self, entry: Entry, position: int, found: EarlierItems) -> str:
+    def _try(self, entry: StoredItem, position: int, found: EarlierItems) -> str:
         """Take a stored result, or say why not."""
         try:
             value = self._pool.values.of(entry.record, entry.position)

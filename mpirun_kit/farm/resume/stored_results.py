@@ -9,7 +9,7 @@ from mpirun_kit.errors import StateError
 from mpirun_kit.farm.legacy.old_keys import old_items_by_index
 from mpirun_kit.farm.resume.earlier_runs import Past, pool_of
 from mpirun_kit.farm.resume.fingerprint import Basis
-from mpirun_kit.farm.resume.stored_items import Differences, Entry, ItemPool
+from mpirun_kit.farm.resume.stored_items import Differences, ItemPool, StoredItem
 from mpirun_kit.farm.state import history as histories
 from mpirun_kit.farm.state import records
 from mpirun_kit.farm.state.history import History, Row
@@ -43,10 +43,10 @@ class StoredResult:
 
 def results(state: str | os.PathLike[str]) -> list[StoredResult]:
     """The finished tasks and items of the last run, in the order that they were added, whichever run did them."""
-    return list(_Results(histories.replay(os.path.abspath(state))))
+    return list(_ResultReader(histories.replay(os.path.abspath(state))))
 
 
-class _Results:
+class _ResultReader:
     """Joins a run's tasks to what is stored for them."""
 
     def __init__(self, history: History) -> None:
@@ -95,7 +95,7 @@ class _Results:
         old = old_items_by_index(self._past, row.add.key)
         differences = Differences(self._past, Basis(self._past.bases.get(row.add.basis, {})))
 
-        def is_own(entry: Entry) -> bool:
+        def is_own(entry: StoredItem) -> bool:
             return entry.basis == row.add.basis or differences.holds(entry)
 
         done = histories.finished_items(self._history, row)

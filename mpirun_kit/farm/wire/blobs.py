@@ -13,7 +13,7 @@ import pickle
 import threading
 import weakref
 from collections.abc import Iterator
-from hashlib import sha256
+from hashlib import blake2b, sha256
 from typing import IO, Any
 
 LARGE = 1 << 16  # the least that is worth a key, and the size of pickle's frames
@@ -107,6 +107,11 @@ Packed = bytes | Parts
 
 def as_bytes(packed: Packed) -> bytes:
     return packed if isinstance(packed, bytes) else b"".join(packed.buffers())
+
+
+def text_digest(text: str | bytes) -> str:
+    data = text if isinstance(text, bytes) else text.encode(errors="surrogatepass")
+    return blake2b(data, digest_size=8).hexdigest()
 
 
 def key_of(view: memoryview) -> bytes:
