@@ -1,6 +1,8 @@
 """Short calls reach a worker in batches, and each still has its own result, output, files and fate."""
 
+import contextlib
 import os
+import signal
 import time
 from concurrent.futures import CancelledError
 from pathlib import Path
@@ -9,7 +11,7 @@ import pytest
 from support.machines import lines_of, until
 
 from mpirun_kit import TaskFailed
-from mpirun_kit.farm import Actor, Farm, current, results
+from mpirun_kit.farm import Actor, Farm, current, results, status
 from mpirun_kit.farm.state.history import replay
 
 MANY = 1500
@@ -124,3 +126,53 @@ def test_an_item_of_any_atom_is_resumed_and_a_long_text_is_not_stored(item):
             assert list(farm.map(lambda each: type(each).__name__, items))[-1] == type(item).__name__
     assert replay("state").maps[0].items.reused == 1
     assert all(b"long" * 20 not in path.read_bytes() for path in Path("state").iterdir())
+
+
+@pytest.mark.parametrize("retries", [0, 1])
+@pytest.mark.parametrize("end", ["raise", "crash"])
+def test_what_a_failed_item_wrote_is_set_aside_but_not_from_a_shared_file(retries, end):
+    def item(number):
+        for name in (f"product{number}", "shared"):
+            print(number, file=open(name, "a"), flush=True)
+        if number == 1 and not os.path.isdir("tried"):
+            os.mkdir("tried")
+            os._exit(3) if end == "crash" else 1 / 0
+
+    for _ in range(2 - retries):
+        with contextlib.suppress(TaskFailed), Farm("state", slots=1) as farm:
+            farm.options(retries=retries).map(item, range(3))
+    assert [lines_of(f"product{number}") for number in range(3)] == [["0"], ["1"], ["2"]]
+    assert (lines_of(".product1.unfinished"), set(lines_of("shared"))) == (["1"], {"0", "1", "2"})
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_what_an_item_had_appended_when_its_farm_ended_is_set_aside(kit, number):
+    Path("job.py").write_text(
+        "import os, time; from mpirun_kit.farm import Farm\n"
+        "def item(name):\n"
+        "    print(name, file=open(name, 'a'), flush=True)\n"
+        "    time.sleep(60 * (name == 'b' and 'stop' in os.getenv('MPIRUN_KIT_WAY', '')))\n"
+        "with Farm('state', slots=1) as farm: farm.map(item, 'abc')"
+    )
+    with kit.start(kit.python, "job.py", env={"MPIRUN_KIT_WAY": "stop"}) as script:
+        until(lambda: lines_of("b") and '"item":1' in Path("state/journal.jsonl").read_text())
+        script.send_signal(number)
+        script.wait(30)
+    kit.run(kit.python, "job.py")
+    assert [lines_of(name) for name in "abc"] == [["a"], ["b"], ["c"]]
+
+
+def test_a_map_that_is_stopped_keeps_its_finished_items(kit):
+    text = """
+        import os, signal
+        from mpirun_kit.farm import Farm, current
+        script = os.getpid() if not os.path.exists("state") else 0
+        def item(number):
+            os.write(current().local, b"%d\\n" % number)
+            if number == 5000 and script:
+                os.kill(script, signal.SIGTERM)
+        with Farm("state", slots=1, setup=lambda _: os.open("ran", os.O_WRONLY | os.O_CREAT | os.O_APPEND)) as farm:
+            farm.map(item, range(1_000_000))
+    """
+    kit.script(text, expect=75)
+    assert 0 <= len(lines_of("ran")) - status("state")["done"] <= 1

@@ -359,3 +359,66 @@ def test_code_that_is_replaced_in_place_as_a_notebook_does(kit):
             patch(edited)
     """
     assert run(kit, text).stdout.splitlines() == ["11 11", "-10 -10", "11 11", "20 20"]
+
+
+INDIRECT = {
+    "a pickle": (
+        "import pickle\nclass Model:\n    def step(self): return 11\n"
+        "def work(): return pickle.loads(b'cphysics\\nModel\\n.')().step()",
+        "",
+    ),
+    "a subclass": (
+        "class Scheme: pass\ndef work(): return Scheme.__subclasses__()[0].RATE",
+        "class Moist(physics.Scheme):\n    RATE = 11",
+    ),
+    "a handler": (
+        "import functools\n@functools.singledispatch\ndef step(x): return 0\ndef work(): return step(1)",
+        "@physics.step.register\ndef _(x: int): return 11",
+    ),
+    "a dict": ("STEPS = {}\ndef work(): return STEPS['a']()", "def step(): return 11\nphysics.STEPS['a'] = step"),
+    "a cache": (
+        "import functools\n@functools.cache\ndef config(): return {'dt': 1}\ndef work(): return config()['dt']",
+        "physics.config()['dt'] = 11",
+    ),
+    "an enum": (
+        "import enum\nGas = enum.Enum('Gas', 'OZONE')\ndef work(): return Gas.OZONE.rate",
+        "physics.Gas.OZONE.rate = 11",
+    ),
+}
+
+
+@pytest.mark.parametrize("way", INDIRECT)
+def test_what_a_function_reaches_by_way_of(kit, way):
+    text = """
+        import physics, plugin
+        from mpirun_kit.farm import Farm
+        with Farm("state") as farm:
+            print(farm.submit(physics.work).result())
+    """
+    for answer, reused in (("11", 0), ("11", 1), ("120", 0)):
+        Path("physics.py").write_text(INDIRECT[way][0].replace("11", answer))
+        Path("plugin.py").write_text("import physics\n" + INDIRECT[way][1].replace("11", answer))
+        assert (run(kit, text).stdout.strip(), status("state")["reused"]) == (answer, reused)
+
+
+def test_a_workers_cache_does_not_outlive_the_values_that_filled_it(kit):
+    Path("physics.py").write_text("import functools\nK = 0\n@functools.cache\ndef scaled(x): return K * x")
+    text = """
+        import physics
+        from mpirun_kit.farm import Farm
+        with Farm(slots=1) as farm:
+            for physics.K in 1, 2:
+                print(farm.submit(physics.scaled, 10).result())
+    """
+    assert run(kit, text).stdout.split() == ["10", "20"]
+
+
+@pytest.mark.parametrize(("name", "call"), [("TZ", "time.tzname[0]"), ("ZONE", "subprocess.getoutput('echo $ZONE')")])
+def test_a_variable_that_python_itself_does_not_read(kit, name, call):
+    text = f"""
+        import subprocess, time
+        from mpirun_kit.farm import Farm
+        with Farm("state") as farm:
+            print(farm.submit(lambda: {call}).result())
+    """
+    assert [run(kit, text, env={name: zone}).stdout[:3] for zone in ("UTC0", "EST5")] == ["UTC", "EST"]

@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING
 from mpirun_kit.farm.agent import resident_shell, running_task, shell_tasks
 from mpirun_kit.farm.agent.lease import Lease
 from mpirun_kit.farm.agent.memory_meter import MemoryMeter
-from mpirun_kit.farm.agent.observation import Observer
 from mpirun_kit.farm.agent.outbox import Outbox
 from mpirun_kit.farm.agent.running_task import INTERRUPTED, LocalNode, RunningTask
 from mpirun_kit.farm.wire import frames
@@ -44,6 +43,7 @@ from mpirun_kit.process import devices, proc_table, shared_disk, tree
 from mpirun_kit.units import counted
 
 if TYPE_CHECKING:
+    from mpirun_kit.farm.agent.observation import Observer
     from mpirun_kit.farm.agent.worker_pool import WorkerPool
 
 _LONGEST_SETTLE, _SHORTEST_SETTLE = 0.3, 0.01
@@ -72,7 +72,6 @@ class Agent:
         self._loop, self._settings = loop, settings
         self.outbox = Outbox(loop, send, backlog, self._announce)
         self._node = LocalNode(loop, self.outbox, settings)
-        self.observer = Observer(self._node)
         self._commands = shell_tasks.Commands(self._node, self.finish)
         self._python: WorkerSettings | None = None
         self._pool: WorkerPool | None = None
@@ -98,6 +97,12 @@ class Agent:
         names = devices.visible(settings.gpu_variable, os.environ) if settings.gpus else None
         if names is not None and len(names) <= max(settings.gpus):
             self.outbox.tell(("gpus", sum(index < len(names) for index in settings.gpus)), urgent=True)
+
+    @functools.cached_property
+    def observer(self) -> Observer:
+        from mpirun_kit.farm.agent.observation import Observer
+
+        return Observer(self._node)
 
     def receive(self, messages: Iterable[ToAgent]) -> None:
         for message in messages:
@@ -411,5 +416,6 @@ class Agent:
     def close(self) -> None:
         for job in self._running.values():
             job.disarm()
-        self.observer.close()
+        if "observer" in vars(self):
+            self.observer.close()
         self._node.close()

@@ -10,7 +10,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from mpirun_kit.farm.agent import child_processes
 from mpirun_kit.farm.agent.running_task import LocalNode, RunningTask
@@ -19,7 +19,7 @@ from mpirun_kit.farm.observing.examiner import Examiner
 from mpirun_kit.farm.observing.logs import FileLog
 from mpirun_kit.farm.observing.observation import Observation, Remembered
 from mpirun_kit.farm.observing.states import FOLDER, Places
-from mpirun_kit.farm.wire.messages import CALL, HOLD, NOTHING_OBSERVED, SHELL, Fault, ModuleSource, Observed, Stamp
+from mpirun_kit.farm.wire.messages import HOLD, NOTHING_OBSERVED, SHELL, Fault, ModuleSource, Observed, Result, Stamp
 from mpirun_kit.process import proc_table
 
 _POLL = 0.1  # seconds
@@ -110,8 +110,9 @@ class Observer:
     def _report_appends(self) -> None:
         """The coordinator must know of appended bytes even if the task never ends in good order."""
         for job in self._running:
-            if (observation := job.observation) and not job.has_items and (observation.read() or job.kind == CALL):
-                if observation.is_empty or job.following:  # the records may be those of a later call
+            if (observation := job.observation) and (observation.read() or job.kind != SHELL):
+                is_among_others = job.following or (job.has_items and time.time() < job.start + _QUICK)
+                if observation.is_empty or is_among_others:  # the records may be those of another call
                     continue
                 appended, has_made = observation.accesses.appended(), bool(observation.accesses.made())
                 if appended and (appended, has_made) != observation.reported:
@@ -121,7 +122,7 @@ class Observer:
 
     def _stopping(self, job: RunningTask) -> None:
         """The task is about to be signalled. One look at the node's processes serves all that are stopped together."""
-        if (observation := job.observation) is not None and not job.has_items:
+        if (observation := job.observation) is not None:
             observation.read()
             if (made := observation.accesses.made()) and time.monotonic() > self._being_written[0]:
                 self._being_written = time.monotonic() + _POLL, proc_table.being_written()
@@ -164,15 +165,19 @@ class Observer:
         if observation.remembered is not None:
             observed = self._remembered(observation).joined(observed)
         if observed.left:
-            observed = observed._replace(leftovers=self._leftovers(observation, observed))
+            observed = observed._replace(
+                leftovers=self._leftovers(observation.accesses, observation.open_files, observed)
+            )
         return observed._replace(objection="it left a process running") if has_left else observed
 
-    def _leftovers(self, observation: Observation, observed: Observed) -> dict[str, Stamp]:
+    def _leftovers(
+        self, accesses: Accesses, open_files: Collection[str] | None, observed: Observed
+    ) -> dict[str, Stamp]:
         """A task that was stopped, and had closed a file, may have saved its state there. It then keeps all."""
-        name, accesses = self._examiner.name, observation.accesses
+        name = self._examiner.name
         made = {path: stamp for path in accesses.made() if len(stamp := observed.left.get(name(path), ())) == 3}
         made = {path: stamp for path, stamp in made.items() if stamp[0]}
-        if observation.open_files is not None and made.keys() - set(observation.open_files):
+        if open_files is not None and made.keys() - set(open_files):
             return {}
         appended = {name(path): (size, *_version(path)) for path, size in accesses.appended().items()}
         return appended | {name(path): (-1, *stamp) for path, stamp in made.items()}
@@ -190,16 +195,25 @@ class Observer:
         self._running.remove(job)
         self._running.add(following)
 
-    def of_items(self, job: RunningTask, count: int, is_last: bool) -> dict[int, Observed]:
-        """Of the next ``count`` items, by their places among those. What the worker remembers is under -1."""
-        observation = job.observation
+    def of_items(self, job: RunningTask, results: list[Result], is_last: bool) -> dict[int, Observed]:
+        """Of the next items, by their places among those. What the worker remembers is under -1.
+
+        An item that was stopped has no result, and comes after those that have.
+        """
+        observation, count = job.observation, len(results)
         assert observation is not None
         observation.read()
         first, observation.reported_items = observation.reported_items, observation.reported_items + count
         common = _with_doubt(self._remembered(observation), observation)
         found = {} if common is NOTHING_OBSERVED else {_ALL: common}
-        for position in [each for each in observation.items if first <= each < first + count]:
-            found[position - first] = self._examiner.observed(observation.items.pop(position))
+        if is_last and not observation.is_empty and observation.accesses.files:  # its worker died in that item
+            is_killed = job.cut is not None and job.cut.kind == "killed"
+            observation.items[first + count - (not is_killed)] = observation.accesses
+        for position in [each for each in observation.items if first <= each < first + count + is_last]:
+            at, accesses = position - first, observation.items.pop(position)
+            found[at] = observed = self._examiner.observed(accesses)
+            if observed.left and (at == count or isinstance(results[at], Fault)):
+                found[at] = observed._replace(leftovers=self._leftovers(accesses, observation.open_files, observed))
         if is_last and observation.log is not None:
             observation.log.clear()
         return found

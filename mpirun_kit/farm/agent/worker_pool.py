@@ -9,9 +9,8 @@ import select
 import socket
 import time
 from collections import deque
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from mpirun_kit.farm.agent.observation import Observer
 from mpirun_kit.farm.agent.running_task import LocalNode, OutputPipe, RunningTask
 from mpirun_kit.farm.agent.worker_start import WorkerStarter
 from mpirun_kit.farm.wire import frames, messages
@@ -21,6 +20,9 @@ from mpirun_kit.farm.wire.messages import ACTOR, BATCH_SECONDS, CALL, CHUNK, NO_
 from mpirun_kit.farm.worker import shared_buffer
 from mpirun_kit.process import memory_files, proc_table
 from mpirun_kit.process.variables import Changes
+
+if TYPE_CHECKING:
+    from mpirun_kit.farm.agent.observation import Observer
 
 DESCRIPTORS = 6  # that the agent holds for each worker
 SLICE = 0.02  # seconds that a batch may run before the rest of it is given back
@@ -360,7 +362,7 @@ class Worker:
         start, now = job.start, time.time()
         if results:
             job.start, job.announced = now, False
-        observed = self._observer.of_items(job, len(results), left is None) if self._observer else {}
+        observed = self._observer.of_items(job, results, left is None) if self._observer else {}
         return (
             "items",
             job.attempt,

@@ -75,6 +75,8 @@ class TaskFuture(pickles.Handle, CallbackFuture):
                 super().exception(signals.WAKE)
         if (error := super().exception(timeout)) is not None:
             self.home.retrieved.add(self.task)
+            if isinstance(error, pickles.EndOfDryRun):
+                raise error
         self.task.is_read = True
         return error
 

@@ -40,7 +40,7 @@ class ScriptCode:
         self._common = common
         self.index = ModuleIndex()
         self._packed: dict[Any, Any] = {}
-        self._found: dict[Reach, tuple[Closure, Reached]] = {}
+        self._found: dict[Reach, tuple[Closure, Reached, Reach]] = {}  # with what the closure starts from
         self._with_common: dict[Reach, Reach] = {}
 
     def reached_by(self, start: Reach) -> tuple[Closure, Reached]:
@@ -53,13 +53,24 @@ class ScriptCode:
         found = self._found.get(start)
         is_current = found is not None and found[1].is_current()
         self.index.refresh(is_thorough=not is_current)
-        closure = self.index.closure(start)
-        if found is None or not is_current or closure is not found[0]:
-            found = self._found[start] = closure, Reached(start, closure.modules, self._packed)
-            if self.index.read_again(found[1].replaced):
-                del self._found[start]
-                return self.reached_only_by(start)
-        return found
+        if found is None or not is_current or self.index.closure(found[2]) is not found[0]:
+            found = self._found[start] = self._search(start)
+        return found[:2]
+
+    def _search(self, start: Reach) -> tuple[Closure, Reached, Reach]:
+        """A value may lead to a module that no code imports, as a plugin's handler in a registry does."""
+        wider = start
+        while True:
+            closure = self.index.closure(wider)
+            reached = Reached(start, closure.modules, self._packed)
+            if self.index.read_again(reached.replaced):
+                self.index.refresh(is_thorough=True)
+            elif (
+                more := reached.modules & {each.name for each in self.index.own if each not in closure.modules} - wider
+            ):
+                wider |= more
+            else:
+                return closure, reached, wider
 
     def send_sources(self, engine: Engine) -> None:
         if self.index.unsent:

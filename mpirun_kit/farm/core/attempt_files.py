@@ -12,7 +12,7 @@ from mpirun_kit.farm.core.expected import Period
 from mpirun_kit.farm.core.observations import Observations
 from mpirun_kit.farm.core.tasks import CHECKING, Place, Task
 from mpirun_kit.farm.observing.states import Places, holds
-from mpirun_kit.farm.resume.leftovers import LeftoverIndex
+from mpirun_kit.farm.resume.leftovers import LeftoverIndex, item_key
 from mpirun_kit.farm.state import records
 from mpirun_kit.farm.state.records import Stamps, Trace
 from mpirun_kit.farm.wire.messages import Fault, Observed, Result
@@ -50,8 +50,9 @@ class AttemptFiles:
 
     def has_written(self, task: Task, record: records.Leftovers) -> None:
         record.has_saved |= task in self.waited_on
-        if record.files or task.key in self._leftovers.of:
-            self._leftovers.add(task.key, record)
+        key = task.key if record.item is None else item_key(task.payload[0].record.key, record.item)
+        if record.files or key in self._leftovers.of:
+            self._leftovers.add(key, record)
             if self._journal is not None:
                 self._journal.write(record)
 
@@ -85,12 +86,15 @@ class AttemptFiles:
             kept = {name: stamp for name, stamp in observed.leftovers.items() if not self._is_declared(task, name)}
             self.has_written(task, records.Leftovers(task.id, place.start, place.end, kept))
         else:
-            self._leftovers.of.pop(task.key, None)
-            for name in observed.left:
-                self._leftovers.wrote(name, task.key, place.end)
+            self._has_finished(task.key, observed, place)
         if is_early:
             task.failure_state().early_starts += 1
         return is_early
+
+    def _has_finished(self, key: str, observed: Observed, place: Place) -> None:
+        self._leftovers.of.pop(key, None)
+        for name in observed.left:
+            self._leftovers.wrote(name, key, place.end)
 
     def _is_declared(self, task: Task, name: str) -> bool:
         """Declared outputs are set aside as such, and an input is the task's to keep."""
@@ -139,16 +143,26 @@ class AttemptFiles:
         self, chunk: Task, place: Place, observed: dict[int, Observed], first: int, results: list[Result]
     ) -> dict[int, Trace]:
         """By index, and under -1 the one that counts for all. An item that lacked a file is made to fail."""
-        traces = {}
-        for at, each in observed.items() if self._observations else ():
-            assert self._observations is not None
-            if at < 0 or not isinstance(results[at], Fault):
+        traces, key = {}, chunk.payload[0].record.key
+        for at, each in observed.items():
+            if at >= 0 and (at == len(results) or isinstance(results[at], Fault)):
+                self.has_written(
+                    chunk, records.Leftovers(chunk.id, place.start, place.end, each.leftovers, item=first + at)
+                )
+                continue
+            self._has_finished(item_key(key, first + at), each, place)
+            if self._observations is not None:
                 traces[at if at < 0 else first + at] = trace = self._observations.trace(chunk, each)
                 if at >= 0 and (names := self._observations.expected.lacking(trace)):
                     results[at] = self._refusal(names, self._observations.makers(names)[0].name)
                 else:
                     self.succeeded(chunk, place, trace)
         return traces
+
+    def has_leftovers(self, key: str, indexes: range) -> list[int]:
+        """Those of a map's items that have."""
+        of = self._leftovers.of
+        return [index for index in indexes if (record := of.get(item_key(key, index))) and record.files] if of else []
 
     def _refusal(self, names: set[str], maker: str) -> Fault:
         message = f"needs {printable(min(names))} as it was before a later task changed or removed it"
@@ -178,7 +192,7 @@ class AttemptFiles:
             files, shared = self._leftovers.take(task.key)
             self._say_bytes_stay(task, shared)
             if self._journal is not None:
-                self._journal.write(records.Leftovers(task.id))
+                self._journal.write(records.Leftovers(task.id, item=task.payload[1].first if task.is_chunk else None))
             self._actions.requests.append(SetAside(task, files))
 
     def makers_before(self, task: Task) -> list[Task] | Fault:

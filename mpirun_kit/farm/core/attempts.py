@@ -411,8 +411,11 @@ class Attempts:
                 self._conclude(number, *launch.end, launch.observed)
 
     def appending(self, number: int, start: float, files: dict[str, Stamp], has_made: bool) -> None:
-        if (task := self.task_of(number)) is not None and task.state == RUNNING:
-            self._results.files.has_written(task, records.Leftovers(task.id, start, 0, files, has_made))
+        if (task := self.task_of(number)) is None or task.state != RUNNING:
+            return
+        if not task.is_chunk or len(task.payload[1].items) == 1:
+            item = task.payload[1].first if task.is_chunk else None
+            self._results.files.has_written(task, records.Leftovers(task.id, start, 0, files, has_made, item))
 
     def _failed(self, task: Task, place: Place, fault: Fault) -> None:
         stopped = self._stopping and fault.kind in ("exit", "crash") and fault.status in _SIGNALLED
@@ -446,12 +449,14 @@ class Attempts:
         mapping, run = chunk.payload
         done = len(results)
         kept = len(results) + (left or 0)
+        traces = (
+            self._results.files.of_items(chunk, place, observed, run.first, results) if chunk.state == RUNNING else {}
+        )
         if chunk.state == RUNNING and results:
             if self._mailboxes.has_heard(chunk.id):
                 for index, result in enumerate(results, run.first):
                     if not isinstance(result, Fault):
                         self._mailboxes.sender_succeeded(chunk.id, number, f"{mapping.name}[{index}]")
-            traces = self._results.files.of_items(chunk, place, observed, run.first, results)
             self._maps.finish(mapping, run.part(0, done), results, place, traces=traces)
             self.completed += 1
             self._mean += (max(end - start, 1e-5) - self._mean) / 4

@@ -13,6 +13,7 @@ from mpirun_kit.farm.core.results import Results, evidence
 from mpirun_kit.farm.core.tasks import CANCELLED, DONE, FAILED, READY, Place, Task, TaskSpec
 from mpirun_kit.farm.resume.fingerprint import Basis
 from mpirun_kit.farm.resume.item_facts import ItemFacts
+from mpirun_kit.farm.resume.leftovers import item_key
 from mpirun_kit.farm.resume.stored_items import EarlierItems
 from mpirun_kit.farm.state import records
 from mpirun_kit.farm.wire.blobs import Packed, Parts
@@ -148,7 +149,21 @@ class Maps:
             self._count(mapping, -len(run.items))
             mapping.would_run += len(run.items)
             self._publish(mapping, run.first, [WOULD_RUN] * len(run.items))
-        elif run.items:
+        else:
+            for index in self._results.files.has_leftovers(
+                mapping.record.key, range(run.first, run.first + len(run.items))
+            ):
+                at = index - run.first
+                self._keep_unsent(mapping, run.part(0, at), again)
+                alone = self._chunk(mapping, run.part(at, at + 1))  # which waits until those are set aside
+                alone.key, alone.name = item_key(mapping.record.key, index), item_key(mapping.name, index)
+                alone.began = self._actions.now if again else 0
+                self._results.enqueue(alone, again)
+                run = run.part(at + 1, len(run.items))
+            self._keep_unsent(mapping, run, again)
+
+    def _keep_unsent(self, mapping: MapCall, run: ItemRun, again: bool) -> None:
+        if run.items:
             heapq.heappush(mapping.unsent, run)
             mapping.unsent_items += len(run.items)
             self._stand_in_line(mapping, again)

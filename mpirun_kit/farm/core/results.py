@@ -215,7 +215,9 @@ class Results:
 
     def enqueue(self, task: Task, again: bool = False, is_clean: bool = False) -> None:
         """A task that was there for two deaths next runs alone on its node."""
-        if not task.is_chunk and self._holds_for_files(task):
+        if self.files.holds_for_leftovers(task, self.keeps_done and not task.began):
+            return
+        if not task.is_chunk and self._waits_for_makers(task):
             return
         if task.began and task.spec.options.outputs and not is_clean:  # its last attempt may have left some half made
             task.move(CHECKING)
@@ -228,9 +230,7 @@ class Results:
             shape = shape._replace(alone=True)
         self._ready_queue.push(task, early(shape) if task.links and task.links.early else shape, again)
 
-    def _holds_for_files(self, task: Task) -> bool:
-        if self.files.holds_for_leftovers(task, self.keeps_done and not task.began):
-            return True
+    def _waits_for_makers(self, task: Task) -> bool:
         if isinstance(makers := self.files.makers_before(task), Fault):
             self.fail(task, Place(self._actions.now), makers)
         elif makers:

@@ -27,7 +27,7 @@ class Remembered:
 
 
 class Observation:
-    """The files of one attempt. For a batch of a map, they are kept apart by item."""
+    """The files of one attempt. For a batch of a map, ``accesses`` has those of the item that is running."""
 
     reported_items = 0
     reported: object = None  # of its appends
@@ -59,7 +59,7 @@ class Observation:
                 self._marked(record)
             elif record.act != PACKAGE:  # which count by what the function reaches
                 self._unmarked.append(record)
-                self.accesses.add([] if self._has_items else [record])
+                self.accesses.add([record])
         return True
 
     def _marked(self, mark: LogRecord) -> None:
@@ -74,6 +74,7 @@ class Observation:
             self.accesses = Accesses()
         elif self._has_items:
             self.items.setdefault(mark.version.size, Accesses()).add(records)
+            self.accesses = Accesses()
 
     def name(self, act: str, paths: Iterable[str]) -> None:
         """Note files on behalf of a program that cannot be observed, before it starts."""

@@ -11,7 +11,7 @@ from msgspec import Struct, structs
 
 from mpirun_kit.farm.resume.file_index import FileIndex
 from mpirun_kit.farm.resume.fingerprint import Basis
-from mpirun_kit.farm.resume.leftovers import LeftoverIndex
+from mpirun_kit.farm.resume.leftovers import LeftoverIndex, item_key
 from mpirun_kit.farm.state import records
 from mpirun_kit.farm.state.records import Add, Begin, Data, End, Items, Stamp, Stamps, Start, Trace
 from mpirun_kit.farm.wire import blobs, pickles
@@ -219,7 +219,7 @@ class Past:
             for name, stamp in (record.outputs or {}).items():
                 self.half_made.setdefault(name, stamp)
         elif isinstance(record, records.Leftovers):
-            self.leftovers.add(task.key, record)
+            self.leftovers.add(item_key(task.key, record.item), record)
         elif isinstance(record, records.Keep):
             self._keep(position, task, record)
         elif isinstance(record, records.More) and self._run.format:
@@ -228,6 +228,9 @@ class Past:
                 self.maps.setdefault(pool_of(task.key), []).append(self._maps[task.id])
             self._maps[task.id].read.append(record)
         elif isinstance(record, Items):
+            for at in record.traces:
+                if 0 <= at < len(record.indexes):
+                    self.leftovers.of.pop(item_key(task.key, record.indexes[at]), None)
             for trace in record.traces.values():
                 self._place(trace, position, "", record.end)
             if task.id in self._maps:

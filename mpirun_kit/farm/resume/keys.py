@@ -117,7 +117,7 @@ class CallFingerprints:
                 self._bases.clear()
             parts = {SHARED: (self._shared,), **reached.of_values}
             surroundings = self._surroundings().after(request.options.variables)
-            parts |= surroundings.parts(request.options.cwd or surroundings.home, closure.variables)
+            parts |= surroundings.parts(request.options.cwd or surroundings.home, {*closure.variables, "TZ"})
             if is_vouched:
                 parts[VOUCHED] = (text_digest(code),)
             else:

@@ -37,6 +37,11 @@ class LeftoverIndex:
         return {} if record.has_saved else own, [name for name in shared if record.files[name][0] != -1]
 
 
+def item_key(key: str, index: int | None) -> str:
+    """What the leftovers of a task, or of an item of a map, go by."""
+    return key if index is None else f"{key}[{index}]"
+
+
 def name_aside(path: str) -> str:
     folder, name = os.path.split(path)
     names = (os.path.join(folder, f".{name}{SET_ASIDE}{number or ''}") for number in itertools.count())

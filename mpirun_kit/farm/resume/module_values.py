@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import inspect
 import pickle
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sized
@@ -24,6 +25,8 @@ from mpirun_kit.farm.wire.messages import ModuleValue, ModuleValues
 from mpirun_kit.farm.wire.value_pickles import Place, Step
 
 _DEEPEST = 6  # steps into a value that cannot be sent whole
+_UNPICKLERS = ("pickle", "_pickle", "shelve")
+_NEVER_CALL_BACK = {"", "__main__", "mpirun_kit", "cloudpickle", *sys.stdlib_module_names}
 _HOLDS_CODE = ("py_func", "__func__", "__wrapped__", "fget", "fset", "fdel", "func")
 
 
@@ -60,8 +63,19 @@ class Reached:
         self._definitions: dict[str, set[int | str]] = {name: set() for name in self._own}  # by a line, or by name
         self._assigned: list[frozenset[str]] = []  # the names that each function can set
         self.replaced: list[tuple[OwnModule, CodeType]] = []  # code that is not that of its module's source
-        while self._pending:
-            self._follow(self._pending.pop())
+        self._classes: dict[Place, type] = {}
+        self._is_doubtful = False  # whether the call reaches what is now being visited
+        self._follow_all()
+        if reach.ATTRIBUTE + "__subclasses__" in self._names:
+            for (module, path), kind in list(self._classes.items()):
+                self._send((module, (*path, value_pickles.SUBCLASSES)), type.__subclasses__(kind))
+            self._follow_all()
+        self._is_doubtful = True
+        for module in self._loaded if any(map(self._may_call_back, self._names)) else ():
+            self._definitions[module].update(self._own[module].findable)
+            self._visit_vaguely(module, self._own[module].findable)
+        self._follow_all()
+        self.modules = frozenset(name for name in self._names if name in sys.modules)  # that it has come upon
         self.values = self._entries()
         self.of_values, self.of_code = self._parts()
 
@@ -69,7 +83,7 @@ class Reached:
         if not self._watched:
             return True
         try:
-            if not all([read() is value for read, value in self._watched]):  # noqa: C419 - a list is quicker
+            if not all(read() is value for read, value in self._watched):
                 return False
             return all(each.state is None or each.state == _state(each.value) for each in self._sent.values())
         except (LookupError, AttributeError, ValueError):
@@ -83,6 +97,16 @@ class Reached:
         self._pending += sorted(names - self._names)
         self._names |= names
 
+    def _may_call_back(self, name: str) -> bool:
+        """Whether it names a member of a library, which may find the user's code by a pickle or a registry."""
+        top = name[1:].partition(reach.MEMBER)[0].partition(".")[0] if name.startswith(reach.MEMBER) else ""
+        is_own = any(top == each.partition(".")[0] for each in self._own)
+        return top in _UNPICKLERS or not (top in _NEVER_CALL_BACK or is_own)
+
+    def _follow_all(self) -> None:
+        while self._pending:
+            self._follow(self._pending.pop())
+
     def _follow(self, name: str) -> None:
         if name == reach.ANY_MODULE:
             self._add(frozenset(reach.member(each) for each in self._own))
@@ -92,6 +116,8 @@ class Reached:
             module, _, member = name[1:].partition(reach.MEMBER)
             if module in self._own and (module not in self._loaded or not member):
                 self._take_whole(module)
+            elif module in self._own and self._is_doubtful:
+                self._visit_vaguely(module, [member])
             elif module in self._own and member in vars(sys.modules[module]):
                 self._vague.discard((module, (member,)))
                 self._visit(module, (member,), sys.modules[module])
@@ -106,10 +132,14 @@ class Reached:
         self._whole.add(module)
         scope = vars(sys.modules[module])
         self._watch_size(scope)
-        for name in [name for name in scope if name[:2] != "__" and (module, (name,)) not in self._visited]:
-            self._vague.add((module, (name,)))
-            self._visit(module, (name,), sys.modules[module])
+        self._visit_vaguely(module, [name for name in scope if name[:2] != "__"])
         self._add(frozenset(reach.member(each) for each in self._own if each.rpartition(".")[0] == module))
+
+    def _visit_vaguely(self, module: str, names: list[str]) -> None:
+        for name in names:
+            if name in vars(sys.modules[module]) and (module, (name,)) not in self._visited:
+                self._vague.add((module, (name,)))
+                self._visit(module, (name,), sys.modules[module])
 
     def _count_source(self, module: str) -> None:
         self._whole.add(module)
@@ -126,16 +156,30 @@ class Reached:
         elif any(_is_at_home(each, module, path) for _, each in _functions_in(value, path)):
             for inner, function in _functions_in(value, path):
                 self._function(module, inner, function)
+            if type(value) is digests.CACHED and not inspect.signature(value).parameters:
+                self._cached(module, path, value)
         elif not self._send((module, path), value):
             self._take_apart(module, path, value)
 
+    def _cached(self, module: str, path: tuple[Step, ...], function: Any) -> None:
+        """A function with no arguments may hold a configuration, which the script may have changed."""
+        is_filled = function.cache_info().currsize > 0
+        self._watched.append((lambda: function.cache_info().currsize > 0, is_filled))
+        if is_filled and (
+            type(held := function()) is dict or (type(held).__module__ in self._own and hasattr(held, "__dict__"))
+        ):
+            self._watched.append((function, held))
+            self._send((module, (*path, value_pickles.RESULT)), held)
+
     def _class(self, module: str, path: tuple[Step, ...], kind: type) -> None:
         self._definitions[module].add(str(path[0]))
+        self._classes[module, path] = kind
         self._add(pickles.with_reach(lambda: pickles.pack_argument((kind.__bases__, type(kind))))[1])
         self._watch_size(vars(kind))
         for name, member in vars(kind).copy().items():
             if isinstance(member, enum.Enum) and isinstance(member, kind):
-                self._visit(module, (*path, name, "_value_"), member)
+                for attribute in ("_value_", *(each for each in vars(member) if each[0] != "_")):
+                    self._visit(module, (*path, name, attribute), member)
             elif isinstance(member, digests.METHODS):
                 if _is_written_here(member, self._own):
                     self._visit(module, (*path, name), kind)
@@ -144,9 +188,8 @@ class Reached:
 
     def _function(self, module: str, path: tuple[Step, ...], function: FunctionType) -> None:
         if (home := function.__globals__.get("__name__")) not in self._own:  # a library's wrapper
-            self._add(
-                pickles.with_reach(lambda: pickles.pack_argument(list(getattr(function, "registry", {}).values())))[1]
-            )
+            if hasattr(function, "dispatch"):
+                self._visit(module, (*path, value_pickles.REGISTRY), function)
             return
         self._definitions[home].add(function.__code__.co_firstlineno)
         self._assigned.append(bytecode.assigned_by(function.__code__))

@@ -79,6 +79,13 @@ class OwnModule:
             return text_digest("".join([*map(self._dump, actions), *sorted(map(self._dump, definitions))]))
         return self.digest
 
+    @functools.cached_property
+    def findable(self) -> list[str]:
+        """Its classes and decorated functions, which data or a library's registry can lead to without their names."""
+        definitions = (ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
+        steps = [step for step in self.tree.body if isinstance(step, definitions)]
+        return [step.name for step in steps if step.decorator_list or isinstance(step, ast.ClassDef)]
+
     _dump = staticmethod(functools.lru_cache(maxsize=4096)(ast.dump))
 
     def _compiled(self, source: ast.Module | bytes) -> CodeType:

@@ -19,7 +19,7 @@ MEMBER = ":"  # of a module, as in :params:DT. With no name at its end it stands
 COMMAND_LINE = ":sys:argv"
 MARKS = VARIABLE, ATTRIBUTE, ANY_MODULE, CAPITALS, MEMBER
 
-_IMPORTERS = frozenset({"import_module", "__import__", "run_module"})
+_IMPORTERS = frozenset({"import_module", "__import__", "run_module", "resolve_name"})
 _ENVIRON = frozenset({"environ", "getenv"})
 _NEAR = 3  # instructions between the name environ and a variable's name
 
@@ -43,6 +43,8 @@ def of_function(function: FunctionType) -> Reach:
             value = vars(value).get(attributes.pop(0))
         if isinstance(value, ModuleType):
             found.add(member(value.__name__))
+    for text in _texts(code.co_consts):  # as pandas reads a query
+        found.update(member(own, name) for name in re.findall(r"(?<!\w)@([A-Za-z_]\w*)", text))
     if member("sys", "modules") in found:
         found.add(ANY_MODULE)
     return of_code(code, scope.get("__package__") or "") | found
@@ -62,8 +64,7 @@ def _names(code: CodeType, package: str) -> Iterator[str]:
         yield ANY_MODULE
         yield from (text for text in texts if all(map(str.isidentifier, text.split("."))))
         yield from (ANY_MODULE + text for text in texts if re.fullmatch(r"[A-Za-z][\w.]*[._]", text))
-    if "expandvars" in code.co_names:
-        yield from (VARIABLE + name for text in texts for name in re.findall(r"\$\{?(\w+)", text))
+    yield from (VARIABLE + name for text in texts for name in re.findall(r"\$\{?([A-Za-z_]\w*)", text))
     if "parse_args" in code.co_names or "parse_known_args" in code.co_names or "argv" in code.co_names:
         yield COMMAND_LINE
     yield from (CAPITALS + text for text in texts if text.isupper() and text.isidentifier())

@@ -124,6 +124,7 @@ class Leftovers(Record):
     end: float = 0
     files: Stamps = {}
     has_saved: bool = False  # it may have saved its state, so nothing is set aside
+    item: int | None = None  # its index, if it is of a map
 
 
 class Begin(Record):

@@ -12,6 +12,8 @@ from mpirun_kit.farm.wire.blobs import Packed
 
 Step = str | tuple[Any]
 Place = tuple[str, tuple[Step, ...]]
+# Steps that are no plain attribute: a cached function's result, a class's subclasses, and singledispatch's handlers.
+RESULT, SUBCLASSES, REGISTRY = "()", "__subclasses_of_the_script__", "registry"
 _GENERATORS = ("Random", "RandomState", "Generator")
 
 
@@ -19,6 +21,8 @@ def get(owner: Any, step: Step) -> Any:
     """A class gives its own member, and not what that would bind to."""
     if isinstance(step, tuple):
         return owner[step[0]]
+    if step == RESULT:
+        return owner()
     return vars(owner)[step] if isinstance(owner, type) else getattr(owner, step)
 
 

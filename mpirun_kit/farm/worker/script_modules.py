@@ -11,7 +11,7 @@ from types import CodeType
 from typing import Any
 
 from mpirun_kit.errors import FarmError
-from mpirun_kit.farm.resume.digests import digest
+from mpirun_kit.farm.resume.digests import CACHED, digest
 from mpirun_kit.farm.wire import value_pickles
 from mpirun_kit.farm.wire.blobs import Packed
 from mpirun_kit.farm.wire.messages import WARNING_FILTERS, ModuleSource, ModuleValue, ModuleValues
@@ -44,6 +44,8 @@ class ScriptModules:
 
     def use(self, values: ModuleValues) -> None:
         """Set those that are new, where its own import has not made the same. What tasks have since cached stays."""
+        if any(self._given.get(each[:2], each)[2] != each[2] for each in values):
+            self._clear_caches()
         for entry in values:
             if len(entry) == 3:  # a child task that release 0.2.0 stored
                 entry = entry[0], tuple(entry[1].removesuffix("[]").split(".")), entry[2], entry[2]
@@ -54,6 +56,14 @@ class ScriptModules:
             if not is_from_setup and _can_import(module) and _mark(_value(module, path), expected) != expected:
                 _assign(module, path, expected, data)
             self._given[module, path] = entry
+
+    def _clear_caches(self) -> None:
+        """They may hold what was worked out from values that the script has since changed."""
+        for name in self.sources.keys() & sys.modules.keys():
+            for value in list(vars(sys.modules[name]).values()):
+                if type(value) is CACHED and value.__module__ == name:
+                    value.cache_clear()
+        self._given = {place: each for place, each in self._given.items() if place[1][-1] != value_pickles.RESULT}
 
     def keep_what_setup_changed(self, before: dict[Place, Any]) -> None:
         """``before`` is an earlier ``snapshot``."""
@@ -97,6 +107,13 @@ def _assign(module: str, path: tuple[Step, ...], expected: bytes | str, data: An
     if (module, path) == WARNING_FILTERS:
         warnings.resetwarnings()
         warnings.filters.extend(value)  # type: ignore[attr-defined]
+    elif step == value_pickles.RESULT:
+        old, new = (each if isinstance(each, dict) else vars(each) for each in (owner(), value))
+        old.clear()
+        old.update(new)
+    elif step == value_pickles.REGISTRY and hasattr(owner, "dispatch"):
+        for kind, handler in value.items():
+            owner.register(kind, handler)
     elif isinstance(step, tuple):
         owner[step[0]] = value
     else:

@@ -36,7 +36,8 @@ class SharedBuffer:
         self.counts[LIMIT] = items
 
     def close(self) -> None:
-        """The worker is about to be told to stop, so no item that ends from now on has a result."""
+        """The worker is to be stopped, so it begins no more items, and none that ends from now on has a result."""
+        self.counts[LIMIT] = 1
         self._most = self.counts[ENDED]
 
     def collect(self, most: int = MAX_CHUNK) -> list[Any]:
