@@ -53,8 +53,9 @@ class Owner(Protocol):
     """The agent, as its workers know it. They take calls from the front of its queue, and put back those not begun."""
 
     queue: deque[RunningTask]
-    observer: Observer
 
+    @property
+    def observer(self) -> Observer: ...
     def finish(
         self, job: RunningTask, fault: Fault | None, usage: Usage, value: Packed | None, children: Packed | None
     ) -> None: ...
