@@ -370,3 +370,13 @@ def test_items_of_version_4_are_judged_by_the_files_that_they_used(kit, edited, 
     append(edited, "more")
     kit.run(kit.python, "script.py")
     assert sorted(lines_of("ran")) == list(again)
+
+
+@pytest.mark.skipif(not SAME_PYTHON, reason="the sample's functions were stored by Python 3.11")
+def test_items_of_version_4_are_known_by_their_arguments(kit):
+    shutil.copytree(SAMPLES / "state_v4/items", ".", dirs_exist_ok=True)
+    os.utime("f6", ns=(1_798_897_984_312_673_165,) * 2)
+    assert [each.name for each in results("state")] == ["hour(number=0, kind='f')", "hour(number=12, kind='f')"]
+    Path("open").touch()
+    kit.run(kit.python, "script.py")
+    assert [lines_of(name) for name in ("f0", "f6", "f12", ".f6.unfinished")] == [["0"], ["6"], ["12"], ["6"]]
