@@ -90,7 +90,7 @@ def _written(details: Details, wishes: Wishes) -> tuple[Scheduler, Card, list[st
         users_directives=own,
     )
     lines = list(scheduler.card(card))
-    _refuse_what_is_dropped(scheduler, card, lines)
+    _require_offers(scheduler, card)
     for needed in site.card_needs_for(scheduler.name, gpus):
         if not any(all(word in line for word in needed.split()) for line in lines):
             raise Unsupported(
@@ -133,30 +133,16 @@ def _from_added_options(details: Details, scheduler: Scheduler) -> Iterator[str]
             warn(f"--add={' '.join(option)} is for the launcher. To put it on the card too, give --directive.")
 
 
-def _refuse_what_is_dropped(scheduler: Scheduler, card: Card, lines: list[str]) -> None:
-    """A request that the plugin does not declare must be seen to change its card."""
-    no_memory = tuple(node._replace(megabytes=0, needs_memory=False, all_memory=False) for node in card.nodes)
-    without = {
-        "time": card._replace(seconds=card.seconds + 3600),
-        "account": card._replace(account=None),
-        "queue": card._replace(queue=None),
-        "name": card._replace(name=None),
-        "qos": card._replace(qos=None),
-        "directives": card._replace(directives=(), users_directives=()),
-        "gpus": card._replace(nodes=tuple(node._replace(gpus=0) for node in card.nodes)),
-        "memory": card._replace(nodes=no_memory),
-        "exclusive": card._replace(whole_nodes=False, exclusive=None) if card.exclusive else card,
-        "shared": card._replace(whole_nodes=True, exclusive=None) if card.exclusive is False else card,
-    }
-    dropped = [
-        request
-        for request, other in without.items()
-        if request not in scheduler.offers and other != card and list(scheduler.card(other)) == lines
-    ]
-    if dropped:
+def _require_offers(scheduler: Scheduler, card: Card) -> None:
+    """Refuse the requests that the plugin does not say that it writes."""
+    asked = {name: getattr(card, name) for name in ("account", "queue", "name", "qos", "directives")}
+    asked["gpus"] = any(node.gpus for node in card.nodes)
+    asked["memory"] = any(node.needs_memory for node in card.nodes)
+    asked["shared" if card.exclusive is False else "exclusive"] = card.exclusive is not None
+    if lacking := [request for request, value in asked.items() if value and request not in scheduler.offers]:
         raise Unsupported(
-            f"The plugin of the scheduler {scheduler.name} does not put these on a card: {', '.join(dropped)}. "
-            "Leave them out, or have the plugin write them."
+            f"The plugin of the scheduler {scheduler.name} does not put these on a card: {', '.join(lacking)}. "
+            "Leave them out, or have the plugin write them and list them in its 'offers'."
         )
 
 

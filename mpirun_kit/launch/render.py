@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from mpirun_kit.cluster import nesting
@@ -24,7 +24,7 @@ from mpirun_kit.launch.plan import Input, Plan, PlanOptions
 from mpirun_kit.observer.library import is_switched_on
 from mpirun_kit.placement.allocation import Allocation
 from mpirun_kit.placement.counts import groups_of, layout_of, stated_threads
-from mpirun_kit.placement.layout import Group, Layout, Span
+from mpirun_kit.placement.layout import Layout
 from mpirun_kit.placement.spread import keeps_to_card
 from mpirun_kit.process import devices
 from mpirun_kit.process.topology import OPENMP_BINDING
@@ -185,8 +185,9 @@ def plan_launch(stage: Stage, machine: Machine, choice: Choice, options: PlanOpt
         accepted=options.accepted,
     )
     line = _render(request)
-    _refuse_what_is_dropped(request, line)
-    if line.unpinned or not _binds(launcher, line):
+    binds = "binding" in launcher.offers or line.pins_ranks
+    _require_offers(launcher, layout, line.names_hosts, binds)
+    if line.unpinned or not binds:
         line.binding = "none"
         for name in (site.env.keys() & OPENMP_BINDING) - dict(stage.environ).keys():
             env.pop(name, None)
@@ -242,32 +243,16 @@ def _render(request: Request) -> Details:
     return line
 
 
-def _binds(launcher: Launcher, line: Details) -> bool:
-    return "binding" in launcher.offers or line.pins_ranks
-
-
-def _refuse_what_is_dropped(request: Request, line: Details) -> None:
-    """A request that the launcher does not declare must be seen to change its line."""
-    launcher, layout = request.launcher, request.layout
-
-    def is_dropped(groups: Iterable[Group]) -> bool:
-        try:
-            other = _render(replace(request, layout=replace(layout, groups=tuple(groups))))
-        except Unsupported:
-            return False
-        return other.requests == line.requests
-
-    if "placement" not in launcher.offers and not line.names_hosts and len(layout.hosts) > 1:
-        together = (replace(group, per_node=0, spans=(Span(0, group.ranks),)) for group in layout.groups)
-        if is_dropped(together):
-            raise Unsupported(
-                f"The launch is planned for {len(layout.hosts)} nodes, and the launcher {launcher.name} does not say "
-                f"which node each rank goes on. Choose another with {term('launcher')}."
-            )
-    spaced = any(group.cpus != group.threads for group in layout.groups)
-    if spaced and not _binds(launcher, line) and is_dropped(replace(g, cpus=g.threads) for g in layout.groups):
+def _require_offers(launcher: Launcher, layout: Layout, names_hosts: bool, binds: bool) -> None:
+    """Refuse a layout that the launcher would not keep to."""
+    if len(layout.hosts) > 1 and not (names_hosts or "placement" in launcher.offers):
         raise Unsupported(
-            f"The launcher {launcher.name} does not give ranks CPUs of their own, so it cannot do {term('cpus')}. "
+            f"The launch is planned for {len(layout.hosts)} nodes, and the launcher {launcher.name} does not say "
+            f"which node each rank goes on: its plugin offers no 'placement'. Choose another with {term('launcher')}."
+        )
+    if not binds and any(group.cpus != group.threads for group in layout.groups):
+        raise Unsupported(
+            f"The launcher {launcher.name} cannot do {term('cpus')}: its plugin offers no 'binding'. "
             f"Leave that out, or choose another with {term('launcher')}."
         )
 

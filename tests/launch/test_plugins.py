@@ -131,6 +131,7 @@ class Unplaced(Launcher):
 
 class Placed(Unplaced):
     name = "placed"
+    offers = ("placement", "binding")
 
     def place(self, line, group):
         line.option("--per-node", group.block, "--cpus", group.cpus, why="the layout")
@@ -138,6 +139,7 @@ class Placed(Unplaced):
 
 class Roster(Scheduler):
     name = "roster"
+    offers = ("queue",)
     job_variables = ("PE", "ROSTER_")
 
     def read(self, environ):
@@ -178,8 +180,12 @@ def test_what_a_launcher_does_not_render_is_refused(undeclared, job, message):
         plan(job, site="hera", launcher="unplaced")
 
 
-def test_a_launcher_that_renders_more_than_it_declares_still_works(undeclared):
-    assert plan(mpi("a").rpn(2).cpus(2) * 8, site="hera", launcher="placed").nodes == 4
+def test_a_launcher_is_given_what_it_offers_and_no_more(undeclared, monkeypatch):
+    job = mpi("a").rpn(2).cpus(2) * 8
+    assert plan(job, site="hera", launcher="placed").nodes == 4
+    monkeypatch.setattr(Placed, "offers", ())
+    with pytest.raises(Unsupported, match="offers no 'placement'"):
+        plan(job, site="hera", launcher="placed")
     assert "OMP_PLACES" not in plan(mpi("a") * 8, site="wcoss2", launcher="unplaced").env  # its ranks are unpinned
 
 

@@ -72,7 +72,6 @@ class Details:
     parts: list[Part] = field(default_factory=list)
     env: dict[str, tuple[str | None, str]] = field(default_factory=dict)  # each value, or None to unset, and the reason
     files: dict[str, str] = field(default_factory=dict)
-    rank_files: set[str] = field(default_factory=set)  # those that hold nothing but a group's own words
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     subcommand: tuple[str, ...] = ()  # words between the launcher's name and its options
@@ -100,12 +99,6 @@ class Details:
     def __reduce__(self) -> tuple[Any, ...]:
         """A ``Line`` is pickled without its request."""
         return Details, (), {each.name: getattr(self, each.name) for each in fields(Details)}
-
-    @property
-    def requests(self) -> object:
-        """All that the launcher itself is asked for, to compare two lines by."""
-        options = [part.words for part in self.parts if part.kind != "program"]
-        return options, self.env, {path: text for path, text in self.files.items() if path not in self.rank_files}
 
     def likely_mpi(self) -> MpiLibrary | None:
         """A ``Line`` gives that of its ``Request``."""

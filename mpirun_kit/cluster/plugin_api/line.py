@@ -55,10 +55,6 @@ class Line(Details):
         self.files[path := os.path.join(self.request.folder, name)] = text
         return path
 
-    def _rank_file(self, name: str, text: str) -> str:
-        self.rank_files.add(path := self.file(name, text))
-        return path
-
     def host_names(self) -> list[tuple[str, int]]:
         """Each host's name and number of ranks, for a line that must name them."""
         self.names_hosts = True
@@ -179,7 +175,7 @@ class Line(Details):
         """
         self._done.add(group.first)
         self.pins_ranks = self.pins_ranks or pin
-        words = rank_words.words(self.request, group, self._rank_file, pin, gpus, self.rank_steps)
+        words = rank_words.words(self.request, group, self.file, pin, gpus, self.rank_steps)
         return [*rank_words.wrapper(self.request, self, group), *words]
 
     def by_rank(self, words: Sequence[Sequence[str]]) -> list[str]:

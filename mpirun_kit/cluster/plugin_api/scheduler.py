@@ -13,7 +13,7 @@ from mpirun_kit.process import proc_table
 from mpirun_kit.terms import term
 from mpirun_kit.units import clock_text
 
-CARD_REQUESTS = ("time", "account", "queue", "name", "qos", "directives", "gpus", "memory", "exclusive", "shared")
+CARD_REQUESTS = ("account", "queue", "name", "qos", "directives", "gpus", "memory", "exclusive", "shared")
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,7 +97,7 @@ class Scheduler:
     cpus_variable = ""  # that says how many CPUs a task has. A farm sets it for each line
     incidental_variables: tuple[str, ...] = ()  # others that only say which job or host this is
     work_variables: tuple[str, ...] = ()  # those among all these that change a result, such as an array's index
-    offers: tuple[str, ...] = ()  # the requests that ``card`` honours or refuses; see ``CARD_REQUESTS``
+    offers: tuple[str, ...] = ()  # which of ``CARD_REQUESTS`` its ``card`` handles, beside the nodes and the time
     job_options: tuple[str, ...] = ()  # of its own launcher, which ask for what the job's card must ask for too
     ending_signals: tuple[int, ...] = ()  # that announce the job's end, beside SIGTERM and SIGHUP
     counts_threads = False  # whether its CPUs are hardware threads, where ``read`` does not give a host's cores
