@@ -83,7 +83,7 @@ class Hydra(Launcher):
 
 def _route(line: Line, intel: bool) -> None:
     route, request = line.route(with_this_host=True), line.request
-    settings = {**request.facts.environ, **request.environ}.keys() - route.environ.keys()
+    settings = request.variables().keys() - route.environ.keys()
     if not settings.isdisjoint(_CHOICES_OF_ROUTE) or line.given("-launcher", "-bootstrap", "-launcher-exec"):
         line.rank_steps += route.over_ssh
     elif route.remote_shell:

@@ -122,7 +122,7 @@ class OpenMpi(Launcher):
 
 def _outlives_failures(line: Line) -> bool:
     """Whether the user has told it to go on when a rank fails, for which it must see the ranks themselves."""
-    variables = {**line.request.facts.environ, **line.request.environ}
+    variables = line.request.variables()
     settings = [f"{name}={value}" for name, value in variables.items() if name.startswith(("OMPI_MCA_", "PRTE_MCA_"))]
     return any(map(_TOLERANCE.search, (*line.given_words, *settings)))
 
@@ -138,7 +138,7 @@ def _hosts(line: Line) -> None:
 
 def _route(line: Line) -> None:
     route, request = line.route(with_this_host=False), line.request
-    environ = {**request.facts.environ, **request.environ}
+    environ = request.variables()
     if route.native == "slurm" and request.facts.job and (listed := environ.get("SLURM_NODELIST")):
         most = max(host.cpus for host in request.facts.job.hosts)
         nodes = len(expand_hosts(listed, "SLURM_NODELIST"))

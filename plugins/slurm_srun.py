@@ -258,7 +258,7 @@ def _better_mpi_type(request: Request, default: str) -> str:
         library = request.likely_mpi()
         protocol = library.protocol if library else "pmi"  # which every Slurm has, for an MPI that is not seen
     else:
-        protocol = next((each.protocol for each in request.libraries() if _is_unsuited(each, default)), "")
+        protocol = next((each.protocol for each in request.libraries if _is_unsuited(each, default)), "")
     return {"pmi": "pmi2", "pmix": "pmix"}.get(protocol, "")
 
 

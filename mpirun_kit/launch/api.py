@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from mpirun_kit.cluster.plugin_api.launcher import Request
 from mpirun_kit.cluster.site_files import choose_site
 from mpirun_kit.errors import InvalidRunArgument, MpirunKitError, WrongSymlink
 from mpirun_kit.expr.arguments import shown
@@ -16,7 +17,6 @@ from mpirun_kit.expr.build import as_runner, mpi, mpirun
 from mpirun_kit.expr.commands import Runner, Target
 from mpirun_kit.expr.ranks import MPIRanks
 from mpirun_kit.launch import signalling
-from mpirun_kit.launch.plan import PlanOptions
 from mpirun_kit.launch.supervisor import Supervisor, wait_for_all
 from mpirun_kit.process.tree import GRACE, new_token
 from mpirun_kit.units import brief, ending, seconds
@@ -94,8 +94,8 @@ def _prepare(
     runner = as_runner(command, caller, **launch)
     if usage and not any(stage.job for stage in runner.stages):
         raise InvalidRunArgument("usage=True is for a launch. To measure one process, make it one: mpi(...).")
-    options = PlanOptions(accepted=accepted or frozenset(), usage=bool(usage))
-    return Supervisor(runner, logger, limit, watch, options, grace=GRACE if grace is None else seconds(grace, "grace"))
+    request = Request(accepted=accepted or frozenset(), usage=bool(usage))
+    return Supervisor(runner, logger, limit, watch, request, grace=GRACE if grace is None else seconds(grace, "grace"))
 
 
 def _accepted(ret: int | Iterable[int] | None) -> frozenset[int]:

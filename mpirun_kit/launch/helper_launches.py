@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
+from mpirun_kit.cluster.plugin_api.launcher import Request
 from mpirun_kit.expr.build import mpi, mpirun
 from mpirun_kit.expr.commands import Runner, Target
-from mpirun_kit.launch.plan import PlanOptions
 from mpirun_kit.placement.allocation import Allocation, Host, Pool
 
 ANSWER_WITHIN = 20.0  # seconds
@@ -19,7 +19,7 @@ class HelperLaunch(NamedTuple):
     """A launch of the kit's own, ready for a supervisor."""
 
     runner: Runner
-    options: PlanOptions
+    request: Request
 
 
 def on_each_host(
@@ -27,8 +27,8 @@ def on_each_host(
 ) -> HelperLaunch:
     """Its ranks are unpinned, and run beside whatever else is on the nodes. Independent ones outlive each other."""
     share = tuple(Host(host.name, 1, None, 0, host.component, Pool(0, (), ())) for host in hosts)
-    options = PlanOptions(allocation=replace(allocation, hosts=share), agents=True, is_independent=is_independent)
-    return HelperLaunch(mpirun(mpi(list(words)) * len(hosts), mpiimpl=target), options)
+    request = Request(allocation=replace(allocation, hosts=share), agents=True, is_independent=is_independent)
+    return HelperLaunch(mpirun(mpi(list(words)) * len(hosts), mpiimpl=target), request)
 
 
 def silent_among(nodes: Sequence[T], problem: Callable[[Sequence[T]], str]) -> dict[T, str]:

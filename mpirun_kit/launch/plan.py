@@ -2,46 +2,16 @@
 
 import itertools
 import shlex
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from mpirun_kit.cluster.machine import Machine
 from mpirun_kit.cluster.plugin_api.launcher import Details
 from mpirun_kit.errors import ModuleError
 from mpirun_kit.expr.shell_text import change_directory, command_text
-from mpirun_kit.placement.allocation import Allocation, summary
-from mpirun_kit.placement.layout import Group, Layout
+from mpirun_kit.placement.allocation import summary
+from mpirun_kit.placement.layout import Layout
 from mpirun_kit.terms import term
 from mpirun_kit.units import brief, counted, size_text
-
-
-class Input(NamedTuple):
-    """What a launch has on its standard input."""
-
-    size: int | None = 0  # None for a pipe
-    reopens: bool = False  # opening it anew through /proc gives the same bytes
-    finite: bool = True
-
-
-class PlanOptions(NamedTuple):
-    """How the kit's own callers vary a plan."""
-
-    nodes: int | None = None
-    allocation: Allocation | None = None  # a farm's share of the job
-    agents: bool = False  # the ranks are a farm's agents: unbound, beside other steps, with no prefix
-    substitute: Callable[[Group], Group] | None = None  # gives each group a probe in place of its program
-    is_independent: bool = False  # the ranks use no MPI, and each should outlive the others
-    stdin: Input = Input()
-    lost_hosts: Callable[[Machine], Collection[str]] | None = None  # which are left out of the job
-    layout: Layout | None = None  # to plan a launch again, for the place that it has been given
-    folder: str = ""  # that it was first planned with
-    unpinned: bool = False  # other work may be pinned to its cores
-    batch: bool = False  # the ranks work through a list of serial commands
-    usage: bool = False  # the ranks' wrappers report what they used
-    is_run: bool = False  # the kit will run the plan, and read its ranks' reports
-    is_offline: bool = False  # its programs are only names, and this host's files say nothing of them
-    accepted: frozenset[int] = frozenset()  # statuses that are no failure
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,26 +1,26 @@
 """Lays a launch out, has its launcher render it, and makes a plan of the result, with its warnings."""
 
-import functools
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from mpirun_kit.cluster import nesting
-from mpirun_kit.cluster.libraries import MpiLibrary, mpi_of
 from mpirun_kit.cluster.machine import Choice, Machine
 from mpirun_kit.cluster.plugin_api import rank_words
 from mpirun_kit.cluster.plugin_api.launcher import Details, Launcher, Part, Request
+from mpirun_kit.cluster.plugin_api.line import Line
 from mpirun_kit.cluster.plugin_api.rank_words import BADLANG
 from mpirun_kit.cluster.plugin_api.registry import registry
+from mpirun_kit.cluster.plugin_api.scheduler import Reasoned
 from mpirun_kit.errors import PluginError, Unsupported
 from mpirun_kit.expr import arguments
 from mpirun_kit.expr.arguments import THREADS
 from mpirun_kit.expr.commands import Stage
 from mpirun_kit.expr.ranks import distinct
 from mpirun_kit.launch import oversight
-from mpirun_kit.launch.binding import Binding, binding_for
-from mpirun_kit.launch.oversight import rank_environ
-from mpirun_kit.launch.plan import Input, Plan, PlanOptions
+from mpirun_kit.launch.binding import bind
+from mpirun_kit.launch.plan import Plan
+from mpirun_kit.launch.sharing.ledger import ledger
 from mpirun_kit.observer.library import is_switched_on
 from mpirun_kit.placement.allocation import Allocation
 from mpirun_kit.placement.counts import groups_of, layout_of, stated_threads
@@ -32,8 +32,13 @@ from mpirun_kit.process.variables import GPU_AWARE_MPI, is_listed
 from mpirun_kit.terms import term
 from mpirun_kit.units import brief, counted
 
+_WRAPPER_SWITCH = "MPIRUN_KIT_WRAPPER"
 
-def warnings(stage: Stage, machine: Machine, layout: Layout) -> Iterator[str]:
+
+def _warnings(request: Request, machine: Machine) -> Iterator[str]:
+    if request.agents:
+        return
+    stage, layout = request.stage, request.layout
     allocation, groups = layout.allocation, layout.groups
     yield allocation.assumed
     yield _overruled_threads(stage, machine) or _overruled_export(machine, layout)
@@ -53,11 +58,21 @@ def warnings(stage: Stage, machine: Machine, layout: Layout) -> Iterator[str]:
     asked = by_card or allocation.local or layout.reserved or any(group.per_node for group in groups)
     if not asked and not (stage.job and stage.job.allranks):
         yield _shared_cores(layout)
+    if layout.ranks > 1 and not (request.batch or request.is_offline) and (option := oversight.clearing_option(layout)):
+        yield f"With {option} the ranks cannot find their launcher, so each would be an MPI world of its own."
 
 
-def notes(layout: Layout) -> Iterator[str]:
-    if layout.allocation.local and not layout.oversubscribed:
-        yield _shared_cores(layout)
+def _notes(request: Request, line: Details) -> Iterator[str]:
+    if line.isolate:
+        yield f"Each group has nodes of its own: {line.isolate}."
+    if line.wrapper.wanted:
+        yield f"Each rank runs under {os.path.basename(rank_words.WRAPPER)}, which reports how it ended."
+    if line.observed:
+        yield "The ranks load the kit's observer through LD_PRELOAD. It sees one that leaves MPI early."
+    if request.layout.allocation.local and not (request.layout.oversubscribed or request.agents):
+        yield _shared_cores(request.layout)
+    if not (request.agents or request.batch or request.is_offline or request.is_run):
+        yield from oversight.unseen(line, request)
 
 
 def _shared_cores(layout: Layout) -> str:
@@ -99,28 +114,24 @@ def _overruled_export(machine: Machine, layout: Layout) -> str:
     return ""
 
 
-Settings = dict[str, tuple[str | None, str]]  # each variable's value, or None to remove it, and the reason
-_WRAPPER_SWITCH = "MPIRUN_KIT_WRAPPER"
-
-
-def allocation_for(stage: Stage, machine: Machine, choice: Choice | None, options: PlanOptions) -> Allocation:
+def allocation_for(stage: Stage, machine: Machine, choice: Choice | None, request: Request) -> Allocation:
     assert stage.job is not None
     gpus = any(rank.gpus_each for rank in distinct(stage.job.ranks))
-    if options.allocation:
-        return options.allocation
-    whole = machine.allocation(choice.launcher.scheduler if choice else "", options.nodes, gpus)
-    lost = options.lost_hosts(machine) if options.lost_hosts else ()
+    if request.allocation:
+        return request.allocation
+    whole = machine.allocation(choice.launcher.scheduler if choice else "", request.nodes, gpus)
+    lost = ledger.ask_scheduler(machine) if request.shares else ()
     left = tuple(host for host in whole.hosts if host.name not in lost)
     if len(left) in (0, len(whole.hosts)):
         return whole
     return replace(whole, hosts=left, source=f"{whole.source}, which has lost {brief(', '.join(sorted(lost)), 60)}")
 
 
-def arrange(stage: Stage, machine: Machine, choice: Choice, options: PlanOptions) -> tuple[Layout, str]:
+def arrange(stage: Stage, machine: Machine, choice: Choice, request: Request) -> tuple[Layout, str]:
     """The layout, and the reason if the launcher keeps its groups apart."""
     assert stage.job is not None
     launcher, job = choice.launcher, stage.job
-    allocation = allocation_for(stage, machine, choice, options)
+    allocation = allocation_for(stage, machine, choice, request)
     groups = groups_of(stage, allocation, machine.environ)
     asked = {"turbo": any(group.turbo for group in groups), "label_io": job.label_io}
     for name, wanted in {**asked, "scheduler_distribution": job.scheduler_distribution}.items():
@@ -130,87 +141,55 @@ def arrange(stage: Stage, machine: Machine, choice: Choice, options: PlanOptions
                 f"The launcher {launcher.name} cannot do {term(name)}. Leave it out, or use {' or '.join(able)}."
             )
     isolate = launcher.isolation if len(groups) > 1 and any(group.per_node for group in groups) else ""
-    return options.layout or layout_of(stage, groups, allocation, isolate), isolate
+    return request.placed or layout_of(stage, groups, allocation, isolate), isolate
 
 
-def plan_launch(stage: Stage, machine: Machine, choice: Choice, options: PlanOptions, folder: str) -> Plan:
-    assert stage.job is not None
-    site, launcher = machine.site, choice.launcher
-    layout, isolate = arrange(stage, machine, choice, options)
-    binding = Binding("none") if options.agents or options.unpinned else binding_for(layout, machine, launcher)
-    env = _environment(stage, machine, layout, binding, options)
-    hidden_gpus = _hidden_gpus(machine, layout, launcher, env)
-    if hidden_gpus is not None:
-        env[site.gpu_variable] = None, "it names this node's GPUs, and other nodes have their own"
-    if not launcher.size_variable:
-        env[nesting.RANKS] = str(layout.ranks), "the launcher does not tell its ranks how many they are"
-    feeder = _feeder(launcher, layout, options.stdin, folder)
-    prefixes = {} if options.agents else _prefixes(layout, site.name or None)
-    are_users = not (options.agents or options.batch)
-    wrapped = are_users and is_switched_on(_WRAPPER_SWITCH, machine.environ)
-    if wrapped and _may_lack_locale({**machine.environ, **dict(stage.environ)}):
-        env[BADLANG] = "0", "on a node without this locale, each rank's wrapper would print a warning"
-    libraries = functools.partial(_libraries, layout, machine, stage, options)  # before a probe takes their place
-    if options.substitute:
-        layout = replace(layout, groups=tuple(options.substitute(g) for g in layout.groups))
-    request = Request(
-        layout=layout,
-        facts=machine.facts,
-        launcher=launcher,
-        program=choice.program,
-        site=site,
-        folder=folder,
-        environ={key: value for key, (value, _) in env.items() if value is not None},
-        binding=binding.style,
-        plain_nodes=binding.plain_nodes,
-        whole_domains=binding.whole_domains,
-        overlap=options.agents or layout.reserved or machine.job.interactive,
-        label=stage.job.label_io,
-        distribution=stage.job.scheduler_distribution,
-        libraries=functools.cache(libraries),
-        prefixes=prefixes,
-        scheduler=machine.scheduler,
-        hidden_gpus=hidden_gpus,
-        own_stdin=bool(feeder),
-        agents=options.agents,
-        is_independent=options.is_independent,
-        added=machine.added,
-        cwd=stage.cwd,
-        near_gpus=binding.near_gpus,
-        wrapped=wrapped,
-        why_unobserved=oversight.why_unobserved(layout, stage, machine) if are_users else "they are the kit's own",
-        signals_children=launcher.reaches_children(machine.facts),
-        reports=options.is_run,
-        usage=options.usage,
-        accepted=options.accepted,
-    )
-    line = _render(request)
+def plan_launch(stage: Stage, machine: Machine, choice: Choice, asked: Request) -> Plan:
+    """Complete a copy of the request, and have the launcher render it."""
+    request, site, launcher = replace(asked), machine.site, choice.launcher
+    request.stage, request.site, request.facts = stage, site, machine.facts
+    request.scheduler, request.launcher, request.program = machine.scheduler, launcher, choice.program
+    layout, isolate = arrange(stage, machine, choice, request)
+    request.layout = layout
+    request.added = machine.added
+    request.overlap = request.agents or layout.reserved or machine.job.interactive
+    warning, note = bind(request, machine)
+    are_users = not (request.agents or request.batch)
+    request.wrapped = are_users and is_switched_on(_WRAPPER_SWITCH, machine.environ)
+    env = _environment(request, machine)
+    request.environ = {key: value for key, (value, _) in env.items() if value is not None}
+    feeder, spools = _feeder(request)
+    request.own_stdin = bool(feeder)
+    request.prefixes = {} if request.agents else _prefixes(layout, site.name or None)
+    if request.substitute:
+        _ = request.libraries  # are looked for before a probe takes the programs' place
+        request.layout = layout = replace(layout, groups=tuple(map(request.substitute, layout.groups)))
+    if are_users:
+        request.why_unobserved = oversight.why_unobserved(request)
+
+    line = launcher.render(request)
+    if not isinstance(line, Line):
+        raise PluginError(f"render() of the launcher {launcher.name} returned {line!r}, and not its Line.")
+    line.finish()
     binds = "binding" in launcher.offers or line.pins_ranks
     _require_offers(launcher, layout, line.names_hosts, binds)
     if line.unpinned or not binds:
         line.binding = "none"
         for name in (site.env.keys() & OPENMP_BINDING) - dict(stage.environ).keys():
             env.pop(name, None)
-    if wrapped and not line.wrapper.wanted:
+    if request.wrapped and not line.wrapper.wanted:
         env.pop(BADLANG, None)
     line.env = {**env, **line.env}
     oversight.observe_unwrapped(line, request)
     line.parts.insert(0, Part((*feeder, _program_word(choice, machine, line.env), *line.subcommand), "the launcher"))
     line.why_site = machine.why_site
     line.why_launcher = choice.why
-    line.clear = stage.clear
     line.isolate = isolate
-    line.nodes_asked = options.nodes
-    line.needs_folder = bool(feeder) and not _can_reopen(options.stdin, layout)
+    line.needs_folder = spools
     line.obstacle = _obstacle(choice, machine, layout, line)
     line.names_hosts = line.names_hosts or layout.allocation.local
-    _add_remarks(line, binding)
-    if not options.agents:
-        line.warnings += filter(None, warnings(stage, machine, layout))
-        line.notes += filter(None, notes(layout))
-    if are_users and not options.is_offline:
-        line.warnings += oversight.warnings(layout)
-        line.notes += () if options.is_run else oversight.unseen(line, request)
+    line.warnings = list(filter(None, (warning, *line.warnings, line.mismatch, *_warnings(request, machine))))
+    line.notes = list(filter(None, (note, *line.notes, *_notes(request, line))))
     return Plan(
         launcher=launcher.name,
         site=site.name or None,
@@ -222,25 +201,6 @@ def plan_launch(stage: Stage, machine: Machine, choice: Choice, options: PlanOpt
         warnings=tuple(line.warnings),
         details=line,
     )
-
-
-def _add_remarks(line: Details, binding: Binding) -> None:
-    line.warnings = list(filter(None, (binding.warning, *line.warnings, line.mismatch)))
-    line.notes = list(filter(None, (binding.note, *line.notes)))
-    if line.isolate:
-        line.notes.append(f"Each group has nodes of its own: {line.isolate}.")
-    if line.wrapper.wanted:
-        line.notes.append(f"Each rank runs under {os.path.basename(rank_words.WRAPPER)}, which reports how it ended.")
-    if line.observed:
-        line.notes.append("The ranks load the kit's observer through LD_PRELOAD. It sees one that leaves MPI early.")
-
-
-def _render(request: Request) -> Details:
-    line = request.launcher.render(request)
-    if not isinstance(line, Details):
-        raise PluginError(f"render() of the launcher {request.launcher.name} returned {line!r}, and not its Line.")
-    line.finish()
-    return line
 
 
 def _require_offers(launcher: Launcher, layout: Layout, names_hosts: bool, binds: bool) -> None:
@@ -257,30 +217,33 @@ def _require_offers(launcher: Launcher, layout: Layout, names_hosts: bool, binds
         )
 
 
-def _exported(stage: Stage, machine: Machine) -> Mapping[str, str]:
-    if stage.clear:
-        return {name: machine.environ.get(name, "") for name in arguments.KEPT_BY_CLEARENV}
-    return machine.environ
-
-
-def _environment(stage: Stage, machine: Machine, layout: Layout, binding: Binding, options: PlanOptions) -> Settings:
-    site = machine.site
-    env: Settings = dict.fromkeys(machine.left_over, (None, "another launch left it"))
+def _environment(request: Request, machine: Machine) -> Reasoned:
+    """What the kit does to the launcher's variables."""
+    stage, site, layout, exported = request.stage, request.site, request.layout, machine.environ
+    env: Reasoned = dict.fromkeys(machine.left_over, (None, "another launch left it"))
     if stage.clear:
         of_job = (name for name in machine.environ if is_listed(name, machine.scheduler.job_variables))
         env.update({name: (machine.environ[name], "the launcher finds its job by it") for name in of_job})
-    from_site = site.variables(_exported(stage, machine), pinned=binding.style != "none")
+        exported = {name: exported.get(name, "") for name in arguments.KEPT_BY_CLEARENV}
+    from_site = site.variables(exported, pinned=request.binding != "none")
     env.update({key: (value, f"the site {site.name}") for key, value in from_site.items()})
     env.update({key: (value, term("env")) for key, value in stage.environ})
-    if options.substitute and (GPU_AWARE_MPI in env or GPU_AWARE_MPI in machine.environ):
+    if request.substitute and (GPU_AWARE_MPI in env or GPU_AWARE_MPI in machine.environ):
         env[GPU_AWARE_MPI] = "0", "Cray MPICH would abort the kit's probe, which uses no GPU"
     env.pop(arguments.THREADS, None)
-    if (threads := layout.common_threads) and not options.agents:
+    if (threads := layout.common_threads) and not request.agents:
         env[arguments.THREADS] = str(threads), layout.groups[0].why_threads
+    request.hidden_gpus = _hidden_gpus(machine, layout, request.launcher, env)
+    if request.hidden_gpus is not None:
+        env[site.gpu_variable] = None, "it names this node's GPUs, and other nodes have their own"
+    if not request.launcher.size_variable:
+        env[nesting.RANKS] = str(layout.ranks), "the launcher does not tell its ranks how many they are"
+    if request.wrapped and _may_lack_locale({**machine.environ, **dict(stage.environ)}):
+        env[BADLANG] = "0", "on a node without this locale, each rank's wrapper would print a warning"
     return env
 
 
-def _hidden_gpus(machine: Machine, layout: Layout, launcher: Launcher, env: Settings) -> str | None:
+def _hidden_gpus(machine: Machine, layout: Layout, launcher: Launcher, env: Reasoned) -> str | None:
     """This host's value of the GPUs' variable, if the launcher would pass it to nodes on which it is wrong."""
     variable, here = machine.site.gpu_variable, layout.allocation.this_host()
     value = machine.environ.get(variable)
@@ -292,19 +255,18 @@ def _hidden_gpus(machine: Machine, layout: Layout, launcher: Launcher, env: Sett
     return value if elsewhere and (from_scheduler or by_identity) else None
 
 
-def _feeder(launcher: Launcher, layout: Layout, stdin: Input, folder: str) -> tuple[str, ...]:
-    """Words in front of a launcher that cannot be trusted with this input, which hand it straight to rank 0."""
-    if launcher.stdin_limit is None or (stdin.size is not None and stdin.size <= launcher.stdin_limit):
-        return ()
+def _feeder(request: Request) -> tuple[tuple[str, ...], bool]:
+    """Words in front of a launcher that cannot be trusted with this input, which hand it straight to rank 0.
+
+    They come with whether they copy it to a file, since rank 0 cannot open it anew.
+    """
+    limit, stdin, layout = request.launcher.stdin_limit, request.stdin, request.layout
+    if limit is None or (stdin.size is not None and stdin.size <= limit):
+        return (), False
     start = (*rank_words.STARTER, f"stdin={rank_words.STDIN}")
-    if _can_reopen(stdin, layout):
-        return (*start, "--")
-    return (*start, f"spool={os.path.join(folder, 'stdin')}", "--") if stdin.finite else ()
-
-
-def _can_reopen(stdin: Input, layout: Layout) -> bool:
-    """Whether rank 0 can open the launch's input itself, so that it need not be copied to a file."""
-    return stdin.reopens and layout.hosts[0][0] is layout.allocation.this_host()
+    if stdin.reopens and layout.hosts[0][0] is layout.allocation.this_host():
+        return (*start, "--"), False
+    return ((*start, f"spool={os.path.join(request.folder, 'stdin')}", "--"), True) if stdin.finite else ((), False)
 
 
 def _prefixes(layout: Layout, site: str | None) -> dict[int, tuple[str, ...]]:
@@ -316,18 +278,6 @@ def _prefixes(layout: Layout, site: str | None) -> dict[int, tuple[str, ...]]:
 def _may_lack_locale(environ: Mapping[str, str]) -> bool:
     locales = {value for name, value in environ.items() if name == "LANG" or name.startswith("LC_")}
     return BADLANG not in environ and not locales <= {"", "C", "POSIX", "C.UTF-8"}
-
-
-def _libraries(layout: Layout, machine: Machine, stage: Stage, options: PlanOptions) -> list[MpiLibrary]:
-    """The MPI of each program that is known to have one. What Python will load cannot be told."""
-    found: list[MpiLibrary] = []
-    if options.is_offline:
-        return found
-    for group in oversight.programs_of(layout):
-        is_python = options.agents or os.path.basename(group.argv[0]).startswith("python")
-        library = None if is_python else mpi_of(group.argv, group.cwd or stage.cwd, rank_environ(group, stage, machine))
-        found += [library] if library else []
-    return found
 
 
 def _program_word(choice: Choice, machine: Machine, env: Mapping[str, object]) -> str:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from mpirun_kit.cluster.machine import Machine
 from mpirun_kit.cluster.nesting import DEPTH, TASK, enclosing_launch, without_left_overs
-from mpirun_kit.cluster.plugin_api.launcher import Details
+from mpirun_kit.cluster.plugin_api.launcher import Details, Request
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.cluster.site_files import choose_site
 from mpirun_kit.errors import InvalidRunArgument, ModuleError, MPIDisabled, PluginError
@@ -14,7 +14,7 @@ from mpirun_kit.expr import arguments
 from mpirun_kit.expr.build import as_runner, rank_of
 from mpirun_kit.expr.commands import Job, Runner, Stage
 from mpirun_kit.expr.ranks import MPIRanks
-from mpirun_kit.launch.plan import Plan, PlanOptions
+from mpirun_kit.launch.plan import Plan
 from mpirun_kit.launch.render import allocation_for, plan_launch
 from mpirun_kit.placement.allocation import count_from
 from mpirun_kit.placement.counts import serial_threads
@@ -33,7 +33,7 @@ def plan(
     """Work out how ``job`` would be started, and start nothing. It works on any machine, for any site or launcher."""
     runner = as_runner(job, "plan", site=site, launcher=launcher, allranks=allranks)
     stage = launch_stage(runner, "plan")
-    planned = plan_stage(stage, PlanOptions(nodes))
+    planned = plan_stage(stage, Request(nodes))
     if runner.stages[1:] or runner.stdin is not None or runner.stdout or stage.stderr:
         note = "Redirects and pipes are no part of a plan. The expression's own to_shell() has them."
         planned.details.notes.append(note)
@@ -48,15 +48,15 @@ def launch_stage(runner: Runner, caller: str) -> Stage:
     return stages[0]
 
 
-def plan_stage(stage: Stage, options: PlanOptions, environ: Mapping[str, str] = os.environ) -> Plan:
+def plan_stage(stage: Stage, request: Request, environ: Mapping[str, str] = os.environ) -> Plan:
     """A plan that is only shown can be made where its modules are not to be had."""
     names = modules.names_in(stage)
     try:
-        planned = _plan_loaded(modules.loaded_stage(stage, environ), options, environ)
+        planned = _plan_loaded(modules.loaded_stage(stage, environ), request, environ)
     except ModuleError as error:
-        if options.is_run or not names:
+        if request.is_run or not names:
             raise
-        planned = _plan_loaded(stage, options, environ)
+        planned = _plan_loaded(stage, request, environ)
         planned.details.lacks_modules = True
         planned.details.obstacle = str(error)
         planned.details.notes.append(f"The plan lacks the variables of its modules. {error}")
@@ -66,25 +66,25 @@ def plan_stage(stage: Stage, options: PlanOptions, environ: Mapping[str, str] = 
     return planned
 
 
-def _plan_loaded(stage: Stage, options: PlanOptions, environ: Mapping[str, str]) -> Plan:
+def _plan_loaded(stage: Stage, request: Request, environ: Mapping[str, str]) -> Plan:
     if stage.job is None:
-        return _serial(stage, options, environ)
+        return _serial(stage, request, environ)
     machine = Machine.find(stage.target, environ)
-    folder = options.folder or scratch_folder(stage.cwd, environ)
+    request = _with_folder(request, stage.cwd, environ)
     if stage.job.ranks.check_serial()[0]:
-        return _batch(stage, machine, options, folder)
-    return plan_launch(stage, machine, machine.choose(), options, folder)
+        return _batch(stage, machine, request)
+    return plan_launch(stage, machine, machine.choose(), request)
 
 
-def scratch_folder(cwd: str | None, environ: Mapping[str, str]) -> str:
-    """A new name for a launch's files, in a place that all nodes are likely to see."""
+def _with_folder(request: Request, cwd: str | None, environ: Mapping[str, str]) -> Request:
+    """Give it a name for a launch's files, unless it has one, in a place that all nodes are likely to see."""
     base = environ.get("MPIRUN_KIT_SCRATCH") or cwd or "."
     if base == (cwd or ".") and os.path.isdir(base) and not os.access(base, os.W_OK):
         base = os.path.expanduser("~")
-    return scratch.new_name(base)
+    return replace(request, folder=request.folder or scratch.new_name(base))
 
 
-def _serial(stage: Stage, options: PlanOptions, environ: Mapping[str, str]) -> Plan:
+def _serial(stage: Stage, request: Request, environ: Mapping[str, str]) -> Plan:
     site, why = choose_site(stage.target.site, environ)
     named = stage.target.site or environ.get("MPIRUN_KIT_SITE")
     wrap = site.batch_node and stage.kind != "batchexe" and (named or registry().in_job(environ))
@@ -93,8 +93,7 @@ def _serial(stage: Stage, options: PlanOptions, environ: Mapping[str, str]) -> P
         threads = serial_threads(stage, environ, machine.allocation().hosts[0].cpus)
         job = Job(replace(rank_of(stage), openmp=threads))
         wrapped = replace(stage, job=job, argv=(), threads=None, prefix_words=(), module_names=())
-        folder = options.folder or scratch_folder(stage.cwd, environ)
-        result = plan_launch(wrapped, machine, machine.choose(), options, folder)
+        result = plan_launch(wrapped, machine, machine.choose(), _with_folder(request, stage.cwd, environ))
         result.env.setdefault(DEPTH, "1")
         return result
     env = {} if stage.clear else site.variables(environ, pinned=False)
@@ -118,7 +117,7 @@ def _node_size(stage: Stage, environ: Mapping[str, str]) -> int:
     return here.cpus if here else count_from(environ, "PRODUTIL_RUN_NODESIZE") or len(topology.allowed())
 
 
-def _batch(stage: Stage, machine: Machine, options: PlanOptions, folder: str) -> Plan:
+def _batch(stage: Stage, machine: Machine, request: Request) -> Plan:
     """Serial commands: a few ranks share the list. On a workstation no launcher is needed."""
     from mpirun_kit.launch import serial_batch
 
@@ -129,20 +128,20 @@ def _batch(stage: Stage, machine: Machine, options: PlanOptions, folder: str) ->
         environ = {key: value for key, value in machine.environ.items() if key != "MPIRUN_KIT_LAUNCHER"}
         machine = replace(machine, target=replace(machine.target, launcher=None), environ=environ)
     own = machine.site.serial_runner == "farm"
-    hosts = machine.allocation(nodes=options.nodes)
+    hosts = machine.allocation(nodes=request.nodes)
     alone = own and not machine.named_launcher and hosts.local
     choice = None if alone and not serial_batch.needs_launcher(stage) else machine.choose()
-    allocation = allocation_for(stage, machine, choice, options)
-    rank, count, files = serial_batch.render(stage, runner, machine, allocation, folder, alone=choice is None)
+    allocation = allocation_for(stage, machine, choice, request)
+    rank, count, files = serial_batch.render(stage, runner, machine, allocation, request.folder, alone=choice is None)
     if choice is None:
         env = {**machine.site.variables(machine.environ, pinned=False), **dict(stage.environ), **dict(rank.environ)}
         why = "a batch on one host needs no launcher"
-        details = Details(machine.site, machine.why_site, why, clear=stage.clear, folder=folder)
+        details = Details(machine.site, machine.why_site, why, clear=stage.clear, folder=request.folder)
         return Plan(runner.name, machine.site.name or None, list(rank.argv), env, files, 1, stage.cwd, (), details)
     assert stage.job is not None
     job = replace(stage.job, ranks=replace(rank, environ=()) * count, allranks=False)
     stage = replace(stage, job=job, environ=arguments.variables(stage.environ, dict(rank.environ)))
-    result = plan_launch(stage, machine, choice, options._replace(allocation=allocation, batch=True), folder)
+    result = plan_launch(stage, machine, choice, replace(request, allocation=allocation, batch=True))
     result.files.update(files)
     return result
 

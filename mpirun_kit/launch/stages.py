@@ -14,15 +14,15 @@ from typing import TYPE_CHECKING
 from mpirun_kit.cluster.facts import output_of
 from mpirun_kit.cluster.nesting import enclosing_launch
 from mpirun_kit.cluster.plugin_api.causes import Sign
+from mpirun_kit.cluster.plugin_api.launcher import Input, Request
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.errors import MPIConfigError, NestedLaunch, SiteError, warn
 from mpirun_kit.expr.commands import Runner, Stage
 from mpirun_kit.launch.failure.diagnosis import Diagnosis
-from mpirun_kit.launch.plan import Input, Plan, PlanOptions
+from mpirun_kit.launch.plan import Plan
 from mpirun_kit.launch.reporting import subject
 from mpirun_kit.launch.resolve import plan_stage, require_runnable
 from mpirun_kit.launch.sharing import reserve
-from mpirun_kit.launch.sharing.ledger import ledger
 from mpirun_kit.placement.layout import Layout
 from mpirun_kit.process import scratch, shared_disk
 from mpirun_kit.process.pipeline import Command, cannot_run
@@ -143,19 +143,19 @@ def command_for(stage: Stage, planned: Plan, environ: Mapping[str, str]) -> Comm
 class StageRun:
     """One stage of a running command.
 
-    It is planned as if it had the job to itself. ``shares`` says that ``claim`` may then move it.
+    It is planned as if it had the job to itself. If its request ``shares`` the job, ``claim`` may then move it.
     """
 
-    def __init__(self, stage: Stage, options: PlanOptions, environ: Mapping[str, str], shares: bool) -> None:
+    def __init__(self, stage: Stage, request: Request, environ: Mapping[str, str]) -> None:
         self.stage = stage
         self.environ = environ
-        self._options = options._replace(lost_hosts=ledger.ask_scheduler) if shares else options
-        self.plan = plan_stage(stage, self._options, environ)
-        require_startable(stage, self.plan, environ, options.agents)
+        self._request = request
+        self.plan = plan_stage(stage, self._request, environ)
+        require_startable(stage, self.plan, environ, request.agents)
         layout = self.plan.details.layout
         self._batch = stage.job is not None and stage.job.ranks.check_serial()[0]
-        self._shares = shares and layout is not None and not layout.allocation.imagined
-        self.runs_users_ranks = layout is not None and not (self._batch or options.agents)
+        self._shares = request.shares and layout is not None and not layout.allocation.imagined
+        self.runs_users_ranks = layout is not None and not (self._batch or request.agents)
         self.diagnosis: Diagnosis | None = None
         self._place: reserve.Reservation | None = None
 
@@ -187,9 +187,9 @@ class StageRun:
         )
 
     def _move(self, layout: Layout | None, unpinned: bool) -> None:
-        options = self._options._replace(layout=layout, unpinned=unpinned, folder=self.plan.details.folder)
+        request = replace(self._request, placed=layout, unpinned=unpinned, folder=self.plan.details.folder)
         try:
-            moved = plan_stage(self.stage, options, self.environ)
+            moved = plan_stage(self.stage, request, self.environ)
         except (MPIConfigError, SiteError) as error:
             warn(f"{subject(self.stage, 120)} cannot be kept apart from other work in the job. {error}")
         else:

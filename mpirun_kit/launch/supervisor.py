@@ -9,9 +9,11 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from mpirun_kit.cluster.plugin_api.causes import OWN_STATUS, Sign
+from mpirun_kit.cluster.plugin_api.launcher import Request
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.errors import CommandTimeout, ExitStatusException, Failure, InvalidValue, JobHung
 from mpirun_kit.expr.arguments import shown
@@ -20,7 +22,7 @@ from mpirun_kit.launch import reporting, signalling, stages, wall_clock
 from mpirun_kit.launch.failure import outcome
 from mpirun_kit.launch.failure.outcome import Outcome
 from mpirun_kit.launch.failure.transcript import FileEnd, Tail
-from mpirun_kit.launch.plan import Plan, PlanOptions
+from mpirun_kit.launch.plan import Plan
 from mpirun_kit.launch.sharing.ledger import ledger
 from mpirun_kit.launch.signalling import Signaller
 from mpirun_kit.launch.stages import Embedding, StageRun, input_of, missing_program
@@ -53,7 +55,7 @@ class Supervisor:
         logger: Logger | None,
         timeout: float | None,
         watch: Watch | None,
-        options: PlanOptions,
+        request: Request,
         embedding: Embedding | None = None,
         grace: float = tree.GRACE,
     ) -> None:
@@ -71,10 +73,10 @@ class Supervisor:
 
             if not isinstance(watch, Watch):
                 raise InvalidValue(f"watch= takes a Watch, such as Watch('10m'), not {watch!r}.")
-        options = options._replace(is_run=True)
-        shares = not (embedding or options.allocation or options.substitute)
+        request.is_run = True
+        request.shares = not (embedding or request.allocation or request.substitute)
         self._runs = [
-            StageRun(stage, options._replace(stdin=input_of(runner, index)) if stage.job else options, environ, shares)
+            StageRun(stage, replace(request, stdin=input_of(runner, index)) if stage.job else request, environ)
             for index, stage in enumerate(runner.stages)
         ]
         self._diverted = Tail()
@@ -83,7 +85,7 @@ class Supervisor:
         self.signaller = Signaller(self._runs, self._pipeline, grace, self._signal_ranks, self._give_up)
         self._file: FileEnd | None = None
         self._guardian: Guardian | None = None
-        self._usage = options.usage
+        self._usage = request.usage
         self._monitor: Monitor | None = None
         self._alarm: wall_clock.Alarm | None = None
         self._thread: threading.Thread | None = None
@@ -179,7 +181,7 @@ class Supervisor:
         from mpirun_kit.launch.monitoring import Monitor
 
         def supervise(helper: HelperLaunch, embedding: Embedding) -> Supervisor:
-            return Supervisor(helper.runner, None, None, None, helper.options, embedding)
+            return Supervisor(helper.runner, None, None, None, helper.request, embedding)
 
         if self._monitor is None:
             self._monitor = Monitor(self._runs, self._pipeline, self._logger, self._embedding, supervise)
@@ -416,7 +418,7 @@ class Supervisor:
 
     def _run_helper(self, helper: HelperLaunch, timeout: float) -> None:
         quiet = Embedding(self._pipeline.environ, on_output=lambda *_: None)
-        Supervisor(helper.runner, None, timeout, None, helper.options, quiet).complete(frozenset({0}))
+        Supervisor(helper.runner, None, timeout, None, helper.request, quiet).complete(frozenset({0}))
 
     def complete(self, accepted: frozenset[int] | None, capture: bool = False) -> int:
         """Run it to its end, and return its status."""

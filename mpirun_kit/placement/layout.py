@@ -127,6 +127,11 @@ class Layout:
                 runs.append((earlier + span.ranks, group.cpus, group.gpus))
         return shapes
 
+    @cached_property
+    def programs(self) -> list[Group]:
+        """One group for each program, as it is found and started."""
+        return list({(g.prefix, g.argv[0], g.cwd, g.environ): g for g in self.groups}.values())
+
     @property
     def on_cores(self) -> bool:
         """Whether every CPU in use is a core of its own."""

@@ -4,11 +4,12 @@ import functools
 from collections.abc import Mapping
 
 from mpirun_kit.cluster.machine import Choice, Machine
+from mpirun_kit.cluster.plugin_api.launcher import Request
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.cluster.sizing import NodeShape
 from mpirun_kit.errors import MPIDisabled, SiteError
 from mpirun_kit.expr.commands import Stage, Target
-from mpirun_kit.launch.plan import Plan, PlanOptions
+from mpirun_kit.launch.plan import Plan
 from mpirun_kit.launch.render import plan_launch
 from mpirun_kit.placement.allocation import Allocation
 from mpirun_kit.placement.counts import ranks_that_fit
@@ -55,5 +56,5 @@ class SitePlanner:
 
     def plan(self, stage: Stage, gpus: bool) -> Plan:
         """No module is loaded, and no program is looked at."""
-        options = PlanOptions(allocation=self._allocation(gpus), is_offline=True)
-        return plan_launch(stage, self.machine, self._choice, options, ".")
+        request = Request(folder=".", allocation=self._allocation(gpus), is_offline=True)
+        return plan_launch(stage, self.machine, self._choice, request)

@@ -6,7 +6,7 @@ import pytest
 from support.machines import lines_of
 
 from mpirun_kit import ExitStatusException, MpirunKitError, Watch, checkrun, exe
-from mpirun_kit.launch.plan import PlanOptions
+from mpirun_kit.cluster.plugin_api.launcher import Request
 from mpirun_kit.launch.stages import Embedding
 from mpirun_kit.launch.supervisor import Supervisor
 
@@ -15,7 +15,7 @@ sh = exe("sh")["-c"]
 
 def embedded(command, watch=None, **callbacks):
     embedding = Embedding({"PATH": os.environ["PATH"], "ONLY_THERE": "yes"}, **callbacks)
-    supervisor = Supervisor(command, None, 60, watch, PlanOptions(), embedding)
+    supervisor = Supervisor(command, None, 60, watch, Request(), embedding)
     supervisor.start(capture=False, background=True)
     return supervisor
 

@@ -10,10 +10,10 @@ from support import failures
 from support.machines import assert_nothing_left, install
 
 from mpirun_kit import CommandTimeout, ExitStatusException, checkrun, exe, mpi, mpirun, plan, run, runstr
+from mpirun_kit.cluster.plugin_api.launcher import Request
 from mpirun_kit.launch.failure.diagnosis import Diagnosis
 from mpirun_kit.launch.failure.first_failure import sentence
 from mpirun_kit.launch.failure.transcript import Transcript
-from mpirun_kit.launch.plan import PlanOptions
 from mpirun_kit.launch.stages import Embedding
 from mpirun_kit.launch.supervisor import Supervisor
 
@@ -126,7 +126,7 @@ def test_open_mpi_5_sees_the_end_of_ranks_that_are_over_at_once(lab):
 
 def test_an_embedded_launch_has_its_culprit_and_prints_nothing(hydra, capfd):
     embedding = Embedding(dict(os.environ), on_output=lambda *_: None)
-    supervisor = Supervisor(one_fails(), None, 100, None, PlanOptions(), embedding)
+    supervisor = Supervisor(one_fails(), None, 100, None, Request(), embedding)
     supervisor.start(capture=False, background=True)
     assert supervisor.done.wait(200)
     outcome = supervisor.outcome

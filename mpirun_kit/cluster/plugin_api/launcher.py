@@ -1,28 +1,26 @@
-"""What a launcher plugin is, what it is handed, and the one record of a launch that it fills."""
+"""What a launcher plugin is, the ``Request`` that goes into planning a launch, and the ``Details`` that come out."""
 
 from __future__ import annotations
 
+import functools
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple
 
-from mpirun_kit.cluster import launcher_options
+from mpirun_kit.cluster import launcher_options, libraries
 from mpirun_kit.cluster.facts import Facts, Program
-from mpirun_kit.cluster.libraries import (
-    MpiLibrary,
-    guessed,
-    is_interpreted,
-    may_spawn,
-    mpi4py_library,
-    runs_from_anywhere,
-)
+from mpirun_kit.cluster.libraries import MpiLibrary
 from mpirun_kit.cluster.plugin_api.causes import Sign
-from mpirun_kit.cluster.plugin_api.scheduler import Scheduler
+from mpirun_kit.cluster.plugin_api.scheduler import Reasoned, Scheduler
 from mpirun_kit.cluster.site import NO_SITE, Site
-from mpirun_kit.placement.layout import Layout
+from mpirun_kit.expr.commands import Stage
+from mpirun_kit.placement.allocation import Allocation
+from mpirun_kit.placement.layout import Group, Layout
 from mpirun_kit.process.tree import python_call
 
 Kind = Literal["default", "required", "fixed", "local", "program", "other"]
+MOST_PROGRAMS = 32  # of one launch, whose files are looked at
 
 
 class Part(NamedTuple):
@@ -70,7 +68,7 @@ class Details:
 
     # What the launcher adds.
     parts: list[Part] = field(default_factory=list)
-    env: dict[str, tuple[str | None, str]] = field(default_factory=dict)  # each value, or None to unset, and the reason
+    env: Reasoned = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -81,7 +79,7 @@ class Details:
     observed: bool = False  # the ranks load the observer, unless their exit is trusted
     observer_env: dict[str, str] = field(default_factory=dict)  # brings it to ranks that have no wrapper
     names_hosts: bool = False
-    signals_children: bool = False  # as in its ``Request``
+    signals_children: bool = False  # the launcher's signals reach a rank's children, so its wrapper passes none on
     mismatch: str = ""  # why the launcher cannot make one MPI world of the programs
     pins_ranks: bool = False  # some ranks pin themselves
     unpinned: bool = False  # the launcher cannot bind here
@@ -104,9 +102,6 @@ class Details:
         """A ``Line`` gives that of its ``Request``."""
         return None
 
-    def finish(self) -> None:
-        """Called once ``render`` has returned."""
-
 
 @dataclass(frozen=True, slots=True)
 class Detection:
@@ -124,61 +119,98 @@ class Detection:
         return cls(program.score, f"{name} is {program.place}: {program.path}", program)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+class Input(NamedTuple):
+    """What a launch has on its standard input."""
+
+    size: int | None = 0  # None for a pipe
+    reopens: bool = False  # opening it anew through /proc gives the same bytes
+    finite: bool = True
+
+
+@dataclass(eq=False, repr=False)
 class Request:
-    """All that ``render`` needs.
+    """All that goes into planning a launch. Planning completes a copy of it, and hands that to ``render``."""
 
-    ``binding`` is depth, core or none. ``plain_nodes`` says that a launcher's own numbering of cores can be trusted.
-    ``environ`` is what the launch adds to the caller's variables. ``overlap`` says that other work shares the nodes.
-    """
-
-    layout: Layout
-    facts: Facts
-    launcher: Launcher
-    program: Program | None = None
-    site: Site = NO_SITE
-    folder: str = ""
-    environ: Mapping[str, str] = field(default_factory=dict)
-    binding: str = "depth"
-    plain_nodes: bool = True
-    overlap: bool = False
-    label: bool = False
-    distribution: str | None = None
-    libraries: Callable[[], Sequence[MpiLibrary]] = tuple  # of the programs that are known to have an MPI
-    prefixes: Mapping[int, Sequence[str]] = field(default_factory=dict)  # by a group's first rank
-    scheduler: Scheduler = field(default_factory=Scheduler)  # of the job
-    whole_domains: bool = True  # ranks that take cores in order are split over NUMA domains no more than they must be
-    hidden_gpus: str | None = None  # this host's own GPUs, where their variable is kept from the launcher
-    own_stdin: bool = False  # rank 0 opens its input itself
-    agents: bool = False  # the ranks are a farm's agents, which need all that the job has on their nodes
+    # What the kit's own callers vary.
+    nodes: int | None = None
+    allocation: Allocation | None = None  # a farm's share of the job
+    placed: Layout | None = None  # to plan a launch again, for the place that it has been given
+    folder: str = ""  # for generated files. Planning names one if there is none
+    stdin: Input = field(default_factory=Input)
+    substitute: Callable[[Group], Group] | None = None  # gives each group a probe in place of its program
+    agents: bool = False  # the ranks are the kit's helpers: unbound, with no prefix, and with all of their nodes
+    batch: bool = False  # the ranks work through a list of serial commands
     is_independent: bool = False  # the ranks use no MPI, and each should outlive the others and their nodes
-    added: tuple[str, ...] = ()  # options from the command line, which ``Line`` treats as it does the site's
-    cwd: str | None = None  # of the launcher
-    near_gpus: bool = False  # ranks are to choose their GPUs, and pin themselves to the cores nearest to those
-    wrapped: bool = False  # each rank is to run under the wrapper that reports its end
-    why_unobserved: str = "it was not asked for"  # empty if the ranks are to load the observer
-    signals_children: bool = False  # the launcher's signals reach a rank's children, so its wrapper passes none on
-    reports: bool = False  # the wrappers report to ``folder``
+    shares: bool = False  # it shares the job with the script's other work, and leaves out the nodes that are lost
+    unpinned: bool = False  # other work may be pinned to its cores
+    is_offline: bool = False  # its programs are only names, and this host's files say nothing of them
+    is_run: bool = False  # the kit will run the plan, so the wrappers report to ``folder``
     usage: bool = False  # and say what their ranks used
     accepted: frozenset[int] = frozenset()  # statuses that are no failure
 
+    # What planning finds and decides.
+    stage: Stage = field(init=False)
+    facts: Facts = field(init=False)
+    site: Site = field(init=False)
+    scheduler: Scheduler = field(init=False)  # of the job
+    launcher: Launcher = field(init=False)
+    program: Program | None = field(init=False)  # the launcher's
+    layout: Layout = field(init=False)
+    environ: Mapping[str, str] = field(init=False)  # what the launch adds to the caller's variables
+    prefixes: Mapping[int, Sequence[str]] = field(init=False)  # from plugins, by a group's first rank
+    added: tuple[str, ...] = ()  # options from the command line, which ``Line`` treats as it does the site's
+    overlap: bool = False  # other work shares the nodes
+    binding: str = "none"  # or depth, or core
+    plain_nodes: bool = False  # a launcher's own numbering of cores can be trusted
+    whole_domains: bool = True  # ranks that take cores in order are split over NUMA domains no more than they must be
+    near_gpus: bool = False  # ranks are to choose their GPUs, and pin themselves to the cores nearest to those
+    hidden_gpus: str | None = None  # this host's own GPUs, where their variable is kept from the launcher
+    own_stdin: bool = False  # rank 0 opens its input itself
+    wrapped: bool = False  # each rank is to run under the wrapper that reports its end
+    why_unobserved: str = "they are the kit's own"  # empty if the ranks are to load the observer
+
+    @property
+    def label(self) -> bool:
+        return self.stage.job is not None and self.stage.job.label_io
+
+    @property
+    def distribution(self) -> str | None:
+        return self.stage.job.scheduler_distribution if self.stage.job else None
+
+    def variables(self, group: Group | None = None) -> dict[str, str]:
+        """All that the launcher starts with, or the ranks of a group."""
+        return {**self.facts.environ, **self.environ, **dict(group.environ if group else ())}
+
+    def words_of(self, group: Group, most: int | None = None) -> list[str]:
+        """A group's prefixes, and then its own words, or the first ``most`` of those."""
+        return [*self.prefixes.get(group.first, ()), *group.prefix, *group.argv[:most]]
+
+    @functools.cached_property
+    def libraries(self) -> list[MpiLibrary]:
+        """The MPI of each program that is known to have one. What Python will load cannot be told."""
+        groups = [] if self.is_offline or self.agents else self.layout.programs[:MOST_PROGRAMS]
+        compiled = (group for group in groups if not os.path.basename(group.argv[0]).startswith("python"))
+        found = (libraries.mpi_of(g.argv, g.cwd or self.stage.cwd, self.variables(g)) for g in compiled)
+        return list(filter(None, found))
+
     def runs_from_anywhere(self, program: str) -> bool:
         """Whether a copy of it in another folder would do the same."""
-        return runs_from_anywhere(program, self.cwd, {**self.facts.environ, **self.environ})
+        return libraries.runs_from_anywhere(program, self.stage.cwd, self.variables())
 
     def may_spawn(self) -> bool:
         """Whether a program may start further ranks by MPI_Comm_spawn."""
-        libraries: Sequence[MpiLibrary | None] = self.libraries() or (None,)
-        return not self.agents and any(may_spawn(g.argv, each) for g in self.layout.groups[:32] for each in libraries)
+        known: Sequence[MpiLibrary | None] = self.libraries or (None,)
+        groups = self.layout.groups[:MOST_PROGRAMS]
+        return not self.agents and any(libraries.may_spawn(group.argv, each) for group in groups for each in known)
 
     def likely_mpi(self) -> MpiLibrary | None:
         """The programs' MPI. For an interpreter, which loads one as it runs, mpi4py's or that of the best mpiexec."""
-        if libraries := self.libraries():
-            return libraries[0]
+        if self.libraries:
+            return self.libraries[0]
         for group in self.layout.groups:
-            if is_interpreted(group.argv, group.cwd or self.cwd, self.facts.environ):
-                family = mpi4py_library() or self.facts.mpiexec_family
-                return guessed(group.argv[0], family) if family else None
+            if libraries.is_interpreted(group.argv, group.cwd or self.stage.cwd, self.facts.environ):
+                family = libraries.mpi4py_library() or self.facts.mpiexec_family
+                return libraries.guessed(group.argv[0], family) if family else None
         return None
 
 

@@ -23,6 +23,8 @@ class Line(Details):
     def __init__(self, request: Request) -> None:
         super().__init__(request.site, layout=request.layout, folder=request.folder, added=request.added)
         self.binding = request.binding
+        self.clear = request.stage.clear
+        self.nodes_asked = request.nodes
         self.of_scheduler = bool(request.launcher.scheduler)
         self.request = request
         self._settings = request.site.launchers.get(request.launcher.name, LauncherSettings())
@@ -35,7 +37,7 @@ class Line(Details):
         }
         self.wrapper = WrapperSettings(request.wrapped, patience=5)
         self.observed = not request.why_unobserved
-        self.signals_children = request.signals_children
+        self.signals_children = request.launcher.reaches_children(request.facts)
         if tool := rank_words.joins_by_parent(request):
             self.omit_wrapper(tool)
         self.rank_steps: list[str] = []  # shell commands for each rank to run first
@@ -134,7 +136,7 @@ class Line(Details):
     def refuse_mpi(self, is_unsuited: Callable[[MpiLibrary], bool], cure: str) -> None:
         """Keep the line from being run if a program's MPI would make each rank a world of its own."""
         if self.request.layout.ranks > 1:
-            for library in self.request.libraries():
+            for library in self.request.libraries:
                 if is_unsuited(library) and library.is_called:
                     launcher = self.request.launcher.name
                     self.mismatch = (

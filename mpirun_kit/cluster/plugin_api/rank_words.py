@@ -41,9 +41,7 @@ def _fragile(argv: list[str]) -> bool:
 def joins_by_parent(request: Request) -> str:
     """The user's word for a container that takes a node's ranks to be the children of one process, if there is one."""
     for group in request.layout.groups:
-        words = [*request.prefixes.get(group.first, ()), *group.prefix, *group.argv[:_MAX_WORDS]]
-        variables = {**request.facts.environ, **request.environ, **dict(group.environ)}
-        if found := known_texts.joins_by_parent(words, variables):
+        if found := known_texts.joins_by_parent(request.words_of(group, _MAX_WORDS), request.variables(group)):
             return found
     return ""
 
@@ -56,14 +54,14 @@ def wrapper(request: Request, line: Details, group: Group) -> list[str]:
     settings = {
         "rank": request.launcher.rank_variable or "none",
         "accept": "+".join(str(status) for status in sorted(request.accepted) if status > 0),
-        "forward": int(not request.signals_children),
+        "forward": int(not line.signals_children),
         "observe": line.observed and not group.trusts_exit and min(request.layout.ranks, 2),
         "trust": int(group.trusts_exit),
         "quiet": int(BADLANG in request.environ),
         "linger": wanted.linger,
         "least": wanted.least,
         "usage": _GETRUSAGE.get(os.uname().machine, -1) if request.usage else 0,
-        "reports": request.folder if request.reports else "",
+        "reports": request.folder if request.is_run else "",
     }
     word = ",".join(f"{key}={value}" for key, value in settings.items() if value)
     return [request.facts.perl or "perl", "-t", WRAPPER, word]
@@ -76,7 +74,7 @@ def shell() -> list[str]:
 
 def become(request: Request, argv: Sequence[str]) -> str:
     """The last command of a script. bash would pass its own options on, in place of those that were exported."""
-    variables = {**request.facts.environ, **request.environ}
+    variables = request.variables()
     options = [(name, variables[name]) for name in ("SHELLOPTS", "BASHOPTS") if name in variables]
     return "exec " + shlex.join(with_env(argv, options))
 
@@ -86,7 +84,7 @@ def words(
 ) -> list[str]:
     layout = request.layout
     threads = {THREADS: str(group.threads)} if layout.common_threads is None and group.sets_threads else {}
-    command = [*request.prefixes.get(group.first, ()), *group.prefix, *group.argv]
+    command = request.words_of(group)
     carriers = carriers_for(group.environ)
     argv = with_env(command, {**threads, **dict(group.environ)}.items(), command[0].startswith("-"), carriers)
     steps = [*first, exports(carried(carriers))] if carriers else list(first)
@@ -113,7 +111,7 @@ def _settings(request: Request, group: Group, pin: bool, gpus: bool) -> dict[str
         if ours := [name for name, value in request.site.env.items() if request.environ.get(name) == value]:
             settings["if_pinned"] = ",".join(name for name in ours if name in OPENMP_BINDING)
     if gpus:
-        tiles = request.site.tiles_shown({**request.facts.environ, **request.environ})
+        tiles = request.site.tiles_shown(request.variables())
         settings |= {"gpu_tiles": tiles, "gpu_variable": request.site.gpu_variable}
     if request.hidden_gpus is not None:
         settings |= {"home": os.uname().nodename, "home_gpus": request.hidden_gpus}

@@ -14,6 +14,7 @@ from mpirun_kit.terms import term
 from mpirun_kit.units import clock_text
 
 CARD_REQUESTS = ("account", "queue", "name", "qos", "directives", "gpus", "memory", "exclusive", "shared")
+Reasoned = dict[str, tuple[str | None, str]]  # each variable's value, or None to remove it, and the reason
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,6 +14,7 @@ from dataclasses import replace
 from mpirun_kit import errors
 from mpirun_kit.cluster.libraries import locate
 from mpirun_kit.cluster.machine import Machine
+from mpirun_kit.cluster.plugin_api.launcher import Request
 from mpirun_kit.errors import ExitStatusException
 from mpirun_kit.expr.commands import Redirect, Runner, Stage, Target
 from mpirun_kit.farm.agent.running_task import INTERRUPTED, TAIL, last_lines, watch_arguments, whole_lines
@@ -23,7 +24,6 @@ from mpirun_kit.farm.engine.farm_nodes import AgentStart, FarmNodes
 from mpirun_kit.farm.state.records import CULPRIT
 from mpirun_kit.farm.wire.messages import NO_USAGE, Fault, FromAgent, Observed, Options, Settings, ToAgent, kill_delay
 from mpirun_kit.launch import resolve
-from mpirun_kit.launch.plan import PlanOptions
 from mpirun_kit.launch.render import arrange
 from mpirun_kit.launch.stages import Embedding
 from mpirun_kit.launch.supervisor import Supervisor
@@ -65,7 +65,7 @@ def shape_of(runner: Runner, options: Options, resources: FarmNodes) -> Shape:
     machine = Machine.find(stage.target, resources.machine.environ)
     shares = zip(resources.allocation.hosts, resources.pools, strict=True)
     hosts = tuple(replace(host, cpus=len(pool.cpus), gpus=len(pool.gpus)) for host, pool in shares)
-    whole = PlanOptions(allocation=replace(resources.allocation, hosts=hosts, source="the farm's slots", overdraft=0))
+    whole = Request(allocation=replace(resources.allocation, hosts=hosts, source="the farm's slots", overdraft=0))
     resolve.require_runnable(resolve.plan_stage(stage, whole, machine.environ))
     layout, isolate = arrange(stage, machine, machine.choose(), whole)
     needs = tuple(group.need for group in layout.groups)
@@ -186,7 +186,7 @@ class _MpiTask:
             if not is_watched or (path is not None and not library.can_observe(path)):
                 yield os.path.basename(words[0])
 
-    def _share(self) -> PlanOptions:
+    def _share(self) -> Request:
         allocation, hosts = self._tasks.resources.allocation, []
         for node, pool in sorted(self._pools.items()):
             host = allocation.hosts[node]
@@ -194,7 +194,7 @@ class _MpiTask:
             hosts.append(
                 Host(host.name, len(pool.cpus), len(pool.gpus), component=host.component, pool=pool, memory=host.memory)
             )
-        return PlanOptions(allocation=replace(allocation, hosts=tuple(hosts)))
+        return Request(allocation=replace(allocation, hosts=tuple(hosts)))
 
     def _run(self) -> Fault | None:
         environ = changed(self._tasks.resources.environ, self._options.variables)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from mpirun_kit.cluster.libraries import loaded_by, locate, mpi4py_library, mpi_of
 from mpirun_kit.cluster.machine import Machine
-from mpirun_kit.cluster.plugin_api.launcher import Launcher
+from mpirun_kit.cluster.plugin_api.launcher import Launcher, Request
 from mpirun_kit.errors import CommandTimeout, InvalidRunArgument
 from mpirun_kit.expr.build import as_runner
 from mpirun_kit.expr.commands import Redirect, Runner, Stage
@@ -21,8 +21,8 @@ from mpirun_kit.launch import stages
 from mpirun_kit.launch.check import probe
 from mpirun_kit.launch.check.node_checks import NodeCheck, ProbedRank, Problem
 from mpirun_kit.launch.check.probe import Seen
-from mpirun_kit.launch.oversight import UNSEEN, rank_environ
-from mpirun_kit.launch.plan import Plan, PlanOptions
+from mpirun_kit.launch.oversight import UNSEEN
+from mpirun_kit.launch.plan import Plan
 from mpirun_kit.launch.resolve import launch_stage, plan_stage
 from mpirun_kit.launch.supervisor import Supervisor
 from mpirun_kit.placement.allocation import same_host
@@ -67,11 +67,12 @@ def check(
     if stage.job is None or stage.job.ranks.check_serial()[0]:
         raise InvalidRunArgument("check() proves an MPI launch. Give it ranks, such as openmp(mpi('prog'), 2)*4.")
     machine = Machine.find(stage.target, os.environ)
-    details = plan_stage(stage, PlanOptions()).details
+    planned = plan_stage(stage, Request())
+    details = planned.details
     assert details.layout is not None
     if details.mismatch:
         return Check(0, (details.mismatch,), ("where the ranks land, since they cannot be launched.",))
-    programs = _programs(stage, machine, details.layout)
+    programs = _programs(planned, machine, details.layout)
     programs.unchecked.extend(note for note in details.notes if UNSEEN in note)
     ours = mpi4py_library()
     theirs = programs.families
@@ -109,7 +110,7 @@ class _Ran(NamedTuple):
 def _launch(stage: Stage, substitute: Callable[[Group], Group], timeout: float) -> _Ran:
     with tempfile.TemporaryFile() as output:
         runner = Runner((replace(stage, stderr="stdout"),), b"", Redirect(output))
-        supervisor = Supervisor(runner, None, timeout, None, PlanOptions(substitute=substitute))
+        supervisor = Supervisor(runner, None, timeout, None, Request(substitute=substitute))
         try:
             status = supervisor.complete(None)
             outcome = ending(status) if status else ""
@@ -157,12 +158,12 @@ class _Programs(NamedTuple):
     unchecked: list[str]
 
 
-def _programs(stage: Stage, machine: Machine, layout: Layout) -> _Programs:
+def _programs(planned: Plan, machine: Machine, layout: Layout) -> _Programs:
     found = _Programs(set(), [], [])
     for group in {(group.argv[0], group.cwd, group.environ): group for group in layout.groups}.values():
         name = group.argv[0]
-        cwd = group.cwd or stage.cwd
-        environ = rank_environ(group, stage, machine)
+        cwd = group.cwd or planned.cwd
+        environ = {**machine.environ, **planned.env, **dict(group.environ)}
         if (path := locate(name, cwd, environ)) is None:
             if name != NO_PROGRAM:
                 found.unchecked.append(f"the program {name}, since this host has none of that name that can be run.")
