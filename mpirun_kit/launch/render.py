@@ -19,8 +19,8 @@ from mpirun_kit.expr.commands import Stage
 from mpirun_kit.expr.ranks import distinct
 from mpirun_kit.launch import oversight
 from mpirun_kit.launch.binding import bind
+from mpirun_kit.launch.ledger import ledger
 from mpirun_kit.launch.plan import Plan
-from mpirun_kit.launch.sharing.ledger import ledger
 from mpirun_kit.observer.library import is_switched_on
 from mpirun_kit.placement.allocation import Allocation
 from mpirun_kit.placement.counts import groups_of, layout_of, stated_threads

@@ -18,11 +18,12 @@ from mpirun_kit.cluster.plugin_api.launcher import Input, Request
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.errors import MPIConfigError, NestedLaunch, SiteError, warn
 from mpirun_kit.expr.commands import Runner, Stage
+from mpirun_kit.launch import reserve
 from mpirun_kit.launch.failure.diagnosis import Diagnosis
+from mpirun_kit.launch.ledger import ledger
 from mpirun_kit.launch.plan import Plan
 from mpirun_kit.launch.reporting import subject
 from mpirun_kit.launch.resolve import plan_stage, require_runnable
-from mpirun_kit.launch.sharing import reserve
 from mpirun_kit.placement.layout import Layout
 from mpirun_kit.process import scratch, shared_disk
 from mpirun_kit.process.pipeline import Command, cannot_run
@@ -168,13 +169,13 @@ class StageRun:
     def claim(self, alone: bool, may_wait: bool) -> bool:
         """Hold its place in the ledger, if it needs one. False if it has to wait for room."""
         if self._shares:
-            self._place = reserve.claim(self.plan, alone, self._batch, may_wait)
+            self._place = reserve.reserve(self.plan.details, alone, self._batch, may_wait)
         return not self._shares or self._place is not None
 
     def settle(self) -> None:
         """Plan it for the place that ``claim`` found, and give the plan's warnings."""
-        if self._place and (self._place.layout or (self._place.unpinned and self.plan.details.binding != "none")):
-            self._move(self._place.layout or self.plan.details.layout, self._place.unpinned)
+        if self._place and (self._place.moved or (self._place.unpinned and self.plan.details.binding != "none")):
+            self._move(self._place.moved or self.plan.details.layout, self._place.unpinned)
         if self._place and self._place.crowded:
             self.say_crowded("It starts as it would alone, and may share their cores or wait for them.")
         for warning in self.plan.warnings:
@@ -210,4 +211,4 @@ class StageRun:
 
     def release(self) -> None:
         if self._place is not None:
-            self._place.release()
+            ledger.release(self._place)

@@ -22,8 +22,8 @@ from mpirun_kit.launch import reporting, signalling, stages, wall_clock
 from mpirun_kit.launch.failure import outcome
 from mpirun_kit.launch.failure.outcome import Outcome
 from mpirun_kit.launch.failure.transcript import FileEnd, Tail
+from mpirun_kit.launch.ledger import ledger
 from mpirun_kit.launch.plan import Plan
-from mpirun_kit.launch.sharing.ledger import ledger
 from mpirun_kit.launch.signalling import Signaller
 from mpirun_kit.launch.stages import Embedding, StageRun, input_of, missing_program
 from mpirun_kit.process import scratch, signals, tree

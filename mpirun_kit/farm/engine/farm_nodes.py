@@ -20,8 +20,7 @@ from mpirun_kit.farm.core.shapes import NodeSize
 from mpirun_kit.farm.engine import under_launcher
 from mpirun_kit.farm.wire.auth import SECRET
 from mpirun_kit.farm.wire.messages import Settings
-from mpirun_kit.launch.sharing.claims import OwnClaim, claims_in
-from mpirun_kit.launch.sharing.ledger import Pools, ledger
+from mpirun_kit.launch.ledger import Claim, Holding, ledger
 from mpirun_kit.placement.allocation import LOCAL, Allocation, Host, Pool
 from mpirun_kit.process import devices, signals, topology, tree
 from mpirun_kit.process.variables import is_listed
@@ -56,7 +55,7 @@ class FarmNodes:
     agent_start: AgentStart
     partial: bool = False
     pinned: bool = True
-    claim: OwnClaim | None = None
+    claim: Claim | None = None
     environ: Mapping[str, str] = field(default_factory=lambda: dict(os.environ), repr=False)
 
     @property
@@ -162,19 +161,16 @@ def find_nodes(slots: int | None, launcher: str | None, site: str | os.PathLike[
         allocation = machine.allocation(gpus=True)
     allocation = _without_dead_nodes(allocation, count)
     partial = count is not None and count < sum(host.cpus for host in allocation.hosts)
-    with ledger.changed, claims_in(allocation) as claims:
-        others = [claim.pools for claim in claims.of_others()]
+    with ledger.other_processes(allocation) as others:
         shares = _beside_other_work(count, allocation, others) if count and partial else None
-        pinned = shares is not None or not any(pool.cpus for pools in others for pool in pools.values())
+        pinned = shares is not None or not any(pool.cpus for each in others for pool in each.pools().values())
         shares = shares or dict(zip(allocation.hosts, map(_pool, _spread(count, allocation)), strict=False))
-        claim = claims.make({host.name: pool for host, pool in shares.items()}) if pinned else None
+        claim = ledger.claim(allocation, {host.name: pool for host, pool in shares.items()}) if pinned else None
     hosts = tuple(shares)
     first_share = len(next(iter(shares.values())).cpus)
     here = allocation.this_host()
-    confined = not allocation.local and len(topology.allowed()) < min(
-        first_share, os.cpu_count() or 1
-    )  # by a small step
-    alone = len(hosts) == 1 and hosts[0] is here and not named and not (confined and machine.job.interactive)
+    is_in_small_step = not allocation.local and len(topology.allowed()) < min(first_share, os.cpu_count() or 1)
+    alone = len(hosts) == 1 and hosts[0] is here and not named and not (is_in_small_step and machine.job.interactive)
     if allocation.assumed:
         warn(allocation.assumed)
     if not alone and (absent := (choice := machine.choose()).absent):
@@ -197,7 +193,7 @@ def _without_dead_nodes(allocation: Allocation, count: int | None) -> Allocation
     return replace(allocation, hosts=alive)
 
 
-def _beside_other_work(count: int, allocation: Allocation, others: list[Pools]) -> dict[Host, Pool] | None:
+def _beside_other_work(count: int, allocation: Allocation, others: list[Holding]) -> dict[Host, Pool] | None:
     """So many slots of those that are free, on whole cores if there are enough. None if there is no other work."""
     if not (others or ledger.holdings):
         return None

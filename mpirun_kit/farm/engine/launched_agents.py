@@ -16,7 +16,7 @@ from mpirun_kit.farm.wire.auth import SECRET, AgentListener, Hello
 from mpirun_kit.farm.wire.blobs import Buffer
 from mpirun_kit.farm.wire.messages import ToAgent
 from mpirun_kit.launch import helper_launches
-from mpirun_kit.launch.sharing.ledger import ledger
+from mpirun_kit.launch.ledger import ledger
 from mpirun_kit.launch.stages import Embedding
 from mpirun_kit.launch.supervisor import Supervisor
 from mpirun_kit.process import forks, limits, tree

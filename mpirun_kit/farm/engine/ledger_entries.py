@@ -11,7 +11,7 @@ from mpirun_kit.errors import warn
 from mpirun_kit.farm.core.shapes import InUse
 from mpirun_kit.farm.engine.farm_nodes import FarmNodes
 from mpirun_kit.farm.wire.messages import Withheld
-from mpirun_kit.launch.sharing.ledger import Holding, ledger
+from mpirun_kit.launch.ledger import Holding, ledger
 from mpirun_kit.placement.allocation import Host, Pool
 
 
@@ -54,7 +54,7 @@ class LedgerEntries:
             ledger.release(holding)
 
     def _busy_pools(self) -> dict[str, Pool]:
-        """The account reads the memory after these."""
+        """What the tasks are using now. It also brings their memory up to date, which the ledger reads next."""
         hosts, in_use = self._allocation.hosts, self._in_use()
         if in_use is None:
             return {host.name: pool for host, pool in zip(hosts, self._pools, strict=True)}

@@ -1,1 +1,0 @@
-"""Keeps the launches and farms of one job off each other's cores and GPUs."""
