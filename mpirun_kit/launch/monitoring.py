@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING
 
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.expr.commands import Runner
-from mpirun_kit.launch import stacks
-from mpirun_kit.launch.node_helpers import Inquiry, NodeHelpers
+from mpirun_kit.launch.node_helpers import Inquiry, NodeHelpers, RunHelpers
 from mpirun_kit.launch.reporting import subject, tell_user
-from mpirun_kit.launch.stacks import Gathered
+from mpirun_kit.launch.stacks import FOR_STACKS, stacks_of
 from mpirun_kit.launch.stages import Embedding, StageRun
 from mpirun_kit.launch.usage import UsageRecord
 from mpirun_kit.process import tree
@@ -19,14 +18,13 @@ from mpirun_kit.process.pipeline import Pipeline
 from mpirun_kit.watch.meters import Meter, Reading
 from mpirun_kit.watch.node_helper import Answer, Sample, Signal
 from mpirun_kit.watch.settings import Watch, patterns, record
+from mpirun_kit.watch.stack_groups import StackGroup
 from mpirun_kit.watch.verdict import Verdict
 from mpirun_kit.watch.watcher import Gauge, Watcher
 
 if TYPE_CHECKING:
     from logging import Logger
 
-    from mpirun_kit.launch.helper_launches import HelperLaunch
-    from mpirun_kit.launch.supervisor import Supervisor
 
 _SIGNAL_WITHIN = 120.0  # seconds for the launch that takes a signal to each node
 _HEAD_START = 0.25  # seconds for the ranks' own launch, so that an old Slurm does not hold it back for the helpers'
@@ -79,7 +77,7 @@ class Monitor:
         pipeline: Pipeline,
         logger: Logger | None,
         embedding: Embedding | None,
-        supervise: Callable[[HelperLaunch, Embedding], Supervisor],
+        run_helpers: RunHelpers,
     ) -> None:
         self._runs = runs
         self._runner = Runner(tuple(run.stage for run in runs))
@@ -87,7 +85,7 @@ class Monitor:
         self._logger = logger
         self._embedding = embedding
         self._helpers = {
-            run: NodeHelpers(run, pipeline.token, pipeline.environ, supervise)
+            run: NodeHelpers(run, pipeline.token, pipeline.environ, run_helpers)
             for run in runs
             if run.plan.details.layout
         }
@@ -96,7 +94,6 @@ class Monitor:
         self._verdict: Verdict = "progressing"
         self._signals: list[Inquiry] = []
         self._said: set[str] = set()
-        self.stacks = Gathered()
 
     def start(self, watch: Watch | None, usage: bool, stop: Callable[[str], None]) -> None:
         """Call it just before the pipeline starts.
@@ -118,20 +115,20 @@ class Monitor:
         def hear(verdict: Verdict, reason: str, kills: bool) -> None:
             self._hear(watch, verdict, reason, kills)
             if kills:
-                stop(f"was {verdict} and was stopped: {reason}. {self.whereabouts()}")
+                stop(f"was {verdict} and was stopped: {reason}")
 
         self._watcher = watcher = Watcher(watch, gauges, hear, files=patterns(watch, self._runner))
         self._pipeline.listeners.append(lambda _: watcher.progressed())
         watcher.start()
 
-    def whereabouts(self) -> str:
-        """Where the ranks are, or what a serial command's processes are doing."""
+    def whereabouts(self) -> tuple[str, tuple[StackGroup, ...]]:
+        """Where the ranks are, or what a serial command's processes are doing. The stacks come whole too."""
         if not self._helpers:
-            return f"Its processes were:\n{tree.describe(tree.members(self._pipeline.token, self._pipeline.pids))}"
-        self.stacks = stacks.gather(
-            list(self._helpers.values()), self._embedding.stacks_folder if self._embedding else None
-        )
-        return self.stacks.text
+            return f"Its processes were:\n{tree.describe(tree.members(self._pipeline.token, self._pipeline.pids))}", ()
+        deadline = time.monotonic() + FOR_STACKS
+        folder = self._embedding.stacks_folder if self._embedding else None
+        texts, groups = zip(*(stacks_of(each, folder, deadline) for each in self._helpers.values()), strict=True)
+        return "\n".join(texts), sum(groups, ())
 
     def _hear(self, watch: Watch, verdict: Verdict, reason: str, kills: bool) -> None:
         has_changed = verdict != self._verdict
@@ -140,7 +137,7 @@ class Monitor:
         report = ""
         if verdict in ("hung", "stalled") and not kills and "stacks" not in self._said:
             self._said.add("stacks")
-            report = f". {self.whereabouts()}"
+            report = f". {self.whereabouts()[0]}"
         if self._embedding and self._embedding.on_verdict:
             self._embedding.on_verdict(verdict, reason + report)
         elif has_changed or kills:
@@ -165,7 +162,7 @@ class Monitor:
             inquiry := self._helpers[run].ask(request, lambda _, ranks: reached.update(ranks["ranks"]))
         )
         if not inquiry.ended.wait(_SIGNAL_WITHIN):
-            inquiry.cancel()
+            inquiry.is_unwanted.set()
             return "some nodes gave no answer"
         if reached and run.diagnosis.is_wrapped and len(reached) < self._helpers[run].layout.ranks:
             is_whole = len(reached | run.diagnosis.ended_ranks()) >= self._helpers[run].layout.ranks
@@ -176,6 +173,8 @@ class Monitor:
     def usage(self, seconds: float, is_complete: bool) -> list[str]:
         lines: list[str] = []
         for run, samples in self._samples.items():
+            if run.diagnosis is not None:
+                run.diagnosis.read_reports()
             for report in run.diagnosis.reports if run.diagnosis else ():
                 if report.rank is not None and report.use is not None:
                     samples.usage.add(report.rank, *report.use)
@@ -187,6 +186,6 @@ class Monitor:
             self._watcher.finish()
         inquiries = [*self._signals, *(samples.inquiry for samples in self._samples.values())]
         for inquiry in inquiries:
-            inquiry.cancel()
+            inquiry.is_unwanted.set()
         for inquiry in inquiries:
             inquiry.ended.wait(tree.GRACE)

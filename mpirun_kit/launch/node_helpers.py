@@ -9,12 +9,9 @@ import itertools
 import os
 import threading
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
 
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.errors import MpirunKitError
-from mpirun_kit.launch import helper_launches
-from mpirun_kit.launch.helper_launches import HelperLaunch
 from mpirun_kit.launch.stages import Embedding, StageRun
 from mpirun_kit.process import tree
 from mpirun_kit.units import brief
@@ -22,28 +19,21 @@ from mpirun_kit.watch import node_helper
 from mpirun_kit.watch.local_ranks import LaunchMarks
 from mpirun_kit.watch.node_helper import Answer, AnswerReader, Request
 
-if TYPE_CHECKING:
-    from mpirun_kit.launch.supervisor import Supervisor
-
 Hear = Callable[[int, Answer], object]  # a node's position in the launch, and what it says
+# Runs these words on each node of a launch until the event is set, and says whether they failed.
+RunHelpers = Callable[[StageRun, list[str], Embedding, threading.Event], bool]
 
 
 class NodeHelpers:
-    """The helpers of one launch, whose processes carry ``token``. ``supervise`` plans a launch of the kit's own."""
+    """The helpers of one launch, whose processes carry ``token``."""
 
-    def __init__(
-        self,
-        run: StageRun,
-        token: str,
-        environ: Mapping[str, str],
-        supervise: Callable[[HelperLaunch, Embedding], Supervisor],
-    ) -> None:
+    def __init__(self, run: StageRun, token: str, environ: Mapping[str, str], run_helpers: RunHelpers) -> None:
         details = run.plan.details
-        assert details.layout is not None and run.plan.launcher is not None
+        assert run.plan.launcher is not None
         self.run = run
-        self.layout = details.layout
+        self.layout = run.layout
         self._environ = environ
-        self._supervise = supervise
+        self._run_helpers = run_helpers
         runs = itertools.groupby(ranks for _, ranks in self.layout.hosts)
         self._marks = LaunchMarks(
             token=token,
@@ -92,15 +82,9 @@ class NodeHelpers:
             reader.add(data) if stream == 1 else said.extend(data[: 1000 - len(said)])
 
         words = tree.python_call("watch.node_helper", self._marks.rank_variable)
-        launch = helper_launches.on_each_host(words, hosts, allocation, self.run.stage.target, is_independent=True)
         environ = {**self._environ, node_helper.REQUEST: node_helper.packed(self._marks, request)}
-        supervisor = self._supervise(launch, Embedding(environ, on_output))
-        supervisor.start(capture=False, background=True)
-        while not supervisor.done.wait(0.05) and not inquiry.is_unwanted.is_set():
-            pass
-        if supervisor.returncode:
+        if self._run_helpers(self.run, words, Embedding(environ, on_output), inquiry.is_unwanted):
             inquiry.problem = brief(" ".join(said.decode(errors="replace").split())) or "their launch failed"
-        supervisor.end_within(0)
 
 
 class Inquiry:
@@ -110,6 +94,3 @@ class Inquiry:
         self.problem = ""
         self.is_unwanted = threading.Event()
         self.ended = threading.Event()
-
-    def cancel(self) -> None:
-        self.is_unwanted.set()

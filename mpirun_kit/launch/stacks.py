@@ -4,34 +4,19 @@ import bisect
 import os
 import threading
 import time
-from collections.abc import Sequence
-from typing import NamedTuple
 
 from mpirun_kit.launch.node_helpers import NodeHelpers
 from mpirun_kit.process import tree
 from mpirun_kit.watch.node_helper import Answer, Stacks
 from mpirun_kit.watch.stack_groups import StackGroup, StackReport
 
-WITHIN = 10.0  # seconds by which a stop is delayed at most
+FOR_STACKS = 9.0  # seconds by which they delay a stop at most, and one more for the file
 _FOR_TOOLS = 6.0  # of those; the rest is for the helpers' launch
 _FOR_THE_FILE = 1.0
 
 
-class Gathered(NamedTuple):
-    """Where the ranks were: as lines of a message, and whole."""
-
-    text: str = ""
-    groups: tuple[StackGroup, ...] = ()
-
-
-def gather(launches: Sequence[NodeHelpers], folder: str | None) -> Gathered:
-    """The file goes in ``folder`` or, with None, beside the launch's own."""
-    deadline = time.monotonic() + WITHIN - _FOR_THE_FILE
-    parts = [_of_launch(helpers, folder, deadline) for helpers in launches]
-    return Gathered("\n".join(part.text for part in parts), tuple(group for part in parts for group in part.groups))
-
-
-def _of_launch(helpers: NodeHelpers, folder: str | None, deadline: float) -> Gathered:
+def stacks_of(helpers: NodeHelpers, folder: str | None, deadline: float) -> tuple[str, tuple[StackGroup, ...]]:
+    """Where a launch's ranks are, as text and whole. The file goes in ``folder`` or, with None, beside the launch's."""
     groups = helpers.layout.groups
     firsts = [group.first for group in groups]
     planned = helpers.planned
@@ -40,12 +25,12 @@ def _of_launch(helpers: NodeHelpers, folder: str | None, deadline: float) -> Gat
     inquiry = helpers.ask(Stacks(min(_FOR_TOOLS, deadline - time.monotonic())), answers.__setitem__)
     while len(answers) < len(planned) and time.monotonic() < deadline and not inquiry.ended.wait(0.02):
         pass
-    inquiry.cancel()
+    inquiry.is_unwanted.set()
     heard = dict(answers)
     if not helpers.run.runs_users_ranks or not any(each["groups"] or each["states"] for each in heard.values()):
         lines = [f"on {planned[node][0]}:\n{each['processes']}" for node, each in heard.items() if each["processes"]]
         if lines:
-            return Gathered("Its processes were:\n" + "\n".join(lines))
+            return "Its processes were:\n" + "\n".join(lines), ()
     for node, answer in heard.items():
         report.add(node, answer)
     lines = ["Its ranks:", *(f"    {line}" for line in report.summary())]
@@ -56,7 +41,7 @@ def _of_launch(helpers: NodeHelpers, folder: str | None, deadline: float) -> Gat
         lines.append(
             _keep(report, os.path.join(parent, f"stacks-{time.strftime('%Y%m%dT%H%M%S')}-{tree.new_token()[:4]}.txt"))
         )
-    return Gathered("\n".join(lines), found)
+    return "\n".join(lines), found
 
 
 def _keep(report: StackReport, path: str) -> str:

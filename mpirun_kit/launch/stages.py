@@ -49,6 +49,8 @@ class Embedding:
     waits_out_stalls: bool = False  # its timeout does not count the time in which its directory's disk is silent
 
 
+HELPERS_AT_ONCE = 32  # launches of the kit's own
+
 _run_once = functools.cache(output_of)
 
 
@@ -159,6 +161,12 @@ class StageRun:
         self.runs_users_ranks = layout is not None and not (self._batch or request.agents)
         self.diagnosis: Diagnosis | None = None
         self._place: reserve.Reservation | None = None
+
+    @property
+    def layout(self) -> Layout:
+        """Only a launch has one."""
+        assert self.plan.details.layout is not None
+        return self.plan.details.layout
 
     def freeze(self, environ: Mapping[str, str]) -> None:
         """It will start later, when the script may be in another directory."""

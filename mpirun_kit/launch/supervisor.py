@@ -8,16 +8,17 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from mpirun_kit.cluster.plugin_api.causes import OWN_STATUS, Sign
 from mpirun_kit.cluster.plugin_api.launcher import Request
 from mpirun_kit.cluster.plugin_api.registry import registry
-from mpirun_kit.errors import CommandTimeout, ExitStatusException, Failure, InvalidValue, JobHung
+from mpirun_kit.errors import CommandTimeout, ExitStatusException, Failure, InvalidValue, JobHung, MpirunKitError
 from mpirun_kit.expr.arguments import shown
-from mpirun_kit.expr.commands import Redirect, Runner
+from mpirun_kit.expr.build import mpi, mpirun
+from mpirun_kit.expr.commands import Redirect, Runner, Target
 from mpirun_kit.launch import reporting, signalling, stages, wall_clock
 from mpirun_kit.launch.failure import outcome
 from mpirun_kit.launch.failure.outcome import Outcome
@@ -26,6 +27,7 @@ from mpirun_kit.launch.ledger import ledger
 from mpirun_kit.launch.plan import Plan
 from mpirun_kit.launch.signalling import Signaller
 from mpirun_kit.launch.stages import Embedding, StageRun, input_of, missing_program
+from mpirun_kit.placement.allocation import Allocation, Host, Pool
 from mpirun_kit.process import scratch, signals, tree
 from mpirun_kit.process.guardian import Guardian
 from mpirun_kit.process.pipeline import Pipeline
@@ -34,16 +36,20 @@ from mpirun_kit.units import ending, seconds, span
 if TYPE_CHECKING:
     from logging import Logger
 
-    from mpirun_kit.launch.helper_launches import HelperLaunch
     from mpirun_kit.launch.monitoring import Monitor
     from mpirun_kit.watch.settings import Watch
+    from mpirun_kit.watch.stack_groups import StackGroup
+
+_ANSWER_WITHIN = 20.0  # seconds for a node that is probed
 
 
-class _Cut(NamedTuple):
+class Stop(NamedTuple):
     """Why a command was stopped. ``reason`` ends a sentence about it, and is empty if its owner asked for that."""
 
     error: type[ExitStatusException] = ExitStatusException
     reason: str = ""
+    whereabouts: str = ""  # of its ranks or processes, after a hang or at a launch's timeout
+    stacks: tuple[StackGroup, ...] = ()
 
 
 class Supervisor:
@@ -79,7 +85,7 @@ class Supervisor:
             StageRun(stage, replace(request, stdin=input_of(runner, index)) if stage.job else request, environ)
             for index, stage in enumerate(runner.stages)
         ]
-        self._diverted = Tail()
+        self.diverted = Tail()  # of both streams, where an embedding takes them
         divert = self._divert if embedding and embedding.on_output else None
         self._pipeline = Pipeline(self._token, runner, environ, divert)
         self.signaller = Signaller(self._runs, self._pipeline, grace, self._signal_ranks, self._give_up)
@@ -92,10 +98,10 @@ class Supervisor:
         self._reapers: dict[StageRun, threading.Timer] = {}  # for the launches in which a rank has failed
         self._stopping = threading.RLock()
         self._queued = False
-        self._cut_short: _Cut | None = None
+        self.stop: Stop | None = None
         self._late_error: Exception | None = None  # from a start that had to wait
         self._accepted: frozenset[int] | None = None
-        self._outcome = Outcome(0)
+        self.outcome = Outcome(0)
         self._output_ends: Mapping[str, bytes] = {}
         self._began = self._launched = time.monotonic()
         self.done = threading.Event()
@@ -143,8 +149,8 @@ class Supervisor:
             return all(run.claim(alone=False, may_wait=True) for run in self._runs)
 
         with ledger.changed:
-            ledger.changed.wait_for(lambda: self._cut_short or has_room())
-        if self._cut_short:
+            ledger.changed.wait_for(lambda: self.stop or has_room())
+        if self.stop:
             return
         try:
             self._launch(capture=False)
@@ -168,39 +174,37 @@ class Supervisor:
         self._pipeline.start([run.command(self._rank_failed) for run in self._runs], capture)
         if self._guardian is not None:
             self._guardian.track(self._pipeline.pids)
-        if self._cut_short:  # by another thread, meanwhile
+        if self.stop:  # by another thread, meanwhile
             self.signaller.stop()
 
     def _divert(self, number: int, data: bytes) -> None:
         assert self._embedding is not None and self._embedding.on_output is not None
-        if number == 1:
-            self._diverted.add(data)
+        self.diverted.add(data)
         self._embedding.on_output(number, data)
 
     def _monitoring(self) -> Monitor:
         from mpirun_kit.launch.monitoring import Monitor
 
-        def supervise(helper: HelperLaunch, embedding: Embedding) -> Supervisor:
-            return Supervisor(helper.runner, None, None, None, helper.request, embedding)
-
         if self._monitor is None:
-            self._monitor = Monitor(self._runs, self._pipeline, self._logger, self._embedding, supervise)
+            self._monitor = Monitor(self._runs, self._pipeline, self._logger, self._embedding, self._run_helpers)
         return self._monitor
 
     def _near_end(self, left: float) -> None:
         if self._pipeline.pids:
             monitor = self._monitoring()
-            monitor.say(f"is still running, and its job ends in {span(left)}. {monitor.whereabouts()}")
+            monitor.say(f"is still running, and its job ends in {span(left)}. {monitor.whereabouts()[0]}")
 
     def _rank_failed(self, run: StageRun, sign: Sign) -> None:
         patience = run.plan.details.wrapper.patience
         is_accepted = sign.cause in OWN_STATUS and sign.status in (self._accepted or ())
         if patience is not None and run not in self._reapers and not is_accepted:
-            self._reapers[run] = _timer(patience, self._end_other_ranks, run)
+            reaper = self._reapers[run] = threading.Timer(patience, self._end_other_ranks, [run])
+            reaper.daemon = True
+            reaper.start()
 
     def _end_other_ranks(self, run: StageRun) -> None:
         with self._stopping:
-            if run.diagnosis is not None and self._cut_short is None and not self.signaller.is_told_to_end:
+            if run.diagnosis is not None and self.stop is None and not self.signaller.is_told_to_end:
                 run.diagnosis.stop_listening()
                 self.signaller.end_launcher(run)
 
@@ -210,16 +214,13 @@ class Supervisor:
     def _give_up(self) -> None:
         self._cut(ExitStatusException, "")
 
-    def _cut(self, kind: type[ExitStatusException], message: str, takes_stacks: bool = False) -> None:
-        if takes_stacks and self.has_ranks and self._pipeline.pids:
-            message += f". {self._monitoring().whereabouts()}"
+    def _cut(self, kind: type[ExitStatusException], reason: str) -> None:
+        takes_stacks = kind is JobHung or (kind is CommandTimeout and self.has_ranks and self._pipeline.pids)
+        stop = Stop(kind, reason, *self._monitoring().whereabouts()) if takes_stacks else Stop(kind, reason)
         with self._stopping:
-            if self.returncode is None and self._cut_short is None:
-                self._cut_short = _Cut(kind, message)
+            if self.returncode is None and self.stop is None:
+                self.stop = stop
                 self.signaller.stop()
-        self._wake()
-
-    def _wake(self) -> None:
         if self._queued:
             with ledger.changed:
                 ledger.changed.notify_all()
@@ -244,7 +245,7 @@ class Supervisor:
         else:
             self.done.wait(timeout)
         if not self.done.is_set():
-            self._cut(CommandTimeout, f"was stopped at its timeout of {span(timeout)}", takes_stacks=True)
+            self._cut(CommandTimeout, f"was stopped at its timeout of {span(timeout)}")
 
     def _collect(self) -> None:
         statuses = self._pipeline.collect()
@@ -254,23 +255,17 @@ class Supervisor:
         self.signaller.finish()
         with self._stopping:  # a stop that is under way ends first
             if self.signaller.is_told_to_end:
-                self._cut_short = self._cut_short or _Cut()
-            self._outcome = self._stopped(statuses) if self._cut_short else self._judge(statuses)
-            if self._cut_short or self._reapers or min(statuses) < 0:
+                self.stop = self.stop or Stop()
+            self.outcome = self._stopped(statuses) if self.stop else self._judge(statuses)
+            if self.stop or self._reapers or min(statuses) < 0:
                 self._cancel()
-            files_may_explain = self._outcome.status != 0 and not self._cut_short and not self._pipeline.complaints
-            usage = self._usage_lines(seconds) if self._usage else []
+            files_may_explain = self.outcome.status != 0 and not self.stop and not self._pipeline.complaints
+            usage = self._monitor.usage(seconds, not self.outcome.status) if self._usage and self._monitor else []
             self.release(keep_files=files_may_explain)
-            self.returncode = self._outcome.status
+            self.returncode = self.outcome.status
         for line in usage:
             reporting.tell_user(line) if self._logger is None else self._logger.info("%s", line)
-        self._announce_end(self._outcome)
-
-    def _usage_lines(self, seconds: float) -> list[str]:
-        for run in self._runs:
-            if run.diagnosis is not None:
-                run.diagnosis.read_reports()
-        return self._monitor.usage(seconds, is_complete=not self._outcome.status) if self._monitor else []
+        self._announce_end(self.outcome)
 
     def _announce_end(self, ended: Outcome) -> None:
         took = f"{ending(ended.status)} after {span(time.monotonic() - self._began)}"
@@ -289,7 +284,7 @@ class Supervisor:
             self._logger.info("%s %s", shown(self.runner), took)
 
     def _stopped(self, statuses: Sequence[int]) -> Outcome:
-        timed_out = self._cut_short is not None and self._cut_short.error is CommandTimeout
+        timed_out = self.stop is not None and self.stop.error is CommandTimeout
         if timed_out and self.has_ranks:
             self._output_ends = self._ends_of_output()
         failure = Failure(cause="wall clock" if timed_out else None)
@@ -299,7 +294,7 @@ class Supervisor:
         if any(statuses) and self._embedding is None:
             for run in self._runs:
                 if run.diagnosis is not None:
-                    run.diagnosis.probe_nodes(run.stage.target, self._run_helper)
+                    run.diagnosis.probe_nodes(functools.partial(self._answer, run), stages.HELPERS_AT_ONCE)
         judged = outcome.judge(self._runs, statuses, (self._accepted or frozenset()) - {0})
         if not judged.status or not any(planned.launcher for planned in self.plans):
             return judged
@@ -316,7 +311,7 @@ class Supervisor:
         return judged
 
     def _ends_of_output(self) -> dict[str, bytes]:
-        output = self._file.read() if self._file else self._pipeline.output[-Tail.SIZE :] or self._diverted.data
+        output = self._file.read() if self._file else self._pipeline.output[-Tail.SIZE :] or self.diverted.data
         merged = bool(output) and self._runs[-1].stage.stderr == "stdout"
         diagnoses = [run.diagnosis for run in (self._runs[:-1] if merged else self._runs) if run.diagnosis]
         return {"output": output, "standard error": b"".join(diagnosis.errors.data for diagnosis in diagnoses)}
@@ -361,33 +356,23 @@ class Supervisor:
     def failure(self, accepted: frozenset[int] | None) -> ExitStatusException | None:
         """The exception to raise, if any. With ``accepted`` None, any status of the command's own will do."""
         assert self.returncode is not None
-        if self._cut_short and self._cut_short.reason:
-            lines = [f"{reporting.subject(self.runner)} {self._cut_short.reason}"]
+        if self.stop and self.stop.reason:
+            said = ". ".join(filter(None, (self.stop.reason, self.stop.whereabouts)))
+            lines = [f"{reporting.subject(self.runner)} {said}"]
             lines += [*outcome.about_launches(self.plans, are_kept=False), *outcome.ends_of(self._output_ends)]
-            error = self._cut_short.error("\n".join(lines), self.returncode, self._outcome.failure)
+            error = self.stop.error("\n".join(lines), self.returncode, self.outcome.failure)
             error.__cause__ = self._late_error
-            error.stacks = self._monitor.stacks.groups if self._monitor else ()
+            error.stacks = self.stop.stacks
             return error
-        if accepted is None or self._outcome.is_among(accepted):
+        if accepted is None or self.outcome.is_among(accepted):
             return None
-        lines = [*outcome.headline(self._outcome, reporting.subject(self.runner)), *self._pipeline.complaints]
+        lines = [*outcome.headline(self.outcome, reporting.subject(self.runner)), *self._pipeline.complaints]
         if accepted != {0} and self.returncode not in accepted:
             lines.append(f"Accepted statuses: {sorted(accepted)}.")
         if not self._pipeline.complaints:
             lines += outcome.about_launches(self.plans)
         lines += outcome.ends_of(self._output_ends)
-        return ExitStatusException("\n".join(lines), self.returncode, self._outcome.failure)
-
-    @property
-    def outcome(self) -> Outcome:
-        """Once it has ended: the status, the facts and, unless it succeeded, a sentence that says what happened."""
-        assert self.returncode is not None
-        if self._outcome.sentence or not self.returncode:
-            return self._outcome
-        if self._pipeline.complaints:
-            return self._outcome._replace(sentence=self._pipeline.complaints[0])
-        stopped = self._cut_short.reason if self._cut_short else ""
-        return self._outcome._replace(sentence=f"{reporting.subject(self.runner)} {stopped or ending(self.returncode)}")
+        return ExitStatusException("\n".join(lines), self.returncode, self.outcome.failure)
 
     @property
     def output(self) -> bytes:
@@ -411,14 +396,25 @@ class Supervisor:
     def has_ranks(self) -> bool:
         return self.signaller.has_ranks
 
-    @property
-    def whereabouts(self) -> str:
-        """Of its ranks, if it was stopped for a hang or at its timeout."""
-        return self._monitor.stacks.text if self._monitor else ""
-
-    def _run_helper(self, helper: HelperLaunch, timeout: float) -> None:
+    def _answer(self, run: StageRun, hosts: Sequence[Host]) -> bool:
+        """Whether a launch can still start something on each of these hosts."""
         quiet = Embedding(self._pipeline.environ, on_output=lambda *_: None)
-        Supervisor(helper.runner, None, timeout, None, helper.request, quiet).complete(frozenset({0}))
+        try:
+            probe = on_each_host(["true"], hosts, run.layout.allocation, run.stage.target, quiet, _ANSWER_WITHIN)
+            return not probe.complete(None)
+        except (MpirunKitError, OSError):
+            return False
+
+    def _run_helpers(self, run: StageRun, words: list[str], embedding: Embedding, until: threading.Event) -> bool:
+        """Run a helper on each node of a launch, until they end or are unwanted. Return whether they failed."""
+        hosts = [host for host, _ in run.layout.hosts]
+        helpers = on_each_host(words, hosts, run.layout.allocation, run.stage.target, embedding)
+        helpers.start(capture=False, background=True)
+        while not helpers.done.wait(0.05) and not until.is_set():
+            pass
+        have_failed = bool(helpers.returncode)
+        helpers.end_within(0)
+        return have_failed
 
     def complete(self, accepted: frozenset[int] | None, capture: bool = False) -> int:
         """Run it to its end, and return its status."""
@@ -435,6 +431,23 @@ class Supervisor:
         return status
 
 
+def on_each_host(
+    words: Sequence[str],
+    hosts: Sequence[Host],
+    job: Allocation,
+    target: Target,
+    embedding: Embedding,
+    timeout: float | None = None,
+) -> Supervisor:
+    """Plan a launch of the kit's own, with one unpinned rank on each host, beside whatever else is there.
+
+    The ranks outlive each other, unless they are a probe with a ``timeout``.
+    """
+    share = tuple(Host(host.name, 1, None, 0, host.component, Pool(0, (), ())) for host in hosts)
+    request = Request(allocation=replace(job, hosts=share), agents=True, is_independent=timeout is None)
+    return Supervisor(mpirun(mpi(list(words)) * len(hosts), mpiimpl=target), None, timeout, None, request, embedding)
+
+
 def wait_for_all(supervisors: Sequence[Supervisor], timeout: float | str | None) -> bool:
     """Wait for commands in the background. Return whether all ended in time. An exception here stops them."""
     deadline = None if timeout is None else time.monotonic() + (seconds(timeout, "timeout") if timeout else 0)
@@ -447,13 +460,6 @@ def wait_for_all(supervisors: Sequence[Supervisor], timeout: float | str | None)
             raise
     signalling.stand_by()
     return have_ended
-
-
-def _timer(delay: float, action: Callable[..., None], *arguments: object) -> threading.Timer:
-    timer = threading.Timer(delay, action, arguments)
-    timer.daemon = True
-    timer.start()
-    return timer
 
 
 def _cleaning_up(plans: Sequence[Plan]) -> Iterator[Sequence[str]]:

@@ -15,10 +15,9 @@ from mpirun_kit.farm.wire import auth, frames
 from mpirun_kit.farm.wire.auth import SECRET, AgentListener, Hello
 from mpirun_kit.farm.wire.blobs import Buffer
 from mpirun_kit.farm.wire.messages import ToAgent
-from mpirun_kit.launch import helper_launches
 from mpirun_kit.launch.ledger import ledger
-from mpirun_kit.launch.stages import Embedding
-from mpirun_kit.launch.supervisor import Supervisor
+from mpirun_kit.launch.stages import HELPERS_AT_ONCE, Embedding
+from mpirun_kit.launch.supervisor import Supervisor, on_each_host
 from mpirun_kit.process import forks, limits, tree
 from mpirun_kit.units import brief, counted
 
@@ -29,7 +28,7 @@ _LAST_WORDS_WITHIN = 1.0  # seconds between the end of an agent's messages and t
 
 
 @dataclass(eq=False)
-class _Launch:
+class _AgentLaunch:
     """One run of the launcher. Its rank i is on ``nodes[i]``."""
 
     number: int
@@ -53,7 +52,7 @@ class _Launch:
 class _Link:
     """The two connections of one agent."""
 
-    launch: _Launch
+    launch: _AgentLaunch
     channel: frames.Channel
     beats: socket.socket
     last_words: bytes | None = None
@@ -80,7 +79,7 @@ class LaunchedAgents(ThreadedTransport):
         self._ports = auth.ports_of(resources.environ)
         self._listener: AgentListener | None = None
         self._listening = threading.Lock()
-        self._launches: dict[int, _Launch] = {}  # that have not ended
+        self._launches: dict[int, _AgentLaunch] = {}  # that have not ended
         self._last_number = 0
         self._links: dict[int, _Link] = {}
         self._unflushed: set[frames.Channel] = set()
@@ -94,13 +93,13 @@ class LaunchedAgents(ThreadedTransport):
         """A launch that fails as a whole is tried again in parts, so that a dead node keeps no other from starting."""
         most = self._launcher.agent_launches or len(nodes)
         if self._last_number:
-            most = max(most, helper_launches.AT_ONCE)
+            most = max(most, HELPERS_AT_ONCE)
         else:
-            _allow_descriptors(len(nodes), launches=min(len(nodes), max(most, 32)))
+            _allow_descriptors(len(nodes), launches=min(len(nodes), max(most, HELPERS_AT_ONCE)))
         size = -(-len(nodes) // most)
         for first in range(0, len(nodes), size):
             self._last_number += 1
-            launch = _Launch(self._last_number, nodes[first : first + size], set(nodes[first : first + size]))
+            launch = _AgentLaunch(self._last_number, nodes[first : first + size], set(nodes[first : first + size]))
             self._launches[launch.number] = launch
             self._aside(lambda launch=launch: self._run(launch))  # type: ignore[misc]
 
@@ -115,19 +114,18 @@ class LaunchedAgents(ThreadedTransport):
                 self._loop.post(self._listener.open)
             return self._listener
 
-    def _run(self, launch: _Launch) -> None:
+    def _run(self, launch: _AgentLaunch) -> None:
         """On a helper thread, for as long as the launch lasts."""
         listener = self._listen()
         allocation = self._resources.allocation
         arguments = listener.address, str(launch.number), self._launcher.rank_variable or "none", str(self._silence)
         words = tree.python_call("farm.agent.heartbeat", *arguments)
         hosts = [allocation.hosts[node] for node in launch.nodes]
-        runner, options = helper_launches.on_each_host(words, hosts, allocation, self._resources.machine.target, True)
         embedding = Embedding(
             {**self._resources.environ, SECRET: listener.secret}, lambda _, data: self._hear(launch, data)
         )
         try:
-            supervisor = Supervisor(runner, None, None, None, options, embedding)
+            supervisor = on_each_host(words, hosts, allocation, self._resources.machine.target, embedding)
             supervisor.start(capture=False, background=True)
         except (MpirunKitError, OSError) as error:
             if not any(each.has_connected for each in self._launches.values()) and launch.number == 1:
@@ -142,13 +140,13 @@ class LaunchedAgents(ThreadedTransport):
             supervisor.end_within(0)
         self._loop.post(lambda: self._ended(launch, why))
 
-    def _hear(self, launch: _Launch, data: bytes) -> None:
+    def _hear(self, launch: _AgentLaunch, data: bytes) -> None:
         """What a launcher says of a failed start becomes the reason. An agent's own complaint is passed on."""
         launch.said += data[: _MOST_SAID - len(launch.said)]
         if launch.has_connected and b"mpirun-kit: " in data:
             console.write(2, data)
 
-    def _ended(self, launch: _Launch, why: str) -> None:
+    def _ended(self, launch: _AgentLaunch, why: str) -> None:
         del self._launches[launch.number]
         for sock in launch.halves.values():
             sock.close()
@@ -165,7 +163,7 @@ class LaunchedAgents(ThreadedTransport):
             name = self._resources.allocation.hosts[node].name
             self._aside(lambda: ledger.mark_dead(name, node in self._marked_dead))
 
-    def _end(self, launch: _Launch, patience: float) -> None:
+    def _end(self, launch: _AgentLaunch, patience: float) -> None:
         def work() -> None:
             if launch.supervisor is not None:
                 launch.supervisor.end_within(patience)
@@ -190,7 +188,7 @@ class LaunchedAgents(ThreadedTransport):
             launch.has_connected = True
             self._connect(node, launch, sock, beats)
 
-    def _node_of(self, launch: _Launch, hello: Hello) -> int:
+    def _node_of(self, launch: _AgentLaunch, hello: Hello) -> int:
         """By its rank or, under a launcher that names none, by its host."""
         if 0 <= hello.rank < len(launch.nodes):
             return launch.nodes[hello.rank]
@@ -199,7 +197,7 @@ class LaunchedAgents(ThreadedTransport):
         named = (node for node in launch.awaited if hosts[node].name.partition(".")[0] == short)
         return next(named, min(launch.awaited, default=-1))
 
-    def _connect(self, node: int, launch: _Launch, sock: socket.socket, beats: socket.socket) -> None:
+    def _connect(self, node: int, launch: _AgentLaunch, sock: socket.socket, beats: socket.socket) -> None:
         def on_frame(_: int, payload: Buffer) -> None:
             self._is_strained |= link.channel.strained
             self._handle(self._coordinator.receive, node, frames.decode(payload))
@@ -278,5 +276,5 @@ class LaunchedAgents(ThreadedTransport):
             if self._listener is not None:
                 self._listener.close()
 
-    def _launch_of(self, node: int) -> _Launch | None:
+    def _launch_of(self, node: int) -> _AgentLaunch | None:
         return self._links[node].launch if node in self._links else None

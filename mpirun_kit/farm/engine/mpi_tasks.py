@@ -32,7 +32,7 @@ from mpirun_kit.placement.allocation import Host, Pool
 from mpirun_kit.placement.spread import keeps_to_card
 from mpirun_kit.process import tree
 from mpirun_kit.process.variables import changed
-from mpirun_kit.units import ending, span
+from mpirun_kit.units import ending
 from mpirun_kit.watch.settings import Watch
 from mpirun_kit.watch.verdict import Verdict
 
@@ -156,8 +156,6 @@ class _MpiTask:
             stages = (replace(stage, environ=(*stage.environ, setting)) for stage in self._runner.stages)
             self._runner = replace(self._runner, stages=tuple(stages))
         self._partial = {1: b"", 2: b""}
-        self._tail = b""
-        self._verdict = ""
         self.watch: Watch | None = None
         if options.watch is not None:
             files = [os.path.join(glob.escape(folder), pattern) for pattern in options.watch["files"]]
@@ -224,25 +222,21 @@ class _MpiTask:
             signaller.hear(signal.SIGTERM)
 
     def _fault(self, failure: ExitStatusException, supervisor: Supervisor) -> Fault:
-        status, tail = failure.status, last_lines(self._tail)
-        if isinstance(failure, errors.CommandTimeout):
-            message = f"was stopped at its timeout of {span(self._options.timeout or 0)}"
-            return Fault("timeout", message, status, tail, detail=supervisor.whereabouts, stacks=failure.stacks)
-        if isinstance(failure, errors.JobHung):
-            return Fault("hung", self._verdict, status, tail, detail=supervisor.whereabouts, stacks=failure.stacks)
+        status, tail = failure.status, last_lines(supervisor.diverted.data[-TAIL:])
+        if (stop := supervisor.stop) and stop.reason:
+            fault = Fault("hung", stop.reason, status, tail, detail=stop.whereabouts, stacks=stop.stacks)
+            return fault._replace(kind="timeout") if stop.error is errors.CommandTimeout else fault
         if not failure.failure.cause and failure.failure.rank is None:
             return Fault("exit", ending(status), status, tail)
-        message = CULPRIT + supervisor.outcome.sentence.removesuffix(".")
+        message = CULPRIT + (supervisor.outcome.sentence or str(failure).partition("\n")[0]).removesuffix(".")
         return Fault("exit", message, status, tail, first_failure=tuple(failure.failure))
 
     def _output(self, stream: int, data: bytes) -> None:
         while not self._tasks.readable.wait(0.1) and not self.interrupted.is_set():
             pass
-        self._tail = (self._tail + data[-TAIL:])[-TAIL:]
         lines, self._partial[stream] = whole_lines(self._partial[stream] + data)
         if lines:
             self._tasks.report(("output", self._attempt, stream, lines))
 
     def _hear(self, verdict: Verdict, reason: str) -> None:
-        self._verdict = f"was {verdict} and was stopped: {reason}"
         self._tasks.report(("verdict", self._attempt, verdict, reason))

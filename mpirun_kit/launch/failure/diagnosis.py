@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING
 from mpirun_kit.cluster.libraries import MpiLibrary, has_mpi_inside
 from mpirun_kit.cluster.plugin_api.causes import KILLED_BY_LAUNCHER, OF_THE_JOB, OWN_STATUS, Sign
 from mpirun_kit.cluster.plugin_api.registry import registry
-from mpirun_kit.errors import Failure, MpirunKitError
-from mpirun_kit.expr.commands import Target
+from mpirun_kit.errors import Failure
 from mpirun_kit.launch.failure.transcript import RankReport, RankReports, Tail, Transcript
 from mpirun_kit.launch.oversight import clearing_option
 from mpirun_kit.launch.plan import Plan
@@ -24,8 +23,6 @@ from mpirun_kit.process.pipeline import BROKEN_PIPE
 
 if TYPE_CHECKING:
     from mpirun_kit.launch.failure.first_failure import Finding
-    from mpirun_kit.launch.helper_launches import HelperLaunch
-
 _CLOCK_SLACK = 5  # seconds by which a scheduler's idea of the job's end may differ from ours
 
 
@@ -232,24 +229,25 @@ class Diagnosis:
         own = (each.is_own_status and (not each.status or each.status in accepted) for each in self.reports)
         return not self.unseen_ranks and not self.has_separate_worlds and all(own)
 
-    def probe_nodes(self, target: Target, launch: Callable[[HelperLaunch, float], None]) -> None:
-        """If the launcher has lost a daemon and does not say where, see which node no longer answers."""
-        from mpirun_kit.launch import helper_launches
+    def probe_nodes(self, answer: Callable[[Sequence[Host]], bool], at_once: int) -> None:
+        """If the launcher has lost a daemon and does not say where, see which node no longer answers.
 
-        def problem(some: Sequence[Host]) -> str:
-            try:
-                launch(
-                    helper_launches.on_each_host(["true"], some, self._layout.allocation, target),
-                    helper_launches.ANSWER_WITHIN,
-                )
-            except (MpirunKitError, OSError) as error:
-                return str(error)
-            return ""
-
+        ``answer`` says whether all of some hosts do. Those that fail are tried again in smaller groups.
+        """
         hosts = [host for host, _ in self._layout.hosts]
-        if len(hosts) > 1 and self.lost_a_daemon:
-            silent = helper_launches.silent_among(hosts, problem)
-            self._silent_hosts = [host.name for host in silent] if len(silent) < len(hosts) else []
+        if len(hosts) < 2 or not self.lost_a_daemon:
+            return
+        from concurrent.futures import ThreadPoolExecutor
+
+        silent, suspects = [], [hosts]
+        with ThreadPoolExecutor(at_once) as pool:
+            while suspects:
+                size = -(-max(map(len, suspects)) // at_once)
+                groups = [each[start : start + size] for each in suspects for start in range(0, len(each), size)]
+                failed = [group for group, ok in zip(groups, pool.map(answer, groups), strict=True) if not ok]
+                silent += [group[0].name for group in failed if len(group) == 1]
+                suspects = [group for group in failed if len(group) > 1]
+        self._silent_hosts = silent if len(silent) < len(hosts) else []
 
     def _first_failure(self, excused: Container[int | None]) -> Finding | None:
         from mpirun_kit.launch.failure.first_failure import first_failure
