@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from mpirun_kit.watch.stack_groups import StackGroup
+    from mpirun_kit.watch.stack_tools import StackGroup
 
 
 class MpirunKitError(Exception):

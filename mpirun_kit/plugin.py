@@ -7,7 +7,7 @@ from mpirun_kit.cluster.plugin_api.hookspecs import Event, hookimpl
 from mpirun_kit.cluster.plugin_api.launcher import Batch, BatchRunner, Detection, Enclosing, Launcher, Request
 from mpirun_kit.cluster.plugin_api.line import Line
 from mpirun_kit.cluster.plugin_api.registry import register
-from mpirun_kit.cluster.plugin_api.scheduler import CARD_REQUESTS, Card, NodeUse, Route, Scheduler, child_of
+from mpirun_kit.cluster.plugin_api.scheduler import CARD_REQUESTS, Card, NodeUse, Reasoned, Route, Scheduler, child_of
 from mpirun_kit.errors import MPIEnvironmentInvalid, Unsupported
 from mpirun_kit.placement.allocation import MAX_NODES, Allocation, Host, count_from, expand_counts, expand_hosts
 from mpirun_kit.placement.layout import Group, Layout
@@ -35,6 +35,7 @@ __all__ = [
     "MpiLibrary",
     "NodeUse",
     "Program",
+    "Reasoned",
     "Request",
     "Route",
     "Sampler",

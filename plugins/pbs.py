@@ -28,32 +28,6 @@ _COUNTS = r"-l\s*(\S+,)?(select|nodes|ncpus|mpiprocs)="
 _LISTED_TIME = r"-l\s*(\S+,walltime=|walltime=\S+,)"
 
 
-def lines(card: Card) -> list[str]:
-    chunks = (_chunk(node, card.whole_nodes) for node in card.nodes)
-    select = "+".join(f"{len(list(alike))}:{chunk}" for chunk, alike in itertools.groupby(chunks))
-    options = [f"-l select={select}"]
-    if card.qos:
-        raise Unsupported(f"PBS has no quality of service for {term('qos')} to name. Give a queue.")
-    if card.exclusive is not None or not card.site_gives(r"-l\s*(\S+,)?place="):
-        options += _placement(card)
-    options.append(f"-l walltime={card.clock}")
-    if card.name and not re.fullmatch(r"[\w+.-]{1,236}", card.name, re.ASCII):
-        raise Unsupported(f"PBS cannot name a job {card.name!r}. Use up to 236 letters, digits and _+.-")
-    for option, text in (("-A", card.account), ("-q", card.queue), ("-N", card.name)):
-        if text:
-            options.append(f"{option} {_escaped(text)}")
-    if listed := next((text for text in card.users_directives if re.search(_LISTED_TIME, text)), None):
-        raise Unsupported(f"The directive {listed!r} sets the time, as another option of the card does. Keep one.")
-    overruled = {
-        r"-l\s*walltime=(?!.*,)": True,
-        r"-l\s*place=(?!.*,)": card.exclusive is not None,
-        "-A": card.account,
-        "-q": card.queue,
-        "-N": card.name,
-    }
-    return [f"#PBS {option}" for option in (*card.site_lines(_COUNTS, overruled), *options)]
-
-
 def _placement(card: Card) -> list[str]:
     if card.whole_nodes:  # where cgroups confine jobs, plain excl does not bring the node's memory
         return ["-l place=scatter:exclhost"]
@@ -150,12 +124,12 @@ class Pbs(Scheduler):
     def for_rocoto(self, card: Card) -> list[tuple[str, str]]:
         from mpirun_kit.plugins import workflow_managers
 
-        return workflow_managers.rocoto_for_pbs(card, lines(card))
+        return workflow_managers.rocoto_for_pbs(card, self.card(card))
 
     def for_cylc(self, card: Card) -> list[tuple[str, str]]:
         from mpirun_kit.plugins import workflow_managers
 
-        return workflow_managers.cylc_for_pbs(card, lines(card))
+        return workflow_managers.cylc_for_pbs(card, self.card(card))
 
     def submit_host(self, environ: Mapping[str, str]) -> str | None:
         return environ.get("PBS_O_HOST")
@@ -174,8 +148,30 @@ class Pbs(Scheduler):
             over_ssh=('[ -z "$TMPDIR" ] || mkdir -p -m 700 "$TMPDIR"',) if "TMPDIR" in facts.environ else (),
         )
 
-    def card(self, card: Card) -> Sequence[str]:
-        return lines(card)
+    def card(self, card: Card) -> list[str]:
+        chunks = (_chunk(node, card.whole_nodes) for node in card.nodes)
+        select = "+".join(f"{len(list(alike))}:{chunk}" for chunk, alike in itertools.groupby(chunks))
+        options = [f"-l select={select}"]
+        if card.qos:
+            raise Unsupported(f"PBS has no quality of service for {term('qos')} to name. Give a queue.")
+        if card.exclusive is not None or not card.site_gives(r"-l\s*(\S+,)?place="):
+            options += _placement(card)
+        options.append(f"-l walltime={card.clock}")
+        if card.name and not re.fullmatch(r"[\w+.-]{1,236}", card.name, re.ASCII):
+            raise Unsupported(f"PBS cannot name a job {card.name!r}. Use up to 236 letters, digits and _+.-")
+        for option, text in (("-A", card.account), ("-q", card.queue), ("-N", card.name)):
+            if text:
+                options.append(f"{option} {_escaped(text)}")
+        if listed := next((text for text in card.users_directives if re.search(_LISTED_TIME, text)), None):
+            raise Unsupported(f"The directive {listed!r} sets the time, as another option of the card does. Keep one.")
+        overruled = {
+            r"-l\s*walltime=(?!.*,)": True,
+            r"-l\s*place=(?!.*,)": card.exclusive is not None,
+            "-A": card.account,
+            "-q": card.queue,
+            "-N": card.name,
+        }
+        return [f"#PBS {option}" for option in (*card.site_lines(_COUNTS, overruled), *options)]
 
 
 _mom = functools.cache(lambda: plugin.child_of(lambda title: os.path.basename(title.partition(" ")[0]) == "pbs_mom"))

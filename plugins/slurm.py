@@ -43,36 +43,6 @@ JOB_OPTIONS = (
 _COUNTS = r"-[NncG]|--(nodes|ntasks|cpus-per-task|gpus|gres=gpu)\b"
 
 
-def lines(card: Card) -> list[str]:
-    options = [f"--nodes={len(card.nodes)}", *_task_options(card)]
-    if card.on_cores and not card.site_gives("--hint|--threads-per-core"):
-        options.append("--threads-per-core=1")
-    if gpus := max(node.gpus for node in card.nodes):
-        options.append(f"--gpus-per-node={gpus}")
-    if needs_memory := any(node.needs_memory for node in card.nodes):
-        megabytes = max(node.megabytes for node in card.nodes)
-        if not megabytes and card.exclusive is False:
-            raise Unsupported(f"With {term('shared')}, every rank needs {term('memory')} if any has it.")
-        options.append(f"--mem={megabytes}M" if megabytes and not card.nodes[0].all_memory else "--mem=0")  # all
-    if card.whole_nodes and not card.site_gives("--exclusive"):
-        options.append("--exclusive")
-    options.append(f"--time={card.clock}")
-    texts = {"--account": card.account, "--partition": card.queue, "--qos": card.qos, "--job-name": card.name}
-    for option, text in texts.items():
-        if text:
-            options.append(f"{option}={_quoted(text)}")
-    overruled = {
-        "-t|--time[= ]": True,
-        "--mem[= ]|--mem-per-[cg]pu": needs_memory,
-        "-A|--account": card.account,
-        "-p|--partition": card.queue,
-        "-q|--qos": card.qos,
-        "-J|--job-name": card.name,
-        "--exclusive": card.exclusive is False,
-    }
-    return [f"#SBATCH {option}" for option in (*card.site_lines(_COUNTS, overruled), *options)]
-
-
 def _task_options(card: Card) -> list[str]:
     """Slurm has one size of task. Where ranks differ, each CPU is a task."""
     first, *others = card.nodes
@@ -178,12 +148,12 @@ class Slurm(Scheduler):
     def for_rocoto(self, card: Card) -> list[tuple[str, str]]:
         from mpirun_kit.plugins import workflow_managers
 
-        return workflow_managers.rocoto_for_slurm(card, lines(card))
+        return workflow_managers.rocoto_for_slurm(card, self.card(card))
 
     def for_cylc(self, card: Card) -> list[tuple[str, str]]:
         from mpirun_kit.plugins import workflow_managers
 
-        return workflow_managers.cylc_for_slurm(card, lines(card))
+        return workflow_managers.cylc_for_slurm(card, self.card(card))
 
     def submit_host(self, environ: Mapping[str, str]) -> str | None:
         return environ.get("SLURM_SUBMIT_HOST")
@@ -198,8 +168,34 @@ class Slurm(Scheduler):
             return Route("ssh", environ=dict.fromkeys(injected, (None, why)))
         return Route("slurm", environ=slurm_steps.for_daemons(facts, hosts, overlap))
 
-    def card(self, card: Card) -> Sequence[str]:
-        return lines(card)
+    def card(self, card: Card) -> list[str]:
+        options = [f"--nodes={len(card.nodes)}", *_task_options(card)]
+        if card.on_cores and not card.site_gives("--hint|--threads-per-core"):
+            options.append("--threads-per-core=1")
+        if gpus := max(node.gpus for node in card.nodes):
+            options.append(f"--gpus-per-node={gpus}")
+        if needs_memory := any(node.needs_memory for node in card.nodes):
+            megabytes = max(node.megabytes for node in card.nodes)
+            if not megabytes and card.exclusive is False:
+                raise Unsupported(f"With {term('shared')}, every rank needs {term('memory')} if any has it.")
+            options.append(f"--mem={megabytes}M" if megabytes and not card.nodes[0].all_memory else "--mem=0")  # all
+        if card.whole_nodes and not card.site_gives("--exclusive"):
+            options.append("--exclusive")
+        options.append(f"--time={card.clock}")
+        texts = {"--account": card.account, "--partition": card.queue, "--qos": card.qos, "--job-name": card.name}
+        for option, text in texts.items():
+            if text:
+                options.append(f"{option}={_quoted(text)}")
+        overruled = {
+            "-t|--time[= ]": True,
+            "--mem[= ]|--mem-per-[cg]pu": needs_memory,
+            "-A|--account": card.account,
+            "-p|--partition": card.queue,
+            "-q|--qos": card.qos,
+            "-J|--job-name": card.name,
+            "--exclusive": card.exclusive is False,
+        }
+        return [f"#SBATCH {option}" for option in (*card.site_lines(_COUNTS, overruled), *options)]
 
 
 def _can_ask(environ: Mapping[str, str]) -> bool:

@@ -21,7 +21,6 @@ from mpirun_kit.plugin import (
 )
 from mpirun_kit.plugins import slurm_steps
 
-MARKS = ("srun: ", "slurmstepd", "CANCELLED AT", "oom-kill", "oom_kill")
 _TASKS = r"srun: error: (?P<host>\S+): task(?P<several>s)? (?P<first>\d+)\S*: (?P<how>.*)"
 _NODE = r"srun: error: Node failure on (?P<host>[\w.-]+)(?:\s|$)|DUE TO NODE FAILURE"
 _MEMORY = r"(?:slurmstepd-(?P<host>[^\s:]+))?: .*Detected \d+ oom[-_]kill"
@@ -30,23 +29,6 @@ ABORTED = "Job step aborted"
 _ENDING = (ABORTED, "CANCELLED AT", "Terminating StepId", "forcing job termination")
 _KILLED_BY_LAUNCHER = (signal.SIGTERM, signal.SIGKILL)
 _LOST_A_PEER = "Exited with exit code 14"  # Open MPI 5 aborts the step so when a connection to another rank breaks
-
-
-def signs_in(text: str) -> Iterator[Sign]:
-    aborted = ABORTED in text
-    ending = False  # from here on, Slurm is ending the tasks itself
-    for line in text.splitlines():
-        if "DUE TO TIME LIMIT" in line:
-            yield Sign("wall clock")
-        elif node := re.search(_NODE, line):
-            yield Sign("lost node", host=node["host"])
-        elif memory := re.search(_MEMORY, line):
-            yield Sign("out of memory", host=memory["host"])
-        elif tasks := re.search(_TASKS, line):
-            follows_another = aborted and tasks["how"] == _LOST_A_PEER
-            if not follows_another and (sign := _of_tasks(tasks, ending)):
-                yield sign
-        ending = ending or any(words in line for words in _ENDING)
 
 
 def _of_tasks(tasks: re.Match[str], ending: bool) -> Sign | None:
@@ -70,7 +52,7 @@ _OF_THE_PROGRAM = ("--bcast", "--container", "--container-image")
 _GPU_OPTIONS = ("--gres", "--gpus", "-G", "--gpus-per-node", "--gpus-per-task", "--ntasks-per-gpu", "--tres-per-task")
 
 
-class Step(NamedTuple):
+class JobStep(NamedTuple):
     """Who hands out what."""
 
     whole: bool  # the step has all the job's CPUs on its nodes, and the ranks pin themselves
@@ -120,12 +102,25 @@ class Srun(Launcher):
         "--distribution",
         "-m",
     )
-    failure_marks = MARKS
+    failure_marks = ("srun: ", "slurmstepd", "CANCELLED AT", "oom-kill", "oom_kill")
     abort_marks = (ABORTED,)
     ending_marks = _ENDING
 
     def read_failure(self, text: str) -> Iterator[Sign]:
-        return signs_in(text)
+        aborted = ABORTED in text
+        ending = False  # from here on, Slurm is ending the tasks itself
+        for line in text.splitlines():
+            if "DUE TO TIME LIMIT" in line:
+                yield Sign("wall clock")
+            elif node := re.search(_NODE, line):
+                yield Sign("lost node", host=node["host"])
+            elif memory := re.search(_MEMORY, line):
+                yield Sign("out of memory", host=memory["host"])
+            elif tasks := re.search(_TASKS, line):
+                follows_another = aborted and tasks["how"] == _LOST_A_PEER
+                if not follows_another and (sign := _of_tasks(tasks, ending)):
+                    yield sign
+            ending = ending or any(words in line for words in _ENDING)
 
     def reaches_children(self, facts: Facts) -> bool:
         return slurm_steps.signals_children(facts)
@@ -183,7 +178,7 @@ class Srun(Launcher):
         return line
 
 
-def _step(line: Line, request: Request) -> Step:
+def _step(line: Line, request: Request) -> JobStep:
     layout, job = request.layout, request.facts.job
     hosts = [host for host, _ in layout.hosts]
     all_gpus = slurm_steps.all_gpus(request.facts, hosts, request.overlap)
@@ -198,8 +193,8 @@ def _step(line: Line, request: Request) -> Step:
     by_slurm = (not request.overlap or uneven) and not too_many and not line.site_removes("--gpus-per-task")
     # Slurm gives a task its CPUs in order, wherever its GPU is.
     if request.near_gpus and not uneven and not line.given("--gpu-bind", "--cpu-bind", *_GPU_OPTIONS):
-        return Step(True, overlap, 0)
-    return Step(request.overlap or not _slurm_can_bind(line, request), overlap, (wanted or 0) if by_slurm else 0)
+        return JobStep(True, overlap, 0)
+    return JobStep(request.overlap or not _slurm_can_bind(line, request), overlap, (wanted or 0) if by_slurm else 0)
 
 
 def _slurm_can_bind(line: Line, request: Request) -> bool:
@@ -293,7 +288,7 @@ def _placement(line: Line, request: Request, hosts: list[tuple[plugin.Host, int]
     line.option(f"--nodelist={listing}", why="the host of each rank", kind="fixed")
 
 
-def _cpus(line: Line, request: Request, step: Step) -> None:
+def _cpus(line: Line, request: Request, step: JobStep) -> None:
     layout, site = request.layout, request.site
     group, per_core = layout.groups[0], layout.allocation.threads_per_core
     by_cores = layout.on_cores and not layout.allocation.by_threads
@@ -329,7 +324,7 @@ def _memory(line: Line) -> None:
         line.option("--mem=0", why="ranks may use all of the job's memory, and no other step waits for it")
 
 
-def _gpus(line: Line, request: Request, step: Step, hosts: list[plugin.Host]) -> None:
+def _gpus(line: Line, request: Request, step: JobStep, hosts: list[plugin.Host]) -> None:
     asked = any(group.gpus for group in request.layout.groups)
     if step.gpus_per_task and (asked or not line.given(*_GPU_OPTIONS)):
         line.option(

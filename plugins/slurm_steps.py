@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from mpirun_kit.plugin import Facts, Host
+from mpirun_kit.plugin import Facts, Host, Reasoned
 
 _MOST_FILES = 64
 _KEYS = "mpidefault|taskplugin|slurmctldhost|proctracktype|signalchildrenprocesses"
@@ -49,8 +49,6 @@ def has_pmix(facts: Facts) -> bool:
     return any(glob.glob(f"{prefix}/lib*/{folder}/mpi_pmix*.so") for folder in ("slurm*", "*/slurm*"))
 
 
-Changes = dict[str, tuple[str | None, str]]
-
 # srun reads these as options. They hold the card's numbers, which are for the whole job and not for one step of it.
 _LAYOUT = (
     "SLURM_DISTRIBUTION",
@@ -74,13 +72,13 @@ _GPUS = (
 )
 
 
-def job_defaults(environ: Mapping[str, str]) -> Changes:
+def job_defaults(environ: Mapping[str, str]) -> Reasoned:
     """Removes the variables by which the card, or another job's, would change a step."""
     names = [*_LAYOUT, *_MEMORY, *_GPUS]
     if "gres" in environ.get("SLURM_TRES_PER_TASK", ""):
         names.append("SLURM_TRES_PER_TASK")
     why = "the job's default would override the layout"
-    changes: Changes = {name: (None, why) for name in names if name in environ}
+    changes: Reasoned = {name: (None, why) for name in names if name in environ}
     resources = environ.get("SLURM_GRES", "").split(",")
     if (others := [each for each in resources if not re.match(r"(gres[/:])?gpu(:|$)", each)]) != resources:
         changes["SLURM_GRES"] = ",".join(others) or None, why  # Slurm 26.05 refuses its GPUs beside --gpus-per-node
@@ -139,7 +137,7 @@ def all_gpus(facts: Facts, hosts: Sequence[Host], overlap: bool) -> AllGpus | No
     return AllGpus(min(*counts, fair_share), per_node=True, counts_differ=differ or min(counts) > fair_share)
 
 
-def for_daemons(facts: Facts, hosts: Sequence[Host], overlap: bool) -> Changes:
+def for_daemons(facts: Facts, hosts: Sequence[Host], overlap: bool) -> Reasoned:
     """Variables for the srun by which an ``mpiexec`` starts one daemon on each of ``hosts``."""
     environ = facts.environ
     changes = job_defaults(environ)

@@ -1,5 +1,6 @@
 """What earlier releases stored must open whole, and its finished work must be reused."""
 
+import importlib
 import json
 import os
 import pickle
@@ -25,6 +26,15 @@ def test_each_old_path_leads_to_the_place_that_defines_it(old, new):
     found = names.find(*old)
     assert (found.__module__, found.__qualname__) == new
     assert names.digested_as(found) == old
+
+
+@pytest.mark.parametrize(("old", "new"), names.SINCE_0_2.items())
+def test_each_path_of_0_2_leads_to_the_place_that_defines_it(old, new):
+    (module, _, name), (home, _, renamed) = (f"mpirun_kit.{path}".partition(":") for path in (old, new))
+    defined = {key: value for key, value in vars(importlib.import_module(home)).items() if callable(value)}
+    name = name or next(key for key, value in defined.items() if value.__module__ == home)
+    assert loads(f"c{module}\n{name}\n.".encode()) is defined[renamed or name]
+    assert defined[renamed or name].__module__ == home
 
 
 def test_a_stored_function_may_list_a_module_that_has_gone():

@@ -24,7 +24,7 @@ _FROM_SHELL = "env"
 _USAGE = "%(prog)s [OPTION...] -n RANKS [-t THREADS] PROG [ARG...] [: -n RANKS ... PROG [ARG...]]..."
 
 
-class Launch(NamedTuple):
+class ParsedLaunch(NamedTuple):
     """What a command line asks for. With ``--job``, ``programs`` has what the line itself says of each, by its name."""
 
     runner: Runner
@@ -114,7 +114,7 @@ def _later_parser() -> argparse.ArgumentParser:
 
 def parse(
     parser: argparse.ArgumentParser, words: list[str], default: str | None = None, all_by_default: bool = False
-) -> Launch:
+) -> ParsedLaunch:
     """``default`` stands for a program that is left out. With ``--job``, the empty text stands for its name there."""
     segments: list[list[str]] = [[]]
     for word in words:
@@ -143,7 +143,7 @@ def parse(
         is_unsized = len(groups) == 1 and first.ranks is None
         allranks = first.allranks or (all_by_default and is_unsized)
         runner = mpirun(side_by_side(parts), allranks=allranks, label_io=first.label, mpiimpl=target)
-        return Launch(runner, first)
+        return ParsedLaunch(runner, first)
     if default is not None and len(groups) == 1 and not first.program:
         groups += [_later_group([]) for _ in job.programs_in_use[1:]]
     names = job.names_for(len(groups))
@@ -158,4 +158,4 @@ def parse(
         job.leave_out(names[0], "ranks", "fill_nodes")
         programs = {name: ranks * 1 for name, ranks in programs.items()}
     runner = mpirun(job.ranks_for(**programs), allranks=first.allranks, label_io=first.label, mpiimpl=target)
-    return Launch(runner, first, job, programs)
+    return ParsedLaunch(runner, first, job, programs)

@@ -61,7 +61,7 @@ class Machine:
     @property
     def scheduler(self) -> Scheduler:
         """The plugin that answers for the job. Where none does, one that knows nothing."""
-        return next((each for each in registry().schedulers() if each.name == self.job.scheduler), Scheduler())
+        return registry().scheduler(self.job.scheduler) or Scheduler()
 
     @property
     def added(self) -> tuple[str, ...]:

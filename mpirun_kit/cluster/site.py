@@ -124,21 +124,15 @@ class Site(NamedTuple):
     observe: Annotated[bool, SWITCH] = True
     system_folders: Annotated[tuple[str, ...], FOLDERS] = ()
 
-    def directives_for(self, scheduler: str, gpus: bool) -> tuple[str, ...]:
-        """What a job card adds. No other scheduler than the site's own could read it."""
+    def for_cards(self, scheduler: str, gpus: bool) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """What a job card adds, and the options that it must have. No other scheduler could read them."""
         if self.scheduler not in (None, scheduler):
-            return ()
-        if gpus and self.gpu_nodes and self.gpu_nodes.directives is not None:
-            return self.gpu_nodes.directives
-        return self.directives
-
-    def card_needs_for(self, scheduler: str, gpus: bool) -> tuple[str, ...]:
-        """The options without which the site takes no job card."""
-        if self.scheduler not in (None, scheduler):
-            return ()
-        if gpus and self.gpu_nodes and self.gpu_nodes.card_needs is not None:
-            return self.gpu_nodes.card_needs
-        return self.card_needs
+            return (), ()
+        own = self.gpu_nodes if gpus and self.gpu_nodes else self
+        return (
+            self.directives if own.directives is None else own.directives,
+            self.card_needs if own.card_needs is None else own.card_needs,
+        )
 
     @property
     def memory_bytes(self) -> int | None:
@@ -165,6 +159,12 @@ class Site(NamedTuple):
     def stack_bytes(self) -> int | None:
         """The stack limit: -1 for unlimited, None to leave it alone."""
         return None if self.stack is None else _stack_bytes(self.stack)
+
+    @property
+    def stack_command(self) -> str:
+        """The shell's command that sets that limit, or nothing."""
+        size = self.stack_bytes
+        return "" if size is None else f"ulimit -S -s {'unlimited' if size < 0 else size // 1024}"
 
 
 NO_SITE = Site()

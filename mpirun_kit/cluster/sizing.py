@@ -150,7 +150,7 @@ class NodeShape(NamedTuple):
 
 
 def _counts_threads(name: str) -> bool:
-    return any(scheduler.counts_threads for scheduler in registry().schedulers() if scheduler.name == name)
+    return bool((scheduler := registry().scheduler(name)) and scheduler.counts_threads)
 
 
 def _cores_by_this_node(count: int, here: Host | None) -> int:

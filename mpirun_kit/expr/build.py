@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 from mpirun_kit.errors import ComplexProgInput, InvalidRunArgument, MPIAllRanksError, NotSerialProg
 from mpirun_kit.expr import arguments
 from mpirun_kit.expr.arguments import shown
-from mpirun_kit.expr.commands import Job, Runner, Stage, Target, change_last
+from mpirun_kit.expr.commands import Job, Runner, Stage, Target, change_last, change_ranks
 from mpirun_kit.expr.discarded import Usage, usage_of
 from mpirun_kit.expr.ranks import MPIRank, MPIRanks, change_each
 from mpirun_kit.units import brief, whole
@@ -18,16 +18,16 @@ from mpirun_kit.units import brief, whole
 if TYPE_CHECKING:
     from logging import Logger
 
-Program = str | os.PathLike[str]
-Expression = TypeVar("Expression", Runner, MPIRanks)
+PathName = str | os.PathLike[str]
+RunnerOrRanks = TypeVar("RunnerOrRanks", Runner, MPIRanks)
 
 
 def _program(
     kind: Literal["exe", "bigexe", "batchexe"],
-    name: Program,
+    name: PathName,
     *,
     env: Mapping[str, Any] | None = None,
-    cd: Program | None = None,
+    cd: PathName | None = None,
     clearenv: bool = False,
     mpiimpl: Target | None = None,
     **unknown: Any,
@@ -47,7 +47,7 @@ def _program(
     return Runner((stage,))
 
 
-def exe(name: Program, **settings: Any) -> Runner:
+def exe(name: PathName, **settings: Any) -> Runner:
     """A serial program. It goes to a compute node where the site runs scripts on a separate batch node.
 
     The keywords ``env=``, ``cd=`` and ``clearenv=`` act like the methods of those names.
@@ -55,24 +55,24 @@ def exe(name: Program, **settings: Any) -> Runner:
     return _program("exe", name, **settings)
 
 
-def bigexe(name: Program, **settings: Any) -> Runner:
+def bigexe(name: PathName, **settings: Any) -> Runner:
     """produtil's older name for ``exe``."""
     return _program("bigexe", name, **settings)
 
 
-def batchexe(name: Program, **settings: Any) -> Runner:
+def batchexe(name: PathName, **settings: Any) -> Runner:
     """A serial program that always runs where the script does."""
     return _program("batchexe", name, **settings)
 
 
-def alias(arg: Expression) -> Expression:
+def alias(arg: RunnerOrRanks) -> RunnerOrRanks:
     """An equal expression, which stays as it is even under the stand-in for produtil."""
     require_expression(arg, "alias")
     usage_of(arg).run()
     return replace(arg, _usage=Usage(is_alias=True)) if Usage.changes_in_place else arg  # type: ignore[type-var]
 
 
-def mpi(arg: Program | Sequence[Any] | Runner | MPIRanks) -> MPIRanks:
+def mpi(arg: PathName | Sequence[Any] | Runner | MPIRanks) -> MPIRanks:
     """One rank of an MPI program, from its name, a list of words, or a command without redirects."""
     if isinstance(arg, MPIRanks):
         if arg.check_serial()[0]:
@@ -96,7 +96,7 @@ def rank_of(stage: Stage) -> MPIRank:
     return MPIRank(stage.argv, prefix_words=stage.prefix_words, module_names=stage.module_names)
 
 
-def mpiserial(arg: Program | Runner | MPIRanks) -> MPIRanks:
+def mpiserial(arg: PathName | Runner | MPIRanks) -> MPIRanks:
     """One serial command of a batch. Add several together and give the sum to ``mpirun``."""
     if isinstance(arg, MPIRanks) and not arg.check_serial()[1]:
         return arg
@@ -112,7 +112,7 @@ def mpirun(
     *,
     allranks: bool = False,
     launcher: str | None = None,
-    site: Program | None = None,
+    site: PathName | None = None,
     label_io: bool = False,
     scheduler_distribution: str | None = None,
     mpiimpl: Target | None = None,
@@ -139,7 +139,7 @@ def mpirun(
     return result
 
 
-def openmp(arg: Expression, threads: int | None = None, *, mpiimpl: Target | None = None) -> Expression:
+def openmp(arg: RunnerOrRanks, threads: int | None = None, *, mpiimpl: Target | None = None) -> RunnerOrRanks:
     """Give a program, or each rank, ``threads`` threads and as many CPUs.
 
     With no count, ``OMP_NUM_THREADS`` decides at run time; failing that, the size of the node.
@@ -161,9 +161,7 @@ def openmp(arg: Expression, threads: int | None = None, *, mpiimpl: Target | Non
     changes: dict[str, Any] = {"environ": keep(last.environ), "target": mpiimpl or last.target}
     if last.job is None:
         return change_last(arg, " with openmp()", threads=count or last.threads or 0, **changes)
-    ranks = openmp(last.job.ranks, threads)
-    usage_of(ranks).use()
-    return change_last(arg, " with openmp()", job=replace(last.job, ranks=ranks), **changes)
+    return change_ranks(arg, " with openmp()", openmp(last.job.ranks, threads), **changes)
 
 
 def require_expression(arg: object, caller: str) -> None:
@@ -194,11 +192,7 @@ def as_runner(arg: Runner | MPIRanks, caller: str, **launch: Any) -> Runner:
 
 
 def _retarget(stage: Stage, given: dict[str, Any]) -> Stage:
-    job = stage.job or Job(MPIRank(stage.argv))
+    job = stage.job or Job(MPIRank(stage.argv))  # a serial stage takes only the target
     old = {"allranks": job.allranks, "label_io": job.label_io, "scheduler_distribution": job.scheduler_distribution}
-    new = mpirun(job.ranks, **{**old, "mpiimpl": stage.target, **(given if stage.job else _where(given))}).stages[0]
+    new = mpirun(job.ranks, **{**old, "mpiimpl": stage.target, **given}).stages[0]
     return replace(stage, job=stage.job and new.job, target=new.target)
-
-
-def _where(given: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in given.items() if key in ("launcher", "site", "mpiimpl")}

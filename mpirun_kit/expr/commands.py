@@ -1,21 +1,34 @@
-"""Serial commands, pipelines and lazy MPI launches."""
+"""Serial commands, pipelines and lazy MPI launches, and the shell text that has the same effect as running them."""
 
 from __future__ import annotations
 
+import itertools
 import os
-from collections.abc import Iterator
+import shlex
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields, replace
-from typing import IO, TYPE_CHECKING, Any, Literal
+from typing import IO, Any, Literal, NamedTuple
 
 import mpirun_kit
 from mpirun_kit import errors
-from mpirun_kit.errors import InvalidRunArgument, MPIProgSyntaxError
+from mpirun_kit.errors import InvalidRunArgument, MPIProgSyntaxError, NotValidPosixSh
 from mpirun_kit.expr import arguments
-from mpirun_kit.expr.arguments import shown
+from mpirun_kit.expr.arguments import THREADS, shown
 from mpirun_kit.expr.discarded import Tracked, Usage, derived, usage_of
+from mpirun_kit.expr.ranks import MPIRanks
+from mpirun_kit.expr.shell_text import (
+    Carriers,
+    carried,
+    carriers_for,
+    change_directory,
+    command_text,
+    pipeline_text,
+    printing,
+)
 
-if TYPE_CHECKING:
-    from mpirun_kit.expr.ranks import MPIRanks
+BOTH_WAYS = (
+    "is both input and output, and would be emptied before it is read. Write to another name and rename it afterwards."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,7 +152,7 @@ class Runner(Tracked):
                 "Arguments after mpirun() of several programs could belong to any of them. "
                 "Put them on the rank: mpi('prog')['arg']."
             )
-        return change_last(self, "[...]", job=replace(last.job, ranks=_used(last.job.ranks[args])))
+        return change_ranks(self, "[...]", last.job.ranks[args])
 
     def argins(self, index: int, arg: Any) -> Runner:
         """Insert an argument before word ``index``; the program is word 0."""
@@ -177,16 +190,14 @@ class Runner(Tracked):
         """Put a container, a profiler or another command in front of the program, and of any earlier prefix."""
         last = self.stages[-1]
         if last.job is not None:
-            return change_last(self, ".prefix(...)", job=replace(last.job, ranks=_used(last.job.ranks.prefix(*words))))
+            return change_ranks(self, ".prefix(...)", last.job.ranks.prefix(*words))
         return change_last(self, ".prefix(...)", prefix_words=arguments.prefix_words(words) + last.prefix_words)
 
     def modules(self, *names: Any) -> Runner:
         """Run the program with these environment modules loaded, over those of the script."""
         last = self.stages[-1]
         if last.job is not None:
-            return change_last(
-                self, ".modules(...)", job=replace(last.job, ranks=_used(last.job.ranks.modules(*names)))
-            )
+            return change_ranks(self, ".modules(...)", last.job.ranks.modules(*names))
         return change_last(self, ".modules(...)", module_names=last.module_names + arguments.module_names(names))
 
     def inp(self, source: Any, string: bool = False) -> Runner:
@@ -261,7 +272,6 @@ class Runner(Tracked):
 
     def to_shell(self) -> str:
         """POSIX shell text with the same effect. ``mpirun()`` is planned for this machine."""
-        from mpirun_kit.expr.shell_text import serial_text, shell_text
 
         def stage_text(stage: Stage) -> str:
             depends_on_machine = stage.job is not None or stage.threads == 0 or stage.module_names
@@ -281,11 +291,103 @@ class Runner(Tracked):
         return f"{result}.out({self.stdout!r})" if self.stdout else result
 
 
-def _used(ranks: MPIRanks) -> MPIRanks:
+def change_ranks(runner: Runner, call: str, ranks: MPIRanks, **changes: Any) -> Runner:
+    """A copy whose last stage, a launch, has these ranks."""
     usage_of(ranks).use()
-    return ranks
+    job = runner.stages[-1].job
+    return change_last(runner, call, job=job and replace(job, ranks=ranks), **changes)
 
 
 def change_last(runner: Runner, call: str, **changes: Any) -> Runner:
     """A copy whose last stage has these fields. ``call`` is how the user asked for that."""
     return derived(runner, call, stages=(*runner.stages[:-1], replace(runner.stages[-1], **changes)))
+
+
+class PrivateCommand(NamedTuple):
+    """Shell text, and the variables to run it with."""
+
+    text: str
+    variables: dict[str, str]
+
+
+def private_command(runner: Runner) -> PrivateCommand:
+    """A serial command, for the kit's own use. It treats its files as ``checkrun`` does."""
+    carriers = carriers_for(pair for stage in runner.stages for pair in stage.environ)
+
+    def text_of(runner: Runner) -> str:
+        return shell_text(runner, lambda stage: serial_text(stage, carriers))
+
+    text = text_of(runner)
+    errors = (stage.stderr for stage in runner.stages if not isinstance(stage.stderr, str))
+    outputs = [each for each in (runner.stdout, *errors) if each is not None]
+    replaced = [_file(each) for each in outputs if not each.append]
+    if len(outputs) > 1 and replaced:  # two names for one file must not overwrite each other
+        pairs = itertools.combinations(map(_file, outputs), 2)
+        are_same = " || ".join(f"[ {one} -ef {other} ]" for one, other in pairs)
+        emptying = "".join(f"[ -p {name} ] || true > {name} || exit 126; " for name in dict.fromkeys(replaced))
+        text = f"{emptying}if {are_same}; then {text_of(_appending(runner))}; else {text}; fi"
+    checks = _checks(runner, replaced) if outputs else ""
+    return PrivateCommand(checks + text, carried(carriers))
+
+
+def _appending(runner: Runner) -> Runner:
+    def changed(stream: Any) -> Any:
+        return replace(stream, append=True) if stream and not isinstance(stream, str) else stream
+
+    stages = tuple(replace(stage, stderr=changed(stage.stderr)) for stage in runner.stages)
+    return replace(runner, stages=stages, stdout=changed(runner.stdout))
+
+
+def _checks(runner: Runner, replaced: list[str]) -> str:
+    """Commands that fail before any output is opened."""
+    checks = [f"( {change_directory(stage.cwd)} )" for stage in runner.stages if stage.cwd is not None]
+    if runner.stdin is not None and not isinstance(runner.stdin, bytes):
+        source = _file(runner.stdin)
+        checks.append(f"[ -r {source} ] || true < {source}")
+        complaint = f"! printf 'mpirun-kit: %s {BOTH_WAYS}\\n' {source} >&2"
+        checks += [f"[ ! -f {source} ] || [ ! {source} -ef {name} ] || {complaint}" for name in replaced]
+    return "".join(f"{check} || exit; " for check in checks)
+
+
+def shell_text(runner: Runner, stage_text: Callable[[Stage], str]) -> str:
+    """The whole of a command: input, stages and output."""
+    last = runner.stages[-1]
+    merged = last.stderr == "stdout" or _same_file(last.stderr, runner.stdout)
+    parts = [stage_text(stage) + _stderr(stage) for stage in runner.stages[:-1]]
+    if len(runner.stages) == 1:
+        text = stage_text(last)
+        errors = " 2>&1" if merged else _stderr(last)
+    else:
+        text, errors = pipeline_text([*parts, stage_text(last) + (" 2>&1" if merged else _stderr(last))]), ""
+    if isinstance(runner.stdin, bytes):
+        text = f"{printing(runner.stdin)} | {text}"
+    elif runner.stdin:
+        text += f" < {_file(runner.stdin)}"
+    if runner.stdout:
+        text += f" {'>>' if runner.stdout.append else '>'} {_file(runner.stdout)}"
+    return text + errors
+
+
+def serial_text(stage: Stage, carriers: Carriers | None = None) -> str:
+    threads = {THREADS: str(stage.threads)} if stage.threads else {}
+    assert not stage.module_names, "they are loaded first"
+    text = command_text(stage.words, {**threads, **dict(stage.environ)}.items(), stage.clear, carriers)
+    return text if stage.cwd is None else f"( {change_directory(stage.cwd)} && exec {text} )"
+
+
+def _stderr(stage: Stage) -> str:
+    if stage.stderr is None or isinstance(stage.stderr, str):
+        return " 2>&1" if stage.stderr else ""
+    return f" 2{'>>' if stage.stderr.append else '>'} {_file(stage.stderr)}"
+
+
+def _same_file(stderr: Redirect | str | None, stdout: Redirect | None) -> bool:
+    if stderr is None or isinstance(stderr, str) or stdout is None:
+        return False
+    return os.path.normpath(_file(stderr)) == os.path.normpath(_file(stdout))
+
+
+def _file(redirect: Redirect) -> str:
+    if not isinstance(redirect.target, str):
+        raise NotValidPosixSh(f"The open file {redirect.target!r} cannot go into shell text. Redirect to its name.")
+    return shlex.quote(redirect.target)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import operator
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import FrozenInstanceError, dataclass, field, replace
+from dataclasses import FrozenInstanceError, dataclass, field, fields, replace
 from typing import Any
 
+import mpirun_kit
 from mpirun_kit.errors import InvalidRunArgument, InvalidValue, MPIMixed
 from mpirun_kit.expr import arguments
 from mpirun_kit.expr.arguments import shown
-from mpirun_kit.expr.commands import Job, Runner, Stage
 from mpirun_kit.expr.discarded import Tracked, Usage, derived, usage_of
 from mpirun_kit.units import size, size_text, whole
 
@@ -76,40 +76,36 @@ class MPIRanks(Tracked):
 
     def __getitem__(self, args: Any) -> MPIRanks:
         more = arguments.arguments(args)
-        return change_each(self, "[...]", lambda r: {"runner": r.runner[more]} if r.runner else {"argv": r.argv + more})
+        return self._change("[...]", lambda runner: runner[more], lambda rank: {"argv": rank.argv + more})
 
     def env(self, /, **values: Any) -> MPIRanks:
         """Set variables for these ranks alone."""
-
-        def change(rank: MPIRank) -> dict[str, Any]:
-            if rank.runner:
-                return {"runner": rank.runner.env(**values)}
-            return {"environ": arguments.variables(rank.environ, values)}
-
-        return change_each(self, ".env(...)", change)
+        return self._change(
+            ".env(...)",
+            lambda runner: runner.env(**values),
+            lambda rank: {"environ": arguments.variables(rank.environ, values)},
+        )
 
     def cd(self, directory: str | os.PathLike[str]) -> MPIRanks:
         """Run these ranks in ``directory``."""
         cwd = arguments.name(directory, "A directory")
-        return change_each(self, ".cd(...)", lambda r: {"runner": r.runner.cd(cwd)} if r.runner else {"cwd": cwd})
+        return self._change(".cd(...)", lambda runner: runner.cd(cwd), lambda _: {"cwd": cwd})
 
     def prefix(self, *words: Any) -> MPIRanks:
         """Put a container, a profiler or another command in front of these ranks, and of any earlier prefix."""
         more = arguments.prefix_words(words)
-
-        def change(rank: MPIRank) -> dict[str, Any]:
-            return {"runner": rank.runner.prefix(more)} if rank.runner else {"prefix_words": more + rank.prefix_words}
-
-        return change_each(self, ".prefix(...)", change)
+        return self._change(".prefix(...)", lambda r: r.prefix(more), lambda r: {"prefix_words": more + r.prefix_words})
 
     def modules(self, *names: Any) -> MPIRanks:
         """Run these ranks with these environment modules loaded, over those of the script."""
         more = arguments.module_names(names)
+        return self._change(
+            ".modules(...)", lambda r: r.modules(more), lambda r: {"module_names": r.module_names + more}
+        )
 
-        def change(rank: MPIRank) -> dict[str, Any]:
-            return {"runner": rank.runner.modules(more)} if rank.runner else {"module_names": rank.module_names + more}
-
-        return change_each(self, ".modules(...)", change)
+    def _change(self, call: str, serial: Callable[[Any], Any], other: Callable[[MPIRank], dict[str, Any]]) -> MPIRanks:
+        """Change a serial rank's command with one function, and give any other rank the fields from the other."""
+        return change_each(self, call, lambda rank: {"runner": serial(rank.runner)} if rank.runner else other(rank))
 
     def _set(self, call: str, **changes: Any) -> MPIRanks:
         return change_each(self, call, lambda _: changes)
@@ -178,8 +174,7 @@ class MPIRanks(Tracked):
 
     def to_shell(self) -> str:
         """Shell text that launches these ranks on this machine."""
-        self._usage.run()
-        return Runner((Stage("mpirun", job=Job(self)),)).to_shell()
+        return mpirun_kit.mpirun(self).to_shell()
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, MPIRanks) or self.nranks() != other.nranks():
@@ -203,7 +198,7 @@ class MPIRank(MPIRanks):
     """One rank: an MPI program, or with ``runner`` a serial command. ``openmp`` is 0 for no stated count."""
 
     argv: tuple[str, ...] = ()
-    runner: Runner | None = None
+    runner: Any = None  # a Runner, whose module imports this one
     environ: arguments.Variables = ()
     cwd: str | None = None
     openmp: int | None = None
@@ -225,11 +220,11 @@ class MPIRank(MPIRanks):
 
     def args(self) -> Iterator[str]:
         """The program and its arguments."""
-        return self.runner.args() if self.runner else iter(self.argv)
+        return iter(self.runner.args() if self.runner else self.argv)
 
     def getenv(self, name: str) -> str:
         """A value set by ``env``. Raises KeyError if there is none."""
-        return self.runner.getenv(name) if self.runner else dict(self.environ)[name]
+        return str(self.runner.getenv(name)) if self.runner else dict(self.environ)[name]
 
     def nranks(self) -> int:
         return 1
@@ -297,22 +292,12 @@ def _runs(ranks: MPIRanks) -> list[tuple[MPIRanks, int]]:
     return runs
 
 
-def _key(ranks: MPIRanks) -> tuple[Any, ...]:
+_STATE = operator.attrgetter(*(each.name for each in fields(MPIRank) if each.name != "_usage"))
+
+
+def _key(ranks: MPIRanks) -> object:
     """All that tells the first rank from another."""
-    rank = ranks if isinstance(ranks, MPIRank) else next(distinct(ranks))
-    resources = (rank.openmp, rank.per_node, rank.cpus_each, rank.gpus_each, rank.fastest, rank.options)
-    return (
-        rank.argv,
-        rank.runner,
-        rank.environ,
-        rank.cwd,
-        *resources,
-        rank.memory_each,
-        rank.prefix_words,
-        rank.module_names,
-        rank.trusts_exit,
-        rank.appnum,
-    )
+    return _STATE(ranks if isinstance(ranks, MPIRank) else next(distinct(ranks)))
 
 
 def change_each(ranks: MPIRanks, call: str, change: Callable[[MPIRank], dict[str, Any]]) -> MPIRanks:

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 from mpirun_kit.errors import InvalidValue
 from mpirun_kit.expr.arguments import THREADS, shown
 from mpirun_kit.expr.build import as_runner
-from mpirun_kit.expr.commands import Runner, Stage
+from mpirun_kit.expr.commands import Runner, Stage, private_command
 from mpirun_kit.expr.ranks import distinct
-from mpirun_kit.expr.shell_text import private_command
 from mpirun_kit.farm.wire.messages import CommandPayload, Options
 from mpirun_kit.process import modules
 from mpirun_kit.watch.settings import Watch, patterns

@@ -5,8 +5,7 @@ import re
 import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mpirun_kit.cluster import launcher_options
 from mpirun_kit.cluster.launcher_options import option_words
@@ -24,42 +23,25 @@ ALL_MEMORY = "all"
 _MEGABYTE = 1 << 20
 
 
-@dataclass(frozen=True, slots=True)
-class Ranks:
-    """A group's ranks on one node."""
-
-    group: Group
-    count: int
-
-
 class Wishes(NamedTuple):
-    """What the user asks of a card, beyond the launch."""
+    """What the user, or a job table, asks of a card beyond the launch."""
 
-    time: float | str
-    account: str | None
-    queue: str | None
-    name: str | None
-    qos: str | None
-    exclusive: bool | None
-    directives: tuple[str, ...]
+    time: Any = None  # seconds, or text with a unit
+    queue: str | None = None
+    qos: str | None = None
+    account: str | None = None
+    exclusive: bool | None = None
     node_memory: int | str | None = None
+    directives: tuple[str, ...] = ()
+    name: str | None = None
 
 
-def header(details: Details, wishes: Wishes) -> str:
-    return "".join(f"{line}\n" for line in ("#!/bin/bash", *_written(details, wishes)[2]))
-
-
-def checked(details: Details, wishes: Wishes) -> tuple[Scheduler, Card]:
-    """A card that its scheduler can write, and that its site would take."""
-    return _written(details, wishes)[:2]
-
-
-def _written(details: Details, wishes: Wishes) -> tuple[Scheduler, Card, list[str]]:
+def write(details: Details, wishes: Wishes) -> tuple[str, Scheduler, Card]:
+    """Return a job script's header that its site would take, with the scheduler and the card that it is from."""
     layout = details.layout
     if layout is None:
         raise Unsupported("A card is for a launch, and this runs where the script does. Give ranks, as in mpi('prog').")
-    scheduler = next((each for each in registry().schedulers() if each.name == layout.allocation.scheduler), None)
-    if scheduler is None:
+    if (scheduler := registry().scheduler(layout.allocation.scheduler)) is None:
         which = "no scheduler" if layout.allocation.scheduler == LOCAL else "a scheduler that no plugin offers"
         raise Unsupported(
             f"A card is for a scheduler, and this plan is for a machine with {which}. Name a site with {term('site')}, "
@@ -74,7 +56,8 @@ def _written(details: Details, wishes: Wishes) -> tuple[Scheduler, Card, list[st
         )
     if wishes.exclusive not in (None, True, False):
         raise InvalidValue(f"exclusive= takes True, False or None, not {wishes.exclusive!r}.")
-    site, gpus = details.site, any(group.gpus for group in layout.groups)
+    site = details.site
+    from_site, needs = site.for_cards(scheduler.name, any(group.gpus for group in layout.groups))
     own = (*wishes.directives, *_from_added_options(details, scheduler))
     card = Card(
         nodes=_with_memory(_nodes(layout, site), layout, wishes),
@@ -84,20 +67,20 @@ def _written(details: Details, wishes: Wishes) -> tuple[Scheduler, Card, list[st
         account=_one_line(wishes.account, "account"),
         queue=_one_line(wishes.queue, "queue"),
         name=_one_line(wishes.name, "name"),
-        directives=overlaid(site.directives_for(scheduler.name, gpus), own),
+        directives=overlaid(from_site, own),
         qos=_one_line(wishes.qos, "qos"),
         exclusive=wishes.exclusive,
         users_directives=own,
     )
     lines = list(scheduler.card(card))
     _require_offers(scheduler, card)
-    for needed in site.card_needs_for(scheduler.name, gpus):
+    for needed in needs:
         if not any(all(word in line for word in needed.split()) for line in lines):
             raise Unsupported(
                 f"The site {site.name} takes no job card without {needed!r}, and this one lacks it. "
                 f"Give that by its option, or with {term('directives')}."
             )
-    return scheduler, card, lines
+    return "".join(f"{line}\n" for line in ("#!/bin/bash", *lines)), scheduler, card
 
 
 def directives_from(given: Iterable[str]) -> tuple[str, ...]:
@@ -191,26 +174,26 @@ def _with_memory(nodes: tuple[NodeUse, ...], layout: Layout, wishes: Wishes) -> 
 
 
 def _nodes(layout: Layout, site: Site) -> tuple[NodeUse, ...]:
-    by_node: dict[int, list[Ranks]] = {}
+    by_node: dict[int, list[tuple[Group, int]]] = {}
     for group in layout.groups:
         for part in group.spans:
-            by_node.setdefault(part.node, []).append(Ranks(group, part.ranks))
+            by_node.setdefault(part.node, []).append((group, part.ranks))
     memory_is_known = all(group.memory for group in layout.groups)
     uses = []
     for node, own in by_node.items():
         host = layout.allocation.hosts[node]
-        devices = sum(ranks.count * ranks.group.gpus for ranks in own)
+        devices = sum(count * group.gpus for group, count in own)
         tiles = site.gpu_tiles if site.gpus and host.gpus == site.gpus * site.gpu_tiles else 1
-        memory = sum(ranks.count * ranks.group.memory for ranks in own) if memory_is_known else 0
-        sizes = {ranks.group.cpus for ranks in own}
+        memory = sum(count * group.memory for group, count in own) if memory_is_known else 0
+        sizes = {group.cpus for group, _ in own}
         use = NodeUse(
-            ranks=sum(ranks.count for ranks in own),
-            cpus=sum(ranks.count * ranks.group.cpus for ranks in own),
+            ranks=layout.load[node][0],
+            cpus=layout.load[node][1],
             cpus_per_rank=sizes.pop() if len(sizes) == 1 else None,
-            threads=min(ranks.group.threads for ranks in own),
+            threads=min(group.threads for group, _ in own),
             gpus=math.ceil(devices / tiles),
             megabytes=math.ceil(memory / _MEGABYTE),
-            needs_memory=any(ranks.group.memory for ranks in own),
+            needs_memory=any(group.memory for group, _ in own),
             cores=host.core_count if layout.allocation.counted else None,
         )
         uses.append(use)

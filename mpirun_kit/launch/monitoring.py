@@ -18,7 +18,7 @@ from mpirun_kit.process.pipeline import Pipeline
 from mpirun_kit.watch.meters import Meter, Reading
 from mpirun_kit.watch.node_helper import Answer, Sample, Signal
 from mpirun_kit.watch.settings import Watch, patterns, record
-from mpirun_kit.watch.stack_groups import StackGroup
+from mpirun_kit.watch.stack_tools import StackGroup
 from mpirun_kit.watch.verdict import Verdict
 from mpirun_kit.watch.watcher import Gauge, Watcher
 
@@ -37,7 +37,7 @@ class NodeSamples:
     """
 
     def __init__(self, helpers: NodeHelpers, request: Sample) -> None:
-        self._hosts = [name for name, _ in helpers.planned]
+        self._hosts = [name for name, _ in helpers.layout.rank_ranges]
         self._latest: dict[int, tuple[float, Answer]] = {}
         self._stale = 0.0
         self.usage = UsageRecord(helpers.layout)

@@ -17,7 +17,7 @@ from mpirun_kit.process import tree
 from mpirun_kit.units import brief
 from mpirun_kit.watch import node_helper
 from mpirun_kit.watch.local_ranks import LaunchMarks
-from mpirun_kit.watch.node_helper import Answer, AnswerReader, Request
+from mpirun_kit.watch.node_helper import Answer, AnswerReader, HelperRequest
 
 Hear = Callable[[int, Answer], object]  # a node's position in the launch, and what it says
 # Runs these words on each node of a launch until the event is set, and says whether they failed.
@@ -43,15 +43,7 @@ class NodeHelpers:
             counts=[(ranks, len(list(alike))) for ranks, alike in runs],
         )
 
-    @property
-    def planned(self) -> list[tuple[str, range]]:
-        """Each host, with its ranks."""
-        ends = itertools.accumulate(ranks for _, ranks in self.layout.hosts)
-        return [
-            (host.name, range(end - ranks, end)) for (host, ranks), end in zip(self.layout.hosts, ends, strict=True)
-        ]
-
-    def ask(self, request: Request, hear: Hear, delay: float = 0) -> Inquiry:
+    def ask(self, request: HelperRequest, hear: Hear, delay: float = 0) -> Inquiry:
         inquiry = Inquiry()
 
         def work() -> None:
@@ -66,7 +58,7 @@ class NodeHelpers:
         threading.Thread(target=work, name="mpirun_kit helpers", daemon=True).start()
         return inquiry
 
-    def _serve(self, request: Request, hear: Hear, inquiry: Inquiry) -> None:
+    def _serve(self, request: HelperRequest, hear: Hear, inquiry: Inquiry) -> None:
         allocation = self.layout.allocation
         hosts = [host for host, _ in self.layout.hosts]
         if allocation.local or hosts == [allocation.this_host()]:

@@ -55,10 +55,10 @@ class Plan:
         ``exclusive`` asks for whole nodes, or with False for shared ones. ``directives`` are further lines, written as
         on the card but without the scheduler's prefix. ``node_memory`` is a size for each node, or ``"all"``.
         """
-        from mpirun_kit.launch.cards import Wishes, directives_from, header
+        from mpirun_kit.launch.cards import Wishes, directives_from, write
 
         lines = directives_from(directives)
-        return header(self.details, Wishes(time, account, queue, name, qos, exclusive, lines, node_memory))
+        return write(self.details, Wishes(time, queue, qos, account, exclusive, node_memory, lines, name))[0]
 
     def to_shell(self) -> str:
         """POSIX shell text that writes the files, runs the command, and removes them after a success."""
@@ -68,8 +68,7 @@ class Plan:
         has_folder = self.files or details.needs_folder
         steps = [change_directory(self.cwd)] if self.cwd else []
         steps += [f"unset {' '.join(details.unset)}"] if details.unset else []
-        if details.stack is not None:
-            steps.append(f"ulimit -S -s {'unlimited' if details.stack < 0 else details.stack // 1024}")
+        steps += [details.site.stack_command] if details.site.stack else []
         steps += [f"mkdir -p -m 700 {shlex.quote(details.folder)}"] if has_folder else []
         for path, text in self.files.items():
             steps.append(f"printf %s {shlex.quote(text)} > {shlex.quote(path)}")
@@ -113,9 +112,8 @@ def explain(plan: Plan) -> str:
     settings += [(f"unset {name}", reasons[name]) for name in details.unset]
     if plan.cwd:
         settings.append((f"cd {shlex.quote(plan.cwd)}", term("cd")))
-    if details.stack is not None:
-        limit = "unlimited" if details.stack < 0 else details.stack // 1024
-        settings.append((f"ulimit -s {limit}", f"the site {plan.site}"))
+    if details.site.stack:
+        settings.append((details.site.stack_command.replace(" -S", ""), f"the site {plan.site}"))
     lines += ["", "Environment", *table(settings)] if settings else []
     for path, text in itertools.islice(plan.files.items(), _MAX_ROWS):
         rows = [(row, len(list(same))) for row, same in itertools.groupby(text.splitlines())]

@@ -9,13 +9,13 @@ from mpirun_kit.cluster.nesting import DEPTH, TASK, enclosing_launch, without_le
 from mpirun_kit.cluster.plugin_api.launcher import Details, Request
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.cluster.site_files import choose_site
-from mpirun_kit.errors import InvalidRunArgument, ModuleError, MPIDisabled, PluginError
+from mpirun_kit.errors import InvalidRunArgument, ModuleError, MPIDisabled
 from mpirun_kit.expr import arguments
 from mpirun_kit.expr.build import as_runner, rank_of
 from mpirun_kit.expr.commands import Job, Runner, Stage
 from mpirun_kit.expr.ranks import MPIRanks
 from mpirun_kit.launch.plan import Plan
-from mpirun_kit.launch.render import allocation_for, plan_launch
+from mpirun_kit.launch.render import plan_launch
 from mpirun_kit.placement.allocation import count_from
 from mpirun_kit.placement.counts import serial_threads
 from mpirun_kit.process import modules, scratch, topology
@@ -72,7 +72,9 @@ def _plan_loaded(stage: Stage, request: Request, environ: Mapping[str, str]) -> 
     machine = Machine.find(stage.target, environ)
     request = _with_folder(request, stage.cwd, environ)
     if stage.job.ranks.check_serial()[0]:
-        return _batch(stage, machine, request)
+        from mpirun_kit.launch.serial_batch import plan_batch
+
+        return plan_batch(stage, machine, request)
     return plan_launch(stage, machine, machine.choose(), request)
 
 
@@ -115,35 +117,6 @@ def _node_size(stage: Stage, environ: Mapping[str, str]) -> int:
     named = allocation.imagined and (stage.target.site or environ.get("MPIRUN_KIT_SITE"))
     here = allocation.hosts[0] if named else allocation.this_host()
     return here.cpus if here else count_from(environ, "PRODUTIL_RUN_NODESIZE") or len(topology.allowed())
-
-
-def _batch(stage: Stage, machine: Machine, request: Request) -> Plan:
-    """Serial commands: a few ranks share the list. On a workstation no launcher is needed."""
-    from mpirun_kit.launch import serial_batch
-
-    runner = registry().call("batch_runner")
-    if runner is None:
-        raise PluginError(f"No plugin runs mpiserial batches. Is 'mpiserial' disabled?{registry().failures()}")
-    if (named := machine.named_launcher) and named[0].lower() == runner.name:
-        environ = {key: value for key, value in machine.environ.items() if key != "MPIRUN_KIT_LAUNCHER"}
-        machine = replace(machine, target=replace(machine.target, launcher=None), environ=environ)
-    own = machine.site.serial_runner == "farm"
-    hosts = machine.allocation(nodes=request.nodes)
-    alone = own and not machine.named_launcher and hosts.local
-    choice = None if alone and not serial_batch.needs_launcher(stage) else machine.choose()
-    allocation = allocation_for(stage, machine, choice, request)
-    rank, count, files = serial_batch.render(stage, runner, machine, allocation, request.folder, alone=choice is None)
-    if choice is None:
-        env = {**machine.site.variables(machine.environ, pinned=False), **dict(stage.environ), **dict(rank.environ)}
-        why = "a batch on one host needs no launcher"
-        details = Details(machine.site, machine.why_site, why, clear=stage.clear, folder=request.folder)
-        return Plan(runner.name, machine.site.name or None, list(rank.argv), env, files, 1, stage.cwd, (), details)
-    assert stage.job is not None
-    job = replace(stage.job, ranks=replace(rank, environ=()) * count, allranks=False)
-    stage = replace(stage, job=job, environ=arguments.variables(stage.environ, dict(rank.environ)))
-    result = plan_launch(stage, machine, choice, replace(request, allocation=allocation, batch=True))
-    result.files.update(files)
-    return result
 
 
 def require_runnable(planned: Plan) -> None:

@@ -1,18 +1,20 @@
 """Reduces a batch of ``mpiserial`` commands to one program, run on as many ranks as fit."""
 
-from __future__ import annotations
-
 import os
 import shlex
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
-from mpirun_kit.cluster.plugin_api.launcher import Batch, BatchRunner
-from mpirun_kit.errors import MPIConfigError, Unsupported
+from mpirun_kit.cluster.machine import Machine
+from mpirun_kit.cluster.plugin_api.launcher import Batch, BatchRunner, Details, Request
+from mpirun_kit.cluster.plugin_api.registry import registry
+from mpirun_kit.errors import MPIConfigError, PluginError, Unsupported
+from mpirun_kit.expr import arguments
 from mpirun_kit.expr.arguments import THREADS
-from mpirun_kit.expr.commands import Runner, Stage
+from mpirun_kit.expr.commands import PrivateCommand, Runner, Stage, private_command, serial_text, shell_text
 from mpirun_kit.expr.ranks import MPIRank, distinct
-from mpirun_kit.expr.shell_text import PrivateCommand, exports, private_command, serial_text, shell_text
+from mpirun_kit.expr.shell_text import exports
+from mpirun_kit.launch.plan import Plan
+from mpirun_kit.launch.render import allocation_for, plan_launch
 from mpirun_kit.placement.allocation import Allocation, count_from
 from mpirun_kit.placement.counts import ranks_that_fit, serial_threads, thread_count
 from mpirun_kit.placement.layout import Group
@@ -20,21 +22,45 @@ from mpirun_kit.placement.spread import lay_out
 from mpirun_kit.process import modules
 from mpirun_kit.units import brief
 
-if TYPE_CHECKING:
-    from mpirun_kit.cluster.machine import Machine
-
 MAX_COMMANDS = 10_000_000
 _CASES_IN_A_FILE = 256
 
 
-def needs_launcher(stage: Stage) -> bool:
+def plan_batch(stage: Stage, machine: Machine, request: Request) -> Plan:
+    """Plan a few ranks that share a list of serial commands. On a workstation no launcher is needed."""
+    runner = registry().call("batch_runner")
+    if runner is None:
+        raise PluginError(f"No plugin runs mpiserial batches. Is 'mpiserial' disabled?{registry().failures()}")
+    if (named := machine.named_launcher) and named[0].lower() == runner.name:
+        environ = {key: value for key, value in machine.environ.items() if key != "MPIRUN_KIT_LAUNCHER"}
+        machine = replace(machine, target=replace(machine.target, launcher=None), environ=environ)
+    own = machine.site.serial_runner == "farm"
+    hosts = machine.allocation(nodes=request.nodes)
+    alone = own and not machine.named_launcher and hosts.local
+    choice = None if alone and not _needs_launcher(stage) else machine.choose()
+    allocation = allocation_for(stage, machine, choice, request)
+    rank, count, files = _render(stage, runner, machine, allocation, request.folder, alone=choice is None)
+    if choice is None:
+        env = {**machine.site.variables(machine.environ, pinned=False), **dict(stage.environ), **dict(rank.environ)}
+        why = "a batch on one host needs no launcher"
+        details = Details(machine.site, machine.why_site, why, clear=stage.clear, folder=request.folder)
+        return Plan(runner.name, machine.site.name or None, list(rank.argv), env, files, 1, stage.cwd, (), details)
+    assert stage.job is not None
+    job = replace(stage.job, ranks=replace(rank, environ=()) * count, allranks=False)
+    stage = replace(stage, job=job, environ=arguments.variables(stage.environ, dict(rank.environ)))
+    result = plan_launch(stage, machine, choice, replace(request, allocation=allocation, batch=True))
+    result.files.update(files)
+    return result
+
+
+def _needs_launcher(stage: Stage) -> bool:
     """Whether the batch asks for something that only a launcher gives."""
     assert stage.job is not None
     special = any(rank.gpus_each or rank.fastest or rank.options for rank in distinct(stage.job.ranks))
     return special or stage.job.label_io or bool(stage.job.scheduler_distribution)
 
 
-def render(
+def _render(
     stage: Stage, runner: BatchRunner, machine: Machine, allocation: Allocation, folder: str, alone: bool
 ) -> tuple[MPIRank, int, dict[str, str]]:
     """The rank that works through the list, how many of it to start, and the generated files."""

@@ -145,7 +145,7 @@ class Signaller:
             self._witness.close()
 
 
-class _Ended(BaseException):
+class _NeverStarted(BaseException):
     """Unwinds the start of a command."""
 
 
@@ -170,7 +170,7 @@ def relaying(commands: Sequence[Signaller]) -> Iterator[None]:
         if number in _ENDING:
             ending.append(number)
             if not any(command.has_started for command in commands):
-                raise _Ended
+                raise _NeverStarted
         for command in commands:
             command.hear(number)
         if number in outer:
@@ -180,7 +180,7 @@ def relaying(commands: Sequence[Signaller]) -> Iterator[None]:
     has_ranks = any(command.has_ranks for command in commands)
     numbers = (*_ENDING, *signals.free_notices()) if has_ranks else (*signals.ENDING, signal.SIGINT)
     try:
-        with contextlib.suppress(_Ended), signals.handling(hear, *numbers, is_innermost=True) as replaced:
+        with contextlib.suppress(_NeverStarted), signals.handling(hear, *numbers, is_innermost=True) as replaced:
             outer.update(replaced)
             yield
             for command in commands if ending else ():

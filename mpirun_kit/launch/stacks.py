@@ -1,6 +1,5 @@
 """Gathers the stacks of a launch that has hung or run out of time, and keeps them in a file."""
 
-import bisect
 import os
 import threading
 import time
@@ -8,7 +7,8 @@ import time
 from mpirun_kit.launch.node_helpers import NodeHelpers
 from mpirun_kit.process import tree
 from mpirun_kit.watch.node_helper import Answer, Stacks
-from mpirun_kit.watch.stack_groups import StackGroup, StackReport
+from mpirun_kit.watch.stack_groups import StackReport
+from mpirun_kit.watch.stack_tools import StackGroup
 
 FOR_STACKS = 9.0  # seconds by which they delay a stop at most, and one more for the file
 _FOR_TOOLS = 6.0  # of those; the rest is for the helpers' launch
@@ -17,10 +17,8 @@ _FOR_THE_FILE = 1.0
 
 def stacks_of(helpers: NodeHelpers, folder: str | None, deadline: float) -> tuple[str, tuple[StackGroup, ...]]:
     """Where a launch's ranks are, as text and whole. The file goes in ``folder`` or, with None, beside the launch's."""
-    groups = helpers.layout.groups
-    firsts = [group.first for group in groups]
-    planned = helpers.planned
-    report = StackReport(planned, lambda rank: groups[bisect.bisect_right(firsts, rank) - 1].argv[0])
+    planned = helpers.layout.rank_ranges
+    report = StackReport(planned, lambda rank: helpers.layout.group_of(rank).argv[0])
     answers: dict[int, Answer] = {}
     inquiry = helpers.ask(Stacks(min(_FOR_TOOLS, deadline - time.monotonic())), answers.__setitem__)
     while len(answers) < len(planned) and time.monotonic() < deadline and not inquiry.ended.wait(0.02):

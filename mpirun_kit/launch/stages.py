@@ -26,7 +26,7 @@ from mpirun_kit.launch.reporting import subject
 from mpirun_kit.launch.resolve import plan_stage, require_runnable
 from mpirun_kit.placement.layout import Layout
 from mpirun_kit.process import scratch, shared_disk
-from mpirun_kit.process.pipeline import Command, cannot_run
+from mpirun_kit.process.pipeline import ReadyStage, cannot_run
 from mpirun_kit.process.streams import require_directory
 
 if TYPE_CHECKING:
@@ -135,12 +135,12 @@ def require_startable(stage: Stage, planned: Plan, environ: Mapping[str, str], a
             require_directory(group.cwd or ".")
 
 
-def command_for(stage: Stage, planned: Plan, environ: Mapping[str, str]) -> Command:
+def command_for(stage: Stage, planned: Plan, environ: Mapping[str, str]) -> ReadyStage:
     details = planned.details
     here = details.layout and details.layout.allocation.this_host()  # other nodes may have programs that this one lacks
     refusal = missing_program(planned, environ) if here else None
     env = {**planned.env, **details.observer_env, **dict.fromkeys(details.unset)}
-    return Command(planned.argv, env, details.clear, planned.cwd, stage.stderr, details.stack, refusal)
+    return ReadyStage(planned.argv, env, details.clear, planned.cwd, stage.stderr, details.site.stack_bytes, refusal)
 
 
 class StageRun:
@@ -205,7 +205,7 @@ class StageRun:
             earlier = self.plan.warnings if self.plan.details.binding == "none" else ()
             self.plan = replace(moved, warnings=tuple(dict.fromkeys((*earlier, *moved.warnings))))
 
-    def command(self, on_failure: Callable[[StageRun, Sign], None]) -> Command:
+    def command(self, on_failure: Callable[[StageRun, Sign], None]) -> ReadyStage:
         command = command_for(self.stage, self.plan, self.environ)
         if self.runs_users_ranks and command.refusal is None:
             self.diagnosis = Diagnosis(self.plan, self.environ, lambda sign: on_failure(self, sign))

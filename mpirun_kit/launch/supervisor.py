@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 
     from mpirun_kit.launch.monitoring import Monitor
     from mpirun_kit.watch.settings import Watch
-    from mpirun_kit.watch.stack_groups import StackGroup
+    from mpirun_kit.watch.stack_tools import StackGroup
 
 _ANSWER_WITHIN = 20.0  # seconds for a node that is probed
 

@@ -1,5 +1,6 @@
 """What a launch's programs used, and what to ask for next time."""
 
+import collections
 import math
 from collections.abc import Iterator
 
@@ -31,32 +32,25 @@ class UsageRecord:
             yield f"It did not finish, and may need more. {_SPINNING}"
 
     def _of_program(self, program: str, seconds: float) -> Iterator[str]:
-        by_host: dict[str, int] = {}
-        largest = 0, 0, ""
-        ranks = measured = cpus = 0
-        cpu_seconds = 0.0
-        for group in self._layout.groups:
-            first = group.first
-            for part in group.spans if group.argv[0] == program else ():
-                host = self._layout.allocation.hosts[part.node].name
-                for rank in filter(self._ranks.__contains__, range(first, first + part.ranks)):
-                    used, peak = self._ranks[rank]
-                    by_host[host] = by_host.get(host, 0) + peak
-                    largest = max(largest, (peak, -rank, host))
-                    cpu_seconds += used
-                    cpus += group.cpus
-                    measured += 1
-                first += part.ranks
-                ranks += part.ranks
+        layout = self._layout
+        groups = [group for group in layout.groups if group.argv[0] == program]
+        ranks = sum(group.ranks for group in groups)
+        measured = [rank for g in groups for rank in range(g.first, g.first + g.ranks) if rank in self._ranks]
         head = f"{brief(program, 100)}: {counted(ranks, 'rank')} for {span(seconds)}"
         if not measured:
             yield f"{head}. None was measured."
             return
-        part_of_them = f" Only {measured:,} were measured." if measured < ranks else ""
+        cpus = sum(layout.group_of(rank).cpus for rank in measured)
+        cpu_seconds = sum(self._ranks[rank][0] for rank in measured)
+        part_of_them = f" Only {len(measured):,} were measured." if len(measured) < ranks else ""
         yield f"{head}, using {cpu_seconds / (cpus * seconds):.0%} of {counted(cpus, 'CPU')}.{part_of_them}"
-        peak, rank, host = largest
-        fullest = max(by_host, key=by_host.__getitem__)
+        by_host: collections.Counter[str] = collections.Counter()
+        for rank in measured:
+            by_host[layout.host_of(rank).name] += self._ranks[rank][1]
+        [(fullest, total)] = by_host.most_common(1)
+        largest = max(measured, key=lambda rank: self._ranks[rank][1])
+        peak, host = self._ranks[largest][1], layout.host_of(largest).name
         yield (
-            f"  Peak memory: {size_text(peak)} in the largest rank ({-rank}, on {host}), and "
-            f"{size_text(by_host[fullest])} on the fullest node ({fullest}). Ask for {size_to_ask(peak)} a rank."
+            f"  Peak memory: {size_text(peak)} in the largest rank ({largest}, on {host}), and "
+            f"{size_text(total)} on the fullest node ({fullest}). Ask for {size_to_ask(peak)} a rank."
         )

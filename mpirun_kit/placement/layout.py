@@ -5,6 +5,8 @@ Groups keep their order and fill nodes in blocks. A group with ranks per node ha
 
 from __future__ import annotations
 
+import bisect
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -79,7 +81,8 @@ class Group:
     @property
     def block(self) -> int | None:
         """Ranks on each of its nodes, if that is one number but for a short last node."""
-        return block_size([span.ranks for span in self.spans])
+        counts = [span.ranks for span in self.spans]
+        return counts[0] if all(count == counts[0] for count in counts[:-1]) and counts[-1] <= counts[0] else None
 
     def __str__(self) -> str:
         text = f"{brief(self.argv[0], 60)}: {counted(self.ranks, 'rank')} x {counted(self.cpus, 'CPU')}"
@@ -115,6 +118,18 @@ class Layout:
     def hosts(self) -> list[tuple[Host, int]]:
         """Each host in use with its number of ranks, in the order of the ranks."""
         return [(self.allocation.hosts[node], ranks) for node, (ranks, _) in self.load.items()]
+
+    @cached_property
+    def rank_ranges(self) -> list[tuple[str, range]]:
+        """The name of each host in use, with the numbers of its ranks."""
+        ends = itertools.accumulate(ranks for _, ranks in self.hosts)
+        return [(host.name, range(end - ranks, end)) for (host, ranks), end in zip(self.hosts, ends, strict=True)]
+
+    def host_of(self, rank: int) -> Host:
+        return self.hosts[bisect.bisect(self.rank_ranges, rank, key=lambda pair: pair[1].start) - 1][0]
+
+    def group_of(self, rank: int) -> Group:
+        return self.groups[bisect.bisect(self.groups, rank, key=lambda group: group.first) - 1]
 
     @cached_property
     def shapes(self) -> dict[int, list[tuple[int, int, int]]]:
@@ -156,11 +171,6 @@ class Layout:
         """The groups' ``cpus``, ``gpus`` or ``threads``, if they all have the same."""
         values: set[int] = {getattr(group, attribute) for group in self.groups}
         return values.pop() if len(values) == 1 else None
-
-
-def block_size(counts: Sequence[int]) -> int | None:
-    """The ranks on each node, if that is one number but for a short last node."""
-    return counts[0] if all(count == counts[0] for count in counts[:-1]) and counts[-1] <= counts[0] else None
 
 
 def fill(needs: Sequence[Need], room: Sequence[Room], isolate: bool = False) -> list[list[Span]] | None:

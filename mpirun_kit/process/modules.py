@@ -34,28 +34,28 @@ command -p env -0 >&3
 """
 
 
-class Changes(NamedTuple):
+class ModuleEffects(NamedTuple):
     """What loading some modules does to the environment."""
 
     variables: Variables
     removed: tuple[str, ...]
 
 
-def load(names: tuple[str, ...], own: Variables, environ: Mapping[str, str]) -> Changes:
+def load(names: tuple[str, ...], own: Variables, environ: Mapping[str, str]) -> ModuleEffects:
     """The program's ``own`` variables are among the changes. Each beats a module's, unless that only adds to it."""
-    changes = _load(names, tuple({**environ, **dict(own)}.items()), os.getcwd()) if names else Changes((), ())
+    changes = _load(names, tuple({**environ, **dict(own)}.items()), os.getcwd()) if names else ModuleEffects((), ())
     variables = dict(changes.variables)
     for name, value in own:
         if f":{value}:" not in f":{variables.get(name, '')}:":
             variables[name] = value
-    return Changes(
+    return ModuleEffects(
         tuple(sorted({**dict(own), **variables}.items())),
         tuple(name for name in changes.removed if name not in dict(own)),
     )
 
 
 @functools.lru_cache(maxsize=64)
-def _load(names: tuple[str, ...], environ: Variables, cwd: str) -> Changes:
+def _load(names: tuple[str, ...], environ: Variables, cwd: str) -> ModuleEffects:
     what = f"Cannot load {brief(' '.join(names))}"
     argv = [shells.default_shell(), "--norc", "-c", _SCRIPT, "bash", *names]
     try:
@@ -70,7 +70,7 @@ def _load(names: tuple[str, ...], environ: Variables, cwd: str) -> Changes:
     if done.returncode or not has_loaded or _failed_with_status_0(names, said, new):
         raise ModuleError(f"{what}. The module command says: {brief(said, 600) or 'nothing, and fails.'}")
     changed = tuple((name, value) for name, value in new.items() if old.get(name) != value)
-    return Changes(changed, tuple(sorted(old.keys() - new.keys())))
+    return ModuleEffects(changed, tuple(sorted(old.keys() - new.keys())))
 
 
 def _failed_with_status_0(names: tuple[str, ...], said: str, environ: Mapping[str, str]) -> bool:

@@ -15,7 +15,7 @@ from mpirun_kit.errors import SiteError
 from mpirun_kit.expr.arguments import KEPT_BY_CLEARENV
 from mpirun_kit.expr.commands import Redirect, Runner
 from mpirun_kit.process import tree
-from mpirun_kit.process.streams import Listener, Streams, Taps, require_directory
+from mpirun_kit.process.streams import OnData, Streams, Taps, require_directory
 from mpirun_kit.terms import is_on_command_line
 from mpirun_kit.units import shell_status
 
@@ -23,7 +23,7 @@ BROKEN_PIPE = (-signal.SIGPIPE, 128 + signal.SIGPIPE)
 _stack_lock = threading.Lock()
 
 
-class Command(NamedTuple):
+class ReadyStage(NamedTuple):
     """A stage with nothing left to decide. In ``env``, None removes a variable.
 
     ``refusal`` is a status and message to give in place of starting it. ``on_errors`` hears its standard error.
@@ -36,7 +36,7 @@ class Command(NamedTuple):
     stderr: Redirect | Literal["stdout"] | None = None
     stack: int | None = None
     refusal: tuple[int, str] | None = None
-    on_errors: Listener | None = None
+    on_errors: OnData | None = None
 
 
 class _Ends(NamedTuple):
@@ -55,7 +55,7 @@ class Pipeline:
     ) -> None:
         self.token = token
         self.environ = environ
-        self.listeners: list[Listener] = []  # hear all output, wherever it goes
+        self.listeners: list[OnData] = []  # hear all output, wherever it goes
         self.output = b""
         self.complaints: list[str] = []
         self._runner = runner
@@ -85,7 +85,7 @@ class Pipeline:
             self._ends = _Ends(source, final, errors)
         return self._ends
 
-    def start(self, commands: Sequence[Command], capture: bool) -> None:
+    def start(self, commands: Sequence[ReadyStage], capture: bool) -> None:
         with self._streams as streams:
             ends = self.open(capture)
             source = ends.source
@@ -102,7 +102,7 @@ class Pipeline:
                 self._stages.append(self._spawn(command, source, sink, error))
                 source = following
 
-    def _tapped(self, number: int, target: int | None, own: Listener | None = None) -> int | None:
+    def _tapped(self, number: int, target: int | None, own: OnData | None = None) -> int | None:
         """What a command writes to so that it reaches ``target``, or with None our stream ``number``."""
         listeners = [*self.listeners, own] if own else list(self.listeners)
         if target is None and self._divert:
@@ -115,7 +115,7 @@ class Pipeline:
         return self._streams.own(self._taps.open(target, listeners))
 
     def _spawn(
-        self, command: Command, stdin: int | None, stdout: int | None, stderr: int | None
+        self, command: ReadyStage, stdin: int | None, stdout: int | None, stderr: int | None
     ) -> subprocess.Popen[bytes] | int:
         refusal = command.refusal
         if refusal is None:
@@ -157,7 +157,7 @@ class Pipeline:
             with contextlib.suppress(OSError):
                 os.write(2 if stderr is None else stderr, line)
 
-    def _environment(self, command: Command) -> dict[bytes, bytes]:
+    def _environment(self, command: ReadyStage) -> dict[bytes, bytes]:
         if self.environ is os.environ:
             env = tree.raw_environ().copy()
         else:

@@ -12,8 +12,7 @@ import threading
 from collections.abc import Callable, Sequence
 
 from mpirun_kit.errors import InvalidRunArgument
-from mpirun_kit.expr.commands import Redirect
-from mpirun_kit.expr.shell_text import BOTH_WAYS
+from mpirun_kit.expr.commands import BOTH_WAYS, Redirect
 from mpirun_kit.process import forks
 from mpirun_kit.terms import term
 
@@ -76,7 +75,7 @@ def _identity(descriptor: int) -> tuple[int, int] | None:
     return (status.st_dev, status.st_ino) if stat.S_ISREG(status.st_mode) else None
 
 
-Listener = Callable[[bytes], None]
+OnData = Callable[[bytes], None]
 
 
 class Taps:
@@ -86,7 +85,7 @@ class Taps:
         self._ended, self._end = os.pipe()
         self._threads: list[threading.Thread] = []
 
-    def open(self, destination: int | None, listeners: Sequence[Listener]) -> int:
+    def open(self, destination: int | None, listeners: Sequence[OnData]) -> int:
         """A descriptor for the command to write to, which the caller must close."""
         copy = None if destination is None else forks.private(os.dup(destination))
         source, sink = os.pipe()
@@ -96,7 +95,7 @@ class Taps:
         thread.start()
         return sink
 
-    def _copy(self, source: int, destination: int | None, listeners: Sequence[Listener]) -> None:
+    def _copy(self, source: int, destination: int | None, listeners: Sequence[OnData]) -> None:
         poller = select.poll()
         poller.register(source, select.POLLIN)
         poller.register(self._ended, select.POLLIN)

@@ -51,7 +51,9 @@ def parse(typed: str) -> Formula:
         if not _TOKENS.fullmatch(text):
             raise SyntaxError
         tree = ast.parse(text, mode="eval").body
-        return Formula(text, tree, tuple(dict.fromkeys(_names_in(tree))))
+        names: dict[str, int] = {}
+        _evaluate(tree, lambda name: names.setdefault(name, 0), is_trial=True)
+        return Formula(text, tree, tuple(names))
     except (SyntaxError, RecursionError, MemoryError):
         raise InvalidValue(f"{brief(text, 80)!r} is neither a whole number nor arithmetic. {_advice(text)}") from None
 
@@ -66,36 +68,21 @@ def _advice(text: str) -> str:
     return _ALLOWED
 
 
-def _names_in(node: ast.expr) -> list[str]:
-    """Raises SyntaxError for anything but arithmetic."""
+def _evaluate(node: ast.expr, value_of: Callable[[str], int], is_trial: bool = False) -> int:
+    """Raise SyntaxError for anything but arithmetic. In a trial every part gives 1, so nothing else can fail."""
     match node:
         case ast.Constant(value=value) if type(value) is int:
-            return []
-        case ast.Name(id=name):
-            return [name]
-        case ast.UnaryOp(op=ast.USub() | ast.UAdd(), operand=operand):
-            return _names_in(operand)
-        case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
-            return _names_in(left) + _names_in(right)
-        case ast.Call(func=ast.Name(id=name), args=[_, *_] as arguments, keywords=[]) if name.lower() in FUNCTIONS:
-            return [name for argument in arguments for name in _names_in(argument)]
-    raise SyntaxError
-
-
-def _evaluate(node: ast.expr, value_of: Callable[[str], int]) -> int:
-    match node:
-        case ast.Constant(value=int(value)):
             result = value
         case ast.Name(id=name):
             result = value_of(name)
-        case ast.UnaryOp(op=op, operand=operand):
-            result = _evaluate(operand, value_of) * (-1 if isinstance(op, ast.USub) else 1)
-        case ast.BinOp(left=left, op=op, right=right):
-            result = _OPERATORS[type(op)](_evaluate(left, value_of), _evaluate(right, value_of))
-        case ast.Call(func=ast.Name(id=name), args=arguments):
-            result = FUNCTIONS[name.lower()]([_evaluate(argument, value_of) for argument in arguments])
+        case ast.UnaryOp(op=ast.USub() | ast.UAdd() as op, operand=operand):
+            result = _evaluate(operand, value_of, is_trial) * (-1 if isinstance(op, ast.USub) else 1)
+        case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
+            result = _OPERATORS[type(op)](_evaluate(left, value_of, is_trial), _evaluate(right, value_of, is_trial))
+        case ast.Call(func=ast.Name(id=name), args=[_, *_] as arguments, keywords=[]) if name.lower() in FUNCTIONS:
+            result = FUNCTIONS[name.lower()]([_evaluate(argument, value_of, is_trial) for argument in arguments])
         case _:
-            raise AssertionError(ast.dump(node))
-    if abs(result) >= LARGEST:
+            raise SyntaxError
+    if not is_trial and abs(result) >= LARGEST:
         raise OverflowError
-    return result
+    return 1 if is_trial else result

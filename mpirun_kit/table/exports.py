@@ -33,7 +33,7 @@ def for_shell(job: TableJob) -> str:
 
 def for_rocoto(job: TableJob) -> str:
     """Elements for inside a ``<task>``. Rocoto names the job."""
-    scheduler, card = cards.checked(job.planned.details, job.wishes())
+    _, scheduler, card = cards.write(job.planned.details, job.wishes())
     return "".join(f"<{tag}>{escape(text)}</{tag}>\n" for tag, text in scheduler.for_rocoto(card))
 
 
@@ -41,7 +41,7 @@ def for_cylc(job: TableJob) -> str:
     """A task's section, for under ``[runtime]``. Cylc names the job, and writes its time limit."""
     if "." in job.name:
         raise Unsupported(f"Cylc cannot name a task {job.name!r}. Rename the job, without a dot.")
-    scheduler, card = cards.checked(job.planned.details, job.wishes())
+    _, scheduler, card = cards.write(job.planned.details, job.wishes())
     minutes, seconds = divmod(card.seconds, 60)
     parts = {"H": minutes // 60, "M": minutes % 60, "S": seconds}
     limit = "".join(f"{count}{unit}" for unit, count in parts.items() if count)

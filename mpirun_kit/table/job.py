@@ -16,7 +16,7 @@ from mpirun_kit.launch.plan import Plan
 from mpirun_kit.placement.counts import AS_INHERITED, thread_count
 from mpirun_kit.placement.layout import Group
 from mpirun_kit.table.offline import SitePlanner
-from mpirun_kit.table.resolve import CardSettings, Program, ResolvedJob
+from mpirun_kit.table.resolve import ProgramSettings, ResolvedJob
 from mpirun_kit.table.rules import TableFile
 from mpirun_kit.units import brief, counted, size
 
@@ -182,14 +182,12 @@ class TableJob:
 
     def wishes(self, directives: Iterable[str] = (), **given: Any) -> cards.Wishes:
         """The table's, under those of ``given`` that are not None."""
-        if unknown := given.keys() - {*CardSettings._fields, "name"}:
+        if unknown := given.keys() - set(cards.Wishes._fields):
             raise InvalidRunArgument(f"card() has no keyword {min(unknown)}=. It takes those of a plan's card().")
-        settings: dict[str, Any] = {**self.resolved.card._asdict(), "name": None}
-        settings.update({key: value for key, value in given.items() if value is not None})
-        if settings["time"] is None:
+        wishes = self.resolved.card._replace(**{key: value for key, value in given.items() if value is not None})
+        if wishes.time is None:
             raise self._file.refusal(self.resolved.rules.line, f"{self.resolved} has no 'time', which a card needs.")
-        settings["directives"] = cards.overlaid(self.directives, cards.directives_from(directives))
-        return cards.Wishes(**settings)
+        return wishes._replace(directives=cards.overlaid(self.directives, cards.directives_from(directives)))
 
     def card(self, time: float | str | None = None, **given: Any) -> str:
         """The header of its job script. The keywords are those of a plan's ``card``, and beat the table."""
@@ -200,8 +198,8 @@ class TableJob:
         wishes = self.wishes(**given)
         if wishes.name is None:
             with contextlib.suppress(Unsupported):
-                return cards.header(planned.details, wishes._replace(name=self.name))
-        return cards.header(planned.details, wishes)
+                return cards.write(planned.details, wishes._replace(name=self.name))[0]
+        return cards.write(planned.details, wishes)[0]
 
     # For the command line.
 
@@ -259,7 +257,7 @@ class TableJob:
             self.resolved.program_sources[name].pop(key, None)
 
 
-def _numbers(program: Program, group: Group | None) -> dict[str, Any]:
+def _numbers(program: ProgramSettings, group: Group | None) -> dict[str, Any]:
     """A program that is switched off has no group."""
     return {
         "ranks": group.ranks if group else 0,

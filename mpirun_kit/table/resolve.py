@@ -6,16 +6,17 @@ from typing import Any, NamedTuple
 
 from mpirun_kit.errors import InvalidValue, TableError
 from mpirun_kit.expr.arguments import THREADS, Variables
+from mpirun_kit.launch.cards import Wishes
 from mpirun_kit.table.arithmetic import Formula, parse
 from mpirun_kit.table.keys import SITE
-from mpirun_kit.table.rules import JobRules, Rule, Setting, Settings, TableFile
+from mpirun_kit.table.rules import JobRules, Setting, SettingsByKey, TableFile, TableRule
 from mpirun_kit.units import brief
 
 MAX_CHAIN = 50  # of values that are each made from the next
 _LEAST = {"ranks": 0, "threads": 1, "cpus": 1, "gpus": 0, "ppn": 1}
 
 
-class Program(NamedTuple):
+class ProgramSettings(NamedTuple):
     """What the table gives one program. None is for what it leaves open."""
 
     ranks: int | None = None
@@ -29,18 +30,6 @@ class Program(NamedTuple):
     modules: tuple[str, ...] = ()
     fill_nodes: bool = False
     trust_exit: bool = False
-
-
-class CardSettings(NamedTuple):
-    """What the table gives a job's card."""
-
-    time: int | None = None
-    queue: str | None = None
-    qos: str | None = None
-    account: str | None = None
-    exclusive: bool | None = None
-    node_memory: str | None = None
-    directives: tuple[str, ...] = ()
 
 
 class Selection(NamedTuple):
@@ -73,7 +62,7 @@ class ResolvedJob:
                 _apply(settings, rule.programs.get(program, {}))
         self.values = {own: value for typed, value in selection.values.items() if (own := job.values.find(typed))}
         self._open: list[str] = []
-        self.card = CardSettings(**{key: _frozen(setting) for key, setting in self.card_sources.items()})
+        self.card = Wishes(**{key: _frozen(setting) for key, setting in self.card_sources.items()})
         self.programs = {name: self._program(name, settings) for name, settings in self.program_sources.items()}
         for name in (
             name for name, setting in self.value_sources.items() if setting is not job.rules[0].values.get(name)
@@ -91,7 +80,7 @@ class ResolvedJob:
         made = " ".join(f"{name}={choices[name]}" for name in self.rules.choices if name in choices)
         return f"{self.rules.name} on the site {self.selection.site}" + (f" with {made}" if made else "")
 
-    def _matches(self, rule: Rule) -> bool:
+    def _matches(self, rule: TableRule) -> bool:
         open_choices = []
         for key, wanted in rule.condition.items():
             made = self.selection.site if key == SITE else self.selection.choices.get(key)
@@ -111,10 +100,10 @@ class ResolvedJob:
             f"Export it, or set it, to one of: {allowed}."
         )
 
-    def _program(self, name: str, settings: Settings) -> Program:
+    def _program(self, name: str, settings: SettingsByKey) -> ProgramSettings:
         counts = {key: self._count(key, each) for key, each in settings.items() if key in _LEAST}
         fields: dict[str, Any] = {key: _frozen(each) for key, each in settings.items()} | counts
-        program = Program(**fields)
+        program = ProgramSettings(**fields)
         stated = dict(program.env).get(THREADS)
         if program.threads and stated not in (None, str(program.threads)):
             problem = f"{self} has threads: {program.threads} and {THREADS}={stated}. Give 'threads' alone."
@@ -161,7 +150,7 @@ class ResolvedJob:
         return int(made)
 
 
-def _apply(settings: dict[str, Setting], later: Settings) -> None:
+def _apply(settings: dict[str, Setting], later: SettingsByKey) -> None:
     """Mappings are merged, and anything else is replaced."""
     for key, setting in later.items():
         if setting.value is None:

@@ -23,18 +23,18 @@ class Setting(NamedTuple):
     source: str  # such as "rule 2 of fcst, if CASE=C768"
 
 
-Settings = Mapping[str, Setting]
+SettingsByKey = Mapping[str, Setting]
 
 
-class Rule(NamedTuple):
+class TableRule(NamedTuple):
     """Settings that hold under a condition. A job's own settings are a rule with none."""
 
     condition: Mapping[str, frozenset[str]]  # the values that match, for each choice and for the site
     line: int
-    values: Settings
-    card: Settings
-    every_program: Settings
-    programs: Mapping[str, Settings]
+    values: SettingsByKey
+    card: SettingsByKey
+    every_program: SettingsByKey
+    programs: Mapping[str, SettingsByKey]
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +46,7 @@ class JobRules:
     programs: Names
     values: Names
     choices: tuple[str, ...]
-    rules: tuple[Rule, ...]
+    rules: tuple[TableRule, ...]
 
     def gives_ranks(self, program: str) -> bool:
         """Whether any rule does, matching or not."""
@@ -99,7 +99,7 @@ class TableFile:
         programs = self._declared(own.get("programs") if own else None)
         formulas = self._formulas([section for section, _ in sections])
         values = self._values_of([section for section, _ in sections], formulas)
-        rules = [Rule({}, 1, self._values(self._top, "the table's values", values), {}, {}, {})]
+        rules = [TableRule({}, 1, self._values(self._top, "the table's values", values), {}, {}, {})]
         for position, (section, source) in enumerate(sections):
             if position >= len(self._defaults) and len(programs) > 1 and "ranks" in section:
                 problem = f"ranks: {name} has several programs. Give the ranks of each under 'programs'."
@@ -146,11 +146,11 @@ class TableFile:
                 if not values.find(typed) and not self.choice_names.find(typed):
                     raise self.refusal(line, f"{formula.text}: there is no value {typed!r}. {values.advice(typed)}")
 
-    def _values(self, section: WithLines, source: str, values: Names) -> Settings:
+    def _values(self, section: WithLines, source: str, values: Names) -> SettingsByKey:
         given = section.get("values") or WithLines()
         return {values.find(name) or name: Setting(given[name], given.lines[name], source) for name in given}
 
-    def _rule(self, section: WithLines, source: str, programs: Names, values: Names) -> Rule:
+    def _rule(self, section: WithLines, source: str, programs: Names, values: Names) -> TableRule:
         condition = self._condition(section.get("if"))
         if "if" in section and not (condition and len(section) > 1):
             lacks = "no settings. Put them in the same item, with no dash of their own" if condition else "no condition"
@@ -163,7 +163,7 @@ class TableFile:
                 problem = f"programs.{typed}: is not among the job's own 'programs'. {programs.advice(typed)}"
                 raise self.refusal(section["programs"].lines[typed], problem)
             by_program[name] = _settings(own, OF_A_PROGRAM, source)
-        return Rule(
+        return TableRule(
             condition,
             section.lines.get("if", 1),
             self._values(section, source, values),
@@ -206,7 +206,7 @@ def _formulas_in(section: WithLines) -> Iterator[tuple[Formula, int]]:
             yield from ((value, mapping.lines[key]) for key, value in mapping.items() if isinstance(value, Formula))
 
 
-def _settings(section: WithLines | None, keys: Mapping[str, object], source: str) -> Settings:
+def _settings(section: WithLines | None, keys: Mapping[str, object], source: str) -> SettingsByKey:
     if section is None:
         return {}
     return {key: Setting(value, section.lines[key], source) for key, value in section.items() if key in keys}

@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from mpirun_kit.expr.arguments import THREADS
 from mpirun_kit.expr.ranks import MPIRank, MPIRanks, distinct
@@ -14,26 +14,18 @@ from mpirun_kit.table.rules import Setting
 from mpirun_kit.units import brief, clock_text, size_text
 
 
-class Source(NamedTuple):
-    """One setting, as text."""
-
-    key: str
-    value: str
-    origin: str
-
-
-def sources(job: TableJob, given: Mapping[str, MPIRanks]) -> Iterator[Source]:
-    """``given`` is what the command line says of each program."""
+def sources(job: TableJob, given: Mapping[str, MPIRanks]) -> Iterator[tuple[str, str, str]]:
+    """Yield each setting's key, value and origin. ``given`` is what the command line says of each program."""
     resolved = job.resolved
     replaced = {typed.lower() for typed in resolved.selection.values}
     for name, value in resolved.own_values.items():
         origin = "set on the command line" if name.lower() in replaced else _origin(resolved.value_sources[name])
-        yield Source(name, str(value), origin)
+        yield name, str(value), origin
     for name, ranks in given.items():
         yield from _of_program(job, name, ranks)
     card = {**resolved.card._asdict(), "time": job.time and clock_text(job.time)}
     for key, setting in resolved.card_sources.items():
-        yield Source(key, _text(card[key]), _origin(setting))
+        yield key, _text(card[key]), _origin(setting)
 
 
 def explain(job: TableJob, given: Mapping[str, MPIRanks]) -> str:
@@ -41,18 +33,18 @@ def explain(job: TableJob, given: Mapping[str, MPIRanks]) -> str:
     return "\n".join([f"Table {job.path}, for {job.resolved}", *table(rows, most=len(rows))])
 
 
-def _of_program(job: TableJob, name: str, given: MPIRanks) -> Iterator[Source]:
+def _of_program(job: TableJob, name: str, given: MPIRanks) -> Iterator[tuple[str, str, str]]:
     program = job.resolved.programs[name]._asdict()
     program["env"] = [variable for variable, _ in program["env"]]
     options = _options_in(given)
     for key, setting in job.resolved.program_sources[name].items():
         label = key if len(job.resolved.programs) == 1 else f"{name}.{key}"
         if key in options:
-            yield Source(label, _text(options[key]), f"the command line, over line {setting.line}")
+            yield label, _text(options[key]), f"the command line, over line {setting.line}"
         elif key == "fill_nodes" and program[key]:
-            yield Source(label, f"{job.count_of(name, given)} ranks", f"{_origin(setting)}: rounded up to whole nodes")
+            yield label, f"{job.count_of(name, given)} ranks", f"{_origin(setting)}: rounded up to whole nodes"
         else:
-            yield Source(label, _text(program[key]), _origin(setting))
+            yield label, _text(program[key]), _origin(setting)
 
 
 def _options_in(given: MPIRanks) -> dict[str, Any]:

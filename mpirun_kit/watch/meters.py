@@ -24,7 +24,7 @@ class Reading:
 
 
 @dataclass(eq=False, repr=False)
-class _Table:
+class _AllProcesses:
     """Every process of the machine."""
 
     time: float = 0.0
@@ -36,17 +36,17 @@ class _Table:
     marked: dict[str, list[int]] = field(default_factory=dict)
 
 
-_table = _Table()
+_table = _AllProcesses()
 _lock = threading.Lock()
 
 
-def _processes(max_age: float) -> _Table:
+def _processes(max_age: float) -> _AllProcesses:
     """The table, shared by all the watches of this process."""
     global _table
     with _lock:
         if time.monotonic() - _table.time < max_age:
             return _table
-        table = _Table(time.monotonic())
+        table = _AllProcesses(time.monotonic())
         began = time.thread_time()
         processes = list(proc_table.processes())
         table.ancestry = proc_table.Ancestry(processes)
@@ -119,7 +119,7 @@ class Meter:
                 reading.blind = f"the {sampler.name} sampler failed: {error}"
         return reading
 
-    def _never_slept(self, table: _Table) -> bool:
+    def _never_slept(self, table: _AllProcesses) -> bool:
         """Whether a process has wanted a CPU ever since the last sample. On a crowded node it may have got little."""
         before, self._runnable = self._runnable, _sleeps(self.pids & table.runnable)
         return not before.isdisjoint(self._runnable)

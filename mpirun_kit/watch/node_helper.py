@@ -52,11 +52,11 @@ class Signal(NamedTuple):
     reaches_children: bool  # as the launcher's own signals do. Otherwise a wrapper passes it on
 
 
-Request = Sample | Stacks | Signal
+HelperRequest = Sample | Stacks | Signal
 
 
 def serve(
-    marks: LaunchMarks, request: Request, node: int, tell: Callable[[Answer], object], end: threading.Event
+    marks: LaunchMarks, request: HelperRequest, node: int, tell: Callable[[Answer], object], end: threading.Event
 ) -> None:
     finder = RankFinder(marks, node)
     if isinstance(request, Sample):
@@ -150,7 +150,7 @@ def _main_process(rank: LocalRank) -> proc_table.Process:
     return rank.processes[-1]
 
 
-def packed(marks: LaunchMarks, request: Request) -> str:
+def packed(marks: LaunchMarks, request: HelperRequest) -> str:
     return base64.b64encode(pickle.dumps((marks, request))).decode()
 
 

@@ -9,9 +9,8 @@ from typing import Any, Literal
 
 from mpirun_kit.errors import InvalidValue
 from mpirun_kit.expr import arguments
-from mpirun_kit.expr.commands import Runner
+from mpirun_kit.expr.commands import PrivateCommand, Runner, private_command
 from mpirun_kit.expr.ranks import distinct
-from mpirun_kit.expr.shell_text import PrivateCommand, private_command
 from mpirun_kit.process import modules
 from mpirun_kit.units import seconds, whole
 from mpirun_kit.watch.verdict import Verdict

@@ -1,39 +1,15 @@
 """Merges the stacks of a launch's ranks, and says in a few lines where they are. Pure."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from mpirun_kit.process import topology
 from mpirun_kit.units import brief
-from mpirun_kit.watch.stack_tools import Frame
+from mpirun_kit.watch.stack_tools import Frame, StackGroup
 
 _MOST_LINES = 12  # of each kind
 _FEW = 8  # ranks, whose hosts are named
-
-
-@dataclass(frozen=True, slots=True)
-class StackGroup:
-    """Ranks of one program that are in the same place. ``frames`` starts with the innermost."""
-
-    program: str
-    ranks: tuple[int, ...]
-    hosts: tuple[str, ...]
-    frames: tuple[Frame, ...]
-
-    @property
-    def place(self) -> str:
-        return ", from ".join(map(_shown, self.frames[:2])) or "code that has no names"
-
-
-def _shown(frame: Frame) -> str:
-    return f"{frame.function} ({frame.source})" if frame.source else frame.function
-
-
-def _ranges(ranks: Sequence[int]) -> str:
-    present = set(ranks)
-    starts = [rank for rank in ranks if rank - 1 not in present]
-    ends = [rank for rank in ranks if rank + 1 not in present]
-    return ", ".join(f"{start}-{end}" if end > start else str(start) for start, end in zip(starts, ends, strict=True))
 
 
 class StackReport:
@@ -74,24 +50,18 @@ class StackReport:
         return StackGroup(program, ordered, tuple(dict.fromkeys(map(self._hosts.__getitem__, ordered))), frames)
 
     def _left(self) -> list[StackGroup]:
-        gone: dict[str, list[int]] = {}
-        hosts = {}
-        for node in self._answered:
-            host, ranks = self._planned[node]
-            for rank in ranks:
-                if rank not in self._hosts:
-                    hosts[rank] = host
-                    gone.setdefault(self._program_of(rank), []).append(rank)
-        return [
-            StackGroup(program, tuple(sorted(ranks)), tuple(dict.fromkeys(map(hosts.__getitem__, sorted(ranks)))), ())
-            for program, ranks in gone.items()
-        ]
+        """The ranks of each program that are no longer on their nodes."""
+        gone: dict[str, dict[int, str]] = {}
+        for host, ranks in map(self._planned.__getitem__, sorted(self._answered)):
+            for rank in itertools.filterfalse(self._hosts.__contains__, ranks):
+                gone.setdefault(self._program_of(rank), {})[rank] = host
+        return [StackGroup(name, tuple(own), tuple(dict.fromkeys(own.values())), ()) for name, own in gone.items()]
 
     def _who(self, group: StackGroup, limit: int) -> str:
         where = f"{brief(group.program, 60)}, on {brief(', '.join(group.hosts), limit)}"
         if len(group.ranks) == 1:
             return f"rank {group.ranks[0]} ({where})"
-        ranks = brief(_ranges(group.ranks), limit)
+        ranks = brief(topology.ranges(group.ranks).replace(",", ", "), limit)
         if len(group.ranks) <= _FEW or limit > 1000:
             return f"{len(group.ranks):,} ranks ({ranks}; {where})"
         is_coupled = len({program for program, _ in self._places}) > 1
@@ -131,6 +101,6 @@ class StackReport:
         everything = 1 << 30
         for group in self.groups():
             yield self._where(group, everything)
-            yield from (f"    {_shown(frame)}" for frame in group.frames)
+            yield from (f"    {frame}" for frame in group.frames)
             yield ""
         yield from self._rest(everything, everything)

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import time
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from mpirun_kit.process import proc_table
@@ -22,6 +23,23 @@ class Frame(NamedTuple):
     function: str
     source: str = ""
     library: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.function} ({self.source})" if self.source else self.function
+
+
+@dataclass(frozen=True, slots=True)
+class StackGroup:
+    """Ranks of one program that are in the same place. ``frames`` starts with the innermost."""
+
+    program: str
+    ranks: tuple[int, ...]
+    hosts: tuple[str, ...]
+    frames: tuple[Frame, ...]
+
+    @property
+    def place(self) -> str:
+        return ", from ".join(map(str, self.frames[:2])) or "code that has no names"
 
 
 class NoStack(Exception):

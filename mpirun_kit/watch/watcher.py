@@ -1,4 +1,4 @@
-"""The thread that applies a watch to one job."""
+"""The thread that applies a watch to one job, and the rule by which it judges each round."""
 
 import collections
 import contextlib
@@ -8,18 +8,51 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from mpirun_kit.expr.shell_text import PrivateCommand
+from mpirun_kit.expr.commands import PrivateCommand
 from mpirun_kit.process import tree
 from mpirun_kit.process.stalls import WorkingClock
-from mpirun_kit.units import brief
+from mpirun_kit.units import brief, span
 from mpirun_kit.watch.meters import Reading
 from mpirun_kit.watch.settings import Watch
-from mpirun_kit.watch.verdict import Round, Verdict, judge
+from mpirun_kit.watch.verdict import Verdict
 
 _SLOW_FILES = 2.0  # seconds for a look at files, past which their disk has stalled
 Probed = Literal["passed", "failed", "timed out", "skipped", ""]
+
+
+@dataclass(frozen=True, slots=True)
+class Round:
+    """What was seen. ``utilisation`` is the window's highest, where 1 is one CPU or device fully used."""
+
+    quiet: float  # seconds since the last sign of progress
+    utilisation: float
+    busiest: str = "CPU"
+    blind: str = ""  # why some node or device could not be read
+    probe: Probed = ""
+
+
+def judge(seen: Round, patience: float, threshold: float, stall: float | None) -> tuple[Verdict, str]:
+    """The verdict and its reason."""
+    if seen.probe == "passed":
+        return "progressing", "the probe passed"
+    if seen.quiet < patience:
+        return "progressing", f"last progress {span(seen.quiet)} ago"
+    facts = f"no progress for {span(seen.quiet)}"
+    if seen.probe:
+        facts += f", the probe {'was skipped' if seen.probe == 'skipped' else seen.probe}"
+    use = f"{seen.busiest} at {seen.utilisation:.0%}"
+    busy = seen.utilisation > threshold
+    overdue = stall is not None and seen.quiet >= stall and seen.probe != "skipped"
+    if busy and not overdue:
+        return "busy", f"{facts}, but {use}"
+    if seen.blind:
+        return "unknown", f"{facts}, and {seen.blind}"
+    if busy:
+        return "stalled", f"{facts}, although {use}"
+    return "hung", f"{facts}, and {use}"
 
 
 class Gauge(Protocol):

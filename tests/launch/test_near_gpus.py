@@ -7,7 +7,7 @@ import pytest
 
 from mpirun_kit import mpi, plan
 from mpirun_kit.launch.check.node_checks import NodeCheck, ProbedRank
-from mpirun_kit.launch.check.probe import Seen
+from mpirun_kit.launch.check.probe import ProbeReport
 from mpirun_kit.process import devices, rank_start, topology
 
 
@@ -62,7 +62,7 @@ def test_gpus_that_the_scheduler_names_by_uuid(node, monkeypatch):
 @pytest.mark.parametrize(("mask", "is_far"), [("0", True), ("24", False)])
 def test_check_reports_a_far_gpu(mask, is_far):
     layout = plan(mpi("atm").gpus(1), site="polaris").details.layout
-    seen = Seen(0, 0, "n1", "1", mask, mask, 1, 64, [8] * 4, "0", ["/dev/nvidia0"], 1 << 40, ["24-31"])
+    seen = ProbeReport(0, 0, "n1", "1", mask, mask, 1, 64, [8] * 4, "0", ["/dev/nvidia0"], 1 << 40, ["24-31"])
     faults = list(
         NodeCheck(layout, layout.hosts[0][0], [ProbedRank(seen, layout.groups[0])], None, True, False).faults()
     )

@@ -15,8 +15,7 @@ from mpirun_kit.farm import Farm, status
 from mpirun_kit.plugin import hookimpl, register
 from mpirun_kit.process import stalls
 from mpirun_kit.watch import meters
-from mpirun_kit.watch.verdict import Round, judge
-from mpirun_kit.watch.watcher import Watcher
+from mpirun_kit.watch.watcher import Round, Watcher, judge
 
 sh, sleeper = exe("sh")["-c"], exe("sleep")[300]
 SPIN = "until [ -e go ]; do :; done"

@@ -87,10 +87,6 @@ class Details:
     waits_for_room: bool = False  # the scheduler holds it back while other launches have its CPUs
 
     @property
-    def stack(self) -> int | None:
-        return self.site.stack_bytes
-
-    @property
     def unset(self) -> list[str]:
         return [name for name, (value, _) in self.env.items() if value is None]
 

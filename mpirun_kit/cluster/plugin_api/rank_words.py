@@ -90,9 +90,8 @@ def words(
     steps = [*first, exports(carried(carriers))] if carriers else list(first)
     if group.cwd:
         steps.append(change_directory(group.cwd) + " || exit 126")
-    stack = request.site.stack_bytes
-    if stack is not None and not request.launcher.forwards_limits and not layout.allocation.local:
-        steps.append(f"ulimit -S -s {'unlimited' if stack < 0 else stack // 1024} || exit 126")
+    if request.site.stack and not request.launcher.forwards_limits and not layout.allocation.local:
+        steps.append(f"{request.site.stack_command} || exit 126")
     gpus = gpus and (group.gpus > 0 or (pin and any(other.gpus for other in layout.groups)))  # all must agree on cores
     plain = not steps and not _fragile(argv)
     if settings := _settings(request, group, pin, gpus):

@@ -90,7 +90,7 @@ class Registry:
             folders = list(map(os.fspath, self._offered(plugin, "site_folders")))
             named = [(launcher.name.lower(), launcher) for launcher in launchers]
             for scheduler in schedulers:
-                if scheduler.name in [other.name for other in self._schedulers]:
+                if self.scheduler(scheduler.name):
                     raise PluginError(f"another plugin offers the scheduler {scheduler.name!r}; disable one of them")
         except BaseException:
             if self._manager.has_plugin(name):
@@ -108,6 +108,9 @@ class Registry:
 
     def schedulers(self) -> list[Scheduler]:
         return self._schedulers
+
+    def scheduler(self, name: str | None) -> Scheduler | None:
+        return next((each for each in self._schedulers if each.name == name), None)
 
     def job_scheduler(self, environ: Mapping[str, str]) -> Scheduler | None:
         """The scheduler whose job this process is in."""

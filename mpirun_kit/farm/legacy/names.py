@@ -2,6 +2,7 @@
 
 Stored pickles name them by those paths, and stored digests were made from them.
 When you move or rename one that a task can use or return, change its row in ``_MOVED``, or add one.
+The path that it had in 0.2.0 goes in ``SINCE_0_2``.
 """
 
 import importlib
@@ -31,7 +32,7 @@ _MOVED = (
     ("launch.planner", "launch.resolve", "plan"),
     ("launch.planning.details", "farm.legacy.old_plans", "Details=DetailsTuple"),
     ("launch.planning.draft", "cluster.plugin_api.launcher", "Part Witness=WrapperSettings"),
-    ("launch.proof.probe", "launch.check.probe", "Seen"),
+    ("launch.proof.probe", "launch.check.probe", "Seen=ProbeReport"),
     ("launch.registry", "cluster.plugin_api.registry", "register"),
     ("launch.filesystem", "launch.api", "runsync symlink"),
     ("launch.running", "launch.api", "checkrun run runbg runstr waitprocs"),
@@ -41,6 +42,17 @@ _MOVED = (
     ("process.usage", "watch.sampler", "Sampler"),
     ("process.watch", "watch.settings", "Snapshot Watch"),
 )
+
+
+# A module of 0.2.0, or one name in it, and where that is now. No digest holds these paths.
+SINCE_0_2 = {
+    "expr.shell_text:PrivateCommand": "expr.commands",
+    "launch.check.probe:Seen": "launch.check.probe:ProbeReport",
+    "table.resolve:CardSettings": "launch.cards:Wishes",
+    "table.resolve:Program": "table.resolve:ProgramSettings",
+    "table.rules:Rule": "table.rules:TableRule",
+    "watch.stack_groups:StackGroup": "watch.stack_tools",
+}
 
 
 def _new_paths() -> dict[Path, Path]:
@@ -59,7 +71,9 @@ OLD_PATHS = {new: old for old, new in NEW_PATHS.items()}  # for making digests
 def find(module: str, name: str) -> Any:
     """The object that a stored pickle means."""
     outer, *inner = name.split(".")
-    module, outer = NEW_PATHS.get((module, outer), (module, outer))
+    short = module.removeprefix("mpirun_kit.")
+    home, _, renamed = SINCE_0_2.get(f"{short}:{outer}", SINCE_0_2.get(short, short)).partition(":")
+    module, outer = NEW_PATHS.get((module, outer), (f"mpirun_kit.{home}", renamed or outer))
     found = getattr(importlib.import_module(module), outer)
     for attribute in inner:
         found = getattr(found, attribute)

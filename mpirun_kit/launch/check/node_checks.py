@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from mpirun_kit.launch.check.probe import Seen
+from mpirun_kit.launch.check.probe import ProbeReport
 from mpirun_kit.placement.allocation import Host
 from mpirun_kit.placement.counts import thread_count
 from mpirun_kit.placement.layout import Group, Layout
@@ -27,7 +27,7 @@ class Problem(NamedTuple):
 class ProbedRank(NamedTuple):
     """A rank, and what its probe saw."""
 
-    seen: Seen
+    seen: ProbeReport
     group: Group
 
     def __str__(self) -> str:
@@ -35,7 +35,7 @@ class ProbedRank(NamedTuple):
 
     @property
     def mask(self) -> list[int]:
-        return topology.numbers(self.seen.mask or "")
+        return topology.numbers(self.seen.mask)
 
     @property
     def cores(self) -> list[int]:
@@ -79,9 +79,6 @@ class NodeCheck:
 
     def _cpus(self) -> Iterator[Problem]:
         first = self.ranks[0].seen
-        if first.mask is None:
-            yield Problem("CPU binding, since this system has no CPU masks.")
-            return
         wanted = sum(rank.group.cpus for rank in self.ranks)
         crowded = self.layout.oversubscribed or first.node_cpus < self.host.cpus
         for rank in self.ranks:

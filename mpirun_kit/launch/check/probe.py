@@ -10,14 +10,14 @@ from mpirun_kit.process import cgroups, devices, topology
 MARK = "mpirun_kit-probe"
 
 
-class Seen(NamedTuple):
-    """What one rank found. Sets of CPUs are in the form of ``cpus.ranges``."""
+class ProbeReport(NamedTuple):
+    """What one rank found. Sets of CPUs are in the form of ``topology.ranges``."""
 
     group: int  # the number of its group's first rank
     rank: int  # -1 if it does not know
     host: str
     threads: str | None  # OMP_NUM_THREADS
-    mask: str | None  # None on a system that has no masks
+    mask: str
     cores: str  # that the mask touches, each by its first hardware thread
     domains: int  # that the mask touches
     node_cpus: int
@@ -30,15 +30,15 @@ class Seen(NamedTuple):
     library: str = ""
 
 
-def _look(group: int, rank_variable: str, gpu_variable: str, gpu_tiles: int) -> Seen:
+def _look(group: int, rank_variable: str, gpu_variable: str, gpu_tiles: int) -> ProbeReport:
     mask = topology.allowed()
     count = os.cpu_count() or 1
-    return Seen(
+    return ProbeReport(
         group=group,
         rank=int(os.environ.get(rank_variable, -1)),
         host=os.uname().nodename,
         threads=os.environ.get("OMP_NUM_THREADS"),
-        mask=topology.ranges(mask) if hasattr(os, "sched_getaffinity") else None,
+        mask=topology.ranges(mask),
         cores=topology.ranges({topology.siblings(cpu)[0] for cpu in mask}),
         domains=len(topology.domains(mask)),
         node_cpus=count,
@@ -55,7 +55,7 @@ def _cores_at(node: int | None) -> str | None:
     return topology.ranges({topology.siblings(cpu)[0] for cpu in own}) or None
 
 
-def _say(seen: Seen) -> None:
+def _say(seen: ProbeReport) -> None:
     os.write(1, f"{MARK} {seen.host}:{os.getpid()} {json.dumps(seen._asdict())}\n".encode())
 
 

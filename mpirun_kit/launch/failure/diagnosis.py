@@ -148,7 +148,7 @@ class Diagnosis:
         return next(iter(failures or statuses), launchers_status or int(self.unseen_ranks > 0))
 
     def _is_trusted(self, rank: int | None) -> bool:
-        return any(g.trusts_exit and rank in range(g.first, g.first + g.ranks) for g in self._layout.groups)
+        return rank is not None and rank < self._layout.ranks and self._layout.group_of(rank).trusts_exit
 
     def _was_stopped_by_a_trusted_rank(self) -> bool:
         """It called MPI_Abort(0), and the launcher then ended only ranks that are trusted too."""
@@ -289,7 +289,7 @@ class Diagnosis:
 
     def _stack_limit(self, sign: Sign) -> int | None:
         """In bytes, as the rank began. None if it had none."""
-        limit = self._planned.details.stack
+        limit = self._planned.details.site.stack_bytes
         if limit is None:
             report = self._report_of(sign)
             limit = report.stack if report and report.end == "signal" else resource.getrlimit(resource.RLIMIT_STACK)[0]

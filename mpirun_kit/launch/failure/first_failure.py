@@ -8,7 +8,7 @@ from typing import NamedTuple
 from mpirun_kit.cluster.plugin_api.causes import KILLED_BY_LAUNCHER, OF_THE_JOB, Sign
 from mpirun_kit.errors import Failure
 from mpirun_kit.placement.allocation import same_host
-from mpirun_kit.placement.layout import Group, Layout
+from mpirun_kit.placement.layout import Layout
 from mpirun_kit.plugins import known_texts
 from mpirun_kit.terms import term
 from mpirun_kit.units import brief, ending, size_text
@@ -112,30 +112,15 @@ _AMPLE_STACK = 1 << 30  # bytes
 
 
 def identify(sign: Sign, layout: Layout, in_order: bool) -> Failure:
-    """``in_order`` says that ranks lie on the hosts as the layout has them."""
+    """Name a sign's program and host. ``in_order`` says that ranks lie on the hosts as the layout has them."""
     names = [host.name for host, _ in layout.hosts]
     said = sign.host and next((name for name in names if same_host(name, sign.host)), sign.host)
     if sign.cause in OF_THE_JOB:
         return Failure(host=said, cause=sign.cause)
-    group, planned_host = _place_of(sign.rank, layout)
-    programs = {each.argv[0] for each in ([group] if group else layout.groups)}
-    only_host = names[0] if len(names) == 1 else None
-    return Failure(
-        program=programs.pop() if len(programs) == 1 else None,
-        rank=sign.rank if group else None,
-        host=said or ((only_host or planned_host) if in_order else None),
-        cause=sign.cause,
-    )
-
-
-def _place_of(rank: int | None, layout: Layout) -> tuple[Group | None, str | None]:
-    for group in layout.groups:
-        end = group.first
-        for span in group.spans:
-            end += span.ranks
-            if rank is not None and rank < end:
-                return group, layout.allocation.hosts[span.node].name
-    return None, None
+    rank = sign.rank if sign.rank is not None and sign.rank < layout.ranks else None
+    programs = {group.argv[0] for group in (layout.groups if rank is None else [layout.group_of(rank)])}
+    planned_host = layout.host_of(rank or 0).name if in_order and (rank is not None or len(names) == 1) else None
+    return Failure(programs.pop() if len(programs) == 1 else None, rank, said or planned_host, sign.cause)
 
 
 def sentence(failure: Failure, finding: Finding) -> str:

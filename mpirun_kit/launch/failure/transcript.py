@@ -23,19 +23,10 @@ class Tail:
     """The end of a stream."""
 
     SIZE = 1 << 15
-
-    def __init__(self) -> None:
-        self._earlier = self._latest = b""
+    data = b""
 
     def add(self, data: bytes) -> None:
-        if len(self._latest) + len(data) > self.SIZE:
-            self._earlier, self._latest = self._latest, data
-        else:
-            self._latest += data
-
-    @property
-    def data(self) -> bytes:
-        return self._earlier + self._latest
+        self.data = (self.data + data[-self.SIZE :])[-self.SIZE :]
 
 
 class FileEnd:
