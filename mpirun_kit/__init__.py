@@ -26,15 +26,15 @@ if TYPE_CHECKING:
     from mpirun_kit.expr.commands import Runner as Runner
     from mpirun_kit.expr.ranks import MPIRanks as MPIRanks
     from mpirun_kit.launch.api import checkrun as checkrun
+    from mpirun_kit.launch.api import detect_mpi as detect_mpi
+    from mpirun_kit.launch.api import make_mpi as make_mpi
     from mpirun_kit.launch.api import run as run
     from mpirun_kit.launch.api import runbg as runbg
     from mpirun_kit.launch.api import runstr as runstr
     from mpirun_kit.launch.api import runsync as runsync
     from mpirun_kit.launch.api import symlink as symlink
     from mpirun_kit.launch.api import waitprocs as waitprocs
-    from mpirun_kit.launch.check.run_check import check as check
-    from mpirun_kit.launch.make_mpi import detect_mpi as detect_mpi
-    from mpirun_kit.launch.make_mpi import make_mpi as make_mpi
+    from mpirun_kit.launch.check import check as check
     from mpirun_kit.launch.resolve import plan as plan
     from mpirun_kit.table.table import load_table as load_table
     from mpirun_kit.watch.settings import Watch as Watch
@@ -45,10 +45,9 @@ _MODULES = {
     "expr.build": "alias batchexe bigexe exe mpi mpirun mpiserial openmp",
     "expr.ranks": "MPIRanks",
     "expr.commands": "Runner",
-    "launch.api": "checkrun run runbg runstr runsync symlink waitprocs",
+    "launch.api": "checkrun detect_mpi make_mpi run runbg runstr runsync symlink waitprocs",
     "launch.resolve": "plan",
-    "launch.check.run_check": "check",
-    "launch.make_mpi": "detect_mpi make_mpi",
+    "launch.check": "check",
     "table.table": "load_table",
     "watch.settings": "Watch",
     "compat": "stand_in_for_produtil",

@@ -1,11 +1,39 @@
-"""Every exception of the kit. A message says what was asked, why it failed and what to try."""
+"""Every exception of the kit, and the user's own word for each request.
 
+A message says what was asked, why it failed and what to try.
+"""
+
+import contextlib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from mpirun_kit.watch.stack_tools import StackGroup
+
+_TERMS = {
+    "allranks": ("allranks=True", "--allranks"),
+    "cd": (".cd()", "--cd"),
+    "counts": ("*, .rpn(), .cpus() or .gpus()", "-n, --ppn, --cpus or --gpus"),
+    "cpus": (".cpus()", "--cpus"),
+    "directives": ("directives=", "--directive"),
+    "env": (".env()", "--env"),
+    "gpus": (".gpus()", "--gpus"),
+    "inherited threads": ("openmp(ranks)", "-t env"),
+    "label_io": ("label_io", "--label"),
+    "launcher": ("launcher=", "--launcher"),
+    "memory": (".memory()", "--memory"),
+    "nodes": ("nodes=", "--nodes"),
+    "one thread": ("openmp(ranks, 1)", "-t 1"),
+    "qos": ("qos=", "--qos"),
+    "rpn": (".rpn()", "--ppn"),
+    "shared": ("exclusive=False", "--shared"),
+    "site": ("site=", "--site"),
+    "slots": ("slots=", "--slots"),
+    "threads": ("openmp()", "-t"),
+    "trust_exit": (".trust_exit()", "--trust-exit"),
+    "turbo": ("turbo", "--turbo"),
+}
 
 
 class MpirunKitError(Exception):
@@ -196,3 +224,25 @@ def choices(wrong: str, known: Iterable[str]) -> str:
     names = sorted(known)
     near = difflib.get_close_matches(wrong.lower(), names, n=1)
     return (f"Did you mean {near[0]!r}? " if near else "") + f"Known: {', '.join(names) or 'none'}."
+
+
+_on_command_line = False
+
+
+def term(request: str) -> str:
+    """The user's own word for a request, such as ``.rpn()`` or ``--ppn`` for "rpn"."""
+    return _TERMS.get(request, (request, request))[_on_command_line]
+
+
+def is_on_command_line() -> bool:
+    return _on_command_line
+
+
+@contextlib.contextmanager
+def on_command_line() -> Iterator[None]:
+    global _on_command_line
+    _on_command_line = True
+    try:
+        yield
+    finally:
+        _on_command_line = False

@@ -1,13 +1,20 @@
-"""The scheduler PBS: what a job has, and the card that asks for it."""
+"""The scheduler PBS: what a job has, and the card that asks for it.
+
+No variable gives a node's CPUs or the wall clock. So the server is asked, once for a job, and its answer is kept in the
+job's TMPDIR for the commands that follow.
+"""
 
 import collections
+import contextlib
 import functools
 import itertools
 import os
 import re
 import shlex
+import shutil
 import time
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from mpirun_kit import plugin
 from mpirun_kit.plugin import (
@@ -18,14 +25,227 @@ from mpirun_kit.plugin import (
     NodeUse,
     Scheduler,
     Unsupported,
+    clock_seconds,
     hookimpl,
+    output_of,
     term,
 )
-from mpirun_kit.plugins import pbs_record
-from mpirun_kit.plugins.pbs_record import Chunk, PbsRecord
 
+_KEPT = re.compile(r"exec_host|exec_vnode|stime|Resource_List\.(select|place|walltime)")
+_KEPT_OF_NODE = re.compile(r"(?:resources_available\.)?(ncpus|ngpus|mem|sharing)")
+_MAX_CHUNKS = 1_000_000
 _COUNTS = r"-l\s*(\S+,)?(select|nodes|ncpus|mpiprocs)="
 _LISTED_TIME = r"-l\s*(\S+,walltime=|walltime=\S+,)"
+_ASK_AGAIN = 5  # seconds. The limit may have been extended, and the nearer the end, the newer its record must be
+# pbs_tmrsh runs no shell, but launchers quote their words for one.
+_REMOTE_SHELL = """\
+#!/bin/bash
+while case $1 in -*) ;; *) false ;; esac; do shift; done
+host=$1
+shift
+"""
+_WAITING = 'exec {tmrsh} "$host" /bin/sh -c "$*"\n'
+# PBS sends the news of a task's end to the host of the first rank. If that is another host, pbs_tmrsh never ends, and
+# a launcher would wait for it. So it is given a second in which to fail, and is then left until the launcher has gone.
+_NOT_WAITING = """\
+close_inherited() {{ for path in /dev/fd/*; do fd=${{path##*/}}; ((fd < 3)) || exec {{fd}}>&-; done; }}
+(close_inherited; exec {tmrsh} "$host" /bin/sh -c "$*") < /dev/null > "$0.$$" 2>&1 &
+task=$!
+sleep 1
+kill -0 $task 2> /dev/null || {{ cat "$0.$$" >&2 2> /dev/null; wait $task; exit; }}
+(close_inherited; while kill -0 $PPID; do sleep 1; done; kill $task) < /dev/null > /dev/null 2>&1 &
+"""
+
+
+class Chunk(NamedTuple):
+    """What a job has of one node, by one term of its select."""
+
+    host: str = ""
+    cpus: int = 0
+    ranks: int = 1
+    threads: int | None = None  # ompthreads, if the card gives it
+    gpus: int | None = None
+    memory: int = 0
+    states_size: bool = True  # false where the card leaves both its CPUs and its ranks at 1
+
+    @property
+    def threads_of_a_rank(self) -> int:
+        """Without ompthreads PBS offers all of the chunk's CPUs, which several ranks cannot each have."""
+        return self.threads or (max(1, self.cpus) if self.ranks == 1 else 1)
+
+
+class PbsRecord:
+    """Some attributes of the job, and those of one node of each kind."""
+
+    def __init__(self, job: Mapping[str, str], nodes: Mapping[str, Mapping[str, str]], time: float) -> None:
+        self.job = job
+        self.nodes = nodes
+        self.time = time
+
+    @property
+    def age(self) -> float:
+        return time.time() - self.time
+
+    @property
+    def asked_sharing(self) -> str:
+        found = re.search(r"exclhost|excl|shared", self.job.get("Resource_List.place", ""))
+        return found[0] if found else ""
+
+    def sharing(self, host: str) -> str:
+        """``exclhost``, ``excl`` or ``shared``. A node's own attribute may overrule the card, or be its default."""
+        asked = self.asked_sharing
+        rule, _, own = self.nodes.get(self.samples[host], {}).get("sharing", "default_shared").partition("_")
+        if rule == "ignore":
+            return "shared"
+        if rule == "force":
+            return "exclhost" if asked == "exclhost" else own
+        return asked or own or "shared"
+
+    @functools.cached_property
+    def chunks(self) -> list[Chunk]:
+        """``exec_host`` and ``exec_vnode`` have a term for each chunk of the request, in its order."""
+        hosts = [term.partition("/")[0] for term in self.job["exec_host"].split("+")]
+        granted = re.findall(r"\(([^)]*)\)", self.job["exec_vnode"])
+        asked = chunks_of(self.job.get("Resource_List.select", ""))
+        if len(asked) != len(hosts):
+            asked = [Chunk()] * len(hosts)
+        return [
+            _sized(chunk._replace(host=host), [_resources(vnode) for vnode in vnodes.split("+")])
+            for host, vnodes, chunk in zip(hosts, granted, asked, strict=False)
+        ]
+
+    @functools.cached_property
+    def samples(self) -> dict[str, str]:
+        """For each host, the first one that was given the same chunk."""
+        first: dict[Chunk, str] = {}
+        return {chunk.host: first.setdefault(chunk._replace(host=""), chunk.host) for chunk in self.chunks}
+
+    def whole_node(self, host: str) -> Chunk | None:
+        node = _sized(Chunk(host), [self.nodes.get(self.samples[host], {})])
+        return node if node.cpus else None
+
+    @property
+    def end(self) -> float | None:
+        """The start plus the limit. ``resources_used.walltime`` can be two minutes behind."""
+        limit = clock_seconds(self.job.get("Resource_List.walltime", ""))
+        start = self.job.get("stime", "")
+        with contextlib.suppress(ValueError):
+            began = float(start) if start.isdigit() else time.mktime(time.strptime(start))
+            return limit and began + limit
+        return None
+
+
+def short(host: str) -> str:
+    return host.partition(".")[0].lower()
+
+
+def _resources(text: str) -> dict[str, str]:
+    return dict(re.findall(r"(\w+)=([^:]*)", text))
+
+
+def _count(text: str | None) -> int | None:
+    return int(text) if text and text.isdigit() else None
+
+
+def _bytes(text: str) -> int:
+    match = re.fullmatch(r"(\d+)([kmgtp]?)([bw]?)", text.lower())
+    return int(match[1]) * 1024 ** " kmgtp".index(match[2] or " ") * (8 if match[3] == "w" else 1) if match else 0
+
+
+def _sized(chunk: Chunk, parts: list[Mapping[str, str]]) -> Chunk:
+    gpus = [count for part in parts if (count := _count(part.get("ngpus"))) is not None]
+    return chunk._replace(
+        cpus=sum(_count(part.get("ncpus")) or 0 for part in parts),
+        gpus=sum(gpus) if gpus else None,
+        memory=sum(_bytes(part.get("mem", "")) for part in parts),
+    )
+
+
+def chunks_of(select: str) -> list[Chunk]:
+    """The chunks of ``2:ncpus=128:ngpus=4+1:ncpus=64``, with no hosts."""
+    chunks: list[Chunk] = []
+    for text in select.split("+"):
+        values = _resources(text)
+        repeat = _count(text.partition(":")[0]) or 1
+        ranks = _count(values.get("mpiprocs"))
+        default = int(values.get("ncpus") != "0")
+        chunk = Chunk(ranks=default if ranks is None else ranks, threads=_count(values.get("ompthreads")) or None)
+        chunk = chunk._replace(states_size=ranks is not None or values.get("ncpus", "1") != "1")
+        if len(chunks) + repeat > _MAX_CHUNKS:
+            return []
+        chunks += [_sized(chunk, [values])] * repeat
+    return chunks
+
+
+def program(name: str, environ: Mapping[str, str]) -> str | None:
+    """One of PBS's programs. A job's PATH need not lead to them."""
+    folders = [environ.get("PATH", os.defpath)]
+    with contextlib.suppress(OSError), open(environ.get("PBS_CONF_FILE", "/etc/pbs.conf")) as file:
+        folders += [f"{prefix}/bin" for prefix in re.findall(r"(?m)^PBS_EXEC=(\S+)", file.read())]
+    return shutil.which(name, path=os.pathsep.join(folders))
+
+
+def _attributes(text: str) -> dict[str, str]:
+    """A long value is folded with a newline and a tab, even within a word."""
+    return dict(reversed(re.findall(r"(?m)^ +([\w.]+) = (.*)$", text.replace("\n\t", ""))))
+
+
+_known: dict[str, PbsRecord | None] = {}
+
+
+def of_job(environ: Mapping[str, str]) -> PbsRecord | None:
+    if not environ.get("PBS_JOBID"):
+        return None
+    if (path := _path(environ)) not in _known:
+        _known[path] = _kept(path) or ask(environ)
+    return _known[path]
+
+
+def _path(environ: Mapping[str, str]) -> str:
+    """A job that is requeued keeps its id, and gets a new cookie."""
+    import tempfile
+
+    name = re.sub(r"\W", "_", f"{environ['PBS_JOBID']}.{environ.get('PBS_JOBCOOKIE', '')[:8]}")
+    return os.path.join(environ.get("TMPDIR") or tempfile.gettempdir(), f".mpirun_kit_pbs_{name}")
+
+
+def _kept(path: str) -> PbsRecord | None:
+    import json
+
+    with contextlib.suppress(OSError, ValueError, TypeError), open(path) as file:
+        if os.fstat(file.fileno()).st_uid == os.geteuid():
+            return PbsRecord(**json.load(file))
+    return None
+
+
+def ask(environ: Mapping[str, str]) -> PbsRecord | None:
+    import json
+    import tempfile
+
+    qstat = program("qstat", environ)
+    pbsnodes = program("pbsnodes", environ)
+    answer = _attributes(output_of(qstat, "-f", environ["PBS_JOBID"], timeout=20)) if qstat else {}
+    if "exec_host" not in answer or "exec_vnode" not in answer:
+        return None
+    record = PbsRecord({name: value for name, value in answer.items() if _KEPT.fullmatch(name)}, {}, time.time())
+    if pbsnodes:
+        answers = {host: _attributes(output_of(pbsnodes, host)) for host in set(record.samples.values())}
+        nodes = {
+            host: {match[1]: value for name, value in node.items() if (match := _KEPT_OF_NODE.fullmatch(name))}
+            for host, node in answers.items()
+        }
+        record = PbsRecord(record.job, nodes, record.time)
+    path = _path(environ)
+    _known[path] = record
+    if "PBS_JOBCOOKIE" in environ:  # without it, this run of the job cannot be told from the next
+        with (
+            contextlib.suppress(OSError),
+            tempfile.NamedTemporaryFile("w", dir=os.path.dirname(path), delete=False) as file,
+        ):
+            json.dump({"job": record.job, "nodes": record.nodes, "time": record.time}, file)
+            file.flush()
+            os.replace(file.name, path)
+    return record
 
 
 def _placement(card: Card) -> list[str]:
@@ -49,27 +269,6 @@ def _escaped(text: str) -> str:
     return re.sub(r"[^\w@%+=:,./-]", r"\\\g<0>", text)
 
 
-_ASK_AGAIN = 5  # seconds. The limit may have been extended, and the nearer the end, the newer its record must be
-# pbs_tmrsh runs no shell, but launchers quote their words for one.
-_REMOTE_SHELL = """\
-#!/bin/bash
-while case $1 in -*) ;; *) false ;; esac; do shift; done
-host=$1
-shift
-"""
-_WAITING = 'exec {tmrsh} "$host" /bin/sh -c "$*"\n'
-# PBS sends the news of a task's end to the host of the first rank. If that is another host, pbs_tmrsh never ends, and
-# a launcher would wait for it. So it is given a second in which to fail, and is then left until the launcher has gone.
-_NOT_WAITING = """\
-close_inherited() {{ for path in /dev/fd/*; do fd=${{path##*/}}; ((fd < 3)) || exec {{fd}}>&-; done; }}
-(close_inherited; exec {tmrsh} "$host" /bin/sh -c "$*") < /dev/null > "$0.$$" 2>&1 &
-task=$!
-sleep 1
-kill -0 $task 2> /dev/null || {{ cat "$0.$$" >&2 2> /dev/null; wait $task; exit; }}
-(close_inherited; while kill -0 $PPID; do sleep 1; done; kill $task) < /dev/null > /dev/null 2>&1 &
-"""
-
-
 class Pbs(Scheduler):
     """The scheduler PBS."""
 
@@ -87,7 +286,7 @@ class Pbs(Scheduler):
             return None
         ranks = _node_file(environ["PBS_NODEFILE"])
         job = environ.get("PBS_JOBID", "")
-        record = pbs_record.of_job(environ)
+        record = of_job(environ)
         chunks = record.chunks if record else _chunks_by_variables(environ, ranks)
         hosts = _hosts(ranks, chunks, record)
         counted = bool(hosts)
@@ -116,9 +315,9 @@ class Pbs(Scheduler):
         )
 
     def end_time(self, environ: Mapping[str, str]) -> float | None:
-        record = pbs_record.of_job(environ)
+        record = of_job(environ)
         if record and record.end and record.age > max(_ASK_AGAIN, (record.end - time.time()) / 4):
-            record = pbs_record.ask(environ) or record
+            record = ask(environ) or record
         return record.end if record else None
 
     def for_rocoto(self, card: Card) -> list[tuple[str, str]]:
@@ -140,7 +339,7 @@ class Pbs(Scheduler):
 
     def route(self, facts: plugin.Facts, hosts: Sequence[Host], overlap: bool) -> plugin.Route:
         """PBS tracks what ``pbs_tmrsh`` starts, and makes TMPDIR on a node only when it starts a task there."""
-        tmrsh = "PBS_JOBCOOKIE" in facts.environ and pbs_record.program("pbs_tmrsh", facts.environ)
+        tmrsh = "PBS_JOBCOOKIE" in facts.environ and program("pbs_tmrsh", facts.environ)
         has_first_rank = facts.job is None or facts.job.this_host() is facts.job.hosts[0]
         script = _REMOTE_SHELL + (_WAITING if has_first_rank else _NOT_WAITING)
         return plugin.Route(
@@ -202,7 +401,7 @@ def _chunks_by_variables(environ: Mapping[str, str], ranks: Mapping[str, int]) -
     """Some centres export PBS_SELECT, whose chunks take the node file's lines in turn. Torque lists each CPU."""
     if plugin.count_from(environ, "PBS_NUM_PPN"):
         return [Chunk(name, cpus=count, ranks=count) for name, count in ranks.items()]
-    chunks = pbs_record.chunks_of(environ.get("PBS_SELECT", ""))
+    chunks = chunks_of(environ.get("PBS_SELECT", ""))
     lines = [name for name, count in ranks.items() for _ in range(count)]
     if not all(chunk.cpus for chunk in chunks):
         return []
@@ -221,10 +420,10 @@ def _hosts(ranks: Mapping[str, int], chunks: Sequence[Chunk], record: PbsRecord 
     """The chunks added up by host. None at all, unless they cover the node file."""
     by_host = collections.defaultdict(list)
     for chunk in chunks:
-        by_host[pbs_record.short(chunk.host)].append(chunk)
+        by_host[short(chunk.host)].append(chunk)
     hosts = []
     for name, tasks in ranks.items():
-        if not (own := by_host.get(pbs_record.short(name))):
+        if not (own := by_host.get(short(name))):
             return []
         sizes, sharing = own, record.sharing(own[0].host) if record else "shared"
         if record and sharing != "shared":

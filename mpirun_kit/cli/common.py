@@ -10,8 +10,15 @@ import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from mpirun_kit.errors import CommandTimeout, InvalidValue, JobHung, MpirunKitError, MpirunKitWarning, StateLost
-from mpirun_kit.terms import on_command_line
+from mpirun_kit.errors import (
+    CommandTimeout,
+    InvalidValue,
+    JobHung,
+    MpirunKitError,
+    MpirunKitWarning,
+    StateLost,
+    on_command_line,
+)
 
 if TYPE_CHECKING:
     from mpirun_kit.expr.commands import Target

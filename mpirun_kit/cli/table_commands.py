@@ -5,14 +5,13 @@ import json
 import os
 
 from mpirun_kit.cli import common
-from mpirun_kit.cluster.json_schema import json_schema
+from mpirun_kit.cluster.schema import json_schema
 from mpirun_kit.cluster.site import SITE_FILE
 from mpirun_kit.cluster.site_files import choose_site
 from mpirun_kit.errors import InvalidValue, TableError, warn
 from mpirun_kit.expr.commands import Target
-from mpirun_kit.table import exports
 from mpirun_kit.table.keys import TABLE_FILE
-from mpirun_kit.table.survey import lines_of, survey
+from mpirun_kit.table.printing import for_cylc, for_rocoto, for_shell, lines_of, survey
 from mpirun_kit.table.table import Table, load_table
 from mpirun_kit.units import counted
 
@@ -23,7 +22,7 @@ _FORMS = {
     "rocoto": "one job's elements for a Rocoto task",
     "cylc": "one job's section for Cylc's [runtime]",
 }
-_EXPORTS = {"shell": exports.for_shell, "rocoto": exports.for_rocoto, "cylc": exports.for_cylc}
+_EXPORTS = {"shell": for_shell, "rocoto": for_rocoto, "cylc": for_cylc}
 
 
 def table(words: list[str]) -> int:

@@ -4,8 +4,8 @@ import re
 import shlex
 from collections.abc import Iterable
 
+from mpirun_kit.errors import term
 from mpirun_kit.plugins import known_texts
-from mpirun_kit.terms import term
 
 
 def split_options(words: Iterable[str]) -> list[tuple[str, ...]]:

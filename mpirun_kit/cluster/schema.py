@@ -1,4 +1,7 @@
-"""The kinds of value that a YAML file of the kit's may hold. A file's schema is a ``Section`` of them."""
+"""The kinds of value that a YAML file of the kit's may hold. A file's schema is a ``Section`` of them.
+
+It can be written as JSON Schema, with which an editor completes and checks a file.
+"""
 
 from __future__ import annotations
 
@@ -109,3 +112,32 @@ def build(kind: ValueKind, value: Any, key: str = "") -> Any:
     if missing := [name for name in kind.keys if name not in given and name not in kind.record._field_defaults]:
         raise InvalidValue(f"{brief(key.lstrip('.'))}: needs {' and '.join(missing)}.")
     return kind.record(**{name: build(kind.keys[name], entry, f"{key}.{name}") for name, entry in given.items()})
+
+
+def json_schema(form: YamlFormat) -> dict[str, Any]:
+    result = _json_of(form.schema)
+    result["properties"]["version"] = {"const": form.version}
+    return {"$schema": "http://json-schema.org/draft-07/schema#", "title": f"A {form.noun} of mpirun_kit", **result}
+
+
+def _json_of(kind: ValueKind) -> dict[str, Any]:
+    if isinstance(kind, Scalar):
+        return {"description": kind.wanted, **kind.json}
+    if isinstance(kind, ListOf):
+        item = _json_of(kind.item)
+        return {"anyOf": [{"type": "array", "items": item}, item]}
+    if isinstance(kind, ByName):
+        value = _or_empty(kind.value) if isinstance(kind.value, Section) else _json_of(kind.value)
+        return {"type": "object", "additionalProperties": value}
+    properties = {key: _or_empty(inner) for key, inner in kind.keys.items()}
+    return {"type": "object", "properties": properties, "additionalProperties": False}
+
+
+def _or_empty(kind: ValueKind) -> dict[str, Any]:
+    result = _json_of(kind)
+    if "anyOf" in result:
+        return {**result, "anyOf": [*result["anyOf"], {"type": "null"}]}
+    if "enum" in result:
+        return {**result, "enum": [*result["enum"], None]}
+    types = result["type"]
+    return {**result, "type": [*([types] if isinstance(types, str) else types), "null"]}

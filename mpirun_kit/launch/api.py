@@ -1,4 +1,4 @@
-"""The functions that run a command, in the foreground or the background, and two for file systems that lag."""
+"""produtil's functions that act: running a command, choosing a launcher, and two for file systems that lag."""
 
 from __future__ import annotations
 
@@ -7,24 +7,30 @@ import contextlib
 import locale
 import os
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from mpirun_kit.cluster.machine import Machine
 from mpirun_kit.cluster.plugin_api.launcher import Request
+from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.cluster.site_files import choose_site
-from mpirun_kit.errors import InvalidRunArgument, MpirunKitError, WrongSymlink
+from mpirun_kit.errors import InvalidRunArgument, MPIDisabled, MpirunKitError, WrongSymlink
 from mpirun_kit.expr.arguments import shown
 from mpirun_kit.expr.build import as_runner, mpi, mpirun
 from mpirun_kit.expr.commands import Runner, Target
 from mpirun_kit.expr.ranks import MPIRanks
 from mpirun_kit.launch import signalling
 from mpirun_kit.launch.supervisor import Supervisor, wait_for_all
+from mpirun_kit.plugins import known_texts
 from mpirun_kit.process.tree import GRACE, new_token
-from mpirun_kit.units import brief, ending, seconds
+from mpirun_kit.units import brief, ending, seconds, whole
 
 if TYPE_CHECKING:
     from logging import Logger
 
     from mpirun_kit.watch.settings import Watch
+
+_LAUNCH_KEYWORDS = ("allranks", "launcher", "site", "label_io", "scheduler_distribution", "mpiimpl")
 
 
 class Execution:
@@ -68,7 +74,6 @@ class Execution:
         return f"<{brief(shown(self._supervisor.runner))}: {state}>"
 
 
-_LAUNCH_KEYWORDS = ("allranks", "launcher", "site", "label_io", "scheduler_distribution", "mpiimpl")
 _background: dict[Execution, int] = {}
 
 
@@ -224,3 +229,56 @@ def _read(link: str) -> str | None:
         return os.readlink(link)
     except OSError:
         return None
+
+
+@dataclass(frozen=True, slots=True)
+class Implementation(Target):
+    """A choice of launcher and counts."""
+
+    forced: bool = False
+
+    def name(self) -> str:
+        """The launcher's name, or ``no_mpi``."""
+        try:
+            return Machine.find(self, os.environ).choose().launcher.name
+        except MPIDisabled:
+            return "no_mpi"
+
+    def can_run_mpi(self) -> bool:
+        """Whether the launcher is here, or was forced."""
+        try:
+            return not Machine.find(self, os.environ).choose().absent or self.forced
+        except MPIDisabled:
+            return False
+
+
+def make_mpi(
+    mpi_name: str | None = None,
+    force: bool = False,
+    silent: bool = False,
+    total_tasks: int | None = None,
+    nodesize: int | None = None,
+    hyperthreads: int | None = None,
+    *,
+    name: str | None = None,
+    logger: Logger | None = None,
+) -> Implementation:
+    """Choose a launcher by name, or leave it to detection. Unless ``force`` is set, a named one must be installed.
+
+    The counts stand in for TOTAL_TASKS, PRODUTIL_RUN_NODESIZE and PRODUTIL_RUN_HYPERTHREADS.
+    """
+    wanted = mpi_name or name or ""
+    launcher = known_texts.PRODUTIL_NAMES.get(wanted, wanted) or None
+    counts = {"total_tasks": total_tasks, "nodesize": nodesize, "hyperthreads": hyperthreads}
+    tasks, size, threads = (None if value is None else whole(value, key) for key, value in counts.items())
+    result = Implementation(launcher and registry().launcher(launcher).name, None, tasks, size, threads, force)
+    if launcher and not force and (absent := Machine.find(result, os.environ).choose().absent):
+        raise MPIDisabled(f"The launcher {wanted} cannot run here: {absent}. Give force=True to plan for it anyway.")
+    if logger is not None and not silent:
+        logger.info("The launcher is %s", result.name())
+    return result
+
+
+def detect_mpi() -> Implementation:
+    """The launcher that detection finds, as ``make_mpi`` with no name gives it."""
+    return make_mpi()

@@ -2,13 +2,12 @@
 
 import os
 
-from mpirun_kit.cluster.machine import Machine
+from mpirun_kit.cluster.machine import Machine, own_domains
 from mpirun_kit.cluster.plugin_api.launcher import Request
-from mpirun_kit.cluster.sizing import own_domains
+from mpirun_kit.errors import term
 from mpirun_kit.placement.allocation import Host
 from mpirun_kit.placement.layout import Layout
 from mpirun_kit.process import devices, topology
-from mpirun_kit.terms import term
 from mpirun_kit.units import counted
 
 

@@ -13,10 +13,9 @@ from mpirun_kit.cluster.plugin_api.launcher import Details
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.cluster.plugin_api.scheduler import Card, NodeUse, Scheduler
 from mpirun_kit.cluster.site import Site
-from mpirun_kit.errors import InvalidValue, Unsupported, warn
+from mpirun_kit.errors import InvalidValue, Unsupported, term, warn
 from mpirun_kit.placement.allocation import LOCAL
 from mpirun_kit.placement.layout import Group, Layout
-from mpirun_kit.terms import term
 from mpirun_kit.units import seconds, size, size_text
 
 ALL_MEMORY = "all"

@@ -6,30 +6,26 @@ from dataclasses import replace
 
 from mpirun_kit.cluster import nesting
 from mpirun_kit.cluster.machine import Choice, Machine
-from mpirun_kit.cluster.plugin_api import rank_words
 from mpirun_kit.cluster.plugin_api.launcher import Details, Launcher, Part, Request
-from mpirun_kit.cluster.plugin_api.line import Line
-from mpirun_kit.cluster.plugin_api.rank_words import BADLANG
+from mpirun_kit.cluster.plugin_api.line import BADLANG, STARTER, STDIN, WRAPPER, Line
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.cluster.plugin_api.scheduler import Reasoned
-from mpirun_kit.errors import PluginError, Unsupported
+from mpirun_kit.errors import PluginError, Unsupported, term
 from mpirun_kit.expr import arguments
 from mpirun_kit.expr.arguments import THREADS
 from mpirun_kit.expr.commands import Stage
 from mpirun_kit.expr.ranks import distinct
 from mpirun_kit.launch import oversight
 from mpirun_kit.launch.binding import bind
-from mpirun_kit.launch.ledger import ledger
 from mpirun_kit.launch.plan import Plan
+from mpirun_kit.launch.sharing import ledger
 from mpirun_kit.observer.library import is_switched_on
 from mpirun_kit.placement.allocation import Allocation
 from mpirun_kit.placement.counts import groups_of, layout_of, stated_threads
-from mpirun_kit.placement.layout import Layout
-from mpirun_kit.placement.spread import keeps_to_card
+from mpirun_kit.placement.layout import Layout, keeps_to_card
 from mpirun_kit.process import devices
 from mpirun_kit.process.topology import OPENMP_BINDING
 from mpirun_kit.process.variables import GPU_AWARE_MPI, is_listed
-from mpirun_kit.terms import term
 from mpirun_kit.units import brief, counted
 
 _WRAPPER_SWITCH = "MPIRUN_KIT_WRAPPER"
@@ -66,7 +62,7 @@ def _notes(request: Request, line: Details) -> Iterator[str]:
     if line.isolate:
         yield f"Each group has nodes of its own: {line.isolate}."
     if line.wrapper.wanted:
-        yield f"Each rank runs under {os.path.basename(rank_words.WRAPPER)}, which reports how it ended."
+        yield f"Each rank runs under {os.path.basename(WRAPPER)}, which reports how it ended."
     if line.observed:
         yield "The ranks load the kit's observer through LD_PRELOAD. It sees one that leaves MPI early."
     if request.layout.allocation.local and not (request.layout.oversubscribed or request.agents):
@@ -263,7 +259,7 @@ def _feeder(request: Request) -> tuple[tuple[str, ...], bool]:
     limit, stdin, layout = request.launcher.stdin_limit, request.stdin, request.layout
     if limit is None or (stdin.size is not None and stdin.size <= limit):
         return (), False
-    start = (*rank_words.STARTER, f"stdin={rank_words.STDIN}")
+    start = (*STARTER, f"stdin={STDIN}")
     if stdin.reopens and layout.hosts[0][0] is layout.allocation.this_host():
         return (*start, "--"), False
     return ((*start, f"spool={os.path.join(request.folder, 'stdin')}", "--"), True) if stdin.finite else ((), False)

@@ -17,8 +17,7 @@ from mpirun_kit.launch.plan import Plan
 from mpirun_kit.launch.render import allocation_for, plan_launch
 from mpirun_kit.placement.allocation import Allocation, count_from
 from mpirun_kit.placement.counts import ranks_that_fit, serial_threads, thread_count
-from mpirun_kit.placement.layout import Group
-from mpirun_kit.placement.spread import lay_out
+from mpirun_kit.placement.layout import Group, lay_out
 from mpirun_kit.process import modules
 from mpirun_kit.units import brief
 

@@ -1,36 +1,42 @@
-"""One stage of a running command: its input, its plan, its files, its place in the job, and its process."""
+"""One stage of a running command: its input, plan, files, place in the job and process, and what is said of it."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import os
+import shlex
 import shutil
 import stat
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from mpirun_kit.cluster.facts import output_of
 from mpirun_kit.cluster.nesting import enclosing_launch
-from mpirun_kit.cluster.plugin_api.causes import Sign
-from mpirun_kit.cluster.plugin_api.launcher import Input, Request
+from mpirun_kit.cluster.plugin_api.launcher import Input, Request, Sign
 from mpirun_kit.cluster.plugin_api.registry import registry
-from mpirun_kit.errors import MPIConfigError, NestedLaunch, SiteError, warn
+from mpirun_kit.errors import MPIConfigError, NestedLaunch, SiteError, is_on_command_line, warn
+from mpirun_kit.expr.arguments import shown
 from mpirun_kit.expr.commands import Runner, Stage
-from mpirun_kit.launch import reserve
+from mpirun_kit.expr.ranks import distinct
 from mpirun_kit.launch.failure.diagnosis import Diagnosis
-from mpirun_kit.launch.ledger import ledger
 from mpirun_kit.launch.plan import Plan
-from mpirun_kit.launch.reporting import subject
 from mpirun_kit.launch.resolve import plan_stage, require_runnable
+from mpirun_kit.launch.sharing import Reservation, ledger, reserve
 from mpirun_kit.placement.layout import Layout
 from mpirun_kit.process import scratch, shared_disk
-from mpirun_kit.process.pipeline import ReadyStage, cannot_run
-from mpirun_kit.process.streams import require_directory
+from mpirun_kit.process.pipeline import ReadyStage, cannot_run, require_directory
+from mpirun_kit.units import brief
 
 if TYPE_CHECKING:
-    from mpirun_kit.watch.verdict import Verdict
+    from logging import Logger
+
+    from mpirun_kit.watch.settings import Verdict
+
+HELPERS_AT_ONCE = 32  # launches of the kit's own
+LINE_LOGGER = "mpi_impl"
 
 
 @dataclass(eq=False, repr=False)
@@ -48,8 +54,6 @@ class Embedding:
     stacks_folder: str | None = None
     waits_out_stalls: bool = False  # its timeout does not count the time in which its directory's disk is silent
 
-
-HELPERS_AT_ONCE = 32  # launches of the kit's own
 
 _run_once = functools.cache(output_of)
 
@@ -160,7 +164,7 @@ class StageRun:
         self._shares = request.shares and layout is not None and not layout.allocation.imagined
         self.runs_users_ranks = layout is not None and not (self._batch or request.agents)
         self.diagnosis: Diagnosis | None = None
-        self._place: reserve.Reservation | None = None
+        self._place: Reservation | None = None
 
     @property
     def layout(self) -> Layout:
@@ -177,7 +181,7 @@ class StageRun:
     def claim(self, alone: bool, may_wait: bool) -> bool:
         """Hold its place in the ledger, if it needs one. False if it has to wait for room."""
         if self._shares:
-            self._place = reserve.reserve(self.plan.details, alone, self._batch, may_wait)
+            self._place = reserve(self.plan.details, alone, self._batch, may_wait)
         return not self._shares or self._place is not None
 
     def settle(self) -> None:
@@ -220,3 +224,32 @@ class StageRun:
     def release(self) -> None:
         if self._place is not None:
             ledger.release(self._place)
+
+
+def subject(command: Runner | Stage, limit: int = 300) -> str:
+    """What a message calls a command. On the command line there is no expression to show."""
+    stages = command.stages if isinstance(command, Runner) else (command,)
+    if is_on_command_line() and (job := stages[0].job):
+        programs = dict.fromkeys(rank.argv[0] for rank in distinct(job.ranks) if rank.argv)
+        return brief(f"the launch of {' and '.join(programs)}", limit)
+    return brief(shown(command), limit)
+
+
+def log_launch_line(planned: Plan, logger: Logger | None) -> None:
+    """With no logger it goes to the one that produtil uses, if the script logs at all."""
+    if logger is None and (logging := sys.modules.get("logging")):
+        logger = logging.getLogger(LINE_LOGGER)
+    if logger is not None:
+        logger.info("Launch line: %s", brief(shlex.join(planned.argv), 20_000))
+
+
+def tell_user(message: str) -> None:
+    with contextlib.suppress(OSError, ValueError):  # the stream may be closed
+        print(f"mpirun-kit: {message}", file=sys.stderr, flush=True)
+
+
+def flush_own_streams() -> None:
+    """What the script has printed comes before a command's output in the log."""
+    for stream in (sys.stdout, sys.stderr):
+        if stream is not None and not stream.closed:
+            stream.flush()

@@ -12,21 +12,29 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from mpirun_kit.cluster.plugin_api.causes import OWN_STATUS, Sign
-from mpirun_kit.cluster.plugin_api.launcher import Request
+from mpirun_kit.cluster.plugin_api.launcher import OWN_STATUS, Request, Sign
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.errors import CommandTimeout, ExitStatusException, Failure, InvalidValue, JobHung, MpirunKitError
 from mpirun_kit.expr.arguments import shown
 from mpirun_kit.expr.build import mpi, mpirun
 from mpirun_kit.expr.commands import Redirect, Runner, Target
-from mpirun_kit.launch import reporting, signalling, stages, wall_clock
+from mpirun_kit.launch import signalling, stages, wall_clock
 from mpirun_kit.launch.failure import outcome
 from mpirun_kit.launch.failure.outcome import Outcome
 from mpirun_kit.launch.failure.transcript import FileEnd, Tail
-from mpirun_kit.launch.ledger import ledger
 from mpirun_kit.launch.plan import Plan
+from mpirun_kit.launch.sharing import ledger
 from mpirun_kit.launch.signalling import Signaller
-from mpirun_kit.launch.stages import Embedding, StageRun, input_of, missing_program
+from mpirun_kit.launch.stages import (
+    Embedding,
+    StageRun,
+    flush_own_streams,
+    input_of,
+    log_launch_line,
+    missing_program,
+    subject,
+    tell_user,
+)
 from mpirun_kit.placement.allocation import Allocation, Host, Pool
 from mpirun_kit.process import scratch, signals, tree
 from mpirun_kit.process.guardian import Guardian
@@ -121,7 +129,7 @@ class Supervisor:
         if background or launches or not in_main_thread:
             self._guardian = Guardian(self._token, list(_cleaning_up(self.plans)))
         if not capture and self._embedding is None:
-            reporting.flush_own_streams()
+            flush_own_streams()
         if launches and self.runner.stdout:
             self._file = FileEnd(self.runner.stdout)
         only_launch = len(launches) == 1  # stages of one pipeline must not wait for each other
@@ -162,7 +170,7 @@ class Supervisor:
         for run in self._runs:
             run.settle()
             if run.plan.launcher:
-                reporting.log_launch_line(run.plan, self._logger)
+                log_launch_line(run.plan, self._logger)
             stages.prepare(run.plan)
         self._launched = time.monotonic()
         if self._watch is not None or self._usage:
@@ -237,7 +245,7 @@ class Supervisor:
 
     def _time(self, timeout: float) -> None:
         if self._embedding and self._embedding.waits_out_stalls:
-            from mpirun_kit.process.stalls import WorkingClock
+            from mpirun_kit.process.shared_disk import WorkingClock
 
             with contextlib.closing(WorkingClock(self._runs[0].stage.cwd or os.sep, timeout)) as clock:
                 while (left := timeout - clock.elapsed()) > 0 and not self.done.wait(max(left, 0.1)):
@@ -264,7 +272,7 @@ class Supervisor:
             self.release(keep_files=files_may_explain)
             self.returncode = self.outcome.status
         for line in usage:
-            reporting.tell_user(line) if self._logger is None else self._logger.info("%s", line)
+            tell_user(line) if self._logger is None else self._logger.info("%s", line)
         self._announce_end(self.outcome)
 
     def _announce_end(self, ended: Outcome) -> None:
@@ -279,7 +287,7 @@ class Supervisor:
             elif not will_raise and self._embedding is None:
                 are_kept = not self._pipeline.complaints
                 for line in (*outcome.about_launches(self.plans, are_kept), ended.sentence):
-                    reporting.tell_user(line)
+                    tell_user(line)
         if self._logger is not None:
             self._logger.info("%s %s", shown(self.runner), took)
 
@@ -358,7 +366,7 @@ class Supervisor:
         assert self.returncode is not None
         if self.stop and self.stop.reason:
             said = ". ".join(filter(None, (self.stop.reason, self.stop.whereabouts)))
-            lines = [f"{reporting.subject(self.runner)} {said}"]
+            lines = [f"{subject(self.runner)} {said}"]
             lines += [*outcome.about_launches(self.plans, are_kept=False), *outcome.ends_of(self._output_ends)]
             error = self.stop.error("\n".join(lines), self.returncode, self.outcome.failure)
             error.__cause__ = self._late_error
@@ -366,7 +374,7 @@ class Supervisor:
             return error
         if accepted is None or self.outcome.is_among(accepted):
             return None
-        lines = [*outcome.headline(self.outcome, reporting.subject(self.runner)), *self._pipeline.complaints]
+        lines = [*outcome.headline(self.outcome, subject(self.runner)), *self._pipeline.complaints]
         if accepted != {0} and self.returncode not in accepted:
             lines.append(f"Accepted statuses: {sorted(accepted)}.")
         if not self._pipeline.complaints:

@@ -8,14 +8,12 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
-from mpirun_kit.errors import InvalidValue, MPIConfigError
+from mpirun_kit.errors import InvalidValue, MPIConfigError, term
 from mpirun_kit.expr.arguments import THREADS, without
 from mpirun_kit.expr.commands import Stage
 from mpirun_kit.expr.ranks import MPIRank
 from mpirun_kit.placement.allocation import Allocation, Host, count_from
-from mpirun_kit.placement.layout import Group, Layout, fill, placed
-from mpirun_kit.placement.spread import lay_out, room_of
-from mpirun_kit.terms import term
+from mpirun_kit.placement.layout import Group, Layout, fill, lay_out, placed, room_of
 
 MAX_GROUPS = 10_000
 AS_INHERITED = "(as inherited)"  # a rank's OMP_NUM_THREADS under -t env

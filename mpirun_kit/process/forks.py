@@ -9,12 +9,16 @@ _private: set[int] = set()
 
 
 def private(descriptor: int) -> int:
+    """Keep it from a forked copy of this process.
+
+    Its other end takes its closing for this process's death, and a helper from ``multiprocessing`` may outlive that.
+    """
     _private.add(descriptor)
     return descriptor
 
 
 def release(descriptor: int) -> int:
-    """Call it before the descriptor is closed."""
+    """Undo ``private``. Call it before the descriptor is closed."""
     _private.discard(descriptor)
     return descriptor
 

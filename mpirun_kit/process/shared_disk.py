@@ -1,10 +1,14 @@
-"""Asks a file system that other nodes share, and that may answer from memory as NFS does."""
+"""Asks a file system that other nodes share and that may answer from memory, and measures the time that it stalls."""
 
 import contextlib
 import os
+import threading
 import time
 
 from mpirun_kit.process.tree import new_token
+
+_SLOW = 1.0  # seconds for one call, past which a disk has stalled
+_SHORTEST_PERIOD, _LONGEST_PERIOD = 0.25, 30.0
 
 
 def exists(path: str) -> bool:
@@ -56,3 +60,93 @@ def clock_skew(folder: str) -> float:
             os.unlink(path)
     rounding = 0.02 if stamped % 1 else 1.02
     return 0.0 if before - rounding <= stamped <= after else stamped - (before + after) / 2
+
+
+class StallMeter:
+    """Opens one folder now and then, which neither NFS nor Lustre answers from memory, while anybody is measuring."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._changed = threading.Condition()
+        self._users = 0
+        self._period = _LONGEST_PERIOD
+        self._answered: float | None = None  # when the disk last did. None while there is no thread
+        self._stalled = 0.0  # seconds, before that
+        self._is_asking = False
+
+    def _ongoing(self) -> float:
+        silent = 0.0 if self._answered is None else time.monotonic() - self._answered
+        return silent if silent > self._period + _SLOW else 0.0
+
+    def total(self) -> float:
+        """Seconds of stalls so far."""
+        with self._changed:
+            return self._stalled + self._ongoing()
+
+    @property
+    def is_stalled(self) -> bool:
+        return self._ongoing() > 0
+
+    def disk_is_silent(self) -> bool:
+        """Whether the disk is the cause of a stall. It waits a moment, in which one from a suspension ends."""
+        with self._changed:
+            return not self._changed.wait_for(lambda: not self.is_stalled, _SLOW) and self._is_asking
+
+    def join(self, limit: float) -> None:
+        """Measure finely enough for a limit of so many seconds, until ``leave``."""
+        with self._changed:
+            self._users += 1
+            if self._answered is None:
+                self._answered = time.monotonic()
+                threading.Thread(target=self._run, name="mpirun_kit stalls", daemon=True).start()
+            if (period := max(limit / 10, _SHORTEST_PERIOD)) < self._period:
+                self._stalled += self._ongoing()
+                self._answered = time.monotonic()
+                self._period = period
+                self._changed.notify_all()
+
+    def leave(self) -> None:
+        with self._changed:
+            self._users -= 1
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait(self._period)
+                self._is_asking = True
+            with contextlib.suppress(OSError):
+                os.close(os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY))
+            with self._changed:
+                self._stalled += self._ongoing()
+                self._answered = time.monotonic() if self._users else None
+                self._is_asking = False
+                self._changed.notify_all()
+                if not self._users:
+                    self._period = _LONGEST_PERIOD
+                    return
+
+
+_meters: dict[str, StallMeter] = {}
+os.register_at_fork(after_in_child=_meters.clear)
+
+
+class WorkingClock:
+    """Counts the seconds from its making, less the stalls of ``folder``. ``limit`` is the time that matters."""
+
+    def __init__(self, folder: str, limit: float) -> None:
+        self._meter = _meters.get(folder) or _meters.setdefault(folder, StallMeter(folder))
+        self._meter.join(limit)
+        self._origin = time.monotonic() - self._meter.total()
+
+    def elapsed(self) -> float:
+        return max(0.0, time.monotonic() - self._meter.total() - self._origin)
+
+    @property
+    def is_stalled(self) -> bool:
+        return self._meter.is_stalled
+
+    def disk_is_silent(self) -> bool:
+        return self._meter.disk_is_silent()
+
+    def close(self) -> None:
+        self._meter.leave()

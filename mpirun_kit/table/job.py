@@ -6,16 +6,20 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from mpirun_kit.errors import InvalidRunArgument, InvalidValue, TableError, Unsupported
+from mpirun_kit.cluster.machine import Choice, Machine, NodeShape
+from mpirun_kit.cluster.plugin_api.launcher import Request
+from mpirun_kit.cluster.plugin_api.registry import registry
+from mpirun_kit.errors import InvalidRunArgument, InvalidValue, MPIDisabled, SiteError, TableError, Unsupported
 from mpirun_kit.expr.arguments import THREADS, shown
 from mpirun_kit.expr.build import mpi, mpirun, openmp
-from mpirun_kit.expr.commands import Runner
+from mpirun_kit.expr.commands import Runner, Stage, Target
 from mpirun_kit.expr.ranks import MPIRank, MPIRanks, distinct, side_by_side
 from mpirun_kit.launch import cards
 from mpirun_kit.launch.plan import Plan
-from mpirun_kit.placement.counts import AS_INHERITED, thread_count
+from mpirun_kit.launch.render import plan_launch
+from mpirun_kit.placement.allocation import Allocation
+from mpirun_kit.placement.counts import AS_INHERITED, ranks_that_fit, thread_count
 from mpirun_kit.placement.layout import Group
-from mpirun_kit.table.offline import SitePlanner
 from mpirun_kit.table.resolve import ProgramSettings, ResolvedJob
 from mpirun_kit.table.rules import TableFile
 from mpirun_kit.units import brief, counted, size
@@ -24,6 +28,51 @@ _KEYS = (
     *("name", "site", "choices", "values", "ranks", "nodes", "time", "queue", "qos", "account", "exclusive"),
     *("node_memory", "directives", "programs"),
 )
+
+
+class SitePlanner:
+    """Where no site gives the size of a node, those of this job or this machine serve."""
+
+    def __init__(self, target: Target, environ: Mapping[str, str]) -> None:
+        self.machine = Machine.find(target, environ)
+        self._allocations: dict[bool, Allocation] = {}
+
+    @property
+    def site_name(self) -> str:
+        return self.machine.site.name or "none"
+
+    @functools.cached_property
+    def _choice(self) -> Choice:
+        try:
+            return self.machine.choose()
+        except MPIDisabled:
+            scheduler = self.machine.site.scheduler
+            if own := [each for each in registry().launchers() if scheduler and each.scheduler == scheduler]:
+                return Choice(own[0], "it is the scheduler's own", None)
+            raise
+
+    def _allocation(self, gpus: bool) -> Allocation:
+        if gpus not in self._allocations:
+            machine = self.machine
+            shape = NodeShape.of(machine.site, machine.target, machine.environ, gpus)
+            if shape.cores:
+                found = shape.imagine(machine.site.scheduler or machine.job.scheduler, None)
+            else:
+                found = machine.allocation(gpus=gpus)
+            if found.imagined and not found.counted:
+                raise SiteError(f"The size of a node of the site {self.site_name} is not known. Give it 'cores'.")
+            self._allocations[gpus] = found
+        return self._allocations[gpus]
+
+    def ranks_on_a_node(self, cpus: int, gpus: int, memory: int, on_gpu_nodes: bool) -> int:
+        """How many such ranks fill one. A rank that fits on none counts as filling it, and its plan is refused."""
+        host = self._allocation(on_gpu_nodes).hosts[0]
+        return max(1, min(ranks_that_fit(host, cpus, gpus, memory), host.core_count // cpus))
+
+    def plan(self, stage: Stage, gpus: bool) -> Plan:
+        """No module is loaded, and no program is looked at."""
+        request = Request(folder=".", allocation=self._allocation(gpus), is_offline=True)
+        return plan_launch(stage, self.machine, self._choice, request)
 
 
 class TableJob:

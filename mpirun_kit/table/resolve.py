@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 from mpirun_kit.errors import InvalidValue, TableError
 from mpirun_kit.expr.arguments import THREADS, Variables
 from mpirun_kit.launch.cards import Wishes
-from mpirun_kit.table.arithmetic import Formula, parse
-from mpirun_kit.table.keys import SITE
+from mpirun_kit.table.keys import SITE, Formula, parse
 from mpirun_kit.table.rules import JobRules, Setting, SettingsByKey, TableFile, TableRule
 from mpirun_kit.units import brief
 

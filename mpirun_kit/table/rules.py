@@ -9,10 +9,31 @@ from mpirun_kit import site_configs
 from mpirun_kit.cluster import yaml_files
 from mpirun_kit.cluster.site_files import is_path, name_of
 from mpirun_kit.cluster.yaml_files import WithLines
-from mpirun_kit.errors import TableError
-from mpirun_kit.table.arithmetic import Formula
-from mpirun_kit.table.keys import OF_A_CARD, OF_A_PROGRAM, SITE, TABLE_FILE
-from mpirun_kit.table.names import Names
+from mpirun_kit.errors import TableError, choices
+from mpirun_kit.table.keys import OF_A_CARD, OF_A_PROGRAM, SITE, TABLE_FILE, Formula
+from mpirun_kit.units import brief
+
+
+class Names:
+    """Names of one kind, in their order."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._declared: dict[str, str] = {}
+        for name in names:
+            self._declared.setdefault(name.lower(), name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._declared.values())
+
+    def __len__(self) -> int:
+        return len(self._declared)
+
+    def find(self, typed: str) -> str | None:
+        """The name as it was declared."""
+        return self._declared.get(typed.lower())
+
+    def advice(self, typed: str) -> str:
+        return brief(choices(typed, self), 1000)
 
 
 class Setting(NamedTuple):

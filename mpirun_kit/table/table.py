@@ -11,12 +11,10 @@ from typing import Any
 from mpirun_kit.cluster.site_files import known_sites, recognised_among
 from mpirun_kit.errors import InvalidValue, SiteError, TableError
 from mpirun_kit.expr.commands import Target
-from mpirun_kit.table.job import TableJob
+from mpirun_kit.table.job import SitePlanner, TableJob
 from mpirun_kit.table.keys import SITE
-from mpirun_kit.table.names import Names
-from mpirun_kit.table.offline import SitePlanner
 from mpirun_kit.table.resolve import ResolvedJob, Selection
-from mpirun_kit.table.rules import JobRules, TableFile, site_name
+from mpirun_kit.table.rules import JobRules, Names, TableFile, site_name
 
 TABLE_VARIABLE = "MPIRUN_KIT_TABLE"
 MAX_COMBINATIONS = 1_000_000

@@ -13,7 +13,8 @@ from mpirun_kit.expr.commands import PrivateCommand, Runner, private_command
 from mpirun_kit.expr.ranks import distinct
 from mpirun_kit.process import modules
 from mpirun_kit.units import seconds, whole
-from mpirun_kit.watch.verdict import Verdict
+
+Verdict = Literal["progressing", "busy", "hung", "stalled", "unknown"]
 
 
 @dataclass(frozen=True, slots=True)

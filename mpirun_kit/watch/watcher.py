@@ -13,11 +13,10 @@ from typing import Literal, Protocol
 
 from mpirun_kit.expr.commands import PrivateCommand
 from mpirun_kit.process import tree
-from mpirun_kit.process.stalls import WorkingClock
+from mpirun_kit.process.shared_disk import WorkingClock
 from mpirun_kit.units import brief, span
 from mpirun_kit.watch.meters import Reading
-from mpirun_kit.watch.settings import Watch
-from mpirun_kit.watch.verdict import Verdict
+from mpirun_kit.watch.settings import Verdict, Watch
 
 _SLOW_FILES = 2.0  # seconds for a look at files, past which their disk has stalled
 Probed = Literal["passed", "failed", "timed out", "skipped", ""]

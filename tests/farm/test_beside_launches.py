@@ -89,7 +89,7 @@ def test_where_too_little_is_free_the_farm_runs_and_says_so(lab):
 
 def test_a_farm_leaves_out_a_node_that_is_known_to_be_dead(lab):
     text = """
-    from mpirun_kit.launch.ledger import ledger
+    from mpirun_kit.launch.sharing import ledger
     ledger.mark_dead("n2")
     with Farm() as farm:
         print(json.dumps(fill(farm, "tasks", farm.slots)))

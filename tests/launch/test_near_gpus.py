@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from mpirun_kit import mpi, plan
-from mpirun_kit.launch.check.node_checks import NodeCheck, ProbedRank
-from mpirun_kit.launch.check.probe import ProbeReport
+from mpirun_kit.launch.check import NodeCheck, ProbedRank
+from mpirun_kit.launch.probe import ProbeReport
 from mpirun_kit.process import devices, rank_start, topology
 
 

@@ -11,7 +11,7 @@ from support.machines import ROOT, assert_nothing_left, execute, lines_of
 from mpirun_kit import mpi, plan
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.plugin import Facts
-from mpirun_kit.plugins import pbs_record
+from mpirun_kit.plugins import pbs
 from mpirun_kit.plugins.pbs import Pbs
 
 JOBS = dict(job.split("\n", 1) for job in (ROOT / "tests/data/pbs_jobs.txt").read_text().split("\n\n")[1:])
@@ -162,7 +162,7 @@ def test_the_server_is_asked_again_near_the_end_and_may_then_be_silent(enter, mo
     enter(WHOLE)
     end = Pbs().end_time(os.environ)
     edit("record", "walltime = 00:10:00", "walltime = 01:10:00")
-    monkeypatch.setattr(pbs_record.of_job(os.environ), "time", end - 600)
+    monkeypatch.setattr(pbs.of_job(os.environ), "time", end - 600)
     with monkeypatch.context() as clock:
         clock.setattr(time, "time", lambda: end - 590)
         assert Pbs().end_time(os.environ) == end
@@ -202,7 +202,7 @@ def test_qstat_is_found_through_pbs_conf(enter):
     enter(WHOLE)
     os.renames("bin", "pbs/bin")
     Path("pbs.conf").write_text(f"PBS_EXEC={os.path.abspath('pbs')}\nPBS_SERVER=login\n")
-    assert pbs_record.program("qstat", {**os.environ, "PATH": "bin"}) == os.path.abspath("pbs/bin/qstat")
+    assert pbs.program("qstat", {**os.environ, "PATH": "bin"}) == os.path.abspath("pbs/bin/qstat")
 
 
 def route():

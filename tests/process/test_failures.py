@@ -148,7 +148,7 @@ def test_a_timeout_is_the_wall_clock_and_a_serial_program_has_no_rank():
 def test_a_healthy_launch_loads_nothing_that_explains_failures(any_mpi):
     loaded = any_mpi.script("import sys; from mpirun_kit import *; checkrun(mpi('true')); print(*sys.modules)").stdout
     ours = {name.rpartition(".")[2] for name in loaded.split() if name.startswith("mpirun_kit.launch.")}
-    assert "supervisor" in ours and ours.isdisjoint({"first_failure", "signal_relay", "monitoring"})
+    assert "supervisor" in ours and ours.isdisjoint({"first_failure", "monitoring"})
     assert "psutil" not in loaded.split()
 
 

@@ -8,7 +8,7 @@ import pytest
 from support import together
 from support.machines import assert_nothing_left, install, until
 
-from mpirun_kit.launch.ledger import Holding, Ledger
+from mpirun_kit.launch.sharing import Holding, Ledger
 from mpirun_kit.placement.allocation import Allocation, Host, Pool
 
 JOB = Allocation("any", (Host("n1", 8, gpus=2, cores=4), Host("n2", 8, gpus=2, cores=4)), "the job")
@@ -72,7 +72,7 @@ def test_a_waiting_launch_keeps_its_directory_and_can_be_stopped(kit, lab):
 
 def test_a_node_known_to_be_dead_is_left_out(kit, lab):
     text = """
-    from mpirun_kit.launch.ledger import ledger
+    from mpirun_kit.launch.sharing import ledger
     ledger.mark_dead("n2")
     checkrun(ranks("next") * 16, timeout=100)
     print(json.dumps(hosts("next")))

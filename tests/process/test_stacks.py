@@ -14,7 +14,7 @@ from support.machines import assert_nothing_left, lines_of, missing, needs, star
 
 from mpirun_kit import CommandTimeout, InvalidRunArgument, checkrun, exe, mpi
 from mpirun_kit.farm import Farm, status
-from mpirun_kit.watch import call_sites, stack_tools
+from mpirun_kit.watch import stack_tools
 from mpirun_kit.watch.stack_groups import StackReport
 from mpirun_kit.watch.stack_tools import Frame
 
@@ -155,7 +155,7 @@ LIBC, NETCDF = "/lib/libc.so.6", "/opt/libnetcdff.so.7"
     ],
 )  # fmt: skip
 def test_names_are_readable_and_inner_frames_are_folded(raw, folded):
-    assert [frame[:2] for frame in call_sites.fold([Frame(*each) for each in raw])] == folded
+    assert [frame[:2] for frame in stack_tools.fold([Frame(*each) for each in raw])] == folded
 
 
 def test_a_refusal_of_ptrace_is_named():

@@ -13,7 +13,7 @@ from support.machines import assert_nothing_left, lines_of, processes_here, unti
 from mpirun_kit import InvalidValue, JobHung, Watch, checkrun, exe, mpi, runbg, runstr
 from mpirun_kit.farm import Farm, status
 from mpirun_kit.plugin import hookimpl, register
-from mpirun_kit.process import stalls
+from mpirun_kit.process import shared_disk
 from mpirun_kit.watch import meters
 from mpirun_kit.watch.watcher import Round, Watcher, judge
 
@@ -313,8 +313,8 @@ def test_files_are_found_where_the_command_runs(files):
 def test_only_a_silent_disk_is_blamed_for_a_stall(monkeypatch, tmp_path, cause):
     ahead, told, answers, real_open = [0], [], threading.Event(), os.open
     asking = SimpleNamespace(**{**vars(os), "open": lambda *words: answers.wait(60) and real_open(*words)})
-    monkeypatch.setattr(stalls, "os", asking)
-    monkeypatch.setattr(stalls, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + ahead[0]))
+    monkeypatch.setattr(shared_disk, "os", asking)
+    monkeypatch.setattr(shared_disk, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + ahead[0]))
     if cause == "suspension":
         answers.set()
 

@@ -1,9 +1,13 @@
-"""What a launcher plugin is, the ``Request`` that goes into planning a launch, and the ``Details`` that come out."""
+"""What a launcher plugin is, and the ``Sign`` in which it reports a failure.
+
+A ``Request`` goes into planning a launch, and its ``Details`` come out.
+"""
 
 from __future__ import annotations
 
 import functools
 import os
+import signal
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple
@@ -11,7 +15,6 @@ from typing import Any, Literal, NamedTuple
 from mpirun_kit.cluster import launcher_options, libraries
 from mpirun_kit.cluster.facts import Facts, Program
 from mpirun_kit.cluster.libraries import MpiLibrary
-from mpirun_kit.cluster.plugin_api.causes import Sign
 from mpirun_kit.cluster.plugin_api.scheduler import Reasoned, Scheduler
 from mpirun_kit.cluster.site import NO_SITE, Site
 from mpirun_kit.expr.commands import Stage
@@ -19,8 +22,39 @@ from mpirun_kit.placement.allocation import Allocation
 from mpirun_kit.placement.layout import Group, Layout
 from mpirun_kit.process.tree import python_call
 
-Kind = Literal["default", "required", "fixed", "local", "program", "other"]
+KILLED_BY_LAUNCHER = (-signal.SIGTERM, -signal.SIGKILL)  # the statuses of ranks that a launcher has ended
 MOST_PROGRAMS = 32  # of one launch, whose files are looked at
+
+
+Cause = Literal[
+    "exit status", "signal", "left early", "MPI_Abort", "out of memory", "lost node", "wall clock", "missing library"
+]
+OF_THE_JOB: tuple[Cause, ...] = ("lost node", "wall clock")  # no rank is to blame
+OWN_STATUS: tuple[Cause, ...] = ("exit status", "signal")  # the rank ended with a status that a caller may accept
+
+
+class Sign(NamedTuple):
+    """One message about a failure. ``status`` is an exit code, or minus a signal's number. None is not known."""
+
+    cause: Cause | None
+    rank: int | None = None
+    host: str | None = None
+    status: int | None = None
+    abort_code: int | None = None  # that was given to MPI_Abort
+
+    @classmethod
+    def of_rank(cls, rank: int | None, host: str | None, status: int) -> Sign:
+        """A rank has ended with this status."""
+        return cls("signal" if status < 0 else "exit status", rank, host, status)
+
+
+def signal_described(text: str) -> int | None:
+    """The signal whose description, such as "Segmentation fault", ``text`` starts with."""
+    described = (number for number in signal.Signals if text.startswith(signal.strsignal(number) or number.name))
+    return next(map(int, described), None)
+
+
+Kind = Literal["default", "required", "fixed", "local", "program", "other"]
 
 
 class Part(NamedTuple):

@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from mpirun_kit.cluster.facts import Facts
-from mpirun_kit.errors import Unsupported
+from mpirun_kit.errors import Unsupported, term
 from mpirun_kit.placement.allocation import Allocation, Host
 from mpirun_kit.process import proc_table
-from mpirun_kit.terms import term
 from mpirun_kit.units import clock_text
 
 CARD_REQUESTS = ("account", "queue", "name", "qos", "directives", "gpus", "memory", "exclusive", "shared")

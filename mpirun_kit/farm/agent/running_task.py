@@ -22,14 +22,14 @@ from mpirun_kit.farm.wire.loop import Loop, Timer
 from mpirun_kit.farm.wire.messages import CHUNK, SHELL, Fault, Options, Settings
 from mpirun_kit.observer import library
 from mpirun_kit.process import limits, tree
+from mpirun_kit.process.shared_disk import WorkingClock
 from mpirun_kit.process.signals import SENDING
-from mpirun_kit.process.stalls import WorkingClock
 from mpirun_kit.process.topology import OPENMP_BINDING
 from mpirun_kit.units import ending, span
 
 if TYPE_CHECKING:
     from mpirun_kit.farm.observing.observation import Observation
-    from mpirun_kit.watch.verdict import Verdict
+    from mpirun_kit.watch.settings import Verdict
     from mpirun_kit.watch.watcher import Watcher
 
 _SPARE_DESCRIPTORS = 48  # for the agent itself, and for a start that is under way

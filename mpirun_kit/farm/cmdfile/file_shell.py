@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from mpirun_kit.process import proc_table, shells, tree
-from mpirun_kit.process.stalls import WorkingClock
+from mpirun_kit.process.shared_disk import WorkingClock
 
 _FIRST_DESCRIPTOR = 100  # above those that scripts use
 # The file's own traps run behind these. One for EXIT thus waits until the farm has ended, and sees its status.

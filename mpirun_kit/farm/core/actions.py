@@ -14,8 +14,7 @@ from mpirun_kit.farm.wire.blobs import Packed
 from mpirun_kit.farm.wire.messages import FromMailboxes, Result, ToAgent
 
 if TYPE_CHECKING:
-    from mpirun_kit.watch.settings import Watch
-    from mpirun_kit.watch.verdict import Verdict
+    from mpirun_kit.watch.settings import Verdict, Watch
 
 HERE = -2  # in place of a node's number: the part of the caller's process that launches MPI tasks
 

@@ -51,8 +51,7 @@ from mpirun_kit.placement.allocation import Pool
 from mpirun_kit.units import counted, span
 
 if TYPE_CHECKING:
-    from mpirun_kit.watch.settings import Watch
-    from mpirun_kit.watch.verdict import Verdict
+    from mpirun_kit.watch.settings import Verdict, Watch
 
 _MAX_BYTES = 256 << 20  # that an agent keeps beyond those of the latest task
 

@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from mpirun_kit.farm.wire.messages import Withheld
-from mpirun_kit.placement.layout import Need, Room
-from mpirun_kit.placement.spread import spread
+from mpirun_kit.placement.layout import Need, Room, spread
 
 
 class NodeShare(NamedTuple):

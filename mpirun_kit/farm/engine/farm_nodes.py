@@ -9,9 +9,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from mpirun_kit.cluster import nesting
-from mpirun_kit.cluster.machine import Machine
+from mpirun_kit.cluster.machine import Machine, this_machine
 from mpirun_kit.cluster.plugin_api.registry import registry
-from mpirun_kit.cluster.sizing import this_machine
 from mpirun_kit.errors import InvalidValue, MPIDisabled, MPITooManyRanks, warn
 from mpirun_kit.expr.commands import Target
 from mpirun_kit.farm.agent.lease import silence_of
@@ -20,7 +19,7 @@ from mpirun_kit.farm.core.shapes import NodeSize
 from mpirun_kit.farm.engine import under_launcher
 from mpirun_kit.farm.wire.auth import SECRET
 from mpirun_kit.farm.wire.messages import Settings
-from mpirun_kit.launch.ledger import Claim, Holding, ledger
+from mpirun_kit.launch.sharing import Claim, Holding, ledger
 from mpirun_kit.placement.allocation import LOCAL, Allocation, Host, Pool
 from mpirun_kit.process import devices, signals, topology, tree
 from mpirun_kit.process.variables import is_listed

@@ -15,7 +15,7 @@ from mpirun_kit.farm.wire import auth, frames
 from mpirun_kit.farm.wire.auth import SECRET, AgentListener, Hello
 from mpirun_kit.farm.wire.blobs import Buffer
 from mpirun_kit.farm.wire.messages import ToAgent
-from mpirun_kit.launch.ledger import ledger
+from mpirun_kit.launch.sharing import ledger
 from mpirun_kit.launch.stages import HELPERS_AT_ONCE, Embedding
 from mpirun_kit.launch.supervisor import Supervisor, on_each_host
 from mpirun_kit.process import forks, limits, tree

@@ -29,12 +29,11 @@ from mpirun_kit.launch.stages import Embedding
 from mpirun_kit.launch.supervisor import Supervisor
 from mpirun_kit.observer import library
 from mpirun_kit.placement.allocation import Host, Pool
-from mpirun_kit.placement.spread import keeps_to_card
+from mpirun_kit.placement.layout import keeps_to_card
 from mpirun_kit.process import tree
 from mpirun_kit.process.variables import changed
 from mpirun_kit.units import ending
-from mpirun_kit.watch.settings import Watch
-from mpirun_kit.watch.verdict import Verdict
+from mpirun_kit.watch.settings import Verdict, Watch
 
 
 def anchored(runner: Runner, folder: str, farm: Target) -> Runner:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from mpirun_kit.cluster.libraries import MpiLibrary, has_mpi_inside
-from mpirun_kit.cluster.plugin_api.causes import KILLED_BY_LAUNCHER, OF_THE_JOB, OWN_STATUS, Sign
+from mpirun_kit.cluster.plugin_api.launcher import KILLED_BY_LAUNCHER, OF_THE_JOB, OWN_STATUS, Sign
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.errors import Failure
 from mpirun_kit.launch.failure.transcript import RankReport, RankReports, Tail, Transcript

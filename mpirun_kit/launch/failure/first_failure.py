@@ -5,12 +5,11 @@ import signal
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from mpirun_kit.cluster.plugin_api.causes import KILLED_BY_LAUNCHER, OF_THE_JOB, Sign
-from mpirun_kit.errors import Failure
+from mpirun_kit.cluster.plugin_api.launcher import KILLED_BY_LAUNCHER, OF_THE_JOB, Sign
+from mpirun_kit.errors import Failure, term
 from mpirun_kit.placement.allocation import same_host
 from mpirun_kit.placement.layout import Layout
 from mpirun_kit.plugins import known_texts
-from mpirun_kit.terms import term
 from mpirun_kit.units import brief, ending, size_text
 
 SignReader = Callable[[str], Sequence[Sign]]

@@ -6,13 +6,12 @@ import shlex
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from mpirun_kit.cluster.plugin_api.causes import OWN_STATUS, Sign
-from mpirun_kit.errors import Failure
+from mpirun_kit.cluster.plugin_api.launcher import OWN_STATUS, Sign
+from mpirun_kit.errors import Failure, term
 from mpirun_kit.launch.failure.diagnosis import Diagnosis
 from mpirun_kit.launch.plan import Plan
 from mpirun_kit.launch.stages import StageRun
 from mpirun_kit.process.pipeline import deciding_stage
-from mpirun_kit.terms import term
 from mpirun_kit.units import brief, counted, ending
 
 _LINES = 20

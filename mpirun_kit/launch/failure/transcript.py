@@ -11,7 +11,7 @@ import stat
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from mpirun_kit.cluster.plugin_api.causes import Sign
+from mpirun_kit.cluster.plugin_api.launcher import Sign
 from mpirun_kit.expr.commands import Redirect
 
 _LONGEST_LINE = 4096
