@@ -65,7 +65,7 @@ if not TYPE_CHECKING:
 
 
 def _undo_locale_coercion() -> None:
-    """With no locale set, Python exports an LC_CTYPE of its own, which would change what grep and sed produce."""
+    """Take back the LC_CTYPE that Python exports with no locale set. It would change what grep and sed produce."""
     if os.environ.get("LC_CTYPE") in ("C.UTF-8", "C.utf8", "UTF-8") and os.path.exists("/proc/self/environ"):
         with open("/proc/self/environ", "rb") as file:
             first = dict(entry.partition(b"=")[::2] for entry in file.read().split(b"\0"))

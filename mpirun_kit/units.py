@@ -49,7 +49,7 @@ def size(value: int | str, what: str) -> int:
 
 
 def size_text(amount: int) -> str:
-    """``1.5G``, to three digits or so."""
+    """A size as text, such as ``1.5G``, to three digits or so."""
     power = min(max((amount.bit_length() - 1) // 10, 1), 4)
     return f"{amount / 1024**power:.4g}{'KMGT'[power - 1]}"
 
@@ -69,7 +69,7 @@ def clock_seconds(text: str) -> float | None:
 
 
 def clock_text(duration: int) -> str:
-    """``HH:MM:SS``."""
+    """Seconds as ``HH:MM:SS``."""
     minutes, rest = divmod(duration, 60)
     return f"{minutes // 60:02}:{minutes % 60:02}:{rest:02}"
 
@@ -82,7 +82,7 @@ def whole(value: Any, what: str, least: int = 1) -> int:
 
 
 def counted(number: int, noun: str) -> str:
-    """``1 node``, ``2 nodes``."""
+    """A number with its noun: ``1 node``, ``2 nodes``."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 

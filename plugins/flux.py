@@ -140,7 +140,7 @@ def _cores(node: plugin.NodeUse) -> int:
 
 
 def _escaped(text: str) -> str:
-    """Flux takes any three quotes in a row for the start of a long string, so nothing is put in quotes."""
+    """Escape a card's text. Flux takes any three quotes in a row for a long string, so it is not quoted."""
     return re.sub(r"[^\w@%+=:,./-]", r"\\\g<0>", text)
 
 

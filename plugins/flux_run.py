@@ -111,7 +111,7 @@ def _pmi(line: Line, request: Request) -> None:
 
 
 def _shell_option(line: Line, setting: str, why: str) -> None:
-    """All of these have one name, so a site's or a group's own replaces ours only if it sets the same thing."""
+    """Add an ``-o``. All have one name, so a site's or a group's own replaces ours only if it sets the same thing."""
     key = setting.partition("=")[0]
     if not any(word.removeprefix("--setopt=").removeprefix("-o").partition("=")[0] == key for word in line.given_words):
         line.option("-o", setting, why=why, kind="other")
@@ -136,7 +136,7 @@ def _whole_launch(line: Line, request: Request) -> None:
 
 
 def _flux_can_place(request: Request) -> bool:
-    """A job has one size of rank, and the same number on each node. Flux takes no heed of NUMA domains."""
+    """Whether Flux's own placement will do: it has one size of rank, one count a node, and no NUMA domains."""
     layout, job = request.layout, request.facts.job
     gpus = layout.common("gpus")
     knows_gpus = not gpus or layout.allocation.imagined or bool(job and all(host.gpus for host in job.hosts))
@@ -167,7 +167,7 @@ def _by_flux(line: Line, request: Request) -> None:
 
 
 def _by_ranks(line: Line, request: Request) -> None:
-    """The job has its nodes whole, and the ranks choose their cores and GPUs."""
+    """Take the nodes whole, and let the ranks choose their cores and GPUs."""
     layout, job = request.layout, request.facts.job
     blocks, node = [], 0
     for ranks, alike in itertools.groupby(ranks for _, ranks in layout.hosts):

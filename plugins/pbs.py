@@ -70,7 +70,7 @@ class Chunk(NamedTuple):
 
     @property
     def threads_of_a_rank(self) -> int:
-        """Without ompthreads PBS offers all of the chunk's CPUs, which several ranks cannot each have."""
+        """A rank's threads. Without ompthreads PBS offers all of the chunk's CPUs, which only a lone rank can have."""
         return self.threads or (max(1, self.cpus) if self.ranks == 1 else 1)
 
 
@@ -92,7 +92,7 @@ class PbsRecord:
         return found[0] if found else ""
 
     def sharing(self, host: str) -> str:
-        """``exclhost``, ``excl`` or ``shared``. A node's own attribute may overrule the card, or be its default."""
+        """A host's use: exclhost, excl or shared. Its own attribute may overrule the card, or be its default."""
         asked = self.asked_sharing
         rule, _, own = self.nodes.get(self.samples[host], {}).get("sharing", "default_shared").partition("_")
         if rule == "ignore":
@@ -103,7 +103,7 @@ class PbsRecord:
 
     @functools.cached_property
     def chunks(self) -> list[Chunk]:
-        """``exec_host`` and ``exec_vnode`` have a term for each chunk of the request, in its order."""
+        """The job's chunks. ``exec_host`` and ``exec_vnode`` have a term for each of the request's, in its order."""
         hosts = [term.partition("/")[0] for term in self.job["exec_host"].split("+")]
         granted = re.findall(r"\(([^)]*)\)", self.job["exec_vnode"])
         asked = chunks_of(self.job.get("Resource_List.select", ""))
@@ -126,7 +126,7 @@ class PbsRecord:
 
     @property
     def end(self) -> float | None:
-        """The start plus the limit. ``resources_used.walltime`` can be two minutes behind."""
+        """When the job ends, by its start and its limit. ``resources_used.walltime`` can be two minutes behind."""
         limit = clock_seconds(self.job.get("Resource_List.walltime", ""))
         start = self.job.get("stime", "")
         with contextlib.suppress(ValueError):
@@ -186,7 +186,7 @@ def program(name: str, environ: Mapping[str, str]) -> str | None:
 
 
 def _attributes(text: str) -> dict[str, str]:
-    """A long value is folded with a newline and a tab, even within a word."""
+    """Parse PBS's listing. A long value is folded with a newline and a tab, even within a word."""
     return dict(reversed(re.findall(r"(?m)^ +([\w.]+) = (.*)$", text.replace("\n\t", ""))))
 
 
@@ -202,7 +202,7 @@ def of_job(environ: Mapping[str, str]) -> PbsRecord | None:
 
 
 def _path(environ: Mapping[str, str]) -> str:
-    """A job that is requeued keeps its id, and gets a new cookie."""
+    """Where the record is kept. A job that is requeued keeps its id, and gets a new cookie."""
     import tempfile
 
     name = re.sub(r"\W", "_", f"{environ['PBS_JOBID']}.{environ.get('PBS_JOBCOOKIE', '')[:8]}")
@@ -255,7 +255,7 @@ def _placement(card: Card) -> list[str]:
 
 
 def _chunk(node: NodeUse, whole: bool) -> str:
-    """A whole node's cores are all asked for, since a centre may confine a job to its ncpus."""
+    """One node's term. All of a whole node's cores are asked for, since a centre may confine a job to its ncpus."""
     cpus = max(node.cpus, node.cores or 0) if whole else node.cpus
     text = f"ncpus={cpus}:mpiprocs={node.ranks}:ompthreads={min(node.threads, node.cpus // node.ranks)}"
     if node.gpus:
@@ -338,7 +338,7 @@ class Pbs(Scheduler):
         return found[1] if found and found[1].get("PBS_TASKNUM") == "1" else None
 
     def route(self, facts: plugin.Facts, hosts: Sequence[Host], overlap: bool) -> plugin.Route:
-        """PBS tracks what ``pbs_tmrsh`` starts, and makes TMPDIR on a node only when it starts a task there."""
+        """Use ``pbs_tmrsh``. PBS tracks what that starts, and makes TMPDIR on a node only for such a task."""
         tmrsh = "PBS_JOBCOOKIE" in facts.environ and program("pbs_tmrsh", facts.environ)
         has_first_rank = facts.job is None or facts.job.this_host() is facts.job.hosts[0]
         script = _REMOTE_SHELL + (_WAITING if has_first_rank else _NOT_WAITING)
@@ -398,7 +398,10 @@ def _node_file(path: str) -> dict[str, int]:
 
 
 def _chunks_by_variables(environ: Mapping[str, str], ranks: Mapping[str, int]) -> list[Chunk]:
-    """Some centres export PBS_SELECT, whose chunks take the node file's lines in turn. Torque lists each CPU."""
+    """Read the chunks without the server.
+
+    Some centres export PBS_SELECT, whose chunks take the node file's lines in turn. Torque lists each CPU.
+    """
     if plugin.count_from(environ, "PBS_NUM_PPN"):
         return [Chunk(name, cpus=count, ranks=count) for name, count in ranks.items()]
     chunks = chunks_of(environ.get("PBS_SELECT", ""))

@@ -101,7 +101,7 @@ class Pals(Launcher):
 
 
 def _copies_will_run(line: Line) -> bool:
-    """By default PALS copies each program to the nodes, under its last name, which spares the shared disk."""
+    """Whether the programs can run from the copies that PALS makes by their last names, to spare the shared disk."""
     request = line.request
     firsts = [part.words[0] for part in line.parts if part.kind == "program"]
     programs = [group.argv[0] for group in request.layout.groups]

@@ -155,7 +155,7 @@ def _hardware(nodes: str) -> dict[str, Hardware]:
 
 
 def _task_options(card: Card) -> list[str]:
-    """Slurm has one size of task. Where ranks differ, each CPU is a task."""
+    """The options that size the tasks. Slurm has one size of task. Where ranks differ, each CPU is a task."""
     first, *others = card.nodes
     if first.cpus_per_rank is None or any(node.cpus_per_rank != first.cpus_per_rank for node in others):
         return [f"--ntasks-per-node={max(node.cpus for node in card.nodes)}", "--cpus-per-task=1"]
@@ -393,7 +393,7 @@ def _tasks(environ: Mapping[str, str], suffix: str, sizes: list[int]) -> list[in
 
 
 def _filled(total: int, each: int, sizes: list[int], environ: Mapping[str, str], suffix: str) -> list[int]:
-    """Full nodes first. Where the last is short, SLURM_TASKS_PER_NODE repeats the full count for it."""
+    """Fill nodes in order. Where the last is short, SLURM_TASKS_PER_NODE repeats the full count for it."""
     cpus = plugin.count_from(environ, "SLURM_CPUS_PER_TASK" + suffix) or 1
     counts: list[int] = []
     for node, size in enumerate(sizes):

@@ -198,7 +198,7 @@ def _step(line: Line, request: Request) -> JobStep:
 
 
 def _slurm_can_bind(line: Line, request: Request) -> bool:
-    """It has one -c for all ranks, hands out whole cores, and takes no heed of NUMA domains within a socket."""
+    """Whether Slurm's binding will do. It has one -c, hands out whole cores, and ignores a socket's NUMA domains."""
     layout = request.layout
     cpus, per_core = layout.common("cpus"), layout.allocation.threads_per_core
     if cpus is None or not (request.whole_domains or line.given("--cpu-bind")):
@@ -230,7 +230,7 @@ def _whole_launch(line: Line, request: Request) -> None:
 
 
 def _mpi_type(line: Line, request: Request) -> None:
-    """With the wrong --mpi=, each rank may take itself for the whole world, and succeed."""
+    """Choose --mpi=, or refuse. With the wrong one, each rank may take itself for the whole world, and succeed."""
     facts = request.facts
     chosen = line.value_of("--mpi") or request.environ.get("SLURM_MPI_TYPE") or facts.environ.get("SLURM_MPI_TYPE", "")
     first = request.scheduler.first_environ(facts.environ) or {}
@@ -248,7 +248,7 @@ def _mpi_type(line: Line, request: Request) -> None:
 
 
 def _better_mpi_type(request: Request, default: str) -> str:
-    """Nothing, if the cluster's default will do."""
+    """The --mpi= that the programs need. Nothing, if the cluster's default will do."""
     if default == "none":
         library = request.likely_mpi()
         protocol = library.protocol if library else "pmi"  # which every Slurm has, for an MPI that is not seen
@@ -258,7 +258,7 @@ def _better_mpi_type(request: Request, default: str) -> str:
 
 
 def _is_unsuited(library: plugin.MpiLibrary, mpi_type: str) -> bool:
-    """Nothing is known of a type that is a vendor's own."""
+    """Whether an MPI cannot use this --mpi=. Nothing is known of a type that is a vendor's own."""
     spoken = {"none": "", "pmi2": "pmi", "pmix": "pmix"}.get(mpi_type.partition("_v")[0])
     return library.only_protocol and spoken not in (None, library.protocol)
 

@@ -21,7 +21,7 @@ def cluster_settings(facts: Facts, name: str = "slurm.conf") -> dict[str, str]:
 
 
 def signals_children(facts: Facts) -> bool:
-    """With its default, proctrack/cgroup, Slurm signals only the process that it started."""
+    """Whether Slurm signals a task's children too. With its default, proctrack/cgroup, it does not."""
     if not cluster_settings(facts).get("proctracktype", "cgroup").endswith("cgroup"):
         return True
     return cluster_settings(facts, "cgroup.conf").get("signalchildrenprocesses") == "yes"
@@ -86,7 +86,7 @@ def job_defaults(environ: Mapping[str, str]) -> Reasoned:
 
 
 def can_bind(facts: Facts) -> bool:
-    """False only where slurm.conf shows that Slurm has no plugin to bind with."""
+    """Whether Slurm can bind ranks. It is taken to, unless slurm.conf shows that it has no plugin for that."""
     config = cluster_settings(facts) if facts.scheduler == "slurm" else {}
     return not config or any(name in config.get("taskplugin", "") for name in ("affinity", "cgroup"))
 
@@ -98,7 +98,7 @@ def gpus_per_task(environ: Mapping[str, str]) -> int:
 
 
 def refuses_per_task(facts: Facts, wanted: int) -> bool:
-    """Slurm gives a task no more GPUs than the card does, and 22.05 no more than the job has on its poorest node."""
+    """Whether that is more GPUs a task than the card's or, which Slurm 22.05 refuses, than the poorest node has."""
     granted = {host.gpus for host in facts.job.hosts if host.gpus} if facts.job else set()
     return 0 < gpus_per_task(facts.environ) < wanted or (len(granted) > 1 and min(granted) < wanted)
 
@@ -120,7 +120,7 @@ class AllGpus(NamedTuple):
 
 
 def all_gpus(facts: Facts, hosts: Sequence[Host], overlap: bool) -> AllGpus | None:
-    """None where Slurm has given the job no GPU there.
+    """How a step asks for the job's GPUs on these hosts. None where Slurm has given the job no GPU there.
 
     A step that names no GPUs inherits the card's request, which fails or falls short on part of the nodes. Slurm 22.05
     divides a total wrongly for a step that overlaps others, and refuses more for each node than the job has on

@@ -24,7 +24,7 @@ def _value(lines: list[str], option: str) -> str:
 
 
 def _words(texts: Mapping[str, str | None]) -> Pairs:
-    """Rocoto and Cylc put each in a header as it is, where sbatch and qsub read quotes and backslashes alike."""
+    """Quote texts. Rocoto and Cylc put each in a header as it is, where sbatch and qsub read quotes alike."""
 
     def word(text: str) -> str:
         if not re.search(r"""[\s"'\\#]""", text):
@@ -45,7 +45,10 @@ def _slurm_texts(card: Card) -> dict[str, str | None]:
 
 
 def rocoto_for_slurm(card: Card, lines: list[str]) -> Pairs:
-    """Rocoto's queue is Slurm's quality of service. ``--cpus-per-task`` is native too, for a Rocoto that drops tpp."""
+    """A Rocoto task's elements.
+
+    Rocoto's queue is Slurm's quality of service. ``--cpus-per-task`` is native too, for a Rocoto that drops tpp.
+    """
     if card.queue and ":" in card.queue:
         raise Unsupported(f"Rocoto would read the partition {card.queue!r} as several. Give it as a directive.")
     nodes = f"{len(card.nodes)}:ppn={_value(lines, '--ntasks-per-node=')}:tpp={_value(lines, '--cpus-per-task=')}"
@@ -59,7 +62,7 @@ def rocoto_for_slurm(card: Card, lines: list[str]) -> Pairs:
 
 
 def rocoto_for_pbs(card: Card, lines: list[str]) -> Pairs:
-    """Rocoto gives a chunk ppn times tpp CPUs, and tpp as its ompthreads. Every chunk has the same memory."""
+    """A Rocoto task's elements. Each chunk gets ppn times tpp CPUs, tpp as its ompthreads, and the same memory."""
     if any(node.gpus for node in card.nodes):
         raise Unsupported("Rocoto's header for PBS has no place for GPUs. Submit the job with 'mpirun-kit card'.")
     select = re.findall(r"(\d+):ncpus=(\d+):mpiprocs=\d+:ompthreads=(\d+)", _value(lines, "-l select="))
@@ -93,7 +96,7 @@ def _tpp(node: NodeUse, on_card: int) -> int:
 
 
 def cylc_for_slurm(card: Card, lines: list[str]) -> Pairs:
-    """Cylc writes ``key=value``, or a key alone."""
+    """A Cylc task's directives, which it writes as ``key=value`` or as a key alone."""
     pairs = []
     for option in _options(lines, ("--time=", *_replaced(_slurm_texts(card)))):
         long_form = re.fullmatch(r"(--[\w-]+)\s+(?!-)(.*)", option)
@@ -103,7 +106,7 @@ def cylc_for_slurm(card: Card, lines: list[str]) -> Pairs:
 
 
 def cylc_for_pbs(card: Card, lines: list[str]) -> Pairs:
-    """Cylc joins a key to its value with ``=`` if the key has a space, and otherwise with a space."""
+    """A Cylc task's directives. It joins a key and its value with ``=`` if the key has a space, or with a space."""
     texts = {"-A ": card.account, "-q ": card.queue}
     pairs = []
     for option in _options(lines, ("-l walltime=", *_replaced(texts))):

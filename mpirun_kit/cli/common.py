@@ -117,7 +117,7 @@ def _assignments(option: str, given: list[str]) -> dict[str, str]:
 
 
 def variables_from(given: list[str]) -> dict[str, str]:
-    """Those of ``--env``. A name alone keeps a secret off the command line, which other users can read."""
+    """The variables of ``--env``. A name alone keeps a secret off the command line, which other users can read."""
     if unset := [each for each in given if "=" not in each and each not in os.environ]:
         raise InvalidValue(f"--env {unset[0]}: it is not exported. Export it, or write --env {unset[0]}=VALUE.")
     return _assignments("--env", [each if "=" in each else f"{each}={os.environ[each]}" for each in given])

@@ -126,7 +126,10 @@ def _later_parser() -> argparse.ArgumentParser:
 def _parse(
     parser: argparse.ArgumentParser, words: list[str], default: str | None = None, all_by_default: bool = False
 ) -> ParsedLaunch:
-    """``default`` stands for a program that is left out. With ``--job``, the empty text stands for its name there."""
+    """Read a launch.
+
+    ``default`` stands for a program that is left out. With ``--job``, the empty text stands for its name there.
+    """
     segments: list[list[str]] = [[]]
     for word in words:
         if word == ":":

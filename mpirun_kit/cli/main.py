@@ -44,7 +44,7 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _load(name: str, owns_process: bool) -> Callable[[list[str]], int]:
-    """Modules hold no garbage, so the collector is kept from them, both now and when the process ends."""
+    """Import a command. Modules hold no garbage, so the collector is kept from them, now and at the process's end."""
     if owns_process:
         gc.disable()
     command: Callable[[list[str]], int] = getattr(importlib.import_module(f"mpirun_kit.cli.{_COMMANDS[name][0]}"), name)

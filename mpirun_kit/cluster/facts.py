@@ -110,7 +110,7 @@ class Facts:
 
     @property
     def perl(self) -> str | None:
-        """The system's own comes first, since it is on each node's disk."""
+        """The path of a Perl. The system's own comes first, since it is on each node's disk."""
         return "/usr/bin/perl" if os.access("/usr/bin/perl", os.X_OK) else self.on_path("perl")
 
     @property

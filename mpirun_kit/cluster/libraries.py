@@ -64,7 +64,7 @@ def is_compiled(path: str) -> bool:
 
 
 def loaded_by(path: str, cwd: str | None, environ: Mapping[str, str]) -> Loaded:
-    """None of the program's own code is run."""
+    """Ask the loader for a program's libraries. None of the program's own code is run."""
     settings = tuple((name, environ[name]) for name in _LOADER_VARIABLES if name in environ)
     return _ask_loader(path, os.stat(path).st_mtime_ns, os.path.abspath(cwd or "."), settings)
 

@@ -28,7 +28,7 @@ def _stack_bytes(text: str) -> int:
 
 
 def _joined(name: str, of_site: str, exported: str) -> str:
-    """The exported folders come first, unless the site writes ``$PATH`` or its like where they are to stand."""
+    """Join two search paths. The exported folders come first, or where the site writes ``$PATH`` or its like."""
     entries = [f"${name}" if entry == f"${{{name}}}" else entry for entry in of_site.split(":")]
     entries = entries if f"${name}" in entries else [f"${name}", *entries]
     own = exported.split(":") if exported else []
@@ -174,7 +174,7 @@ SITE_FILE = schema.YamlFormat(
 
 
 def site_from(values: dict[str, Any], path: str) -> Site:
-    """``values`` are what the file ``path`` holds, merged with those that it extends."""
+    """Make a site of what the file ``path`` holds, merged with those that it extends."""
     try:
         site: Site = schema.build(SITE_FILE.schema, values)
     except InvalidValue as error:

@@ -73,7 +73,7 @@ def _files(folders: Folders) -> tuple[tuple[str, str], ...]:
 
 
 def _entries(folder: str) -> list[tuple[str, str]]:
-    """A single file may stand in a folder's place."""
+    """The files of a folder, each with that folder. A single file may stand in a folder's place."""
     try:
         return [(folder, entry) for entry in sorted(os.listdir(folder))]
     except NotADirectoryError:
@@ -143,7 +143,7 @@ def _merge(parent: dict[str, Any], child: dict[str, Any]) -> dict[str, Any]:
 
 
 def _merge_launcher(parent: dict[str, Any], child: dict[str, Any]) -> dict[str, Any]:
-    """Options add up. A child's ``remove``, or its own ``--name=value``, takes out the parent's of that name."""
+    """Add options up. A child's ``remove``, or its own ``--name=value``, takes out the parent's of that name."""
     remove = child.get("remove") or []
     result = {**parent, **child, "remove": (parent.get("remove") or []) + remove}
     for key in ("add", "add_with_gpus"):
@@ -178,7 +178,7 @@ def _rule_in(path: str) -> Recognise | None:
 
 @functools.lru_cache(maxsize=8)
 def _recognise(folders: Folders, values: tuple[str | None, ...], host: str, submitter: str | None) -> tuple[Site, str]:
-    """A site's own variable beats this host's name, then the name of the job's submit host, then a path."""
+    """Find the site, by its own variable, or else by this host's name, the submit host's, or a path."""
     rules, names = _rules(folders)
     environ = {name: (value or "").lower() for name, value in zip(names, values, strict=True)}
 

@@ -68,7 +68,7 @@ def _compose(data: bytes, path: str, form: YamlFormat) -> yaml.Node | None:
 
 
 def _check_size(data: bytes, path: str, form: YamlFormat) -> None:
-    """Before ``compose``, which recurses, and builds every node."""
+    """Refuse a file that is too large or deep for ``compose``, which recurses and builds every node."""
     is_value: list[Iterator[bool]] = [itertools.repeat(True)]  # for each open collection. A key is none
     values = 0
     for event in yaml.parse(data, _LOADER):
@@ -152,7 +152,7 @@ class _Converter:
             raise self._refusal(node, keys, f"cannot be split into words: {error}. Write it as a list.") from None
 
     def _pairs(self, node: yaml.Node, keys: tuple[str, ...], depth: int = 0) -> list[tuple[yaml.Node, yaml.Node]]:
-        """With those that YAML's merge key, ``<<``, brings from other mappings. The first of each name holds."""
+        """A mapping's entries, with those that YAML's ``<<`` merges in. The first of each name holds."""
         if not isinstance(node, yaml.MappingNode):
             raise self._wrong(node, keys, "indented 'name: value' lines")
         pairs = [pair for pair in node.value if pair[0].value != "<<"]

@@ -115,7 +115,7 @@ class Stage:
 
 
 def _state_of(stage: Stage) -> list[Any]:
-    """Stored stages and their digests lack the last two fields, so those are left out unless set."""
+    """A stage's fields. Stored stages and their digests lack the last two, so those are left out unless set."""
     values = [getattr(stage, each.name) for each in fields(stage)]
     return values if any(values[-2:]) else values[:-2]
 

@@ -215,7 +215,7 @@ class MPIRank(MPIRanks):
     appnum: int = 0  # set only to keep it apart from an equal program before it
 
     def __getstate__(self) -> dict[str, Any]:
-        """Stored digests are made from this state, so a field that is newer than they are is left out unless set."""
+        """Its fields. Stored digests are made from them, so a newer field is left out unless set."""
         return {name: value for name, value in vars(self).items() if name not in _NEWER_FIELDS or value}
 
     def args(self) -> Iterator[str]:

@@ -87,7 +87,7 @@ def directives_from(given: Iterable[str]) -> tuple[str, ...]:
 
 
 def overlaid(directives: Sequence[str], later: Sequence[str]) -> tuple[str, ...]:
-    """A later directive replaces one that sets the same thing."""
+    """Join directives, of which a later one replaces one that sets the same thing."""
     replaced = set(map(_option_of, later))
     return (*(line for line in directives if _option_of(line) not in replaced), *later)
 
@@ -129,7 +129,7 @@ def _require_offers(scheduler: Scheduler, card: Card) -> None:
 
 
 def takes_whole_nodes(details: Details, exclusive: bool | None, node_memory: int | str | None) -> bool:
-    """Unless the user says, only a launch that uses part of one node, and whose needs are known, shares it."""
+    """Whether a card asks for whole nodes. By default only a launch of known needs on part of one node shares."""
     layout = details.layout
     assert layout is not None
     if exclusive is not None:

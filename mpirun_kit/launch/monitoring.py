@@ -34,7 +34,7 @@ from mpirun_kit.watch.watcher import Gauge, Watcher
 if TYPE_CHECKING:
     from logging import Logger
 
-FOR_STACKS = 9.0  # seconds by which they delay a stop at most, and one more for the file
+_FOR_STACKS = 9.0  # seconds by which they delay a stop at most, and one more for the file
 _FOR_TOOLS = 6.0  # of those; the rest is for the helpers' launch
 _FOR_THE_FILE = 1.0
 _TIME_HEADROOM = 1.25
@@ -112,7 +112,7 @@ class Inquiry:
         self.ended = threading.Event()
 
 
-def stacks_of(helpers: NodeHelpers, folder: str | None, deadline: float) -> tuple[str, tuple[StackGroup, ...]]:
+def _stacks_of(helpers: NodeHelpers, folder: str | None, deadline: float) -> tuple[str, tuple[StackGroup, ...]]:
     """Where a launch's ranks are, as text and whole. The file goes in ``folder`` or, with None, beside the launch's."""
     planned = helpers.layout.rank_ranges
     report = StackReport(planned, lambda rank: helpers.layout.group_of(rank).argv[0])
@@ -140,7 +140,7 @@ def stacks_of(helpers: NodeHelpers, folder: str | None, deadline: float) -> tupl
 
 
 def _keep(report: StackReport, path: str) -> str:
-    """A disk that has stalled may be why the ranks hang, so it is not waited for."""
+    """Write the whole stacks to a file, without waiting for a disk that may be why the ranks hang."""
     outcome = [f"The whole stacks may be missing from {path}, whose disk does not answer."]
     text = "".join(f"{line}\n" for line in report.whole())
 
@@ -170,7 +170,7 @@ class UsageRecord:
         self._ranks[rank] = max(cpu_seconds, cpu_before), max(peak, peak_before)
 
     def lines(self, seconds: float, is_complete: bool) -> Iterator[str]:
-        """A launch that did not end well gives no advice on time."""
+        """What each program used. A launch that did not end well gives no advice on time."""
         for program in dict.fromkeys(group.argv[0] for group in self._layout.groups):
             yield from self._of_program(program, seconds)
         if is_complete:
@@ -269,7 +269,7 @@ class Monitor:
         self._said: set[str] = set()
 
     def start(self, watch: Watch | None, usage: bool, stop: Callable[[str], None]) -> None:
-        """Call it just before the pipeline starts.
+        """Start the watch and the samples, just before the pipeline starts.
 
         ``stop`` is called, with the end of a sentence about the command, when the watch wants it killed.
         """
@@ -298,9 +298,9 @@ class Monitor:
         """Where the ranks are, or what a serial command's processes are doing. The stacks come whole too."""
         if not self._helpers:
             return f"Its processes were:\n{tree.describe(tree.members(self._pipeline.token, self._pipeline.pids))}", ()
-        deadline = time.monotonic() + FOR_STACKS
+        deadline = time.monotonic() + _FOR_STACKS
         folder = self._embedding.stacks_folder if self._embedding else None
-        texts, groups = zip(*(stacks_of(each, folder, deadline) for each in self._helpers.values()), strict=True)
+        texts, groups = zip(*(_stacks_of(each, folder, deadline) for each in self._helpers.values()), strict=True)
         return "\n".join(texts), sum(groups, ())
 
     def _hear(self, watch: Watch, verdict: Verdict, reason: str, kills: bool) -> None:

@@ -26,7 +26,7 @@ def why_unobserved(request: Request) -> str:
 
 
 def observe_unwrapped(line: Details, request: Request) -> None:
-    """With no wrapper to load the observer, the launcher passes it on with its variables."""
+    """Have the launcher pass the observer on with its variables, where there is no wrapper to load it."""
     variable = request.launcher.rank_variable
     line.observed = line.observed and (line.wrapper.wanted or bool(variable))
     if line.observed and not line.wrapper.wanted:
@@ -39,7 +39,7 @@ def observe_unwrapped(line: Details, request: Request) -> None:
 
 
 def clearing_option(layout: Layout) -> str:
-    """By which some rank's container is kept from the launcher's variables."""
+    """The option by which some rank's container is kept from the launcher's variables."""
     found = (known_texts.clears_variables([*group.prefix, *group.argv[:64]]) for group in layout.programs)
     return next(filter(None, found), "")
 

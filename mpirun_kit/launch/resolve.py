@@ -49,7 +49,7 @@ def launch_stage(runner: Runner, caller: str) -> Stage:
 
 
 def plan_stage(stage: Stage, request: Request, environ: Mapping[str, str] = os.environ) -> Plan:
-    """A plan that is only shown can be made where its modules are not to be had."""
+    """Plan one stage. A plan that is only shown can be made where its modules are not to be had."""
     names = modules.names_in(stage)
     try:
         planned = _plan_loaded(modules.loaded_stage(stage, environ), request, environ)

@@ -148,7 +148,7 @@ class Ledger:
                 self._tell()
 
     def mark_dead(self, name: str, dead: bool = True) -> None:
-        """Nothing of this host is free from now on. With ``dead=False`` it has come back."""
+        """Count nothing of this host as free. With ``dead=False`` it has come back."""
         with self.changed:
             if dead != (name in self._dead):
                 self._dead ^= {name}
@@ -169,7 +169,7 @@ class Ledger:
         return self._lost
 
     def recheck_hosts(self) -> None:
-        """Something has failed, so the scheduler's last answer is not to be used again."""
+        """Drop the scheduler's last answer, since something has failed."""
         self._asked = None
 
     def listen(self, listener: Callable[[], None]) -> None:

@@ -52,7 +52,7 @@ class Signaller:
         return self._pipeline.has_spawned
 
     def begin(self) -> None:
-        """Call it just before the launcher starts."""
+        """Start the witness, just before the launcher starts."""
         self._witness = signals.Witness() if self.has_ranks else None
 
     def hear(self, number: int) -> None:
@@ -102,7 +102,7 @@ class Signaller:
         return [(run, process) for run, process in found if process and process.is_alive]
 
     def _send(self, number: int) -> None:
-        """By way of the launcher if that passes it on. Others would die of it, or kill their ranks at once."""
+        """Signal the ranks, by their launcher if it passes that on. Others would die of it, or kill them at once."""
         launcher_has_it = self._witness is not None and self._witness.has_seen(number)
         for run, launcher in self._launchers():
             assert run.diagnosis is not None
@@ -124,7 +124,7 @@ class Signaller:
             launcher.send(signal.SIGTERM)
 
     def _clear_up(self, patience: float) -> None:
-        """A launcher that is killed may leave its ranks on other nodes, so they go first."""
+        """Wait so long, and kill what is left. Ranks go first, since a killed launcher may leave them running."""
         launchers = [process for _, process in self._launchers()]
         if tree.wait(launchers, patience, self.hurry):
             self._send(signal.SIGKILL)
@@ -134,7 +134,7 @@ class Signaller:
             self._pipeline.stop(self.grace, self.hurry)
 
     def finish(self) -> None:
-        """Call it when the command's own processes have ended. What they have left may still be saving its state."""
+        """Wait for what the command's own processes have left, which may still be saving its state."""
         for thread in self._endings:
             while thread.is_alive():
                 thread.join(signals.WAKE)
@@ -200,7 +200,7 @@ def background() -> list[Signaller]:
 
 
 def stand_by(*started: Signaller) -> None:
-    """While launches run in the background, SIGTERM and SIGHUP end the script only after them, wherever it is."""
+    """Have SIGTERM and SIGHUP end the script only after its launches in the background, wherever it is."""
     _background[:] = [*background(), *(command for command in started if command.has_ranks)]
     if threading.current_thread() is threading.main_thread():
         for number in signals.ENDING:

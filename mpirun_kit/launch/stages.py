@@ -86,7 +86,7 @@ def remove(planned: Plan) -> None:
 
 
 def input_of(runner: Runner, stage: int, cwd: str | None = None) -> Input:
-    """``cwd`` is given for a farm's task, which runs there and inherits no input."""
+    """What a stage has on its input. ``cwd`` is given for a farm's task, which runs there and inherits none."""
     source = runner.stdin
     if stage:
         return Input(None, reopens=True)
@@ -168,12 +168,12 @@ class StageRun:
 
     @property
     def layout(self) -> Layout:
-        """Only a launch has one."""
+        """The layout of a stage that is a launch."""
         assert self.plan.details.layout is not None
         return self.plan.details.layout
 
     def freeze(self, environ: Mapping[str, str]) -> None:
-        """It will start later, when the script may be in another directory."""
+        """Fix its directory and variables for a later start, when the script may have changed its own."""
         self.environ = environ
         self.stage = replace(self.stage, cwd=os.path.abspath(self.stage.cwd or "."))
         self.plan = replace(self.plan, cwd=self.stage.cwd)
@@ -236,7 +236,7 @@ def subject(command: Runner | Stage, limit: int = 300) -> str:
 
 
 def log_launch_line(planned: Plan, logger: Logger | None) -> None:
-    """With no logger it goes to the one that produtil uses, if the script logs at all."""
+    """Log a launch's line. With no logger it goes to the one that produtil uses, if the script logs at all."""
     if logger is None and (logging := sys.modules.get("logging")):
         logger = logging.getLogger(LINE_LOGGER)
     if logger is not None:

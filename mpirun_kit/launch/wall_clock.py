@@ -47,7 +47,7 @@ class Alarm:
     def start(
         self, ring: Callable[[], object], on_move: Callable[[float], object] = lambda _: None, first_ask: float = 0
     ) -> None:
-        """Both are called on a thread of its own."""
+        """Start following the end. ``ring`` and ``on_move`` are called on a thread of its own."""
         if self._scheduler is None:
             self.has_answered.set()
         if self._scheduler is not None or self.time < math.inf:

@@ -16,7 +16,7 @@ _OF_LIBC = re.compile(r"linux-|ld[-6]|lib(c|dl)\.so")
 
 
 class BuildObserver(build_ext):
-    """It is loaded into users' programs, so it gets none of Python's flags, and may need no library but libc."""
+    """Compiles the observer. It is loaded into users' programs, so it gets no flag of Python's and only libc."""
 
     def get_ext_filename(self, name: str) -> str:
         return os.path.join(*name.split(".")) + ".so"

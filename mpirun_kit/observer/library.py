@@ -22,7 +22,7 @@ def is_switched_on(name: str, environ: Mapping[str, str], default: bool = True) 
 
 
 def why_absent(environ: Mapping[str, str], site_allows: bool) -> str:
-    """Nothing, if the observer can be used."""
+    """Why the observer cannot be used. Nothing, if it can."""
     if not is_switched_on(SWITCH, environ, site_allows):
         return f"it is switched off by {SWITCH if environ.get(SWITCH) else 'the site'}"
     if not os.path.exists(PATH):

@@ -131,7 +131,7 @@ class Allocation:
         return 0 if self.default_tasks else self.tasks
 
     def with_each_host_once(self) -> Allocation:
-        """A scheduler may name a host for each queue or chunk that the job has there. Those are added up."""
+        """Add up the entries of each host, which a scheduler may name for each queue or chunk of the job there."""
         if not self.hosts:
             raise MPIEnvironmentInvalid(
                 f"The scheduler {self.scheduler} gives no host for {self.source}. Check the job's variables."

@@ -22,7 +22,7 @@ def cgroup_folders() -> Iterator[str]:
 
 
 def limit() -> int:
-    """Bytes: the machine's memory, or less where a cgroup says so."""
+    """The bytes that this process may use: the machine's memory, or less where a cgroup says so."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for folder in cgroup_folders():
         for name in ("memory.max", "memory.limit_in_bytes"):

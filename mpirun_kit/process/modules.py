@@ -42,7 +42,10 @@ class ModuleEffects(NamedTuple):
 
 
 def load(names: tuple[str, ...], own: Variables, environ: Mapping[str, str]) -> ModuleEffects:
-    """The program's ``own`` variables are among the changes. Each beats a module's, unless that only adds to it."""
+    """Find what modules change.
+
+    The program's ``own`` variables are among the changes. Each beats a module's, unless that only adds to it.
+    """
     changes = _load(names, tuple({**environ, **dict(own)}.items()), os.getcwd()) if names else ModuleEffects((), ())
     variables = dict(changes.variables)
     for name, value in own:
@@ -74,7 +77,7 @@ def _load(names: tuple[str, ...], environ: Variables, cwd: str) -> ModuleEffects
 
 
 def _failed_with_status_0(names: tuple[str, ...], said: str, environ: Mapping[str, str]) -> bool:
-    """Environment Modules 3 only prints ``where(line):ERROR:number:``. Any other error counts if a module is absent."""
+    """Whether it failed. Environment Modules 3 only prints ``where:ERROR:n:``. Others count if a module is absent."""
     listed = [f"{name}/" for name in environ.get("LOADEDMODULES", "").split(":")]
     are_loaded = all(any(each.startswith(f"{name}/") for each in listed) for name in names)
     return bool(re.search(r"\):ERROR:\d+:", said)) or ("ERROR:" in said and not are_loaded)
@@ -87,7 +90,7 @@ def _variables(listing: bytes) -> dict[str, str]:
 
 
 def names_in(stage: Stage) -> tuple[str, ...]:
-    """Those of a batch's commands are loaded when the batch is written."""
+    """The modules that a stage needs. Those of a batch's commands are loaded when the batch is written."""
     if stage.job is None or stage.job.ranks.check_serial()[0]:
         return stage.module_names
     return tuple(dict.fromkeys(name for rank in distinct(stage.job.ranks) for name in rank.module_names))

@@ -66,7 +66,7 @@ def find(pid: int) -> Process | None:
 
 
 def machine() -> str:
-    """Equal for two processes only if each can see the other's id."""
+    """A name for this machine, which is equal for two processes only if each can see the other's id."""
     try:
         with open("/proc/sys/kernel/random/boot_id") as file:
             return file.read().strip() + os.readlink("/proc/self/ns/pid")
@@ -133,7 +133,7 @@ def variable(pid: int, name: str) -> str:
 
 
 def memory(pid: int, name: str, field: bytes) -> int:
-    """In bytes, from one of its files."""
+    """An amount of memory in bytes, from one of a process's files."""
     words = read(pid, name).partition(b"\n%b:" % field)[2].split(None, 1)
     return int(words[0]) * 1024 if words else 0
 

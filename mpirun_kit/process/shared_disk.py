@@ -12,7 +12,7 @@ _SHORTEST_PERIOD, _LONGEST_PERIOD = 0.25, 30.0
 
 
 def exists(path: str) -> bool:
-    """NFS remembers that a name was not there, until the folder that lacked it is opened."""
+    """Whether a path exists. NFS remembers that a name was not there, until the folder that lacked it is opened."""
     if os.path.exists(path):
         return True
     folder = os.path.dirname(path := os.path.abspath(path))

@@ -14,7 +14,7 @@ _escape = codecs.getencoder("unicode_escape")
 
 @functools.cache
 def default_shell() -> str:
-    """bash, wherever there is one."""
+    """The path of bash wherever there is one, or else of sh."""
     folders = ("/bin", "/usr/bin", *os.environ.get("PATH", "").split(os.pathsep))
     paths = (os.path.join(folder, "bash") for folder in folders if os.path.isabs(folder))
     return next((path for path in paths if os.access(path, os.X_OK)), SH)
@@ -36,7 +36,7 @@ def exported_functions(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def quoted(text: bytes) -> bytes:
-    """As one word of bash, in ASCII."""
+    """The text as one word of bash, in ASCII."""
     return b"$'%b'" % _escape(text.decode("latin-1"))[0].replace(b"'", b"\\'")
 
 
@@ -46,7 +46,7 @@ def numbered(text: bytes, number: int) -> bytes:
 
 
 def entering(directory: str | None) -> bytes:
-    """A command, unless this process is there already."""
+    """A command that enters the directory, unless this process is there already."""
     with contextlib.suppress(FileNotFoundError):
         if directory is None or directory == os.getcwd():
             return b""

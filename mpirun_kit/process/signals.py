@@ -52,13 +52,13 @@ def handling(handler: Handler, *numbers: int, is_innermost: bool = False) -> Ite
 
 
 def free_notices() -> list[int]:
-    """Those for which no library has set a handler. Python does not know of one that was set from C."""
+    """The notices for which no library has set a handler. Python does not know of one that was set from C."""
     caught = proc_table.signals(os.getpid(), "SigCgt")
     return [number for number in NOTICES if number not in caught or _raw.getsignal(number) in _in_force]
 
 
 def take_notices(handler: Handler) -> None:
-    """For a process of the kit's own. One that is ignored stays so, since its children are to inherit that."""
+    """Handle the notices, in a process of the kit's own. An ignored one stays so, for its children to inherit."""
     for number in NOTICES:
         if _raw.getsignal(number) != signal.SIG_IGN:
             _raw.signal(number, handler)
@@ -99,7 +99,7 @@ class Witness:
             os.close(source)
 
     def has_seen(self, number: int) -> bool:
-        """Since that was last asked."""
+        """Whether the signal has come since that was last asked."""
         with self._lock:
             if self._pid and (pending := proc_table.signals(self._pid, "ShdPnd")):
                 self._seen |= pending

@@ -186,7 +186,7 @@ def numbers(text: str) -> list[int]:
 
 
 def ranges(values: Iterable[int]) -> str:
-    """``0-3,8``."""
+    """The numbers as text, such as ``0-3,8``."""
     runs: list[list[int]] = []
     for number in sorted(values):
         if runs and runs[-1][1] == number - 1:

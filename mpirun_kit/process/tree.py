@@ -83,7 +83,7 @@ def kill(token: str, roots: Iterable[int] = ()) -> None:
 
 
 def wait(processes: list[Process], timeout: float, hurry: Event | None = None) -> list[int]:
-    """Those that are still alive after so long."""
+    """Wait so long for processes to end, and return the ids of those that are left."""
     began = time.monotonic()
     while left := [process.pid for process in processes if process.is_alive]:
         if (waited := time.monotonic() - began) >= timeout or (hurry is not None and hurry.is_set()):

@@ -11,7 +11,7 @@ GPU_AWARE_MPI = "MPICH_GPU_SUPPORT_ENABLED"
 
 
 def is_listed(name: str, listed: tuple[str, ...]) -> bool:
-    """An entry that ends in ``_`` or ``*`` stands for every name that starts so. Any other is a whole name."""
+    """Whether a list has this name. An entry that ends in ``_`` or ``*`` stands for every name that starts so."""
     return name in listed or name.startswith(_prefixes(listed))
 
 

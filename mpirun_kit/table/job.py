@@ -31,7 +31,7 @@ _KEYS = (
 
 
 class SitePlanner:
-    """Where no site gives the size of a node, those of this job or this machine serve."""
+    """Plans for a site as its file describes it. If that gives no node's size, this job or this machine does."""
 
     def __init__(self, target: Target, environ: Mapping[str, str]) -> None:
         self.machine = Machine.find(target, environ)
@@ -70,7 +70,7 @@ class SitePlanner:
         return max(1, min(ranks_that_fit(host, cpus, gpus, memory), host.core_count // cpus))
 
     def plan(self, stage: Stage, gpus: bool) -> Plan:
-        """No module is loaded, and no program is looked at."""
+        """Plan a launch without loading a module or looking at a program."""
         request = Request(folder=".", allocation=self._allocation(gpus), is_offline=True)
         return plan_launch(stage, self.machine, self._choice, request)
 
@@ -129,7 +129,7 @@ class TableJob:
 
     @property
     def programs_in_use(self) -> list[str]:
-        """A program with 0 ranks is switched off."""
+        """The names of its programs, without those that are switched off by 0 ranks."""
         return [name for name, program in self.resolved.programs.items() if program.ranks != 0]
 
     def _with_settings(self, name: str, given: MPIRanks) -> MPIRank:
@@ -177,14 +177,14 @@ class TableJob:
     # Numbers.
 
     def plan_offline(self, launch: Runner) -> Plan:
-        """For nodes as the site describes them."""
+        """Plan a launch for nodes as the site describes them."""
         [stage] = launch.stages
         assert stage.job is not None
         return self._planner.plan(stage, any(rank.gpus_each for rank in distinct(stage.job.ranks)))
 
     @functools.cached_property
     def planned(self) -> Plan:
-        """With its programs' names in place of programs."""
+        """Its plan, with its programs' names in place of programs."""
         return self.plan_offline(mpirun(self.ranks_for(**{name: mpi(name) for name in self.programs_in_use})))
 
     @functools.cached_property
@@ -230,7 +230,7 @@ class TableJob:
     # The card.
 
     def wishes(self, directives: Iterable[str] = (), **given: Any) -> cards.Wishes:
-        """The table's, under those of ``given`` that are not None."""
+        """What the table asks of a card, under those of ``given`` that are not None."""
         if unknown := given.keys() - set(cards.Wishes._fields):
             raise InvalidRunArgument(f"card() has no keyword {min(unknown)}=. It takes those of a plan's card().")
         wishes = self.resolved.card._replace(**{key: value for key, value in given.items() if value is not None})
@@ -243,7 +243,7 @@ class TableJob:
         return self.card_for(self.planned, time=time, **given)
 
     def card_for(self, planned: Plan, **given: Any) -> str:
-        """The job's name is only a default, which gives way to a directive."""
+        """The header for a plan. The job's name is only a default, which gives way to a directive."""
         wishes = self.wishes(**given)
         if wishes.name is None:
             with contextlib.suppress(Unsupported):
@@ -283,7 +283,7 @@ class TableJob:
         return options
 
     def names_for(self, count: int) -> list[str]:
-        """Those of the programs on a command line, which may leave out the ones that are switched off."""
+        """The names of the programs on a command line, which may leave out the ones that are switched off."""
         for names in (list(self.resolved.programs), self.programs_in_use):
             if len(names) == count:
                 return names
@@ -294,20 +294,20 @@ class TableJob:
         )
 
     def require_order(self, names: list[str], files: list[str]) -> None:
-        """Programs that are called as the table calls them would otherwise get each other's settings."""
+        """Refuse programs that have the table's names in another order. They would get each other's settings."""
         stems = [file.partition(".")[0].lower() for file in files]
         if stems != (wanted := [name.lower() for name in names]) and sorted(stems) == sorted(wanted):
             raise InvalidValue(f"The job {self.name} has its programs in the order {' : '.join(names)}. Give them so.")
 
     def leave_out(self, name: str, *keys: str) -> None:
-        """For an option that leaves no mark on a rank, such as ``--gpus 0``."""
+        """Drop a program's settings, for an option that leaves no mark on a rank, such as ``--gpus 0``."""
         for key in keys:
             self.resolved.programs[name] = self.resolved.programs[name]._replace(**{key: None})  # type: ignore[arg-type]
             self.resolved.program_sources[name].pop(key, None)
 
 
 def _numbers(program: ProgramSettings, group: Group | None) -> dict[str, Any]:
-    """A program that is switched off has no group."""
+    """What ``--json`` says of a program. One that is switched off has no group."""
     return {
         "ranks": group.ranks if group else 0,
         "threads": group.threads if group else program.threads or 1,

@@ -34,7 +34,7 @@ class Surveyed(NamedTuple):
 
     @property
     def title(self) -> str:
-        """Its columns do not depend on other lines, so that an edit changes no line but its own."""
+        """Its name, site and choices. No width depends on other lines, so an edit changes only its own."""
         made = " ".join(f"{name}={value}" for name, value in self.selection.choices.items())
         return f"{self.name:<15} {self.selection.site:<10} {made:<10}"
 
@@ -136,7 +136,7 @@ def _of_program(job: TableJob, name: str, given: MPIRanks) -> Iterator[tuple[str
 
 
 def _options_in(given: MPIRanks) -> dict[str, Any]:
-    """By the table's keys."""
+    """What the command line says of a program, by the table's keys."""
     counts = {} if isinstance(given, MPIRank) else {"ranks": given.nranks(), "fill_nodes": False}
     if (rank := next(distinct(given), None)) is None:
         return counts
@@ -209,7 +209,10 @@ def for_cylc(job: TableJob) -> str:
 
 
 def _cylc_value(text: str) -> str:
-    """Cylc has no escapes. In triple quotes it takes any text, but Jinja2 may read the file first."""
+    """Quote a value.
+
+    Cylc has no escapes. In triple quotes it takes any text, but Jinja2 may read the file first.
+    """
     if re.fullmatch(r"[\w@%+=:,./&|-]*", text):
         return text
     quotes = [quote * 3 for quote in "'\"" if quote * 3 not in text and not text.endswith(quote)]

@@ -150,7 +150,7 @@ class ResolvedJob:
 
 
 def _apply(settings: dict[str, Setting], later: SettingsByKey) -> None:
-    """Mappings are merged, and anything else is replaced."""
+    """Apply a later rule's settings. Mappings are merged, and anything else is replaced."""
     for key, setting in later.items():
         if setting.value is None:
             settings.pop(key, None)

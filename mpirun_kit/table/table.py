@@ -48,7 +48,7 @@ class Table:
         return self.job_for(name, self.target(Target(site=os.fspath(site) if site else None)), settings)
 
     def target(self, given: Target) -> Target:
-        """A file among the table's ``sites`` can be named, and is recognised, as any other site is."""
+        """Put a file of the table's ``sites`` in the target, if it is named or recognised as any other site is."""
         if named := given.site or os.environ.get("MPIRUN_KIT_SITE"):
             listed = self._file.sites.get(named.lower(), "")
         else:

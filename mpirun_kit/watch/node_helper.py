@@ -50,7 +50,7 @@ class LaunchMarks(NamedTuple):
 
 
 class LocalRank(NamedTuple):
-    """``processes`` are its own, the first of them at the top. Its wrapper is not among them."""
+    """One rank on this node. ``processes`` are its own, from the top down, and without its wrapper."""
 
     number: int
     processes: list[Process]
@@ -58,7 +58,7 @@ class LocalRank(NamedTuple):
 
 
 def is_on_this_host(pid: int) -> bool:
-    """Nodes that are containers may see one another's processes."""
+    """Whether a process is this node's. Nodes that are containers may see one another's."""
     try:
         return os.readlink(f"/proc/{pid}/ns/uts") == os.readlink("/proc/self/ns/uts")
     except OSError:
@@ -66,7 +66,7 @@ def is_on_this_host(pid: int) -> bool:
 
 
 class RankFinder:
-    """``node`` is this node's position in the launch. What each process is gets looked up once."""
+    """Finds a launch's ranks on its ``node``-th node. What each process is gets looked up once."""
 
     def __init__(self, marks: LaunchMarks, node: int) -> None:
         self._marks = marks
@@ -195,7 +195,7 @@ def _use_of(rank: LocalRank) -> tuple[float, int]:
 
 
 def _stacks(marks: LaunchMarks, ranks: list[LocalRank], deadline: float) -> Answer:
-    """Ranks that are in the same place are merged here, so that the caller's work grows with the nodes."""
+    """Take the ranks' stacks, and merge equal ones here so that the caller's work grows with the nodes."""
 
     def place(rank: LocalRank) -> tuple[stack_tools.Frame, ...] | str:
         pid = _main_process(rank).pid
@@ -222,7 +222,7 @@ def _stacks(marks: LaunchMarks, ranks: list[LocalRank], deadline: float) -> Answ
 
 
 def _main_process(rank: LocalRank) -> proc_table.Process:
-    """Behind a script or a container, the one that uses MPI, or else the last that was started."""
+    """A rank's process that uses MPI, as behind a script or a container, or else the last that was started."""
     if len(rank.processes) > 1:
         for process in rank.processes:
             if b"/libmpi" in proc_table.read(process.pid, "maps"):
@@ -262,7 +262,7 @@ class AnswerReader:
 
 
 def main() -> None:
-    """Its argument is the variable that holds this node's position."""
+    """Serve the request in the environment. The argument names the variable that holds this node's position."""
     marks, request = pickle.loads(base64.b64decode(os.environ[REQUEST]))
     node = int(os.environ[sys.argv[1]])
     with contextlib.suppress(BrokenPipeError):

@@ -41,7 +41,7 @@ class StackReport:
             self._states[rank] = state
 
     def groups(self) -> tuple[StackGroup, ...]:
-        """The largest first."""
+        """The ranks that are in the same place, the largest group first."""
         groups = (self._group(program, ranks, frames) for (program, frames), ranks in self._places.items())
         return tuple(sorted(groups, key=lambda group: (-len(group.ranks), group.ranks)))
 
@@ -71,7 +71,7 @@ class StackReport:
         return f"{self._who(group, limit)} {'is' if len(group.ranks) == 1 else 'are'} in {brief(group.place, 200)}"
 
     def summary(self) -> list[str]:
-        """Under a screen. Where there are too many places, the commonest and the rarest are shown."""
+        """Less than a screen of lines. Where there are too many places, the commonest and the rarest are shown."""
         alike: dict[tuple[str, tuple[Frame, ...]], list[int]] = {}
         for (program, frames), ranks in self._places.items():
             alike.setdefault((program, frames[:2]), []).extend(ranks)

@@ -87,7 +87,7 @@ def parse_gdb(text: str) -> list[Frame]:
 
 
 def native_stack(pid: int, deadline: float) -> list[Frame]:
-    """Of the main thread, the innermost frame first."""
+    """The frames of a process's main thread, the innermost first."""
     if tool := _find("eu-stack"):
         done = _run([tool, "-1", "-s", "-m", "-i", "-n", str(_DEEPEST), "-p", str(pid)], deadline)
         frames = parse_eu_stack(done.stdout)
@@ -106,7 +106,7 @@ def native_stack(pid: int, deadline: float) -> list[Frame]:
 
 
 def python_stack(pid: int, deadline: float) -> list[Frame]:
-    """Nothing, unless the process is a Python and py-spy can read it."""
+    """The Python frames of a process, if it is a Python and py-spy can read it."""
     maps = proc_table.read(pid, "maps")
     if not re.search(rb"/(lib)?python[\d.]*(\.so[\d.]*)?\n", maps) or not (tool := _find("py-spy")):
         return []

@@ -184,7 +184,7 @@ class Watcher(threading.Thread):
             return "timed out"
 
     def _call(self, probe: Callable[[], object]) -> Probed:
-        """A callable cannot be killed, so no second call is made while one still hangs."""
+        """Call a probe. A callable cannot be killed, so no second call is made while one still hangs."""
         answer: list[Probed] = []
 
         def call() -> None:

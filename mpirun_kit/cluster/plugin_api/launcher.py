@@ -44,7 +44,7 @@ class Sign(NamedTuple):
 
     @classmethod
     def of_rank(cls, rank: int | None, host: str | None, status: int) -> Sign:
-        """A rank has ended with this status."""
+        """The sign of a rank that has ended with this status."""
         return cls("signal" if status < 0 else "exit status", rank, host, status)
 
 
@@ -125,11 +125,11 @@ class Details:
         return [name for name, (value, _) in self.env.items() if value is None]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A ``Line`` is pickled without its request."""
+        """Pickle a ``Line`` without its request."""
         return Details, (), {each.name: getattr(self, each.name) for each in fields(Details)}
 
     def likely_mpi(self) -> MpiLibrary | None:
-        """A ``Line`` gives that of its ``Request``."""
+        """The programs' MPI, which only a ``Line`` knows from its ``Request``."""
         return None
 
 

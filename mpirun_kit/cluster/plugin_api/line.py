@@ -303,7 +303,7 @@ def _wrapper_words(request: Request, line: Details, group: Group) -> list[str]:
 
 
 def _shell() -> list[str]:
-    """dash would drop exported functions, such as ``module``. With -p, bash reads no start-up file."""
+    """The shell of a script. dash would drop exported functions. With -p, bash reads no start-up file."""
     return ["/bin/bash", "-p"] if os.access("/bin/bash", os.X_OK) else ["/bin/sh"]
 
 

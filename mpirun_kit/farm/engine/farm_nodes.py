@@ -87,7 +87,7 @@ class FarmNodes:
     def members(
         self, samplers: bytes = b"", node_variables: NodeVariables | None = None, grace: float | str | None = None
     ) -> list[Member]:
-        """With ``node_variables``, commands get those, and inherit their agent's streams."""
+        """Each node's settings. With ``node_variables``, commands get those, and inherit their agent's streams."""
         common = self._settings(samplers or pickle.dumps([]))
         common = common._replace(grace=None if grace is None else seconds(grace, "grace"))
         members = []
@@ -136,7 +136,7 @@ def _pool(slots: int) -> Pool:
 
 
 def find_nodes(slots: int | None, launcher: str | None, site: str | os.PathLike[str] | None) -> FarmNodes:
-    """Under a launcher, every rank but the first serves from here on, and this does not return."""
+    """Choose a farm's nodes. Under a launcher, every rank but the first serves from here on, and never returns."""
     world = under_launcher.join()
     count = None if slots is None else whole(slots, "The number of slots")
     machine = Machine.find(Target(launcher, os.fspath(site) if site else None), dict(os.environ))
@@ -182,7 +182,7 @@ def find_nodes(slots: int | None, launcher: str | None, site: str | os.PathLike[
 
 
 def _without_dead_nodes(allocation: Allocation, count: int | None) -> Allocation:
-    """Those that an earlier launch or farm has found dead. Where too few would be left, the farm tries them again."""
+    """Leave out the nodes that were found dead. Where too few would be left, the farm tries them again."""
     dead = ledger.dead
     alive = tuple(host for host in allocation.hosts if host.name not in dead)
     if len(alive) == len(allocation.hosts) or sum(host.cpus for host in alive) < (count or 1):

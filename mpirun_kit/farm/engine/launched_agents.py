@@ -90,7 +90,7 @@ class LaunchedAgents(ThreadedTransport):
     # Launches.
 
     def start(self, nodes: list[int]) -> None:
-        """A launch that fails as a whole is tried again in parts, so that a dead node keeps no other from starting."""
+        """Launch agents. A launch that fails is tried again in parts, so that a dead node holds back no other."""
         most = self._launcher.agent_launches or len(nodes)
         if self._last_number:
             most = max(most, HELPERS_AT_ONCE)
@@ -115,7 +115,7 @@ class LaunchedAgents(ThreadedTransport):
             return self._listener
 
     def _run(self, launch: _AgentLaunch) -> None:
-        """On a helper thread, for as long as the launch lasts."""
+        """Run a launch to its end, on a helper thread."""
         listener = self._listen()
         allocation = self._resources.allocation
         arguments = listener.address, str(launch.number), self._launcher.rank_variable or "none", str(self._silence)
@@ -157,7 +157,7 @@ class LaunchedAgents(ThreadedTransport):
             self._handle(self._coordinator.agents.start_failed, sorted(launch.awaited), why, is_alone)
 
     def _mark_dead(self, node: int, is_dead: bool) -> None:
-        """For the script's other launches."""
+        """Tell the script's other launches that a node is dead, or is back."""
         if is_dead != (node in self._marked_dead):
             self._marked_dead ^= {node}
             name = self._resources.allocation.hosts[node].name
@@ -189,7 +189,7 @@ class LaunchedAgents(ThreadedTransport):
             self._connect(node, launch, sock, beats)
 
     def _node_of(self, launch: _AgentLaunch, hello: Hello) -> int:
-        """By its rank or, under a launcher that names none, by its host."""
+        """An agent's node, by its rank or, under a launcher that names none, by its host."""
         if 0 <= hello.rank < len(launch.nodes):
             return launch.nodes[hello.rank]
         hosts = self._resources.allocation.hosts
@@ -253,7 +253,7 @@ class LaunchedAgents(ThreadedTransport):
         return 0 if is_strained else gathering_time(len(self._links))
 
     def hang_up(self, node: int) -> None:
-        """A launch that has no agent left is ended."""
+        """Disconnect a node, and end a launch that has no agent left."""
         self._disconnect(node)
         in_use = {link.launch for link in self._links.values()}
         for launch in self._launches.values():

@@ -63,7 +63,7 @@ class LedgerEntries:
         return {hosts[node].name: self._pool_of(node, used) for node, used in in_use.items()}
 
     def _pool_of(self, node: int, used: InUse) -> Pool:
-        """An agent takes its lowest free slots, and does not say which GPUs it has given out."""
+        """What a node's tasks hold. An agent takes its lowest free slots, and does not say which GPUs."""
         pool, withheld = self._pools[node], self._withheld.get(node, Withheld())
         spoken_for = used.slots | withheld.cpus
         likely = [position for position in range(len(pool.cpus)) if position not in spoken_for]

@@ -59,7 +59,7 @@ class Diagnosis:
             self._transcript.add(data)
 
     def stop_listening(self) -> None:
-        """The kit is ending the launch, so whatever fails from now on is not the first failure."""
+        """Ignore what fails from now on, since the kit is ending the launch."""
         self._listening = False
 
     def _read(self, text: str) -> None:
@@ -71,12 +71,12 @@ class Diagnosis:
                 self._on_failure(sign)
 
     def read_reports(self) -> None:
-        """Call it once the launcher has ended."""
+        """Read the ranks' files of reports, once the launcher has ended."""
         if self.is_wrapped or self._planned.details.observed:
             self._only_in_files = [line for line in self._reports.read_files() if self._reports.by_line[line].status]
 
     def ended_ranks(self) -> set[int | None]:
-        """Those that have reported so far. Any thread may ask."""
+        """The ranks that have reported so far. Any thread may ask."""
         reports = RankReports(self._planned.details.folder)
         reports.read_files()
         return {report.rank for report in reports.by_line.values()}
@@ -86,7 +86,7 @@ class Diagnosis:
         return list(self._reports.by_line.values())
 
     def _signs(self, text: str) -> list[Sign]:
-        """A launcher sees only wrappers exit, and would take a rank's signal for an exit status."""
+        """The failures in a text. Reports come first, since a launcher takes a wrapped rank's signal for an exit."""
         reports = [self._reports.by_line[line] for line in self._reports.lines_in(text)]
         failed = [report for report in reports if report.status and not report.was_told]
         ending = min((text.find(mark) for mark in self.launcher.ending_marks if mark in text), default=-1)
@@ -151,7 +151,7 @@ class Diagnosis:
         return rank is not None and rank < self._layout.ranks and self._layout.group_of(rank).trusts_exit
 
     def _was_stopped_by_a_trusted_rank(self) -> bool:
-        """It called MPI_Abort(0), and the launcher then ended only ranks that are trusted too."""
+        """Whether such a rank called MPI_Abort(0), and the launcher then ended only ranks that are trusted too."""
         reports = self.reports
         if not any(report.end == "stop" for report in reports):
             return False
@@ -189,7 +189,7 @@ class Diagnosis:
         return not is_a_guess and self._would_have_been_heard(library)
 
     def _stopped_before_init(self) -> RankReport | None:
-        """Every rank of an MPI program has left before MPI_Init, where the observer has not failed them already.
+        """The first rank, if all of an MPI program's left before MPI_Init and the observer has not failed them.
 
         One rank may only have been asked for its version, so it counts only after a Fortran STOP with a message.
         """
@@ -212,7 +212,7 @@ class Diagnosis:
         return first if is_static else None
 
     def _was_aborted(self) -> bool:
-        """By MPI's message, for an MPI whose calls no wrapper sees.
+        """Whether MPI's message tells of an abort, for an MPI whose calls no wrapper sees.
 
         A rank may print anything. So where there are wrappers, the launcher must say so too.
         """
@@ -225,7 +225,7 @@ class Diagnosis:
         return finding is not None and finding.sign.cause == "MPI_Abort"
 
     def all_ended_with(self, accepted: Container[int]) -> bool:
-        """False if some rank was not seen to end with 0, or with one of these statuses."""
+        """Whether every rank was seen to end with 0, or with one of these statuses."""
         own = (each.is_own_status and (not each.status or each.status in accepted) for each in self.reports)
         return not self.unseen_ranks and not self.has_separate_worlds and all(own)
 
@@ -288,7 +288,7 @@ class Diagnosis:
         return next((report for report in self.reports if report.sign == sign), None)
 
     def _stack_limit(self, sign: Sign) -> int | None:
-        """In bytes, as the rank began. None if it had none."""
+        """The stack limit in bytes with which a rank began. None if it had none."""
         limit = self._planned.details.site.stack_bytes
         if limit is None:
             report = self._report_of(sign)

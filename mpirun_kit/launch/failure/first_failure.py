@@ -29,7 +29,7 @@ class Finding(NamedTuple):
 
 
 def first_failure(text: str, read: SignReader) -> Finding | None:
-    """``read`` gives the signs in a part of ``text``, the most trusted first."""
+    """Find the first failure. ``read`` gives the signs in a part of ``text``, the most trusted first."""
     signs = read(text)
     calls = {int(found["rank"]): found["call"] for found in _matches(known_texts.FAILED_CALLS, text)}
     first = next(iter(_endings(signs, calls)), None)
@@ -50,7 +50,7 @@ def _matches(patterns: Sequence[str], text: str) -> list[re.Match[str]]:
 
 
 def _endings(signs: Sequence[Sign], calls: Mapping[int, str]) -> list[Sign]:
-    """When a rank dies, MPI aborts those that were talking to it. They may be reported sooner, and are left out."""
+    """The signs of ranks' ends, without those that MPI aborted, perhaps sooner, because a peer had died."""
     endings = [sign for sign in signs if sign.cause in _ENDINGS and sign.rank not in calls]
     others = [sign for sign in endings if sign.status != known_texts.PEER_LOST]
     if not all(map(str.isidentifier, calls.values())):  # Open MPI names only the first of those ranks
@@ -97,7 +97,7 @@ def _missing_library(text: str, first: Sign | None) -> Finding | None:
 
 
 def _failed_call(calls: Mapping[int, str], first: Sign | None) -> Finding | None:
-    """MPI aborts a rank whose call fails. That is the cause only if no rank is known to have ended otherwise."""
+    """Blame a rank that MPI aborted for a failed call, unless a rank is known to have ended otherwise."""
     if first and first.rank is not None:
         return None
     for rank, call in calls.items():

@@ -38,7 +38,7 @@ def plain_status(statuses: Sequence[int]) -> int:
 
 
 def judge(runs: Sequence[StageRun], statuses: Sequence[int], accepted: Container[int]) -> Outcome:
-    """A launch's status is that of the rank that failed first. One that is ``accepted`` hides no other failure."""
+    """Give a launch the status of the rank that failed first. One that is ``accepted`` hides no other failure."""
     for run in runs:
         if run.diagnosis is not None:
             run.diagnosis.read_reports()
