@@ -24,7 +24,7 @@ from mpirun_kit.errors import MPITooManyRanks
 from mpirun_kit.placement.allocation import Allocation, Host, Pool
 from mpirun_kit.placement.counts import ranks_that_fit
 from mpirun_kit.placement.layout import Group, Layout, lay_out
-from mpirun_kit.process import forks, topology, tree
+from mpirun_kit.process import descriptors, topology, tree
 
 _ASK_EVERY = 2.0  # seconds
 _PATIENCE = 2.0  # seconds for which to wait for another process, which may have been suspended
@@ -42,13 +42,13 @@ class Claim:
     def __init__(self, path: str, text: str) -> None:
         self._file = open(path, "x")
         self._owner = os.getpid()
-        fcntl.flock(forks.private(self._file.fileno()), fcntl.LOCK_EX)
+        fcntl.flock(descriptors.private(self._file.fileno()), fcntl.LOCK_EX)
         self._file.write(text)
         self._file.flush()
 
     def release(self) -> None:
         if self._owner == os.getpid() and not self._file.closed:
-            forks.release(self._file.fileno())
+            descriptors.release(self._file.fileno())
             with contextlib.suppress(OSError), self._file:
                 os.unlink(self._file.name)
 
@@ -243,8 +243,8 @@ def _locked_folder() -> Iterator[str | None]:
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
             os.makedirs(folder, 0o700, exist_ok=True)
-            descriptor = forks.private(os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW))
-            stack.callback(lambda: os.close(forks.release(descriptor)))
+            descriptor = descriptors.private(os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW))
+            stack.callback(lambda: os.close(descriptors.release(descriptor)))
             status = os.fstat(descriptor)
             is_private = status.st_uid == os.geteuid() and not status.st_mode & stat.S_IWOTH
             while is_private and not is_locked and time.monotonic() < deadline:

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from collections.abc import Iterable, Sequence
 
-from mpirun_kit.process import forks, memory_files, tree
+from mpirun_kit.process import descriptors, tree
 
 # A shell costs a millisecond and little memory. Python starts only if the pipe closes without a line.
 _SCRIPT = "trap '' HUP INT QUIT TERM USR1 USR2 ALRM XCPU; read -r _ || exec \"$@\""
@@ -17,7 +17,7 @@ class Guardian:
     """A small process that waits for its owner's pipe to close. ``commands`` are run once it has stopped the tree."""
 
     def __init__(self, token: str, commands: Sequence[Sequence[str]] = ()) -> None:
-        self._roots = open(memory_files.new_file(), "wb")
+        self._roots = open(descriptors.memory_file(), "wb")
         self._process = subprocess.Popen(
             [
                 "/bin/sh",
@@ -33,14 +33,14 @@ class Guardian:
             env={key: value for key, value in os.environ.items() if key != tree.MARK},
         )
         assert self._process.stdin is not None
-        self._pipe = forks.private(self._process.stdin.fileno())
+        self._pipe = descriptors.private(self._process.stdin.fileno())
 
     def track(self, pids: Iterable[int]) -> None:
         """Name the living children, which may have cleared the token from their environment."""
         os.pwrite(self._roots.fileno(), " ".join(map(str, pids)).encode() + b"\n", 0)
 
     def dismiss(self) -> None:
-        forks.release(self._pipe)
+        descriptors.release(self._pipe)
         self._process.communicate(b"\n")
         self._roots.close()
 

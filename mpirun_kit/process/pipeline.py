@@ -20,7 +20,7 @@ from typing import Literal, NamedTuple
 from mpirun_kit.errors import InvalidRunArgument, SiteError, is_on_command_line, term
 from mpirun_kit.expr.arguments import KEPT_BY_CLEARENV
 from mpirun_kit.expr.commands import BOTH_WAYS, Redirect, Runner
-from mpirun_kit.process import forks, tree
+from mpirun_kit.process import descriptors, tree
 from mpirun_kit.units import shell_status
 
 BROKEN_PIPE = (-signal.SIGPIPE, 128 + signal.SIGPIPE)
@@ -96,9 +96,9 @@ class Taps:
 
     def open(self, destination: int | None, listeners: Sequence[OnData]) -> int:
         """A descriptor for the command to write to, which the caller must close."""
-        copy = None if destination is None else forks.private(os.dup(destination))
+        copy = None if destination is None else descriptors.private(os.dup(destination))
         source, sink = os.pipe()
-        arguments = forks.private(source), copy, listeners
+        arguments = descriptors.private(source), copy, listeners
         thread = threading.Thread(target=self._copy, args=arguments, name="mpirun_kit output", daemon=True)
         self._threads.append(thread)
         thread.start()
@@ -119,9 +119,9 @@ class Taps:
         except BrokenPipeError:  # the command finds its own pipe broken in turn
             pass
         finally:
-            os.close(forks.release(source))
+            os.close(descriptors.release(source))
             if destination is not None:
-                os.close(forks.release(destination))
+                os.close(descriptors.release(destination))
 
     def close(self) -> None:
         """Copy what is left once the command has ended."""

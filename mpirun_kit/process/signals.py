@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-from mpirun_kit.process import forks, proc_table
+from mpirun_kit.process import descriptors, proc_table
 
 Handler = Callable[[int, FrameType | None], object]
 
@@ -92,7 +92,7 @@ class Witness:
         blocked = _raw.valid_signals()
         try:
             self._pid = os.posix_spawn("/bin/cat", ["cat"], {}, file_actions=streams, setsigmask=blocked, **group)
-            self._pipe = forks.private(sink)  # it ends with this process
+            self._pipe = descriptors.private(sink)  # it ends with this process
         except OSError:  # it has then seen nothing
             os.close(sink)
         finally:
@@ -112,7 +112,7 @@ class Witness:
     def _end(self) -> None:
         if pid := self._pid:
             self._pid = 0
-            os.close(forks.release(self._pipe))
+            os.close(descriptors.release(self._pipe))
             with contextlib.suppress(ProcessLookupError, ChildProcessError):
                 os.kill(pid, signal.SIGKILL)
                 os.waitpid(pid, 0)

@@ -20,7 +20,7 @@ from mpirun_kit.farm.agent import serve
 from mpirun_kit.farm.agent.lease import Lease, LeaseKeeper
 from mpirun_kit.farm.wire import auth
 from mpirun_kit.farm.wire.auth import ALIVE, IN_DISK_WAIT, LAST_WORDS, Hello
-from mpirun_kit.process import forks, proc_table, signals, tree
+from mpirun_kit.process import descriptors, proc_table, signals, tree
 from mpirun_kit.units import ending
 
 _ACKNOWLEDGED_WITHIN = 0.02  # seconds, usually
@@ -100,7 +100,7 @@ def _keep_agent(address: str, hello: Hello, silence: float, token: str) -> None:
     lease = Lease()
     lease.extend_to(time.monotonic() + leases.SHARE * silence)
     os.environ[tree.MARK] = tree.marked(os.environ, token)
-    forks.private(beats.fileno())
+    descriptors.private(beats.fileno())
     if not (agent := os.fork()):
         os._exit(serve.serve(sock, lease))
     sock.close()

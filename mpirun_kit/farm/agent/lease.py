@@ -6,7 +6,7 @@ import signal
 import time
 from collections.abc import Mapping
 
-from mpirun_kit.process import memory_files, proc_table, tree
+from mpirun_kit.process import descriptors, proc_table, tree
 from mpirun_kit.units import seconds
 
 SHARE = 0.75  # of the silence after which the coordinator drops a node
@@ -25,7 +25,7 @@ class Lease:
     """The time, on this node's monotonic clock, until which tasks may run. It is in memory that two processes share."""
 
     def __init__(self, descriptor: int | None = None) -> None:
-        self.descriptor = memory_files.new_file(_SIZE) if descriptor is None else descriptor
+        self.descriptor = descriptors.memory_file(_SIZE) if descriptor is None else descriptor
         self._until = memoryview(mmap.mmap(self.descriptor, _SIZE)).cast("d")
 
     def holds(self) -> bool:

@@ -21,7 +21,7 @@ from mpirun_kit.farm.agent.slots import Slots
 from mpirun_kit.farm.wire.loop import Loop, Timer
 from mpirun_kit.farm.wire.messages import CHUNK, SHELL, Fault, Options, Settings
 from mpirun_kit.observer import library
-from mpirun_kit.process import limits, tree
+from mpirun_kit.process import descriptors, tree
 from mpirun_kit.process.shared_disk import WorkingClock
 from mpirun_kit.process.signals import SENDING
 from mpirun_kit.process.topology import OPENMP_BINDING
@@ -64,7 +64,7 @@ def binds_threads(environ: Mapping[str, str]) -> bool:
 
 def descriptors_for(slots: int) -> int:
     """How many the tasks of so many slots may hold."""
-    return limits.allow_open_files(24 * slots) - _SPARE_DESCRIPTORS
+    return descriptors.allow_open_files(24 * slots) - _SPARE_DESCRIPTORS
 
 
 def set_stack(limit: int) -> bool:

@@ -18,7 +18,7 @@ from mpirun_kit.farm.wire.blobs import Buffer, Packed
 from mpirun_kit.farm.wire.loop import Timer
 from mpirun_kit.farm.wire.messages import ACTOR, BATCH_SECONDS, CALL, CHUNK, NO_USAGE, Fault, Usage, unknown
 from mpirun_kit.farm.worker import shared_buffer
-from mpirun_kit.process import memory_files, proc_table
+from mpirun_kit.process import descriptors, proc_table
 from mpirun_kit.process.variables import Changes
 
 if TYPE_CHECKING:
@@ -163,7 +163,7 @@ class Worker:
             for ours, far in ((jobs, far_jobs), (mail, far_mail)):
                 on_failure.enter_context(ours)
                 theirs.enter_context(far)
-            theirs.callback(os.close, memory := memory_files.new_file(shared_buffer.SIZE))
+            theirs.callback(os.close, memory := descriptors.memory_file(shared_buffer.SIZE))
             self._buffer = shared_buffer.SharedBuffer(memory)
             self.tell_stop_time()
             self._outputs: list[OutputPipe] = []

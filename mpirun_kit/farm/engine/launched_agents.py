@@ -18,7 +18,7 @@ from mpirun_kit.farm.wire.messages import ToAgent
 from mpirun_kit.launch.sharing import ledger
 from mpirun_kit.launch.stages import HELPERS_AT_ONCE, Embedding
 from mpirun_kit.launch.supervisor import Supervisor, on_each_host
-from mpirun_kit.process import forks, limits, tree
+from mpirun_kit.process import descriptors, tree
 from mpirun_kit.units import brief, counted
 
 _OWN_TRACE = re.compile(r"\.c:\d+\)")  # a launcher's places in its own source say less than its other lines
@@ -60,7 +60,7 @@ class _Link:
 
 def _allow_descriptors(agents: int, launches: int) -> None:
     """Raise the limit for all that they may need. Refuse where it cannot hold the connections and one launch."""
-    allowed = limits.allow_open_files(2 * agents + _DESCRIPTORS_A_LAUNCH * launches)
+    allowed = descriptors.allow_open_files(2 * agents + _DESCRIPTORS_A_LAUNCH * launches)
     if allowed < (least := 2 * agents + _DESCRIPTORS_A_LAUNCH):
         raise Unsupported(
             f"A farm on {counted(agents, 'node')} needs at least {least:,} more open files, and the hard limit "
@@ -206,7 +206,7 @@ class LaunchedAgents(ThreadedTransport):
             self._loop.later(_LAST_WORDS_WITHIN, lambda: self._gone(node, link))
 
         link = self._links[node] = _Link(launch, frames.Channel(self._loop, sock, on_frame, on_close), beats)
-        self._loop.watch(forks.private(beats.fileno()), lambda: self._read_beats(node, link))
+        self._loop.watch(descriptors.private(beats.fileno()), lambda: self._read_beats(node, link))
         self._mark_dead(node, False)
         self._handle(self._coordinator.agent_connected, node)
 
@@ -236,7 +236,7 @@ class LaunchedAgents(ThreadedTransport):
     def _disconnect(self, node: int) -> None:
         if (link := self._links.pop(node, None)) is not None:
             link.channel.close()
-            self._loop.forget(forks.release(link.beats.fileno()))
+            self._loop.forget(descriptors.release(link.beats.fileno()))
             link.beats.close()
 
     def send(self, node: int, messages: list[ToAgent]) -> None:

@@ -7,7 +7,7 @@ from mpirun_kit.farm.engine.farm_nodes import FarmNodes
 from mpirun_kit.farm.observing.states import Places, holds
 from mpirun_kit.farm.wire.messages import Observing
 from mpirun_kit.observer import library
-from mpirun_kit.process import memory_files
+from mpirun_kit.process import descriptors
 
 # These differ between nodes and change with the system's patches, and no result should.
 _SYSTEM = """/bin /etc /lib /lib32 /lib64 /opt/cray /proc /run /sbin /sys /usr /var/cache /var/lib /var/log /var/opt
@@ -27,7 +27,7 @@ def observing_of(resources: FarmNodes, token: str, state: str | os.PathLike[str]
         has_state=state is not None,
         places=tuple(Places.of(home, os.path.realpath(machine.environ.get("TMPDIR") or "/tmp"))),  # type: ignore[arg-type]
         rules="".join(f":{rule}" for rule in rules if ":" not in rule),
-        logs=os.path.join(memory_files.folder(), "mpirun_kit."),
+        logs=os.path.join(descriptors.memory_folder(), "mpirun_kit."),
         token=token,
         why_absent=library.why_absent(machine.environ, machine.site.observe),
     )

@@ -20,7 +20,7 @@ from mpirun_kit.farm.state import owner, records
 from mpirun_kit.farm.state.records import Add, Data, Extent, Pieces, Record, Reuse, Same
 from mpirun_kit.farm.wire import blobs
 from mpirun_kit.farm.wire.blobs import LARGE, Blob, Buffer, Packed
-from mpirun_kit.process import forks
+from mpirun_kit.process import descriptors
 from mpirun_kit.units import printable
 
 PRIVATE = 0o660  # the files hold users' values, so others may not read them. The umask decides for the group
@@ -59,7 +59,7 @@ class AppendOnly:
 
     def flush(self) -> None:
         if self.descriptor < 0:
-            self.descriptor = forks.private(os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_APPEND, PRIVATE))
+            self.descriptor = descriptors.private(os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_APPEND, PRIVATE))
             with contextlib.suppress(OSError):  # an earlier release left it open to all
                 if (mode := os.fstat(self.descriptor).st_mode) & stat.S_IRWXO:
                     os.fchmod(self.descriptor, stat.S_IMODE(mode) & ~stat.S_IRWXO)
@@ -90,7 +90,7 @@ class AppendOnly:
         """Raises if the file system reports only now that it could not write."""
         if (descriptor := self.descriptor) >= 0:
             self.descriptor = -1
-            with contextlib.closing(open(forks.release(descriptor), "rb", buffering=0)):
+            with contextlib.closing(open(descriptors.release(descriptor), "rb", buffering=0)):
                 os.fsync(descriptor)
 
 

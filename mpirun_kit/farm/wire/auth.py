@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from mpirun_kit.errors import FarmError, InvalidValue
 from mpirun_kit.farm.wire.loop import Loop
-from mpirun_kit.process import forks
+from mpirun_kit.process import descriptors
 
 SECRET = "MPIRUN_KIT_SECRET"
 PORTS = "MPIRUN_KIT_PORTS"
@@ -98,7 +98,7 @@ class AgentListener:
             self._listener = _server(family, host, ports, self._most_strangers)
             self.address = f"{host}:{self._listener.getsockname()[1]}"
         self._listener.setblocking(False)
-        forks.private(self._listener.fileno())
+        descriptors.private(self._listener.fileno())
 
     def open(self) -> None:
         if self._listener.fileno() >= 0:
@@ -154,7 +154,7 @@ class AgentListener:
         for sock in list(self._strangers):
             self._dismiss(sock).close()
         if self._listener.fileno() >= 0:
-            self._loop.forget(forks.release(self._listener.fileno()))
+            self._loop.forget(descriptors.release(self._listener.fileno()))
             self._listener.close()
         if self._folder:
             from mpirun_kit.process import scratch

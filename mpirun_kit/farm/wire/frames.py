@@ -15,7 +15,7 @@ from typing import Any
 
 from mpirun_kit.farm.wire.blobs import LARGE, Buffer
 from mpirun_kit.farm.wire.loop import Loop
-from mpirun_kit.process import forks
+from mpirun_kit.process import descriptors
 
 Payload = Sequence[Buffer]
 HEADER = struct.Struct("<iQ")
@@ -71,7 +71,7 @@ class Channel:
         self._is_listening = True
         self.backlog = 0
         sock.setblocking(False)
-        loop.watch(forks.private(sock.fileno()), self.pump)
+        loop.watch(descriptors.private(sock.fileno()), self.pump)
 
     @property
     def strained(self) -> bool:
@@ -190,7 +190,7 @@ class Channel:
     def close(self) -> None:
         if not self.closed:
             self.closed = True
-            self._loop.forget(forks.release(self._socket.fileno()))
+            self._loop.forget(descriptors.release(self._socket.fileno()))
             self._socket.close()
 
 
@@ -198,7 +198,7 @@ class BlockingChannel:
     """The other end of a ``Channel``, for a process that has nothing else to do."""
 
     def __init__(self, descriptor: int) -> None:
-        self._socket = socket.socket(fileno=forks.private(descriptor))
+        self._socket = socket.socket(fileno=descriptors.private(descriptor))
         self._socket.set_inheritable(False)
         self._reader = open(descriptor, "rb", closefd=False)
 
