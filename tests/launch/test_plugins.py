@@ -30,7 +30,7 @@ def test_a_third_partys_scheduler(any_mpi, lab, installed):
     options = {"via": lab.on("n1"), "env": env}
     ranks = any_mpi.cli("run", "--site", "site.yaml", "-n", 3, "sh", "-c", "echo $(uname -n)$FROM_SITE", **options)
     assert sorted(ranks.stdout.split()) == ["n1site", "n1site", "n3site"]
-    Path("cmds").write_text("echo $(uname -n)$ROSTER; sleep 300\n" * 3)
+    Path("cmds").write_text("echo $(uname -n)$(printenv ROSTER); sleep 300\n" * 3)
     env["ROSTER_END"] = time.time() + SHORT_JOB
     stopped = any_mpi.cli("farm", "cmds", expect=75, **options)
     assert sorted(stopped.stdout.split()) == ["n1", "n1", "n3"]
