@@ -18,10 +18,9 @@ import cloudpickle
 
 from mpirun_kit.farm.resume import bytecode, digests, reach
 from mpirun_kit.farm.resume.own_modules import OwnModule, main_script
-from mpirun_kit.farm.state.records import Stamp
 from mpirun_kit.farm.wire import blobs, pickles, value_pickles
 from mpirun_kit.farm.wire.blobs import text_digest
-from mpirun_kit.farm.wire.messages import ModuleValue, ModuleValues
+from mpirun_kit.farm.wire.messages import ModuleValue, ModuleValues, Stamp
 from mpirun_kit.farm.wire.value_pickles import Place, Step
 
 _DEEPEST = 6  # steps into a value that cannot be sent whole

@@ -20,9 +20,8 @@ from mpirun_kit.errors import InvalidValue
 from mpirun_kit.farm.resume import digests, packages, reach
 from mpirun_kit.farm.resume.reach import Reach
 from mpirun_kit.farm.resume.stamps import StampReader
-from mpirun_kit.farm.state.records import Stamp
 from mpirun_kit.farm.wire.blobs import text_digest
-from mpirun_kit.farm.wire.messages import ModuleSource
+from mpirun_kit.farm.wire.messages import ModuleSource, Stamp
 from mpirun_kit.process import proc_table
 
 _MAIN_GUARDS = ("__name__ == '__main__'", "'__main__' == __name__")

@@ -35,7 +35,7 @@ from mpirun_kit.farm.wire.sent_mail import SentMail
 from mpirun_kit.farm.worker import reporting, script_globals, script_modules, shared_buffer
 from mpirun_kit.farm.worker.stopping import Stopping, ToldToStop, handler_of
 from mpirun_kit.observer import library
-from mpirun_kit.process import forks
+from mpirun_kit.process import descriptors
 
 if TYPE_CHECKING:
     from mpirun_kit.farm.actors.mail import MailClient
@@ -69,7 +69,7 @@ class WorkerProcess:
         self._context: context.WorkerContext
         self._meter = reporting.UsageMeter()
         self._has_spoken = False  # to its agent, since the batch began
-        self._pipes = forks.private(os.dup(1)), forks.private(os.dup(2))  # a task may redirect the streams themselves
+        self._pipes = [descriptors.private(os.dup(stream)) for stream in (1, 2)]  # a task may redirect those
         os.register_at_fork(after_in_child=self._after_fork)
 
     def _after_fork(self) -> None:
