@@ -138,3 +138,9 @@ def test_the_forecast_under_sbatch(any_mpi, lab):
 def test_the_forecast_plans_for_a_site(kit, site, option):
     assert option in kit.run(kit.python, EXAMPLES / "forecast.py", site).stdout
     assert os.listdir() == []
+
+
+def test_the_files_that_the_architecture_names_exist():
+    sources = [str(path) for top in ("mpirun_kit", "plugins", "tests") for path in (ROOT / top).rglob("*.*")]
+    named = set(re.findall(r"`([\w/]+\.(?:py|pl|c))`", (ROOT / "docs/architecture.md").read_text()))
+    assert named and [name for name in named if not any(path.endswith(f"/{name}") for path in sources)] == []

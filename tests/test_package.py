@@ -1,6 +1,7 @@
 """What is installed, and what imports what."""
 
 import ast
+import collections
 import graphlib
 import os
 import shutil
@@ -10,6 +11,27 @@ import pytest
 from support.machines import ROOT, THIS, execute, needs
 
 LAYERS = ["expr", "observer", "process", "watch", "placement", "cluster", "launch", "table", "farm", "cli"]
+FARM_LAYERS = """legacy wire observing functions state tasks actors resume upgrade files maps core report worker agent
+    engine client cmdfile executor""".split()  # noqa: SIM905
+COORDINATOR = """core/* files/declared files/order files/procedures files/waits maps/map_items resume/attempt_files
+    resume/children resume/expected resume/observations resume/results resume/reuse resume/running_lines tasks/actions
+    tasks/graph tasks/launch_files tasks/ready_queue tasks/shapes tasks/tasks"""
+SOURCE = (".py", ".pl", ".c", ".h")
+# Lines. Remove a mechanism before you raise one.
+CEILINGS = {
+    ".": 900,
+    "cli": 850,
+    "cluster": 2700,
+    "expr": 1300,
+    "farm": 24350,
+    "launch": 4500,
+    "observer": 1000,
+    "placement": 750,
+    "plugins": 2400,
+    "process": 2400,
+    "table": 1300,
+    "watch": 1150,
+}
 
 
 def imports(path):
@@ -34,30 +56,47 @@ def test_imports_run_one_way(layer):
     assert [pair for pair in ours(ROOT / "mpirun_kit" / layer) if pair[1] in above] == []
 
 
+def test_the_farms_imports_run_one_way():
+    farm = ROOT / "mpirun_kit/farm"
+    assert {path.stem for path in farm.iterdir() if path.name[0] != "_"} == set(FARM_LAYERS)
+    for at, layer in enumerate(FARM_LAYERS[:-1]):
+        names = (name.split(".") for path in (farm / layer).glob("*.py") for name in imports(path))
+        assert {name[2] for name in names if name[:2] == ["mpirun_kit", "farm"]} <= set(FARM_LAYERS[: at + 1]), layer
+
+
 def test_the_coordinator_has_no_clock_thread_or_transport():
-    names = {name for path in (ROOT / "mpirun_kit/farm/core").glob("*.py") for name in imports(path)}
-    outside = {name.partition(".")[0] for name in names - {"os.path"}}
+    paths = [path for pattern in COORDINATOR.split() for path in (ROOT / "mpirun_kit/farm").glob(f"{pattern}.py")]
+    assert len(paths) >= len(COORDINATOR.split())
+    outside = {name.partition(".")[0] for path in paths for name in imports(path) if name != "os.path"}
     assert outside & {"os", "time", "threading", "socket", "subprocess", "random"} == set()
-    folders = {name.split(".")[2] for name in names if name.startswith("mpirun_kit.farm.")}
-    assert "wire" in folders
-    assert folders & {"agent", "client", "engine", "worker"} == set()
 
 
-def imports_that_run(node):
-    """Those inside functions too, but not those for annotations alone."""
-    if isinstance(node, ast.Import):
-        yield from (alias.name for alias in node.names)
-    elif isinstance(node, ast.ImportFrom):
-        yield from (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))
-    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
-        for child in ast.iter_child_nodes(node):
-            yield from imports_that_run(child)
+@pytest.mark.parametrize(("folder", "most"), CEILINGS.items())
+def test_a_folder_keeps_under_its_ceiling(folder, most):
+    paths = (ROOT / "mpirun_kit").glob("*") if folder == "." else (ROOT / "mpirun_kit" / folder).rglob("*")
+    assert sum(len(path.read_text().splitlines()) for path in paths if path.suffix in SOURCE) <= most
+
+
+def test_every_folder_has_a_ceiling():
+    assert {path.parent.name for path in (ROOT / "mpirun_kit").glob("*/*.py")} - {"site_configs"} <= CEILINGS.keys()
+
+
+def test_a_class_name_has_one_meaning():
+    """A record of the journal is always written with its module, as in ``records.Run``."""
+    paths = [path for path in (ROOT / "mpirun_kit").rglob("*.py") if path.name != "records.py"]
+    nodes = (node for path in paths for node in ast.parse(path.read_text()).body)
+    names = collections.Counter(node.name for node in nodes if isinstance(node, ast.ClassDef) and node.name[0] != "_")
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_no_modules_import_each_other():
+    """Imports inside functions count, and so do those for annotations."""
     files = [*(ROOT / "mpirun_kit").rglob("*.py"), *(ROOT / "mpirun_kit/plugins").glob("*.py")]
     modules = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in files}
-    graph = {name: modules.keys() & imports_that_run(ast.parse(p.read_text())) for name, p in modules.items()}
+    graph = {
+        name: {each for whole in imports(path) for each in (whole, whole.rpartition(".")[0]) if each in modules}
+        for name, path in modules.items()
+    }
     assert sorted(graphlib.TopologicalSorter(graph).static_order()) == sorted(modules)
 
 

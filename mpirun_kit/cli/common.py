@@ -66,7 +66,7 @@ def say_last(text: str, patient: bool) -> None:
     import contextlib
     import threading
 
-    from mpirun_kit.farm.client.console import write
+    from mpirun_kit.farm.report.console import write
 
     def say() -> None:
         with contextlib.suppress(OSError):

@@ -12,7 +12,7 @@ from mpirun_kit.units import brief, counted
 def farm(words: list[str]) -> int:
     from mpirun_kit.expr.commands import Target
     from mpirun_kit.farm.cmdfile.runner import run_files
-    from mpirun_kit.farm.requests import is_dry
+    from mpirun_kit.farm.tasks.requests import is_dry
 
     parser = common.parser_for(
         "farm",
@@ -61,9 +61,9 @@ def farm(words: list[str]) -> int:
 
 
 def status(words: list[str]) -> int:
+    from mpirun_kit.farm.report import history
+    from mpirun_kit.farm.report import status as views
     from mpirun_kit.farm.report.csv_table import write_csv
-    from mpirun_kit.farm.state import history
-    from mpirun_kit.farm.state import status as views
 
     parser = common.parser_for("status", "Show what a farm has done, during its run or after it.")
     parser.add_argument("state", metavar="DIR", help="the farm's state folder")
@@ -90,9 +90,9 @@ def status(words: list[str]) -> int:
 
 
 def report(words: list[str]) -> int:
+    from mpirun_kit.farm.report import history
     from mpirun_kit.farm.report.page import page
-    from mpirun_kit.farm.state import history
-    from mpirun_kit.farm.state.status import outside
+    from mpirun_kit.farm.report.status import outside
 
     parser = common.parser_for("report", "Draw a farm's run, finished or not, as one HTML file that needs no network.")
     parser.add_argument("state", metavar="DIR", help="the farm's state folder")
@@ -107,7 +107,7 @@ def report(words: list[str]) -> int:
 
 
 def forget(words: list[str]) -> int:
-    from mpirun_kit.farm.resume.forget import forget as forget_tasks
+    from mpirun_kit.farm.report.forget import forget as forget_tasks
 
     parser = common.parser_for("forget", "Make the next run repeat these tasks, and all that came after them.")
     parser.add_argument("state", metavar="DIR", help="the farm's state folder")

@@ -9,18 +9,18 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from mpirun_kit.farm.actors.actor import Actor as Actor
     from mpirun_kit.farm.cmdfile.runner import run_files as run_files
-    from mpirun_kit.farm.context import current as current
     from mpirun_kit.farm.executor import Farm as Farm
-    from mpirun_kit.farm.resume.stored_results import results as results
-    from mpirun_kit.farm.state.status import status as status
+    from mpirun_kit.farm.report.status import status as status
+    from mpirun_kit.farm.report.stored_results import results as results
+    from mpirun_kit.farm.tasks.context import current as current
 else:
     _HOME = {
         "Actor": "actors.actor",
-        "current": "context",
+        "current": "tasks.context",
         "Farm": "executor",
-        "results": "resume.stored_results",
+        "results": "report.stored_results",
         "run_files": "cmdfile.runner",
-        "status": "state.status",
+        "status": "report.status",
     }
     __all__ = list(_HOME)
 

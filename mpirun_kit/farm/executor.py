@@ -16,21 +16,20 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.errors import ActorError, FarmError, FarmStopped, InvalidRunArgument, InvalidValue, choices
-from mpirun_kit.farm import requests
 from mpirun_kit.farm.actors.actor import ActorRef
 from mpirun_kit.farm.actors.mail import MailClient
 from mpirun_kit.farm.client import exit_status
-from mpirun_kit.farm.client.console import Console
 from mpirun_kit.farm.client.futures import FutureContext, failure_of
 from mpirun_kit.farm.client.identify import Identifier, ScriptCode
 from mpirun_kit.farm.client.notifier import Notifier, logger_levels
 from mpirun_kit.farm.client.submit import Submitter, View
 from mpirun_kit.farm.core.coordinator import FarmOutcome, Policy
-from mpirun_kit.farm.core.tasks import Task, TaskSpec
 from mpirun_kit.farm.engine.event_thread import Engine
 from mpirun_kit.farm.engine.farm_nodes import find_nodes
-from mpirun_kit.farm.resume import own_modules
-from mpirun_kit.farm.wire import pickles
+from mpirun_kit.farm.functions import own_modules, pickles
+from mpirun_kit.farm.report.console import Console
+from mpirun_kit.farm.tasks import requests
+from mpirun_kit.farm.tasks.tasks import Task, TaskSpec
 from mpirun_kit.farm.wire.messages import ACTOR, WAIT, Options, WorkerSettings
 from mpirun_kit.process import signals
 from mpirun_kit.units import brief, counted, whole

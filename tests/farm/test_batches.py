@@ -12,7 +12,7 @@ from support.machines import lines_of, until
 
 from mpirun_kit import TaskFailed
 from mpirun_kit.farm import Actor, Farm, current, results, status
-from mpirun_kit.farm.state.history import replay
+from mpirun_kit.farm.report.history import replay
 
 MANY = 1500
 ODD = range(701, MANY, 97)  # by then the batches are long

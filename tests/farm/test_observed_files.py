@@ -10,7 +10,7 @@ from support.machines import execute, lines_of, needs, until
 
 from mpirun_kit import InvalidValue, TaskFailed, exe
 from mpirun_kit.farm import Farm, run_files
-from mpirun_kit.farm.state.history import replay
+from mpirun_kit.farm.report.history import replay
 
 
 def write(files):

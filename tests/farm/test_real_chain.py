@@ -8,7 +8,7 @@ import pytest
 from support.machines import execute, needs
 
 from mpirun_kit.farm import run_files
-from mpirun_kit.farm.state.history import replay
+from mpirun_kit.farm.report.history import replay
 
 MODEL = """
 real :: kappa, forcing(3)

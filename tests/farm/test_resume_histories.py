@@ -15,14 +15,14 @@ from hypothesis import strategies as st
 from support.in_memory import Cluster, Fate
 from support.simulated_disk import SimulatedDisk
 
-from mpirun_kit.farm import context
-from mpirun_kit.farm.core.actions import Look
-from mpirun_kit.farm.core.shapes import NodeSize
-from mpirun_kit.farm.core.tasks import Task, TaskSpec
-from mpirun_kit.farm.core.waits import Awaited
-from mpirun_kit.farm.resume.fingerprint import CODE, Basis
+from mpirun_kit.farm.files.waits import Awaited
+from mpirun_kit.farm.state.fingerprint import CODE, Basis
 from mpirun_kit.farm.state.journal import Journal
 from mpirun_kit.farm.state.records import Add
+from mpirun_kit.farm.tasks import context
+from mpirun_kit.farm.tasks.actions import Look
+from mpirun_kit.farm.tasks.shapes import NodeSize
+from mpirun_kit.farm.tasks.tasks import Task, TaskSpec
 from mpirun_kit.farm.wire.messages import CALL, WAIT, Fault, Options
 
 SOURCES = ("forcing", "static/terrain", "static/soil")

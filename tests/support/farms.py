@@ -10,8 +10,8 @@ from pathlib import Path
 from support.machines import assert_nothing_left, execute, lines_of, processes_here, until
 
 from mpirun_kit.farm import status
-from mpirun_kit.farm.state.history import replay
-from mpirun_kit.farm.state.status import files_of as status_files
+from mpirun_kit.farm.report.history import replay
+from mpirun_kit.farm.report.status import files_of as status_files
 
 FARM = ("farm", "cmds", "--state", "state")
 SILENCE = 10  # seconds. A healthy node of a busy machine may be silent for a few

@@ -2,8 +2,8 @@
 
 import os
 
-from mpirun_kit.farm.core.actions import Seen
-from mpirun_kit.farm.resume.stamps import FileState
+from mpirun_kit.farm.observing.stamps import FileState
+from mpirun_kit.farm.tasks.actions import Seen
 
 
 class SimulatedDisk:

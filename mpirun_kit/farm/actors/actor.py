@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from mpirun_kit.farm.context import current, this_worker
+from mpirun_kit.farm.tasks.context import current, this_worker
 
 if TYPE_CHECKING:
     from concurrent.futures import Future

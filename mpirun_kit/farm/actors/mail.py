@@ -10,8 +10,8 @@ from concurrent.futures import Future
 from typing import Any
 
 from mpirun_kit.errors import ActorError
-from mpirun_kit.farm.resume.digests import ATOMS
-from mpirun_kit.farm.wire import pickles
+from mpirun_kit.farm.functions import pickles
+from mpirun_kit.farm.functions.digests import ATOMS
 from mpirun_kit.farm.wire.blobs import Packed, loads
 from mpirun_kit.farm.wire.messages import Delivery, Fault, FromMailboxes, Result, ToMailboxes, unknown
 from mpirun_kit.farm.wire.serial_executor import CallbackFuture, SerialExecutor, Step

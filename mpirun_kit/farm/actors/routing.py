@@ -2,7 +2,7 @@
 
 from mpirun_kit.errors import ActorError, choices
 from mpirun_kit.farm.actors.repeats import Heard
-from mpirun_kit.farm.core.actions import Actions
+from mpirun_kit.farm.tasks.actions import Actions
 from mpirun_kit.farm.wire.blobs import Packed
 from mpirun_kit.farm.wire.messages import Address, Fault, FromMailboxes, RemoteTraceback, ToMailboxes, Unopened, unknown
 from mpirun_kit.farm.wire.sent_mail import Letters

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 from mpirun_kit.errors import FarmStopped, StateLost, TaskFailed
 from mpirun_kit.farm.core.coordinator import FarmOutcome
-from mpirun_kit.farm.core.graph import retrieve
-from mpirun_kit.farm.core.tasks import CANCELLED, SKIPPED, OnDisk, Task
 from mpirun_kit.farm.engine.event_thread import Engine
-from mpirun_kit.farm.wire import blobs, pickles
+from mpirun_kit.farm.functions import pickles
+from mpirun_kit.farm.tasks.graph import retrieve
+from mpirun_kit.farm.tasks.tasks import CANCELLED, SKIPPED, OnDisk, Task
+from mpirun_kit.farm.wire import blobs
 from mpirun_kit.farm.wire.messages import WAIT, WOULD_RUN
 from mpirun_kit.farm.wire.serial_executor import CallbackFuture, SerialExecutor
 from mpirun_kit.process import signals

@@ -7,27 +7,27 @@ import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from mpirun_kit.farm.core.map_items import MapCall
-from mpirun_kit.farm.core.tasks import Task
 from mpirun_kit.farm.engine.event_thread import Engine
-from mpirun_kit.farm.requests import Call, TaskRequest
+from mpirun_kit.farm.functions.digests import Named
+from mpirun_kit.farm.functions.module_values import Reached
+from mpirun_kit.farm.functions.own_modules import Closure, ModuleIndex
+from mpirun_kit.farm.functions.reach import Reach
+from mpirun_kit.farm.maps.map_items import MapCall
+from mpirun_kit.farm.maps.stored_items import ItemPool, StoredItems, number_of
 from mpirun_kit.farm.resume import keys
-from mpirun_kit.farm.resume.digests import Named
-from mpirun_kit.farm.resume.earlier_runs import pool_of
-from mpirun_kit.farm.resume.fingerprint import INCOMPARABLE
 from mpirun_kit.farm.resume.keys import CallFingerprints, Keys
-from mpirun_kit.farm.resume.module_values import Reached
-from mpirun_kit.farm.resume.own_modules import Closure, ModuleIndex
-from mpirun_kit.farm.resume.reach import Reach
-from mpirun_kit.farm.resume.stored_items import ItemPool, StoredItems, number_of
+from mpirun_kit.farm.state.fingerprint import INCOMPARABLE
+from mpirun_kit.farm.state.past import pool_of
 from mpirun_kit.farm.state.records import Add
+from mpirun_kit.farm.tasks.requests import Call, TaskRequest
+from mpirun_kit.farm.tasks.tasks import Task
 from mpirun_kit.farm.wire.messages import CALL, Fault
 from mpirun_kit.process.variables import Changes
 from mpirun_kit.units import printable
 
 if TYPE_CHECKING:
-    from mpirun_kit.farm.legacy.old_keys import OldDigests
-    from mpirun_kit.farm.legacy.old_settings import OldSettings
+    from mpirun_kit.farm.upgrade.old_keys import OldDigests
+    from mpirun_kit.farm.upgrade.old_settings import OldSettings
 
 
 class ScriptCode:
@@ -90,12 +90,12 @@ class Identifier:
         self._old: OldDigests | None = None
         self._old_settings: OldSettings | None = None
         if self._calls is not None and engine.past.old_periods:
-            from mpirun_kit.farm.legacy.old_settings import OldSettings
+            from mpirun_kit.farm.upgrade.old_settings import OldSettings
 
             self._old_settings = OldSettings(engine.past.bases)
             self._calls.older_parts = self._old_settings.accepted
         if context is not None and engine.past.has_legacy:
-            from mpirun_kit.farm.legacy.old_keys import OldDigests
+            from mpirun_kit.farm.upgrade.old_keys import OldDigests
 
             self._old = OldDigests(*context, engine.past)
 
@@ -148,7 +148,7 @@ class Identifier:
             self._pools[key] = ItemPool(past, key, self._engine.fetch)
         old = None
         if self._old is not None and mapping.name in past.old_items:
-            from mpirun_kit.farm.legacy.old_keys import OldItems
+            from mpirun_kit.farm.upgrade.old_keys import OldItems
 
             record.was = mapping.name
             old = OldItems(past, mapping.name, self._old.salt_of_map(request, function), self._engine.fetch)

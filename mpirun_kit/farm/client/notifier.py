@@ -10,8 +10,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from mpirun_kit.cluster.plugin_api.registry import registry
-from mpirun_kit.farm.client.console import Console
-from mpirun_kit.farm.core.actions import ForConsole, ForFutures
+from mpirun_kit.farm.report.console import Console
+from mpirun_kit.farm.tasks.actions import ForConsole, ForFutures
 from mpirun_kit.farm.wire.messages import unknown
 from mpirun_kit.farm.wire.serial_executor import SerialExecutor, Step
 

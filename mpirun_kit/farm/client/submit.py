@@ -12,22 +12,21 @@ from functools import partial
 from typing import Any, TypeVar
 
 from mpirun_kit.errors import FarmError, InvalidRunArgument, InvalidValue
-from mpirun_kit.farm import requests
-from mpirun_kit.farm.client import map_results
 from mpirun_kit.farm.client.futures import FutureContext, TaskFuture
 from mpirun_kit.farm.client.identify import Identifier, ScriptCode
-from mpirun_kit.farm.core import map_items
-from mpirun_kit.farm.core.tasks import Task, TaskSpec, spec_of
-from mpirun_kit.farm.core.waits import Awaited
 from mpirun_kit.farm.engine.farm_nodes import FarmNodes
-from mpirun_kit.farm.requests import Call, TaskRequest
-from mpirun_kit.farm.resume.item_facts import ItemDescriber, ItemFacts
-from mpirun_kit.farm.resume.reach import Reach
+from mpirun_kit.farm.files.waits import Awaited
+from mpirun_kit.farm.functions import pickles, script_modules
+from mpirun_kit.farm.functions.reach import Reach
+from mpirun_kit.farm.maps import map_items, map_results
+from mpirun_kit.farm.maps.item_facts import ItemDescriber, ItemFacts
 from mpirun_kit.farm.state.records import Add
-from mpirun_kit.farm.wire import blobs, pickles
+from mpirun_kit.farm.tasks import requests
+from mpirun_kit.farm.tasks.requests import Call, TaskRequest
+from mpirun_kit.farm.tasks.tasks import Task, TaskSpec, spec_of
+from mpirun_kit.farm.wire import blobs
 from mpirun_kit.farm.wire.blobs import Packed
 from mpirun_kit.farm.wire.messages import ACTOR, CALL, CHUNK, LAUNCH, WAIT, WARNING_FILTERS, Fault, ModuleValues
-from mpirun_kit.farm.worker import script_modules
 from mpirun_kit.process import tree
 from mpirun_kit.process.variables import Changes, changes_between
 from mpirun_kit.units import brief, whole

@@ -8,7 +8,7 @@ import shlex
 import string
 from collections.abc import Collection, Mapping
 
-from mpirun_kit.farm.requests import absolute
+from mpirun_kit.farm.tasks.requests import absolute
 from mpirun_kit.farm.wire.messages import Options
 from mpirun_kit.process import shared_disk
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from mpirun_kit.expr import arguments
-from mpirun_kit.farm.resume.shell_setup import UNSET, ShellSetup, Variable
+from mpirun_kit.farm.tasks.shell_setup import UNSET, ShellSetup, Variable
 from mpirun_kit.farm.wire.messages import Settings
 from mpirun_kit.process import modules
 

@@ -11,15 +11,15 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from mpirun_kit.errors import InvalidValue, warn
-from mpirun_kit.farm.client import console
 from mpirun_kit.farm.cmdfile import declarations, setup_list
 from mpirun_kit.farm.cmdfile.file_shell import ShellEnded
 from mpirun_kit.farm.cmdfile.reader import BARRIER, CommandFile, Line
 from mpirun_kit.farm.cmdfile.rule import WORK, Meaning, Rule
 from mpirun_kit.farm.cmdfile.script import Script, Untold
-from mpirun_kit.farm.core.tasks import Task, TaskSpec
 from mpirun_kit.farm.engine.event_thread import Entry
+from mpirun_kit.farm.report import console
 from mpirun_kit.farm.resume import keys
+from mpirun_kit.farm.tasks.tasks import Task, TaskSpec
 from mpirun_kit.farm.wire.messages import SHELL, WAIT, Fault, Options
 from mpirun_kit.units import brief, printable
 
@@ -210,8 +210,8 @@ class LineTasks:
 
     def repeat_output(self, state: str) -> None:
         """Where a file has begun its output again, that gets what the reused lines once printed."""
-        from mpirun_kit.farm.state.history import replay
-        from mpirun_kit.farm.state.status import output_of
+        from mpirun_kit.farm.report.history import replay
+        from mpirun_kit.farm.report.status import output_of
 
         shells = {name: script.shell for name, script in self._scripts if script.shell and script.shell.begun_anew}
         for row in (history := replay(state)).rows.values() if shells else ():

@@ -12,8 +12,6 @@ from typing import TYPE_CHECKING
 
 from mpirun_kit.errors import FarmStopped, InvalidValue, StateLost
 from mpirun_kit.expr.arguments import THREADS
-from mpirun_kit.farm import requests
-from mpirun_kit.farm.client.console import Console, Logs
 from mpirun_kit.farm.client.notifier import Notifier
 from mpirun_kit.farm.cmdfile import reader
 from mpirun_kit.farm.cmdfile.line_surroundings import LineSurroundings
@@ -22,13 +20,15 @@ from mpirun_kit.farm.cmdfile.reader import CommandFile
 from mpirun_kit.farm.cmdfile.rule import Sharing
 from mpirun_kit.farm.core.coordinator import FarmOutcome, Policy
 from mpirun_kit.farm.core.nodes import Member
-from mpirun_kit.farm.core.results import evidence
-from mpirun_kit.farm.core.shapes import Shape
-from mpirun_kit.farm.core.tasks import DONE, SKIPPED, Task, TaskSpec
 from mpirun_kit.farm.engine import under_launcher
 from mpirun_kit.farm.engine.event_thread import Engine, Entry
 from mpirun_kit.farm.engine.farm_nodes import FarmNodes, find_nodes, nodes_in_place
-from mpirun_kit.farm.wire import pickles
+from mpirun_kit.farm.functions import pickles
+from mpirun_kit.farm.report.console import Console, Logs
+from mpirun_kit.farm.resume.results import evidence
+from mpirun_kit.farm.tasks import requests
+from mpirun_kit.farm.tasks.shapes import Shape
+from mpirun_kit.farm.tasks.tasks import DONE, SKIPPED, Task, TaskSpec
 from mpirun_kit.farm.wire.messages import Options
 from mpirun_kit.placement.counts import thread_count
 from mpirun_kit.process import signals

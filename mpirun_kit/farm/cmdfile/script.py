@@ -13,8 +13,8 @@ from mpirun_kit.farm.cmdfile.file_shell import FileShell
 from mpirun_kit.farm.cmdfile.parsing import Parsed, parse
 from mpirun_kit.farm.cmdfile.reader import MAX_LINE, CommandFile
 from mpirun_kit.farm.cmdfile.shell_state import ShellState
-from mpirun_kit.farm.core.tasks import DONE, NOW, Task
-from mpirun_kit.farm.resume.shell_setup import ShellSetup
+from mpirun_kit.farm.tasks.shell_setup import ShellSetup
+from mpirun_kit.farm.tasks.tasks import DONE, NOW, Task
 from mpirun_kit.farm.wire.messages import SHELL, Fault
 from mpirun_kit.process import shared_disk
 from mpirun_kit.units import brief, ending, span

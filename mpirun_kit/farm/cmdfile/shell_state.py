@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from mpirun_kit.farm.cmdfile.file_shell import FileShell
-from mpirun_kit.farm.resume.shell_setup import UNSET, ShellSetup, Variable
+from mpirun_kit.farm.tasks.shell_setup import UNSET, ShellSetup, Variable
 
 _FUNCTIONS = r"""
 _mk_variables() {

@@ -1,1 +1,1 @@
-"""The coordinator and its parts: one state machine, with no clock, thread, file or user's code."""
+"""The coordinator: one state machine, with no input or output."""

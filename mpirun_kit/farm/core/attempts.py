@@ -11,14 +11,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from msgspec.structs import replace
 
 from mpirun_kit.farm.actors.routing import Mailboxes
-from mpirun_kit.farm.core.actions import HERE, Actions
-from mpirun_kit.farm.core.file_deps import DeclaredFiles
-from mpirun_kit.farm.core.launch_files import commands_of, named_by
-from mpirun_kit.farm.core.map_items import Maps
-from mpirun_kit.farm.core.ready_queue import ReadyQueue
-from mpirun_kit.farm.core.results import Results
-from mpirun_kit.farm.core.shapes import InUse, NodeShares, NodeSize
-from mpirun_kit.farm.core.tasks import (
+from mpirun_kit.farm.files.declared import DeclaredFiles
+from mpirun_kit.farm.maps.map_items import Maps
+from mpirun_kit.farm.resume.results import Results
+from mpirun_kit.farm.state import records
+from mpirun_kit.farm.tasks.actions import HERE, Actions
+from mpirun_kit.farm.tasks.launch_files import commands_of, named_by
+from mpirun_kit.farm.tasks.ready_queue import ReadyQueue
+from mpirun_kit.farm.tasks.shapes import InUse, NodeShares, NodeSize
+from mpirun_kit.farm.tasks.tasks import (
     CANCELLED,
     DONE,
     FAILED,
@@ -30,7 +31,6 @@ from mpirun_kit.farm.core.tasks import (
     Place,
     Task,
 )
-from mpirun_kit.farm.state import records
 from mpirun_kit.farm.wire.blobs import Blob, Packed, Parts
 from mpirun_kit.farm.wire.messages import (
     ACTOR,

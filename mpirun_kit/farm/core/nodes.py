@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mpirun_kit.errors import FarmError, FarmStopped
-from mpirun_kit.farm.core.actions import Actions, HangUp, StartAgents
 from mpirun_kit.farm.core.attempts import Attempts
-from mpirun_kit.farm.core.results import Results
-from mpirun_kit.farm.core.shapes import NodeSize
+from mpirun_kit.farm.resume.results import Results
 from mpirun_kit.farm.state import records
+from mpirun_kit.farm.tasks.actions import Actions, HangUp, StartAgents
+from mpirun_kit.farm.tasks.shapes import NodeSize
 from mpirun_kit.farm.wire.messages import ModuleSource, Settings, ToAgent, WorkerSettings
 from mpirun_kit.units import brief, counted, span
 

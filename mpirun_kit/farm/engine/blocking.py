@@ -7,23 +7,24 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from mpirun_kit.errors import FarmError, MpirunKitError
-from mpirun_kit.farm.core.actions import HERE, Examine, LoadInputs, Look, SetAside, Size
 from mpirun_kit.farm.core.coordinator import Coordinator
-from mpirun_kit.farm.core.shapes import Shape
-from mpirun_kit.farm.core.tasks import OnDisk
 from mpirun_kit.farm.engine.farm_nodes import FarmNodes
+from mpirun_kit.farm.functions import pickles
 from mpirun_kit.farm.observing.states import Contents, Places
-from mpirun_kit.farm.resume.disk import Disk
-from mpirun_kit.farm.resume.leftovers import set_aside
 from mpirun_kit.farm.resume.words import Words
+from mpirun_kit.farm.state.disk import Disk
+from mpirun_kit.farm.state.leftovers import set_aside
 from mpirun_kit.farm.state.records import Data
-from mpirun_kit.farm.wire import blobs, pickles
+from mpirun_kit.farm.tasks.actions import HERE, Examine, LoadInputs, Look, SetAside, Size
+from mpirun_kit.farm.tasks.shapes import Shape
+from mpirun_kit.farm.tasks.tasks import OnDisk
+from mpirun_kit.farm.wire import blobs
 from mpirun_kit.farm.wire.messages import Fault, FromAgent, Inputs, Result, Settings, ToAgent
 from mpirun_kit.farm.wire.serial_executor import SerialExecutor
 
 if TYPE_CHECKING:
-    from mpirun_kit.farm.engine.file_poller import FilePoller
     from mpirun_kit.farm.engine.mpi_tasks import MpiTasks
+    from mpirun_kit.farm.files.poller import FilePoller
     from mpirun_kit.farm.state.journal import Journal
 
 
@@ -83,7 +84,7 @@ class BlockingRequests:
 
     def _look(self, look: Look) -> None:
         if self._looks is None:
-            from mpirun_kit.farm.engine.file_poller import FilePoller
+            from mpirun_kit.farm.files.poller import FilePoller
 
             state = self._journal.folder if self._journal else None
             self._looks = FilePoller(functools.partial(self._post, self._coordinator.files.procedures.answer), state)
@@ -100,7 +101,7 @@ class BlockingRequests:
             for task, _ in request.commands:
                 task.basis = words.basis(task)
             if old := [(task, stored) for task, stored in request.commands if stored and stored.run.format < 4]:
-                from mpirun_kit.farm.legacy.old_files import OldFiles
+                from mpirun_kit.farm.upgrade.old_files import OldFiles
 
                 files = OldFiles(words, past)
                 for task, stored in old:

@@ -14,7 +14,23 @@ from functools import partial
 from typing import Protocol
 
 from mpirun_kit.errors import FarmError, FarmStopped
-from mpirun_kit.farm.core.actions import (
+from mpirun_kit.farm.core.coordinator import Coordinator, FarmOutcome, P, Policy
+from mpirun_kit.farm.core.nodes import Member
+from mpirun_kit.farm.engine import transports, under_launcher
+from mpirun_kit.farm.engine.blocking import BlockingRequests
+from mpirun_kit.farm.engine.deadline import Deadline
+from mpirun_kit.farm.engine.farm_nodes import AgentStart, FarmNodes
+from mpirun_kit.farm.engine.ledger_entries import LedgerEntries
+from mpirun_kit.farm.engine.observing import observing_of
+from mpirun_kit.farm.engine.transports import Transport
+from mpirun_kit.farm.observing.states import Contents, Places
+from mpirun_kit.farm.resume.surroundings import Surroundings
+from mpirun_kit.farm.resume.words import Words
+from mpirun_kit.farm.state.disk import Disk
+from mpirun_kit.farm.state.journal import DryJournal, Journal
+from mpirun_kit.farm.state.past import Past
+from mpirun_kit.farm.state.records import Data, Trace
+from mpirun_kit.farm.tasks.actions import (
     HERE,
     Examine,
     ForConsole,
@@ -26,24 +42,8 @@ from mpirun_kit.farm.core.actions import (
     Size,
     StartAgents,
 )
-from mpirun_kit.farm.core.coordinator import Coordinator, FarmOutcome, P, Policy
-from mpirun_kit.farm.core.nodes import Member
-from mpirun_kit.farm.core.shapes import InUse
-from mpirun_kit.farm.core.tasks import Task, TaskSpec
-from mpirun_kit.farm.engine import transports, under_launcher
-from mpirun_kit.farm.engine.blocking import BlockingRequests
-from mpirun_kit.farm.engine.deadline import Deadline
-from mpirun_kit.farm.engine.farm_nodes import AgentStart, FarmNodes
-from mpirun_kit.farm.engine.ledger_entries import LedgerEntries
-from mpirun_kit.farm.engine.observing import observing_of
-from mpirun_kit.farm.engine.transports import Transport
-from mpirun_kit.farm.observing.states import Contents, Places
-from mpirun_kit.farm.resume.disk import Disk
-from mpirun_kit.farm.resume.earlier_runs import Past
-from mpirun_kit.farm.resume.surroundings import Surroundings
-from mpirun_kit.farm.resume.words import Words
-from mpirun_kit.farm.state.journal import DryJournal, Journal
-from mpirun_kit.farm.state.records import Data, Trace
+from mpirun_kit.farm.tasks.shapes import InUse
+from mpirun_kit.farm.tasks.tasks import Task, TaskSpec
 from mpirun_kit.farm.wire.blobs import Packed
 from mpirun_kit.farm.wire.loop import Loop
 from mpirun_kit.farm.wire.messages import ToAgent, WorkerSettings

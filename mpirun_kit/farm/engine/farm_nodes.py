@@ -15,8 +15,8 @@ from mpirun_kit.errors import InvalidValue, MPIDisabled, MPITooManyRanks, warn
 from mpirun_kit.expr.commands import Target
 from mpirun_kit.farm.agent.lease import silence_of
 from mpirun_kit.farm.core.nodes import Member
-from mpirun_kit.farm.core.shapes import NodeSize
 from mpirun_kit.farm.engine import under_launcher
+from mpirun_kit.farm.tasks.shapes import NodeSize
 from mpirun_kit.farm.wire.auth import SECRET
 from mpirun_kit.farm.wire.messages import Settings
 from mpirun_kit.launch.sharing import Claim, Holding, ledger

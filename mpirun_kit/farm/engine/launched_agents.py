@@ -8,9 +8,9 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from mpirun_kit.errors import MpirunKitError, Unsupported
-from mpirun_kit.farm.client import console
 from mpirun_kit.farm.engine.farm_nodes import FarmNodes
 from mpirun_kit.farm.engine.transports import EXIT_TIMEOUT, ThreadedTransport, gathering_time
+from mpirun_kit.farm.report import console
 from mpirun_kit.farm.wire import auth, frames
 from mpirun_kit.farm.wire.auth import SECRET, AgentListener, Hello
 from mpirun_kit.farm.wire.blobs import Buffer

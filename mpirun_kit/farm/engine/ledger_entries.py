@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from mpirun_kit.errors import warn
-from mpirun_kit.farm.core.shapes import InUse
 from mpirun_kit.farm.engine.farm_nodes import FarmNodes
+from mpirun_kit.farm.tasks.shapes import InUse
 from mpirun_kit.farm.wire.messages import Withheld
 from mpirun_kit.launch.sharing import Holding, ledger
 from mpirun_kit.placement.allocation import Host, Pool

@@ -18,10 +18,10 @@ from mpirun_kit.cluster.plugin_api.launcher import Request
 from mpirun_kit.errors import ExitStatusException
 from mpirun_kit.expr.commands import Redirect, Runner, Stage, Target
 from mpirun_kit.farm.agent.running_task import INTERRUPTED, TAIL, last_lines, watch_arguments, whole_lines
-from mpirun_kit.farm.core.launch_files import commands_of
-from mpirun_kit.farm.core.shapes import NodeLoad, Shape, fit
 from mpirun_kit.farm.engine.farm_nodes import AgentStart, FarmNodes
 from mpirun_kit.farm.state.records import CULPRIT
+from mpirun_kit.farm.tasks.launch_files import commands_of
+from mpirun_kit.farm.tasks.shapes import NodeLoad, Shape, fit
 from mpirun_kit.farm.wire.messages import NO_USAGE, Fault, FromAgent, Observed, Options, Settings, ToAgent, kill_delay
 from mpirun_kit.launch import resolve
 from mpirun_kit.launch.render import arrange

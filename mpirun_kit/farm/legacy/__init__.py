@@ -1,1 +1,1 @@
-"""All that is needed only to read what an earlier release stored."""
+"""The names and forms in what earlier releases stored."""

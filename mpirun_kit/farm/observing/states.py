@@ -8,7 +8,7 @@ import time
 from hashlib import blake2b
 from typing import NamedTuple
 
-from mpirun_kit.farm.resume import packages
+from mpirun_kit.farm.observing import packages
 from mpirun_kit.farm.wire.messages import Stamp
 
 FOLDER = ("folder",)

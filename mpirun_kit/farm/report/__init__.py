@@ -1,1 +1,1 @@
-"""A run as an HTML page or a table."""
+"""Reads a state folder for people: status, results, the report and the console."""

@@ -9,7 +9,7 @@ from operator import attrgetter
 
 from msgspec import Struct
 
-from mpirun_kit.farm.state.history import History
+from mpirun_kit.farm.report.history import History
 
 Slot = tuple[str, int]
 END = attrgetter("end")

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 
 from mpirun_kit.farm.report.analysis import Bar, Slot, occupancy
-from mpirun_kit.farm.state.history import History
+from mpirun_kit.farm.report.history import History
 from mpirun_kit.farm.state.records import Note
 from mpirun_kit.units import brief, span
 

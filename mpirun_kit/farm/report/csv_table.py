@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
-from mpirun_kit.farm.state.history import History, ItemCounts, Row, items_of, reused_items
+from mpirun_kit.farm.report.history import History, ItemCounts, Row, items_of, reused_items
 from mpirun_kit.farm.state.records import End, Items
 
 

@@ -7,12 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from importlib import resources
 from typing import NamedTuple
 
-from mpirun_kit.farm.report import analysis
+from mpirun_kit.farm.report import analysis, status
 from mpirun_kit.farm.report.analysis import Bar
 from mpirun_kit.farm.report.charts import Charts
-from mpirun_kit.farm.state import status
-from mpirun_kit.farm.state.history import History, Row
-from mpirun_kit.farm.state.status import by_kind
+from mpirun_kit.farm.report.history import History, Row
+from mpirun_kit.farm.report.status import by_kind
 from mpirun_kit.farm.wire.messages import WAIT
 from mpirun_kit.units import brief, counted, size_text, span
 

@@ -1,1 +1,1 @@
-"""Decides whether an earlier run's result can be reused."""
+"""What became of each task, and whether an earlier run's result serves."""

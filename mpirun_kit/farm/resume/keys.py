@@ -9,13 +9,12 @@ from hashlib import blake2b
 from typing import Any, NamedTuple
 
 from mpirun_kit.errors import InvalidValue
-from mpirun_kit.farm.requests import Call, TaskRequest, keywords_of
-from mpirun_kit.farm.resume import digests
-from mpirun_kit.farm.resume.fingerprint import CODE, INCOMPARABLE, SHARED, VOUCHED, Basis
-from mpirun_kit.farm.resume.module_values import Reached
-from mpirun_kit.farm.resume.own_modules import Closure, main_script
+from mpirun_kit.farm.functions import digests, pickles
+from mpirun_kit.farm.functions.module_values import Reached
+from mpirun_kit.farm.functions.own_modules import Closure, main_script
 from mpirun_kit.farm.resume.surroundings import Surroundings
-from mpirun_kit.farm.wire import pickles
+from mpirun_kit.farm.state.fingerprint import CODE, INCOMPARABLE, SHARED, VOUCHED, Basis
+from mpirun_kit.farm.tasks.requests import Call, TaskRequest, keywords_of
 from mpirun_kit.farm.wire.blobs import text_digest
 from mpirun_kit.farm.wire.messages import CALL, Fault, Stamp
 from mpirun_kit.process.variables import Changes

@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable, Mapping
 
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.farm.observing.states import Places
-from mpirun_kit.farm.resume.fingerprint import DIRECTORY, VARIABLE
+from mpirun_kit.farm.state.fingerprint import DIRECTORY, VARIABLE
 from mpirun_kit.farm.state.records import Stamp
 from mpirun_kit.farm.wire.blobs import text_digest
 from mpirun_kit.process.variables import Changes, changed, is_listed

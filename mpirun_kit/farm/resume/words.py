@@ -6,10 +6,10 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from mpirun_kit.expr.arguments import THREADS
-from mpirun_kit.farm.core.tasks import Task, TaskSpec
-from mpirun_kit.farm.resume.fingerprint import FOUND, FUNCTION, VARIABLE, Basis
 from mpirun_kit.farm.resume.surroundings import LINE, Surroundings
+from mpirun_kit.farm.state.fingerprint import FOUND, FUNCTION, VARIABLE, Basis
 from mpirun_kit.farm.state.records import Stamp
+from mpirun_kit.farm.tasks.tasks import Task, TaskSpec
 from mpirun_kit.process import shells
 from mpirun_kit.shell_words import variables_in
 from mpirun_kit.units import printable

@@ -15,8 +15,8 @@ from collections.abc import Callable, Iterator
 import msgspec
 
 from mpirun_kit.errors import InvalidValue, StateError, StateLost, warn
-from mpirun_kit.farm.resume.earlier_runs import Past
 from mpirun_kit.farm.state import owner, records
+from mpirun_kit.farm.state.past import Past
 from mpirun_kit.farm.state.records import Add, Data, Extent, Pieces, Record, Reuse, Same
 from mpirun_kit.farm.wire import blobs
 from mpirun_kit.farm.wire.blobs import LARGE, Blob, Buffer, Packed

@@ -16,8 +16,8 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from mpirun_kit.errors import FarmError
-from mpirun_kit.farm import context
-from mpirun_kit.farm.wire import pickles
+from mpirun_kit.farm.functions import pickles, script_globals, script_modules
+from mpirun_kit.farm.tasks import context
 from mpirun_kit.farm.wire.blobs import LARGE, Packed, loads
 from mpirun_kit.farm.wire.frames import BlockingChannel
 from mpirun_kit.farm.wire.messages import (
@@ -32,7 +32,7 @@ from mpirun_kit.farm.wire.messages import (
     WorkerSettings,
 )
 from mpirun_kit.farm.wire.sent_mail import SentMail
-from mpirun_kit.farm.worker import reporting, script_globals, script_modules, shared_buffer
+from mpirun_kit.farm.worker import reporting, shared_buffer
 from mpirun_kit.farm.worker.stopping import Stopping, ToldToStop, handler_of
 from mpirun_kit.observer import library
 from mpirun_kit.process import descriptors

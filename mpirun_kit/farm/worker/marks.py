@@ -10,9 +10,9 @@ from collections.abc import Callable, Container, Iterable
 from types import FunctionType, ModuleType
 from typing import Any
 
+from mpirun_kit.farm.functions.digests import ATOMS, CACHED
+from mpirun_kit.farm.observing import packages
 from mpirun_kit.farm.observing.logs import HEADER, KEPT, MARK
-from mpirun_kit.farm.resume import packages
-from mpirun_kit.farm.resume.digests import ATOMS, CACHED
 from mpirun_kit.observer import library
 
 _MOST_OBJECTS = 20_000  # that are looked at for one call

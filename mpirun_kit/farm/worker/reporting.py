@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from resource import RUSAGE_CHILDREN, RUSAGE_SELF, getrusage
 
-from mpirun_kit.farm.resume.digests import ATOMS
+from mpirun_kit.farm.functions.digests import ATOMS
 from mpirun_kit.farm.wire.messages import FromWorker, Usage
 
 _SLACK = 8 << 10  # kB that a task may inherit of an earlier one's peak

@@ -1,0 +1,1 @@
+"""Declared files, and waits for files."""

@@ -1,0 +1,1 @@
+"""The items of a map: reading, sending, storing and resuming them."""

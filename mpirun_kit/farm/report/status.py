@@ -1,0 +1,260 @@
+"""What a state folder says of its farm, during a run or after it."""
+
+import collections
+import os
+import time
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from mpirun_kit.errors import InvalidValue, StateError
+from mpirun_kit.farm.report.history import History, Row, replay
+from mpirun_kit.farm.state import records
+from mpirun_kit.units import brief, counted, printable, size_text, size_to_ask, span
+
+
+@dataclass(slots=True)
+class KindUse:
+    """The time and memory of all tasks of one function or program."""
+
+    name: str
+    tasks: int = 0
+    seconds: float = 0
+    cpu_seconds: float = 0
+    peak_memory: int = 0
+    ran_out: bool = False  # so that its peak is less than it needs
+
+    @property
+    def suggested_memory(self) -> str:
+        """What to reserve for each next time, as a round size. Nothing, where that is not known."""
+        return size_to_ask(self.peak_memory) if self.peak_memory and not self.ran_out else ""
+
+
+def by_kind(history: History) -> list[KindUse]:
+    """The longest first. A reused task counts as it did in the run that did it."""
+    kinds: dict[str, KindUse] = {}
+    by_first_word: dict[str, KindUse] = {}  # of lines, which is quicker than working out the kind of each
+
+    def named(name: str) -> KindUse:
+        return kinds.get(name) or kinds.setdefault(name, KindUse(name))
+
+    for row in history.rows.values():
+        if not row.attempts:
+            continue
+        if not row.add.line or "=" in (word := row.add.key.partition(" ")[0]):
+            use = named(row.kind)
+        else:
+            use = by_first_word.get(word) or by_first_word.setdefault(word, named(row.kind))
+        ran = False
+        for end in row.attempts:
+            if end.node and end.start:
+                ran = True
+                use.seconds += end.end - end.start
+                use.cpu_seconds += end.cpu
+                if end.peak > use.peak_memory:
+                    use.peak_memory = end.peak
+                if end.cause:
+                    use.ran_out |= end.cause == "out of memory" and end.state == "failed"
+        use.tasks += ran
+    for batch in history.batches:
+        use = named(history.rows[batch.id].kind)
+        use.tasks += len(batch.sizes)
+        use.seconds += batch.start and batch.end - batch.start
+        use.cpu_seconds += batch.cpu
+        use.peak_memory = max(use.peak_memory, batch.peak)
+    return sorted((use for use in kinds.values() if use.tasks), key=lambda use: -use.seconds)
+
+
+STATES = ("done", "failed", "skipped", "running", "pending")
+_MAX_LISTED, _MAX_KINDS = 50, 10
+_USED: dict[object, str] = {"file": "read", "absent": "looked for", "listing": "listed", "folder": "found"}
+_LEFT: dict[object, str] = {"file": "made", "absent": "removed", "appended": "appended to"}
+
+
+def counts(history: History) -> dict[str, int]:
+    result = dict.fromkeys((*STATES, "cancelled", "reused"), 0)
+    rows = history.rows.values()
+    for state, count in collections.Counter([row.state for row in rows if row.items is None]).items():
+        result[state] = count
+    result["reused"] = sum([row.reused for row in rows])
+    for row in history.maps:
+        for name in ("done", "failed", "reused", "cancelled", "pending"):
+            result[name] += getattr(row.items, name)
+    if history.owner:
+        for start in history.running.values():
+            if history.rows[start.id].items is not None and result["pending"]:
+                result["running"] += 1
+                result["pending"] -= 1
+    return result
+
+
+def outcome(history: History) -> str:
+    """running, finished, stopped, or died if it ended without a word."""
+    return history.close.outcome if history.close else "running" if history.owner else "died"
+
+
+def failures(history: History) -> Iterator[dict[str, Any]]:
+    for row in history.rows.values():
+        if row.state == "failed" and (end := row.last):
+            place = {"file": row.add.file, "line": row.add.line} if row.add.line else {}
+            yield {
+                "task": row.name,
+                **place,
+                "status": end.status,
+                "host": end.node,
+                "error": end.error,
+                "tail": end.tail,
+                "cause": end.cause or None,
+            }
+    for batch in history.batches:
+        if batch.error:
+            yield {
+                "task": history.rows[batch.id].name,
+                "status": None,
+                "host": batch.node,
+                "error": batch.error,
+                "tail": batch.tail,
+                "cause": None,
+            }
+
+
+def cut_off(history: History) -> tuple[int, float]:
+    """How many attempts a stop or a lost node cut off, and the seconds for which they had run."""
+    lengths = [end.end - end.start for end in history.ends if end.state == "interrupted" and end.start]
+    return len(lengths), sum(lengths)
+
+
+def summarise(history: History) -> dict[str, Any]:
+    verdicts = [
+        {"task": row.label, "state": row.state, "verdict": row.verdict} for row in history.rows.values() if row.verdict
+    ]
+    run = {"run": history.number, "outcome": outcome(history), "started": history.run.time if history.run else None}
+    kinds = [
+        {
+            "kind": use.name,
+            "tasks": use.tasks,
+            "seconds": round(use.seconds, 3),
+            "cpu_seconds": round(use.cpu_seconds, 3),
+            "peak_memory": use.peak_memory or None,
+            "suggested_memory": use.suggested_memory or None,
+        }
+        for use in by_kind(history)
+    ]
+    attempts, seconds = cut_off(history)
+    run |= {"cut_off": attempts, "cut_off_seconds": round(seconds, 3)}
+    return {**counts(history), **run, "failures": list(failures(history)), "verdicts": verdicts, "kinds": kinds}
+
+
+def status(state: str | os.PathLike[str]) -> dict[str, Any]:
+    """What ``mpirun-kit status --json`` prints: the counts done, failed, skipped, running and pending, and more."""
+    return summarise(replay(os.fspath(state)))
+
+
+def describe(history: History) -> str:
+    summary = summarise(history)
+    if history.run is None:
+        return f"{history.folder}: no run is recorded yet."
+    began = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(history.run.time))
+    states = {"running": f"is running, as {history.owner}", "died": "ended without closing its journal"}
+    stop = next((note.message for note in history.notes if note.kind == "stopped"), "stopped")
+    state = states.get(summary["outcome"], "finished" if summary["outcome"] == "finished" else stop)
+    took = f" after {span(history.close.time - history.run.time)}" if history.close else ""
+    lines = [f"Run {history.number} of {history.folder}, started {began} on {history.run.host}, {state}{took}."]
+    lines.append(
+        ", ".join(f"{summary[name]:,} {name}" for name in (*STATES, *["cancelled"] * bool(summary["cancelled"])))
+    )
+    lines[-1] += f" ({summary['reused']:,} done by earlier runs)" if summary["reused"] else ""
+    if summary["cut_off"]:
+        lines.append(
+            f"cut off: {counted(summary['cut_off'], 'attempt')}, after {span(summary['cut_off_seconds'])} of work"
+        )
+    if history.owner:
+        for start in sorted(history.running.values(), key=lambda start: start.time)[:10]:
+            label = brief(history.rows[start.id].label, 160)
+            lines.append(f"running for {span(time.time() - start.time)} on {start.node}: {label}")
+    lines += [
+        f"{note.kind.replace('_', ' ')}: {note.message}"
+        for note in history.notes
+        if note.kind in ("node_lost", "relaunch", "warning")
+    ]
+    if history.forgotten:
+        lines.append(f"forgotten since, for the next run to repeat: {counted(len(history.forgotten), 'task')}")
+    lines += [_use(**kind) for kind in summary["kinds"][:_MAX_KINDS]]
+    lines += [f"verdict on {brief(each['task'], 120)}: {each['verdict']}" for each in summary["verdicts"][:_MAX_LISTED]]
+    for each in summary["failures"][:_MAX_LISTED]:
+        where = f"{each['file']}:{each['line']}" if "line" in each else brief(each["task"], 160)
+        host = on_host(each["error"], each["host"])
+        command = f": {brief(each['task'], 160)}" if "line" in each else ""
+        lines += [
+            f"FAILED {where} {each['error']}{host}{command}",
+            *(f"    | {line}" for line in each["tail"].splitlines()),
+        ]
+    if len(summary["failures"]) > _MAX_LISTED:
+        lines.append(f"... and {len(summary['failures']) - _MAX_LISTED:,} more failures; --csv lists every task.")
+    return "\n".join(lines)
+
+
+def _use(
+    kind: str, tasks: int, seconds: float, cpu_seconds: float, peak_memory: int | None, suggested_memory: str | None
+) -> str:
+    if not peak_memory:  # as of MPI jobs
+        return f"{brief(kind, 40)}: {counted(tasks, 'task')} took {span(seconds)}"
+    advice = f"ask for {suggested_memory}" if suggested_memory else "one ran out, so ask for more"
+    times = f"{counted(tasks, 'task')} took {span(seconds)}, with {span(cpu_seconds)} of CPU"
+    return f"{brief(kind, 40)}: {times}; peak memory {size_text(peak_memory)}, {advice}"
+
+
+def on_host(error: str, host: str) -> str:
+    """To follow an error, unless that is an MPI job's and says where its culprit was."""
+    return f" on {host}" if host and not error.startswith(records.CULPRIT) else ""
+
+
+def stored_output(history: History, which: str) -> Iterator[bytes]:
+    return output_of(history, _one_called(history, which))
+
+
+def files_of(history: History, which: str) -> Iterator[str]:
+    """A line for each file that a task used or left when it last ran, but for the misses of a search on PATH."""
+    row, searched = _one_called(history, which), set(map(os.path.realpath, os.get_exec_path()))
+    if row.last is None or (trace := row.last.trace) is None:
+        return
+    for numbers, verbs in ((trace.used, _USED), (trace.left, _LEFT)):
+        for name, stamp in sorted(history.files[number] for number in numbers if number in history.files):
+            form = "listing" if name.endswith("/") else stamp[0] if stamp else "absent"
+            if stamp or os.path.dirname(name) not in searched:
+                yield f"{verbs.get(form, verbs['file']):12}{printable(name)}"
+    yield from (f"{'not seen':12}{program}" for program in trace.unobserved)
+
+
+def _one_called(history: History, which: str) -> Row:
+    """``which`` is a line number, FILE:LINE, or a task's name."""
+    rows = history.called(which)
+    if len(rows) != 1:
+        found = f"{len(rows)} tasks, such as {brief(rows[0].label, 80)!r}" if rows else "no task"
+        raise InvalidValue(
+            f"{which!r} names {found} in {history.folder}. Give a line number, FILE:LINE or a task's name."
+        )
+    return rows[0]
+
+
+def output_of(history: History, row: Row, streams: Container[int] = (1, 2)) -> Iterator[bytes]:
+    path = os.path.join(history.folder, records.OUTPUT)
+    try:
+        if row.output:
+            with open(path, "rb") as file:
+                for at, size, _ in (each for each in row.output if each[2] in streams):
+                    yield (piece := os.pread(file.fileno(), size, at))
+                    if len(piece) < size:
+                        raise StateError(f"{path} has been cut short, so the rest of this output is gone.")
+    except OSError as error:
+        raise StateError(f"Cannot read the stored output in {path}: {error.strerror}.") from None
+
+
+def outside(history: History, path: str) -> str:
+    """``path``, unless writing it would destroy the state folder's own record or one of the run's command files."""
+    own = (os.path.join(history.folder, name) for name in (records.JOURNAL, records.RESULTS, records.OUTPUT))
+    if os.path.realpath(path) in map(os.path.realpath, own):
+        raise InvalidValue(f"{path} is part of the state folder, and would be overwritten. Choose another name.")
+    if os.path.realpath(path) in map(os.path.realpath, {row.add.file for row in history.rows.values()} - {""}):
+        raise InvalidValue(f"{path} is a command file of this run, and would be overwritten. Choose another name.")
+    return path

@@ -1,0 +1,105 @@
+"""Reads finished results from a state folder, without the script that made them."""
+
+import functools
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from mpirun_kit.errors import StateError
+from mpirun_kit.farm.maps.stored_items import Differences, ItemPool, StoredItem
+from mpirun_kit.farm.report import history as histories
+from mpirun_kit.farm.report.history import History, Row
+from mpirun_kit.farm.state import records
+from mpirun_kit.farm.state.fingerprint import Basis
+from mpirun_kit.farm.state.past import Past, pool_of
+from mpirun_kit.farm.upgrade.old_keys import old_items_by_index
+from mpirun_kit.farm.wire import added_tasks, blobs
+from mpirun_kit.farm.wire.blobs import Packed
+from mpirun_kit.farm.wire.messages import WAIT
+
+
+class StoredResult:
+    """A finished task or item of a map. ``value`` is unpickled when it is first asked for."""
+
+    def __init__(self, name: str, key: str, read: Callable[[], Packed | None]) -> None:
+        self.name = name
+        self.key = key
+        self._read = read
+
+    @functools.cached_property
+    def value(self) -> Any:
+        try:
+            packed = self._read()
+            return None if packed is None else blobs.loads(packed)
+        except Exception as error:
+            raise StateError(f"The stored result of {self.name} cannot be read here: {error!r}") from error
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.name, self.key, self.value))
+
+    def __repr__(self) -> str:
+        return f"<result of {self.name}>"
+
+
+def results(state: str | os.PathLike[str]) -> list[StoredResult]:
+    """The finished tasks and items of the last run, in the order that they were added, whichever run did them."""
+    return list(_ResultReader(histories.replay(os.path.abspath(state))))
+
+
+class _ResultReader:
+    """Joins a run's tasks to what is stored for them."""
+
+    def __init__(self, history: History) -> None:
+        self._history = history
+        self._fetch = functools.partial(records.fetch, history.folder)
+        self._past = Past()
+        self._past.read(records.JournalReader(history.folder))
+        self._pools: dict[str, ItemPool] = {}
+        self._children: dict[int, list[Row]] = {}
+        for row in history.rows.values():
+            self._children.setdefault(row.add.parent, []).append(row)
+
+    def __iter__(self) -> Iterator[StoredResult]:
+        for row in self._history.rows.values():
+            if row.items is not None:
+                yield from self._items(row)
+            elif row.state == "done" and not (row.add.line and row.name == WAIT) and (source := self._source(row)):
+                key = row.name if row.add.has_own_key else row.add.key
+                yield StoredResult(row.name, key, functools.partial(self._value, source))
+
+    def _source(self, row: Row) -> Row | None:
+        """The task that holds this one's result, if that has finished: a parent may return a child."""
+        while (stored := self._past.finished.get(row.add.key)) is not None and row.state == "done":
+            try:
+                forward = None if stored.children is None else added_tasks.forward_of(self._fetch(stored.children))
+            except ValueError:
+                return None
+            if forward is None:
+                return row
+            if forward >= len(children := self._children.get(row.add.id, [])):
+                return None
+            row = children[forward]
+        return None
+
+    def _value(self, row: Row) -> Packed | None:
+        stored = self._past.finished[row.add.key]
+        if stored.value is not None:
+            return self._fetch(stored.value)
+        return added_tasks.ZERO if row.add.line or row.add.is_command else None
+
+    def _items(self, row: Row) -> Iterator[StoredResult]:
+        key = pool_of(row.add.key)
+        if key not in self._pools:
+            self._pools[key] = ItemPool(self._past, key, self._fetch)
+        pool = self._pools[key]
+        old = old_items_by_index(self._past, row.add.key)
+        differences = Differences(self._past, Basis(self._past.bases.get(row.add.basis, {})))
+
+        def is_own(entry: StoredItem) -> bool:
+            return entry.basis == row.add.basis or differences.holds(entry)
+
+        done = histories.finished_items(self._history, row)
+        for item in histories.items_of(self._history, row):
+            entry = pool.take(item.digest, is_own) if item.position in done else None
+            if place := ((entry.record, entry.position) if entry else old.get(item.position)):
+                yield StoredResult(item.name, f"{row.name}[{item.position}]", functools.partial(pool.values.of, *place))

@@ -1,0 +1,313 @@
+"""What earlier runs finished, and what they began and did not finish."""
+
+import os.path
+import pickle
+import pickletools
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from msgspec import Struct, structs
+
+from mpirun_kit.farm.functions import pickles
+from mpirun_kit.farm.state import records
+from mpirun_kit.farm.state.file_index import FileIndex
+from mpirun_kit.farm.state.fingerprint import Basis
+from mpirun_kit.farm.state.leftovers import LeftoverIndex, item_key
+from mpirun_kit.farm.state.records import Add, Begin, Data, End, Items, Stamp, Stamps, Start, Trace
+from mpirun_kit.farm.wire import blobs
+from mpirun_kit.farm.wire.blobs import Packed
+from mpirun_kit.units import printable
+
+_REDIRECT = re.compile(r"(?<![>2])>\s*([^\s;&|<>()]+)")
+FORGOTTEN = "mpirun-kit forget was asked for that"
+
+
+def names(folder: str, packed: Packed) -> bool:
+    """Whether a pickle holds a path in that folder. A ``Path`` may be pickled as its parts.
+
+    The definition of a script's class names the script's file, and is no part of the value.
+    """
+    parts = (re.escape(os.fsencode(part)) for part in folder.strip(os.sep).split(os.sep))
+    pattern = re.compile(rb"(?s)" + rb"(?:/|\x94..)".join(parts) + rb"(?![\w.-])")
+    if not any(map(pattern.search, [packed] if isinstance(packed, bytes) else packed.buffers())):
+        return False
+    whole = blobs.as_bytes(packed)
+    for _, operand, _ in pickletools.genops(whole) if pickles.names_script_class(whole) else ():
+        if type(operand) is bytes and operand.startswith(pickle.PROTO):
+            whole = whole.replace(operand, b"")
+    return bool(pattern.search(whole))
+
+
+class Stored(Struct, gc=False):
+    """A finished task. ``position`` orders it among the others."""
+
+    position: int
+    add: Add
+    run: records.Run  # that did it
+    stem: str  # the key that its children's keys are made from
+    value: Data | None
+    children: Data | None
+    basis: int
+    inputs: Stamps | None
+    outputs: Stamps | None
+    rewritten: tuple[str, ...]
+    since: float  # when its first attempt began
+    is_legacy: bool  # it has no fingerprint but the digest of formats 1 and 2
+    trace: Trace | None = None
+    present: Basis | None = None  # of a command from before format 4: its parts as they are now
+    objection: str = ""  # why it no longer holds, whatever its fingerprint
+
+    @property
+    def is_observed(self) -> bool:
+        """Whether its trace is all that it did to files."""
+        return self.run.format > 3 and not (self.trace and self.trace.unobserved)
+
+
+class LastAttempt(Struct, gc=False):
+    """The last attempt at a task, which did not succeed."""
+
+    position: int
+    digest: str
+    begin: Begin
+
+
+class StoredMap(Struct, gc=False):
+    """One call of ``map``. ``bases`` are those of all its run's maps of that function."""
+
+    add: Add
+    read: list[records.More] = []
+    made: list[Items] = []
+    bases: set[int] = set()
+
+
+class Past:
+    """A journal, reduced to what the next run needs."""
+
+    def __init__(self, home: str = "") -> None:
+        self.home = home
+        self.old_homes: set[str] = set()  # of the earlier runs, if the case has moved
+        self.files = FileIndex(home)
+        self.leftovers = LeftoverIndex()
+        self.lacked: dict[int, set[str]] = {}  # by a run that repeated work: the finished tasks that it did not have
+        self.own_files: set[str] = set()
+        self.waited_for: set[str] = set()  # the files that waits have handed on
+        self.old_periods: list[list[float]] = []  # in which the runs before format 4 worked
+        self._run_at = 0
+        self.finished: dict[str, Stored] = {}
+        self.unfinished: dict[str, LastAttempt] = {}
+        self.half_made: dict[str, Stamp] = {}  # the outputs of those, as they were before
+        self.last_writer: dict[str, Stored] = {}  # of each output
+        self.bases: dict[int, Mapping[str, Stamp]] = {0: {}}
+        self.maps: dict[str, list[StoredMap | Data]] = {}  # by ``pool_of``, with the digests of forgotten items between
+        self.old_items: dict[str, list[tuple[Add, Items]]] = {}  # from formats 1 and 2
+        self.old_forgotten: dict[str, set[int]] = {}  # indexes of those
+        self.last_run: dict[int, Add] = {}
+        self.with_unfinished_children: set[str] = set()  # the keys of such tasks of that run
+        self.dead_runs_token = ""  # of the last run that had agents, unless it ended in good order
+        self.output_size = 0
+        self.has_legacy = False
+        self._run = records.Run(0, "", "")
+        self._maps: dict[int, StoredMap] = {}  # of that run
+        self._ran: set[int] = set()  # the tasks of that run which have begun
+        self._waited_for: dict[str, set[str]] = {}  # the files that each task was waited on for
+
+    def read(self, journal: Iterable[Any]) -> None:
+        finished = self.finished
+        tasks = before = self.last_run
+        resumed = False
+        for position, record in enumerate(journal, 1):
+            kind = type(record)
+            if kind is Add:
+                tasks[record.id] = record
+            elif kind is End or kind is Start:
+                if (task := tasks.get(record.id)) is None:
+                    continue
+                if resumed and (kind is Start or (record.start and record.waited != "file")):
+                    self._ran.add(record.id)
+                    finished.pop(task.key, None)  # it may have overwritten what it had made
+                if kind is End and record.state == "done":
+                    self._finish(position, task, record)
+            elif kind is Items and not record.traces and record.id in self._maps:
+                self._maps[record.id].made.append(record)
+            elif kind is records.Run:
+                self._end_run(tasks)
+                before, tasks = tasks, {}
+                resumed = bool(finished)
+                self._run, self._run_at = record, position
+                self.files.begin_run(record.home)
+                self.own_files.update(record.own_files)
+                if record.format and not os.path.join(self.home, "").startswith(os.path.join(record.home, "")):
+                    self.old_homes.add(record.home)
+                self.old_periods += [[record.time, record.time]] if record.format < 4 else []
+                self.has_legacy |= not record.format
+            elif kind is records.Same:
+                tasks.update(records.repeated(record, before))
+            else:
+                self._other(position, record, tasks)
+        self._end_run(tasks)
+        self.last_run = tasks
+
+    def names_old_home(self, result: Packed) -> str:
+        """Why a result does not hold, if it has a path in the case's old folder."""
+        old = next((home for home in self.old_homes if names(home, result)), None)
+        return f"its result names {printable(old)}, where the case was before" if old else ""
+
+    def _finish(self, position: int, task: Add, end: End) -> None:
+        self.finished[task.key] = stored = Stored(
+            end.repeats or position,
+            task,
+            self._run,
+            task.key,
+            end.value,
+            end.children,
+            end.basis,
+            end.inputs,
+            end.outputs,
+            end.rewritten,
+            end.since or end.start,
+            not self._run.format,
+            end.trace,
+        )
+        if self._run.format < 4 and self.old_periods:
+            self.old_periods[-1][1] = end.end
+        if self.leftovers.of:
+            self.leftovers.of.pop(task.key, None)
+        if end.trace is not None:
+            self._place(end.trace, position, task.key, end.end)
+        if self.unfinished:
+            self.unfinished.pop(task.key, None)
+        if end.outputs or end.rewritten:
+            self._note_outputs(stored)
+
+    def _place(self, trace: Trace, position: int, key: str, end: float) -> None:
+        """One that is stored again keeps its place."""
+        if not trace.position:
+            trace.position, trace.run, trace.key = position, self._run_at, key
+        for number in trace.left:
+            name, stamp = self.files[number]
+            self.files.left_by.setdefault(number, key)
+            if name not in self.files.last_left or self.files.last_left[name][0].position <= trace.position:
+                self.files.last_left[name] = trace, stamp
+            if self.leftovers.of:
+                self.leftovers.wrote(name, key, end)
+
+    def _note_outputs(self, stored: Stored) -> None:
+        for name in (*(stored.outputs or ()), *stored.rewritten):
+            self.last_writer[name] = stored
+            self.half_made.pop(name, None)
+
+    def _other(self, position: int, record: Any, tasks: dict[int, Add]) -> None:
+        task = tasks.get(getattr(record, "id", 0))
+        if isinstance(record, records.BasisRecord):
+            self.bases[record.number] = record.parts
+        elif isinstance(record, records.Files):
+            self.files.add(record)
+        elif isinstance(record, records.Output):
+            self.output_size = record.at + record.size
+        elif isinstance(record, records.Nodes):
+            self.dead_runs_token = record.token
+        elif isinstance(record, records.Close):
+            self.dead_runs_token = ""
+        elif isinstance(record, records.Forget):
+            self._forget(record)
+        elif task is None:
+            return
+        elif isinstance(record, Begin):
+            self._ran.add(record.id)
+            self.finished.pop(record.was or task.key, None)
+            self.unfinished[task.key] = LastAttempt(position, task.digest, record)
+            for name, stamp in (record.outputs or {}).items():
+                self.half_made.setdefault(name, stamp)
+        elif isinstance(record, records.Leftovers):
+            self.leftovers.add(item_key(task.key, record.item), record)
+        elif isinstance(record, records.Keep):
+            self._keep(position, task, record)
+        elif isinstance(record, records.More) and self._run.format:
+            if task.id not in self._maps:
+                self._maps[task.id] = StoredMap(task)
+                self.maps.setdefault(pool_of(task.key), []).append(self._maps[task.id])
+            self._maps[task.id].read.append(record)
+        elif isinstance(record, Items):
+            for at in record.traces:
+                if 0 <= at < len(record.indexes):
+                    self.leftovers.of.pop(item_key(task.key, record.indexes[at]), None)
+            for trace in record.traces.values():
+                self._place(trace, position, "", record.end)
+            if task.id in self._maps:
+                self._maps[task.id].made.append(record)
+            elif not self._run.format:
+                self.old_items.setdefault(task.key, []).append((task, record))
+
+    def _keep(self, position: int, task: Add, record: records.Keep) -> None:
+        if (old := self.finished.pop(record.was or task.key, None)) is not None:
+            self.finished[task.key] = stored = structs.replace(
+                old,
+                position=position if record.is_newer else old.position,
+                add=task,
+                basis=record.basis,
+                inputs=record.inputs,
+                outputs=record.outputs,
+                since=record.since or old.since,
+                is_legacy=False,
+                trace=record.trace or old.trace,
+                objection="",
+            )
+            if record.trace is not None:
+                self._place(record.trace, position, task.key, 0)
+            for name in stored.outputs or ():
+                if self.last_writer.get(name, old).position <= old.position:
+                    self.last_writer[name] = stored
+
+    def _forget(self, record: records.Forget) -> None:
+        for key in record.keys:
+            if key in self.finished:
+                self.finished[key].objection = record.why or FORGOTTEN
+            self.unfinished.pop(key, None)
+            self.old_items.pop(key, None)
+        for key, indexes in record.old_items.items():
+            self.old_forgotten.setdefault(key, set()).update(indexes)
+        for key in record.items:
+            self.maps.setdefault(pool_of(key), []).append(record.items[key])
+
+    def _end_run(self, tasks: dict[int, Add]) -> None:
+        """A result is void if a run that lacked its task has let another task write the same file."""
+        maps, self._maps = self._maps, {}
+        bases: dict[str, set[int]] = {}
+        self.with_unfinished_children.clear()
+        for task in tasks.values():
+            if task.map:
+                bases.setdefault(pool_of(task.key), set()).add(task.basis)
+                if task.id in maps:
+                    maps[task.id].bases = bases[pool_of(task.key)]
+            elif task.parent and task.key not in self.finished:
+                self._note_parents(task, tasks)
+            if task.until and task.until in tasks:
+                self._waited_for.setdefault(tasks[task.until].key, set()).update(task.writes)
+                self.waited_for.update(task.writes)
+        ran, self._ran = self._ran, set()
+        lacked = self.finished.keys() - {task.key for task in tasks.values()} if ran else set()
+        self.lacked[self._run_at] = lacked
+        unobserved = [self.finished[key] for key in lacked if not self.finished[key].is_observed]
+        written = {name for number in ran for name in self._written_by(tasks[number])} if unobserved else set()
+        for stored in unobserved if written else ():
+            if name := min(written.intersection(self._written_by(stored.add)), default=""):
+                stored.objection = stored.objection or f"another task has since written {name}"
+
+    def _note_parents(self, task: Add, tasks: dict[int, Add]) -> None:
+        while task.parent in tasks and (task := tasks[task.parent]).key not in self.with_unfinished_children:
+            self.with_unfinished_children.add(task.key)
+
+    def _written_by(self, task: Add) -> Iterator[str]:
+        """The files that a task is known to have written. Before format 4, only those of its redirects were."""
+        if (stored := self.finished.get(task.key)) is not None and stored.trace is not None:
+            yield from (name for name, _ in self.files.entries(stored.trace.left))
+        elif task.line:
+            yield from (os.path.normpath(name) for name in _REDIRECT.findall(task.key) if not name.startswith("/dev/"))
+        elif not task.until:
+            yield from (*task.writes, *self._waited_for.get(task.key, ()))
+
+
+def pool_of(key: str) -> str:
+    """Maps of one function share their items, whichever call of ``map`` each was in."""
+    return key.rpartition("#")[0]

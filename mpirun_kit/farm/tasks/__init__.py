@@ -1,0 +1,1 @@
+"""Tasks, what they ask for, and which of them may start where."""

@@ -1,0 +1,141 @@
+"""What the coordinator wants done: messages for agents, notifications for the caller, and blocking requests."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from mpirun_kit.farm.observing.stamps import FileState
+from mpirun_kit.farm.state.past import Stored
+from mpirun_kit.farm.state.records import Data, Stamps, Trace
+from mpirun_kit.farm.tasks.tasks import OnDisk, Task
+from mpirun_kit.farm.wire.blobs import Packed
+from mpirun_kit.farm.wire.messages import FromMailboxes, Result, ToAgent
+
+if TYPE_CHECKING:
+    from mpirun_kit.watch.settings import Verdict, Watch
+
+HERE = -2  # in place of a node's number: the part of the caller's process that launches MPI tasks
+
+
+class Progress(NamedTuple):
+    """The counts that a progress bar shows."""
+
+    ended: int
+    failed: int
+    total: int
+
+
+ForFutures = (
+    tuple[Literal["began"], Any]  # sink
+    | tuple[Literal["settled"], Any, Task, Packed | OnDisk | None]  # sink, the task, and its source's value
+    | tuple[Literal["withdrawn"], Any, bool]  # sink, whether the task was cancelled
+    | tuple[Literal["items"], Any, int, list[Result]]  # a map's sink, the first index
+    | tuple[Literal["abandoned"], Any, BaseException]  # a task's or a map's sink
+    | tuple[Literal["mail"], FromMailboxes]
+)
+ForConsole = (
+    tuple[Literal["output"], Task | None, int, bytes]  # stream
+    | tuple[Literal["event"], str, object, str]  # kind, subject, message
+    | tuple[Literal["record"], dict[str, Any], list[str]]
+    | tuple[Literal["verdict"], "Watch", "Verdict", str]
+    | tuple[Literal["progress"], Progress]
+)
+
+
+class StartAgents(NamedTuple):
+    """Start an agent on each of these nodes."""
+
+    nodes: list[int]
+
+
+class HangUp(NamedTuple):
+    """Close the connection to a node's agent, or give up its start. An agent that hears of that ends its tasks."""
+
+    node: int
+
+
+class Size(NamedTuple):
+    """Lay out an MPI job."""
+
+    task: Task
+    ticket: int = 0
+
+
+class LoadInputs(NamedTuple):
+    """Make other tasks' results fit to send to a worker."""
+
+    task: Task
+    inputs: list[tuple[str, Result | OnDisk]]
+
+
+class Examine(NamedTuple):
+    """Find these commands' bases, try to unpickle these results, and look at the traces' files."""
+
+    commands: list[tuple[Task, Stored | None]]
+    values: list[Data]
+    traces: list[Trace]
+    is_anew: bool  # files may have changed since the last request
+
+
+class SetAside(NamedTuple):
+    """Move what a task's last attempt left out of the way."""
+
+    task: Task
+    files: Stamps
+
+
+class Look(NamedTuple):
+    """Look at files, from ``not_before`` on.
+
+    The answer waits for each file in ``awaited`` to exist and to differ from the state there, but at most until
+    ``give_up``.
+    """
+
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
+    awaited: Mapping[str, FileState | None] = {}
+    waited: tuple[str, ...] = ()  # the files of waits
+    not_before: float = 0
+    give_up: float = 0
+    set_aside: tuple[str, ...] = ()  # to rename first
+    finds_links: bool = False
+    finds_writers: bool = False
+    ticket: int = 0
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return *self.inputs, *self.outputs, *self.waited
+
+
+class Seen(NamedTuple):
+    """What a look found. ``states`` has the files that exist."""
+
+    states: Mapping[str, FileState]
+    real: tuple[str, ...] = ()  # other spellings of the inputs, with links resolved
+    set_aside: Mapping[str, str] = {}  # the new name of each
+    being_written: Collection[str] = ()  # by a process of this host
+
+
+BlockingRequest = StartAgents | HangUp | Size | LoadInputs | Examine | SetAside | Look
+
+
+class Actions:
+    """What the coordinator has yet to have done.
+
+    Notifications must wait until the journal is flushed, so that nobody sees a result that is not yet stored.
+    """
+
+    def __init__(self) -> None:
+        self.now = 0.0
+        self.began = 0.0  # when the farm did
+        self.messages: defaultdict[int, list[ToAgent]] = defaultdict(list)
+        self.writes_first = False  # the journal must be flushed before these messages leave
+        self.for_futures: list[ForFutures] = []
+        self.for_console: list[ForConsole] = []
+        self.requests: list[BlockingRequest] = []
+
+    def set_time(self, now: float) -> None:
+        self.now = now
+        self.began = self.began or now

@@ -1,0 +1,1 @@
+"""Compares a run's tasks with the records of earlier formats."""
