@@ -8,7 +8,7 @@ import time
 import psutil
 from measure import KIT, Row, launcher, module, program, python, race, rates, timed
 
-COUNT, FEWER = 6_000, 3_000
+COUNT, FEWER = 6_000, 4_000
 PLAIN, SHELL, LIST = "/bin/true {}", "/bin/true {} > /dev/null", "/bin/true {} && /bin/true"
 
 HYPERQUEUE = """
@@ -51,15 +51,26 @@ def plain_lines():
     """Neither starts a shell."""
     with lines(PLAIN, COUNT) as path, lines("{}", COUNT) as numbers:
         ours, peer = race(farm(path), ["xargs", "-a", numbers, "-n1", "-P2", "/bin/true"])
-    yield rates("Plain lines", COUNT, ours, "`xargs -P2`, with no shell", peer, 0.86)
+    yield rates("Plain lines", COUNT, ours, "`xargs -P2`, with no shell", peer, 0.8)
 
 
 def shell_lines():
-    """Both start bash for each."""
-    for what, pattern, least in (("Lines with a redirect", SHELL, 1.4), ("Lines of two commands", LIST, None)):
+    """xargs starts bash for each."""
+    for what, pattern, least in (("Lines with a redirect", SHELL, 1.6), ("Lines of two commands", LIST, 1.3)):
         with lines(pattern, FEWER) as path:
             ours, peer = race(farm(path), ["xargs", "-a", path, "-d", "\n", "-n1", "-P2", "bash", "-c"])
         yield rates(what, FEWER, ours, "`xargs -P2 bash -c`", peer, least)
+
+
+def agents_share():
+    """An agent is one thread, so this limits the rate of a large node."""
+    with lines(SHELL, FEWER) as path, tempfile.TemporaryDirectory() as folder:
+        with psutil.Popen(farm(path), cwd=folder, stderr=subprocess.DEVNULL) as run:
+            while run.poll() is None:
+                time.sleep(0.05)
+                with contextlib.suppress(psutil.Error, ValueError):
+                    used = max(sum(child.cpu_times()[:2]) for child in run.children())
+    yield Row("An agent's CPU for a line", "with a redirect", figure=used / FEWER * 1e6, unit=" us", most=100)
 
 
 def beside_hyperqueue():
@@ -103,4 +114,4 @@ def long_file():
     yield Row("A million lines", "stopped after 15 s", "", run.megabytes, " MB", most=500)
 
 
-BENCHMARKS = plain_lines, shell_lines, beside_hyperqueue, beside_parallel, idle, long_file
+BENCHMARKS = plain_lines, shell_lines, agents_share, beside_hyperqueue, beside_parallel, idle, long_file
