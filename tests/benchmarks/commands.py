@@ -65,11 +65,11 @@ def shell_lines():
 def agents_share():
     """An agent is one thread, so this limits the rate of a large node."""
     with lines(SHELL, FEWER) as path, tempfile.TemporaryDirectory() as folder:
-        with psutil.Popen(farm(path), cwd=folder, stderr=subprocess.DEVNULL) as run:
-            while run.poll() is None:
-                time.sleep(0.05)
-                with contextlib.suppress(psutil.Error, ValueError):
-                    used = max(sum(child.cpu_times()[:2]) for child in run.children())
+        run, used = psutil.Popen(farm(path), cwd=folder, stderr=subprocess.DEVNULL), 0
+        while run.poll() is None:
+            time.sleep(0.05)
+            with contextlib.suppress(psutil.Error):
+                used = max([used, *(sum(child.cpu_times()[:2]) for child in run.children())])
     yield Row("An agent's CPU for a line", "with a redirect", figure=used / FEWER * 1e6, unit=" us", most=100)
 
 

@@ -265,3 +265,9 @@ def test_a_dry_run_follows_what_it_safely_can_and_says_where_it_cannot():
     assert would_run[0].startswith("cmds:3 would run, since")
     assert would_run[1].startswith("cmds:5 may run, since a dry run cannot follow line 4, which may depend on")
     assert "line 1, which has sbatch job.sh," in run("JOB=$(sbatch job.sh)", "true", dry_run=True).would_run[0]
+
+
+def test_wait_waits_for_what_a_sourced_script_has_started():
+    Path("fetch.sh").write_text("{ sleep 0.5; echo obs > fetched; } &\n")
+    assert run("exec > log", "source fetch.sh", "echo first", "wait", "cp fetched copy").returncode == 0
+    assert lines_of("copy") == ["obs"]

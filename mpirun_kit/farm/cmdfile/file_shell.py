@@ -38,6 +38,9 @@ _mk_leave() {
     for _mk_relay in "${_mk_relays[@]}"; do wait "$_mk_relay" || _mk_say lost; done
     return "$((${_mk_question#leave}))"
 }
+_mk_wait() {
+    for _mk_job in $(jobs -p); do [[ " ${_mk_relays[*]-} " == *" $_mk_job "* ]] || wait "$_mk_job" || :; done
+}
 _mk_set=$SHELLOPTS _mk_on=
 while builtin read -r -d '' -u QUESTIONS _mk_question; do builtin eval "$_mk_question"; done
 """

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from mpirun_kit.farm.cmdfile.line_surroundings import LineSurroundings
     from mpirun_kit.watch.settings import Watch
 
+_BARE_WAIT = re.compile(r"\s*wait\s*;?\s*(#.*)?")
 _LEFT_BEHIND = "a daemon is left in the background, and the line counts as done without it. If it is work, add 'wait'."
 
 
@@ -98,6 +99,8 @@ class LineTasks:
                     yield from self._set_up(now, number, text, meaning)
                     if script.has_ended and not now.has_failed:
                         return
+                elif _BARE_WAIT.fullmatch(text) and (fault := script.wait_for_own_jobs(number, self._options.timeout)):
+                    yield self._failure(now, number, text, fault)
             except Untold as why:
                 now.untold = f"a dry run cannot follow line {number}, which {why}"
             except ShellEnded:

@@ -159,6 +159,16 @@ class Script:
             raise Untold("needs a directory that is not there yet")
         return Fault("exit", f"{ending(status)}, {_NO_LATER_LINE}", status)
 
+    def wait_for_own_jobs(self, number: int, timeout: float | None) -> Fault | None:
+        """Wait for what a sourced script has started in the background, as ``wait`` alone does in bash."""
+        if (
+            self.shell is None
+            or self.has_ended
+            or not self.shell.run("IFS=$'\\n' _mk_wait", number, timeout).has_timed_out
+        ):
+            return None
+        return Fault("timeout", f"was stopped at its timeout of {span(timeout or 0)}, {_NO_LATER_LINE}")
+
     def fault_of_end(self) -> Fault:
         status = self.shell.status if self.shell else 0
         how = f"lost the file's shell, which {ending(status)}" if status and status < 0 else "ended the file's shell"
