@@ -176,3 +176,25 @@ def test_a_map_that_is_stopped_keeps_its_finished_items(kit):
     """
     kit.script(text, expect=75)
     assert 0 <= len(lines_of("ran")) - status("state")["done"] <= 1
+
+
+def test_a_call_among_like_ones_gets_what_has_changed_and_is_known_in_any_order(kit):
+    text = """
+        import os, sys, warnings
+        from mpirun_kit.farm import Farm
+        SCALE = 1
+        def call(number):
+            warnings.warn("cold", RuntimeWarning) if number == 9 else None
+            return SCALE * number, os.path.basename(os.getcwd()) == "inner", os.getenv("PDY")
+        os.makedirs("inner", exist_ok=True)
+        with Farm("state", slots=1) as farm:
+            for change in "", "SCALE = 2", "os.chdir('inner')", "os.environ['PDY'] = '1'":
+                exec(change)
+                for number in map(int, sys.argv[1]):
+                    assert farm.submit(call, number).result() == call(number)
+            warnings.simplefilter("error", RuntimeWarning)
+            assert isinstance(farm.submit(call, 9).exception(), RuntimeWarning)
+    """
+    kit.script(text, "123")
+    kit.script(text, "321")
+    assert status("state")["reused"] == 12

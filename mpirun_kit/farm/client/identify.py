@@ -100,8 +100,8 @@ class Identifier:
             self._old = OldDigests(*context, engine.past)
 
     @property
-    def is_stored(self) -> bool:
-        return self._calls is not None
+    def has_old_records(self) -> bool:
+        return self._old is not None
 
     def position(self, name: str, own_key: str | None = None) -> str:
         """Which call of that name it is, as in ``member#3``, unless it has a key of its own."""
@@ -114,15 +114,9 @@ class Identifier:
         if self._calls is None:
             return
         position, kind = task.key, printable(request.stem or request.name)
-        arguments = self._calls.arguments(request, call)
-        if not has_own_key and arguments != INCOMPARABLE:
-            task.key = self._keys.numbered(f"{kind}:{arguments}")
-            arguments = ""
-        task.digest = (
-            f"{arguments}:{keys.of_tasks_before([each.keys()[0] for each in before])}" if before else arguments
-        )
-        task.record = record = Add(0, task.key, printable(task.name), kind=kind, has_own_key=has_own_key)
-        record.number = 0 if has_own_key else int(position.rpartition("#")[2])
+        record = self._name(task, kind, self._calls.arguments(request, call), has_own_key)
+        if before:
+            task.digest += f":{keys.of_tasks_before([each.keys()[0] for each in before])}"
         if isinstance(request.payload, Fault):
             return
         if request.kind == CALL:
@@ -131,6 +125,28 @@ class Identifier:
             record.is_command = True
         if self._old and (old := self._old.compare(position, request, call, before, has_own_key)):
             record.was, task.objection = old
+
+    def _name(self, task: Task, kind: str, arguments: str, has_own_key: bool = False) -> Add:
+        number = 0 if has_own_key else int(task.key.rpartition("#")[2])
+        if has_own_key or arguments == INCOMPARABLE:
+            task.digest = arguments
+        else:
+            task.key = self._keys.numbered(f"{kind}:{arguments}")
+        task.record = Add(0, task.key, printable(task.name), kind=kind, number=number, has_own_key=has_own_key)
+        return task.record
+
+    def for_series(self, request: TaskRequest, function: Any) -> Callable[[Task, tuple[Any, ...]], None] | None:
+        """Return what identifies more calls like this one, given their small arguments."""
+        if self._calls is None:
+            return None
+        kind, basis = printable(request.name), self._calls.basis(request, function, is_vouched=False)
+        given = self._calls.given_to_all(request, function)
+
+        def identify(task: Task, args: tuple[Any, ...]) -> None:
+            self._name(task, kind, keys.of_atoms(given, args))
+            task.basis = basis
+
+        return identify
 
     def identify_map(
         self, mapping: MapCall, request: TaskRequest, function: Any

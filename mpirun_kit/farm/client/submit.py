@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from mpirun_kit.errors import FarmError, InvalidRunArgument, InvalidValue
 from mpirun_kit.farm.client.futures import FutureContext, TaskFuture
@@ -17,7 +17,7 @@ from mpirun_kit.farm.client.identify import Identifier, ScriptCode
 from mpirun_kit.farm.engine.farm_nodes import FarmNodes
 from mpirun_kit.farm.files.waits import Awaited
 from mpirun_kit.farm.functions import pickles, script_modules
-from mpirun_kit.farm.functions.reach import Reach
+from mpirun_kit.farm.functions.reach import ANY_MODULE, Reach
 from mpirun_kit.farm.maps import map_items, map_results
 from mpirun_kit.farm.maps.item_facts import ItemDescriber, ItemFacts
 from mpirun_kit.farm.state.records import Add
@@ -77,6 +77,17 @@ class ShutDown(FarmError, RuntimeError):
     """Executors raise RuntimeError for work that comes after ``shutdown``."""
 
 
+class _Series(NamedTuple):
+    """What calls of one function with small arguments have in common, which is worked out once for them all."""
+
+    function: Any
+    pickled: object
+    request: TaskRequest
+    spec: TaskSpec
+    filters: ModuleValues
+    identify: Callable[[Task, tuple[Any, ...]], None] | None
+
+
 class Submitter:
     """Makes tasks and maps of a script's calls, and posts them to the engine."""
 
@@ -97,6 +108,7 @@ class Submitter:
         self._filters = WarningFilters()
         self._producers: dict[str, str] = {}  # the name of the task that makes each file
         self._sources: list[map_results.MapInput] = []
+        self._series: _Series | None = None
         self._closed = False
         self.flush_mail: Callable[[], object] | None = None  # so that a task's messages come after the script's
         self.lock = threading.RLock()
@@ -119,7 +131,38 @@ class Submitter:
         return self._enter(requests.make(work, args, kwargs, settings, self._sizes), Call(work, args, kwargs), settings)
 
     def submit(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], settings: Settings) -> TaskFuture:
-        return self._enter(self._call(function, args, kwargs, settings), Call(function, args, kwargs), settings)
+        is_plain = not (kwargs or settings) and pickles.small(args)
+        with self.lock:
+            if is_plain and (series := self._series) and series.function is function and self._continues(series):
+                return self._enter_next(series, args)
+        request = self._call(function, args, kwargs, settings)
+        return self._enter(request, Call(function, args, kwargs), settings, starts_series=is_plain)
+
+    def _continues(self, series: _Series) -> bool:
+        """Whether the function and all around it are as they were for the series' first call."""
+        request, options = series.request, series.request.options
+        assert request.reached is not None
+        return (
+            pickles.fixed_pickle(series.function) is series.pickled
+            and os.getcwd() == options.cwd
+            and self._changes.now() == options.variables
+            and self._filters.now() is series.filters
+            and self._code.reached_by(request.reach)[1] is request.reached[1]
+            and self._code.index.reloads == options.reloads
+            and not self._code.index.unsent
+        )
+
+    def _enter_next(self, series: _Series, args: tuple[Any, ...]) -> TaskFuture:
+        self.require_open()
+        request, future = series.request, TaskFuture(self._home)
+        future.position = self._identifier.position(request.name)
+        payload = request.payload[0], pickles.pack_atoms(args)
+        name = requests.shown_call(request.name, series.function, args, {})
+        future.task = task = Task(series.spec, payload, future.position, name, sink=future)
+        if series.identify is not None:
+            series.identify(task, args)
+        self._engine.post(self._engine.coordinator.add, task)
+        return future
 
     def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], settings: Settings) -> TaskRequest:
         request = requests.call(function, args, kwargs, requests.options_from(settings, pin="cpus" in settings))
@@ -154,7 +197,7 @@ class Submitter:
             raise InvalidRunArgument(f"{user} depends on a task of another farm. Give it that task's result.")
         return handle
 
-    def _enter(self, request: TaskRequest, call: Call, settings: Settings) -> TaskFuture:
+    def _enter(self, request: TaskRequest, call: Call, settings: Settings, starts_series: bool = False) -> TaskFuture:
         handles = (*request.inputs, *request.after)
         before = [self._own_future(handle, request.name) for handle in handles] if handles else []
         options = self.as_now(request).options
@@ -173,6 +216,13 @@ class Submitter:
             future.position = self._identifier.position(request.stem or request.name, own_key)
             future.task = task = Task(spec, request.payload, future.position, name, sink=future)
             self._identifier.identify(task, request, call, before, own_key is not None)
+            if (
+                starts_series
+                and ANY_MODULE not in request.reach
+                and not (before or type(request.payload) is Fault or self._identifier.has_old_records)
+            ):
+                pickled, identify = pickles.fixed_pickle(call.work), self._identifier.for_series(request, call.work)
+                self._series = pickled and _Series(call.work, pickled, request, spec, self._filters.now(), identify)
             if outputs:
                 self._producers.update(dict.fromkeys(outputs, name))
             if request.inputs:

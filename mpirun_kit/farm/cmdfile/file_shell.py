@@ -39,6 +39,7 @@ _mk_leave() {
     return "$((${_mk_question#leave}))"
 }
 _mk_wait() {
+    local IFS=$' \n'
     for _mk_job in $(jobs -p); do [[ " ${_mk_relays[*]-} " == *" $_mk_job "* ]] || wait "$_mk_job" || :; done
 }
 _mk_set=$SHELLOPTS _mk_on=

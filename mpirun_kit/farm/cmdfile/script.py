@@ -161,11 +161,7 @@ class Script:
 
     def wait_for_own_jobs(self, number: int, timeout: float | None) -> Fault | None:
         """Wait for what a sourced script has started in the background, as ``wait`` alone does in bash."""
-        if (
-            self.shell is None
-            or self.has_ended
-            or not self.shell.run("IFS=$'\\n' _mk_wait", number, timeout).has_timed_out
-        ):
+        if self.shell is None or self.has_ended or not self.shell.run("_mk_wait", number, timeout).has_timed_out:
             return None
         return Fault("timeout", f"was stopped at its timeout of {span(timeout or 0)}, {_NO_LATER_LINE}")
 

@@ -143,9 +143,9 @@ class PackedCall(NamedTuple):
 def pack_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> PackedCall:
     found = _local.found = {}
     try:
-        code, reached = _pack_function(function)
+        code, reached = fixed_pickle(function) or with_reach(lambda: _dumps(function))
         if not kwargs and small(args):
-            arguments: Packed = pickle.dumps((args, kwargs), 5)
+            arguments: Packed = pack_atoms(args)
         else:
             arguments, more = with_reach(lambda: _dumps((args, kwargs)))
             reached = reached if more <= reached else reached | more
@@ -157,14 +157,18 @@ def pack_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> P
         _local.found = None
 
 
-def _pack_function(function: Any) -> tuple[Packed, reach.Reach]:
-    """Pickling is slow, so the pickle of a function that holds nothing mutable is reused until a name is rebound."""
+def pack_atoms(args: tuple[Any, ...]) -> bytes:
+    return pickle.dumps((args, {}), 5)
+
+
+def fixed_pickle(function: Any) -> tuple[Packed, reach.Reach] | None:
+    """The pickle of a function that holds nothing mutable. It is the same object until a name is rebound."""
     if type(function) is FunctionType and not (function.__closure__ or function.__dict__ or function.__kwdefaults__):
         used = map(function.__globals__.get, bytecode.globals_of(function.__code__), _ABSENT)
         values = (*(function.__defaults__ or ()), *used)
         if not values or all(type(value) in ATOMS or value is function or _by_name(value) for value in values):
             return _fixed_function(function, function.__code__, values, tuple(map(id, values)), len(sys.modules))
-    return with_reach(lambda: _dumps(function))
+    return None
 
 
 def _by_name(value: Any) -> bool:

@@ -73,24 +73,29 @@ class CallFingerprints:
             self._functions[request.payload[0]] = known
         return known
 
-    def arguments(self, request: TaskRequest, call: Call) -> str:
-        """A digest of all that a task is given."""
+    def _where(self, request: TaskRequest) -> str:
+        """The task's directory, and the variables that the script has set for it."""
         cwd, home = request.options.cwd, self._surroundings().home
         where = "" if cwd in (None, home) else os.path.relpath(cwd or home, home)
         if request.options.variables:
             if request.options.variables != self._last_changes[0]:
                 self._last_changes = request.options.variables, self._set_by_script(request.options.variables)
             where += self._last_changes[1]
+        return where
+
+    def given_to_all(self, request: TaskRequest, function: Any) -> tuple[str, str]:
+        return self._function(request, function).data, self._where(request)
+
+    def arguments(self, request: TaskRequest, call: Call) -> str:
+        """A digest of all that a task is given."""
         if isinstance(request.payload, Fault):
             return INCOMPARABLE
         if request.kind != CALL:
-            return text_digest(request.text + where)
-        data = self._function(request, call.work).data
-        if data == INCOMPARABLE:
-            return data
-        if not call.kwargs and pickles.small(call.args):
-            return digests.atoms_digest((data, where, call.args)).hex()
-        return _hex((data, where, call.args, keywords_of(call)))
+            return text_digest(request.text + self._where(request))
+        given = self.given_to_all(request, call.work)
+        if given[0] == INCOMPARABLE or (not call.kwargs and pickles.small(call.args)):
+            return of_atoms(given, call.args)
+        return _hex((*given, call.args, keywords_of(call)))
 
     def _set_by_script(self, changes: Changes) -> str:
         """Tasks may differ in nothing but a variable. One that a library sets as it is imported does not count."""
@@ -125,6 +130,10 @@ class CallFingerprints:
             older = {name: each for name, each in older.items() if not (is_vouched and name in closure.sources)}
             self._bases[alike] = (closure, reached), Basis(parts, older)  # which keeps their ids from being used again
         return self._bases[alike][1]
+
+
+def of_atoms(given: tuple[str, str], args: tuple[Any, ...]) -> str:
+    return INCOMPARABLE if given[0] == INCOMPARABLE else digests.atoms_digest((*given, args)).hex()
 
 
 def of_tasks_before(keys: Sequence[str]) -> str:

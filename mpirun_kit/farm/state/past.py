@@ -1,5 +1,6 @@
 """What earlier runs finished, and what they began and did not finish."""
 
+import gc
 import os.path
 import pickle
 import pickletools
@@ -113,6 +114,16 @@ class Past:
         self._waited_for: dict[str, set[str]] = {}  # the files that each task was waited on for
 
     def read(self, journal: Iterable[Any]) -> None:
+        """Take in a journal. Its records hold no garbage, so the collector is kept from them meanwhile."""
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            self._read(journal)
+        finally:
+            if was_enabled:
+                gc.enable()
+
+    def _read(self, journal: Iterable[Any]) -> None:
         finished = self.finished
         tasks = before = self.last_run
         resumed = False
