@@ -21,6 +21,7 @@ from mpirun_kit.farm.tasks import context
 from mpirun_kit.farm.wire.blobs import LARGE, Packed, loads
 from mpirun_kit.farm.wire.frames import BlockingChannel
 from mpirun_kit.farm.wire.messages import (
+    NO_USAGE,
     CallReport,
     Delivery,
     Fault,
@@ -146,9 +147,7 @@ class WorkerProcess:
             if messages[0][0] == "modules":
                 self._modules.sources.update(messages[0][1])
                 continue
-            fault = self._run(messages.pop())
-            self._stopping.die_if_told()
-            self._tell(("done", self._settle(), fault, self._meter.read()))
+            self._tell(self._run(messages.pop()))
             if is_actor:
                 return
         try:
@@ -197,14 +196,19 @@ class WorkerProcess:
             self._kept_functions = self._functions.ever_kept
             marks.loaded(position)
 
-    def _run(self, message: ToWorker) -> Fault | None:
+    def _run(self, message: ToWorker) -> FromWorker:
         assert message[0] == "batch" or message[0] == "actor"
         if message[2] is not None:
             self._values = self._context.module_settings = self._modules.completed(message[2])
+        fault = None
         if message[0] == "actor":
-            return self._act(message[1], *message[3:])
-        self._batch(message[1], *message[3:])
-        return None
+            fault = self._act(message[1], *message[3:])
+        else:
+            self._batch(message[1], *message[3:])
+            if message[5] is None:  # each call has done the rest for itself
+                return "done", self._post is not None, None, NO_USAGE
+        self._stopping.die_if_told()
+        return "done", self._settle(), fault, self._meter.read()
 
     def _use(self) -> None:
         if self._values:
@@ -237,7 +241,8 @@ class WorkerProcess:
                     folder = os.open(cwd, getattr(os, "O_PATH", os.O_RDONLY)) if folder < 0 else folder
                     fchdir(folder)
                     function, reusable = self._load(code, inputs, position)
-                fchdir(folder)  # the last item may have left it
+                else:
+                    fchdir(folder)  # the last item may have left it
                 if first is None:
                     args, kwargs = loads(item[1])
                     if marks is not None:
