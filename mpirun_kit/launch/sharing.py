@@ -235,10 +235,14 @@ def _read_claim(path: str, allocation: Allocation) -> Holding | None:
     return Holding(lambda: pools, by_scheduler=by_scheduler == "1")
 
 
+def claims_folder() -> str:
+    return os.environ.get("MPIRUN_KIT_CLAIMS") or f"/tmp/mpirun_kit-claims-{os.getuid()}"
+
+
 @contextlib.contextmanager
 def _locked_folder() -> Iterator[str | None]:
     """Give the folder of the claims once this process has it alone, or None if it cannot be had or trusted."""
-    folder = os.environ.get("MPIRUN_KIT_CLAIMS") or f"/tmp/mpirun_kit-claims-{os.getuid()}"
+    folder = claims_folder()
     is_locked, deadline = False, time.monotonic() + _PATIENCE
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):

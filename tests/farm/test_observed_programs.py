@@ -214,3 +214,10 @@ def test_a_farm_without_a_state_folder_or_a_retry_loads_no_observer():
     Path("cmds").write_text("echo $LD_PRELOAD $MPIRUN_KIT_FILES > out\n")
     run_files("cmds")
     assert lines_of("out") == [""]
+
+
+def test_a_line_that_launches_through_the_kit_is_reused(any_mpi):
+    Path("cmds").write_text(f"{any_mpi.tool('mpirun-kit')} run -n 2 sh -c 'echo rank >> ran'\n")
+    for _ in range(2):
+        any_mpi.cli("farm", "cmds", "--state", "state")
+    assert lines_of("ran") == ["rank"] * 2

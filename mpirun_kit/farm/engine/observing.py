@@ -6,6 +6,7 @@ import mpirun_kit
 from mpirun_kit.farm.engine.farm_nodes import FarmNodes
 from mpirun_kit.farm.observing.states import Places, holds
 from mpirun_kit.farm.wire.messages import Observing
+from mpirun_kit.launch.sharing import claims_folder
 from mpirun_kit.observer import library
 from mpirun_kit.process import descriptors
 
@@ -16,7 +17,7 @@ _SYSTEM = """/bin /etc /lib /lib32 /lib64 /opt/cray /proc /run /sbin /sys /usr /
 
 def observing_of(resources: FarmNodes, token: str, state: str | os.PathLike[str] | None) -> Observing:
     machine, home = resources.machine, os.getcwd()
-    own = [os.path.dirname(mpirun_kit.__file__), *([os.fspath(state)] if state else [])]
+    own = [os.path.dirname(mpirun_kit.__file__), claims_folder(), *([os.fspath(state)] if state else [])]
     own = [path for path in map(os.path.realpath, own) if not holds(path, home)]
     system = [os.path.expanduser(path) for path in _SYSTEM.split()]
     sites = [os.path.normpath(path) for path in machine.site.system_folders]
