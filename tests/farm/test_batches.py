@@ -7,6 +7,7 @@ import time
 from concurrent.futures import CancelledError
 from pathlib import Path
 
+import psutil
 import pytest
 from support.machines import lines_of, until
 
@@ -198,3 +199,17 @@ def test_a_call_among_like_ones_gets_what_has_changed_and_is_known_in_any_order(
     kit.script(text, "123")
     kit.script(text, "321")
     assert status("state")["reused"] == 12
+
+
+def test_what_an_item_had_appended_when_its_agent_died_is_set_aside():
+    def item(name):
+        print(name, file=open(name, "a"), flush=True)
+        time.sleep(60 * (name == "b" and not os.path.exists("killed")))
+
+    with Farm("state", slots=1) as farm:
+        farm.map(item, "abc")
+        until(lambda: '"item":1' in Path("state/journal.jsonl").read_text())
+        [agent] = [each for each in psutil.Process().children() if "agent.serve" in " ".join(each.cmdline())]
+        Path("killed").touch()
+        agent.kill()
+    assert [lines_of(name) for name in "abc"] == [["a"], ["b"], ["c"]]

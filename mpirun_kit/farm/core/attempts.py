@@ -15,6 +15,7 @@ from mpirun_kit.farm.files.declared import DeclaredFiles
 from mpirun_kit.farm.maps.map_items import Maps
 from mpirun_kit.farm.resume.results import Results
 from mpirun_kit.farm.state import records
+from mpirun_kit.farm.state.leftovers import item_key
 from mpirun_kit.farm.tasks.actions import HERE, Actions
 from mpirun_kit.farm.tasks.launch_files import commands_of, named_by
 from mpirun_kit.farm.tasks.ready_queue import ReadyQueue
@@ -414,6 +415,8 @@ class Attempts:
             return
         if not task.is_chunk or len(task.payload[1].items) == 1:
             item = task.payload[1].first if task.is_chunk else None
+            if item is not None:  # so that it waits for those to be set aside, if its node is lost
+                task.key = item_key(task.payload[0].record.key, item)
             self._results.files.has_written(task, records.Leftovers(task.id, start, 0, files, has_made, item))
 
     def _failed(self, task: Task, place: Place, fault: Fault) -> None:

@@ -150,7 +150,8 @@ class AttemptFiles:
                     chunk, records.Leftovers(chunk.id, place.start, place.end, each.leftovers, item=first + at)
                 )
                 continue
-            self._has_finished(item_key(key, first + at), each, place)
+            if at >= 0:
+                self._has_finished(item_key(key, first + at), each, place)
             if self._observations is not None:
                 traces[at if at < 0 else first + at] = trace = self._observations.trace(chunk, each)
                 if at >= 0 and (names := self._observations.expected.lacking(trace)):
