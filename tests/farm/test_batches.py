@@ -204,12 +204,13 @@ def test_a_call_among_like_ones_gets_what_has_changed_and_is_known_in_any_order(
 def test_what_an_item_had_appended_when_its_agent_died_is_set_aside():
     def item(name):
         print(name, file=open(name, "a"), flush=True)
-        time.sleep(60 * (name == "b" and not os.path.exists("killed")))
+        if name == "b" and not os.path.isdir("tried"):
+            os.mkdir("tried")  # which is no saved state
+            time.sleep(60)
 
     with Farm("state", slots=1) as farm:
         farm.map(item, "abc")
         until(lambda: '"item":1' in Path("state/journal.jsonl").read_text())
         [agent] = [each for each in psutil.Process().children() if "agent.serve" in " ".join(each.cmdline())]
-        Path("killed").touch()
         agent.kill()
     assert [lines_of(name) for name in "abc"] == [["a"], ["b"], ["c"]]

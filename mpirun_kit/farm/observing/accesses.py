@@ -54,6 +54,7 @@ class Access:
     is_sourced = False
     may_change = False
     is_made = False
+    is_folder_or_link = False  # that the task has made
     is_removed = False  # before the task had made it
     appended_at: int | None = None
 
@@ -99,6 +100,7 @@ class Accesses:
                 access.found = None
             access.is_removed |= not is_new and not access.is_made
             access.is_made |= is_new
+            access.is_folder_or_link = act == MAKES
             if act == MOVES_IN and version.type == "d":
                 self.moved.append((self._last_removed, path))
             self._last_removed = self._last_removed if is_new else path
@@ -120,4 +122,5 @@ class Accesses:
 
     def made(self) -> list[str]:
         """The files that it has made without trying to read them first, as it would a file of its saved state."""
-        return [path for path, each in self.files.items() if each.is_made and not (each.is_read or each.found)]
+        made = ((path, each) for path, each in self.files.items() if each.is_made and not each.is_folder_or_link)
+        return [path for path, each in made if not (each.is_read or each.found)]
