@@ -126,12 +126,20 @@ def test_a_batch_through_srun(any_mpi, lab):
     assert any_mpi.script(code, via=lab.salloc("-n4")).stdout == "once\n"
 
 
+CFP = """#!/bin/sh
+mkdir -p ended
+awk -v r=$PALS_RANKID "(NR - 1) % 24 == r" "$1" | while read -r line; do
+    sh -c "$line" || { echo "FAILED. USER COMMAND: $line"; touch failed; }
+done
+touch ended/$PALS_RANKID
+until set -- ended/*; [ $# = 24 ]; do sleep 0.1; done
+[ ! -e failed ]
+"""
+
+
 def test_a_site_may_name_cfp(pals, monkeypatch, capfd):
-    """The stand-in deals the lines round-robin, as cfp does."""
-    (pals / "cfp").write_text(
-        '#!/bin/sh\nawk -v r=$PALS_RANKID "(NR - 1) % 24 == r" "$1" | while read -r line; do\n'
-        'sh -c "$line" || { echo "FAILED. USER COMMAND: $line"; exit 1; }; done\n'
-    )
+    """The stand-in deals the lines round-robin and ends once all have run, as cfp does."""
+    (pals / "cfp").write_text(CFP)
     (pals / "cfp").chmod(0o755)
     Path("site.yaml").write_text("extends: wcoss2\nserial_runner: cfp")
     monkeypatch.setenv("MPIRUN_KIT_SITE", "site.yaml")
