@@ -18,6 +18,7 @@ _TERMS = {
     "cpus": (".cpus()", "--cpus"),
     "directives": ("directives=", "--directive"),
     "env": (".env()", "--env"),
+    "exclude": ("exclude=", "--exclude"),
     "gpus": (".gpus()", "--gpus"),
     "inherited threads": ("openmp(ranks)", "-t env"),
     "label_io": ("label_io", "--label"),
@@ -25,11 +26,14 @@ _TERMS = {
     "memory": (".memory()", "--memory"),
     "nodes": ("nodes=", "--nodes"),
     "one thread": ("openmp(ranks, 1)", "-t 1"),
+    "prepare": ("prepare=", "--prepare"),
     "qos": ("qos=", "--qos"),
+    "relaunch": ("relaunch=", "--relaunch"),
     "rpn": (".rpn()", "--ppn"),
     "shared": ("exclusive=False", "--shared"),
     "site": ("site=", "--site"),
     "slots": ("slots=", "--slots"),
+    "spares": ("spares=", "--spares"),
     "threads": ("openmp()", "-t"),
     "trust_exit": (".trust_exit()", "--trust-exit"),
     "turbo": ("turbo", "--turbo"),
@@ -147,8 +151,8 @@ class WrongSymlink(MpirunKitError):
 class Failure(NamedTuple):
     """Who failed first, and why. What is not known is None.
 
-    ``cause`` is one of: exit status, signal, left early, MPI_Abort, out of memory, lost node, wall clock, missing
-    library.
+    ``cause`` is one of: exit status, signal, left early, MPI_Abort, out of memory, lost node, frozen node, hang, wall
+    clock, missing library.
     """
 
     program: str | None = None

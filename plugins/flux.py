@@ -73,7 +73,7 @@ class Flux(Scheduler):
     """The scheduler Flux."""
 
     name = "flux"
-    offers = plugin.CARD_REQUESTS
+    offers = (*plugin.CARD_REQUESTS, "spares", "exclude")
     job_variables = ("FLUX_URI", "FLUX_JOB_", "FLUX_TASK_", "FLUX_PMI_", "FLUX_KVS_NAMESPACE")
     ending_signals = (signal.SIGALRM,)
 
@@ -118,6 +118,10 @@ class Flux(Scheduler):
             raise Unsupported(f"Flux has no quality of service for {term('qos')} to name. Give a queue.")
         if card.whole_nodes or needs_memory:
             options.append("--exclusive")
+        if card.spares:  # an instance outlives only the brokers that have no others below them
+            options += ["--setopt=exit-timeout=none", "--conf=tbon.topo=kary:0"]
+        if card.exclude:
+            options.append(f"--requires=-host:{','.join(card.exclude)}")
         options.append(f"--time-limit={card.seconds}s")
         for option, text in (("--bank", card.account), ("--queue", card.queue), ("--job-name", card.name)):
             if text:

@@ -5,7 +5,7 @@ import itertools
 import os
 import re
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from mpirun_kit import plugin
 from mpirun_kit.plugin import Detection, Facts, Launcher, Line, Request, Sign, Unsupported, hookimpl, term
@@ -44,6 +44,10 @@ class FluxRun(Launcher):
                     yield Sign.of_rank(int(task[1]), task[2], int(task[3]))
                 elif number := plugin.signal_described(task[4]):
                     yield Sign.of_rank(int(task[1]), task[2], -number)
+
+    def excluded_by(self, option: Sequence[str]) -> str | None:
+        found = re.fullmatch(r"--requires[= ](?:-|not )host(?:list|s)?:([\w.,\[\]-]+)", " ".join(option))
+        return found and found[1]
 
     def detect(self, facts: Facts) -> Detection:
         if (program := next(facts.find("flux"), None)) is None:

@@ -13,7 +13,7 @@ import re
 import shlex
 import shutil
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from mpirun_kit import plugin
@@ -273,7 +273,7 @@ class Pbs(Scheduler):
     """The scheduler PBS."""
 
     name = "pbs"
-    offers = plugin.CARD_REQUESTS
+    offers = (*plugin.CARD_REQUESTS, "spares")
     job_variables = ("PBS_NODEFILE", "PBS_ENVIRONMENT")
     work_variables = ("PBS_ARRAY_INDEX", "PBS_ARRAYID", "PBS_O_WORKDIR")
     incidental_variables = ("PBS_", "NCPUS")
@@ -320,6 +320,10 @@ class Pbs(Scheduler):
             record = ask(environ) or record
         return record.end if record else None
 
+    def give_up(self, environ: Mapping[str, str], hosts: Collection[str]) -> None:
+        if (release := program("pbs_release_nodes", environ)) and environ.get("PBS_JOBID"):
+            plugin.output_of(release, "-j", environ["PBS_JOBID"], *map(short, hosts), timeout=60)
+
     def for_rocoto(self, card: Card) -> list[tuple[str, str]]:
         from mpirun_kit.plugins import workflow_managers
 
@@ -355,6 +359,8 @@ class Pbs(Scheduler):
             raise Unsupported(f"PBS has no quality of service for {term('qos')} to name. Give a queue.")
         if card.exclusive is not None or not card.site_gives(r"-l\s*(\S+,)?place="):
             options += _placement(card)
+        if card.spares and not card.site_gives(r"-W\s*(\S+,)?tolerate_node_failures="):
+            options.append("-W tolerate_node_failures=all")
         options.append(f"-l walltime={card.clock}")
         if card.name and not re.fullmatch(r"[\w+.-]{1,236}", card.name, re.ASCII):
             raise Unsupported(f"PBS cannot name a job {card.name!r}. Use up to 236 letters, digits and _+.-")

@@ -9,7 +9,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -176,7 +176,7 @@ class Slurm(Scheduler):
     """The scheduler Slurm."""
 
     name = "slurm"
-    offers = plugin.CARD_REQUESTS
+    offers = (*plugin.CARD_REQUESTS, "spares", "exclude")
     job_options = JOB_OPTIONS
     counts_threads = True
     job_variables = ("SLURM_", "SRUN_", *_FOR_MPIEXEC)
@@ -244,6 +244,14 @@ class Slurm(Scheduler):
         job = self.read(environ) if left else None
         return [host.name for host in job.hosts if host.name not in left] if job else []
 
+    def give_up(self, environ: Mapping[str, str], hosts: Collection[str]) -> None:
+        import tempfile
+
+        can_shrink = _can_ask(environ) and len(records_of(job := environ["SLURM_JOB_ID"])) == 1
+        if can_shrink and (rest := ",".join(sorted(nodes_now(job).difference(hosts)))):
+            with tempfile.TemporaryDirectory() as folder:  # scontrol leaves two scripts where it is run
+                output_of("scontrol", "update", f"JobId={job}", f"NodeList={rest}", cwd=folder)
+
     def for_rocoto(self, card: Card) -> list[tuple[str, str]]:
         from mpirun_kit.plugins import workflow_managers
 
@@ -280,6 +288,11 @@ class Slurm(Scheduler):
             options.append(f"--mem={megabytes}M" if megabytes and not card.nodes[0].all_memory else "--mem=0")  # all
         if card.whole_nodes and not card.site_gives("--exclusive"):
             options.append("--exclusive")
+        if card.spares and not card.site_gives(r"--no-kill|-k\b"):
+            options.append("--no-kill")
+        if card.exclude:  # sbatch keeps only the last such option
+            listed = (found[1] for line in card.directives if (found := re.fullmatch(slurm_steps.EXCLUDE, line)))
+            options.append(f"--exclude={','.join((*listed, *card.exclude))}")
         options.append(f"--time={card.clock}")
         texts = {"--account": card.account, "--partition": card.queue, "--qos": card.qos, "--job-name": card.name}
         for option, text in texts.items():

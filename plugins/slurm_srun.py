@@ -3,7 +3,7 @@
 import itertools
 import re
 import signal
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from mpirun_kit import plugin
@@ -121,6 +121,12 @@ class Srun(Launcher):
                 if not follows_another and (sign := _of_tasks(tasks, ending)):
                     yield sign
             ending = ending or any(words in line for words in _ENDING)
+
+    def excluded_by(self, option: Sequence[str]) -> str | None:
+        if (found := re.fullmatch(slurm_steps.EXCLUDE, " ".join(option))) and "/" in found[1]:
+            with open(found[1], encoding="utf-8-sig") as file:  # srun takes a name with a slash for a file of hosts
+                return file.read()
+        return found and found[1]
 
     def reaches_children(self, facts: Facts) -> bool:
         return slurm_steps.signals_children(facts)
@@ -267,7 +273,11 @@ def _placement(line: Line, request: Request, hosts: list[tuple[plugin.Host, int]
     counts, layout = [ranks for _, ranks in hosts], request.layout
     line.option(f"--ntasks={sum(counts)}", why="the number of ranks", kind="fixed")
     even = all(count == counts[0] for count in counts[:-1]) and counts[-1] <= counts[0]
-    if even and layout.from_start and len({host.cpus for host in layout.allocation.hosts}) == 1:
+    is_dealt = layout.skips_hosts and not (layout.reserved or (request.distribution or "block").startswith("block"))
+    if even and (layout.from_start or is_dealt) and len({host.cpus for host in layout.allocation.hosts}) == 1:
+        if is_dealt:
+            names = ",".join(name for name, _ in line.host_names())
+            line.option(f"--nodelist={names}", why="the nodes that are not avoided", kind="fixed")
         line.option(f"--nodes={len(hosts)}", why="the nodes that the ranks fill", kind="fixed")
         asked = any(group.per_node for group in layout.groups)
         by_gpus = line.given("--ntasks-per-gpu")  # which cannot stand beside a count for each node

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from mpirun_kit.plugin import Facts, Host, Reasoned
 
+EXCLUDE = r"(?:--exclude[= ]|-x ?)(.*)"  # an option of sbatch and of srun
 _MOST_FILES = 64
 _KEYS = "mpidefault|taskplugin|slurmctldhost|proctracktype|signalchildrenprocesses"
 

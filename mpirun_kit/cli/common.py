@@ -86,6 +86,12 @@ def add_machine(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--site", metavar="S", help="a site's name or file, in place of detection")
 
 
+def add_exclude(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--exclude", action="append", default=[], metavar="HOSTS", help="nodes to keep off, as n[1-3],n7"
+    )
+
+
 def add_table(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--table", metavar="FILE", help="the job table (default: $MPIRUN_KIT_TABLE)")
     parser.add_argument(
@@ -128,7 +134,10 @@ def settings_from(options: argparse.Namespace) -> dict[str, str]:
 
 
 def job_from(options: argparse.Namespace, target: Target) -> tuple[TableJob | None, Target]:
-    """The job that ``--job`` names. The target's site may be one of its table's files."""
+    """The job that ``--job`` names. The target's site may be one of its table's files.
+
+    The options that the command has and that were not given are filled in from the job's policy.
+    """
     if options.job is None:
         if options.table or options.set:
             raise InvalidValue("--table and --set need --job NAME, the job to take from the table.")
@@ -137,7 +146,11 @@ def job_from(options: argparse.Namespace, target: Target) -> tuple[TableJob | No
 
     table = load_table(options.table)
     target = table.target(target)
-    return table.job_for(options.job, target, settings_from(options)), target
+    job = table.job_for(options.job, target, settings_from(options))
+    for key, value in job.resolved.policy.items():
+        if getattr(options, key, False) is None:
+            setattr(options, key, value)
+    return job, target
 
 
 def add_watch(parser: argparse.ArgumentParser) -> None:

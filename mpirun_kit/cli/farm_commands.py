@@ -36,17 +36,22 @@ def farm(words: list[str]) -> int:
     parser.add_argument("--logs", metavar="NAME", help="send each line's output to a file, such as 'logs/{line}.log'")
     common.add_surroundings(parser.add_argument, "each line")
     common.add_machine(parser)
+    common.add_exclude(parser)
     common.add_job(parser)
     common.add_watch(parser)
     given = parser.parse_intermixed_args(words)
     job, target = common.job_from(given, Target(given.launcher, given.site))
     names = "slots state retries timeout grace fail_fast threads cpus gpus memory label logs keep_done dry_run prefix"
     options = {name: getattr(given, name) for name in names.split()}
-    options |= {"env": common.variables_from(given.env), "modules": given.module}
+    options |= {"env": common.variables_from(given.env), "modules": given.module, "exclude": given.exclude}
     if job is not None:
         from mpirun_kit.cluster.machine import Machine
 
         options |= job.for_farm(options, lambda: len(Machine.find(target, os.environ).job.hosts))
+        if job.resolved.policy.get("screen") and not is_dry(given.dry_run):
+            from mpirun_kit.launch.bad_nodes.screen import screen_and_tell
+
+            screen_and_tell(target, given.exclude)
     options = {name: value for name, value in options.items() if value is not None}
     summary = run_files(
         *given.files, launcher=target.launcher, site=target.site, watch=common.watch_from(given), **options

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from mpirun_kit.table.job import TableJob
 
 _FROM_SHELL = "env"
+_ON_A_CARD = "program"  # stands for one that is left out
 _USAGE = "%(prog)s [OPTION...] -n RANKS [-t THREADS] PROG [ARG...] [: -n RANKS ... PROG [ARG...]]..."
 _PLAN_FIELDS = ("launcher", "site", "argv", "env", "files", "nodes", "cwd", "warnings")
 
@@ -69,6 +70,7 @@ def _add_group(parser: argparse.ArgumentParser) -> None:
 def _launch_parser(command: str, description: str) -> argparse.ArgumentParser:
     parser = common.parser_for(command, description, _USAGE)
     common.add_machine(parser)
+    common.add_exclude(parser)
     common.add_job(parser)
     parser.add_argument("--allranks", action="store_true", help="as many ranks as the job card says")
     parser.add_argument("--label", action="store_true", help="mark each line of output with its rank")
@@ -158,6 +160,10 @@ def _parse(
         allranks = first.allranks or (all_by_default and is_unsized)
         runner = mpirun(side_by_side(parts), allranks=allranks, label_io=first.label, mpiimpl=target)
         return ParsedLaunch(runner, first)
+    if job.launches and default == _ON_A_CARD:
+        if len(groups) > 1 or _ranks(first, default) != mpi(default):
+            raise InvalidValue(f"The launches of {job.name} get their sizes from the table. Leave out the programs.")
+        return ParsedLaunch(job.launch, first, job)
     if default is not None and len(groups) == 1 and not first.program:
         groups += [_later_group([]) for _ in job.programs_in_use[1:]]
     names = job.names_for(len(groups))
@@ -182,11 +188,18 @@ def run(words: list[str]) -> int:
     parser.add_argument("-v", "--verbose", action="store_true", help="print the launcher's line before it runs")
     parser.add_argument("--usage", action="store_true", help="end with the time and memory that each program used")
     common.add_watch(parser)
-    job, given, *_ = _parse(parser, words)
+    parser.add_argument("--screen", action=argparse.BooleanOptionalAction, help="probe the nodes, and avoid bad ones")
+    parser.add_argument("--relaunch", type=int, metavar="N", help="launch again after a node's failure, up to N times")
+    parser.add_argument("--prepare", metavar="TEXT", help="a shell command that gets ready for a relaunch, or refuses")
+    parser.add_argument("--record", metavar="FILE", help="add a line of JSON for each attempt")
+    job, given, from_table, _ = _parse(parser, words)
+    if from_table:
+        given.relaunch = given.relaunch or 0  # the table's 'prepare' may be for other jobs
     if given.verbose:
         _print_launch_lines()
-    watch = common.watch_from(given)
-    return shell_status(api.run(job, timeout=given.timeout, grace=given.grace, watch=watch, usage=given.usage))
+    names = "timeout", "grace", "usage", "exclude", "screen", "relaunch", "prepare", "record"
+    options = {name: getattr(given, name) for name in names}
+    return shell_status(api.run(job, watch=common.watch_from(given), **options))
 
 
 def _print_launch_lines() -> None:
@@ -210,7 +223,7 @@ def plan(words: list[str]) -> int:
     _add_nodes(parser)
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")
     runner, given, job, programs = _parse(parser, words, default="")
-    planned = resolve.plan(runner, nodes=given.nodes)
+    planned = resolve.plan(runner, nodes=given.nodes, exclude=given.exclude)
     if job is not None:
         from mpirun_kit.table.printing import explain, sources
     if given.json:
@@ -237,6 +250,7 @@ def card(words: list[str]) -> int:
     parser.add_argument("--qos", metavar="Q", help="the quality of service")
     parser.add_argument("--name", metavar="N", help="the job's name")
     parser.add_argument("--node-memory", metavar="SIZE", help="memory to ask for on each node, or all")
+    parser.add_argument("--spares", type=int, metavar="N", help="N more nodes, to take the place of bad ones")
     nodes = parser.add_mutually_exclusive_group()
     nodes.add_argument("--exclusive", action="store_const", const=True, help="ask for whole nodes")
     nodes.add_argument("--shared", action="store_const", const=False, dest="exclusive", help="share nodes with others")
@@ -247,9 +261,10 @@ def card(words: list[str]) -> int:
         metavar="TEXT",
         help="a line of the card, as in --directive=--no-kill",
     )
-    runner, given, job, _ = _parse(parser, words, default="program")
-    names = "time", "account", "queue", "qos", "name", "exclusive", "node_memory"
+    runner, given, job, _ = _parse(parser, words, default=_ON_A_CARD)
+    names = "time", "account", "queue", "qos", "name", "exclusive", "node_memory", "spares", "exclude"
     wishes = {"directives": given.directive, **{name: getattr(given, name) for name in names}}
+    wishes = {name: value for name, value in wishes.items() if value is not None}
     if job is None and given.time is None:
         parser.error("the following arguments are required: --time")
     planned = job.plan_offline(runner) if job and given.nodes is None else resolve.plan(runner, nodes=given.nodes)
@@ -266,9 +281,9 @@ def check(words: list[str]) -> int:
     parser = _launch_parser(
         "check", "Launch a probe in place of each program, which may be left out. Exit 1 on a problem."
     )
-    parser.add_argument("--timeout", metavar="T", default="120", help="give up after T (default: 120)")
+    parser.add_argument("--timeout", dest="wait", metavar="T", default="120", help="give up after T (default: 120)")
     job, given, *_ = _parse(parser, words, default=NO_PROGRAM, all_by_default=True)
-    print(result := check(job, timeout=given.timeout))
+    print(result := check(job, timeout=given.wait, exclude=given.exclude))
     return 0 if result.ok else 1
 
 

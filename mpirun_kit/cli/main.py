@@ -14,6 +14,8 @@ _COMMANDS = {
     "plan": ("launch_commands", "show and explain a launch without starting it"),
     "check": ("launch_commands", "prove that ranks land where they were asked to"),
     "card": ("launch_commands", "print the header of a job script that fits a launch"),
+    "screen": ("node_commands", "probe the job's nodes, so that later launches avoid a bad one"),
+    "suspects": ("node_commands", "say which nodes keep failing first, from the records of many jobs"),
     "table": ("table_commands", "show or check a table of jobs, or print one job's numbers"),
     "schema": ("table_commands", "print the JSON Schema of job tables or of site files"),
     "info": ("launch_commands", "show the site, allocation and launchers that were detected"),
@@ -23,7 +25,7 @@ _COMMANDS = {
     "report": ("farm_commands", "draw a farm's run as one HTML file"),
 }
 _USAGE = "usage: mpirun-kit COMMAND [OPTION...]   (mpirun-kit COMMAND --help shows the options)\n\n" + "\n".join(
-    f"  {name:8}{text}" for name, (_, text) in _COMMANDS.items()
+    f"  {name:10}{text}" for name, (_, text) in _COMMANDS.items()
 )
 
 

@@ -123,6 +123,7 @@ class Site(NamedTuple):
     numa_domains: Annotated[int, UP_TO_1024] = 1
     observe: Annotated[bool, SWITCH] = True
     system_folders: Annotated[tuple[str, ...], FOLDERS] = ()
+    node_test: Annotated[str | None, TEXT] = None
 
     def for_cards(self, scheduler: str, gpus: bool) -> tuple[tuple[str, ...], tuple[str, ...]]:
         """What a job card adds, and the options that it must have. No other scheduler could read them."""

@@ -48,7 +48,8 @@ class Farm(Executor):
     ``shared`` is sent once to each node. ``setup(shared)`` runs once in each worker, and ``teardown`` is given what it
     returned. ``speculate`` is how many extra copies of a straggler may run; tasks must then be safe to repeat.
     ``keep_done`` reuses finished work whatever has changed since. ``grace`` is how long before the end of the job
-    the tasks are told to stop. ``dry_run`` runs nothing, and says at the end what would run and why.
+    the tasks are told to stop. ``dry_run`` runs nothing, and says at the end what would run and why. ``exclude``
+    names hosts to leave out.
     """
 
     def __init__(
@@ -65,9 +66,10 @@ class Farm(Executor):
         keep_done: bool = False,
         grace: float | str | None = None,
         dry_run: bool = False,
+        exclude: str | Iterable[str] = (),
     ) -> None:
         self._is_dry = requests.is_dry(dry_run)
-        resources = find_nodes(slots, launcher, site)
+        resources = find_nodes(slots, launcher, site, exclude)
         for name, hook in (("setup", setup), ("teardown", teardown)):
             if hook is not None and not callable(hook):
                 raise InvalidValue(f"{name}= takes a function of one argument, not {brief(repr(hook))}.")

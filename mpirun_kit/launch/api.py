@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import locale
 import os
 from collections.abc import Iterable
@@ -14,13 +15,15 @@ from mpirun_kit.cluster.machine import Machine
 from mpirun_kit.cluster.plugin_api.launcher import Request
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.cluster.site_files import choose_site
-from mpirun_kit.errors import InvalidRunArgument, MPIDisabled, MpirunKitError, WrongSymlink
+from mpirun_kit.errors import InvalidRunArgument, MPIDisabled, MpirunKitError, WrongSymlink, term
 from mpirun_kit.expr.arguments import shown
 from mpirun_kit.expr.build import as_runner, mpi, mpirun
-from mpirun_kit.expr.commands import Runner, Target
+from mpirun_kit.expr.commands import Runner, Stage, Target
 from mpirun_kit.expr.ranks import MPIRanks
 from mpirun_kit.launch import signalling
+from mpirun_kit.launch.resolve import plan_stage, require_runnable
 from mpirun_kit.launch.supervisor import Supervisor, wait_for_all
+from mpirun_kit.placement.allocation import host_list
 from mpirun_kit.plugins import known_texts
 from mpirun_kit.process.tree import GRACE, new_token
 from mpirun_kit.units import brief, ending, seconds, whole
@@ -30,6 +33,7 @@ if TYPE_CHECKING:
 
     from mpirun_kit.watch.settings import Watch
 
+_RUN_KEYWORDS = ("timeout", "grace", "watch", "usage", "exclude", "screen", "relaunch", "prepare", "record")
 _LAUNCH_KEYWORDS = ("allranks", "launcher", "site", "label_io", "scheduler_distribution", "mpiimpl")
 
 
@@ -77,30 +81,80 @@ class Execution:
 _background: dict[Execution, int] = {}
 
 
-def _prepare(
-    caller: str,
+def _supervisor(
     accepted: frozenset[int] | None,
-    command: Runner | MPIRanks,
-    logger: Logger | None = None,
-    sleeptime: float | None = None,
+    logger: Logger | None,
+    runner: Runner,
     *,
-    timeout: float | str | None = None,
+    timeout: float | None,
+    exclude: tuple[str, ...],
     grace: float | str | None = None,
     watch: Watch | None = None,
     usage: bool = False,
-    **launch: Any,
+    record: str | os.PathLike[str] | None = None,
 ) -> Supervisor:
-    if unknown := launch.keys() - _LAUNCH_KEYWORDS:
-        known = ", ".join(
-            ("logger", "timeout", "grace", "watch", "usage", "ret (checkrun and runstr)", *_LAUNCH_KEYWORDS)
-        )
+    request = Request(exclude=exclude, accepted=accepted or frozenset(), usage=bool(usage))
+    path = os.fspath(record or os.environ.get("MPIRUN_KIT_RECORD", "")) if _launches(runner) else ""
+    if path:
+        from mpirun_kit.launch.bad_nodes import records
+
+        records.require_writable(path := os.path.abspath(path))
+    patience = GRACE if grace is None else seconds(grace, "grace")
+    return Supervisor(runner, logger, timeout, watch, request, grace=patience, record=path)
+
+
+def _launches(runner: Runner) -> list[Stage]:
+    return [stage for stage in runner.stages if stage.job]
+
+
+def _checked(caller: str, command: Runner | MPIRanks, options: dict[str, Any]) -> Runner:
+    """The command to run. ``options`` is left with the keywords that are not ``mpirun``'s, in their final form."""
+    options.pop("sleeptime", None)
+    own = [name for name in _RUN_KEYWORDS if caller != "runbg" or name not in ("relaunch", "prepare")]
+    if unknown := options.keys() - {*own, *_LAUNCH_KEYWORDS}:
+        known = ", ".join(("logger", *own, "ret (checkrun and runstr)", *_LAUNCH_KEYWORDS))
         raise InvalidRunArgument(f"{caller}() has no keyword {min(unknown)}=. It takes {known}.")
-    limit = None if timeout is None else seconds(timeout, "timeout")
-    runner = as_runner(command, caller, **launch)
-    if usage and not any(stage.job for stage in runner.stages):
-        raise InvalidRunArgument("usage=True is for a launch. To measure one process, make it one: mpi(...).")
-    request = Request(accepted=accepted or frozenset(), usage=bool(usage))
-    return Supervisor(runner, logger, limit, watch, request, grace=GRACE if grace is None else seconds(grace, "grace"))
+    runner = as_runner(command, caller, **{name: options.pop(name) for name in _LAUNCH_KEYWORDS if name in options})
+    if not _launches(runner) and (needless := [name for name in ("usage", "screen", "record") if options.get(name)]):
+        raise InvalidRunArgument(
+            f"{needless[0]}= is for a launch. To have it for one process, make that one: mpi(...)."
+        )
+    options["timeout"] = None if options.get("timeout") is None else seconds(options["timeout"], "timeout")
+    options["exclude"] = host_list(options.get("exclude"), term("exclude"))
+    return runner
+
+
+def _screen(runner: Runner, logger: Logger | None, exclude: tuple[str, ...]) -> None:
+    from mpirun_kit.launch.bad_nodes.screen import screen_and_tell
+
+    for stage in _launches(runner):
+        require_runnable(planned := plan_stage(stage, Request(exclude=exclude)))
+        screen_and_tell(stage.target, exclude, planned, logger)
+
+
+def _complete(
+    caller: str,
+    accepted: frozenset[int] | None,
+    command: Runner | MPIRanks,
+    logger: Logger | None,
+    options: dict[str, Any],
+) -> tuple[int, bytes]:
+    """Run a command to its end. Return its status, and for ``runstr`` its output."""
+    runner, capture, attempts = _checked(caller, command, options), caller == "runstr", None
+    relaunch, prepare = options.pop("relaunch", None), options.pop("prepare", None)
+    if relaunch:
+        from mpirun_kit.launch.bad_nodes.relaunch import Attempts
+
+        attempts = Attempts(runner, relaunch, prepare, logger)
+    elif relaunch is None and prepare is not None:
+        raise InvalidRunArgument(f"{term('prepare')} is run before a relaunch. Say how many with {term('relaunch')}.")
+    if options.pop("screen", False):
+        _screen(runner, logger, options["exclude"])
+    if attempts:
+        plan_attempt = functools.partial(_supervisor, accepted, logger, **options)
+        return attempts.complete(plan_attempt, accepted, capture, options["timeout"], options["exclude"])
+    supervisor = _supervisor(accepted, logger, runner, **options)
+    return supervisor.complete(accepted, capture), supervisor.output
 
 
 def _accepted(ret: int | Iterable[int] | None) -> frozenset[int]:
@@ -116,36 +170,36 @@ def run(
     """Run a command and return its status: the exit code, or minus the number of the signal that killed it.
 
     ``timeout=`` and ``watch=`` stop it and raise, with ``grace=`` between SIGTERM and SIGKILL. ``usage=True`` ends a
-    launch with what it used.
+    launch with what it used. ``exclude=``, ``screen=``, ``relaunch=``, ``prepare=`` and ``record=`` are for bad nodes.
 
     With ``ret=`` it acts like ``checkrun``. The keywords of ``mpirun``
     apply to its launches. ``sleeptime`` has no effect, since nothing polls.
     """
     accepted = None if (ret := options.pop("ret", None)) is None else _accepted(ret)
-    return _prepare("run", accepted, command, logger, **options).complete(accepted)
+    return _complete("run", accepted, command, logger, options)[0]
 
 
 def checkrun(
     command: Runner | MPIRanks, logger: Logger | None = None, *, ret: int | Iterable[int] | None = None, **options: Any
 ) -> int:
     """Like ``run``, but raise ``ExitStatusException`` unless the status is 0, or is in ``ret`` if that is given."""
-    accepted = _accepted(ret)
-    return _prepare("checkrun", accepted, command, logger, **options).complete(accepted)
+    return _complete("checkrun", _accepted(ret), command, logger, options)[0]
 
 
 def runstr(
     command: Runner | MPIRanks, logger: Logger | None = None, *, ret: int | Iterable[int] | None = None, **options: Any
 ) -> str:
     """Like ``checkrun``, but return standard output. Bytes that are not valid text come back as U+FFFD."""
-    accepted = _accepted(ret)
-    supervisor = _prepare("runstr", accepted, command, logger, **options)
-    supervisor.complete(accepted, capture=True)
-    return supervisor.output.decode(locale.getpreferredencoding(False), "replace")
+    _, output = _complete("runstr", _accepted(ret), command, logger, options)
+    return output.decode(locale.getpreferredencoding(False), "replace")
 
 
 def runbg(command: Runner | MPIRanks, logger: Logger | None = None, **options: Any) -> Execution:
     """Start a command and return a handle with ``poll``, ``wait`` and ``terminate``. It ends when the script does."""
-    supervisor = _prepare("runbg", None, command, logger, **options)
+    runner = _checked("runbg", command, options)
+    if options.pop("screen", False):
+        _screen(runner, logger, options["exclude"])
+    supervisor = _supervisor(None, logger, runner, **options)
     try:
         supervisor.start(capture=False, background=True)
     except BaseException:

@@ -1,5 +1,6 @@
 """What a job must be given for a launch to fit in it. A scheduler's plugin writes it as a job script's header."""
 
+import itertools
 import math
 import re
 import shlex
@@ -14,9 +15,10 @@ from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.cluster.plugin_api.scheduler import Card, NodeUse, Scheduler
 from mpirun_kit.cluster.site import Site
 from mpirun_kit.errors import InvalidValue, Unsupported, term, warn
-from mpirun_kit.placement.allocation import LOCAL
+from mpirun_kit.placement.allocation import LOCAL, MAX_NODES, host_list, summary
+from mpirun_kit.placement.counts import SPARES
 from mpirun_kit.placement.layout import Group, Layout
-from mpirun_kit.units import seconds, size, size_text
+from mpirun_kit.units import seconds, size, size_text, whole
 
 ALL_MEMORY = "all"
 _MEGABYTE = 1 << 20
@@ -33,10 +35,15 @@ class Wishes(NamedTuple):
     node_memory: int | str | None = None
     directives: tuple[str, ...] = ()
     name: str | None = None
+    spares: int = 0
+    exclude: str | Iterable[str] = ()
 
 
-def write(details: Details, wishes: Wishes) -> tuple[str, Scheduler, Card]:
-    """Return a job script's header that its site would take, with the scheduler and the card that it is from."""
+def write(details: Details, wishes: Wishes, others: Sequence[Details] = ()) -> tuple[str, Scheduler, Card]:
+    """Return a job script's header that its site would take, with the scheduler and the card that it is from.
+
+    ``others`` are further launches that must fit in the job, one at a time.
+    """
     layout = details.layout
     if layout is None:
         raise Unsupported("A card is for a launch, and this runs where the script does. Give ranks, as in mpi('prog').")
@@ -56,12 +63,22 @@ def write(details: Details, wishes: Wishes) -> tuple[str, Scheduler, Card]:
     if wishes.exclusive not in (None, True, False):
         raise InvalidValue(f"exclusive= takes True, False or None, not {wishes.exclusive!r}.")
     site = details.site
-    from_site, needs = site.for_cards(scheduler.name, any(group.gpus for group in layout.groups))
+    layouts = [layout, *(each.layout for each in others if each.layout)]
+    uses = (_with_memory(_nodes(each, site), each, wishes) for each in layouts)
+    nodes = tuple(_largest(list(filter(None, each))) for each in itertools.zip_longest(*uses))
+    spares = whole(wishes.spares, term("spares"), 0)
+    if len(nodes) + spares > MAX_NODES:
+        raise InvalidValue(f"With {spares:,} spares the job would have more than the limit of {MAX_NODES:,} nodes.")
+    exclude = tuple(dict.fromkeys((*details.excluded, *host_list(wishes.exclude, term("exclude")))))
+    variables = {SPARES: f"spares:{spares},nodes:{len(nodes) + spares},ranks:{layout.ranks}"} if spares else {}
+    if exclude and spares and "exclude" not in scheduler.offers:  # the job may be given them, and then keeps off them
+        variables["MPIRUN_KIT_EXCLUDE"], exclude = ",".join(exclude), ()
+    from_site, needs = site.for_cards(scheduler.name, any(node.gpus for node in nodes))
     own = (*wishes.directives, *_from_added_options(details, scheduler))
     card = Card(
-        nodes=_with_memory(_nodes(layout, site), layout, wishes),
-        whole_nodes=takes_whole_nodes(details, wishes.exclusive, wishes.node_memory),
-        on_cores=layout.on_cores and not layout.allocation.by_threads,
+        nodes=(*nodes, *[_largest(nodes)] * spares),
+        whole_nodes=any(takes_whole_nodes(each, wishes) for each in (details, *others)),
+        on_cores=all(each.on_cores for each in layouts) and not layout.allocation.by_threads,
         seconds=time_limit(wishes.time),
         account=_one_line(wishes.account, "account"),
         queue=_one_line(wishes.queue, "queue"),
@@ -70,6 +87,9 @@ def write(details: Details, wishes: Wishes) -> tuple[str, Scheduler, Card]:
         qos=_one_line(wishes.qos, "qos"),
         exclusive=wishes.exclusive,
         users_directives=own,
+        spares=spares,
+        exclude=exclude,
+        variables=tuple(variables.items()),
     )
     lines = list(scheduler.card(card))
     _require_offers(scheduler, card)
@@ -79,7 +99,19 @@ def write(details: Details, wishes: Wishes) -> tuple[str, Scheduler, Card]:
                 f"The site {site.name} takes no job card without {needed!r}, and this one lacks it. "
                 f"Give that by its option, or with {term('directives')}."
             )
+    lines += [f"export {name}={value}" for name, value in card.variables]
     return "".join(f"{line}\n" for line in ("#!/bin/bash", *lines)), scheduler, card
+
+
+def _largest(uses: Sequence[NodeUse]) -> NodeUse:
+    """A node that would do for any of these."""
+    fullest = max(uses, key=lambda use: (use.cpus, use.ranks))
+    is_known = all(use.megabytes for use in uses)
+    return fullest._replace(
+        gpus=max(use.gpus for use in uses),
+        megabytes=max(use.megabytes for use in uses) if is_known else 0,
+        needs_memory=any(use.needs_memory for use in uses),
+    )
 
 
 def directives_from(given: Iterable[str]) -> tuple[str, ...]:
@@ -117,7 +149,12 @@ def _from_added_options(details: Details, scheduler: Scheduler) -> Iterator[str]
 
 def _require_offers(scheduler: Scheduler, card: Card) -> None:
     """Refuse the requests that the plugin does not say that it writes."""
-    asked = {name: getattr(card, name) for name in ("account", "queue", "name", "qos", "directives")}
+    asked = {name: getattr(card, name) for name in ("account", "queue", "name", "qos", "directives", "spares")}
+    if card.exclude and "exclude" not in scheduler.offers:
+        raise Unsupported(
+            f"A card for the scheduler {scheduler.name} cannot exclude {summary(card.exclude)}. "
+            f"Add {term('spares')}: the job's launches then keep off such nodes if it is given them."
+        )
     asked["gpus"] = any(node.gpus for node in card.nodes)
     asked["memory"] = any(node.needs_memory for node in card.nodes)
     asked["shared" if card.exclusive is False else "exclusive"] = card.exclusive is not None
@@ -128,13 +165,13 @@ def _require_offers(scheduler: Scheduler, card: Card) -> None:
         )
 
 
-def takes_whole_nodes(details: Details, exclusive: bool | None, node_memory: int | str | None) -> bool:
+def takes_whole_nodes(details: Details, wishes: Wishes) -> bool:
     """Whether a card asks for whole nodes. By default only a launch of known needs on part of one node shares."""
-    layout = details.layout
+    layout, node_memory = details.layout, wishes.node_memory
     assert layout is not None
-    if exclusive is not None:
-        return exclusive
-    if _is_all(node_memory) or len(layout.load) > 1 or any(group.per_node for group in layout.groups):
+    if wishes.exclusive is not None:
+        return wishes.exclusive
+    if _is_all(node_memory) or len(layout.load) + wishes.spares > 1 or any(group.per_node for group in layout.groups):
         return True
     [(host, _)] = layout.hosts
     [(_, cpus)] = layout.load.values()

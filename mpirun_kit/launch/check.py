@@ -6,7 +6,7 @@ import os
 import re
 import shlex
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ from mpirun_kit.launch.oversight import UNSEEN
 from mpirun_kit.launch.probe import ProbeReport
 from mpirun_kit.launch.resolve import launch_stage, plan_stage
 from mpirun_kit.launch.supervisor import Supervisor
-from mpirun_kit.placement.allocation import Host, same_host
+from mpirun_kit.placement.allocation import Host, host_list, same_host
 from mpirun_kit.placement.counts import thread_count
 from mpirun_kit.placement.layout import Group, Layout
 from mpirun_kit.process import devices, topology, tree
@@ -64,12 +64,13 @@ def check(
     site: str | os.PathLike[str] | None = None,
     launcher: str | None = None,
     timeout: float | str = 120,
+    exclude: str | Iterable[str] = (),
 ) -> Check:
     """Launch a probe in place of each program of ``job``, and report ranks that did not land as they were asked to."""
     stage = launch_stage(as_runner(job, "check", site=site, launcher=launcher), "check")
     if stage.job is None or stage.job.ranks.check_serial()[0]:
         raise InvalidRunArgument("check() proves an MPI launch. Give it ranks, such as openmp(mpi('prog'), 2)*4.")
-    return _Checker(stage, seconds(timeout, "timeout")).check()
+    return _Checker(stage, seconds(timeout, "timeout"), host_list(exclude, term("exclude"))).check()
 
 
 class Problem(NamedTuple):
@@ -247,11 +248,11 @@ class NodeCheck:
 class _Checker:
     """One check of a launch, with the problems that it has found and what it could not check."""
 
-    def __init__(self, stage: Stage, timeout: float) -> None:
-        self._stage, self._timeout = stage, timeout
+    def __init__(self, stage: Stage, timeout: float, exclude: tuple[str, ...]) -> None:
+        self._stage, self._timeout, self._exclude = stage, timeout, exclude
         self._machine = Machine.find(stage.target, os.environ)
         self._launcher = self._machine.choose().launcher
-        self._planned = plan_stage(stage, Request())  # and then each launch of probes, as it ran
+        self._planned = plan_stage(stage, Request(exclude=exclude))  # and then each launch of probes, as it ran
         self._problems: list[str] = []
         self._unchecked: list[str] = []
 
@@ -316,7 +317,8 @@ class _Checker:
         """Run probes. Return their output, the status, and how the launch failed if it did."""
         with tempfile.TemporaryFile() as output:
             runner = Runner((replace(self._stage, stderr="stdout"),), b"", Redirect(output))
-            supervisor = Supervisor(runner, None, self._timeout, None, Request(substitute=substitute))
+            request = Request(exclude=self._exclude, substitute=substitute)
+            supervisor = Supervisor(runner, None, self._timeout, None, request)
             try:
                 status = supervisor.complete(None)
                 outcome = ending(status) if status else ""

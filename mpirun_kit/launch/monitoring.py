@@ -1,8 +1,4 @@
-"""Looks at a running command: its watch, its usage, its ranks' stacks, and the signals that its launcher drops.
-
-All of these ask the helper of watch/node_helper.py. On this host that is a thread. For other nodes it is a launch of
-its own, with one rank on each.
-"""
+"""Looks at a running command: its watch, its usage, its ranks' stacks, and the signals that its launcher drops."""
 
 from __future__ import annotations
 
@@ -12,21 +8,21 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from mpirun_kit.cluster.plugin_api.registry import registry
-from mpirun_kit.errors import MpirunKitError
+from mpirun_kit.errors import Failure
 from mpirun_kit.expr.commands import Runner
+from mpirun_kit.launch.helpers import Inquiry, NodeHelpers, RunHelpers, end_all
 from mpirun_kit.launch.stages import Embedding, StageRun, subject, tell_user
 from mpirun_kit.placement.layout import Layout
 from mpirun_kit.process import tree
 from mpirun_kit.process.pipeline import Pipeline
 from mpirun_kit.units import brief, counted, size_text, size_to_ask, span
-from mpirun_kit.watch import node_helper
 from mpirun_kit.watch.meters import Meter, Reading
-from mpirun_kit.watch.node_helper import Answer, AnswerReader, HelperRequest, LaunchMarks, Sample, Signal, Stacks
-from mpirun_kit.watch.settings import Verdict, Watch, patterns, record
+from mpirun_kit.watch.node_helper import Answer, Clear, LaunchMarks, Sample, Signal, Stacks
+from mpirun_kit.watch.settings import BAD, Verdict, Watch, patterns, record
 from mpirun_kit.watch.stack_groups import StackReport
 from mpirun_kit.watch.stack_tools import StackGroup
 from mpirun_kit.watch.watcher import Gauge, Watcher
@@ -41,88 +37,39 @@ _TIME_HEADROOM = 1.25
 _SPINNING = "Ranks that wait in MPI spin, and so look busy."
 _SIGNAL_WITHIN = 120.0  # seconds for the launch that takes a signal to each node
 _HEAD_START = 0.25  # seconds for the ranks' own launch, so that an old Slurm does not hold it back for the helpers'
+_SECOND_HELPER = 10.0  # seconds at least for it to answer from a node that has fallen silent
+_ANSWER_WITHIN = 20.0  # seconds for a node, after a launch has failed
+_SUSPECT_WITHIN = 5.0  # and for one that has been blamed
 
 
-Hear = Callable[[int, Answer], object]  # a node's position in the launch, and what it says
-# Runs these words on each node of a launch until the event is set, and says whether they failed.
-RunHelpers = Callable[[StageRun, list[str], Embedding, threading.Event], bool]
-
-
-class NodeHelpers:
+def _helpers_of(run: StageRun, token: str, environ: Mapping[str, str], run_helpers: RunHelpers) -> NodeHelpers:
     """The helpers of one launch, whose processes carry ``token``."""
-
-    def __init__(self, run: StageRun, token: str, environ: Mapping[str, str], run_helpers: RunHelpers) -> None:
-        details = run.plan.details
-        assert run.plan.launcher is not None
-        self.run = run
-        self.layout = run.layout
-        self._environ = environ
-        self._run_helpers = run_helpers
-        runs = itertools.groupby(ranks for _, ranks in self.layout.hosts)
-        self._marks = LaunchMarks(
-            token=token,
-            folder=details.folder if details.wrapper.wanted else "",
-            rank_variable=registry().launcher(run.plan.launcher).rank_variable,
-            launcher=os.path.basename(details.parts[0].words[-1 - len(details.subcommand)]),
-            counts=[(ranks, len(list(alike))) for ranks, alike in runs],
-        )
-
-    def ask(self, request: HelperRequest, hear: Hear, delay: float = 0) -> Inquiry:
-        inquiry = Inquiry()
-
-        def work() -> None:
-            try:
-                if not inquiry.is_unwanted.wait(delay):
-                    self._serve(request, hear, inquiry)
-            except (MpirunKitError, OSError) as error:
-                inquiry.problem = str(error)
-            finally:
-                inquiry.ended.set()
-
-        threading.Thread(target=work, name="mpirun_kit helpers", daemon=True).start()
-        return inquiry
-
-    def _serve(self, request: HelperRequest, hear: Hear, inquiry: Inquiry) -> None:
-        allocation = self.layout.allocation
-        hosts = [host for host, _ in self.layout.hosts]
-        if allocation.local or hosts == [allocation.this_host()]:
-            node_helper.serve(self._marks, request, 0, lambda answer: hear(0, answer), inquiry.is_unwanted)
-            return
-        if not self._marks.rank_variable:
-            inquiry.problem = f"the plugin of the launcher {self.run.plan.launcher} names no rank_variable"
-            return
-        reader = AnswerReader(hear)
-        said = bytearray()
-
-        def on_output(stream: int, data: bytes) -> None:
-            reader.add(data) if stream == 1 else said.extend(data[: 1000 - len(said)])
-
-        words = tree.python_call("watch.node_helper", self._marks.rank_variable)
-        environ = {**self._environ, node_helper.REQUEST: node_helper.packed(self._marks, request)}
-        if self._run_helpers(self.run, words, Embedding(environ, on_output), inquiry.is_unwanted):
-            inquiry.problem = brief(" ".join(said.decode(errors="replace").split())) or "their launch failed"
+    details, layout = run.plan.details, run.layout
+    assert run.plan.launcher is not None
+    marks = LaunchMarks(
+        token=token,
+        folder=details.folder if details.wrapper.wanted else "",
+        rank_variable=registry().launcher(run.plan.launcher).rank_variable,
+        launcher=os.path.basename(details.parts[0].words[-1 - len(details.subcommand)]),
+        counts=[(ranks, len(list(alike))) for ranks, alike in itertools.groupby(ranks for _, ranks in layout.hosts)],
+    )
+    hosts = [host for host, _ in layout.hosts]
+    return NodeHelpers(hosts, layout.allocation, run.stage.target, marks, environ, run_helpers)
 
 
-class Inquiry:
-    """One request to a launch's helpers. ``problem`` says why they failed, if they did."""
-
-    def __init__(self) -> None:
-        self.problem = ""
-        self.is_unwanted = threading.Event()
-        self.ended = threading.Event()
-
-
-def _stacks_of(helpers: NodeHelpers, folder: str | None, deadline: float) -> tuple[str, tuple[StackGroup, ...]]:
+def _stacks_of(
+    run: StageRun, helpers: NodeHelpers, folder: str | None, deadline: float
+) -> tuple[str, tuple[StackGroup, ...]]:
     """Where a launch's ranks are, as text and whole. The file goes in ``folder`` or, with None, beside the launch's."""
-    planned = helpers.layout.rank_ranges
-    report = StackReport(planned, lambda rank: helpers.layout.group_of(rank).argv[0])
+    planned = run.layout.rank_ranges
+    report = StackReport(planned, lambda rank: run.layout.group_of(rank).argv[0])
     answers: dict[int, Answer] = {}
     inquiry = helpers.ask(Stacks(min(_FOR_TOOLS, deadline - time.monotonic())), answers.__setitem__)
     while len(answers) < len(planned) and time.monotonic() < deadline and not inquiry.ended.wait(0.02):
         pass
     inquiry.is_unwanted.set()
     heard = dict(answers)
-    if not helpers.run.runs_users_ranks or not any(each["groups"] or each["states"] for each in heard.values()):
+    if not run.runs_users_ranks or not any(each["groups"] or each["states"] for each in heard.values()):
         lines = [f"on {planned[node][0]}:\n{each['processes']}" for node, each in heard.items() if each["processes"]]
         if lines:
             return "Its processes were:\n" + "\n".join(lines), ()
@@ -132,7 +79,7 @@ def _stacks_of(helpers: NodeHelpers, folder: str | None, deadline: float) -> tup
     if inquiry.problem:
         lines.append(f"    the helpers that take stacks failed: {inquiry.problem}")
     if found := report.groups():
-        parent = folder or os.path.dirname(helpers.run.plan.details.folder)
+        parent = folder or os.path.dirname(run.plan.details.folder)
         lines.append(
             _keep(report, os.path.join(parent, f"stacks-{time.strftime('%Y%m%dT%H%M%S')}-{tree.new_token()[:4]}.txt"))
         )
@@ -209,36 +156,57 @@ class NodeSamples:
     A sample is stale when none has followed it for a while by this node's clock, so clocks need not agree.
     """
 
-    def __init__(self, helpers: NodeHelpers, request: Sample) -> None:
-        self._hosts = [name for name, _ in helpers.layout.rank_ranges]
+    def __init__(self, layout: Layout, helpers: NodeHelpers, request: Sample) -> None:
+        self._helpers, self._request = helpers, request
         self._latest: dict[int, tuple[float, Answer]] = {}
         self._stale = 0.0
-        self.usage = UsageRecord(helpers.layout)
-        self.inquiry = helpers.ask(request, self._hear, 0 if helpers.layout.allocation.local else _HEAD_START)
+        self._second: dict[int, Inquiry] = {}  # for each node that is silent while most answer
+        self._stopped: set[int] = set()  # the nodes on which that finds the ranks stopped
+        self.frozen = ""
+        self.usage = UsageRecord(layout)
+        self.inquiries = [helpers.ask(request, self._hear, 0 if layout.allocation.local else _HEAD_START)]
 
     def _hear(self, node: int, answer: Answer) -> None:
         self._latest[node] = time.monotonic(), answer
         for rank in answer.get("ranks", ()):
             self.usage.add(*rank)
 
+    def _hear_second(self, node: int, answer: Answer) -> None:
+        self._stopped.add(node) if answer["are_stopped"] else self._hear(node, answer)
+
     def pace(self, patience: float) -> float:
         self._stale = patience * 0.75
         return min(patience / 8, 5.0)
 
     def read(self, max_age: float) -> Reading:
-        result = Reading()
-        for node, host in enumerate(self._hosts):
+        result, silent = Reading(), []
+        for node, host in enumerate(self._helpers.hosts):
             heard, answer = self._latest.get(node, (0.0, {}))
             if not answer or time.monotonic() - heard > self._stale:
-                why = f": {self.inquiry.problem}" if self.inquiry.problem else ""
-                result.blind = f"the report from {host} is {'stale' if answer else 'missing'}{why}"
+                why = f": {self.inquiries[0].problem}" if self.inquiries[0].problem else ""
+                result.blind = f"the report from {host.name} is {'stale' if answer else 'missing'}{why}"
+                silent.append(node)
                 continue
             if answer["blind"]:
-                result.blind = f"on {host} {answer['blind']}"
+                result.blind = f"on {host.name} {answer['blind']}"
             if answer["utilisation"] >= result.utilisation:
                 result.utilisation = answer["utilisation"]
-                result.busiest = f"{answer['busiest']} on {host}"
+                result.busiest = f"{answer['busiest']} on {host.name}"
+        are_few = len(silent) * 2 <= len(self._helpers.hosts)
+        result.frozen = self.frozen = self._frozen_among(silent if are_few else [])
         return result
+
+    def _frozen_among(self, silent: list[int]) -> str:
+        """It may be only a node's helper that has died, so a second one is sent there before the node is named."""
+        self._second = {node: inquiry for node, inquiry in self._second.items() if node in silent}
+        self._stopped &= set(silent)
+        if unasked := [node for node in silent if node not in self._second]:
+            self.inquiries.append(self._helpers.ask(self._request, self._hear_second, nodes=unasked))
+            self._second |= dict.fromkeys(unasked, self.inquiries[-1])
+        for node, inquiry in self._second.items():
+            if node in self._stopped or time.monotonic() - inquiry.began > max(_SECOND_HELPER, self._stale / 4):
+                return self._helpers.hosts[node].name
+        return ""
 
 
 class Monitor:
@@ -258,7 +226,7 @@ class Monitor:
         self._logger = logger
         self._embedding = embedding
         self._helpers = {
-            run: NodeHelpers(run, pipeline.token, pipeline.environ, run_helpers)
+            run: _helpers_of(run, pipeline.token, pipeline.environ, run_helpers)
             for run in runs
             if run.plan.details.layout
         }
@@ -268,17 +236,17 @@ class Monitor:
         self._signals: list[Inquiry] = []
         self._said: set[str] = set()
 
-    def start(self, watch: Watch | None, usage: bool, stop: Callable[[str], None]) -> None:
+    def start(self, watch: Watch | None, usage: bool, stop: Callable[[str, Failure], None]) -> None:
         """Start the watch and the samples, just before the pipeline starts.
 
-        ``stop`` is called, with the end of a sentence about the command, when the watch wants it killed.
+        ``stop`` is called, with the end of a sentence and the cause, when the watch wants the command killed.
         """
         samplers = registry().samplers() if watch else []
-        remote = [run for run, helpers in self._helpers.items() if watch and not helpers.layout.allocation.local]
+        remote = [run for run in self._helpers if watch and not run.layout.allocation.local]
         for run, helpers in self._helpers.items():
             if run in remote or usage:
                 patience = watch.patience if watch and run in remote else None
-                self._samples[run] = NodeSamples(helpers, Sample(patience, samplers, usage))
+                self._samples[run] = NodeSamples(run.layout, helpers, Sample(patience, samplers, usage))
         if watch is None:
             return
         gauges: list[Gauge] = [self._samples[run] for run in remote]
@@ -288,7 +256,9 @@ class Monitor:
         def hear(verdict: Verdict, reason: str, kills: bool) -> None:
             self._hear(watch, verdict, reason, kills)
             if kills:
-                stop(f"was {verdict} and was stopped: {reason}")
+                host = next((each.frozen for each in self._samples.values() if each.frozen), None)
+                failure = Failure(host=host, cause="frozen node" if host else "hang")
+                stop(f"was {verdict} and was stopped: {reason}", failure)
 
         self._watcher = watcher = Watcher(watch, gauges, hear, files=patterns(watch, self._runner))
         self._pipeline.listeners.append(lambda _: watcher.progressed())
@@ -300,7 +270,7 @@ class Monitor:
             return f"Its processes were:\n{tree.describe(tree.members(self._pipeline.token, self._pipeline.pids))}", ()
         deadline = time.monotonic() + _FOR_STACKS
         folder = self._embedding.stacks_folder if self._embedding else None
-        texts, groups = zip(*(_stacks_of(each, folder, deadline) for each in self._helpers.values()), strict=True)
+        texts, groups = zip(*(_stacks_of(*each, folder, deadline) for each in self._helpers.items()), strict=True)
         return "\n".join(texts), sum(groups, ())
 
     def _hear(self, watch: Watch, verdict: Verdict, reason: str, kills: bool) -> None:
@@ -308,14 +278,14 @@ class Monitor:
         self._verdict = verdict
         record(watch, verdict, reason)
         report = ""
-        if verdict in ("hung", "stalled") and not kills and "stacks" not in self._said:
+        if verdict in BAD and not kills and "stacks" not in self._said:
             self._said.add("stacks")
             report = f". {self.whereabouts()[0]}"
         if self._embedding and self._embedding.on_verdict:
             self._embedding.on_verdict(verdict, reason + report)
         elif has_changed or kills:
             registry().emit("verdict", self._runner, f"{verdict}: {reason}")
-            is_alarming = verdict in ("hung", "stalled", "unknown") or (verdict == "busy" and "busy" not in self._said)
+            is_alarming = verdict in (*BAD, "unknown") or (verdict == "busy" and "busy" not in self._said)
             self._said.add(verdict)
             if is_alarming and not (kills and self._logger is None):  # which the error says
                 self.say(f"is {verdict}: {reason}{report}")
@@ -323,8 +293,7 @@ class Monitor:
                 self._logger.info("%s is %s: %s", subject(self._runner, 120), verdict, reason)
 
     def say(self, what: str) -> None:
-        message = f"{subject(self._runner, 120)} {what}"
-        tell_user(message) if self._logger is None else self._logger.warning("%s", message)
+        tell_user(f"{subject(self._runner, 120)} {what}", self._logger)
 
     def signal_ranks(self, run: StageRun, number: int) -> str:
         """Have each node's helper signal its ranks. Return what went wrong, if anything did."""
@@ -337,11 +306,28 @@ class Monitor:
         if not inquiry.ended.wait(_SIGNAL_WITHIN):
             inquiry.is_unwanted.set()
             return "some nodes gave no answer"
-        if reached and run.diagnosis.is_wrapped and len(reached) < self._helpers[run].layout.ranks:
-            is_whole = len(reached | run.diagnosis.ended_ranks()) >= self._helpers[run].layout.ranks
+        if reached and run.diagnosis.is_wrapped and len(reached) < run.layout.ranks:
+            is_whole = len(reached | run.diagnosis.ended_ranks()) >= run.layout.ranks
         else:
             is_whole = bool(reached)
         return inquiry.problem or ("" if is_whole else "some ranks had not started")
+
+    def silent_hosts(self, run: StageRun) -> list[str]:
+        """The nodes of a failed launch that no longer answer, unless most of them do not."""
+        helpers = self._helpers[run]
+        answers = helpers.ask_all(Signal(0, False), time.monotonic() + _ANSWER_WITHIN)
+        silent = [host.name for node, host in enumerate(helpers.hosts) if node not in answers]
+        return silent if len(silent) <= len(answers) else []
+
+    def clear(self, run: StageRun, hosts: Collection[str], blamed: Collection[str]) -> list[str]:
+        """Kill what a launch has left on these hosts. Return those that do not say that nothing is left."""
+        helpers, left = self._helpers[run], []
+        for is_blamed, within in ((False, _ANSWER_WITHIN), (True, _SUSPECT_WITHIN)):
+            names = {name for name in hosts if (name in blamed) == is_blamed}
+            nodes = [node for node, host in enumerate(helpers.hosts) if host.name in names]
+            answers = helpers.ask_all(Clear(), time.monotonic() + within, nodes)
+            left += [helpers.hosts[node].name for node in nodes if node not in answers or answers[node]["left"]]
+        return left
 
     def usage(self, seconds: float, is_complete: bool) -> list[str]:
         lines: list[str] = []
@@ -357,8 +343,4 @@ class Monitor:
     def finish(self) -> None:
         if self._watcher is not None:
             self._watcher.finish()
-        inquiries = [*self._signals, *(samples.inquiry for samples in self._samples.values())]
-        for inquiry in inquiries:
-            inquiry.is_unwanted.set()
-        for inquiry in inquiries:
-            inquiry.ended.wait(tree.GRACE)
+        end_all([*self._signals, *(each for samples in self._samples.values() for each in samples.inquiries)])

@@ -48,16 +48,20 @@ class Plan:
         exclusive: bool | None = None,
         directives: Iterable[str] = (),
         node_memory: int | str | None = None,
+        spares: int = 0,
+        exclude: str | Iterable[str] = (),
     ) -> str:
         """The header of a job script, for the site's scheduler, that asks for what this launch needs.
 
         ``exclusive`` asks for whole nodes, or with False for shared ones. ``directives`` are further lines, written as
         on the card but without the scheduler's prefix. ``node_memory`` is a size for each node, or ``"all"``.
+        ``spares`` are further nodes, to take the place of bad ones. ``exclude`` names hosts that the job is not to get.
         """
         from mpirun_kit.launch.cards import Wishes, directives_from, write
 
         lines = directives_from(directives)
-        return write(self.details, Wishes(time, queue, qos, account, exclusive, node_memory, lines, name))[0]
+        wishes = Wishes(time, queue, qos, account, exclusive, node_memory, lines, name, spares, exclude)
+        return write(self.details, wishes)[0]
 
     def to_shell(self) -> str:
         """POSIX shell text that writes the files, runs the command, and removes them after a success."""

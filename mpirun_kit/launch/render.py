@@ -16,17 +16,19 @@ from mpirun_kit.expr.arguments import THREADS
 from mpirun_kit.expr.commands import Stage
 from mpirun_kit.expr.ranks import distinct
 from mpirun_kit.launch import oversight
+from mpirun_kit.launch.bad_nodes import avoided
+from mpirun_kit.launch.bad_nodes.avoided import Mark
 from mpirun_kit.launch.binding import bind
 from mpirun_kit.launch.plan import Plan
 from mpirun_kit.launch.sharing import ledger
 from mpirun_kit.observer.library import is_switched_on
 from mpirun_kit.placement.allocation import Allocation
-from mpirun_kit.placement.counts import groups_of, layout_of, stated_threads
+from mpirun_kit.placement.counts import groups_of, layout_of, stated_threads, without_spares
 from mpirun_kit.placement.layout import Layout, keeps_to_card
 from mpirun_kit.process import devices
 from mpirun_kit.process.topology import OPENMP_BINDING
 from mpirun_kit.process.variables import GPU_AWARE_MPI, is_listed
-from mpirun_kit.units import brief, counted
+from mpirun_kit.units import counted
 
 _WRAPPER_SWITCH = "MPIRUN_KIT_WRAPPER"
 
@@ -110,25 +112,27 @@ def _overruled_export(machine: Machine, layout: Layout) -> str:
     return ""
 
 
-def allocation_for(stage: Stage, machine: Machine, choice: Choice | None, request: Request) -> Allocation:
+def nodes_for(
+    stage: Stage, machine: Machine, choice: Choice | None, request: Request
+) -> tuple[Allocation, dict[str, Mark]]:
+    """The nodes that a launch may plan on, and those of them to avoid."""
     assert stage.job is not None
-    gpus = any(rank.gpus_each for rank in distinct(stage.job.ranks))
     if request.allocation:
-        return request.allocation
+        return request.allocation, {}
+    gpus = any(rank.gpus_each for rank in distinct(stage.job.ranks))
     whole = machine.allocation(choice.launcher.scheduler if choice else "", request.nodes, gpus)
+    left_out = avoided.excluded(machine, choice and choice.launcher, request.exclude)
     lost = ledger.ask_scheduler(machine) if request.shares else ()
-    left = tuple(host for host in whole.hosts if host.name not in lost)
-    if len(left) in (0, len(whole.hosts)):
-        return whole
-    return replace(whole, hosts=left, source=f"{whole.source}, which has lost {brief(', '.join(sorted(lost)), 60)}")
+    return whole, avoided.marks_of(whole, left_out, lost if len(lost) < len(whole.hosts) else ())
 
 
-def arrange(stage: Stage, machine: Machine, choice: Choice, request: Request) -> tuple[Layout, str]:
-    """The layout, and the reason if the launcher keeps its groups apart."""
+def arrange(stage: Stage, machine: Machine, choice: Choice, request: Request) -> tuple[Layout, str, dict[str, Mark]]:
+    """The layout, the reason if the launcher keeps its groups apart, and the nodes that were to be avoided."""
     assert stage.job is not None
     launcher, job = choice.launcher, stage.job
-    allocation = allocation_for(stage, machine, choice, request)
-    groups = groups_of(stage, allocation, machine.environ)
+    whole, marks = nodes_for(stage, machine, choice, request)
+    allocation = avoided.usable(whole, marks)
+    groups = groups_of(stage, without_spares(allocation, len(whole.hosts), machine.environ), machine.environ)
     asked = {"turbo": any(group.turbo for group in groups), "label_io": job.label_io}
     for name, wanted in {**asked, "scheduler_distribution": job.scheduler_distribution}.items():
         if wanted and name not in launcher.offers:
@@ -137,7 +141,27 @@ def arrange(stage: Stage, machine: Machine, choice: Choice, request: Request) ->
                 f"The launcher {launcher.name} cannot do {term(name)}. Leave it out, or use {' or '.join(able)}."
             )
     isolate = launcher.isolation if len(groups) > 1 and any(group.per_node for group in groups) else ""
-    return request.placed or layout_of(stage, groups, allocation, isolate), isolate
+    if request.placed:
+        return request.placed, isolate, marks
+    layout = avoided.lay_out_around(allocation, marks, lambda nodes: layout_of(stage, groups, nodes, isolate))
+    pairs = zip(layout.hosts, machine.job.hosts, strict=False)
+    if not allocation.imagined and any(host.name != first.name for (host, _), first in pairs):
+        layout = replace(layout, skips_hosts=True)
+    return layout, isolate, marks
+
+
+def _tell_of_bad_nodes(line: Details, request: Request, marks: Mapping[str, Mark]) -> None:
+    used = {host.name for host, _ in request.layout.hosts}
+    for name, mark in marks.items():
+        if name in used:
+            line.warnings.append(f"The node {name} is used, for want of a spare, although {mark.why}.")
+        else:
+            line.avoided[name] = mark.why
+            line.notes.append(f"The node {name} is left out: {mark.why}.")
+    is_by_card = request.stage.job is not None and request.stage.job.allranks
+    if is_by_card and any(mark.standing == "out" for mark in marks.values()):
+        ranks, source = counted(request.layout.ranks, "rank"), request.layout.allocation.source
+        line.warnings.append(f"{term('allranks')} gives {ranks} in {source}.")
 
 
 def plan_launch(stage: Stage, machine: Machine, choice: Choice, asked: Request) -> Plan:
@@ -145,7 +169,7 @@ def plan_launch(stage: Stage, machine: Machine, choice: Choice, asked: Request) 
     request, site, launcher = replace(asked), machine.site, choice.launcher
     request.stage, request.site, request.facts = stage, site, machine.facts
     request.scheduler, request.launcher, request.program = machine.scheduler, launcher, choice.program
-    layout, isolate = arrange(stage, machine, choice, request)
+    layout, isolate, marks = arrange(stage, machine, choice, request)
     request.layout = layout
     request.added = machine.added
     request.overlap = request.agents or layout.reserved or machine.job.interactive
@@ -181,6 +205,8 @@ def plan_launch(stage: Stage, machine: Machine, choice: Choice, asked: Request) 
     line.why_site = machine.why_site
     line.why_launcher = choice.why
     line.isolate = isolate
+    line.excluded = avoided.excluded(machine, launcher, request.exclude)
+    _tell_of_bad_nodes(line, request, marks)
     line.needs_folder = spools
     line.obstacle = _obstacle(choice, machine, layout, line)
     line.names_hosts = line.names_hosts or layout.allocation.local

@@ -1,7 +1,7 @@
 """Turns an expression into a plan for a machine."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from mpirun_kit.cluster.machine import Machine
@@ -9,14 +9,14 @@ from mpirun_kit.cluster.nesting import DEPTH, TASK, enclosing_launch, without_le
 from mpirun_kit.cluster.plugin_api.launcher import Details, Request
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.cluster.site_files import choose_site
-from mpirun_kit.errors import InvalidRunArgument, ModuleError, MPIDisabled
+from mpirun_kit.errors import InvalidRunArgument, ModuleError, MPIDisabled, term
 from mpirun_kit.expr import arguments
 from mpirun_kit.expr.build import as_runner, rank_of
 from mpirun_kit.expr.commands import Job, Runner, Stage
 from mpirun_kit.expr.ranks import MPIRanks
 from mpirun_kit.launch.plan import Plan
 from mpirun_kit.launch.render import plan_launch
-from mpirun_kit.placement.allocation import count_from
+from mpirun_kit.placement.allocation import count_from, host_list
 from mpirun_kit.placement.counts import serial_threads
 from mpirun_kit.process import modules, scratch, topology
 from mpirun_kit.units import brief
@@ -29,11 +29,12 @@ def plan(
     launcher: str | None = None,
     nodes: int | None = None,
     allranks: bool = False,
+    exclude: str | Iterable[str] = (),
 ) -> Plan:
     """Work out how ``job`` would be started, and start nothing. It works on any machine, for any site or launcher."""
     runner = as_runner(job, "plan", site=site, launcher=launcher, allranks=allranks)
     stage = launch_stage(runner, "plan")
-    planned = plan_stage(stage, Request(nodes))
+    planned = plan_stage(stage, Request(nodes, host_list(exclude, term("exclude"))))
     if runner.stages[1:] or runner.stdin is not None or runner.stdout or stage.stderr:
         note = "Redirects and pipes are no part of a plan. The expression's own to_shell() has them."
         planned.details.notes.append(note)

@@ -13,8 +13,9 @@ from mpirun_kit.expr.arguments import THREADS
 from mpirun_kit.expr.commands import PrivateCommand, Runner, Stage, private_command, serial_text, shell_text
 from mpirun_kit.expr.ranks import MPIRank, distinct
 from mpirun_kit.expr.shell_text import exports
+from mpirun_kit.launch.bad_nodes import avoided
 from mpirun_kit.launch.plan import Plan
-from mpirun_kit.launch.render import allocation_for, plan_launch
+from mpirun_kit.launch.render import nodes_for, plan_launch
 from mpirun_kit.placement.allocation import Allocation, count_from
 from mpirun_kit.placement.counts import ranks_that_fit, serial_threads, thread_count
 from mpirun_kit.placement.layout import Group, lay_out
@@ -37,7 +38,7 @@ def plan_batch(stage: Stage, machine: Machine, request: Request) -> Plan:
     hosts = machine.allocation(nodes=request.nodes)
     alone = own and not machine.named_launcher and hosts.local
     choice = None if alone and not _needs_launcher(stage) else machine.choose()
-    allocation = allocation_for(stage, machine, choice, request)
+    allocation = avoided.for_a_farm(*nodes_for(stage, machine, choice, request))
     rank, count, files = _render(stage, runner, machine, allocation, request.folder, alone=choice is None)
     if choice is None:
         env = {**machine.site.variables(machine.environ, pinned=False), **dict(stage.environ), **dict(rank.environ)}

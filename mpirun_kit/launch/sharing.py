@@ -115,7 +115,7 @@ class Ledger:
     @contextlib.contextmanager
     def other_processes(self, allocation: Allocation) -> Iterator[list[Holding]]:
         """Give what other processes hold of the allocation, and keep every thread and process from taking more."""
-        with self.changed, _locked_folder() as self._folder:
+        with self.changed, locked_folder() as self._folder:
             names = os.listdir(self._folder) if self._folder else []
             theirs = (name for name in names if name.endswith(_SUFFIX) and not name.startswith(f"{os.getpid()}."))
             yield list(filter(None, (_read_claim(f"{self._folder}/{name}", allocation) for name in theirs)))
@@ -208,7 +208,7 @@ def _rest(host: Host, held: Collection[tuple[Holding, Pools]]) -> Host:
 
 def _heading(allocation: Allocation) -> tuple[str, str]:
     """The first lines of a claim: its job and, outside a job, the CPUs that a slot's number is relative to."""
-    job = f"{os.uname().nodename} {allocation.scheduler} {allocation.source.partition(',')[0]}"
+    job = f"{os.uname().nodename} {allocation.scheduler} {allocation.title}"
     return job, topology.ranges(topology.allowed()) if allocation.local else ""
 
 
@@ -240,7 +240,7 @@ def claims_folder() -> str:
 
 
 @contextlib.contextmanager
-def _locked_folder() -> Iterator[str | None]:
+def locked_folder() -> Iterator[str | None]:
     """Give the folder of the claims once this process has it alone, or None if it cannot be had or trusted."""
     folder = claims_folder()
     is_locked, deadline = False, time.monotonic() + _PATIENCE

@@ -243,7 +243,10 @@ def log_launch_line(planned: Plan, logger: Logger | None) -> None:
         logger.info("Launch line: %s", brief(shlex.join(planned.argv), 20_000))
 
 
-def tell_user(message: str) -> None:
+def tell_user(message: str, logger: Logger | None = None) -> None:
+    if logger is not None:
+        logger.warning("%s", message)
+        return
     with contextlib.suppress(OSError, ValueError):  # the stream may be closed
         print(f"mpirun-kit: {message}", file=sys.stderr, flush=True)
 

@@ -8,17 +8,18 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from mpirun_kit.cluster.plugin_api.launcher import OWN_STATUS, Request, Sign
 from mpirun_kit.cluster.plugin_api.registry import registry
-from mpirun_kit.errors import CommandTimeout, ExitStatusException, Failure, InvalidValue, JobHung, MpirunKitError
+from mpirun_kit.errors import CommandTimeout, ExitStatusException, Failure, InvalidValue, JobHung
 from mpirun_kit.expr.arguments import shown
 from mpirun_kit.expr.build import mpi, mpirun
 from mpirun_kit.expr.commands import Redirect, Runner, Target
 from mpirun_kit.launch import signalling, stages, wall_clock
+from mpirun_kit.launch.bad_nodes import avoided
 from mpirun_kit.launch.failure import outcome
 from mpirun_kit.launch.failure.outcome import Outcome
 from mpirun_kit.launch.failure.transcript import FileEnd, Tail
@@ -48,14 +49,13 @@ if TYPE_CHECKING:
     from mpirun_kit.watch.settings import Watch
     from mpirun_kit.watch.stack_tools import StackGroup
 
-_ANSWER_WITHIN = 20.0  # seconds for a node that is probed
-
 
 class Stop(NamedTuple):
     """Why a command was stopped. ``reason`` ends a sentence about it, and is empty if its owner asked for that."""
 
     error: type[ExitStatusException] = ExitStatusException
     reason: str = ""
+    failure: Failure = Failure()
     whereabouts: str = ""  # of its ranks or processes, after a hang or at a launch's timeout
     stacks: tuple[StackGroup, ...] = ()
 
@@ -72,8 +72,13 @@ class Supervisor:
         request: Request,
         embedding: Embedding | None = None,
         grace: float = tree.GRACE,
+        record: str = "",
     ) -> None:
         self.runner = runner
+        self.attempt = 0  # counted from 1, if it may be launched again
+        self._record = record
+        self._usage = request.usage
+        request.usage = request.usage or bool(record)
         self._logger = logger
         self._timeout = timeout
         self._watch = watch
@@ -99,7 +104,6 @@ class Supervisor:
         self.signaller = Signaller(self._runs, self._pipeline, grace, self._signal_ranks, self._give_up)
         self._file: FileEnd | None = None
         self._guardian: Guardian | None = None
-        self._usage = request.usage
         self._monitor: Monitor | None = None
         self._alarm: wall_clock.Alarm | None = None
         self._thread: threading.Thread | None = None
@@ -194,7 +198,7 @@ class Supervisor:
         from mpirun_kit.launch.monitoring import Monitor
 
         if self._monitor is None:
-            self._monitor = Monitor(self._runs, self._pipeline, self._logger, self._embedding, self._run_helpers)
+            self._monitor = Monitor(self._runs, self._pipeline, self._logger, self._embedding, run_helpers)
         return self._monitor
 
     def _near_end(self, left: float) -> None:
@@ -222,9 +226,11 @@ class Supervisor:
     def _give_up(self) -> None:
         self._cut(ExitStatusException, "")
 
-    def _cut(self, kind: type[ExitStatusException], reason: str) -> None:
+    def _cut(self, kind: type[ExitStatusException], reason: str, failure: Failure | None = None) -> None:
         takes_stacks = kind is JobHung or (kind is CommandTimeout and self.has_ranks and self._pipeline.pids)
-        stop = Stop(kind, reason, *self._monitoring().whereabouts()) if takes_stacks else Stop(kind, reason)
+        stop = Stop(
+            kind, reason, failure or Failure(), *(self._monitoring().whereabouts() if takes_stacks else ("", ()))
+        )
         with self._stopping:
             if self.returncode is None and self.stop is None:
                 self.stop = stop
@@ -253,7 +259,7 @@ class Supervisor:
         else:
             self.done.wait(timeout)
         if not self.done.is_set():
-            self._cut(CommandTimeout, f"was stopped at its timeout of {span(timeout)}")
+            self._cut(CommandTimeout, f"was stopped at its timeout of {span(timeout)}", Failure(cause="wall clock"))
 
     def _collect(self) -> None:
         statuses = self._pipeline.collect()
@@ -265,6 +271,7 @@ class Supervisor:
             if self.signaller.is_told_to_end:
                 self.stop = self.stop or Stop()
             self.outcome = self._stopped(statuses) if self.stop else self._judge(statuses)
+            self._note_bad_node(self.outcome.failure)
             if self.stop or self._reapers or min(statuses) < 0:
                 self._cancel()
             files_may_explain = self.outcome.status != 0 and not self.stop and not self._pipeline.complaints
@@ -273,12 +280,31 @@ class Supervisor:
             self.returncode = self.outcome.status
         for line in usage:
             tell_user(line) if self._logger is None else self._logger.info("%s", line)
-        self._announce_end(self.outcome)
+        self._announce_end(self.outcome, seconds)
 
-    def _announce_end(self, ended: Outcome) -> None:
+    def _note_bad_node(self, failure: Failure) -> None:
+        """Keep later work off a node that was lost or froze. The scheduler may take minutes to notice."""
+        if failure.host and failure.cause in ("lost node", "frozen node"):
+            ledger.mark_dead(failure.host)
+            job = next(run.layout.allocation for run in self._runs if run.plan.details.layout)
+            avoided.add(job, {failure.host: avoided.Mark("lost", f"an earlier launch failed by a {failure.cause}")})
+
+    def _recorded(self, ended: Outcome, seconds: float) -> Mapping[str, object]:
+        """The facts of a launch, if anybody wants them."""
+        run = next((run for run in self._runs if run.plan.details.layout), None)
+        if run is None or not (self._record or registry().has("event")):
+            return {}
+        from mpirun_kit.launch.bad_nodes import records
+
+        facts = records.facts_of(run, ended, seconds, self.attempt or 1)
+        if self._record:
+            records.append(self._record, facts)
+        return facts
+
+    def _announce_end(self, ended: Outcome, seconds: float) -> None:
         took = f"{ending(ended.status)} after {span(time.monotonic() - self._began)}"
         if self._embedding is None:
-            registry().emit("exit", self.runner, took)
+            registry().emit("exit", self.runner, took, self._recorded(ended, seconds))
         will_raise = self._accepted is not None and not ended.is_among(self._accepted)
         is_accepted = self._accepted is not None and not will_raise
         if ended.sentence and not is_accepted:
@@ -292,24 +318,26 @@ class Supervisor:
             self._logger.info("%s %s", shown(self.runner), took)
 
     def _stopped(self, statuses: Sequence[int]) -> Outcome:
-        timed_out = self.stop is not None and self.stop.error is CommandTimeout
-        if timed_out and self.has_ranks:
+        assert self.stop is not None
+        if self.stop.error is CommandTimeout and self.has_ranks:
             self._output_ends = self._ends_of_output()
-        failure = Failure(cause="wall clock" if timed_out else None)
-        return Outcome(outcome.plain_status(statuses) or -signal.SIGTERM, failure)
+        for run in self._runs if self._record else ():
+            if run.diagnosis is not None:
+                run.diagnosis.read_reports()
+        return Outcome(outcome.plain_status(statuses) or -signal.SIGTERM, self.stop.failure)
 
     def _judge(self, statuses: Sequence[int]) -> Outcome:
         if any(statuses) and self._embedding is None:
             for run in self._runs:
-                if run.diagnosis is not None:
-                    run.diagnosis.probe_nodes(functools.partial(self._answer, run), stages.HELPERS_AT_ONCE)
+                # Before a relaunch it is always asked, since ranks that have lost a peer may be the first to fail.
+                is_asked = (diagnosis := run.diagnosis) and (diagnosis.lost_a_daemon or self.attempt)
+                if diagnosis and is_asked and len(run.layout.hosts) > 1 and not diagnosis.names_a_lost_node:
+                    diagnosis.silent_hosts = self._monitoring().silent_hosts(run)
         judged = outcome.judge(self._runs, statuses, (self._accepted or frozenset()) - {0})
         if not judged.status or not any(planned.launcher for planned in self.plans):
             return judged
         self._pipeline.stop(self.signaller.grace)  # a launcher that was killed may have left ranks
         ledger.recheck_hosts()
-        if judged.failure.cause == "lost node" and judged.failure.host:  # the scheduler may take minutes to notice
-            ledger.mark_dead(judged.failure.host)
         for run in self._runs:
             if refusal := missing_program(run.plan, run.environ):
                 self._pipeline.complain(refusal[1], None)
@@ -404,25 +432,9 @@ class Supervisor:
     def has_ranks(self) -> bool:
         return self.signaller.has_ranks
 
-    def _answer(self, run: StageRun, hosts: Sequence[Host]) -> bool:
-        """Whether a launch can still start something on each of these hosts."""
-        quiet = Embedding(self._pipeline.environ, on_output=lambda *_: None)
-        try:
-            probe = on_each_host(["true"], hosts, run.layout.allocation, run.stage.target, quiet, _ANSWER_WITHIN)
-            return not probe.complete(None)
-        except (MpirunKitError, OSError):
-            return False
-
-    def _run_helpers(self, run: StageRun, words: list[str], embedding: Embedding, until: threading.Event) -> bool:
-        """Run a helper on each node of a launch, until they end or are unwanted. Return whether they failed."""
-        hosts = [host for host, _ in run.layout.hosts]
-        helpers = on_each_host(words, hosts, run.layout.allocation, run.stage.target, embedding)
-        helpers.start(capture=False, background=True)
-        while not helpers.done.wait(0.05) and not until.is_set():
-            pass
-        have_failed = bool(helpers.returncode)
-        helpers.end_within(0)
-        return have_failed
+    def clear_nodes(self, hosts: Collection[str], blamed: Collection[str]) -> list[str]:
+        """Kill what its one launch has left on these hosts. Return those on which something may still run."""
+        return self._monitoring().clear(self._runs[0], hosts, blamed)
 
     def complete(self, accepted: frozenset[int] | None, capture: bool = False) -> int:
         """Run it to its end, and return its status."""
@@ -440,20 +452,30 @@ class Supervisor:
 
 
 def on_each_host(
-    words: Sequence[str],
+    words: Sequence[str], hosts: Sequence[Host], job: Allocation, target: Target, embedding: Embedding
+) -> Supervisor:
+    """Plan a launch of the kit's own, with one unpinned rank on each host, beside whatever else is there."""
+    share = tuple(Host(host.name, 1, None, 0, host.component, Pool(0, (), ())) for host in hosts)
+    request = Request(allocation=replace(job, hosts=share), agents=True, is_independent=True)
+    return Supervisor(mpirun(mpi(list(words)) * len(hosts), mpiimpl=target), None, None, None, request, embedding)
+
+
+def run_helpers(
+    words: list[str],
     hosts: Sequence[Host],
     job: Allocation,
     target: Target,
     embedding: Embedding,
-    timeout: float | None = None,
-) -> Supervisor:
-    """Plan a launch of the kit's own, with one unpinned rank on each host, beside whatever else is there.
-
-    The ranks outlive each other, unless they are a probe with a ``timeout``.
-    """
-    share = tuple(Host(host.name, 1, None, 0, host.component, Pool(0, (), ())) for host in hosts)
-    request = Request(allocation=replace(job, hosts=share), agents=True, is_independent=timeout is None)
-    return Supervisor(mpirun(mpi(list(words)) * len(hosts), mpiimpl=target), None, timeout, None, request, embedding)
+    until: threading.Event,
+) -> bool:
+    """Run a helper on each host, until they end or are unwanted. Return whether they failed."""
+    helpers = on_each_host(words, hosts, job, target, embedding)
+    helpers.start(capture=False, background=True)
+    while not helpers.done.wait(0.05) and not until.is_set():
+        pass
+    have_failed = bool(helpers.returncode)
+    helpers.end_within(0)
+    return have_failed
 
 
 def wait_for_all(supervisors: Sequence[Supervisor], timeout: float | str | None) -> bool:

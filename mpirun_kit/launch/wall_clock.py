@@ -25,6 +25,10 @@ def _stated_end(environ: Mapping[str, str]) -> float | None:
     return float(text)
 
 
+def end_of_job(scheduler: Scheduler | None, environ: Mapping[str, str]) -> float | None:
+    return _stated_end(environ) or (scheduler.end_time(environ) if scheduler else None)
+
+
 class Alarm:
     """Rings at a time shortly before the job ends, which ``time_for`` works out from that end.
 

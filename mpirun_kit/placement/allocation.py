@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
-from mpirun_kit.errors import MPIEnvironmentInvalid
+from mpirun_kit.errors import InvalidValue, MPIEnvironmentInvalid
 from mpirun_kit.units import brief
 
 MAX_NODES = 200_000
@@ -52,6 +52,15 @@ def expand_hosts(text: str, source: str) -> list[str]:
     if not hosts:
         raise refuse("it names no host")
     return hosts
+
+
+def host_list(given: str | Iterable[str] | None, what: str) -> tuple[str, ...]:
+    """The names that a user gives as one text or several, each of which may be a list such as ``n[1-3],n7``."""
+    texts = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given or ""]
+    try:
+        return tuple(name for text in texts if text.strip(", \t\r\n") for name in expand_hosts(text, what))
+    except (MPIEnvironmentInvalid, AttributeError, TypeError):
+        raise InvalidValue(f"{what} takes hosts, as in n[01-04],n07, not {brief(repr(given), 80)}.") from None
 
 
 def expand_counts(text: str, source: str) -> list[int]:
@@ -122,6 +131,11 @@ class Allocation:
     default_tasks: bool = False  # the card gives no count of tasks, and the hosts have the scheduler's default
 
     @property
+    def title(self) -> str:
+        """The job's name, whatever part of it this is."""
+        return self.source.partition(",")[0]
+
+    @property
     def tasks(self) -> int:
         """The number of tasks on the job card, or 0."""
         return sum(host.tasks for host in self.hosts)
@@ -171,8 +185,12 @@ def _added(one: Host, other: Host) -> Host:
     )
 
 
+def short_name(name: str) -> str:
+    return name.partition(".")[0].lower()
+
+
 def same_host(one: str, other: str) -> bool:
-    return one.partition(".")[0].lower() == other.partition(".")[0].lower() or "localhost" in (one, other)
+    return short_name(one) == short_name(other) or "localhost" in (one, other)
 
 
 def count_from(environ: Mapping[str, str], name: str, least: int = 1) -> int | None:

@@ -17,6 +17,7 @@ from mpirun_kit.placement.layout import Group, Layout, fill, lay_out, placed, ro
 
 MAX_GROUPS = 10_000
 AS_INHERITED = "(as inherited)"  # a rank's OMP_NUM_THREADS under -t env
+SPARES = "MPIRUN_KIT_SPARES"  # which a card with spares exports, as spares:1,nodes:3,ranks:16
 
 
 def thread_count(text: str) -> int:
@@ -35,6 +36,21 @@ def serial_threads(stage: Stage, environ: Mapping[str, str], node_size: int) -> 
     if stated := dict(stage.environ).get(THREADS) or ("" if stage.threads else environ.get(THREADS)):
         return thread_count(stated)
     return stage.threads or max(1, node_size - 1)
+
+
+def without_spares(allocation: Allocation, nodes: int, environ: Mapping[str, str]) -> Allocation:
+    """The job as its card would be with no spares, from which open counts are decided.
+
+    A job inherits the variable from the one that submits it, so it holds only for a job of so many ``nodes``.
+    """
+    card = re.fullmatch(r"spares:(\d{1,9}),nodes:(\d{1,9}),ranks:(\d{1,9})", environ.get(SPARES, ""))
+    if card is None or not int(card[1]) < int(card[2]) == nodes:
+        return allocation
+    hosts, left = [], int(card[3])
+    for host in allocation.hosts[: nodes - int(card[1])]:
+        hosts.append(replace(host, tasks=min(host.tasks, left), threads=host.threads[:left]))
+        left -= hosts[-1].tasks
+    return replace(allocation, hosts=tuple(hosts))
 
 
 def groups_of(stage: Stage, allocation: Allocation, environ: Mapping[str, str]) -> list[Group]:

@@ -103,6 +103,7 @@ class Layout:
     groups: tuple[Group, ...]
     oversubscribed: bool = False  # it has more threads than this machine, which has no scheduler, has CPUs
     overdrawn: bool = False  # it uses CPUs that the job did not ask for
+    skips_hosts: bool = False  # its allocation is not the job's first hosts in their order
 
     @property
     def ranks(self) -> int:
@@ -159,7 +160,7 @@ class Layout:
     @property
     def from_start(self) -> bool:
         """Whether the hosts in use are the job's first ones, so that a launcher need not be told their names."""
-        return max(self.load) == len(self.load) - 1 and not self.reserved
+        return max(self.load) == len(self.load) - 1 and not (self.reserved or self.skips_hosts)
 
     @property
     def reserved(self) -> bool:

@@ -4,11 +4,12 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 from mpirun_kit.cluster.machine import Choice, Machine, NodeShape
 from mpirun_kit.cluster.plugin_api.launcher import Request
 from mpirun_kit.cluster.plugin_api.registry import registry
+from mpirun_kit.cluster.plugin_api.scheduler import Card, Scheduler
 from mpirun_kit.errors import InvalidRunArgument, InvalidValue, MPIDisabled, SiteError, TableError, Unsupported
 from mpirun_kit.expr.arguments import THREADS, shown
 from mpirun_kit.expr.build import mpi, mpirun, openmp
@@ -94,9 +95,27 @@ class TableJob:
         self.account = resolved.card.account
         self.node_memory = resolved.card.node_memory
         self.directives = list(resolved.card.directives)
+        self.spares = resolved.card.spares
+        self.launches: list[TableJob] = []
 
     def __repr__(self) -> str:
         return f"<the job {self.resolved}>"
+
+    @property
+    def policy(self) -> dict[str, Any]:
+        """The keywords that its policy gives ``checkrun``."""
+        from mpirun_kit.watch.settings import Watch
+
+        given = dict(self.resolved.policy)
+        own = {key: given.pop(key) for key in ("stall", "on_hang", "watch_file") if key in given}
+        for key, needed in (*((key, "watch") for key in own), ("relaunch", "prepare")):
+            if self.resolved.policy.get(key) and needed not in given:
+                raise self._file.refusal(
+                    self.resolved.card_sources[key].line, f"{key}: {self.resolved} needs '{needed}' too."
+                )
+        if "watch" in given:
+            given["watch"] = Watch(given["watch"], files=own.pop("watch_file", ()), **own)
+        return {"relaunch": 0, **given} if "prepare" in given else given
 
     # Expressions.
 
@@ -158,15 +177,15 @@ class TableJob:
         program = self.resolved.programs[name]
         if not isinstance(given, MPIRank):
             return rank * given.nranks()
-        if program.ranks is None:
+        if program.ranks is None and program.nodes is None:
             which = f"{name} in " if name != self.name else ""
             problem = f"no rule gives the ranks of {which}{self.resolved}. Add one, or give the job 'ranks' of its own."
             raise self._file.refusal(self.resolved.rules.line, problem)
-        if not program.fill_nodes:
+        if program.ranks is not None and not program.fill_nodes:
             return rank * program.ranks
         cpus = rank.cpus_each or self._threads_of(rank)
         each = rank.per_node or self._planner.ranks_on_a_node(cpus, rank.gpus_each, rank.memory_each, on_gpu_nodes)
-        return rank.rpn(each) * (-(-program.ranks // each) * each)
+        return rank.rpn(each) * (each * (program.nodes or -(-(program.ranks or 0) // each)))
 
     def _threads_of(self, rank: MPIRank) -> int:
         stated = dict(rank.environ).get(THREADS)
@@ -183,9 +202,13 @@ class TableJob:
         return self._planner.plan(stage, any(rank.gpus_each for rank in distinct(stage.job.ranks)))
 
     @functools.cached_property
+    def launch(self) -> Runner:
+        """Its launch, with its programs' names in place of programs."""
+        return mpirun(self.ranks_for(**{name: mpi(name) for name in self.programs_in_use}))
+
+    @functools.cached_property
     def planned(self) -> Plan:
-        """Its plan, with its programs' names in place of programs."""
-        return self.plan_offline(mpirun(self.ranks_for(**{name: mpi(name) for name in self.programs_in_use})))
+        return self.plan_offline(self.launch)
 
     @functools.cached_property
     def programs(self) -> dict[str, dict[str, Any]]:
@@ -205,7 +228,7 @@ class TableJob:
     @property
     def exclusive(self) -> bool:
         """Whether its card asks for whole nodes."""
-        return cards.takes_whole_nodes(self.planned.details, self.resolved.card.exclusive, self.node_memory)
+        return any(cards.takes_whole_nodes(job.planned.details, self.resolved.card) for job in self.launches or [self])
 
     @property
     def threads(self) -> int:
@@ -225,7 +248,8 @@ class TableJob:
     def as_dict(self) -> dict[str, Any]:
         """What ``--json`` prints."""
         keys = (*_KEYS[:5], "threads", "ppn", *_KEYS[5:]) if len(self.programs) == 1 else _KEYS
-        return {key: getattr(self, key) for key in keys}
+        more = {"spares": self.spares, "policy": self.resolved.policy, "launches": [job.name for job in self.launches]}
+        return {key: getattr(self, key) for key in keys} | {key: value for key, value in more.items() if value}
 
     # The card.
 
@@ -236,6 +260,8 @@ class TableJob:
         wishes = self.resolved.card._replace(**{key: value for key, value in given.items() if value is not None})
         if wishes.time is None:
             raise self._file.refusal(self.resolved.rules.line, f"{self.resolved} has no 'time', which a card needs.")
+        if wishes.account is None and (source := self.resolved.card_sources.get("account_from")):
+            raise self._file.refusal(source.line, f"account_from: the variable {source.value} is not set. Export it.")
         return wishes._replace(directives=cards.overlaid(self.directives, cards.directives_from(directives)))
 
     def card(self, time: float | str | None = None, **given: Any) -> str:
@@ -247,13 +273,22 @@ class TableJob:
         wishes = self.wishes(**given)
         if wishes.name is None:
             with contextlib.suppress(Unsupported):
-                return cards.write(planned.details, wishes._replace(name=self.name))[0]
-        return cards.write(planned.details, wishes)[0]
+                return self.write_card(planned, wishes._replace(name=self.name))[0]
+        return self.write_card(planned, wishes)[0]
+
+    def write_card(self, planned: Plan, wishes: cards.Wishes) -> tuple[str, Scheduler, Card]:
+        return cards.write(planned.details, wishes, [job.planned.details for job in self.launches])
 
     # For the command line.
 
     def for_farm(self, given: Mapping[str, Any], nodes: Callable[[], int]) -> dict[str, Any]:
         """The keywords of ``run_files``, for one line at a time on each rank's CPUs. Those ``given`` beat the table."""
+        if self.launches:
+            self.ranks_for()
+        if self.resolved.policy.get("relaunch"):
+            raise TableError(
+                f"A farm is not relaunched, and {self.name} has 'relaunch'. Set it to 0, and use --retries."
+            )
         if len(names := self.programs_in_use) != 1:
             raise TableError(
                 f"A farm takes a job of one program, and {self.name} has {counted(len(names), 'program')}."
@@ -304,6 +339,20 @@ class TableJob:
         for key in keys:
             self.resolved.programs[name] = self.resolved.programs[name]._replace(**{key: None})  # type: ignore[arg-type]
             self.resolved.program_sources[name].pop(key, None)
+
+
+class JobOfLaunches(TableJob):
+    """A card under which other jobs are launched, one at a time. Its numbers are those of the largest."""
+
+    def __init__(self, file: TableFile, resolved: ResolvedJob, planner: SitePlanner, launches: list[TableJob]) -> None:
+        super().__init__(file, resolved, planner)
+        self.launches = launches
+        largest = max(launches, key=lambda job: (job.nodes, job.ranks))
+        self.launch, self.programs = largest.launch, largest.programs
+
+    def ranks_for(self, program: Any = None, /, **programs: Any) -> NoReturn:
+        names = ", ".join(each.name for each in self.launches)
+        raise TableError(f"The job {self.name} is a card for several launches. Name one of them: {names}.")
 
 
 def _numbers(program: ProgramSettings, group: Group | None) -> dict[str, Any]:

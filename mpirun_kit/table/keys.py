@@ -6,6 +6,7 @@ Python parses its arithmetic, and runs none of it.
 import ast
 import functools
 import keyword
+import math
 import operator
 import re
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from mpirun_kit.cluster.site import DIRECTIVES, MEMORY
 from mpirun_kit.errors import InvalidValue, TableError
 from mpirun_kit.expr import arguments
 from mpirun_kit.launch.cards import ALL_MEMORY, time_limit
-from mpirun_kit.units import brief, size
+from mpirun_kit.units import brief, seconds, size
 
 MAX_LENGTH = 500  # characters
 LARGEST = 10**18
@@ -33,6 +34,8 @@ _OPERATORS: dict[type, Callable[[int, int], int]] = {
 _TOKENS = re.compile(r"(?:[-+*/%(), ]|\b(?:[0-9]+|[A-Za-z_]\w*)\b)+", re.ASCII)
 _ALLOWED = "Use whole numbers, names of values, + - * // %, min, max and parentheses."
 FORMAT_VERSION = 1
+_SECOND = "__second__"  # stands for the unit in arithmetic on times
+_TIME = re.compile(r"\b([0-9]+)([smhd])\b", re.IGNORECASE)
 SITE = "site"  # in a rule's condition, beside the choices
 
 
@@ -46,7 +49,7 @@ class Formula:
 
     def value(self, value_of: Callable[[str], int]) -> int:
         try:
-            return _evaluate(self.tree, value_of)
+            return _evaluate(self.tree, lambda name: 1 if name == _SECOND else value_of(name))
         except ZeroDivisionError:
             raise InvalidValue(f"{brief(self.text, 80)} divides by 0.") from None
         except OverflowError:
@@ -99,6 +102,33 @@ def _evaluate(node: ast.expr, value_of: Callable[[str], int], is_trial: bool = F
     return 1 if is_trial else result
 
 
+def _duration(plain: Callable[[str], float]) -> Scalar:
+    """A time that ``plain`` reads, or arithmetic on times, which gives seconds."""
+
+    def convert(text: str) -> float | Formula:
+        if not (_TIME.search(text) and re.search(r"[-+*/%(]", text)):
+            return plain(text)
+        sizes = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+        formula = parse(_TIME.sub(lambda time: f"({int(time[1]) * sizes[time[2].lower()]} * {_SECOND})", text))
+        if _power_of_time(formula.tree) != 1:
+            raise InvalidValue(f"{brief(text, 80)} gives no time. Put one unit in each term, as in 10m + hours * 90s.")
+        return Formula(text, formula.tree, tuple(name for name in formula.names if name != _SECOND))
+
+    return Scalar("a time, such as 30m, 01:30:00, PT30M or 10m + hours * 90s", convert)
+
+
+def _power_of_time(node: ast.expr) -> float:
+    """1 for a time and 0 for a number. It is NaN where the two are added or compared."""
+    match node:
+        case ast.BinOp(left=left, op=ast.Mult() | ast.FloorDiv() as op, right=right):
+            return _power_of_time(left) + _power_of_time(right) * (1 if isinstance(op, ast.Mult) else -1)
+        case ast.Name(id=name):
+            return name == _SECOND
+    parts = node.args if isinstance(node, ast.Call) else ast.iter_child_nodes(node)
+    powers = {_power_of_time(part) for part in parts if isinstance(part, ast.expr)} or {0}
+    return powers.pop() if len(powers) == 1 else math.nan
+
+
 def _node_memory(text: str) -> str:
     if text.lower() == ALL_MEMORY:
         return ALL_MEMORY
@@ -133,6 +163,7 @@ VALUES = ByName(IDENTIFIER, FORMULA)
 
 OF_A_PROGRAM: dict[str, ValueKind] = {
     "ranks": FORMULA,
+    "nodes": FORMULA,
     "threads": FORMULA,
     "cpus": FORMULA,
     "gpus": FORMULA,
@@ -145,17 +176,38 @@ OF_A_PROGRAM: dict[str, ValueKind] = {
     "trust_exit": SWITCH,
 }
 OF_A_CARD: dict[str, ValueKind] = {
-    "time": Scalar("a time, such as 30m, 01:30:00 or PT30M", time_limit),
+    "time": _duration(time_limit),
     "queue": ONE_LINE,
     "qos": ONE_LINE,
     "account": ONE_LINE,
+    "account_from": schema.VARIABLE,
+    "spares": FORMULA,
     "exclusive": SWITCH,
     "node_memory": Scalar("a size, such as 96G, or all", _node_memory),
     "directives": DIRECTIVES,
 }
-_SETTINGS = {**OF_A_PROGRAM, **OF_A_CARD, "values": VALUES}
+_LIMIT = _duration(lambda text: seconds(text, "a limit"))
+POLICY: dict[str, ValueKind] = {
+    "watch": _LIMIT,
+    "stall": _LIMIT,
+    "on_hang": schema.one_of("warn", "kill"),
+    "watch_file": ListOf(TEXT),
+    "timeout": _LIMIT,
+    "grace": _LIMIT,
+    "screen": SWITCH,
+    "relaunch": FORMULA,
+    "prepare": TEXT,
+}
+RIVALS = {
+    "ranks": "nodes",
+    "nodes": "ranks",
+    "account": "account_from",
+    "account_from": "account",
+}  # each replaces the other
+_SETTINGS = {**OF_A_PROGRAM, **OF_A_CARD, **POLICY, "values": VALUES}
 _PROGRAMS = {"programs": ByName(NAME, Section(OF_A_PROGRAM))}
 _CONDITION = {"if": ByName(schema.VARIABLE, ListOf(TEXT, _not_empty))}
+_RULES = ListOf(Section({**_CONDITION, **_SETTINGS, **_PROGRAMS}))
 
 TABLE = Section(
     {
@@ -164,10 +216,7 @@ TABLE = Section(
         "choices": ByName(IDENTIFIER, ListOf(ONE_LINE, _repeated)),
         "values": VALUES,
         "defaults": Section({**_SETTINGS, "rules": ListOf(Section({**_CONDITION, **_SETTINGS}))}),
-        "jobs": ByName(
-            NAME,
-            Section({**_SETTINGS, **_PROGRAMS, "rules": ListOf(Section({**_CONDITION, **_SETTINGS, **_PROGRAMS}))}),
-        ),
+        "jobs": ByName(NAME, Section({**_SETTINGS, **_PROGRAMS, "launches": ListOf(NAME, _repeated), "rules": _RULES})),
     }
 )
 TABLE_FILE = schema.YamlFormat(

@@ -9,7 +9,6 @@ from xml.sax.saxutils import escape
 from mpirun_kit.errors import MpirunKitError, Unsupported
 from mpirun_kit.expr.arguments import THREADS
 from mpirun_kit.expr.ranks import MPIRank, MPIRanks, distinct
-from mpirun_kit.launch import cards
 from mpirun_kit.launch.plan import table
 from mpirun_kit.placement.counts import AS_INHERITED
 from mpirun_kit.table.job import SitePlanner, TableJob
@@ -44,7 +43,8 @@ def survey(table: Table, combinations: Iterable[tuple[JobRules, Selection, SiteP
         try:
             job = table.sized(rules, selection, planner)
             layout = job.planned.details.layout
-            if layout is not None and not layout.allocation.local:
+            _ = job.policy
+            if layout is not None and not layout.allocation.local and not table.needs_no_card(job):
                 job.card()
         except MpirunKitError as error:
             yield Surveyed(rules.name, selection, None, str(error))
@@ -61,7 +61,13 @@ def lines_of(surveyed: Surveyed) -> Iterator[str]:
         yield from (f"    {line}" for line in rest)
         return
     card = [clock_text(job.time) if job.time else "no time", "exclusive" if job.exclusive else "shared"]
-    texts = {"memory": job.node_memory, "queue": job.queue, "qos": job.qos, "account": job.account}
+    texts = {
+        "memory": job.node_memory,
+        "queue": job.queue,
+        "qos": job.qos,
+        "account": job.account,
+        "spares": job.spares,
+    }
     card += [f"{key} {text}" for key, text in texts.items() if text]
     size = f"{job.nodes:>4} {'node, ' if job.nodes == 1 else 'nodes,'}"
     if len(job.programs) == 1:
@@ -79,6 +85,10 @@ def lines_of(surveyed: Surveyed) -> Iterator[str]:
                 yield f"{title}      {label}{key} {_one_line(words)}"
     if job.directives:
         yield f"{title}      directives {_one_line(job.directives)}"
+    if job.launches:
+        yield f"{title}      launches {' '.join(each.name for each in job.launches)}"
+    if policy := job.resolved.policy:
+        yield f"{title}      policy {_one_line([f'{key}={_text(value)}' for key, value in policy.items()])}"
     if values := job.resolved.own_values:
         yield f"{title}      values {' '.join(f'{name}={value}' for name, value in values.items())}"
 
@@ -111,7 +121,7 @@ def sources(job: TableJob, given: Mapping[str, MPIRanks]) -> Iterator[tuple[str,
         yield name, str(value), origin
     for name, ranks in given.items():
         yield from _of_program(job, name, ranks)
-    card = {**resolved.card._asdict(), "time": job.time and clock_text(job.time)}
+    card = {**resolved.settings, "time": job.time and clock_text(job.time)}
     for key, setting in resolved.card_sources.items():
         yield key, _text(card[key]), _origin(setting)
 
@@ -185,15 +195,17 @@ def for_shell(job: TableJob) -> str:
 
 def for_rocoto(job: TableJob) -> str:
     """Elements for inside a ``<task>``. Rocoto names the job."""
-    _, scheduler, card = cards.write(job.planned.details, job.wishes())
-    return "".join(f"<{tag}>{escape(text)}</{tag}>\n" for tag, text in scheduler.for_rocoto(card))
+    _, scheduler, card = job.write_card(job.planned, job.wishes())
+    elements = [f"<{tag}>{escape(text)}</{tag}>" for tag, text in scheduler.for_rocoto(card)]
+    elements += [f"<envar><name>{name}</name><value>{escape(text)}</value></envar>" for name, text in card.variables]
+    return "".join(f"{element}\n" for element in elements)
 
 
 def for_cylc(job: TableJob) -> str:
     """A task's section, for under ``[runtime]``. Cylc names the job, and writes its time limit."""
     if "." in job.name:
         raise Unsupported(f"Cylc cannot name a task {job.name!r}. Rename the job, without a dot.")
-    _, scheduler, card = cards.write(job.planned.details, job.wishes())
+    _, scheduler, card = job.write_card(job.planned, job.wishes())
     minutes, seconds = divmod(card.seconds, 60)
     parts = {"H": minutes // 60, "M": minutes % 60, "S": seconds}
     limit = "".join(f"{count}{unit}" for unit, count in parts.items() if count)
@@ -205,6 +217,8 @@ def for_cylc(job: TableJob) -> str:
             raise Unsupported(f"Cylc cannot take the directive {key!r}, as {why}. Write one, as --name=value.")
         seen.add(key)
         lines.append(f"        {key} = {_cylc_value(value)}".rstrip())
+    if card.variables:
+        lines += ["    [[[environment]]]", *(f"        {name} = {_cylc_value(text)}" for name, text in card.variables)]
     return "".join(f"{line}\n" for line in lines)
 
 

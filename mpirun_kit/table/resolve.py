@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 from mpirun_kit.errors import InvalidValue, TableError
 from mpirun_kit.expr.arguments import THREADS, Variables
 from mpirun_kit.launch.cards import Wishes
-from mpirun_kit.table.keys import SITE, Formula, parse
+from mpirun_kit.table.keys import POLICY, RIVALS, SITE, Formula, parse
 from mpirun_kit.table.rules import JobRules, Setting, SettingsByKey, TableFile, TableRule
 from mpirun_kit.units import brief
 
 MAX_CHAIN = 50  # of values that are each made from the next
-_LEAST = {"ranks": 0, "threads": 1, "cpus": 1, "gpus": 0, "ppn": 1}
+_LEAST = {"ranks": 0, "threads": 1, "cpus": 1, "gpus": 0, "ppn": 1, "nodes": 0, "spares": 0, "relaunch": 0}
 
 
 class ProgramSettings(NamedTuple):
@@ -29,6 +29,7 @@ class ProgramSettings(NamedTuple):
     modules: tuple[str, ...] = ()
     fill_nodes: bool = False
     trust_exit: bool = False
+    nodes: int | None = None  # in place of ``ranks``
 
 
 class Selection(NamedTuple):
@@ -38,6 +39,7 @@ class Selection(NamedTuple):
     choices: Mapping[str, str]
     values: Mapping[str, int] = {}
     unusable: Mapping[str, str] = {}
+    environ: Mapping[str, str] | None = None  # None in a listing, which shows a variable's name in place of its value
 
 
 class ResolvedJob:
@@ -54,14 +56,19 @@ class ResolvedJob:
         self.card_sources: dict[str, Setting] = {}
         self.program_sources: dict[str, dict[str, Setting]] = {name: {} for name in job.programs}
         for rule in filter(self._matches, job.rules):
-            _apply(self.value_sources, rule.values)
+            _apply(self.value_sources, rule.values, rivals={})
             _apply(self.card_sources, rule.card)
             for program, settings in self.program_sources.items():
                 _apply(settings, rule.every_program)
                 _apply(settings, rule.programs.get(program, {}))
         self.values = {own: value for typed, value in selection.values.items() if (own := job.values.find(typed))}
         self._open: list[str] = []
-        self.card = Wishes(**{key: _frozen(setting) for key, setting in self.card_sources.items()})
+        self.settings = {key: self._final(key, setting) for key, setting in self.card_sources.items()}
+        self.policy = {key: value for key, value in self.settings.items() if key in POLICY}
+        self.card = Wishes(**{key: value for key, value in self.settings.items() if key in Wishes._fields})
+        if variable := self.settings.get("account_from"):
+            account = f"${variable}" if selection.environ is None else selection.environ.get(variable, "").strip()
+            self.card = self.card._replace(account=account or None)
         self.programs = {name: self._program(name, settings) for name, settings in self.program_sources.items()}
         for name in (
             name for name, setting in self.value_sources.items() if setting is not job.rules[0].values.get(name)
@@ -100,21 +107,23 @@ class ResolvedJob:
         )
 
     def _program(self, name: str, settings: SettingsByKey) -> ProgramSettings:
-        counts = {key: self._count(key, each) for key, each in settings.items() if key in _LEAST}
-        fields: dict[str, Any] = {key: _frozen(each) for key, each in settings.items()} | counts
-        program = ProgramSettings(**fields)
+        program = ProgramSettings(**{key: self._final(key, each) for key, each in settings.items()})
         stated = dict(program.env).get(THREADS)
         if program.threads and stated not in (None, str(program.threads)):
             problem = f"{self} has threads: {program.threads} and {THREADS}={stated}. Give 'threads' alone."
             raise self._table.refusal(settings["threads"].line, problem)
+        if program.nodes == 0:
+            return program._replace(ranks=0)
         if program.ranks is None and not self.rules.gives_ranks(name):
             return program._replace(ranks=1)
         return program
 
-    def _count(self, key: str, setting: Setting) -> int:
-        count = self._evaluate(setting)
-        if count < _LEAST[key]:
-            problem = f"{key}: {setting.value.text} is {count} for {self}, and must be at least {_LEAST[key]}."
+    def _final(self, key: str, setting: Setting) -> Any:
+        if not isinstance(setting.value, Formula):
+            return _frozen(setting)
+        count, least = self._evaluate(setting), _LEAST.get(key, 1)
+        if count < least:
+            problem = f"{key}: {setting.value.text} is {count} for {self}, and must be at least {least}."
             raise self._table.refusal(setting.line, problem)
         return count
 
@@ -149,7 +158,7 @@ class ResolvedJob:
         return int(made)
 
 
-def _apply(settings: dict[str, Setting], later: SettingsByKey) -> None:
+def _apply(settings: dict[str, Setting], later: SettingsByKey, rivals: Mapping[str, str] = RIVALS) -> None:
     """Apply a later rule's settings. Mappings are merged, and anything else is replaced."""
     for key, setting in later.items():
         if setting.value is None:
@@ -158,6 +167,7 @@ def _apply(settings: dict[str, Setting], later: SettingsByKey) -> None:
             settings[key] = setting._replace(value={**settings[key].value, **setting.value})
         else:
             settings[key] = setting
+            settings.pop(rivals.get(key, ""), None)
 
 
 def _frozen(setting: Setting) -> Any:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from mpirun_kit import site_configs
@@ -10,7 +10,7 @@ from mpirun_kit.cluster import yaml_files
 from mpirun_kit.cluster.site_files import is_path, name_of
 from mpirun_kit.cluster.yaml_files import WithLines
 from mpirun_kit.errors import TableError, choices
-from mpirun_kit.table.keys import OF_A_CARD, OF_A_PROGRAM, SITE, TABLE_FILE, Formula
+from mpirun_kit.table.keys import OF_A_CARD, OF_A_PROGRAM, POLICY, RIVALS, SITE, TABLE_FILE, Formula
 from mpirun_kit.units import brief
 
 
@@ -53,7 +53,7 @@ class TableRule(NamedTuple):
     condition: Mapping[str, frozenset[str]]  # the values that match, for each choice and for the site
     line: int
     values: SettingsByKey
-    card: SettingsByKey
+    card: SettingsByKey  # and the policy
     every_program: SettingsByKey
     programs: Mapping[str, SettingsByKey]
 
@@ -68,10 +68,12 @@ class JobRules:
     values: Names
     choices: tuple[str, ...]
     rules: tuple[TableRule, ...]
+    launches: tuple["JobRules", ...] = ()  # other jobs that are run under its card
 
     def gives_ranks(self, program: str) -> bool:
         """Whether any rule does, matching or not."""
-        return any("ranks" in rule.every_program or "ranks" in rule.programs.get(program, ()) for rule in self.rules)
+        settings = (each for rule in self.rules for each in (rule.every_program, rule.programs.get(program, {})))
+        return any("ranks" in each or "nodes" in each for each in settings)
 
 
 def site_name(typed: str) -> str:
@@ -102,6 +104,9 @@ class TableFile:
         self._defaults = list(_sections(top.get("defaults"), "the defaults"))
         self.job_names = self._declared(top["jobs"])
         self.jobs = {name: self._job(name, top["jobs"][name], top["jobs"].lines[name]) for name in self.job_names}
+        for name, own in top["jobs"].items():
+            if own and own.get("launches"):
+                self.jobs[name] = self._with_launches(self.jobs[name], own)
         self.value_names = Names(name for job in self.jobs.values() for name in job.values)
         self._require_values(_formulas_in(top), self.value_names)
 
@@ -122,14 +127,31 @@ class TableFile:
         values = self._values_of([section for section, _ in sections], formulas)
         rules = [TableRule({}, 1, self._values(self._top, "the table's values", values), {}, {}, {})]
         for position, (section, source) in enumerate(sections):
-            if position >= len(self._defaults) and len(programs) > 1 and "ranks" in section:
-                problem = f"ranks: {name} has several programs. Give the ranks of each under 'programs'."
-                raise self.refusal(section.lines["ranks"], problem)
+            if position >= len(self._defaults) and len(programs) > 1:
+                for key in filter(section.__contains__, ("ranks", "nodes")):
+                    problem = f"{key}: {name} has several programs. Give the {key} of each under 'programs'."
+                    raise self.refusal(section.lines[key], problem)
             rules.append(self._rule(section, source, programs, values))
         in_arithmetic = (typed for formula, _ in formulas for typed in formula.names)
         used = {*(choice for rule in rules for choice in rule.condition), *map(self.choice_names.find, in_arithmetic)}
         choices = tuple(choice for choice in self.choices if choice in used)
         return JobRules(name, line, programs or Names([name]), values, choices, tuple(rules))
+
+    def _with_launches(self, job: JobRules, own: WithLines) -> JobRules:
+        line, launches = own.lines["launches"], []
+        for section, _ in _sections(own, job.name):
+            if sizes := [key for key in (*OF_A_PROGRAM, *POLICY, "programs") if key in section]:
+                raise self.refusal(
+                    section.lines[sizes[0]], f"{sizes[0]}: give it to each of the launches of {job.name}."
+                )
+        for typed in own["launches"]:
+            if (name := self.job_names.find(typed)) is None:
+                raise self.refusal(line, f"launches: there is no job {typed!r}. {self.job_names.advice(typed)}")
+            if (self._top["jobs"][name] or {}).get("launches"):
+                raise self.refusal(line, f"launches: {name} has launches of its own. List those here.")
+            launches.append(self.jobs[name])
+        used = {choice for each in (job, *launches) for choice in each.choices}
+        return replace(job, launches=tuple(launches), choices=tuple(filter(used.__contains__, self.choices)))
 
     def _formulas(self, sections: list[WithLines]) -> list[tuple[Formula, int]]:
         """Those of these sections, and those at the top of the table that they reach, each with its line."""
@@ -183,15 +205,23 @@ class TableFile:
             if (name := programs.find(typed)) is None:
                 problem = f"programs.{typed}: is not among the job's own 'programs'. {programs.advice(typed)}"
                 raise self.refusal(section["programs"].lines[typed], problem)
-            by_program[name] = _settings(own, OF_A_PROGRAM, source)
+            by_program[name] = self._settings(own, OF_A_PROGRAM, source)
         return TableRule(
             condition,
             section.lines.get("if", 1),
             self._values(section, source, values),
-            _settings(section, OF_A_CARD, source),
-            _settings(section, OF_A_PROGRAM, source),
+            self._settings(section, {**OF_A_CARD, **POLICY}, source),
+            self._settings(section, OF_A_PROGRAM, source),
             by_program,
         )
+
+    def _settings(self, section: WithLines | None, keys: Mapping[str, object], source: str) -> SettingsByKey:
+        if section is None:
+            return {}
+        for key, rival in RIVALS.items():
+            if section.get(key) is not None and section.get(rival) is not None:
+                raise self.refusal(section.lines[rival], f"{rival}: stands beside {key}. Keep one.")
+        return {key: Setting(value, section.lines[key], source) for key, value in section.items() if key in keys}
 
     def _condition(self, given: WithLines | None) -> dict[str, frozenset[str]]:
         condition = {}
@@ -225,9 +255,3 @@ def _formulas_in(section: WithLines) -> Iterator[tuple[Formula, int]]:
     for mapping in (section, section.get("values"), *(section.get("programs") or {}).values()):
         if mapping:
             yield from ((value, mapping.lines[key]) for key, value in mapping.items() if isinstance(value, Formula))
-
-
-def _settings(section: WithLines | None, keys: Mapping[str, object], source: str) -> SettingsByKey:
-    if section is None:
-        return {}
-    return {key: Setting(value, section.lines[key], source) for key, value in section.items() if key in keys}

@@ -11,7 +11,7 @@ from typing import Any
 from mpirun_kit.cluster.site_files import known_sites, recognised_among
 from mpirun_kit.errors import InvalidValue, SiteError, TableError
 from mpirun_kit.expr.commands import Target
-from mpirun_kit.table.job import SitePlanner, TableJob
+from mpirun_kit.table.job import JobOfLaunches, SitePlanner, TableJob
 from mpirun_kit.table.keys import SITE
 from mpirun_kit.table.resolve import ResolvedJob, Selection
 from mpirun_kit.table.rules import JobRules, Names, TableFile, site_name
@@ -72,10 +72,17 @@ class Table:
                     choices[choice] = found
                 else:
                     unusable[choice] = f"the variable {choice} is {typed[:80]!r}"
-        return self.sized(rules, Selection(planner.site_name, choices, values, unusable), planner)
+        return self.sized(rules, Selection(planner.site_name, choices, values, unusable, os.environ), planner)
 
     def sized(self, rules: JobRules, selection: Selection, planner: SitePlanner) -> TableJob:
-        return TableJob(self._file, ResolvedJob(self._file, rules, selection), planner)
+        if not rules.launches:
+            return TableJob(self._file, ResolvedJob(self._file, rules, selection), planner)
+        launches = [self.sized(each, selection, planner) for each in rules.launches]
+        return JobOfLaunches(self._file, ResolvedJob(self._file, rules, selection), planner, launches)
+
+    def needs_no_card(self, job: TableJob) -> bool:
+        """Whether it has no time, and is run under another job's card."""
+        return job.time is None and any(job.resolved.rules in each.launches for each in self._file.jobs.values())
 
     def combinations(
         self, name: str | None, target: Target, settings: Mapping[str, Any]

@@ -16,11 +16,12 @@ _SLEEPS = re.compile(rb"\nvoluntary_ctxt_switches:\s*(\d+)")
 
 @dataclass(eq=False, repr=False)
 class Reading:
-    """One sample. ``blind`` says what could not be read."""
+    """One sample. ``blind`` says what could not be read, and ``frozen`` is a node that alone has fallen silent."""
 
     utilisation: float = 0.0
     busiest: str = "CPU"
     blind: str = ""
+    frozen: str = ""
 
 
 @dataclass(eq=False, repr=False)

@@ -22,6 +22,7 @@ from mpirun_kit.process import proc_table, tree
 from mpirun_kit.process.proc_table import Process
 from mpirun_kit.watch import stack_tools
 from mpirun_kit.watch.meters import Meter
+from mpirun_kit.watch.node_screen import Screen, examine
 from mpirun_kit.watch.sampler import Sampler
 
 REQUEST = "MPIRUN_KIT_HELPER"  # the variable that holds it
@@ -31,13 +32,13 @@ _MOST_TOOLS = 32  # at a time
 
 
 class LaunchMarks(NamedTuple):
-    """What tells a launch's ranks from other processes."""
+    """What tells a launch's ranks from other processes. The screen has no launch, and gives only the first."""
 
-    token: str
-    folder: str  # that its wrappers report to. Empty if it has none
     rank_variable: str
-    launcher: str  # the name of its program, which may have that variable too
-    counts: list[tuple[int, int]]  # runs of nodes in order: the ranks on each, and how many nodes
+    token: str = ""
+    folder: str = ""  # that its wrappers report to. Empty if it has none
+    launcher: str = ""  # the name of its program, which may have that variable too
+    counts: Sequence[tuple[int, int]] = ()  # runs of nodes in order: the ranks on each, and how many nodes
 
     def planned_for(self, node: int) -> range:
         first = 0
@@ -132,7 +133,11 @@ class Signal(NamedTuple):
     reaches_children: bool  # as the launcher's own signals do. Otherwise a wrapper passes it on
 
 
-HelperRequest = Sample | Stacks | Signal
+class Clear(NamedTuple):
+    """Kill all that is left of a launch that has ended, and report how many processes have survived that."""
+
+
+HelperRequest = Sample | Stacks | Signal | Clear | Screen
 
 
 def serve(
@@ -144,10 +149,27 @@ def serve(
             tell(answer)
     elif isinstance(request, Stacks):
         tell(_stacks(marks, finder.find(), time.monotonic() + request.within))
+    elif isinstance(request, Clear):
+        tell({"left": _clear(marks, finder)})
+    elif isinstance(request, Screen):
+        tell({})
+        tell(examine(request))
     else:
         for rank in (ranks := finder.find()):
             _signal(rank, request)
         tell({"ranks": [rank.number for rank in ranks]})
+
+
+def _clear(marks: LaunchMarks, finder: RankFinder) -> int:
+    for _ in range(5):
+        roots = [(rank.wrapper or rank.processes[0]).pid for rank in finder.find()]
+        left = [process for process in tree.members(marks.token, roots) if is_on_this_host(process.pid)]
+        for process in left:
+            process.send(signal.SIGKILL)
+        tree.wait(left, 0.5)
+        if not left:
+            break
+    return len(left)
 
 
 def _signal(rank: LocalRank, request: Signal) -> None:
@@ -182,6 +204,8 @@ def _samples(marks: LaunchMarks, request: Sample, finder: RankFinder, end: threa
         if request.patience is not None:
             reading = meter.read(0)
             answer |= {"utilisation": reading.utilisation, "busiest": reading.busiest, "blind": reading.blind}
+            states = {process.state for rank in ranks for process in rank.processes}
+            answer["are_stopped"] = bool(states) and states <= {"stopped", "disk-sleep"}
             pause = min(pause, meter.pace(request.patience))
         yield answer
 
@@ -230,8 +254,8 @@ def _main_process(rank: LocalRank) -> proc_table.Process:
     return rank.processes[-1]
 
 
-def packed(marks: LaunchMarks, request: HelperRequest) -> str:
-    return base64.b64encode(pickle.dumps((marks, request))).decode()
+def packed(marks: LaunchMarks, request: HelperRequest, nodes: Sequence[int]) -> str:
+    return base64.b64encode(zlib.compress(pickle.dumps((marks, request, nodes)))).decode()
 
 
 def _write(node: int, answer: Answer) -> None:
@@ -262,8 +286,8 @@ class AnswerReader:
 
 
 def main() -> None:
-    """Serve the request in the environment. The argument names the variable that holds this node's position."""
-    marks, request = pickle.loads(base64.b64decode(os.environ[REQUEST]))
-    node = int(os.environ[sys.argv[1]])
+    """Serve the request in the environment. The argument names the variable that holds this helper's rank."""
+    marks, request, nodes = pickle.loads(zlib.decompress(base64.b64decode(os.environ.pop(REQUEST))))
+    node = nodes[int(os.environ[sys.argv[1]])]
     with contextlib.suppress(BrokenPipeError):
         serve(marks, request, node, lambda answer: _write(node, answer), threading.Event())

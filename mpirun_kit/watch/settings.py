@@ -14,12 +14,13 @@ from mpirun_kit.expr.ranks import distinct
 from mpirun_kit.process import modules
 from mpirun_kit.units import seconds, whole
 
-Verdict = Literal["progressing", "busy", "hung", "stalled", "unknown"]
+Verdict = Literal["progressing", "busy", "hung", "stalled", "frozen", "unknown"]
+BAD: tuple[Verdict, ...] = ("hung", "stalled", "frozen")
 
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
-    """A watch's last verdict. Progressing and busy rounds are good; hung and stalled ones are bad."""
+    """A watch's last verdict. Progressing and busy rounds are good; hung, stalled and frozen ones are bad."""
 
     verdict: Verdict
     reason: str
@@ -93,7 +94,7 @@ def _for_a_shell(probe: Runner) -> PrivateCommand | str:
 
 def record(watch: Watch, verdict: Verdict, reason: str) -> None:
     old = watch.snapshot()
-    good, bad = verdict in ("progressing", "busy"), verdict in ("hung", "stalled")
+    good, bad = verdict in ("progressing", "busy"), verdict in BAD
     watch._snapshot = Snapshot(verdict, reason, time.time(), old.good + good, old.bad + bad)  # noqa: SLF001
 
 

@@ -16,7 +16,7 @@ from mpirun_kit.process import tree
 from mpirun_kit.process.shared_disk import WorkingClock
 from mpirun_kit.units import brief, span
 from mpirun_kit.watch.meters import Reading
-from mpirun_kit.watch.settings import Verdict, Watch
+from mpirun_kit.watch.settings import BAD, Verdict, Watch
 
 _SLOW_FILES = 2.0  # seconds for a look at files, past which their disk has stalled
 Probed = Literal["passed", "failed", "timed out", "skipped", ""]
@@ -31,6 +31,7 @@ class Round:
     busiest: str = "CPU"
     blind: str = ""  # why some node or device could not be read
     probe: Probed = ""
+    frozen: str = ""  # a node that is silent while the others answer
 
 
 def judge(seen: Round, patience: float, threshold: float, stall: float | None) -> tuple[Verdict, str]:
@@ -42,6 +43,8 @@ def judge(seen: Round, patience: float, threshold: float, stall: float | None) -
     facts = f"no progress for {span(seen.quiet)}"
     if seen.probe:
         facts += f", the probe {'was skipped' if seen.probe == 'skipped' else seen.probe}"
+    if seen.frozen:
+        return "frozen", f"{facts}, and the node {seen.frozen} is silent while the others answer"
     use = f"{seen.busiest} at {seen.utilisation:.0%}"
     busy = seen.utilisation > threshold
     overdue = stall is not None and seen.quiet >= stall and seen.probe != "skipped"
@@ -129,13 +132,14 @@ class Watcher(threading.Thread):
                 self.progressed()
             last_round = clock()
             blind = next((reading.blind for reading in readings if reading.blind), "")
-            seen = Round(last_round - self._progress, top.utilisation, top.busiest, blind, probe)
+            frozen = next((reading.frozen for reading in readings if reading.frozen), "")
+            seen = Round(last_round - self._progress, top.utilisation, top.busiest, blind, probe, frozen)
             verdict, reason = judge(seen, watch.patience, watch.threshold, watch.stall)
             if watch.files and not sizes and verdict != "progressing":
                 reason += f"; no file matches {brief(', '.join(watch.files), 100)} in {self._cwd}"
             if self._finished.is_set() or watch.paused:
                 continue
-            kills = verdict in ("hung", "stalled") and watch.on_hang == "kill"
+            kills = verdict in BAD and watch.on_hang == "kill"
             if kills and self._was_a_stall():
                 continue
             self._tell(verdict, reason, kills)

@@ -257,7 +257,7 @@ def test_srun_may_exit_with_0_after_an_abort_that_no_wrapper_sees(slurm_job, tex
     assert bool(diagnosis.true_status(0)) == failed
 
 
-@pytest.mark.parametrize(("added", "host"), [("--unbuffered", "n1"), ("--exclude=n1", None)])
+@pytest.mark.parametrize(("added", "host"), [("--unbuffered", "n1"), ("--exclude=n1", "n4"), ("--relative=1", None)])
 def test_a_host_is_not_guessed_where_an_option_may_have_moved_the_ranks(slurm_job, added, host):
     Path("site.yaml").write_text(f"launchers:\n  slurm_srun:\n    add: [{added}]\n")
     diagnosis = Diagnosis(plan(mpi("atm") * 2, site="site.yaml"), {}, lambda _: None)

@@ -197,12 +197,10 @@ def test_every_node_reports(kit, lab):
     heard("but CPU on n3 at")
     [reporter] = [p for p in processes_here() if is_helper(p) and p.variables["SLURMD_NODENAME"] == "n3"]
     reporter.suspend()
-    heard("the report from n3 is stale")
-    assert lines_of("verdicts")[-1].startswith("unknown")
+    time.sleep(15)  # a second helper takes its place, and the node is not called frozen
+    heard("but CPU on n3 at")
+    assert not any(line.startswith("frozen") for line in lines_of("verdicts"))
     Path("rest").touch()
-    time.sleep(4)
-    assert lines_of("verdicts")[-1].startswith("unknown")
-    reporter.resume()
     code, log = lab.outcome(job)
     assert (code, "JobHung" in log, "2 ranks (0-1; sleep, on n1, n2) are in " in log) == (1, True, True), log
     assert_nothing_left()

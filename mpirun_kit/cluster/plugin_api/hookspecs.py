@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import pluggy
 
@@ -24,12 +24,14 @@ hookimpl = pluggy.HookimplMarker("mpirun_kit")
 class Event:
     """Something that happened to ``subject``, a command or task.
 
-    ``kind`` is start, exit, verdict, log, retry, failed, skipped, rerun, relaunch, node_lost or stopped.
+    ``kind`` is start, exit, verdict, log, retry, failed, skipped, rerun, relaunch, node_lost or stopped. The exit of a
+    launch has its record in ``facts``.
     """
 
     kind: str
     subject: str
     message: str
+    facts: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
 
 @hookspec

@@ -96,6 +96,8 @@ class Details:
     in_order: bool = True  # the ranks lie on the hosts as the layout has them
     nodes_asked: int | None = None
     added: tuple[str, ...] = ()  # options from the command line
+    excluded: tuple[str, ...] = ()  # the hosts that the user leaves out, of this job or not
+    avoided: dict[str, str] = field(default_factory=dict)  # the job's hosts that it keeps off, each with the reason
     of_scheduler: bool = False  # the launcher is a scheduler's own
     obstacle: str = ""  # why it cannot be run here
     lacks_modules: bool = False  # its programs' modules could not be loaded here, as ``obstacle`` says
@@ -163,6 +165,7 @@ class Request:
 
     # What the kit's own callers vary.
     nodes: int | None = None
+    exclude: tuple[str, ...] = ()
     allocation: Allocation | None = None  # a farm's share of the job
     placed: Layout | None = None  # to plan a launch again, for the place that it has been given
     folder: str = ""  # for generated files. Planning names one if there is none
@@ -299,6 +302,10 @@ class Launcher:
     def reaches_children(self, facts: Facts) -> bool:
         """``signals_children``, for a launcher in which that depends on the cluster."""
         return self.signals_children
+
+    def excluded_by(self, option: Sequence[str]) -> str | None:
+        """The list of hosts in an added option, if that only leaves hosts out. The kit then plans around them."""
+        return None
 
     def read_failure(self, text: str) -> Iterable[Sign]:
         """What a failed launch's standard error says, in order, without the ranks that the launcher itself ended.

@@ -41,7 +41,7 @@ class Line(Details):
     """Collects what follows the launcher's own name."""
 
     def __init__(self, request: Request) -> None:
-        super().__init__(request.site, layout=request.layout, folder=request.folder, added=request.added)
+        super().__init__(request.site, layout=request.layout, folder=request.folder)
         self.binding = request.binding
         self.clear = request.stage.clear
         self.nodes_asked = request.nodes
@@ -49,9 +49,11 @@ class Line(Details):
         self.request = request
         self._settings = request.site.launchers.get(request.launcher.name, LauncherSettings())
         gpus = any(group.gpus for group in request.layout.groups)
-        self._from_site = option_words(self._settings.add + (self._settings.add_with_gpus if gpus else ()))
-        self._from_user = option_words(request.added)
+        self._from_site = _for_launcher(request, self._settings.add)
+        self._from_site += option_words(self._settings.add_with_gpus if gpus else ())
+        self._from_user = _for_launcher(request, request.added)
         self._added = self._from_site + self._from_user
+        self.added = tuple(map(shlex.quote, self._from_user))
         self._removed = {
             launcher_options.option_name(word) for word in option_words(self._settings.remove) if word[:1] == "-"
         }
@@ -264,6 +266,12 @@ class Line(Details):
 
 STARTER = (sys.executable, "-I", "-S", rank_start.__file__)
 WRAPPER = os.path.join(os.path.dirname(rank_start.__file__), "rank_wrapper.pl")
+
+
+def _for_launcher(request: Request, entries: tuple[str, ...]) -> list[str]:
+    """The words of added options, without those that exclude hosts, which the layout has honoured."""
+    options = launcher_options.split_options(option_words(entries))
+    return [word for option in options if request.launcher.excluded_by(option) is None for word in option]
 
 
 def _fragile(argv: list[str]) -> bool:

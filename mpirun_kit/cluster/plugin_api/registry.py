@@ -168,11 +168,11 @@ class Registry:
     def has(self, hook: str) -> bool:
         return bool(self._implementations(hook))
 
-    def emit(self, kind: str, subject: object, message: str) -> None:
+    def emit(self, kind: str, subject: object, message: str, facts: Mapping[str, Any] | None = None) -> None:
         """Tell the listeners. One that fails does not stop the work, nor the others."""
         for listener in self._implementations("event"):
             try:
-                listener.function(*[Event(kind, str(subject), message)][: len(listener.argnames)])
+                listener.function(*[Event(kind, str(subject), message, facts or {})][: len(listener.argnames)])
             except Exception as error:
                 warn(f"The event hook of the plugin {listener.plugin_name} raised {error!r}.")
 

@@ -59,6 +59,9 @@ class Card(NamedTuple):
     qos: str | None = None
     exclusive: bool | None = None  # what the user said of ``whole_nodes``, if anything
     users_directives: tuple[str, ...] = ()  # among ``directives``
+    spares: int = 0  # how many of ``nodes``, at their end, are spare. The job must then outlive a node
+    exclude: tuple[str, ...] = ()  # hosts that the job is not to be given
+    variables: tuple[tuple[str, str], ...] = ()  # that the kit exports after the header
 
     @property
     def clock(self) -> str:
@@ -97,7 +100,7 @@ class Scheduler:
     cpus_variable = ""  # that says how many CPUs a task has. A farm sets it for each line
     incidental_variables: tuple[str, ...] = ()  # others that only say which job or host this is
     work_variables: tuple[str, ...] = ()  # those among all these that change a result, such as an array's index
-    offers: tuple[str, ...] = ()  # which of ``CARD_REQUESTS`` its ``card`` handles, beside the nodes and the time
+    offers: tuple[str, ...] = ()  # which of ``CARD_REQUESTS``, spares and exclude its ``card`` handles
     job_options: tuple[str, ...] = ()  # of its own launcher, which ask for what the job's card must ask for too
     ending_signals: tuple[int, ...] = ()  # that announce the job's end, beside SIGTERM and SIGHUP
     counts_threads = False  # whether its CPUs are hardware threads, where ``read`` does not give a host's cores
@@ -117,6 +120,9 @@ class Scheduler:
     def lost_hosts(self, environ: Mapping[str, str]) -> Collection[str]:
         """The names of the job's hosts that have died while the job goes on. Ask anew at each call."""
         return ()
+
+    def give_up(self, environ: Mapping[str, str], hosts: Collection[str]) -> None:
+        """Ask for these hosts, which no longer answer, to be taken out of the job."""
 
     def addresses_near(self, host: str) -> Iterable[str]:
         """For a host whose name does not resolve: where it reaches that host, or others on the same network."""

@@ -117,6 +117,7 @@ def run_files(
     env: Mapping[str, object] | None = None,
     modules: Iterable[str] = (),
     prefix: Iterable[str] = (),
+    exclude: str | Iterable[str] = (),
 ) -> Summary:
     """Run every line of ``files``, as ``mpirun-kit farm`` does. Failures are in the summary, and are not raised.
 
@@ -124,9 +125,9 @@ def run_files(
     with its line's number, and ``logs``, such as ``"logs/{line}.log"``, sends it to files. ``keep_done`` reuses
     finished lines whatever has changed. ``dry_run`` changes nothing, and the summary lists what would run.
     ``grace`` is how long before the end of the job the lines are told to stop. ``env``, ``modules`` and ``prefix``
-    are for each line, as an expression's methods of those names are.
+    are for each line, as an expression's methods of those names are. ``exclude`` names hosts to leave out.
     """
-    resources, dry_run = find_nodes(slots, launcher, site), requests.is_dry(dry_run)
+    resources, dry_run = find_nodes(slots, launcher, site, exclude), requests.is_dry(dry_run)
     if not files:
         raise InvalidValue("No command file was given. Name one or more, or - for standard input.")
     environ = {**os.environ, **resources.machine.site.variables(os.environ, pinned=False)}

@@ -5,13 +5,13 @@ import enum
 import os
 import pickle
 import signal
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from mpirun_kit.cluster import nesting
 from mpirun_kit.cluster.machine import Machine, this_machine
 from mpirun_kit.cluster.plugin_api.registry import registry
-from mpirun_kit.errors import InvalidValue, MPIDisabled, MPITooManyRanks, warn
+from mpirun_kit.errors import InvalidValue, MPIDisabled, MPITooManyRanks, term, warn
 from mpirun_kit.expr.commands import Target
 from mpirun_kit.farm.agent.lease import silence_of
 from mpirun_kit.farm.core.nodes import Member
@@ -19,13 +19,15 @@ from mpirun_kit.farm.engine import under_launcher
 from mpirun_kit.farm.tasks.shapes import NodeSize
 from mpirun_kit.farm.wire.auth import SECRET
 from mpirun_kit.farm.wire.messages import Settings
+from mpirun_kit.launch.bad_nodes import avoided
 from mpirun_kit.launch.sharing import Claim, Holding, ledger
-from mpirun_kit.placement.allocation import LOCAL, Allocation, Host, Pool
+from mpirun_kit.placement.allocation import LOCAL, Allocation, Host, Pool, host_list
 from mpirun_kit.process import devices, signals, topology, tree
 from mpirun_kit.process.variables import is_listed
 from mpirun_kit.units import brief, counted, seconds, whole
 
 MAX_LOCAL_SLOTS = 4096
+Hosts = str | Iterable[str]
 NodeVariables = Callable[[int], Mapping[str, str]]
 
 
@@ -135,12 +137,18 @@ def _pool(slots: int) -> Pool:
     return Pool(slots, tuple(range(slots)), ())
 
 
-def find_nodes(slots: int | None, launcher: str | None, site: str | os.PathLike[str] | None) -> FarmNodes:
+def find_nodes(
+    slots: int | None, launcher: str | None, site: str | os.PathLike[str] | None, exclude: Hosts = ()
+) -> FarmNodes:
     """Choose a farm's nodes. Under a launcher, every rank but the first serves from here on, and never returns."""
     world = under_launcher.join()
     count = None if slots is None else whole(slots, "The number of slots")
     machine = Machine.find(Target(launcher, os.fspath(site) if site else None), dict(os.environ))
     if world is not None:
+        if exclude:
+            raise InvalidValue(
+                f"The farm is running under a launcher, so {term('exclude')} cannot hold. Start it without."
+            )
         size = sum(host.cpus for host in machine.job.hosts)
         if len(world.names) == 1 < size and not machine.job.local and count is None:
             warn(
@@ -158,7 +166,7 @@ def find_nodes(slots: int | None, launcher: str | None, site: str | os.PathLike[
     allocation = machine.job if allocation.imagined else allocation
     if machine.site.gpu_nodes and devices.count(os.environ) and not allocation.local:
         allocation = machine.allocation(gpus=True)
-    allocation = _without_dead_nodes(allocation, count)
+    allocation = _without_bad_nodes(machine, allocation, count, exclude)
     partial = count is not None and count < sum(host.cpus for host in allocation.hosts)
     with ledger.other_processes(allocation) as others:
         shares = _beside_other_work(count, allocation, others) if count and partial else None
@@ -181,15 +189,17 @@ def find_nodes(slots: int | None, launcher: str | None, site: str | os.PathLike[
     return FarmNodes(machine, replace(allocation, hosts=hosts), pools, agent_start, partial, pinned, claim)
 
 
-def _without_dead_nodes(allocation: Allocation, count: int | None) -> Allocation:
-    """Leave out the nodes that were found dead. Where too few would be left, the farm tries them again."""
-    dead = ledger.dead
-    alive = tuple(host for host in allocation.hosts if host.name not in dead)
-    if len(alive) == len(allocation.hosts) or sum(host.cpus for host in alive) < (count or 1):
-        return allocation
-    lost = ",".join(host.name for host in allocation.hosts if host.name in dead)
-    warn(f"The farm runs on {counted(len(alive), 'node')}, since the job has lost {brief(lost)}.")
-    return replace(allocation, hosts=alive)
+def _without_bad_nodes(machine: Machine, allocation: Allocation, count: int | None, exclude: Hosts) -> Allocation:
+    launcher = None
+    if machine.site.launchers and not allocation.local:
+        launcher = machine.choose().launcher
+    left_out = avoided.excluded(machine, launcher, host_list(exclude, term("exclude")))
+    marks = dict.fromkeys(ledger.dead, avoided.Mark("lost", "")) | avoided.marks_of(allocation, left_out)
+    rest = avoided.for_a_farm(allocation, marks, count or 1)
+    gone = {host.name for host in allocation.hosts} - {host.name for host in rest.hosts}
+    if lost := ",".join(sorted(name for name in gone if marks[name] != avoided.EXCLUDED)):
+        warn(f"The farm runs on {counted(len(rest.hosts), 'node')}, since the job has lost {brief(lost)}.")
+    return rest
 
 
 def _beside_other_work(count: int, allocation: Allocation, others: list[Holding]) -> dict[Host, Pool] | None:

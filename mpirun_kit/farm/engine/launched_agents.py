@@ -15,6 +15,7 @@ from mpirun_kit.farm.wire import auth, frames
 from mpirun_kit.farm.wire.auth import SECRET, AgentListener, Hello
 from mpirun_kit.farm.wire.blobs import Buffer
 from mpirun_kit.farm.wire.messages import ToAgent
+from mpirun_kit.launch.bad_nodes import avoided
 from mpirun_kit.launch.sharing import ledger
 from mpirun_kit.launch.stages import HELPERS_AT_ONCE, Embedding
 from mpirun_kit.launch.supervisor import Supervisor, on_each_host
@@ -157,11 +158,17 @@ class LaunchedAgents(ThreadedTransport):
             self._handle(self._coordinator.agents.start_failed, sorted(launch.awaited), why, is_alone)
 
     def _mark_dead(self, node: int, is_dead: bool) -> None:
-        """Tell the script's other launches that a node is dead, or is back."""
+        """Tell the job's other launches that a node is dead, or is back."""
         if is_dead != (node in self._marked_dead):
             self._marked_dead ^= {node}
             name = self._resources.allocation.hosts[node].name
-            self._aside(lambda: ledger.mark_dead(name, node in self._marked_dead))
+
+            def tell() -> None:
+                ledger.mark_dead(name, is_dead := node in self._marked_dead)
+                mark = avoided.Mark("lost", "a farm could not start its agent there")
+                avoided.add(self._resources.allocation, {name: mark if is_dead else None})
+
+            self._aside(tell)
 
     def _end(self, launch: _AgentLaunch, patience: float) -> None:
         def work() -> None:

@@ -66,7 +66,7 @@ def shape_of(runner: Runner, options: Options, resources: FarmNodes) -> Shape:
     hosts = tuple(replace(host, cpus=len(pool.cpus), gpus=len(pool.gpus)) for host, pool in shares)
     whole = Request(allocation=replace(resources.allocation, hosts=hosts, source="the farm's slots", overdraft=0))
     resolve.require_runnable(resolve.plan_stage(stage, whole, machine.environ))
-    layout, isolate = arrange(stage, machine, machine.choose(), whole)
+    layout, isolate, _ = arrange(stage, machine, machine.choose(), whole)
     needs = tuple(group.need for group in layout.groups)
     shape = Shape(
         cpus=sum(need.ranks * need.cpus for need in needs),

@@ -6,7 +6,7 @@ import re
 import resource
 import signal
 import time
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping
 from typing import TYPE_CHECKING
 
 from mpirun_kit.cluster.libraries import MpiLibrary, has_mpi_inside
@@ -16,7 +16,7 @@ from mpirun_kit.errors import Failure
 from mpirun_kit.launch.failure.transcript import RankReport, RankReports, Tail, Transcript
 from mpirun_kit.launch.oversight import clearing_option
 from mpirun_kit.launch.plan import Plan
-from mpirun_kit.placement.allocation import Host, same_host
+from mpirun_kit.placement.allocation import same_host
 from mpirun_kit.plugins import known_texts
 from mpirun_kit.process import cgroups
 from mpirun_kit.process.pipeline import BROKEN_PIPE
@@ -47,7 +47,7 @@ class Diagnosis:
         self._reports = RankReports(planned.details.folder)
         self._transcript = Transcript({*marks, *known_texts.LIBRARY_MARKS, self._reports.mark}, self._read)
         self._only_in_files: list[str] = []  # the lines of failures that standard error did not bring
-        self._silent_hosts: list[str] = []
+        self.silent_hosts: list[str] = []  # that did not answer after the launch had failed
         self._listening = True
         self._kills_before = cgroups.kills_on_node()
         self.errors = Tail()
@@ -229,25 +229,10 @@ class Diagnosis:
         own = (each.is_own_status and (not each.status or each.status in accepted) for each in self.reports)
         return not self.unseen_ranks and not self.has_separate_worlds and all(own)
 
-    def probe_nodes(self, answer: Callable[[Sequence[Host]], bool], at_once: int) -> None:
-        """If the launcher has lost a daemon and does not say where, see which node no longer answers.
-
-        ``answer`` says whether all of some hosts do. Those that fail are tried again in smaller groups.
-        """
-        hosts = [host for host, _ in self._layout.hosts]
-        if len(hosts) < 2 or not self.lost_a_daemon:
-            return
-        from concurrent.futures import ThreadPoolExecutor
-
-        silent, suspects = [], [hosts]
-        with ThreadPoolExecutor(at_once) as pool:
-            while suspects:
-                size = -(-max(map(len, suspects)) // at_once)
-                groups = [each[start : start + size] for each in suspects for start in range(0, len(each), size)]
-                failed = [group for group, ok in zip(groups, pool.map(answer, groups), strict=True) if not ok]
-                silent += [group[0].name for group in failed if len(group) == 1]
-                suspects = [group for group in failed if len(group) > 1]
-        self._silent_hosts = silent if len(silent) < len(hosts) else []
+    @property
+    def names_a_lost_node(self) -> bool:
+        """Whether the launcher has said which node it lost."""
+        return any(sign.cause == "lost node" and sign.host for sign in self._signs(self._transcript.text))
 
     def _first_failure(self, excused: Container[int | None]) -> Finding | None:
         from mpirun_kit.launch.failure.first_failure import first_failure
@@ -262,8 +247,8 @@ class Diagnosis:
         """Who failed first, and why, of those whose status is not ``excused``. None if nothing is known."""
         from mpirun_kit.launch.failure.first_failure import Finding
 
-        if self._silent_hosts:
-            return Finding(Sign("lost node", host=self._silent_hosts[0]))
+        if self.silent_hosts:
+            return Finding(Sign("lost node", host=self.silent_hosts[0]))
         if left := self._left_before_init() or self._stopped_before_init():
             return Finding(Sign("left early", left.rank, left.host, 1), before_init=True)
         finding = self._first_failure(excused)

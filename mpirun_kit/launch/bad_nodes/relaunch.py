@@ -1,0 +1,258 @@
+"""Launches again after a failure that is a node's, once the old ranks are gone and the user's command has prepared."""
+
+import inspect
+import os
+import select
+import stat
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from logging import Logger
+from typing import Any
+
+from mpirun_kit.cluster.plugin_api.launcher import Request
+from mpirun_kit.cluster.plugin_api.registry import registry
+from mpirun_kit.errors import ExitStatusException, InvalidRunArgument, MpirunKitError, term
+from mpirun_kit.expr.build import batchexe
+from mpirun_kit.expr.commands import Redirect, Runner
+from mpirun_kit.launch import wall_clock
+from mpirun_kit.launch.bad_nodes.screen import screen_and_tell
+from mpirun_kit.launch.resolve import plan_stage
+from mpirun_kit.launch.sharing import ledger
+from mpirun_kit.launch.stages import subject, tell_user
+from mpirun_kit.launch.supervisor import Supervisor
+from mpirun_kit.placement.layout import Layout
+from mpirun_kit.units import ending, span, whole
+
+_LEAST_LEFT = 60.0  # seconds of the job, without which nothing is launched again
+_FOR_SCHEDULER = 360.0  # seconds for it to take a node out of the job. Slurm notices a dead one within 300 by default
+_FOR_INPUT = 5.0  # seconds for which a pipe may be silent before it is refused
+_MOST_INPUT = 1 << 28  # bytes
+_NO_NODES_FAULT = ("wall clock", "out of memory")
+Prepare = str | Runner | Callable[[], object]
+
+
+class _NotAgain(Exception):
+    """Why there is no further attempt, as a clause."""
+
+
+class Attempts:
+    """The attempts of one launch."""
+
+    def __init__(self, runner: Runner, most: int, prepare: Prepare | None, logger: Logger | None) -> None:
+        self._most = whole(most, term("relaunch"), 0)
+        if not prepare:
+            raise InvalidRunArgument(
+                f"{term('relaunch')} needs {term('prepare')}, since a model that is simply started again may begin at "
+                "hour 0. Give a command that points it at its newest restart files, or 'true' if it finds them itself."
+            )
+        if not (isinstance(prepare, (str, Runner)) or _takes_no_argument(prepare)):
+            raise InvalidRunArgument(
+                f"prepare= takes shell text, a command or a function of no argument, not {prepare!r}."
+            )
+        self._stage, *others = runner.stages
+        if others or self._stage.job is None or self._stage.job.ranks.check_serial()[0]:
+            raise InvalidRunArgument(
+                f"{term('relaunch')} is for one MPI launch, with no pipe. A farm retries commands."
+            )
+        self._runner, self._prepare, self._logger = runner, prepare, logger
+        self._bad: list[str] = []
+        self._has_hung = False
+        self._deadline: float | None = None
+
+    def complete(
+        self,
+        plan_attempt: Callable[..., Supervisor],
+        accepted: frozenset[int] | None,
+        capture: bool,
+        timeout: float | None,
+        exclude: tuple[str, ...],
+    ) -> tuple[int, bytes]:
+        """Return the last attempt's status, and what was captured of them all. ``timeout`` is for them all too."""
+        self._deadline = timeout and time.monotonic() + timeout
+        runner, rewind = _with_lasting_input(self._runner)
+        output, attempt = b"", 1
+        while True:
+            supervisor = plan_attempt(runner, timeout=self._left(), exclude=(*exclude, *self._bad))
+            supervisor.attempt = attempt
+            error = None
+            try:
+                supervisor.complete(accepted, capture)
+            except ExitStatusException as raised:
+                error = raised
+            output += supervisor.output
+            has_failed = error or (accepted is None and supervisor.outcome.status)
+            if not (has_failed and self._goes_on(supervisor, exclude, error)):
+                if error:
+                    raise error
+                return supervisor.outcome.status, output
+            runner, attempt = _appending(runner), attempt + 1
+            rewind()
+
+    def _left(self) -> float | None:
+        return self._deadline and max(self._deadline - time.monotonic(), 0.001)
+
+    def _say(self, text: str) -> None:
+        tell_user(text, self._logger)
+
+    def _goes_on(self, failed: Supervisor, exclude: tuple[str, ...], error: Exception | None) -> bool:
+        """Get ready for another attempt if one is called for, and tell the operator either way."""
+        attempt, name = failed.attempt + 1, subject(self._runner, 120)
+        when = time.time()
+        try:
+            if attempt > self._most + 1:
+                raise _NotAgain(f"{term('relaunch')} allows no more than {self._most}")
+            self._require_time()
+            hosts, why = self._blame(failed, exclude)
+            self._bad += hosts
+            change = self._new_place(failed, exclude)
+            self._see_ranks_gone(failed, hosts)
+            cause, host = failed.outcome.failure.cause or "unknown", ",".join(hosts)
+            self._run_prepare({"ATTEMPT": str(attempt), "CAUSE": cause, "HOST": host, "FAILED_AT": f"{when:.0f}"})
+            self._require_time()
+        except _NotAgain as reason:
+            self._say(f"Not relaunched: {reason}.")
+            return False
+        if error:
+            self._say(str(error))
+        message = f"Attempt {attempt} of {self._most + 1} starts {change}, since {why}."
+        self._say(f"Relaunching {name}. {message}")
+        registry().emit("relaunch", self._runner, message)
+        return True
+
+    def _require_time(self) -> None:
+        if self._deadline and time.monotonic() >= self._deadline:
+            raise _NotAgain("its timeout has passed")
+        end = wall_clock.end_of_job(registry().job_scheduler(os.environ), os.environ)
+        if end is not None and end - time.time() < _LEAST_LEFT:
+            raise _NotAgain(f"too little time is left, as the job ends in {span(max(0, end - time.time()))}")
+
+    def _blame(self, failed: Supervisor, exclude: tuple[str, ...]) -> tuple[list[str], str]:
+        """The nodes to replace, and the reason to launch again."""
+        _, _, host, cause = failed.outcome.failure
+        if host and cause in ("lost node", "frozen node"):
+            return [host], f"{host} {'was lost' if cause == 'lost node' else 'froze'}"
+        if cause in _NO_NODES_FAULT or not (failed.outcome.sentence or cause == "hang"):
+            raise _NotAgain("no node is to blame")
+        [planned] = failed.plans
+        verdicts = screen_and_tell(self._stage.target, exclude, planned, self._logger)
+        suspects = [host] if host and cause != "signal" else [name for name, _ in _layout_of(failed).rank_ranges]
+        if bad := [name for name in suspects if name in verdicts and verdicts[name].verdict == "bad"]:
+            return bad, f"{','.join(bad)} failed the screen: {verdicts[bad[0]].why}"
+        if cause != "hang" or self._has_hung:
+            raise _NotAgain(f"{'it has hung twice, and ' * (cause == 'hang')}the screen blames none of the nodes")
+        self._has_hung = True
+        return [], "it hung, and no node fails the screen"
+
+    def _new_place(self, failed: Supervisor, exclude: tuple[str, ...]) -> str:
+        """Say where the same ranks will run."""
+        ledger.recheck_hosts()
+        before = _layout_of(failed)
+        try:
+            after = plan_stage(self._stage, Request(exclude=(*exclude, *self._bad), shares=True)).details.layout
+        except MpirunKitError:
+            after = None
+        if after is None or _sizes(after) != _sizes(before):
+            raise _NotAgain(f"the job has no spare for {','.join(self._bad)}. Give its card {term('spares')}")
+        old, new = ([name for name, _ in layout.rank_ranges] for layout in (before, after))
+        added, dropped = (",".join(sorted(set(one) - set(other))) for one, other in ((new, old), (old, new)))
+        return (
+            f"with {added} in place of {dropped}" if added else f"without {dropped}" if dropped else "on the same nodes"
+        )
+
+    def _see_ranks_gone(self, failed: Supervisor, bad: list[str]) -> None:
+        """Kill what is left of an attempt. A node that cannot say that it has done so must leave the job."""
+        scheduler = registry().job_scheduler(os.environ)
+
+        def in_job(names: list[str]) -> list[str]:
+            job = registry().read_job(os.environ)
+            lost = scheduler.lost_hosts(os.environ) if scheduler else ()
+            return [host.name for host in job.hosts if host.name in names and host.name not in lost] if job else names
+
+        left = failed.clear_nodes(in_job([name for name, _ in _layout_of(failed).rank_ranges]), bad)
+        began = time.monotonic()
+        if left and scheduler and set(left) <= set(bad):
+            scheduler.give_up(os.environ, left)
+            if left := in_job(left):
+                self._say(f"Waiting for the scheduler to take {','.join(left)} out of the job.")
+            while left and time.monotonic() - began < _FOR_SCHEDULER:
+                self._require_time()
+                time.sleep(2)
+                left = in_job(left)
+        if left:
+            raise _NotAgain(f"the old ranks on {','.join(left)} cannot be ended, and may still write")
+
+    def _run_prepare(self, facts: Mapping[str, str]) -> None:
+        variables = {f"MPIRUN_KIT_{name}": value for name, value in facts.items()}
+        command = batchexe("/bin/sh")["-c", self._prepare] if isinstance(self._prepare, str) else self._prepare
+        os.environ.update(variables)
+        try:
+            if isinstance(command, Runner):
+                if command.stdin is None:
+                    command = Runner(command.stages, Redirect(os.devnull), command.stdout)
+                status = Supervisor(command, self._logger, self._left(), None, Request()).complete(None)
+                refusal = status and ending(status)
+            else:
+                answer = command()
+                refusal = (
+                    "" if answer in (None, True) or (answer == 0 and answer is not False) else f"returned {answer!r}"
+                )
+        except Exception as error:
+            refusal = f"raised {error!r}"
+        finally:
+            for name in variables:
+                os.environ.pop(name, None)
+        if refusal:
+            raise _NotAgain(f"{term('prepare')} {refusal}")
+
+
+def _takes_no_argument(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind()
+    except TypeError:
+        return False
+    return True
+
+
+def _layout_of(supervisor: Supervisor) -> Layout:
+    layout = supervisor.plans[0].details.layout
+    assert layout is not None
+    return layout
+
+
+def _sizes(layout: Layout) -> list[tuple[int, int]]:
+    return [(group.ranks, group.threads) for group in layout.groups]
+
+
+def _appending(runner: Runner) -> Runner:
+    """The command, with redirects that keep what an earlier attempt wrote."""
+    [stage] = runner.stages
+    if isinstance(stage.stderr, Redirect):
+        stage = replace(stage, stderr=replace(stage.stderr, append=True))
+    return Runner((stage,), runner.stdin, runner.stdout and replace(runner.stdout, append=True))
+
+
+def _with_lasting_input(runner: Runner) -> tuple[Runner, Callable[[], object]]:
+    """The command with an input that each attempt can read whole, and a function that rewinds that."""
+    source = runner.stdin
+    if isinstance(source, bytes) or (source is not None and isinstance(source.target, str)):
+        return runner, lambda: None
+    try:
+        descriptor = 0 if source is None else source.target.fileno()  # type: ignore[union-attr]
+        mode = os.fstat(descriptor).st_mode
+    except OSError:
+        return runner, lambda: None
+    if stat.S_ISREG(mode):
+        start = os.lseek(descriptor, 0, os.SEEK_CUR) if source is None else source.target.tell()  # type: ignore[union-attr]
+        return runner, lambda: source.target.seek(start) if source else os.lseek(0, start, os.SEEK_SET)  # type: ignore[union-attr]
+    if stat.S_ISCHR(mode):  # a terminal, or /dev/null
+        return runner, lambda: None
+    data = bytearray()
+    while len(data) <= _MOST_INPUT and select.select([descriptor], [], [], _FOR_INPUT)[0]:
+        if not (piece := os.read(descriptor, 1 << 20)):
+            return Runner(runner.stages, bytes(data), runner.stdout), lambda: None
+        data += piece
+    raise InvalidRunArgument(
+        f"With {term('relaunch')} each attempt needs the whole standard input, and this is a pipe that does not end. "
+        "Give it a file, or /dev/null."
+    )
