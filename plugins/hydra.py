@@ -26,7 +26,7 @@ class Hydra(Launcher):
     rank_variable = "PMI_RANK"
     size_variable = "PMI_SIZE"
     aliases = ("mpich", "impi")
-    offers = ("placement", "binding", "label_io")
+    offers = ("placement", "binding", "label_io")  # under Slurm it numbers its daemons in the job's order
     launch_variables = ("PMI_", "HYDI_", "MPI_LOCAL*", "I_MPI_INFO_", "MPIR_CVAR_CH3_INTERFACE_HOSTNAME")
     own_variables = (*launch_variables, "HYDRA_", "I_MPI_PIN*")
     stdin_limit = 32_768  # it ends the launch when a pipe's 64 kB are unread

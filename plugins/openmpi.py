@@ -6,7 +6,19 @@ import signal
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from mpirun_kit.plugin import Detection, Enclosing, Facts, Launcher, Line, Request, Sign, expand_hosts, hookimpl, term
+from mpirun_kit.plugin import (
+    Detection,
+    Enclosing,
+    Facts,
+    Launcher,
+    Line,
+    Request,
+    Route,
+    Sign,
+    expand_hosts,
+    hookimpl,
+    term,
+)
 
 _MAX_INLINE_HOSTS = 64
 _NODE_OWN = re.compile(r"(OMPI|PMIX|PRTE|PBS|FLUX)_.*|HOST(NAME)?|PWD|OLDPWD|SHLVL|_|.*\W.*")
@@ -87,8 +99,8 @@ class OpenMpi(Launcher):
             line.option("--tag-output", why=term("label_io"))
         several = not layout.allocation.local
         if several:
-            _hosts(line)
-            _route(line)
+            line.option(*(hosts := _hosts(line)), why="the ranks on each node", kind="fixed")
+            _route(line, route := line.route(with_this_host=False))
         # After a failure, version 5 may never exit.
         # Across nodes, it often waits for ever if a rank ends while it is still starting the others.
         line.tune_wrapper(patience=5, least=0.5 if len(layout.hosts) > 1 else 0)
@@ -115,6 +127,8 @@ class OpenMpi(Launcher):
         for index, group in enumerate(layout.groups):
             if index:
                 line.separator()
+                if several and route.native == "slurm":  # or this program may take any of the job's nodes
+                    line.option(*hosts, why="the same nodes", kind="fixed")
             line.option("-n", group.ranks, why="the number of ranks", kind="fixed")
             line.program(group, pin=request.binding != "none" and not native)
         return line
@@ -127,17 +141,15 @@ def _outlives_failures(line: Line) -> bool:
     return any(map(_TOLERANCE.search, (*line.given_words, *settings)))
 
 
-def _hosts(line: Line) -> None:
-    hosts, why = line.hosts_with_room(), "the ranks on each node"
+def _hosts(line: Line) -> tuple[str, str]:
+    hosts = line.hosts_with_room()
     if len(hosts) <= _MAX_INLINE_HOSTS:
-        line.option("--host", ",".join(f"{name}:{ranks}" for name, ranks in hosts), why=why, kind="fixed")
-    else:
-        listing = line.file("hosts", "".join(f"{name} slots={ranks}\n" for name, ranks in hosts))
-        line.option("--hostfile", listing, why=why, kind="fixed")
+        return "--host", ",".join(f"{name}:{ranks}" for name, ranks in hosts)
+    return "--hostfile", line.file("hosts", "".join(f"{name} slots={ranks}\n" for name, ranks in hosts))
 
 
-def _route(line: Line) -> None:
-    route, request = line.route(with_this_host=False), line.request
+def _route(line: Line, route: Route) -> None:
+    request = line.request
     environ = request.variables()
     if route.native == "slurm" and request.facts.job and (listed := environ.get("SLURM_NODELIST")):
         most = max(host.cpus for host in request.facts.job.hosts)

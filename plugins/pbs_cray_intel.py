@@ -26,7 +26,7 @@ class Pals(Launcher):
     own_variables = ("PALS_",)
     launch_variables = ("PALS_AP*", "PALS_DEPTH", "PALS_LOCAL_", "PALS_NODEID", "PALS_RANKID", "PALS_SPOOL_DIR")
     scheduler = "pbs"
-    offers = ("placement", "binding", "label_io")
+    offers = ("placement", "any_order", "binding", "label_io")
     isolation = "PALS takes --ppn for all programs or none, and those that have it are not known to share nodes"
     passes_on = tuple(signal.Signals[f"SIG{name}"] for name in _PASSED_ON)
     placing_options = ("--cpu-bind", "--mem-bind", "--gpu-bind")

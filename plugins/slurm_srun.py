@@ -67,7 +67,7 @@ class Srun(Launcher):
     command = "srun"
     rank_variable = "SLURM_PROCID"
     scheduler = "slurm"
-    offers = ("placement", "binding", "turbo", "label_io", "scheduler_distribution")
+    offers = ("placement", "any_order", "binding", "turbo", "label_io", "scheduler_distribution")
     forwards_limits = True
     names_gpus = True
     agent_launches = 1  # a step can be told to outlive a node

@@ -1,11 +1,12 @@
 """Asks the helper of watch/node_helper.py on some nodes.
 
-On this host that is a thread. For other nodes it is a launch of its own, with one rank on each.
+For this host alone that is a thread. Otherwise it is a launch of its own, with one rank on each.
 """
 
 from __future__ import annotations
 
 import collections
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -72,9 +73,9 @@ class NodeHelpers:
         return inquiry
 
     def _serve(self, request: HelperRequest, hear: Hear, inquiry: Inquiry) -> None:
-        hosts, first = [self.hosts[node] for node in inquiry.nodes], inquiry.nodes[0]
-        if self._job.local or hosts == [self._job.this_host()]:
-            node_helper.serve(self._marks, request, first, lambda answer: hear(first, answer), inquiry.is_unwanted)
+        # Beside other hosts this one gets a launch too, so that its answer shows that the launcher works.
+        if self._job.local or list(self.hosts) == [self._job.this_host()]:
+            node_helper.serve(self._marks, request, 0, lambda answer: hear(0, answer), inquiry.is_unwanted)
             return
         if not self._marks.rank_variable:
             inquiry.problem = "the launcher's plugin names no rank_variable"
@@ -85,13 +86,16 @@ class NodeHelpers:
         def on_output(stream: int, data: bytes) -> None:
             reader.add(data) if stream == 1 else said.extend(data[: 1000 - len(said)])
 
+        hosts = [self.hosts[node] for node in inquiry.nodes]
         words = tree.python_call("watch.node_helper", self._marks.rank_variable)
         environ = {**self._environ, node_helper.REQUEST: node_helper.packed(self._marks, request, inquiry.nodes)}
         if self._run_helpers(words, hosts, self._job, self._target, Embedding(environ, on_output), inquiry.is_unwanted):
             inquiry.problem = brief(" ".join(said.decode(errors="replace").split())) or "their launch failed"
 
-    def ask_all(self, request: HelperRequest, deadline: float, nodes: Iterable[int] | None = None) -> dict[int, Answer]:
-        """The answers that come by the deadline. An empty one only says that a helper has begun.
+    def ask_all(
+        self, request: HelperRequest, deadline: float, nodes: Iterable[int] | None = None, lag: float = math.inf
+    ) -> dict[int, Answer]:
+        """The answers that come by the deadline, and within ``lag`` of half of them. A helper that begins sends {}.
 
         One dead node can fail or hold up a whole launch, so those that have not answered are asked in smaller groups.
         """
@@ -110,6 +114,8 @@ class NodeHelpers:
                     unsettled.append(self.ask(request, hear, nodes=waiting.popleft()))
                     started.append(unsettled[-1])
                 time.sleep(0.02)
+                if len(answers) * 2 >= len(wanted):
+                    deadline = min(deadline, time.monotonic() + lag)
                 for inquiry in list(unsettled):
                     has_ended = inquiry.ended.is_set()
                     missing = [node for node in inquiry.nodes if not answers.get(node)]

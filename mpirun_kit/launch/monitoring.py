@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
-import collections
 import itertools
-import math
 import os
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.errors import Failure
 from mpirun_kit.expr.commands import Runner
 from mpirun_kit.launch.helpers import Inquiry, NodeHelpers, RunHelpers, end_all
+from mpirun_kit.launch.samples import NodeSamples
 from mpirun_kit.launch.stages import Embedding, StageRun, subject, tell_user
-from mpirun_kit.placement.layout import Layout
 from mpirun_kit.process import tree
 from mpirun_kit.process.pipeline import Pipeline
-from mpirun_kit.units import brief, counted, size_text, size_to_ask, span
-from mpirun_kit.watch.meters import Meter, Reading
-from mpirun_kit.watch.node_helper import Answer, Clear, LaunchMarks, Sample, Signal, Stacks
+from mpirun_kit.watch.meters import Meter
+from mpirun_kit.watch.node_helper import BEAT, Answer, Clear, LaunchMarks, Sample, Signal, Stacks
 from mpirun_kit.watch.settings import BAD, Verdict, Watch, patterns, record
 from mpirun_kit.watch.stack_groups import StackReport
 from mpirun_kit.watch.stack_tools import StackGroup
@@ -33,13 +30,11 @@ if TYPE_CHECKING:
 _FOR_STACKS = 9.0  # seconds by which they delay a stop at most, and one more for the file
 _FOR_TOOLS = 6.0  # of those; the rest is for the helpers' launch
 _FOR_THE_FILE = 1.0
-_TIME_HEADROOM = 1.25
-_SPINNING = "Ranks that wait in MPI spin, and so look busy."
 _SIGNAL_WITHIN = 120.0  # seconds for the launch that takes a signal to each node
-_HEAD_START = 0.25  # seconds for the ranks' own launch, so that an old Slurm does not hold it back for the helpers'
-_SECOND_HELPER = 10.0  # seconds at least for it to answer from a node that has fallen silent
+_QUIET = 10.0  # seconds without output, before a launch is ended for a node that does not answer
 _ANSWER_WITHIN = 20.0  # seconds for a node, after a launch has failed
 _SUSPECT_WITHIN = 5.0  # and for one that has been blamed
+OnLoss = Callable[[StageRun, str], None]
 
 
 def _helpers_of(run: StageRun, token: str, environ: Mapping[str, str], run_helpers: RunHelpers) -> NodeHelpers:
@@ -105,110 +100,6 @@ def _keep(report: StackReport, path: str) -> str:
     return outcome[-1]
 
 
-class UsageRecord:
-    """The most that has been heard of each rank, from the samples and from its wrapper."""
-
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
-        self._ranks: dict[int, tuple[float, int]] = {}
-
-    def add(self, rank: int, cpu_seconds: float, peak: int) -> None:
-        cpu_before, peak_before = self._ranks.get(rank, (0.0, 0))
-        self._ranks[rank] = max(cpu_seconds, cpu_before), max(peak, peak_before)
-
-    def lines(self, seconds: float, is_complete: bool) -> Iterator[str]:
-        """What each program used. A launch that did not end well gives no advice on time."""
-        for program in dict.fromkeys(group.argv[0] for group in self._layout.groups):
-            yield from self._of_program(program, seconds)
-        if is_complete:
-            yield f"Ask for a time of {math.ceil(seconds * _TIME_HEADROOM / 60)}m. {_SPINNING}"
-        else:
-            yield f"It did not finish, and may need more. {_SPINNING}"
-
-    def _of_program(self, program: str, seconds: float) -> Iterator[str]:
-        layout = self._layout
-        groups = [group for group in layout.groups if group.argv[0] == program]
-        ranks = sum(group.ranks for group in groups)
-        measured = [rank for g in groups for rank in range(g.first, g.first + g.ranks) if rank in self._ranks]
-        head = f"{brief(program, 100)}: {counted(ranks, 'rank')} for {span(seconds)}"
-        if not measured:
-            yield f"{head}. None was measured."
-            return
-        cpus = sum(layout.group_of(rank).cpus for rank in measured)
-        cpu_seconds = sum(self._ranks[rank][0] for rank in measured)
-        part_of_them = f" Only {len(measured):,} were measured." if len(measured) < ranks else ""
-        yield f"{head}, using {cpu_seconds / (cpus * seconds):.0%} of {counted(cpus, 'CPU')}.{part_of_them}"
-        by_host: collections.Counter[str] = collections.Counter()
-        for rank in measured:
-            by_host[layout.host_of(rank).name] += self._ranks[rank][1]
-        [(fullest, total)] = by_host.most_common(1)
-        largest = max(measured, key=lambda rank: self._ranks[rank][1])
-        peak, host = self._ranks[largest][1], layout.host_of(largest).name
-        yield (
-            f"  Peak memory: {size_text(peak)} in the largest rank ({largest}, on {host}), and "
-            f"{size_text(total)} on the fullest node ({fullest}). Ask for {size_to_ask(peak)} a rank."
-        )
-
-
-class NodeSamples:
-    """The latest sample of each node of a launch, read as one gauge.
-
-    A sample is stale when none has followed it for a while by this node's clock, so clocks need not agree.
-    """
-
-    def __init__(self, layout: Layout, helpers: NodeHelpers, request: Sample) -> None:
-        self._helpers, self._request = helpers, request
-        self._latest: dict[int, tuple[float, Answer]] = {}
-        self._stale = 0.0
-        self._second: dict[int, Inquiry] = {}  # for each node that is silent while most answer
-        self._stopped: set[int] = set()  # the nodes on which that finds the ranks stopped
-        self.frozen = ""
-        self.usage = UsageRecord(layout)
-        self.inquiries = [helpers.ask(request, self._hear, 0 if layout.allocation.local else _HEAD_START)]
-
-    def _hear(self, node: int, answer: Answer) -> None:
-        self._latest[node] = time.monotonic(), answer
-        for rank in answer.get("ranks", ()):
-            self.usage.add(*rank)
-
-    def _hear_second(self, node: int, answer: Answer) -> None:
-        self._stopped.add(node) if answer["are_stopped"] else self._hear(node, answer)
-
-    def pace(self, patience: float) -> float:
-        self._stale = patience * 0.75
-        return min(patience / 8, 5.0)
-
-    def read(self, max_age: float) -> Reading:
-        result, silent = Reading(), []
-        for node, host in enumerate(self._helpers.hosts):
-            heard, answer = self._latest.get(node, (0.0, {}))
-            if not answer or time.monotonic() - heard > self._stale:
-                why = f": {self.inquiries[0].problem}" if self.inquiries[0].problem else ""
-                result.blind = f"the report from {host.name} is {'stale' if answer else 'missing'}{why}"
-                silent.append(node)
-                continue
-            if answer["blind"]:
-                result.blind = f"on {host.name} {answer['blind']}"
-            if answer["utilisation"] >= result.utilisation:
-                result.utilisation = answer["utilisation"]
-                result.busiest = f"{answer['busiest']} on {host.name}"
-        are_few = len(silent) * 2 <= len(self._helpers.hosts)
-        result.frozen = self.frozen = self._frozen_among(silent if are_few else [])
-        return result
-
-    def _frozen_among(self, silent: list[int]) -> str:
-        """It may be only a node's helper that has died, so a second one is sent there before the node is named."""
-        self._second = {node: inquiry for node, inquiry in self._second.items() if node in silent}
-        self._stopped &= set(silent)
-        if unasked := [node for node in silent if node not in self._second]:
-            self.inquiries.append(self._helpers.ask(self._request, self._hear_second, nodes=unasked))
-            self._second |= dict.fromkeys(unasked, self.inquiries[-1])
-        for node, inquiry in self._second.items():
-            if node in self._stopped or time.monotonic() - inquiry.began > max(_SECOND_HELPER, self._stale / 4):
-                return self._helpers.hosts[node].name
-        return ""
-
-
 class Monitor:
     """All that is done beside one running command. It starts nothing until it is asked to."""
 
@@ -235,18 +126,26 @@ class Monitor:
         self._verdict: Verdict = "progressing"
         self._signals: list[Inquiry] = []
         self._said: set[str] = set()
+        self._last_output = 0.0
+        self._is_finished = threading.Event()
 
-    def start(self, watch: Watch | None, usage: bool, stop: Callable[[str, Failure], None]) -> None:
+    def start(
+        self, watch: Watch | None, usage: bool, stop: Callable[[str, Failure], None], on_loss: OnLoss | None
+    ) -> None:
         """Start the watch and the samples, just before the pipeline starts.
 
         ``stop`` is called, with the end of a sentence and the cause, when the watch wants the command killed.
+        ``on_loss`` hears of a node that has stopped answering, which a scheduler may take minutes to notice.
         """
         samplers = registry().samplers() if watch else []
         remote = [run for run in self._helpers if watch and not run.layout.allocation.local]
         for run, helpers in self._helpers.items():
-            if run in remote or usage:
+            if run in remote or usage or on_loss:
                 patience = watch.patience if watch and run in remote else None
-                self._samples[run] = NodeSamples(run.layout, helpers, Sample(patience, samplers, usage))
+                self._samples[run] = NodeSamples(run.layout, helpers, Sample(patience, samplers, usage, bool(on_loss)))
+            if on_loss:
+                self._pipeline.listeners.append(lambda _: setattr(self, "_last_output", time.monotonic()))
+                threading.Thread(target=self._guard, args=[run, on_loss], name="mpirun_kit nodes", daemon=True).start()
         if watch is None:
             return
         gauges: list[Gauge] = [self._samples[run] for run in remote]
@@ -263,6 +162,13 @@ class Monitor:
         self._watcher = watcher = Watcher(watch, gauges, hear, files=patterns(watch, self._runner))
         self._pipeline.listeners.append(lambda _: watcher.progressed())
         watcher.start()
+
+    def _guard(self, run: StageRun, on_loss: OnLoss) -> None:
+        while not self._is_finished.wait(BEAT / 2):
+            host = self._samples[run].silent_host(or_stopped=False)
+            if host and time.monotonic() - self._last_output > _QUIET:
+                on_loss(run, host)
+                return
 
     def whereabouts(self) -> tuple[str, tuple[StackGroup, ...]]:
         """Where the ranks are, or what a serial command's processes are doing. The stacks come whole too."""
@@ -315,15 +221,16 @@ class Monitor:
     def silent_hosts(self, run: StageRun) -> list[str]:
         """The nodes of a failed launch that no longer answer, unless most of them do not."""
         helpers = self._helpers[run]
-        answers = helpers.ask_all(Signal(0, False), time.monotonic() + _ANSWER_WITHIN)
+        answers = helpers.ask_all(Signal(0, False), time.monotonic() + _ANSWER_WITHIN, lag=_ANSWER_WITHIN / 2)
         silent = [host.name for node, host in enumerate(helpers.hosts) if node not in answers]
         return silent if len(silent) <= len(answers) else []
 
     def clear(self, run: StageRun, hosts: Collection[str], blamed: Collection[str]) -> list[str]:
         """Kill what a launch has left on these hosts. Return those that do not say that nothing is left."""
-        helpers, left = self._helpers[run], []
+        assert run.diagnosis is not None
+        helpers, left = self._helpers[run], [name for name in hosts if name in run.diagnosis.silent_hosts]
         for is_blamed, within in ((False, _ANSWER_WITHIN), (True, _SUSPECT_WITHIN)):
-            names = {name for name in hosts if (name in blamed) == is_blamed}
+            names = {name for name in hosts if (name in blamed) == is_blamed and name not in left}
             nodes = [node for node, host in enumerate(helpers.hosts) if host.name in names]
             answers = helpers.ask_all(Clear(), time.monotonic() + within, nodes)
             left += [helpers.hosts[node].name for node in nodes if node not in answers or answers[node]["left"]]
@@ -341,6 +248,7 @@ class Monitor:
         return lines
 
     def finish(self) -> None:
+        self._is_finished.set()
         if self._watcher is not None:
             self._watcher.finish()
         end_all([*self._signals, *(each for samples in self._samples.values() for each in samples.inquiries)])

@@ -131,7 +131,7 @@ def arrange(stage: Stage, machine: Machine, choice: Choice, request: Request) ->
     assert stage.job is not None
     launcher, job = choice.launcher, stage.job
     whole, marks = nodes_for(stage, machine, choice, request)
-    allocation = avoided.usable(whole, marks)
+    allocation = avoided.usable(whole, marks, any_order := "any_order" in launcher.offers)
     groups = groups_of(stage, without_spares(allocation, len(whole.hosts), machine.environ), machine.environ)
     asked = {"turbo": any(group.turbo for group in groups), "label_io": job.label_io}
     for name, wanted in {**asked, "scheduler_distribution": job.scheduler_distribution}.items():
@@ -143,7 +143,9 @@ def arrange(stage: Stage, machine: Machine, choice: Choice, request: Request) ->
     isolate = launcher.isolation if len(groups) > 1 and any(group.per_node for group in groups) else ""
     if request.placed:
         return request.placed, isolate, marks
-    layout = avoided.lay_out_around(allocation, marks, lambda nodes: layout_of(stage, groups, nodes, isolate))
+    layout = avoided.lay_out_around(
+        allocation, marks, any_order, lambda nodes: layout_of(stage, groups, nodes, isolate)
+    )
     pairs = zip(layout.hosts, machine.job.hosts, strict=False)
     if not allocation.imagined and any(host.name != first.name for (host, _), first in pairs):
         layout = replace(layout, skips_hosts=True)

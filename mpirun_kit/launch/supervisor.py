@@ -76,6 +76,7 @@ class Supervisor:
     ) -> None:
         self.runner = runner
         self.attempt = 0  # counted from 1, if it may be launched again
+        self.guards_nodes = False  # it is ended for a node that stops answering, since a spare can take over
         self._record = record
         self._usage = request.usage
         request.usage = request.usage or bool(record)
@@ -177,8 +178,9 @@ class Supervisor:
                 log_launch_line(run.plan, self._logger)
             stages.prepare(run.plan)
         self._launched = time.monotonic()
-        if self._watch is not None or self._usage:
-            self._monitoring().start(self._watch, self._usage, functools.partial(self._cut, JobHung))
+        if self._watch is not None or self._usage or self.guards_nodes:
+            on_loss = self._node_lost if self.guards_nodes else None
+            self._monitoring().start(self._watch, self._usage, functools.partial(self._cut, JobHung), on_loss)
         if self.has_ranks and self._embedding is None:
             environ = self._pipeline.environ
             self._alarm = wall_clock.shortly_before_the_end(registry().job_scheduler(environ), environ, self._near_end)
@@ -213,6 +215,11 @@ class Supervisor:
             reaper = self._reapers[run] = threading.Timer(patience, self._end_other_ranks, [run])
             reaper.daemon = True
             reaper.start()
+
+    def _node_lost(self, run: StageRun, host: str) -> None:
+        if run.diagnosis is not None:
+            run.diagnosis.silent_hosts = [host]
+            self._end_other_ranks(run)
 
     def _end_other_ranks(self, run: StageRun) -> None:
         with self._stopping:
@@ -432,6 +439,10 @@ class Supervisor:
     def has_ranks(self) -> bool:
         return self.signaller.has_ranks
 
+    @property
+    def silent_hosts(self) -> list[str]:
+        return [host for run in self._runs if run.diagnosis for host in run.diagnosis.silent_hosts]
+
     def clear_nodes(self, hosts: Collection[str], blamed: Collection[str]) -> list[str]:
         """Kill what its one launch has left on these hosts. Return those on which something may still run."""
         return self._monitoring().clear(self._runs[0], hosts, blamed)
@@ -452,12 +463,18 @@ class Supervisor:
 
 
 def on_each_host(
-    words: Sequence[str], hosts: Sequence[Host], job: Allocation, target: Target, embedding: Embedding
+    words: Sequence[str],
+    hosts: Sequence[Host],
+    job: Allocation,
+    target: Target,
+    embedding: Embedding,
+    grace: float = tree.GRACE,
 ) -> Supervisor:
     """Plan a launch of the kit's own, with one unpinned rank on each host, beside whatever else is there."""
     share = tuple(Host(host.name, 1, None, 0, host.component, Pool(0, (), ())) for host in hosts)
     request = Request(allocation=replace(job, hosts=share), agents=True, is_independent=True)
-    return Supervisor(mpirun(mpi(list(words)) * len(hosts), mpiimpl=target), None, None, None, request, embedding)
+    ranks = mpirun(mpi(list(words)) * len(hosts), mpiimpl=target)
+    return Supervisor(ranks, None, None, None, request, embedding, grace)
 
 
 def run_helpers(
@@ -469,7 +486,7 @@ def run_helpers(
     until: threading.Event,
 ) -> bool:
     """Run a helper on each host, until they end or are unwanted. Return whether they failed."""
-    helpers = on_each_host(words, hosts, job, target, embedding)
+    helpers = on_each_host(words, hosts, job, target, embedding, grace=1)
     helpers.start(capture=False, background=True)
     while not helpers.done.wait(0.05) and not until.is_set():
         pass

@@ -6,6 +6,7 @@ It answers on its standard output, which every launcher brings back. So it needs
 import base64
 import contextlib
 import json
+import math
 import os
 import pickle
 import re
@@ -28,6 +29,7 @@ from mpirun_kit.watch.sampler import Sampler
 REQUEST = "MPIRUN_KIT_HELPER"  # the variable that holds it
 _PIECE = 900  # characters of an answer in one line, which a launcher then keeps whole
 _LINE = re.compile(rb"mpirun-kit-helper (\d+) ([\w+/=]*)([,.])")
+BEAT = 1.0  # seconds
 _MOST_TOOLS = 32  # at a time
 
 
@@ -118,6 +120,7 @@ class Sample(NamedTuple):
     patience: float | None
     samplers: Sequence[Sampler]
     per_rank: bool
+    beats: bool = False  # between reports, say each second that the node is there
 
 
 class Stacks(NamedTuple):
@@ -192,8 +195,11 @@ def _samples(marks: LaunchMarks, request: Sample, finder: RankFinder, end: threa
         is_on_this_host,
     )
     began = time.monotonic()
-    pause = 0.0
-    while not end.wait(pause):
+    due = began if request.per_rank or request.patience else math.inf
+    while not end.wait(min(due - time.monotonic(), BEAT if request.beats else math.inf)):
+        if time.monotonic() < due:
+            yield {}
+            continue
         cost = -time.thread_time()
         ranks = finder.find()
         answer: Answer = {}
@@ -207,6 +213,7 @@ def _samples(marks: LaunchMarks, request: Sample, finder: RankFinder, end: threa
             states = {process.state for rank in ranks for process in rank.processes}
             answer["are_stopped"] = bool(states) and states <= {"stopped", "disk-sleep"}
             pause = min(pause, meter.pace(request.patience))
+        due = time.monotonic() + pause
         yield answer
 
 

@@ -89,6 +89,11 @@ def test_a_signal_to_the_shell_changes_no_status(name):
     assert run(f"sh -c 'kill -{name} $PPID; sleep 0.2; exit 7' > /dev/null").failures[0].status == 7
 
 
+def test_a_signal_that_comes_as_a_line_ends_loses_no_status():
+    summary = run(*["sh -c 'kill -USR1 $PPID; exit 7' > /dev/null"] * 600)
+    assert {failure.status for failure in summary.failures} == {7}
+
+
 def test_a_line_that_is_suspended_has_not_ended():
     line = "sh -c '(sleep 0.3; kill -CONT $''$) & kill -STOP $''$; wait; echo whole' > product"
     assert (run(line).returncode, lines_of("product")) == (0, ["whole"])

@@ -6,7 +6,6 @@ import signal
 from pathlib import Path
 
 import psutil
-
 from support.machines import lines_of, until
 
 STEPS = 40

@@ -277,7 +277,8 @@ class Launcher:
     stdin_limit: int | None = None  # bytes of input that it can hold for a rank that is slow to read
     mismatch_cure = "Use the mpiexec that came with that library: load its module, or choose with --launcher."
     scheduler = ""  # set if it works only in this scheduler's jobs
-    offers: tuple[str, ...] = ()  # which it renders of: placement, binding, turbo, label_io, scheduler_distribution
+    # Which it renders of: placement, binding, turbo, label_io, scheduler_distribution, and hosts in any_order.
+    offers: tuple[str, ...] = ()
     isolation = ""  # a reason why one group with .rpn() gives every group nodes of its own
     forwards_limits = False  # whether ranks on other nodes inherit its stack limit
     failure_marks: tuple[str, ...] = ()  # one of these texts is in each line that ``read_failure`` needs

@@ -23,17 +23,22 @@ LONGEST_LINE = 8000  # bytes. bash copies a line that was killed into its notes,
 # and its own peak is the line's.
 _WORTH_MEASURING = 0.01  # seconds of CPU
 # Without a CHILD_MAX, bash 4.4 clears a table as large as the limit of processes in each child.
+# It ignores the signals that a scheduler sends to every process, since a trap can make wait lose a line's status.
+# While it forks it traps them, or the line would ignore them too.
 _DRIVER = rb"""
 { _mk_on=${-//[^aeuvx]}; set +aeuvx; } 2>/dev/null
 CHILD_MAX=99999999 _mk_status=0
 export -n _mk_mark
-trap _mk_woken=1 HUP INT QUIT TERM USR1 USR2 ALRM XCPU
+trap '' HUP INT QUIT TERM USR1 USR2 ALRM XCPU
 exec >&0 2>&6 6>&-
 while builtin echo "$_mk_status" && builtin read -r -N 8 _mk && builtin read -r -N "$((_mk))" _mk; do
+    builtin trap : HUP INT QUIT TERM USR1 USR2 ALRM XCPU
     builtin eval "$_mk"
     (($?)) && builtin exit
+    builtin trap '' HUP INT QUIT TERM USR1 USR2 ALRM XCPU
     builtin echo "=$!" >&2
-    while _mk_woken=; builtin wait "$!"; _mk_status=$?; ((_mk_woken && _mk_status > 128)); do :; done
+    builtin wait "$!"
+    _mk_status=$?
     builtin times >&2
 done
 """

@@ -96,27 +96,28 @@ def marks_of(job: Allocation, left_out: Iterable[str], given_up: Iterable[str] =
     return marks | dict.fromkeys(sorted(given_up), GIVEN_UP)
 
 
-def _without(job: Allocation, name: str) -> Allocation:
-    """The job's last node takes this one's place and its tasks, if the two are alike."""
-    *hosts, last = job.hosts
-    for index, host in enumerate(hosts):
-        if host.name == name and host == (spare := replace(last, name=name, tasks=host.tasks, threads=host.threads)):
-            hosts[index] = replace(spare, name=last.name)
+def _without(job: Allocation, name: str, any_order: bool) -> Allocation:
+    """The job's last node takes this one's place and its tasks, or else the later ones move up, if they are alike."""
+    index = next(index for index, host in enumerate(job.hosts) if host.name == name)
+    places, later = job.hosts[index:], job.hosts[index + 1 :]
+    hosts = list(job.hosts[:index])
+    for place, host in zip(places, (*later[-1:], *later[:-1]) if any_order else later, strict=False):
+        if place is not host and place != replace(host, name=place.name, tasks=place.tasks, threads=place.threads):
+            hosts = list(job.hosts)
             break
-    else:
-        hosts.append(last)
+        hosts.append(place if place is host else replace(place, name=host.name))
     return replace(job, hosts=tuple(host for host in hosts if host.name != name))
 
 
-def usable(job: Allocation, marks: Mapping[str, Mark]) -> Allocation:
-    """The job without the nodes that are out."""
+def usable(job: Allocation, marks: Mapping[str, Mark], any_order: bool = False) -> Allocation:
+    """The job without the nodes that are out. With ``any_order`` the launcher takes hosts in the order given."""
     if not (out := [name for name, mark in marks.items() if mark.standing == "out"]):
         return job
     reasons = brief(", ".join(f"{name} ({marks[name].why})" for name in out), 200)
     if all(host.name in out for host in job.hosts):
         raise MPITooManyRanks(f"No node of {job.source} is left without {reasons}. Give less to {term('exclude')}.")
     for name in out:
-        job = _without(job, name)
+        job = _without(job, name, any_order)
     are_lost = all(marks[name] == GIVEN_UP for name in out)
     ending = f"which has lost {brief(', '.join(out), 60)}" if are_lost else f"without {reasons}"
     return replace(job, source=f"{job.source}, {ending}")
@@ -129,13 +130,15 @@ def for_a_farm(job: Allocation, marks: Mapping[str, Mark], cpus: int = 1) -> All
     return replace(job, hosts=alive) if sum(host.cpus for host in alive) >= cpus else job
 
 
-def lay_out_around(job: Allocation, marks: Mapping[str, Mark], lay_out: Callable[[Allocation], Layout]) -> Layout:
+def lay_out_around(
+    job: Allocation, marks: Mapping[str, Mark], any_order: bool, lay_out: Callable[[Allocation], Layout]
+) -> Layout:
     """Lay a launch out on the ``usable`` nodes, without as many of the marked ones as it can spare."""
     layout = lay_out(job)
     for standing in ("lost", "doubtful"):
         for name in [name for name, mark in marks.items() if mark.standing == standing]:
             with contextlib.suppress(MPITooManyRanks):
-                rest = _without(job, name)
+                rest = _without(job, name, any_order)
                 other = lay_out(rest) if rest.hosts else None
                 if other and (standing == "lost" or len(other.load) >= len(layout.load)):
                     job, layout = rest, other

@@ -94,7 +94,7 @@ def _attempts(path: str) -> Iterator[tuple[str, list[str], str | None, str | Non
 
 
 def suspects(paths: Iterable[str]) -> Iterator[str]:
-    """Lines that say which nodes failed first, and in how many jobs. A rank's failure counts only beside other nodes."""
+    """Lines that say which nodes failed first, and in how many jobs. A rank on a lone node does not count."""
     used, failed, causes = (collections.defaultdict[str, set[str]](set) for _ in range(3))
     for path in paths:
         for job, hosts, host, cause in _attempts(path):

@@ -19,10 +19,10 @@ from mpirun_kit.launch import wall_clock
 from mpirun_kit.launch.bad_nodes.screen import screen_and_tell
 from mpirun_kit.launch.resolve import plan_stage
 from mpirun_kit.launch.sharing import ledger
-from mpirun_kit.launch.stages import subject, tell_user
+from mpirun_kit.launch.stages import tell_user
 from mpirun_kit.launch.supervisor import Supervisor
 from mpirun_kit.placement.layout import Layout
-from mpirun_kit.units import ending, span, whole
+from mpirun_kit.units import brief, ending, span, whole
 
 _LEAST_LEFT = 60.0  # seconds of the job, without which nothing is launched again
 _FOR_SCHEDULER = 360.0  # seconds for it to take a node out of the job. Slurm notices a dead one within 300 by default
@@ -74,7 +74,8 @@ class Attempts:
         output, attempt = b"", 1
         while True:
             supervisor = plan_attempt(runner, timeout=self._left(), exclude=(*exclude, *self._bad))
-            supervisor.attempt = attempt
+            supervisor.attempt, layout = attempt, _layout_of(supervisor)
+            supervisor.guards_nodes = attempt <= self._most and len(layout.allocation.hosts) > len(layout.hosts)
             error = None
             try:
                 supervisor.complete(accepted, capture)
@@ -97,7 +98,7 @@ class Attempts:
 
     def _goes_on(self, failed: Supervisor, exclude: tuple[str, ...], error: Exception | None) -> bool:
         """Get ready for another attempt if one is called for, and tell the operator either way."""
-        attempt, name = failed.attempt + 1, subject(self._runner, 120)
+        attempt = failed.attempt + 1
         when = time.time()
         try:
             if attempt > self._most + 1:
@@ -115,8 +116,10 @@ class Attempts:
             return False
         if error:
             self._say(str(error))
-        message = f"Attempt {attempt} of {self._most + 1} starts {change}, since {why}."
-        self._say(f"Relaunching {name}. {message}")
+        names = brief(" and ".join(dict.fromkeys(group.argv[0] for group in _layout_of(failed).groups)), 120)
+        self._say(
+            message := f"Relaunching {names} {change}, since {why}. This is attempt {attempt} of {self._most + 1}."
+        )
         registry().emit("relaunch", self._runner, message)
         return True
 
@@ -131,7 +134,9 @@ class Attempts:
         """The nodes to replace, and the reason to launch again."""
         _, _, host, cause = failed.outcome.failure
         if host and cause in ("lost node", "frozen node"):
-            return [host], f"{host} {'was lost' if cause == 'lost node' else 'froze'}"
+            return list(
+                dict.fromkeys([host, *failed.silent_hosts])
+            ), f"{host} {'was lost' if cause == 'lost node' else 'froze'}"
         if cause in _NO_NODES_FAULT or not (failed.outcome.sentence or cause == "hang"):
             raise _NotAgain("no node is to blame")
         [planned] = failed.plans
@@ -173,6 +178,7 @@ class Attempts:
         began = time.monotonic()
         if left and scheduler and set(left) <= set(bad):
             scheduler.give_up(os.environ, left)
+            time.sleep(0.3)
             if left := in_job(left):
                 self._say(f"Waiting for the scheduler to take {','.join(left)} out of the job.")
             while left and time.monotonic() - began < _FOR_SCHEDULER:

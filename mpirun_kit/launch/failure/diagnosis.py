@@ -47,7 +47,7 @@ class Diagnosis:
         self._reports = RankReports(planned.details.folder)
         self._transcript = Transcript({*marks, *known_texts.LIBRARY_MARKS, self._reports.mark}, self._read)
         self._only_in_files: list[str] = []  # the lines of failures that standard error did not bring
-        self.silent_hosts: list[str] = []  # that did not answer after the launch had failed
+        self.silent_hosts: list[str] = []  # that no longer answer
         self._listening = True
         self._kills_before = cgroups.kills_on_node()
         self.errors = Tail()
@@ -136,7 +136,12 @@ class Diagnosis:
         if launchers_status not in (0, *BROKEN_PIPE):
             return launchers_status
         signs = self.launcher.read_failure(text) if (text := self._transcript.text) else ()
-        if self.lost_a_daemon or any(sign.cause == "lost node" for sign in signs) or self._was_aborted():
+        if (
+            self.lost_a_daemon
+            or self.silent_hosts
+            or any(sign.cause == "lost node" for sign in signs)
+            or self._was_aborted()
+        ):
             return 1
         if self.has_separate_worlds or self._stopped_before_init():
             return 1
@@ -231,8 +236,9 @@ class Diagnosis:
 
     @property
     def names_a_lost_node(self) -> bool:
-        """Whether the launcher has said which node it lost."""
-        return any(sign.cause == "lost node" and sign.host for sign in self._signs(self._transcript.text))
+        """Whether it is known which node was lost."""
+        signs = self._signs(self._transcript.text)
+        return bool(self.silent_hosts) or any(sign.cause == "lost node" and sign.host for sign in signs)
 
     def _first_failure(self, excused: Container[int | None]) -> Finding | None:
         from mpirun_kit.launch.failure.first_failure import first_failure
