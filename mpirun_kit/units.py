@@ -11,6 +11,7 @@ from mpirun_kit.errors import InvalidValue
 _UNITS = {"": 1.0, "ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
 _ISO_DURATION = r"p(?:{0}w)?(?:{0}d)?(?:t(?=\d)(?:{0}h)?(?:{0}m)?(?:{0}s)?)?".format(r"(\d+(?:\.\d+)?)")
 _ISO_UNITS = (7 * 86400, 86400, 3600, 60, 1)  # a month and a year have no one length
+TIMED_OUT = 124  # the status of a command that the kit has stopped, as from timeout(1)
 _LONGEST = 365 * 86400
 
 

@@ -41,6 +41,7 @@ stack: unlimited              # or a size such as 512M
 
 batch_node: false             # true sends exe() and bigexe() to a compute node through the launcher
 observe: true                 # whether programs load the kit's observer through LD_PRELOAD
+node_test: test -d /scratch   # a shell command that each node must pass in a screen
 sync: true                    # whether runsync() syncs
 turbo_khz: 2601000            # the frequency that .turbo() asks for
 serial_runner: farm           # what runs mpiserial() batches: farm, cfp or mpiserial

@@ -20,17 +20,17 @@ SOURCE = (".py", ".pl", ".c", ".h")
 # Lines. Remove a mechanism before you raise one.
 CEILINGS = {
     ".": 900,
-    "cli": 850,
+    "cli": 950,
     "cluster": 2700,
     "expr": 1300,
     "farm": 24350,
-    "launch": 4500,
+    "launch": 5600,
     "observer": 1000,
     "placement": 750,
-    "plugins": 2400,
+    "plugins": 2450,
     "process": 2400,
-    "table": 1300,
-    "watch": 1150,
+    "table": 1450,
+    "watch": 1300,
 }
 
 

@@ -19,13 +19,14 @@ from mpirun_kit.errors import (
     StateLost,
     on_command_line,
 )
+from mpirun_kit.units import TIMED_OUT
 
 if TYPE_CHECKING:
     from mpirun_kit.expr.commands import Target
     from mpirun_kit.table.job import TableJob
     from mpirun_kit.watch.settings import Watch
 
-BAD_INPUT, TIMED_OUT = 2, 124
+BAD_INPUT = 2
 
 
 def guarded(name: str, action: Callable[[], int]) -> int:

@@ -143,9 +143,9 @@ def _complete(
     runner, capture, attempts = _checked(caller, command, options), caller == "runstr", None
     relaunch, prepare = options.pop("relaunch", None), options.pop("prepare", None)
     if relaunch:
-        from mpirun_kit.launch.bad_nodes.relaunch import Attempts
+        from mpirun_kit.launch.bad_nodes.relaunch import Relauncher
 
-        attempts = Attempts(runner, relaunch, prepare, logger)
+        attempts = Relauncher(runner, relaunch, prepare, logger)
     elif relaunch is None and prepare is not None:
         raise InvalidRunArgument(f"{term('prepare')} is run before a relaunch. Say how many with {term('relaunch')}.")
     if options.pop("screen", False):

@@ -303,7 +303,7 @@ class Supervisor:
             return {}
         from mpirun_kit.launch.bad_nodes import records
 
-        facts = records.facts_of(run, ended, seconds, self.attempt or 1)
+        facts = records.facts_of(run, ended, seconds, self.attempt or 1, bool(self.stop and self.stop.failure.cause))
         if self._record:
             records.append(self._record, facts)
         return facts

@@ -11,7 +11,18 @@ from concurrent.futures import ThreadPoolExecutor
 import scale
 from measure import Missing
 
-GROUPS = ("launching", "commands", "functions", "observing", "large_values", "helpers", "night", "disk_calls", "scale")
+GROUPS = (
+    "launching",
+    "commands",
+    "functions",
+    "observing",
+    "large_values",
+    "helpers",
+    "night",
+    "surviving",
+    "disk_calls",
+    "scale",
+)
 
 
 def rows_of(benchmark):

@@ -13,7 +13,7 @@ from mpirun_kit.errors import InvalidValue, warn
 from mpirun_kit.launch.failure.outcome import Outcome
 from mpirun_kit.launch.plan import table
 from mpirun_kit.launch.stages import StageRun
-from mpirun_kit.units import counted, shell_status
+from mpirun_kit.units import TIMED_OUT, counted, shell_status
 
 FORMAT_VERSION = 1
 _RECURS = 2  # jobs in which a node has failed first, before it is named
@@ -21,8 +21,8 @@ _OF_A_NODE = ("lost node", "frozen node")
 Facts = dict[str, Any]
 
 
-def facts_of(run: StageRun, ended: Outcome, seconds: float, attempt: int) -> Facts:
-    """What one attempt was, and how it ended."""
+def facts_of(run: StageRun, ended: Outcome, seconds: float, attempt: int, was_cut: bool) -> Facts:
+    """What one attempt was, and how it ended. ``was_cut``: by its timeout or its watch."""
     layout = run.layout
     programs: dict[str, Facts] = {}
     for group in layout.groups:
@@ -41,7 +41,7 @@ def facts_of(run: StageRun, ended: Outcome, seconds: float, attempt: int) -> Fac
         "attempt": attempt,
         "start": began.isoformat(timespec="seconds"),
         "seconds": round(seconds, 3),
-        "status": shell_status(ended.status),
+        "status": TIMED_OUT if was_cut else shell_status(ended.status),
         "failure": ended.failure._asdict() if ended.status else None,
         "launcher": run.plan.launcher,
         "hosts": [host.name for host, _ in layout.hosts],

@@ -36,7 +36,7 @@ class _NotAgain(Exception):
     """Why there is no further attempt, as a clause."""
 
 
-class Attempts:
+class Relauncher:
     """The attempts of one launch."""
 
     def __init__(self, runner: Runner, most: int, prepare: Prepare | None, logger: Logger | None) -> None:
