@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import launches, machines
+from support import bad_nodes, launches, machines
 from support.cards import HARD_TEXT, LAUNCHES, TABLE_JOBS, assert_card_fits, assert_table_card_fits, site_for
 from support.farms import (
     FARM,
@@ -121,8 +121,10 @@ def test_a_farm_with_mpi_tasks(mpich, flux):
     assert sorted(mpich.script(MPI_TASKS, via=flux).stdout.split()) == ["10", "2", "5050"]
 
 
-def crash_n3(install, flux):
-    broker = psutil.Process(int(install.run("flux", "exec", "-r2", "flux", "getattr", "broker.pid", via=flux).stdout))
+def crash(install, flux, rank):
+    broker = psutil.Process(
+        int(install.run("flux", "exec", f"-r{rank}", "flux", "getattr", "broker.pid", via=flux).stdout)
+    )
     signal_tree(broker, signal.SIGKILL)
 
 
@@ -132,15 +134,32 @@ def test_a_dead_agent_and_a_lost_node_cost_only_their_own_lines(mpich, flux):
         until(lambda: len(lines_of("began")) == 6, 90)
         agents("n2")[0].kill()
         until(lambda: len(lines_of("began")) == 8, 90)
-        crash_n3(mpich, flux)
+        crash(mpich, flux, 2)
         assert "n3" in until(lambda: notes("node_lost"), 90)[0]
         Path("go").touch()
         assert farm.wait(90) == 0
     assert_only_these_began_again(6, "n2", "n3")
 
 
+def test_a_forecast_survives_a_lost_node(mpich, flux):
+    _, run = bad_nodes.forecast(mpich, "flux", "flux", "--add=--requires=-host:n9")
+    with mpich.start("sh", "-c", f"{run} 2> log", via=flux) as process:
+        bad_nodes.wait_for_steps()
+        crash(mpich, flux, 1)
+        assert process.wait(150) == 0, Path("log").read_text()
+    assert bad_nodes.products() == bad_nodes.undisturbed()
+
+
+def test_a_card_has_its_spare_and_leaves_a_node_out(mpich, flux):
+    Path("site.yaml").write_text("scheduler: flux\ncores: 8\n")
+    card = mpich.cli("card", "--site=site.yaml", "--time=5m", "--spares=1", "--exclude=n2", "-n1").stdout
+    Path("job.sh").write_text(f"{card}flux getattr hostlist > tmp; flux getattr tbon.topo >> tmp; mv tmp said\n")
+    mpich.run(*BATCH, "job.sh", via=flux)
+    assert until(lambda: lines_of("said")) == ["n[1,3]", "kary:0"]
+
+
 def test_a_node_that_is_lost_before_the_farm_is_in_the_summary(mpich, flux):
-    crash_n3(mpich, flux)
+    crash(mpich, flux, 2)
     until(lambda: mpich.run("flux", "resource", "list", "-sup", "-no{ranks}", via=flux).stdout.strip() == "0-1")
     assert set(mpich.cli("run", "--ppn", 1, "-n", 2, "hostname", via=flux).stdout.split()) == {"n1", "n2"}
     assert "has lost n3" in mpich.cli("run", "-n", 24, "true", via=flux, expect=2).stderr

@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import launches, machines
+from support import bad_nodes, launches, machines
 from support.cards import HARD_TEXT, LAUNCHES, TABLE_JOBS, assert_card_fits, assert_table_card_fits, site_for
 from support.farms import FARM, MPI_TASKS, SHORT_JOB, assert_each_ran, notes, wait_for, write_lines
 from support.machines import assert_nothing_left, lines_of, until
@@ -186,6 +186,16 @@ def farm_command(install):
 def test_a_farm_with_mpi_tasks(mpi_install, inside):
     printed = mpi_install.script(MPI_TASKS, via=inside("-l", "select=3:ncpus=8")).stdout
     assert sorted(printed.split()) == ["10", "2", "5050"]
+
+
+def test_a_forecast_survives_a_lost_node(mpi_install, pbs):
+    card, run = bad_nodes.forecast(mpi_install, "pbs", mpi_install.launcher)
+    job = pbs.qsub(mpi_install, run, header=card)
+    bad_nodes.wait_for_steps()
+    pbs.kill("n2")
+    code, log = pbs.outcome(job)
+    assert (code, "with n3 in place of n2" in log) == (0, True), log
+    assert bad_nodes.products() == bad_nodes.undisturbed()
 
 
 def test_a_farm_survives_a_lost_node(any_mpi, pbs):

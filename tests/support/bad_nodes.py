@@ -28,18 +28,27 @@ def products():
     return [int(Path(f"product.{rank}").read_text()) for rank in (0, 1)]
 
 
-def submit_forecast(lab, install, launcher, options=""):
-    """Return its job once it has made ten steps."""
+def forecast(install, scheduler, launcher, options=""):
+    """The lines of its card, and the command that follows them."""
     shutil.copy(install.compiled_fortran("restarting"), "model")
     Path("prepare").write_text(PREPARE)
     Path("prepare").chmod(0o755)
-    Path("site.yaml").write_text("scheduler: slurm\ncores: 8\n")
-    card = install.cli("card", "--site=site.yaml", "--time=10m", "--spares=1", "-n2", "--ppn=1").stdout.splitlines()
+    Path("site.yaml").write_text(f"scheduler: {scheduler}\ncores: 8\n")
+    card = install.cli("card", "--site=site.yaml", "--time=10m", "--spares=1", "-n2", "--ppn=1").stdout
     policy = f"--relaunch 2 --prepare ./prepare --record launches.jsonl {options}"
-    run = f"{install.tool('mpirun-kit')} run --launcher {launcher} {policy} -n 2 --ppn 1 ./model {STEPS} > steps"
-    directives = [line.removeprefix("#SBATCH ") for line in card if line.startswith("#SBATCH")]
-    job = lab.sbatch(install, f"{card[-1]}\n{run}", *directives)
-    until(lambda: "step 10" in lines_of("steps"), 90, lambda: Path(f"job.{job}.log").read_text())
+    return card, f"{install.tool('mpirun-kit')} run --launcher {launcher} {policy} -n 2 --ppn 1 ./model {STEPS} > steps"
+
+
+def wait_for_steps():
+    until(lambda: "step 10" in lines_of("steps"), 90, lambda: str([log.read_text() for log in Path().glob("*log")]))
+
+
+def submit_forecast(lab, install, launcher, options=""):
+    """Return its Slurm job once it has made ten steps."""
+    card, run = forecast(install, "slurm", launcher, options)
+    _, *directives, export = card.replace("#SBATCH ", "").splitlines()
+    job = lab.sbatch(install, f"{export}\n{run}", *directives)
+    wait_for_steps()
     return job
 
 

@@ -1,5 +1,6 @@
 ! A model that can be restarted: restarting STEPS. It begins after the step in the file "start", if there is one.
 ! After each step every rank writes restart.STEP.RANK, and at the end product.RANK.
+! A run from the start stays at step 20, so that a test has time to break its node.
 program restarting
   implicit none
   include "mpif.h"
@@ -26,7 +27,7 @@ program restarting
   do step = first + 1, steps
     call system_clock(began, rate)
     now = began
-    do while (now - began < rate / 10)
+    do while (now - began < rate / 10 .or. (step == 20 .and. .not. resumes))
       call system_clock(now)
     end do
     call MPI_Allreduce(state, total, 1, MPI_INTEGER8, MPI_SUM, MPI_COMM_WORLD, error)
