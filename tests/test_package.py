@@ -11,7 +11,7 @@ import pytest
 from support.machines import ROOT, THIS, execute, needs
 
 LAYERS = ["expr", "observer", "process", "watch", "placement", "cluster", "launch", "table", "farm", "cli"]
-FARM_LAYERS = """legacy wire observing functions state tasks actors resume upgrade files maps core report worker agent
+FARM_LAYERS = """legacy wire observing functions state tasks actors resume files maps upgrade core report worker agent
     engine client cmdfile executor""".split()  # noqa: SIM905
 COORDINATOR = """core/* files/declared files/order files/procedures files/waits maps/map_items resume/attempt_files
     resume/children resume/expected resume/observations resume/results resume/reuse resume/running_lines tasks/actions
@@ -23,7 +23,7 @@ CEILINGS = {
     "cli": 950,
     "cluster": 2700,
     "expr": 1300,
-    "farm": 24350,
+    "farm": 24450,
     "launch": 5600,
     "observer": 1000,
     "placement": 750,

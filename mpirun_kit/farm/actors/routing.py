@@ -77,11 +77,11 @@ class Mailboxes:
                         )
                     )
 
-    def replay(self, sender: str, letters: Letters | None, run_format: int) -> None:
+    def replay(self, sender: str, letters: Letters | None, are_stored: bool = True) -> None:
         """A task is reused. An actor starts afresh in each run, so it hears again what that task sent."""
-        if not run_format and self._boxes and not self._has_warned:
+        if not are_stored and self._boxes and not self._has_warned:
             self._has_warned = True
-            message = "is reused, and release 0.1.0 did not store its messages to actors. If it sent any, forget it"
+            message = "is reused, and its run did not store messages to actors. If it sent any, forget it"
             self._actions.for_console.append(("event", "warning", sender, message))
         by_actor: dict[str, list[Packed]] = {}
         for name, letter in letters or ():

@@ -12,6 +12,7 @@ from mpirun_kit.farm.functions.digests import Named
 from mpirun_kit.farm.functions.module_values import Reached
 from mpirun_kit.farm.functions.own_modules import Closure, ModuleIndex
 from mpirun_kit.farm.functions.reach import Reach
+from mpirun_kit.farm.maps.item_facts import ItemDescriber
 from mpirun_kit.farm.maps.map_items import MapCall
 from mpirun_kit.farm.maps.stored_items import ItemPool, StoredItems, number_of
 from mpirun_kit.farm.resume import keys
@@ -26,8 +27,7 @@ from mpirun_kit.process.variables import Changes
 from mpirun_kit.units import printable
 
 if TYPE_CHECKING:
-    from mpirun_kit.farm.upgrade.old_keys import OldDigests
-    from mpirun_kit.farm.upgrade.old_settings import OldSettings
+    from mpirun_kit.farm.upgrade.old_script import OldScript
 
 
 class ScriptCode:
@@ -87,21 +87,12 @@ class Identifier:
         self._keys = Keys()
         self._pools: dict[str, ItemPool] = {}
         self._calls = None if context is None else CallFingerprints(*context, engine.surroundings)
-        self._old: OldDigests | None = None
-        self._old_settings: OldSettings | None = None
-        if self._calls is not None and engine.past.old_periods:
-            from mpirun_kit.farm.upgrade.old_settings import OldSettings
+        self._old: OldScript | None = None
+        if context is not None and engine.upgrade is not None:
+            from mpirun_kit.farm.upgrade.old_script import OldScript
 
-            self._old_settings = OldSettings(engine.past.bases)
-            self._calls.older_parts = self._old_settings.accepted
-        if context is not None and engine.past.has_legacy:
-            from mpirun_kit.farm.upgrade.old_keys import OldDigests
-
-            self._old = OldDigests(*context, engine.past)
-
-    @property
-    def has_old_records(self) -> bool:
-        return self._old is not None
+            self._old = OldScript(engine.upgrade, *context)
+        self.upgrades = self._old is not None
 
     def position(self, name: str, own_key: str | None = None) -> str:
         """Which call of that name it is, as in ``member#3``, unless it has a key of its own."""
@@ -123,8 +114,8 @@ class Identifier:
             task.basis = self._calls.basis(request, call.work, has_own_key)
         else:
             record.is_command = True
-        if self._old and (old := self._old.compare(position, request, call, before, has_own_key)):
-            record.was, task.objection = old
+        if self._old is not None:
+            self._old.identify(task, position, request, call, before)
 
     def _name(self, task: Task, kind: str, arguments: str, has_own_key: bool = False) -> Add:
         number = 0 if has_own_key else int(task.key.rpartition("#")[2])
@@ -149,9 +140,9 @@ class Identifier:
         return identify
 
     def identify_map(
-        self, mapping: MapCall, request: TaskRequest, function: Any
-    ) -> tuple[StoredItems | None, Callable[[tuple[Any, ...]], bytes] | None]:
-        """Return what earlier runs have of its items."""
+        self, mapping: MapCall, request: TaskRequest, function: Any, digest: Callable[[tuple[Any, ...], Reach], bytes]
+    ) -> tuple[StoredItems | None, ItemDescriber | None]:
+        """Return what earlier runs have of its items, and what describes those."""
         if self._calls is None or isinstance(request.payload, Fault):
             return None, None
         past, record = self._engine.past, mapping.record
@@ -162,24 +153,18 @@ class Identifier:
         mapping.basis = self._calls.basis(request, function, is_vouched=False)
         if (key := pool_of(record.key)) not in self._pools:
             self._pools[key] = ItemPool(past, key, self._engine.fetch)
-        old = None
-        if self._old is not None and mapping.name in past.old_items:
-            from mpirun_kit.farm.upgrade.old_keys import OldItems
-
-            record.was = mapping.name
-            old = OldItems(past, mapping.name, self._old.salt_of_map(request, function), self._engine.fetch)
         judge = functools.partial(self._engine.judge_items, mapping.spec)
-        stored = StoredItems(past, self._pools[key], mapping.basis, number_of(record), self._keep_done, old, judge)
-        return stored, old.digest if old else None
+        stored = StoredItems(past, self._pools[key], mapping.basis, number_of(record), self._keep_done, judge)
+        listener = self._old.identify_map(mapping, request, function, stored) if self._old else None
+        describer = ItemDescriber(request.name, function, digest, stored.has_any)
+        describer.listener = listener or describer.listener
+        return stored, describer
 
     def item_digest(self, args: tuple[Any, ...], reached: Reach, changes: Changes) -> bytes:
         """An item may hold objects of one of the user's modules that its function does not reach."""
         assert self._calls is not None
         closure, found = self._code.reached_only_by(reached)
-        variables, old = self._calls.of_variables(closure, changes), self._old_settings
-        for modules in old.of_items(closure, found) if old and closure.modules else ():
-            if (key := keys.item_digest(args, modules + variables)) and any(
-                pool.first(key) for pool in self._pools.values()
-            ):
-                return key
+        variables = self._calls.of_variables(closure, changes)
+        if self._old and (key := self._old.item_digest(args, closure, found, variables, self._pools.values())):
+            return key
         return keys.item_digest(args, [*sorted((found.of_code | found.of_values).items()), *variables])

@@ -19,7 +19,7 @@ from mpirun_kit.farm.files.waits import Awaited
 from mpirun_kit.farm.functions import pickles, script_modules
 from mpirun_kit.farm.functions.reach import ANY_MODULE, Reach
 from mpirun_kit.farm.maps import map_items, map_results
-from mpirun_kit.farm.maps.item_facts import ItemDescriber, ItemFacts
+from mpirun_kit.farm.maps.item_facts import ItemFacts
 from mpirun_kit.farm.state.records import Add
 from mpirun_kit.farm.tasks import requests
 from mpirun_kit.farm.tasks.requests import Call, TaskRequest
@@ -219,7 +219,7 @@ class Submitter:
             if (
                 starts_series
                 and ANY_MODULE not in request.reach
-                and not (before or type(request.payload) is Fault or self._identifier.has_old_records)
+                and not (before or type(request.payload) is Fault or self._identifier.upgrades)
             ):
                 pickled, identify = pickles.fixed_pickle(call.work), self._identifier.for_series(request, call.work)
                 self._series = pickled and _Series(call.work, pickled, request, spec, self._filters.now(), identify)
@@ -285,7 +285,7 @@ class Submitter:
         def submit(items: list[Any], first: int, largest: int, known: ItemFacts) -> None:
             with self.lock:
                 self.require_open()
-                earlier = stored.find(first, known.digests, known.old_digests) if stored else None
+                earlier = stored.find(first, known.digests) if stored else None
                 run = map_items.ItemRun(first, items, largest)
                 engine.post(engine.coordinator.maps.extend, mapping, run, known, earlier)
 
@@ -294,9 +294,8 @@ class Submitter:
             name = self._identifier.position(f"map({request.name})")
             spec = spec_of(CHUNK, request.payload, request.options, settings.get("watch"))
             mapping = map_items.MapCall(spec, name, code, inbox)
-            stored, old = self._identifier.identify_map(mapping, request, function)
             digest = partial(self._item_digest, request.options.variables)
-            describer = ItemDescriber(request.name, function, digest, old, stored.has_any) if stored else None
+            stored, describer = self._identifier.identify_map(mapping, request, function, digest)
             source = map_results.MapInput(
                 iterables,
                 self._packed_item,

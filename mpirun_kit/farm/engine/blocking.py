@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from mpirun_kit.farm.engine.mpi_tasks import MpiTasks
     from mpirun_kit.farm.files.poller import FilePoller
     from mpirun_kit.farm.state.journal import Journal
+    from mpirun_kit.farm.upgrade.step import Upgrade
 
 
 class BlockingRequests:
@@ -42,12 +43,14 @@ class BlockingRequests:
         coordinator: Coordinator,
         post: Callable[..., object],
         words: Callable[[], Words],
+        upgrade: Upgrade | None,
     ) -> None:
         self._resources = resources
         self._journal = journal
         self._settings = settings
         self._coordinator, self._post = coordinator, post
         self._words = words
+        self._upgrade = upgrade
         assert settings.observing is not None
         self._places, self._contents = Places(*settings.observing.places), Contents()
         self._disk: Disk | None = None
@@ -100,12 +103,8 @@ class BlockingRequests:
             self._disk.look(request.traces)
             for task, _ in request.commands:
                 task.basis = words.basis(task)
-            if old := [(task, stored) for task, stored in request.commands if stored and stored.run.format < 4]:
-                from mpirun_kit.farm.upgrade.old_files import OldFiles
-
-                files = OldFiles(words, past)
-                for task, stored in old:
-                    stored.present = files.basis(task, stored)
+            if self._upgrade is not None:
+                self._upgrade.commands(request.commands, words)
             self._post(self._coordinator.results.examined, list(map(self._try, request.values)), self._disk)
         except Exception as error:
             self._post(self._coordinator.stop, FarmError(f"The farm cannot examine its tasks' files: {error!r}"))

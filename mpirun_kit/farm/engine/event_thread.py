@@ -160,6 +160,11 @@ class Engine:
         self._transport = transport = transport or _transport_for(resources, members[0])
         self._journal = journal = DryJournal(state) if policy.dry_run else None if state is None else Journal(state)
         self.past = journal.past if journal else Past()  # other threads may look a key up
+        self.upgrade = None
+        if journal is not None and self.past.needs_upgrade:
+            from mpirun_kit.farm.upgrade.step import Upgrade
+
+            self.upgrade = Upgrade(self.past, journal.folder)
         policy = policy._replace(file_lag=lag)
         self._loop, self._listener = Loop(), listener
         if not policy.dry_run:
@@ -167,7 +172,9 @@ class Engine:
         self.coordinator = coordinator = Coordinator(members, journal, policy, python, self._places, self._words)
         self._resources = resources
         self._surroundings: Surroundings | None = None
-        self._requests = BlockingRequests(resources, journal, members[0].settings, coordinator, self._tell, self._words)
+        self._requests = BlockingRequests(
+            resources, journal, members[0].settings, coordinator, self._tell, self._words, self.upgrade
+        )
         self._driver = Driver(coordinator, journal, transport, self._requests, listener.notify)
         self._late = threading.RLock()
         self._stop_asked = False

@@ -14,6 +14,7 @@ from mpirun_kit.farm.observing.stamps import FileState
 from mpirun_kit.farm.resume.results import Results
 from mpirun_kit.farm.state import records
 from mpirun_kit.farm.state.fingerprint import same_file
+from mpirun_kit.farm.state.past import NO_BASIS
 from mpirun_kit.farm.tasks.actions import Actions, Look
 from mpirun_kit.farm.tasks.tasks import CHECKING, DONE, NOW, RUNNING, Place, Task
 from mpirun_kit.farm.wire.messages import Fault
@@ -229,7 +230,7 @@ class Waits:
         """Its producer has ended. A model that restarts does not write its earlier hours again, and they count."""
         name, stored = self._procedures.shown(wait.path), self._results.past.finished.get(wait.task.key)
         since = (until.links and until.links.since) or until.began
-        if until.ok and stored is not None and (stored.is_legacy or stored.since >= since):
+        if until.ok and stored is not None and (stored.basis == NO_BASIS or stored.since >= since):
             is_as_before = state is not None and same_file((stored.inputs or {}).get(name), state.stamp)
             is_cleared_away = state is None and until.stamp != NOW
             is_rewritten = state is not None and not until.is_reused and self._written_since(state, until.began)

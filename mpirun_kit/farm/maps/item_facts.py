@@ -6,7 +6,7 @@ import contextlib
 import functools
 import itertools
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from msgspec import msgpack
@@ -20,11 +20,10 @@ _SHORT = requests.SHORT - 2  # characters, so that the journal holds no more of 
 
 
 class ItemFacts:
-    """Of some items, in order. ``old_digests`` are those of formats 1 and 2, if any are stored."""
+    """Of some items, in order."""
 
     def __init__(self) -> None:
         self.digests: list[bytes] = []
-        self.old_digests: list[bytes] = []
         self.names: list[str] = []
         self.arguments = b""
         self.template = ""
@@ -37,23 +36,18 @@ class ItemDescriber:
     """Fills ``ItemFacts``. ``digest`` is for an item that is not all small atoms."""
 
     def __init__(
-        self,
-        name: str,
-        function: Any,
-        digest: Callable[[Arguments, Reach], bytes],
-        old_digest: Callable[[Arguments], bytes] | None,
-        is_resuming: bool,
+        self, name: str, function: Any, digest: Callable[[Arguments, Reach], bytes], is_resuming: bool
     ) -> None:
         self._show = functools.partial(requests.shown_call, name, function, kwargs={})
-        self._digest, self._old_digest, self._is_resuming = digest, old_digest, is_resuming
+        self._digest, self._is_resuming = digest, is_resuming
+        self.listener: Callable[[Sequence[Arguments]], object] = lambda _: None  # hears each item of a resumed map
 
     def add_other(self, before: list[Arguments], args: Arguments, reach: Reach, facts: ItemFacts) -> None:
         """Atoms cannot change, so those ``before`` it have waited."""
         self._add_atoms(before[len(facts.digests) :], facts)
         facts.digests.append(self._digest(args, reach))
         facts.names.append(self._show(args))
-        if self._old_digest is not None:
-            facts.old_digests.append(self._old_digest(args))
+        self.listener([args])
 
     def finish(self, rows: list[Arguments], facts: ItemFacts) -> None:
         template = self._show((_Placeholder(),) * len(rows[0])) if not facts.digests else ""
@@ -69,8 +63,7 @@ class ItemDescriber:
         facts.digests += map(digests.atoms_digest, rows)
         if not facts.arguments:
             facts.names += map(self._show, rows)
-        if self._old_digest is not None:
-            facts.old_digests += map(self._old_digest, rows)
+        self.listener(rows)
 
 
 class _Placeholder(int):

@@ -116,7 +116,7 @@ class Maps:
         for why, count in earlier.reasons.items():
             self._results.count_reason(why, mapping.id, f"an item of {mapping.name}", count)
         for position, letters in earlier.letters.items():
-            self._mailboxes.replay(f"{mapping.name}[{run.first + position}]", letters, records.FORMAT_VERSION)
+            self._mailboxes.replay(f"{mapping.name}[{run.first + position}]", letters)
         mapping.traces, judge = {}, self._results.judge
         for position, trace in earlier.traces.items():
             assert judge is not None and earlier.disk is not None

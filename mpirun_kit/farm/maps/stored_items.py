@@ -12,19 +12,17 @@ from msgspec import Struct, structs
 
 from mpirun_kit.farm.functions import digests, pickles
 from mpirun_kit.farm.state.fingerprint import Basis, Fingerprint, difference
-from mpirun_kit.farm.state.past import FORGOTTEN, Past, StoredMap
+from mpirun_kit.farm.state.past import FORGOTTEN, NO_BASIS, Past, StoredMap
 from mpirun_kit.farm.state.records import Add, Data, Items, More, Trace, rows_of
 from mpirun_kit.farm.wire import blobs, sent_mail
 from mpirun_kit.farm.wire.blobs import Packed
 
 if TYPE_CHECKING:
     from mpirun_kit.farm.state.disk import Disk
-    from mpirun_kit.farm.upgrade.old_keys import OldItems
 
 Fetch = Callable[[Data], Packed]
 NewLook = Callable[[], tuple["Disk", Callable[[Trace], str]]]  # and what says why a trace does not hold
 _SHORT = 18  # bytes of a pickle, which are too few for a class, a case's folder or mail
-_NO_BASIS = -1  # of an item from format 1 or 2
 
 
 class StoredItem(Struct, gc=False):
@@ -63,7 +61,7 @@ def split(data: Packed) -> list[bytes]:
 
 
 def digests_of(more: More, fetch: Fetch) -> list[bytes]:
-    """They are empty if the results file is damaged, or is of format 1 or 2."""
+    """They are empty if the results file is damaged, or holds none."""
     with contextlib.suppress(ValueError):
         if more.arguments is not None:
             return list(map(digests.atoms_digest, rows_of(fetch(more.arguments))))
@@ -176,7 +174,7 @@ class Differences(dict[int, str]):
 
     def __missing__(self, basis: int) -> str:
         old = self._bases.get(basis, {})
-        return self.setdefault(basis, difference(Fingerprint(old), Fingerprint(self._now.beside(old))))
+        return self.setdefault(basis, difference(Fingerprint(old), Fingerprint(self._now.parts)))
 
     def holds(self, entry: StoredItem) -> bool:
         return not self[entry.basis]
@@ -185,25 +183,16 @@ class Differences(dict[int, str]):
 class StoredItems:
     """Decides which items of one map are reused."""
 
-    def __init__(
-        self,
-        past: Past,
-        pool: ItemPool,
-        basis: Basis,
-        number: int,
-        keep_done: bool,
-        old: OldItems | None,
-        judge: NewLook,
-    ) -> None:
+    def __init__(self, past: Past, pool: ItemPool, basis: Basis, number: int, keep_done: bool, judge: NewLook) -> None:
         self._past, self._judge = past, judge
         self._pool = pool
         self._number = number
         self._keep_done = keep_done
-        self._old = old
-        self._differences = Differences(past, basis)
-        self.has_any = bool(pool) or old is not None
+        self.differences = Differences(past, basis)
+        self.has_any = bool(pool)
+        self.by_index: dict[int, tuple[Items, int]] = {}  # results with no fingerprint, which are known to hold
 
-    def find(self, first: int, keys: list[bytes], old_keys: list[bytes]) -> EarlierItems | None:
+    def find(self, first: int, keys: list[bytes]) -> EarlierItems | None:
         if not self.has_any:
             return None
         disk, self._objection = self._judge()
@@ -214,19 +203,19 @@ class StoredItems:
                 refusal = self._try(entry, position, found)
                 why = refusal and (why or refusal)
             if not why and position not in found.values and (entry := self._pool.first(key)) is not None:
-                why = self._differences[entry.basis]
+                why = self.differences[entry.basis]
             if not why and position not in found.values:
                 if key in self._pool.forgotten:
                     why = FORGOTTEN
-                elif self._old is not None and (old := self._old.take(first + position, old_keys[position])):
-                    why = self._try(StoredItem(_NO_BASIS, 0, 0, *old), position, found)
+                elif place := self.by_index.pop(first + position, None):
+                    why = self._try(StoredItem(NO_BASIS, 0, 0, *place), position, found)
             if why:
                 found.reasons[why] += 1
         return found
 
     def _take(self, key: bytes) -> StoredItem | None:
         """``keep_done`` takes what this same map made under another basis, and never another map's result."""
-        entry = self._pool.take(key, self._differences.holds)
+        entry = self._pool.take(key, self.differences.holds)
         if entry is None and self._keep_done:
             return self._pool.take(key, lambda each: each.call in (0, self._number))
         return entry
@@ -251,6 +240,6 @@ class StoredItems:
         found.values[position] = value
         if not is_plain and (letters := sent_mail.letters_of(value)):
             found.letters[position] = letters
-        if why or self._differences[entry.basis] or entry.basis == _NO_BASIS:
+        if why or self.differences[entry.basis] or entry.basis == NO_BASIS:
             found.kept.add(position)
         return ""

@@ -8,17 +8,12 @@ from collections.abc import Iterator
 
 from mpirun_kit.farm.report.analysis import Bar, Slot, occupancy
 from mpirun_kit.farm.report.history import History
-from mpirun_kit.farm.state.records import Note
 from mpirun_kit.units import brief, span
 
 LEFT, WIDTH, TOP = 110, 1000, 34
 MAX_LANES, MAX_BARS, MAX_MARKS, BINS = 192, 6000, 400, 200
 _MARKS = {"failed": "\u2715", "retry": "\u21bb"}
 _EVENTS = {"node_lost": "node lost", "relaunch": "relaunch", "stopped": "stopped"}
-
-
-def _host(note: Note) -> str:
-    return note.host or note.message.partition(" ")[0]  # format version 1 has only the message
 
 
 class Charts:
@@ -35,8 +30,8 @@ class Charts:
         self._lost: dict[str, float] = {}
         last_up = {name: nodes.time for nodes in history.nodes for name in nodes.slots}
         for note in history.notes:
-            if note.kind == "node_lost" and note.time >= last_up.get(_host(note), 0):  # and it did not come back
-                self._lost.setdefault(_host(note), note.time)
+            if note.kind == "node_lost" and note.time >= last_up.get(note.host, 0):  # and it did not come back
+                self._lost.setdefault(note.host, note.time)
         names = list(self.sizes)
         self._by_slot = sum(self.sizes.values()) <= MAX_LANES
         step = 1 if self._by_slot else -(-len(names) // MAX_LANES)
@@ -89,7 +84,7 @@ class Charts:
         free = [0.0, 0.0]  # where each of the two rows of labels has room
         for note in events:
             x, row = self._x(note.time), note.kind != "node_lost"
-            text = f"{_host(note)} lost" if not row else _EVENTS[note.kind]
+            text = f"{note.host} lost" if not row else _EVENTS[note.kind]
             title = f"<title>{html.escape(brief(note.message))}</title>"
             label = (
                 f'<text x="{x - 4}" y="{12 + 14 * row}">{html.escape(text[:40])}</text>'

@@ -31,7 +31,7 @@ def forget(folder: str, names: Sequence[str]) -> list[str]:
         for number, own in items.items():
             key = history.rows[number].add.key
             record.items[key] = journal.keep(b"".join(item.digest for item in own.values()))
-            if not any(item.digest for item in own.values()):  # formats 1 and 2 knew an item by its index
+            if not any(item.digest for item in own.values()):
                 record.old_items[key] = list(own)
         journal.write(record)
         journal.flush()

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from mpirun_kit.errors import InvalidValue
-from mpirun_kit.farm.legacy.old_children import without_values
 from mpirun_kit.farm.maps.stored_items import digests_of
 from mpirun_kit.farm.state import owner, records
 from mpirun_kit.farm.state.records import Add, End, Items, Note, Start
+from mpirun_kit.farm.upgrade import old_children
 from mpirun_kit.farm.wire.blobs import as_bytes
 from mpirun_kit.units import brief
 
@@ -54,8 +54,8 @@ class Row(Struct, gc=False, eq=False):
 
     @property
     def name(self) -> str:
-        add = self.add  # format version 1 stored the values of variables in names
-        return without_values(add.name) or (add.key.partition("\n")[0] if add.line else add.key)
+        add = self.add
+        return add.name or (add.key.partition("\n")[0] if add.line else add.key)
 
     @property
     def label(self) -> str:
@@ -128,7 +128,7 @@ class History:
 
 
 class Item(NamedTuple):
-    """An item of a map. Formats 1 and 2 recorded no digest or name for one that was only read."""
+    """An item of a map. It has no digest where the journal knows it only by its position."""
 
     position: int
     name: str
@@ -167,6 +167,8 @@ def replay(folder: str, run: int | None = None) -> History:
     if run is not None and not 1 <= run <= runs:
         raise InvalidValue(f"There is no run {run} in {folder}: its runs are numbered 1 to {runs}.")
     history.runs = runs
+    if history.run and not history.run.has_fingerprints:
+        old_children.for_people((row.add for row in history.rows.values()), history.notes)
     history.owner = owner.living_owner(folder, patient=False) if history.number == runs and not history.close else None
     for start in history.running.values():
         if history.owner and history.rows[start.id].state == "pending":
@@ -185,17 +187,15 @@ class _Player:
         self.runs = 0
         self._wanted = wanted
         self._earlier: dict[str, Row] = {}  # finished tasks, by key
-        self._last_run: dict[int, Add] = {}
 
     def play(self, journal: records.JournalReader) -> None:
         """A million tasks make three million records of three kinds, so those are dealt with in the loop."""
         rows, running, ends = self.history.rows, self.history.running, self.history.ends
         stream = iter(journal)
-        for record in stream:
+        for _, record in stream:
             kind = type(record)
             if kind is End:
-                if (row := rows.get(record.id)) is None:
-                    continue
+                row = rows[record.id]
                 if (start := row.started) is not None and start.slot == record.slot and start.node == record.node:
                     row.started = None
                 elif running:
@@ -206,16 +206,20 @@ class _Player:
                 if record.state not in _UNDECIDED:
                     row.state = record.state
             elif kind is Start:
-                if (row := rows.get(record.id)) is not None and row.started is None and row.items is None:
+                if (row := rows[record.id]).started is None and row.items is None:
                     row.started = record
-                elif row is not None:
+                else:
                     running[record.node, record.slot] = record
-            elif kind is Add and not record.map:
-                rows[record.id] = Row(record)
+            elif kind is Add or kind is list:
+                for add in record if kind is list else (record,):
+                    row = rows[add.id] = Row(add)
+                    if add.map:
+                        row.items = ItemCounts()
+                        self.history.maps.append(row)
             elif kind is not records.Run:
                 self._apply(record)
             elif self.runs == self._wanted:
-                self.runs += 1 + sum(type(later) is records.Run for later in stream)
+                self.runs += 1 + sum(type(later) is records.Run for _, later in stream)
             else:
                 self._begin(record)
                 rows, running, ends = self.history.rows, self.history.running, self.history.ends
@@ -231,24 +235,12 @@ class _Player:
     def _begin(self, run: records.Run) -> None:
         rows = self.history.rows
         self._earlier.update((row.add.key, row) for row in rows.values() if row.state == "done")
-        self._last_run = {number: row.add for number, row in rows.items()}
         self.runs += 1
         self.history = History(self.history.folder, run, self.runs, files=self.history.files)
 
-    def _add(self, add: Add) -> None:
-        row = self.history.rows[add.id] = Row(add)
-        if add.map:
-            row.items = ItemCounts()
-            self.history.maps.append(row)
-
     def _apply(self, record: Any) -> None:
         history = self.history
-        if isinstance(record, Add):
-            self._add(record)
-        elif isinstance(record, records.Same):
-            for _, add in records.repeated(record, self._last_run):
-                self._add(add)
-        elif isinstance(record, records.Reuse):
+        if isinstance(record, records.Reuse):
             self._reuse(record)
         elif isinstance(record, records.Keep):
             self._reuse(records.Reuse(record.id), record.was)

@@ -12,7 +12,7 @@ from mpirun_kit.farm.report.history import History, Row
 from mpirun_kit.farm.state import records
 from mpirun_kit.farm.state.fingerprint import Basis
 from mpirun_kit.farm.state.past import Past, pool_of
-from mpirun_kit.farm.upgrade.old_keys import old_items_by_index
+from mpirun_kit.farm.upgrade.step import Upgrade
 from mpirun_kit.farm.wire import added_tasks, blobs
 from mpirun_kit.farm.wire.blobs import Packed
 from mpirun_kit.farm.wire.messages import WAIT
@@ -54,6 +54,7 @@ class _ResultReader:
         self._fetch = functools.partial(records.fetch, history.folder)
         self._past = Past()
         self._past.read(records.JournalReader(history.folder))
+        self._upgrade = Upgrade(self._past, history.folder) if self._past.needs_upgrade else None
         self._pools: dict[str, ItemPool] = {}
         self._children: dict[int, list[Row]] = {}
         for row in history.rows.values():
@@ -92,7 +93,7 @@ class _ResultReader:
         if key not in self._pools:
             self._pools[key] = ItemPool(self._past, key, self._fetch)
         pool = self._pools[key]
-        old = old_items_by_index(self._past, row.add.key)
+        old = self._upgrade.items_by_index(row.add.key) if self._upgrade else {}
         differences = Differences(self._past, Basis(self._past.bases.get(row.add.basis, {})))
 
         def is_own(entry: StoredItem) -> bool:

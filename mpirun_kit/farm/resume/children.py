@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from hashlib import blake2b
 from typing import Any
 
-from mpirun_kit.farm.legacy import old_children
 from mpirun_kit.farm.state import records
 from mpirun_kit.farm.state.past import Stored
 from mpirun_kit.farm.tasks.requests import intern
@@ -27,13 +26,12 @@ class ChildMaker:
 
     def make(self, parent: Task, added: AddedTasks, stored: Stored | None) -> Iterator[Born]:
         stem = blake2b((stored.stem if stored else parent.key).encode() + b"/", digest_size=12)
-        is_legacy = stored is not None and not stored.run.format
         if stored is not None:  # paths then depend on the parent
             self._last_spec = None
         made: list[Task] = []
         code = None
-        for number, entry in enumerate(map(old_children.entry, added.entries) if is_legacy else added.entries):
-            kind, name, payload, options, after, inputs, follows, key, shown = entry[:9]  # format 3 had one more
+        for number, entry in enumerate(added.entries):
+            kind, name, payload, options, after, inputs, follows, key, shown = entry
             is_small = False
             if kind == CALL:
                 code = code if payload[0] == code else intern(payload[0])
@@ -61,12 +59,11 @@ class ChildMaker:
 
     def _options(self, parent: Task, given: dict[str, Any], stored: Stored | None) -> Options:
         """A child has its parent's variables, which are not stored. A stored child's paths move with the farm."""
-        known = {name: value for name, value in given.items() if name != "writes"}  # which format 3 stored
-        options = Options(**known)._replace(variables=parent.spec.options.variables)
+        options = Options(**given)._replace(variables=parent.spec.options.variables)
         if stored is None or (old_home := stored.run.home) == printable(self._home):
             return options
         if not old_home:
-            return options._replace(cwd=old_children.directory(options.cwd, parent.spec.options.cwd, self._home))
+            return options._replace(cwd=options.cwd or parent.spec.options.cwd)
 
         def moved(path: str) -> str:
             is_inside = (path + os.path.sep).startswith(os.path.join(old_home, ""))

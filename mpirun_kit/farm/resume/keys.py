@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 
 from mpirun_kit.errors import InvalidValue
 from mpirun_kit.farm.functions import digests, pickles
-from mpirun_kit.farm.functions.module_values import Reached
 from mpirun_kit.farm.functions.own_modules import Closure, main_script
 from mpirun_kit.farm.resume.surroundings import Surroundings
 from mpirun_kit.farm.state.fingerprint import CODE, INCOMPARABLE, SHARED, VOUCHED, Basis
 from mpirun_kit.farm.tasks.requests import Call, TaskRequest, keywords_of
 from mpirun_kit.farm.wire.blobs import text_digest
-from mpirun_kit.farm.wire.messages import CALL, Fault, Stamp
+from mpirun_kit.farm.wire.messages import CALL, Fault
 from mpirun_kit.process.variables import Changes
 from mpirun_kit.units import printable
 
@@ -56,8 +55,6 @@ class CallFingerprints:
     """Works on the thread that adds a task, so that it sees the values as they then are."""
 
     def __init__(self, shared: Any, setup: Any, surroundings: Callable[[], Surroundings]) -> None:
-        # The stamps that hold, for each part that only an earlier format has.
-        self.older_parts: Callable[[Closure, Reached], dict[str, set[Stamp]]] = lambda *_: {}
         self._shared = _hex((shared, setup))
         self._surroundings = surroundings
         self._last_changes: tuple[Changes, str] = (), ""  # with their digest
@@ -126,9 +123,7 @@ class CallFingerprints:
                 parts[VOUCHED] = (text_digest(code),)
             else:
                 parts = {CODE: (code,), **closure.parts, **reached.of_code, **parts}
-            older = self.older_parts(closure, reached)
-            older = {name: each for name, each in older.items() if not (is_vouched and name in closure.sources)}
-            self._bases[alike] = (closure, reached), Basis(parts, older)  # which keeps their ids from being used again
+            self._bases[alike] = (closure, reached), Basis(parts)  # which keeps their ids from being used again
         return self._bases[alike][1]
 
 

@@ -295,7 +295,7 @@ class Results:
         task.is_reused = True
         task.began = stored.since
         if task.spec.kind == CALL:
-            self._mailboxes.replay(task.name, sent_mail.letters_of(value) if value else [], stored.run.format)
+            self._mailboxes.replay(task.name, sent_mail.letters_of(value) if value else [], stored.run.has_fingerprints)
         self._done(task, value, stored.value, children, stored)
         return True
 

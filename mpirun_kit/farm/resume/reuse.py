@@ -17,7 +17,7 @@ from mpirun_kit.farm.state.fingerprint import (
     other_words,
     same_file,
 )
-from mpirun_kit.farm.state.past import Stored, names
+from mpirun_kit.farm.state.past import NO_BASIS, Stored, names
 from mpirun_kit.farm.state.records import Stamp, Trace
 from mpirun_kit.farm.tasks.actions import Actions
 from mpirun_kit.farm.tasks.tasks import NOW, Task
@@ -124,22 +124,18 @@ class Judge:
         why = self.objection(task, trace, task.disk) if trace and task.disk else ""
         has_files = task.links or stored.inputs
         if not self._is_same(task, stored) or has_files or self._incomparable or INCOMPARABLE in task.digest:
-            why = self._difference(task, stored, is_checked=not why) or why
-        is_judged_alone = task.line and (stored.is_legacy or stored.is_observed or task.spec.kind == WAIT)
+            why = stored.differs or self._difference(task, stored, is_checked=not why) or why
+        is_judged_alone = task.line and (stored.basis == NO_BASIS or stored.is_observed or task.spec.kind == WAIT)
         return why or (_AFTER_A_RERUN if stored.position < task.stamp and not is_judged_alone else "")
 
     def _is_same(self, task: Task, stored: Stored) -> bool:
-        return (
-            stored.basis == self.basis_id(stored.present or task.basis)
-            and stored.add.digest == task.digest
-            and not stored.is_legacy
-        )
+        return stored.basis == self.basis_id(stored.present or task.basis) and stored.add.digest == task.digest
 
     def take(self, task: Task, stored: Stored, differs: str) -> Reused | None:
         del self._past.finished[stored.add.key]
         disk, task.disk, trace = task.disk, None, stored.trace
         is_older = stored.position < task.stamp
-        if is_older and stored.is_legacy and task.line:
+        if is_older and stored.basis == NO_BASIS and task.line:
             self._say_not_run_again(task)
         # The children that it added hold its old code, and one that has yet to succeed must get the new.
         has_old_children = stored.add.key in self._past.with_unfinished_children and self._has_new_code(task, stored)
@@ -149,7 +145,7 @@ class Judge:
             task.trace = trace
             self.supersede(task, found)
             return None
-        is_newer = is_older and (stored.is_legacy or bool(differs))
+        is_newer = is_older and (stored.basis == NO_BASIS or bool(differs))
         if differs or is_newer or not self._is_same(task, stored):
             trace = self.refreshed(task, trace, disk) if differs and trace and disk else trace
             self._keep(task, stored, is_newer, trace if differs else None)
@@ -169,14 +165,10 @@ class Judge:
         links = task.links
         inputs, outputs = (links.files, links.outputs) if links else (None, None)
         basis = stored.present or task.basis
-        parts = basis.beside(self._past.bases.get(stored.basis, {})) if basis else {}
-        now = Fingerprint(parts, task.digest, inputs, outputs)
-        if stored.is_legacy:
-            if task.objection:
-                return task.objection
-            now = now._replace(basis={}, own=stored.add.digest.replace(INCOMPARABLE, ""))
-        own = now.own if stored.is_legacy else stored.add.digest
-        then = Fingerprint(self._past.bases.get(stored.basis, {}), own, stored.inputs, stored.outputs)
+        now = Fingerprint(basis.parts if basis else {}, task.digest, inputs, outputs)
+        then = Fingerprint(self._past.bases.get(stored.basis, {}), stored.add.digest, stored.inputs, stored.outputs)
+        if stored.basis == NO_BASIS:
+            now, then = now._replace(basis={}, own=""), then._replace(own="")
 
         def is_excused(name: str, is_input: bool) -> bool:
             """A later task has declared that change."""
@@ -190,9 +182,13 @@ class Judge:
             present = ((inputs if is_input else outputs) or {}).get(name)
             return (is_in_folder or name in later.rewritten) and same_file(left, present)
 
-        if task.spec.kind != WAIT and not stored.is_legacy and (gone := (then.inputs or {}).keys() - (inputs or {})):
+        if (
+            task.spec.kind != WAIT
+            and stored.basis != NO_BASIS
+            and (gone := (then.inputs or {}).keys() - (inputs or {}))
+        ):
             return f"it no longer has the input {min(gone)}"
-        has_words = stored.run.format > 3 and task.spec.kind != CALL
+        has_words = stored.run.observes and task.spec.kind != CALL
         return difference(then, now, is_excused) or (other_words(then.basis, now.basis) if has_words else "")
 
     def _traced(self, trace: Trace) -> set[str]:
@@ -227,7 +223,7 @@ class Judge:
     def _say_not_run_again(self, task: Task) -> None:
         if _AFTER_A_RERUN not in self._said and not self._keep_done:
             self._said.add(_AFTER_A_RERUN)
-            advice = "but release 0.1.0 finished it, so it is kept. If it should run again, use 'mpirun-kit forget'"
+            advice = "but has no fingerprint, so it is kept. If it should run again, use 'mpirun-kit forget'"
             self._warn(task, f"follows a line that ran later, {advice}")
 
     def supersede(self, task: Task, why: str) -> None:

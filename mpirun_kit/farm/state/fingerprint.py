@@ -16,18 +16,11 @@ class Basis:
     A name reads well in a sentence, as "the module physics" does. ``id`` is its number in the journal.
     """
 
-    __slots__ = ("_older", "id", "parts")
+    __slots__ = ("id", "parts")
 
-    def __init__(self, parts: Mapping[str, Stamp], older: Mapping[str, set[Stamp]] | None = None) -> None:
-        self.parts, self._older = parts, older or {}
+    def __init__(self, parts: Mapping[str, Stamp]) -> None:
+        self.parts = parts
         self.id = 0
-
-    def beside(self, old: Mapping[str, Stamp]) -> Mapping[str, Stamp]:
-        """With the parts of an earlier format, for each of which ``older`` has the stamps that hold."""
-        older = {
-            name: old[name] if old[name] in held else ("changed",) for name, held in self._older.items() if name in old
-        }
-        return {**older, **self.parts} if older else self.parts
 
 
 CODE = "its code"

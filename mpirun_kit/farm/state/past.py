@@ -5,7 +5,7 @@ import os.path
 import pickle
 import pickletools
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from msgspec import Struct, structs
@@ -21,6 +21,7 @@ from mpirun_kit.farm.wire.blobs import Packed
 from mpirun_kit.units import printable
 
 _REDIRECT = re.compile(r"(?<![>2])>\s*([^\s;&|<>()]+)")
+NO_BASIS = -1  # of a result that was stored without a fingerprint, and takes that of the task which reuses it
 FORGOTTEN = "mpirun-kit forget was asked for that"
 
 
@@ -54,15 +55,16 @@ class Stored(Struct, gc=False):
     outputs: Stamps | None
     rewritten: tuple[str, ...]
     since: float  # when its first attempt began
-    is_legacy: bool  # it has no fingerprint but the digest of formats 1 and 2
     trace: Trace | None = None
-    present: Basis | None = None  # of a command from before format 4: its parts as they are now
+    is_kept: bool = False  # a later run has given it its own fingerprint
+    present: Basis | None = None  # to compare it with, in place of its task's own
+    differs: str = ""  # a difference from its task that was found beforehand
     objection: str = ""  # why it no longer holds, whatever its fingerprint
 
     @property
     def is_observed(self) -> bool:
         """Whether its trace is all that it did to files."""
-        return self.run.format > 3 and not (self.trace and self.trace.unobserved)
+        return self.run.observes and not (self.trace and self.trace.unobserved)
 
 
 class LastAttempt(Struct, gc=False):
@@ -93,7 +95,7 @@ class Past:
         self.lacked: dict[int, set[str]] = {}  # by a run that repeated work: the finished tasks that it did not have
         self.own_files: set[str] = set()
         self.waited_for: set[str] = set()  # the files that waits have handed on
-        self.old_periods: list[list[float]] = []  # in which the runs before format 4 worked
+        self.needs_upgrade = False
         self._run_at = 0
         self.finished: dict[str, Stored] = {}
         self.unfinished: dict[str, LastAttempt] = {}
@@ -101,19 +103,16 @@ class Past:
         self.last_writer: dict[str, Stored] = {}  # of each output
         self.bases: dict[int, Mapping[str, Stamp]] = {0: {}}
         self.maps: dict[str, list[StoredMap | Data]] = {}  # by ``pool_of``, with the digests of forgotten items between
-        self.old_items: dict[str, list[tuple[Add, Items]]] = {}  # from formats 1 and 2
-        self.old_forgotten: dict[str, set[int]] = {}  # indexes of those
         self.last_run: dict[int, Add] = {}
         self.with_unfinished_children: set[str] = set()  # the keys of such tasks of that run
         self.dead_runs_token = ""  # of the last run that had agents, unless it ended in good order
         self.output_size = 0
-        self.has_legacy = False
         self._run = records.Run(0, "", "")
         self._maps: dict[int, StoredMap] = {}  # of that run
         self._ran: set[int] = set()  # the tasks of that run which have begun
         self._waited_for: dict[str, set[str]] = {}  # the files that each task was waited on for
 
-    def read(self, journal: Iterable[Any]) -> None:
+    def read(self, journal: records.JournalReader) -> None:
         """Take in a journal. Its records hold no garbage, so the collector is kept from them meanwhile."""
         was_enabled = gc.isenabled()
         gc.disable()
@@ -123,17 +122,12 @@ class Past:
             if was_enabled:
                 gc.enable()
 
-    def _read(self, journal: Iterable[Any]) -> None:
-        finished = self.finished
-        tasks = before = self.last_run
-        resumed = False
-        for position, record in enumerate(journal, 1):
+    def _read(self, journal: records.JournalReader) -> None:
+        finished, resumed = self.finished, False
+        for position, (task, record) in enumerate(journal, 1):
             kind = type(record)
-            if kind is Add:
-                tasks[record.id] = record
-            elif kind is End or kind is Start:
-                if (task := tasks.get(record.id)) is None:
-                    continue
+            if kind is End or kind is Start:
+                assert task is not None
                 if resumed and (kind is Start or (record.start and record.waited != "file")):
                     self._ran.add(record.id)
                     finished.pop(task.key, None)  # it may have overwritten what it had made
@@ -142,22 +136,20 @@ class Past:
             elif kind is Items and not record.traces and record.id in self._maps:
                 self._maps[record.id].made.append(record)
             elif kind is records.Run:
-                self._end_run(tasks)
-                before, tasks = tasks, {}
+                self._end_run(self.last_run)
                 resumed = bool(finished)
-                self._run, self._run_at = record, position
-                self.files.begin_run(record.home)
-                self.own_files.update(record.own_files)
-                if record.format and not os.path.join(self.home, "").startswith(os.path.join(record.home, "")):
-                    self.old_homes.add(record.home)
-                self.old_periods += [[record.time, record.time]] if record.format < 4 else []
-                self.has_legacy |= not record.format
-            elif kind is records.Same:
-                tasks.update(records.repeated(record, before))
-            else:
-                self._other(position, record, tasks)
-        self._end_run(tasks)
-        self.last_run = tasks
+                self._begin_run(position, record, journal.tasks)
+            elif kind is not Add:
+                self._other(position, record, task)
+        self._end_run(self.last_run)
+
+    def _begin_run(self, position: int, run: records.Run, tasks: dict[int, Add]) -> None:
+        self._run, self._run_at, self.last_run = run, position, tasks
+        self.files.begin_run(run.home)
+        self.own_files.update(run.own_files)
+        if run.has_fingerprints and not os.path.join(self.home, "").startswith(os.path.join(run.home, "")):
+            self.old_homes.add(run.home)
+        self.needs_upgrade |= run.format < records.FORMAT_VERSION
 
     def names_old_home(self, result: Packed) -> str:
         """Why a result does not hold, if it has a path in the case's old folder."""
@@ -177,11 +169,8 @@ class Past:
             end.outputs,
             end.rewritten,
             end.since or end.start,
-            not self._run.format,
             end.trace,
         )
-        if self._run.format < 4 and self.old_periods:
-            self.old_periods[-1][1] = end.end
         if self.leftovers.of:
             self.leftovers.of.pop(task.key, None)
         if end.trace is not None:
@@ -208,8 +197,7 @@ class Past:
             self.last_writer[name] = stored
             self.half_made.pop(name, None)
 
-    def _other(self, position: int, record: Any, tasks: dict[int, Add]) -> None:
-        task = tasks.get(getattr(record, "id", 0))
+    def _other(self, position: int, record: Any, task: Add | None) -> None:
         if isinstance(record, records.BasisRecord):
             self.bases[record.number] = record.parts
         elif isinstance(record, records.Files):
@@ -234,7 +222,7 @@ class Past:
             self.leftovers.add(item_key(task.key, record.item), record)
         elif isinstance(record, records.Keep):
             self._keep(position, task, record)
-        elif isinstance(record, records.More) and self._run.format:
+        elif isinstance(record, records.More):
             if task.id not in self._maps:
                 self._maps[task.id] = StoredMap(task)
                 self.maps.setdefault(pool_of(task.key), []).append(self._maps[task.id])
@@ -247,8 +235,6 @@ class Past:
                 self._place(trace, position, "", record.end)
             if task.id in self._maps:
                 self._maps[task.id].made.append(record)
-            elif not self._run.format:
-                self.old_items.setdefault(task.key, []).append((task, record))
 
     def _keep(self, position: int, task: Add, record: records.Keep) -> None:
         if (old := self.finished.pop(record.was or task.key, None)) is not None:
@@ -260,7 +246,7 @@ class Past:
                 inputs=record.inputs,
                 outputs=record.outputs,
                 since=record.since or old.since,
-                is_legacy=False,
+                is_kept=True,
                 trace=record.trace or old.trace,
                 objection="",
             )
@@ -275,9 +261,6 @@ class Past:
             if key in self.finished:
                 self.finished[key].objection = record.why or FORGOTTEN
             self.unfinished.pop(key, None)
-            self.old_items.pop(key, None)
-        for key, indexes in record.old_items.items():
-            self.old_forgotten.setdefault(key, set()).update(indexes)
         for key in record.items:
             self.maps.setdefault(pool_of(key), []).append(record.items[key])
 
@@ -310,7 +293,7 @@ class Past:
             self.with_unfinished_children.add(task.key)
 
     def _written_by(self, task: Add) -> Iterator[str]:
-        """The files that a task is known to have written. Before format 4, only those of its redirects were."""
+        """The files that a task is known to have written. Without a trace, only those of its redirects are."""
         if (stored := self.finished.get(task.key)) is not None and stored.trace is not None:
             yield from (name for name, _ in self.files.entries(stored.trace.left))
         elif task.line:

@@ -65,6 +65,16 @@ class Run(Record):
     format: int = 0  # of the records that follow, from version 3 on
     own_files: tuple[str, ...] = ()  # its state folder, and the files that its own output goes to
 
+    @property
+    def has_fingerprints(self) -> bool:
+        """Whether its results have those, and the mail that their tasks sent."""
+        return self.format >= 3
+
+    @property
+    def observes(self) -> bool:
+        """Whether its results have their traces."""
+        return self.format >= 4
+
 
 class Nodes(Record):
     """The agents are up."""
@@ -159,11 +169,6 @@ class Same(Record):
 
     id: int
     count: int
-
-
-def repeated(same: Same, before: dict[int, Add]) -> Iterator[tuple[int, Add]]:
-    ids = range(same.id, same.id + min(same.count, len(before)))
-    return ((number, before[number]) for number in ids if number in before)
 
 
 class Forget(Record):
@@ -343,10 +348,14 @@ def rows_of(arguments: blobs.Packed) -> list[tuple[Any, ...]]:
 
 
 class JournalReader:
-    """Iterates over a journal. ``whole`` is then its length without a torn last line."""
+    """Iterates over a journal's records, each with the task that it is about. A ``Same`` comes as a list of tasks.
+
+    ``tasks`` are those of the run so far, by id. ``whole`` is the length that was read, without a torn last line.
+    """
 
     def __init__(self, folder: str) -> None:
         self.path = os.path.join(folder, JOURNAL)
+        self.tasks: dict[int, Add] = {}
         self.whole = 0
         self._header = HEADER
 
@@ -358,8 +367,24 @@ class JournalReader:
             with open(self.path, "r+b") as file:
                 file.write(header)
 
-    def __iter__(self) -> Iterator[Any]:
-        return itertools.chain.from_iterable(self._blocks())
+    def __iter__(self) -> Iterator[tuple[Add | None, Any]]:
+        before: dict[int, Add] = {}
+        for record in itertools.chain.from_iterable(self._blocks()):
+            kind = type(record)
+            if kind is End or kind is Start:
+                if (task := self.tasks.get(record.id)) is not None:  # its line may have been deleted by hand
+                    yield task, record
+            elif kind is Add:
+                self.tasks[record.id] = record
+                yield record, record
+            elif kind is Same:
+                ids = range(record.id, record.id + min(record.count, len(before)))
+                self.tasks.update(repeated := {number: before[number] for number in ids if number in before})
+                yield None, list(repeated.values())
+            else:
+                if kind is Run:
+                    before, self.tasks = self.tasks, {}
+                yield self.tasks.get(getattr(record, "id", 0)), record
 
     def _blocks(self) -> Iterator[list[Any]]:
         try:

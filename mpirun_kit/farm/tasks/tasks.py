@@ -143,7 +143,6 @@ class Task(Struct, eq=False, gc=False):
     basis: Basis | None = None  # of its fingerprint. ``digest`` is the part that is its own
     disk: Disk | None = None  # with the files of its stored result
     trace: Trace | None = None  # of its last attempt, or of the result that no longer holds
-    objection: str = ""  # how it differs from its record of format 1 or 2
     began: float = 0  # when its last attempt was handed out. If it is reused, when that work first began
     is_unexamined: bool = False  # it is in line for the rest of its fingerprint
     is_reused: bool = False

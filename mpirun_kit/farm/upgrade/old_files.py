@@ -10,7 +10,7 @@ from mpirun_kit.farm.observing.stamps import StampReader
 from mpirun_kit.farm.observing.states import SECOND
 from mpirun_kit.farm.resume.words import Words, text_of
 from mpirun_kit.farm.state.fingerprint import DIRECTORY, Basis
-from mpirun_kit.farm.state.past import Past, Stored
+from mpirun_kit.farm.state.past import NO_BASIS, Past, Stored
 from mpirun_kit.farm.state.records import Stamp
 from mpirun_kit.farm.tasks.tasks import Task
 from mpirun_kit.observer.library import start_of
@@ -22,20 +22,20 @@ _FILE = re.compile(r"the (program|script|file|module) (.+)")
 
 
 class OldFiles:
-    """For one batch of tasks."""
+    """For one batch of tasks. ``periods`` are those in which the old runs worked."""
 
-    def __init__(self, words: Words, past: Past) -> None:
-        self._words, self._past, self._reader = words, past, StampReader()
+    def __init__(self, words: Words, past: Past, periods: list[list[float]]) -> None:
+        self._words, self._past, self._periods, self._reader = words, past, periods, StampReader()
         self._known: dict[object, Basis] = {}
 
     def basis(self, task: Task, stored: Stored) -> Basis:
         """The task's own, with each part of the record as it is now. Formats 1 and 2 gain their programs."""
         assert task.basis is not None
         old = self._past.bases.get(stored.basis, {})
-        if stored.is_legacy:
+        if stored.basis == NO_BASIS:
             words = re.findall(r"[\w./+-]+", text_of(task))
             old = {f"the program {word}": () for word in words if os.sep in word or word.endswith("sh")}
-        alike = task.basis, task.spec, stored.basis, stored.is_legacy and tuple(old)
+        alike = task.basis, task.spec, stored.basis, stored.basis == NO_BASIS and tuple(old)
         if alike not in self._known:
             self._known[alike] = Basis({**task.basis.parts, **self._words.anew(task, old), **self._files(task, old)})
         return self._known[alike]
@@ -85,7 +85,7 @@ class OldFiles:
         """A file that last changed while that farm ran was written by one of its own lines."""
         if path.startswith(_SYSTEM):
             return ("system",)
-        if old and any(start <= os.stat(path).st_mtime_ns / SECOND <= end for start, end in self._past.old_periods):
+        if old and any(start <= os.stat(path).st_mtime_ns / SECOND <= end for start, end in self._periods):
             return old
         if len(old) == 1 and old[0] not in ("", "system"):
             digests = [(OwnModule(name, path).digest,) for name in (module, "__main__")]  # as after python -m

@@ -1,10 +1,12 @@
-"""Brings the children that release 0.1.0 stored into today's form."""
+"""Brings the children, names and notes that earlier formats stored into today's form."""
 
 import os.path
 import re
 import shlex
+from collections.abc import Iterable
 from typing import Any
 
+from mpirun_kit.farm.state.records import Add, Note, Run
 from mpirun_kit.units import brief
 
 _TEXT = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
@@ -12,20 +14,18 @@ _PIECE = rf"\.env\((?:{_TEXT}|[^'\")])*\)|{_TEXT}"
 _VALUE = rf"(=|: )(?:{_TEXT})|{_TEXT}"
 
 
-def entry(stored: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The fields of an ``AddedTask``. A command in ASCII was a string."""
+def entry(stored: tuple[Any, ...], run: Run, home: str) -> tuple[Any, ...]:
+    """The fields of an ``AddedTask``. Format 3 had one more. Before it, a command in ASCII was a string."""
     kind, name, payload, given, *rest = stored
+    if run.has_fingerprints:
+        return kind, name, payload, {key: value for key, value in given.items() if key != "writes"}, *rest[:5]
     name = name if kind == "call" else without_values(name)
     payload = payload.encode() if isinstance(payload, str) else payload
-    return kind, name, payload, _options(given), *rest, name if len(name) < 300 else brief(name)
-
-
-def directory(stored: str | None, parents: str | None, home: str) -> str | None:
-    """Where a child runs that format 1 stored, which did not record the farm's own directory.
-
-    It runs where its parent now would, unless it had chosen a place in this run's directory.
-    """
-    return stored if stored is not None and (stored + os.sep).startswith(os.path.join(home, "")) else parents
+    options = _options(given)
+    # Format 1 did not record the farm's directory. A child runs where its parent does, unless it chose a place in here.
+    if not run.home and not f"{options.get('cwd')}{os.sep}".startswith(os.path.join(home, "")):
+        options.pop("cwd", None)
+    return kind, name, payload, options, *rest, name if len(name) < 300 else brief(name)
 
 
 def _options(stored: dict[str, Any]) -> dict[str, Any]:
@@ -35,6 +35,14 @@ def _options(stored: dict[str, Any]) -> dict[str, Any]:
     if probe and "from mpirun_kit.farm.node.probe import main" in probe:
         current["watch"] = {**current["watch"], "probe": None, "pickled_probe": shlex.split(probe)[-1]}
     return current
+
+
+def for_people(tasks: Iterable[Add], notes: Iterable[Note]) -> None:
+    """Format 1 showed the values of variables in names, and had a note's host only in its message."""
+    for add in tasks:
+        add.name = without_values(add.name)
+    for note in notes:
+        note.host = note.host or (note.message.partition(" ")[0] if note.kind == "node_lost" else "")
 
 
 def without_values(name: str) -> str:
