@@ -179,6 +179,7 @@ class Slurm(Scheduler):
     offers = (*plugin.CARD_REQUESTS, "spares", "exclude")
     job_options = JOB_OPTIONS
     counts_threads = True
+    keeps_lost_launches = True
     job_variables = ("SLURM_", "SRUN_", *_FOR_MPIEXEC)
     cpus_variable = "SLURM_CPUS_PER_TASK"
     work_variables = ("SLURM_ARRAY_TASK_", "SLURM_SUBMIT_DIR")
@@ -291,8 +292,9 @@ class Slurm(Scheduler):
         if card.spares and not card.site_gives(r"--no-kill|-k\b"):
             options.append("--no-kill")
         if card.exclude:  # sbatch keeps only the last such option
-            listed = (found[1] for line in card.directives if (found := re.fullmatch(slurm_steps.EXCLUDE, line)))
-            options.append(f"--exclude={','.join((*listed, *card.exclude))}")
+            own = {line: found[1] for line in card.directives if (found := re.fullmatch(slurm_steps.EXCLUDE, line))}
+            options.append(f"--exclude={','.join((*own.values(), *card.exclude))}")
+            card = card._replace(directives=tuple(line for line in card.directives if line not in own))
         options.append(f"--time={card.clock}")
         texts = {"--account": card.account, "--partition": card.queue, "--qos": card.qos, "--job-name": card.name}
         for option, text in texts.items():

@@ -4,12 +4,14 @@ import json
 
 from mpirun_kit.cli import common
 from mpirun_kit.cluster.plugin_api.launcher import Request
+from mpirun_kit.errors import InvalidValue
 from mpirun_kit.expr.build import mpi, mpirun
 from mpirun_kit.expr.commands import Target
 from mpirun_kit.expr.ranks import side_by_side
 from mpirun_kit.launch.bad_nodes import records
 from mpirun_kit.launch.bad_nodes import screen as screening
 from mpirun_kit.launch.resolve import plan_stage
+from mpirun_kit.launch.stages import missing_program
 from mpirun_kit.placement.allocation import host_list
 from mpirun_kit.units import counted
 
@@ -27,7 +29,8 @@ def screen(words: list[str]) -> int:
     planned = None
     if given.programs:
         [stage] = mpirun(side_by_side([mpi(each) for each in given.programs]), mpiimpl=target).stages
-        planned = plan_stage(stage, Request())
+        if refusal := missing_program(planned := plan_stage(stage, Request(exclude=exclude))):
+            raise InvalidValue(refusal[1])
     verdicts = screening.screen(target, exclude, planned)
     kinds = [each.verdict for each in verdicts.values()]
     if given.json:

@@ -5,7 +5,7 @@ import math
 import re
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from mpirun_kit.cluster import launcher_options
@@ -66,15 +66,16 @@ def write(details: Details, wishes: Wishes, others: Sequence[Details] = ()) -> t
     layouts = [layout, *(each.layout for each in others if each.layout)]
     uses = (_with_memory(_nodes(each, site), each, wishes) for each in layouts)
     nodes = tuple(_largest(list(filter(None, each))) for each in itertools.zip_longest(*uses))
+    added_options, added_hosts = _from_added_options(details, scheduler)
+    own = (*wishes.directives, *added_options)
     spares = whole(wishes.spares, term("spares"), 0)
     if len(nodes) + spares > MAX_NODES:
         raise InvalidValue(f"With {spares:,} spares the job would have more than the limit of {MAX_NODES:,} nodes.")
-    exclude = tuple(dict.fromkeys((*details.excluded, *host_list(wishes.exclude, term("exclude")))))
+    exclude = tuple(dict.fromkeys((*details.excluded, *added_hosts, *host_list(wishes.exclude, term("exclude")))))
     variables = {SPARES: f"spares:{spares},nodes:{len(nodes) + spares},ranks:{layout.ranks}"} if spares else {}
     if exclude and spares and "exclude" not in scheduler.offers:  # the job may be given them, and then keeps off them
         variables["MPIRUN_KIT_EXCLUDE"], exclude = ",".join(exclude), ()
     from_site, needs = site.for_cards(scheduler.name, any(node.gpus for node in nodes))
-    own = (*wishes.directives, *_from_added_options(details, scheduler))
     card = Card(
         nodes=(*nodes, *[_largest(nodes)] * spares),
         whole_nodes=any(takes_whole_nodes(each, wishes) for each in (details, *others)),
@@ -138,13 +139,18 @@ def _option_of(directive: str) -> str:
     return "".join(option.split()) if has_value else directive.split()[0]
 
 
-def _from_added_options(details: Details, scheduler: Scheduler) -> Iterator[str]:
-    """The launcher's added options that the job must be given too."""
+def _from_added_options(details: Details, scheduler: Scheduler) -> tuple[list[str], list[str]]:
+    """The launcher's added options that the job must be given too, and the hosts that they exclude."""
+    directives, hosts = [], list[str]()
+    own = [launcher for launcher in registry().launchers() if launcher.scheduler == scheduler.name]
     for option in launcher_options.split_options(option_words(details.added)):
-        if details.of_scheduler and option[0].partition("=")[0] in scheduler.job_options:
-            yield shlex.join(option)
+        if excluded := [text for launcher in own if (text := launcher.excluded_by(option))]:
+            hosts += host_list(excluded, option[0])
+        elif details.of_scheduler and option[0].partition("=")[0] in scheduler.job_options:
+            directives.append(shlex.join(option))
         else:
             warn(f"--add={' '.join(option)} is for the launcher. To put it on the card too, give --directive.")
+    return directives, hosts
 
 
 def _require_offers(scheduler: Scheduler, card: Card) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import os
 import threading
@@ -50,6 +51,16 @@ def _helpers_of(run: StageRun, token: str, environ: Mapping[str, str], run_helpe
     )
     hosts = [host for host, _ in layout.hosts]
     return NodeHelpers(hosts, layout.allocation, run.stage.target, marks, environ, run_helpers)
+
+
+def _with_witness(run: StageRun, helpers: NodeHelpers) -> NodeHelpers:
+    """A launch's only node is compared with another of the job's, to tell its silence from that of all."""
+    job = run.layout.allocation
+    if len(helpers.hosts) > 1 or helpers.hosts[0] is job.this_host():
+        return helpers
+    witnessed = copy.copy(helpers)
+    witnessed.hosts = [*helpers.hosts, *[host for host in job.hosts if host not in helpers.hosts][:1]]
+    return witnessed
 
 
 def _stacks_of(
@@ -142,7 +153,11 @@ class Monitor:
         for run, helpers in self._helpers.items():
             if run in remote or usage or on_loss:
                 patience = watch.patience if watch and run in remote else None
-                self._samples[run] = NodeSamples(run.layout, helpers, Sample(patience, samplers, usage, bool(on_loss)))
+                self._samples[run] = NodeSamples(
+                    run.layout,
+                    _with_witness(run, helpers) if on_loss else helpers,
+                    Sample(patience, samplers, usage, bool(on_loss)),
+                )
             if on_loss:
                 self._pipeline.listeners.append(lambda _: setattr(self, "_last_output", time.monotonic()))
                 threading.Thread(target=self._guard, args=[run, on_loss], name="mpirun_kit nodes", daemon=True).start()
@@ -220,9 +235,10 @@ class Monitor:
 
     def silent_hosts(self, run: StageRun) -> list[str]:
         """The nodes of a failed launch that no longer answer, unless most of them do not."""
-        helpers = self._helpers[run]
+        if len((helpers := _with_witness(run, self._helpers[run])).hosts) == 1:
+            return []
         answers = helpers.ask_all(Signal(0, False), time.monotonic() + _ANSWER_WITHIN, lag=_ANSWER_WITHIN / 2)
-        silent = [host.name for node, host in enumerate(helpers.hosts) if node not in answers]
+        silent = [host.name for node, host in enumerate(self._helpers[run].hosts) if node not in answers]
         return silent if len(silent) <= len(answers) else []
 
     def clear(self, run: StageRun, hosts: Collection[str], blamed: Collection[str]) -> list[str]:

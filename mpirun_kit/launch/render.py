@@ -174,7 +174,8 @@ def plan_launch(stage: Stage, machine: Machine, choice: Choice, asked: Request) 
     layout, isolate, marks = arrange(stage, machine, choice, request)
     request.layout = layout
     request.added = machine.added
-    request.overlap = request.agents or layout.reserved or machine.job.interactive
+    may_be_held = machine.scheduler.keeps_lost_launches and any(mark.was_lost for mark in marks.values())
+    request.overlap = request.agents or layout.reserved or machine.job.interactive or may_be_held
     warning, note = bind(request, machine)
     are_users = not (request.agents or request.batch)
     request.wrapped = are_users and is_switched_on(_WRAPPER_SWITCH, machine.environ)

@@ -72,6 +72,7 @@ class NodeSamples:
 
     def __init__(self, layout: Layout, helpers: NodeHelpers, request: Sample) -> None:
         self._helpers, self._request = helpers, request
+        self._in_use = len(layout.hosts)  # the first of the helpers' nodes
         self._latest: dict[int, tuple[float, Answer]] = {}
         self._heard: dict[int, float] = {}  # a sample or a beat
         self._stale = math.inf
@@ -102,7 +103,7 @@ class NodeSamples:
 
     def read(self, max_age: float) -> Reading:
         result = Reading()
-        for node, host in enumerate(self._helpers.hosts):
+        for node, host in enumerate(self._helpers.hosts[: self._in_use]):
             heard, answer = self._latest.get(node, (0.0, {}))
             if not answer or time.monotonic() - heard > self._stale:
                 why = f": {self.inquiries[0].problem}" if self.inquiries[0].problem else ""
@@ -125,13 +126,13 @@ class NodeSamples:
             silent.clear()
         with self._lock:
             self._second = {node: inquiry for node, inquiry in self._second.items() if node in silent}
-            if unasked := silent - self._second.keys():
+            if unasked := {node for node in silent if node < self._in_use} - self._second.keys():
                 self._stopped -= unasked
                 self.inquiries.append(self._helpers.ask(self._request, self._hear_second, nodes=unasked))
                 self._second |= dict.fromkeys(unasked, self.inquiries[-1])
             for node, inquiry in self._second.items():
                 # Helpers may be slow to start at all, so one that has never answered is given longer.
-                patience = max(_SECOND_HELPER, limit / 4) * (1 if node in self._heard else 6)
+                patience = max(_SECOND_HELPER, limit / 4) * (1 if node in self._heard else 3)
                 if or_stopped if node in self._stopped else now - inquiry.began > patience:
                     return hosts[node].name
         return ""

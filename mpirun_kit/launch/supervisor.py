@@ -338,7 +338,7 @@ class Supervisor:
             for run in self._runs:
                 # Before a relaunch it is always asked, since ranks that have lost a peer may be the first to fail.
                 is_asked = (diagnosis := run.diagnosis) and (diagnosis.lost_a_daemon or self.attempt)
-                if diagnosis and is_asked and len(run.layout.hosts) > 1 and not diagnosis.names_a_lost_node:
+                if diagnosis and is_asked and not diagnosis.names_a_lost_node:
                     diagnosis.silent_hosts = self._monitoring().silent_hosts(run)
         judged = outcome.judge(self._runs, statuses, (self._accepted or frozenset()) - {0})
         if not judged.status or not any(planned.launcher for planned in self.plans):

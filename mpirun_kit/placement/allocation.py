@@ -56,11 +56,13 @@ def expand_hosts(text: str, source: str) -> list[str]:
 
 def host_list(given: str | Iterable[str] | None, what: str) -> tuple[str, ...]:
     """The names that a user gives as one text or several, each of which may be a list such as ``n[1-3],n7``."""
-    texts = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given or ""]
-    try:
-        return tuple(name for text in texts if text.strip(", \t\r\n") for name in expand_hosts(text, what))
-    except (MPIEnvironmentInvalid, AttributeError, TypeError):
-        raise InvalidValue(f"{what} takes hosts, as in n[01-04],n07, not {brief(repr(given), 80)}.") from None
+    names: list[str] = []
+    for text in given if isinstance(given, Iterable) and not isinstance(given, str) else [given or ""]:
+        try:
+            names += expand_hosts(text, what) if text.strip(", \t\r\n") else ()
+        except (MPIEnvironmentInvalid, AttributeError, TypeError):
+            raise InvalidValue(f"{what} takes hosts, as in n[01-04],n07, not {brief(repr(text), 80)}.") from None
+    return tuple(names)
 
 
 def expand_counts(text: str, source: str) -> list[int]:

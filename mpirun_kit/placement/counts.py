@@ -43,10 +43,13 @@ def without_spares(allocation: Allocation, nodes: int, environ: Mapping[str, str
 
     A job inherits the variable from the one that submits it, so it holds only for a job of so many ``nodes``.
     """
-    card = re.fullmatch(r"spares:(\d{1,9}),nodes:(\d{1,9}),ranks:(\d{1,9})", environ.get(SPARES, ""))
-    if card is None or not int(card[1]) < int(card[2]) == nodes:
+    if not (text := environ.get(SPARES, "").strip()):
         return allocation
-    hosts, left = [], int(card[3])
+    if (card := re.fullmatch(r"(?:spares:)?(\d{1,9})(?:,nodes:(\d{1,9}),ranks:(\d{1,9}))?", text)) is None:
+        raise InvalidValue(f"{SPARES}={text!r} is not a number of nodes, nor what a card exports. Correct or unset it.")
+    if not int(card[1]) < int(card[2] or nodes) == nodes:
+        return allocation
+    hosts, left = [], int(card[3] or allocation.tasks)
     for host in allocation.hosts[: nodes - int(card[1])]:
         hosts.append(replace(host, tasks=min(host.tasks, left), threads=host.threads[:left]))
         left -= hosts[-1].tasks

@@ -21,6 +21,7 @@ from mpirun_kit.launch.render import plan_launch
 from mpirun_kit.placement.allocation import Allocation
 from mpirun_kit.placement.counts import AS_INHERITED, ranks_that_fit, thread_count
 from mpirun_kit.placement.layout import Group
+from mpirun_kit.table.keys import OF_A_CARD, RIVALS
 from mpirun_kit.table.resolve import ProgramSettings, ResolvedJob
 from mpirun_kit.table.rules import TableFile
 from mpirun_kit.units import brief, counted, size
@@ -345,6 +346,16 @@ class JobOfLaunches(TableJob):
     """A card under which other jobs are launched, one at a time. Its numbers are those of the largest."""
 
     def __init__(self, file: TableFile, resolved: ResolvedJob, planner: SitePlanner, launches: list[TableJob]) -> None:
+        for job in launches:
+            for key, setting in job.resolved.card_sources.items():
+                is_lacking = key in OF_A_CARD.keys() - {"time", "spares"} and key not in resolved.card_sources
+                if is_lacking and RIVALS.get(key) not in resolved.card_sources:
+                    raise file.refusal(
+                        setting.line,
+                        f"{key}: {job.name} runs under the card of {resolved.rules.name}. Give it there too.",
+                    )
+        if "spares" not in resolved.card_sources:
+            resolved.card = resolved.card._replace(spares=max(job.spares for job in launches))
         super().__init__(file, resolved, planner)
         self.launches = launches
         largest = max(launches, key=lambda job: (job.nodes, job.ranks))

@@ -4,6 +4,7 @@ Python parses its arithmetic, and runs none of it.
 """
 
 import ast
+import contextlib
 import functools
 import keyword
 import math
@@ -109,10 +110,12 @@ def _duration(plain: Callable[[str], float]) -> Scalar:
         if not (_TIME.search(text) and re.search(r"[-+*/%(]", text)):
             return plain(text)
         sizes = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-        formula = parse(_TIME.sub(lambda time: f"({int(time[1]) * sizes[time[2].lower()]} * {_SECOND})", text))
-        if _power_of_time(formula.tree) != 1:
-            raise InvalidValue(f"{brief(text, 80)} gives no time. Put one unit in each term, as in 10m + hours * 90s.")
-        return Formula(text, formula.tree, tuple(name for name in formula.names if name != _SECOND))
+        with contextlib.suppress(InvalidValue):
+            formula = parse(_TIME.sub(lambda time: f"({int(time[1]) * sizes[time[2].lower()]} * {_SECOND})", text))
+            if _power_of_time(formula.tree) == 1:
+                return Formula(text, formula.tree, tuple(name for name in formula.names if name != _SECOND))
+        advice = "Use whole numbers, with one unit in each term, as in 10m + hours * 90s."
+        raise InvalidValue(f"{brief(text, 80)} gives no time. {advice}")
 
     return Scalar("a time, such as 30m, 01:30:00, PT30M or 10m + hours * 90s", convert)
 

@@ -20,12 +20,12 @@ _MEMORY = 8 << 20  # bytes that are copied for each CPU
 
 
 class Screen(NamedTuple):
-    """Check the node within so many seconds. Each of ``folders`` comes with whether it is to be written in."""
+    """Check the node within so many seconds. Each of ``folders`` comes with a file that is in it, if it takes any."""
 
     within: float
     gpu_variable: str
     node_test: str = ""
-    folders: Mapping[str, bool] = {}
+    folders: Mapping[str, str] = {}
     files: Sequence[str] = ()
 
 
@@ -51,11 +51,13 @@ def examine(request: Screen) -> dict[str, Any]:
 
 def _faults_of_files(request: Screen) -> dict[str, str]:
     faults = {}
-    for folder, is_written in request.folders.items():
+    for folder, marker in request.folders.items():
         try:
             shared_disk.refresh(folder)
             os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
-            if is_written:
+            if marker and not shared_disk.exists(marker):  # as on a mount point with nothing mounted
+                raise OSError(errno.ESTALE, "it is not the one that the script sees")
+            if marker:
                 _write_in(folder)
         except OSError as error:
             is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)

@@ -135,8 +135,8 @@ def test_a_card_joins_all_that_is_excluded(capsys):
     words = "--exclude=h1", "--add=--exclude=h2", "--directive=--exclude=h3"
     assert main(["card", "--site=hera", "--time=1h", "--account=a", *words, "-n", "4"]) == 0
     said = capsys.readouterr()
-    assert ([line for line in said.out.splitlines() if "--exclude" in line][-1], said.err) == (
-        "#SBATCH --exclude=h3,h2,h1",
+    assert ([line for line in said.out.splitlines() if "--exclude" in line], said.err) == (
+        ["#SBATCH --exclude=h3,h2,h1"],
         "",
     )
 
@@ -156,6 +156,8 @@ def test_open_counts_leave_the_spares_out(slurm_job, monkeypatch):
             2,
         ]
         assert plan(openmp(mpi("atm")) * 12, exclude=exclude).env["OMP_NUM_THREADS"] == "2"
+    monkeypatch.setenv("MPIRUN_KIT_SPARES", "1")
+    assert plan(mpi("atm"), allranks=True).details.layout.ranks == 12
     monkeypatch.setenv("MPIRUN_KIT_SPARES", "spares:1,nodes:9,ranks:10")  # from the job that submitted this one
     assert plan(mpi("atm"), allranks=True).details.layout.ranks == 16
 

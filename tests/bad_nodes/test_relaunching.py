@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from support.machines import ROOT, Lab, execute, lines_of, until
 
-from mpirun_kit import ExitStatusException, JobHung, Watch, checkrun, exe, mpi, mpirun, plugin, runbg, runstr
+from mpirun_kit import ExitStatusException, JobHung, Watch, checkrun, exe, mpi, mpirun, plugin, run, runbg, runstr
 from mpirun_kit.cli.main import main
 from mpirun_kit.errors import InvalidRunArgument, InvalidValue
 
@@ -63,6 +63,7 @@ def test_a_second_hang_is_not_relaunched(hydra, capfd):
         ("exit 3", 999, "prepare= exited with status 3"),
         (exe("false"), 999, "prepare= exited with status 1"),
         (lambda: False, 999, "prepare= returned False"),
+        (lambda: run(exe("false")), 999, "prepare= returned 1"),
         (lambda: 1 / 0, 999, "prepare= raised ZeroDivisionError"),
         (NOTE, 50, "too little time is left"),
     ],

@@ -75,18 +75,26 @@ def test_later_commands_of_the_job_avoid_a_node_that_failed(lab, launcher):
     assert set(lines_of("farmed")) == {"n2", "n3"}
 
 
-def test_a_node_that_lacks_the_program_is_left_out_of_a_screened_launch(kit):
+def test_a_program_that_is_nowhere_is_refused(kit):
+    assert "./nosuch: not found" in kit.cli("screen", "./nosuch", expect=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("folder", "why"), [("bin", "read {}/model: No such file"), ("work", "use the folder {}: it is not the one")]
+)
+def test_a_node_that_has_lost_a_mount_is_left_out_of_a_screened_launch(kit, folder, why):
+    os.mkdir("work")
     os.mkdir("bin")
     shutil.copy(shutil.which("hostname"), "bin/model")
     with machines.Lab() as lab:
         os.mkdir(f"{lab.folder}/n2")
-        Path(lab.folder, "n2/mounts").write_text(f"mount -t tmpfs lost {os.path.abspath('bin')}")
+        Path(lab.folder, "n2/mounts").write_text(f"mount -t tmpfs lost {os.path.abspath(folder)}")
         lab.up()
         status, log = lab.outcome(
-            lab.sbatch(kit, f"{kit.tool('mpirun-kit')} run --screen -n 2 --ppn 1 bin/model > hosts")
+            lab.sbatch(kit, f"{kit.tool('mpirun-kit')} run --screen -n 2 --ppn 1 --cd work ../bin/model > hosts")
         )
     assert (status, sorted(lines_of("hosts"))) == (0, ["n1", "n3"]), log
-    assert f"Screen: n2: bad: it cannot read {os.path.abspath('bin/model')}: No such file or directory." in log
+    assert f"Screen: n2: bad: it cannot {why.format(os.path.abspath(folder))}" in log
 
 
 @pytest.mark.slow

@@ -60,6 +60,20 @@ def test_a_whole_node_freezes(patient_lab, launcher, mpi):
     assert_survived(lab, job, "lost node")
 
 
+@pytest.mark.parametrize("launcher", ["srun", "hydra"])
+def test_a_launch_on_one_node_survives_it(patient_lab, launcher):
+    mpich = machines.install("mpich")
+    model = "sh", "-c", "hostname >> hosts; sleep 3; [ -e prepared ] || { touch up; sleep 200; }"
+    words = "run", f"--launcher={launcher}", "--relaunch=1", "--prepare=touch prepared", *model
+    with mpich.start(
+        mpich.tool("mpirun-kit"), *words, via=patient_lab.salloc("-N2", "--exclusive", "--no-kill")
+    ) as job:
+        machines.until(Path("up").exists)
+        patient_lab.kill("n1")
+        assert job.wait(100) == 0
+    assert lines_of("hosts") == ["n1", "n2"]
+
+
 def test_a_watch_names_a_whole_node_that_freezes(patient_lab, kit):
     Path("model").write_text("for _ in 1 2 3; do echo .; sleep 1; done; touch up.$SLURM_PROCID; while :; do :; done")
     job = patient_lab.sbatch(kit, f"{kit.tool('mpirun-kit')} run {WATCH} -n 2 --ppn 1 sh model")

@@ -1,4 +1,4 @@
-"""A Fortran forecast on two nodes of the Slurm lab with a spare, and what can go wrong with a node."""
+"""A Fortran forecast that fills two nodes of a job with a spare, and what can go wrong with a node."""
 
 import os
 import shutil
@@ -34,9 +34,9 @@ def forecast(install, scheduler, launcher, options=""):
     Path("prepare").write_text(PREPARE)
     Path("prepare").chmod(0o755)
     Path("site.yaml").write_text(f"scheduler: {scheduler}\ncores: 8\n")
-    card = install.cli("card", "--site=site.yaml", "--time=10m", "--spares=1", "-n2", "--ppn=1").stdout
+    card = install.cli("card", "--site=site.yaml", "--time=10m", "--spares=1", "-n2", "-t8").stdout
     policy = f"--relaunch 2 --prepare ./prepare --record launches.jsonl {options}"
-    return card, f"{install.tool('mpirun-kit')} run --launcher {launcher} {policy} -n 2 --ppn 1 ./model {STEPS} > steps"
+    return card, f"{install.tool('mpirun-kit')} run --launcher {launcher} {policy} -n 2 -t 8 ./model {STEPS} > steps"
 
 
 def wait_for_steps():
@@ -47,7 +47,7 @@ def submit_forecast(lab, install, launcher, options=""):
     """Return its Slurm job once it has made ten steps."""
     card, run = forecast(install, "slurm", launcher, options)
     _, *directives, export = card.replace("#SBATCH ", "").splitlines()
-    job = lab.sbatch(install, f"{export}\n{run}", *directives)
+    job = lab.sbatch(install, f"{export}\n{run} && {install.tool('mpirun-kit')} run -n 16 true", *directives)
     wait_for_steps()
     return job
 

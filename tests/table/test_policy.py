@@ -109,6 +109,15 @@ def test_one_card_fits_several_launches(capsys):
     assert "Name one of them: grid, ics." in capsys.readouterr().err
 
 
+def test_a_card_of_launches_has_their_spares_and_drops_none_of_their_requests():
+    Path("jobs.yaml").write_text(
+        "jobs: {a: {nodes: 2, spares: 1}, b: {qos: x}, c: {launches: [a]}, d: {launches: [b]}}"
+    )
+    assert "#SBATCH --nodes=3\n" in job("c").card("1h", account="gfs")
+    with pytest.raises(TableError, match="qos: b runs under the card of d"):
+        job("d")
+
+
 @pytest.mark.parametrize(
     ("settings", "text"),
     [
@@ -120,6 +129,7 @@ def test_one_card_fits_several_launches(capsys):
         ("relaunch: 1", "needs 'prepare' too"),
         ("stall: 1h", "needs 'watch' too"),
         ("spares: -1", "must be at least 0"),
+        ("time: 01:00:00 + 1.5m", "01:00:00 . 1.5m gives no time"),
         ("launches: [b]", "there is no job 'b'"),
         ("launches: [a]", "has launches of its own"),
         ("launches: [c], ranks: 2", "give it to each of the launches"),

@@ -103,6 +103,7 @@ class Scheduler:
     offers: tuple[str, ...] = ()  # which of ``CARD_REQUESTS``, spares and exclude its ``card`` handles
     job_options: tuple[str, ...] = ()  # of its own launcher, which ask for what the job's card must ask for too
     ending_signals: tuple[int, ...] = ()  # that announce the job's end, beside SIGTERM and SIGHUP
+    keeps_lost_launches = False  # one that has lost a node may hold its CPUs on the others for the rest of the job
     counts_threads = False  # whether its CPUs are hardware threads, where ``read`` does not give a host's cores
 
     def read(self, environ: Mapping[str, str]) -> Allocation | None:

@@ -33,10 +33,11 @@ class Mark(NamedTuple):
 
     standing: Standing
     why: str
+    was_lost: bool = False
 
 
 EXCLUDED = Mark("out", "it is excluded")
-GIVEN_UP = Mark("out", "the job has lost it")
+GIVEN_UP = Mark("out", "the job has lost it", was_lost=True)
 
 
 def _entries() -> list[list[str]]:
@@ -66,7 +67,7 @@ def add(job: Allocation, marks: Mapping[str, Mark | None]) -> None:
         if folder:
             entries = [entry for entry in _entries() if entry[2] != job.title or entry[3] not in marks]
             owner = [str(script), proc_table.birth(script) or "", job.title]
-            entries += [[*owner, host, *mark] for host, mark in marks.items() if mark]
+            entries += [[*owner, host, *mark[:2]] for host, mark in marks.items() if mark]
             with open(path := os.path.join(folder, f"{_FILE}.new"), "w") as file:
                 json.dump(entries, file)
             os.replace(path, os.path.join(folder, _FILE))
@@ -92,7 +93,7 @@ def marks_of(job: Allocation, left_out: Iterable[str], given_up: Iterable[str] =
     marks = {names[short]: EXCLUDED for short in map(short_name, left_out) if short in names}
     for _, _, title, host, standing, why in _entries():
         if title == job.title and short_name(host) in names:
-            marks[host] = Mark("out" if host in marks else standing, why)  # type: ignore[arg-type]
+            marks[host] = Mark("out" if host in marks else standing, why, standing == "lost")  # type: ignore[arg-type]
     return marks | dict.fromkeys(sorted(given_up), GIVEN_UP)
 
 

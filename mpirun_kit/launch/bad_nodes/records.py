@@ -109,5 +109,7 @@ def suspects(paths: Iterable[str]) -> Iterator[str]:
     }
     yield from table([(host, counts[host], ", ".join(sorted(causes[host]))) for host in ranked])
     recurring = ",".join(host for host in ranked if len(failed[host]) >= _RECURS)
+    if any(len(failed[host]) >= _RECURS and causes[host].isdisjoint(_OF_A_NODE) for host in ranked):
+        yield "A rank's failure may be the model's own. It is the node's if that rank succeeds on others."
     jobs = counted(len(set().union(*used.values())), "job")
     yield f"To leave out those that recur: --exclude {recurring}" if recurring else f"No node recurs in {jobs}."

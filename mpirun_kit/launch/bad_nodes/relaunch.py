@@ -10,17 +10,20 @@ from dataclasses import replace
 from logging import Logger
 from typing import Any
 
+from mpirun_kit.cluster.machine import this_machine
 from mpirun_kit.cluster.plugin_api.launcher import Request
 from mpirun_kit.cluster.plugin_api.registry import registry
-from mpirun_kit.errors import ExitStatusException, InvalidRunArgument, MpirunKitError, term
+from mpirun_kit.errors import CommandTimeout, ExitStatusException, InvalidRunArgument, MpirunKitError, term
 from mpirun_kit.expr.build import batchexe
 from mpirun_kit.expr.commands import Redirect, Runner
 from mpirun_kit.launch import wall_clock
+from mpirun_kit.launch.bad_nodes import avoided
 from mpirun_kit.launch.bad_nodes.screen import screen_and_tell
 from mpirun_kit.launch.resolve import plan_stage
 from mpirun_kit.launch.sharing import ledger
 from mpirun_kit.launch.stages import tell_user
 from mpirun_kit.launch.supervisor import Supervisor
+from mpirun_kit.placement.allocation import Allocation, summary
 from mpirun_kit.placement.layout import Layout
 from mpirun_kit.units import brief, ending, span, whole
 
@@ -105,9 +108,12 @@ class Relauncher:
                 raise _NotAgain(f"{term('relaunch')} allows no more than {self._most}")
             self._require_time()
             hosts, why = self._blame(failed, exclude)
+            unclear = self._clear(failed, hosts)
+            if silent := [name for name in unclear if name not in hosts]:
+                hosts, why = [*hosts, *silent], f"{why}, and {','.join(silent)} does not answer"
             self._bad += hosts
             change = self._new_place(failed, exclude)
-            self._see_ranks_gone(failed, hosts)
+            self._give_up(unclear)
             cause, host = failed.outcome.failure.cause or "unknown", ",".join(hosts)
             self._run_prepare({"ATTEMPT": str(attempt), "CAUSE": cause, "HOST": host, "FAILED_AT": f"{when:.0f}"})
             self._require_time()
@@ -147,7 +153,7 @@ class Relauncher:
         if cause != "hang" or self._has_hung:
             raise _NotAgain(f"{'it has hung twice, and ' * (cause == 'hang')}the screen blames none of the nodes")
         self._has_hung = True
-        return [], "it hung, and no node fails the screen"
+        return [], "it hung"
 
     def _new_place(self, failed: Supervisor, exclude: tuple[str, ...]) -> str:
         """Say where the same ranks will run."""
@@ -165,28 +171,29 @@ class Relauncher:
             f"with {added} in place of {dropped}" if added else f"without {dropped}" if dropped else "on the same nodes"
         )
 
-    def _see_ranks_gone(self, failed: Supervisor, bad: list[str]) -> None:
-        """Kill what is left of an attempt. A node that cannot say that it has done so must leave the job."""
-        scheduler = registry().job_scheduler(os.environ)
+    def _clear(self, failed: Supervisor, blamed: list[str]) -> list[str]:
+        """Kill what is left of an attempt. Return the nodes that cannot say that they have done so."""
+        names = [name for name, _ in _layout_of(failed).rank_ranges]
+        left = failed.clear_nodes(_still_in_job(names), blamed)
+        if len(set(left) - set(blamed)) * 2 > len(set(names) - set(blamed)):  # the launcher may be at fault
+            raise _NotAgain(f"the old ranks on {summary(left)} cannot be ended, and may still write")
+        return left
 
-        def in_job(names: list[str]) -> list[str]:
-            job = registry().read_job(os.environ)
-            lost = scheduler.lost_hosts(os.environ) if scheduler else ()
-            return [host.name for host in job.hosts if host.name in names and host.name not in lost] if job else names
-
-        left = failed.clear_nodes(in_job([name for name, _ in _layout_of(failed).rank_ranges]), bad)
+    def _give_up(self, hosts: list[str]) -> None:
+        """Have the scheduler take nodes out of the job, and wait for that."""
         began = time.monotonic()
-        if left and scheduler and set(left) <= set(bad):
-            scheduler.give_up(os.environ, left)
+        if hosts and (scheduler := registry().job_scheduler(os.environ)):
+            avoided.add(_job(), dict.fromkeys(hosts, avoided.Mark("lost", "it stopped answering")))
+            scheduler.give_up(os.environ, hosts)
             time.sleep(0.3)
-            if left := in_job(left):
-                self._say(f"Waiting for the scheduler to take {','.join(left)} out of the job.")
-            while left and time.monotonic() - began < _FOR_SCHEDULER:
+            if hosts := _still_in_job(hosts):
+                self._say(f"Waiting for the scheduler to take {','.join(hosts)} out of the job.")
+            while hosts and time.monotonic() - began < _FOR_SCHEDULER:
                 self._require_time()
                 time.sleep(2)
-                left = in_job(left)
-        if left:
-            raise _NotAgain(f"the old ranks on {','.join(left)} cannot be ended, and may still write")
+                hosts = _still_in_job(hosts)
+        if hosts:
+            raise _NotAgain(f"the old ranks on {','.join(hosts)} cannot be ended, and may still write")
 
     def _run_prepare(self, facts: Mapping[str, str]) -> None:
         variables = {f"MPIRUN_KIT_{name}": value for name, value in facts.items()}
@@ -199,10 +206,10 @@ class Relauncher:
                 status = Supervisor(command, self._logger, self._left(), None, Request()).complete(None)
                 refusal = status and ending(status)
             else:
-                answer = command()
-                refusal = (
-                    "" if answer in (None, True) or (answer == 0 and answer is not False) else f"returned {answer!r}"
-                )
+                answer = getattr(result := command(), "returncode", result)
+                refusal = f"returned {answer}" if answer is False or (type(answer) is int and answer) else ""
+        except CommandTimeout:
+            refusal = "was stopped at the launch's timeout"
         except Exception as error:
             refusal = f"raised {error!r}"
         finally:
@@ -210,6 +217,16 @@ class Relauncher:
                 os.environ.pop(name, None)
         if refusal:
             raise _NotAgain(f"{term('prepare')} {refusal}")
+
+
+def _job() -> Allocation:
+    return registry().read_job(os.environ) or this_machine(os.environ)
+
+
+def _still_in_job(names: list[str]) -> list[str]:
+    scheduler = registry().job_scheduler(os.environ)
+    left = {host.name for host in _job().hosts}.difference(scheduler.lost_hosts(os.environ) if scheduler else ())
+    return [name for name in names if name in left]
 
 
 def _takes_no_argument(function: Any) -> bool:

@@ -1,8 +1,10 @@
 """Probes all of a job's nodes at once, and blames those that fail where the others pass."""
 
 import collections
+import contextlib
 import os
 import statistics
+import tempfile
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from logging import Logger
@@ -57,8 +59,9 @@ def screen(target: Target, exclude: Iterable[str], planned: Plan | None = None) 
     rank_variable = choice.launcher.rank_variable if choice else ""
     helpers = NodeHelpers(hosts, job, target, LaunchMarks(rank_variable), os.environ, run_helpers)
     site = machine.site
-    request = Screen(_FOR_CHECKS, site.gpu_variable, site.node_test or "", *_paths(planned))
-    answers = helpers.ask_all(request, deadline) if hosts else {}
+    with contextlib.ExitStack() as markers:
+        request = Screen(_FOR_CHECKS, site.gpu_variable, site.node_test or "", *_paths(planned, markers))
+        answers = helpers.ask_all(request, deadline)
     verdicts = _judge(hosts, answers, helpers.problem or "it gave no answer", site.tiles_shown(os.environ))
     if slow := _slow(hosts, answers):
         again = _slow(hosts, helpers.ask_all(Screen(_FOR_CHECKS, site.gpu_variable), deadline, answers))
@@ -67,12 +70,16 @@ def screen(target: Target, exclude: Iterable[str], planned: Plan | None = None) 
                 why = f"it takes {min(slow[node], again[node]):.1f} times as long as like nodes"
                 verdicts[hosts[node].name] = NodeVerdict("slow", why)
     _remember(machine, verdicts, marks)
-    verdicts |= {name: NodeVerdict("bad", mark.why) for name, mark in out.items() if mark != avoided.EXCLUDED}
+    verdicts |= {
+        name: NodeVerdict("bad", f"{mark.why}, as was found earlier")
+        for name, mark in out.items()
+        if mark != avoided.EXCLUDED
+    }
     return {host.name: verdicts[host.name] for host in job.hosts if host.name in verdicts}
 
 
-def _paths(planned: Plan | None) -> tuple[dict[str, bool], list[str]]:
-    """The run folders, each with whether this host can write in it, and the programs and libraries that it finds."""
+def _paths(planned: Plan | None, markers: contextlib.ExitStack) -> tuple[dict[str, str], list[str]]:
+    """The run folders, each with a new file if it takes one, and the programs and libraries that this host finds."""
     cwd = os.path.abspath((planned and planned.cwd) or ".")
     folders, files = [cwd], []
     for group in planned.details.layout.programs if planned and planned.details.layout else ():
@@ -81,7 +88,11 @@ def _paths(planned: Plan | None) -> tuple[dict[str, bool], list[str]]:
         if program := libraries.locate((group.prefix or group.argv)[0], folder, environ):
             files += [program, *libraries.loaded_by(program, folder, environ).paths.values()]
     readable = [path for path in dict.fromkeys(files) if os.access(path, os.R_OK)]
-    return {folder: os.access(folder, os.W_OK) for folder in folders}, readable
+    marked = dict.fromkeys(folders, "")
+    for folder in marked:
+        with contextlib.suppress(OSError):
+            marked[folder] = markers.enter_context(tempfile.NamedTemporaryFile(prefix=".mpirun_kit.", dir=folder)).name
+    return marked, readable
 
 
 def _alike(hosts: Sequence[Host], answers: Mapping[int, Answer]) -> Iterable[dict[int, Answer]]:
