@@ -44,6 +44,7 @@ def test_a_piped_input_reaches_each_attempt(kit):
     assert kit.cli("run", *policy, "sh", "-c", HANGS_ONCE, input="namelist\n").stdout.count("namelist\n") == 2
 
 
+@pytest.mark.slow
 def test_a_second_hang_is_not_relaunched(hydra, capfd):
     heard = []
     with pytest.raises(JobHung):
@@ -57,6 +58,7 @@ def test_a_second_hang_is_not_relaunched(hydra, capfd):
     assert "Not relaunched: it has hung twice" in capfd.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("prepare", "left", "text"),
     [

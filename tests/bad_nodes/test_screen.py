@@ -55,6 +55,7 @@ def test_this_machine_is_screened_with_no_launcher(kit):
     assert not list(Path().glob(".mpirun_kit*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["srun", "hydra"])
 def test_later_commands_of_the_job_avoid_a_node_that_failed(lab, launcher):
     mpich = machines.install("mpich")
@@ -79,6 +80,7 @@ def test_a_program_that_is_nowhere_is_refused(kit):
     assert "./nosuch: not found" in kit.cli("screen", "./nosuch", expect=2).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("folder", "why"), [("bin", "read {}/model: No such file"), ("work", "use the folder {}: it is not the one")]
 )

@@ -186,6 +186,7 @@ def test_retries_threads_and_fail_fast(capfd):
     assert (summary.returncode, summary.failed, summary.pending, os.path.exists("ran")) == (1, 1, 21, False)
 
 
+@pytest.mark.slow
 def test_a_timeout_ends_the_whole_group_by_term_and_then_kill():
     summary = run_files(
         write("trap 'touch termed; exit 0' TERM; (trap '' TERM; sleep 300) & setsid sleep 300 & wait"), timeout=4

@@ -172,6 +172,7 @@ def test_a_dropped_node_that_wakes_spoils_nothing(any_mpi):
     assert {recorded[Path(f"f{n}")] for n in range(9)} == {"1\n2\n3\n4\n5\n"}
 
 
+@pytest.mark.slow
 def test_a_caller_that_is_suspended_for_long_loses_no_task(kit):
     write_lines(1, gate_from=0)
     with kit.start(kit.tool("mpirun-kit"), *FARM, env={"MPIRUN_KIT_SILENCE": 3}) as farm:

@@ -204,5 +204,6 @@ def test_the_table_of_requests_on_srun(kit, lab):
     assert_table(kit, "slurm_srun", lab.salloc(), ["n1", "n2", "n3"])
 
 
+@pytest.mark.slow
 def test_the_table_of_requests_on_pals(kit, pals):
     assert_table(kit, "pbs_cray_intel", (), ["nid1", "nid2", "nid3"])

@@ -79,6 +79,7 @@ def test_by_default_it_only_warns(caplog):
     assert 1 <= caplog.text.count("is hung") <= 1 + caplog.text.count("is unknown")  # as when this test is held up
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "settings", "verdict"),
     [
@@ -158,6 +159,7 @@ def test_other_devices_come_by_the_hook_and_unknown_never_kills(own_plugins):
         assert (watch.snapshot().verdict, job.poll()) == ("unknown", None)
 
 
+@pytest.mark.slow
 def test_a_real_deadlock_is_stalled(mpi_install):
     words = ("--watch", 3, "--stall", 7, "--on-hang", "kill", "-n", 2, mpi_install.python, "-c")
     spins = {"OMPI_MCA_mpi_yield_when_idle": 0}  # or on a busy machine its ranks would get next to no CPU
@@ -296,6 +298,7 @@ def test_a_job_on_a_gpu_without_the_extra_cannot_be_judged(nvml, monkeypatch):
         meters.NvidiaSampler().sample({99})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("files", ["*.nc", "run"])
 def test_files_are_found_where_the_command_runs(files):
     os.mkdir("run")

@@ -73,6 +73,7 @@ def test_the_policy_is_keywords_for_checkrun():
     assert policy == {"timeout": 3600, "grace": 30, "screen": True, "relaunch": 2, "prepare": "./restart.sh $X"}
 
 
+@pytest.mark.slow
 def test_the_policy_holds_for_a_launch_unless_an_option_beats_it(kit):
     Path("jobs.yaml").write_text("jobs: {a: {watch: 1s, on_hang: kill, grace: 1s, relaunch: 1, prepare: touch again}}")
     model = "sh", "-c", "[ -e again ] || sleep 99"

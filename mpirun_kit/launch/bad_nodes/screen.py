@@ -26,7 +26,7 @@ from mpirun_kit.units import counted, size_text
 from mpirun_kit.watch.node_helper import Answer, LaunchMarks
 from mpirun_kit.watch.node_screen import Screen
 
-_WITHIN = 18.0  # seconds for all of it, beside the start and the end of this process
+_WITHIN = 16.5  # seconds for all of it, beside the start and the end of this process
 _FOR_CHECKS = 10.0  # seconds on a node
 _SLOW = 2.0  # times what the middle one of like nodes takes
 _FEWEST_TIMED = 3  # like nodes, without which none is called slow
