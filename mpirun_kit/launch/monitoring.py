@@ -54,12 +54,12 @@ def _helpers_of(run: StageRun, token: str, environ: Mapping[str, str], run_helpe
 
 
 def _with_witness(run: StageRun, helpers: NodeHelpers) -> NodeHelpers:
-    """A launch's only node is compared with another of the job's, to tell its silence from that of all."""
+    """A launch's only node is compared with the job's next one, to tell its silence from that of all."""
     job = run.layout.allocation
     if len(helpers.hosts) > 1 or helpers.hosts[0] is job.this_host():
         return helpers
     witnessed = copy.copy(helpers)
-    witnessed.hosts = [*helpers.hosts, *[host for host in job.hosts if host not in helpers.hosts][:1]]
+    witnessed.hosts = job.hosts[job.hosts.index(helpers.hosts[0]) :][:2]
     return witnessed
 
 

@@ -123,9 +123,8 @@ class Relauncher:
         if error:
             self._say(str(error))
         names = brief(" and ".join(dict.fromkeys(group.argv[0] for group in _layout_of(failed).groups)), 120)
-        self._say(
-            message := f"Relaunching {names} {change}, since {why}. This is attempt {attempt} of {self._most + 1}."
-        )
+        message = f"Relaunching {names} {change}, since {why}. This is attempt {attempt} of {self._most + 1}."
+        self._say(message)
         registry().emit("relaunch", self._runner, message)
         return True
 
@@ -140,9 +139,8 @@ class Relauncher:
         """The nodes to replace, and the reason to launch again."""
         _, _, host, cause = failed.outcome.failure
         if host and cause in ("lost node", "frozen node"):
-            return list(
-                dict.fromkeys([host, *failed.silent_hosts])
-            ), f"{host} {'was lost' if cause == 'lost node' else 'froze'}"
+            hosts = list(dict.fromkeys([host, *failed.silent_hosts]))
+            return hosts, f"{host} {'was lost' if cause == 'lost node' else 'froze'}"
         if cause in _NO_NODES_FAULT or not (failed.outcome.sentence or cause == "hang"):
             raise _NotAgain("no node is to blame")
         [planned] = failed.plans
@@ -167,9 +165,9 @@ class Relauncher:
             raise _NotAgain(f"the job has no spare for {','.join(self._bad)}. Give its card {term('spares')}")
         old, new = ([name for name, _ in layout.rank_ranges] for layout in (before, after))
         added, dropped = (",".join(sorted(set(one) - set(other))) for one, other in ((new, old), (old, new)))
-        return (
-            f"with {added} in place of {dropped}" if added else f"without {dropped}" if dropped else "on the same nodes"
-        )
+        if added:
+            return f"with {added} in place of {dropped}"
+        return f"without {dropped}" if dropped else "on the same nodes"
 
     def _clear(self, failed: Supervisor, blamed: list[str]) -> list[str]:
         """Kill what is left of an attempt. Return the nodes that cannot say that they have done so."""
