@@ -87,12 +87,12 @@ def map_calls(coordinator, journal, count):
     mapping = MapCall(TaskSpec(CHUNK, Options()), "map(abs)#1", NONE, None)
     mapping.basis = Basis({})
     pool = ItemPool(journal.past, "map(abs)", journal.fetch)
-    stored = StoredItems(journal.past, pool, mapping.basis, 1, False, None, lambda: (None, None))
-    describer = ItemDescriber("abs", abs, None, None, stored.has_any)
+    stored = StoredItems(journal.past, pool, mapping.basis, 1, False, lambda: (None, None))
+    describer = ItemDescriber("abs", abs, None, stored.has_any)
     yield coordinator.open_map, mapping
     for first in range(0, count, MAX_CHUNK):
         describer.finish(rows := list(zip(range(first, min(first + MAX_CHUNK, count)))), facts := ItemFacts())
-        yield coordinator.maps.extend, mapping, ItemRun(first, rows), facts, stored.find(first, facts.digests, [])
+        yield coordinator.maps.extend, mapping, ItemRun(first, rows), facts, stored.find(first, facts.digests)
 
 
 def main(shape, count, mean, deaths, nodes=1000):

@@ -92,14 +92,14 @@ class Night(Cluster):
         self.mapping = MapCall(TaskSpec(CHUNK, Options()), "map", b"", "map")
         self.mapping.record.key, self.mapping.basis = "map#1", Basis({})
         pool = ItemPool(journal.past, "map", journal.fetch)
-        stored = StoredItems(journal.past, pool, self.mapping.basis, 1, False, None, lambda: (None, None))
+        stored = StoredItems(journal.past, pool, self.mapping.basis, 1, False, lambda: (None, None))
         self.tell(self.coordinator.open_map, self.mapping)
         for first in range(0, items, 100):
             numbers = range(first, min(first + 100, items))
             digests = [b"%8d" % number for number in numbers]
             run, facts = ItemRun(first, [(number,) for number in numbers]), ItemFacts()
             facts.digests = digests
-            self.tell(self.coordinator.maps.extend, self.mapping, run, facts, stored.find(first, digests, []))
+            self.tell(self.coordinator.maps.extend, self.mapping, run, facts, stored.find(first, digests))
         self.tell(self.coordinator.finish)
 
     def _task(self, work):

@@ -113,8 +113,9 @@ class Agents:
     @property
     def is_settled(self) -> bool:
         """Whether each node is either at work or lost, and some are at work."""
+        are_up = [node.state is _State.UP for node in self._connected.values()]  # one that has failed may be back
         are_known = all(node.state is _State.UP or node.failed_starts for node in self._nodes)
-        return are_known and bool(self._connected)
+        return are_known and bool(are_up) and all(are_up)
 
     @property
     def absent(self) -> str:
