@@ -82,6 +82,7 @@ def test_an_example(any_mpi, activated, name, expected):
     assert expected in any_mpi.run(any_mpi.python, EXAMPLES / f"{name}.py", env=activated).stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "expected"),
     [("sweep", "best gain: 0.7"), ("tree", "primes below 100,000: 9592"), ("ensemble", "mean of 20 members: 2.0")],

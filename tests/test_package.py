@@ -118,7 +118,10 @@ def test_what_an_import_loads(kit, module, absent):
     assert set(absent.split()) & set(loaded) == set()
 
 
-@pytest.mark.parametrize(("source", "has_compiler"), [("wheel", True), ("git", True), ("git", False)])
+@pytest.mark.parametrize(
+    ("source", "has_compiler"),
+    [("wheel", True), *(pytest.param("git", each, marks=pytest.mark.slow) for each in (True, False))],
+)
 def test_an_installed_copy_runs_the_example(any_mpi, monkeypatch, source, has_compiler):
     needs("gcc") if has_compiler else monkeypatch.setenv("CC", "/absent/cc")
     Path("clone").mkdir()

@@ -39,6 +39,7 @@ def test_one_hang_is_relaunched_with_its_input_and_keeps_its_output(hydra):
     ]
 
 
+@pytest.mark.slow
 def test_a_piped_input_reaches_each_attempt(kit):
     policy = "--watch=1.5", "--on-hang=kill", "--relaunch=1", "--prepare=true"
     assert kit.cli("run", *policy, "sh", "-c", HANGS_ONCE, input="namelist\n").stdout.count("namelist\n") == 2
@@ -142,6 +143,7 @@ def test_a_launcher_that_cannot_start_costs_no_node_and_no_relaunch(pals, capfd)
     assert (len(records()), lines_of("prepared"), os.listdir(os.environ["MPIRUN_KIT_CLAIMS"])) == (1, [], [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("nodes", "expected"), [(3, 0), (2, 9)])
 def test_a_failure_on_a_node_that_fails_the_screen_moves_to_a_spare(lab, kit, nodes, expected):
     Path("site.yaml").write_text('node_test: test "$(uname -n)" != n2\n')

@@ -20,6 +20,7 @@ def finished_run():
     return Path("state/journal.jsonl").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_journal_cut_at_any_byte_opens_with_what_was_whole():
     data = finished_run()
     for size in range(len(data) + 1):

@@ -154,6 +154,7 @@ def test_a_result_over_two_gigabytes_crosses_mpi(any_mpi):
     assert any_mpi.script(script, via=[any_mpi.tool("mpiexec"), "-n", 2]).stdout == f"{2200 << 20} b'ab'\n"
 
 
+@pytest.mark.slow
 def test_the_peak_is_that_of_all_a_tasks_processes_together():
     hold = f"{sys.executable} -c 'import time; block = b\"x\" * 50_000_000; time.sleep(6)'"
     with Farm(state="state") as farm:

@@ -61,6 +61,7 @@ def outcome(run, command):
     return succeeded, files
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", COMMANDS)
 def test_the_three_ways_agree(name):
     wanted = outcome(checkrun, COMMANDS[name])

@@ -89,6 +89,7 @@ def test_a_signal_to_the_shell_changes_no_status(name):
     assert run(f"sh -c 'kill -{name} $PPID; sleep 0.2; exit 7' > /dev/null").failures[0].status == 7
 
 
+@pytest.mark.slow
 def test_a_signal_that_comes_as_a_line_ends_loses_no_status():
     summary = run(*["sh -c 'kill -USR1 $PPID; exit 7' > /dev/null"] * 600)
     assert {failure.status for failure in summary.failures} == {7}

@@ -61,6 +61,7 @@ WAYS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_a_script_that_a_script_runs(way):
     script("ush/job.sh", WAYS[way])

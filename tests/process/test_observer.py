@@ -41,6 +41,7 @@ def test_it_needs_libc_alone_and_allocates_nothing():
     assert "dlsym" in imported and not imported & {"malloc", "calloc", "realloc", "strdup", "setenv", "sigaction"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "words"),
     [

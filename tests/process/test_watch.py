@@ -132,6 +132,7 @@ def test_the_probe_is_skipped_while_busy_but_not_for_ever(own_plugins):
     assert rounds[:2] == [2, 5]
 
 
+@pytest.mark.slow
 def test_a_paused_watch_gives_no_verdict_and_output_passes_through():
     watch = Watch(0.3, on_hang="kill")
     watch.pause()
