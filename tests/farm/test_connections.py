@@ -58,7 +58,7 @@ def test_a_farm_reads_its_range_of_ports(any_mpi):
 def test_an_agent_gives_up_on_a_coordinator_that_never_speaks(monkeypatch):
     monkeypatch.setattr(auth, "_CONNECT_WITHIN", 0.1)
     with socket.create_server((HERE, 0)) as silent, pytest.raises(TimeoutError):
-        auth.enter(f"{HERE}:{silent.getsockname()[1]}", "secret", auth.Hello(1, 0, 1, False, "node"))
+        auth.enter(f"{HERE}:{silent.getsockname()[1]}", "secret", auth.Hello(1, 0, 1, "node"))
 
 
 def test_a_failed_accept_is_tried_again_without_spinning(loop):
@@ -79,7 +79,7 @@ def test_a_failed_accept_is_tried_again_without_spinning(loop):
 
 def test_more_agents_than_descriptors_are_refused_before_any_starts(kit):
     Path("cmds").write_text("true\n" * 200)
-    Path("srun").write_text('#!/bin/sh\ncase "$*" in *heartbeat*) : > launched;; esac\necho slurm 22.05.8\n')
+    Path("srun").write_text('#!/bin/sh\ncase "$*" in *agent.serve*) : > launched;; esac\necho slurm 22.05.8\n')
     Path("srun").chmod(0o755)
     job = {"SLURM_JOB_ID": 1, "SLURM_JOB_NODELIST": "n[1-200]", "SLURM_JOB_CPUS_PER_NODE": "1(x200)"}
     words = "sh", "-c", 'ulimit -n 300; PATH=$PWD exec "$@"', "sh", kit.tool("mpirun-kit"), *FARM

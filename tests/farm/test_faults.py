@@ -258,3 +258,17 @@ def test_a_script_that_outlives_its_child_at_the_end_of_a_job_is_not_done(kit, l
         agent.resume()
         assert farm.wait(60) == 75
     assert status("state")["done"] == 0
+
+
+def test_under_a_launcher_farms_follow_each_other_with_few_descriptors(any_mpi):
+    """Rank 0 needs no descriptor for each rank, and no farm gets what was meant for the one before."""
+    script = """
+        import os
+        from mpirun_kit.farm import Farm
+        for slots in (4, 2, 4):
+            with Farm(slots=slots) as farm:
+                assert list(farm.map(abs, range(-50, 0))) == list(range(50, 0, -1))
+                print(len(os.listdir("/dev/fd")))
+    """
+    done = any_mpi.script(script, via=[any_mpi.tool("mpiexec"), "-n", 4])
+    assert (len(set(done.stdout.split())), done.stderr) == (1, "")

@@ -135,7 +135,7 @@ def test_an_agent_that_is_killed_as_it_starts_is_replaced(any_mpi):
     Path("slow").mkdir()
     Path("slow/sitecustomize.py").write_text(
         "import os, sys\n"
-        "if 'agent.heartbeat' in ' '.join(sys.orig_argv) and not os.path.exists('killed'):\n"
+        "if 'agent.serve' in ' '.join(sys.orig_argv) and not os.path.exists('killed'):\n"
         "    open('killed', 'w').write(os.environ['MPIRUN_KIT_SECRET'])\n"
         "    os.kill(os.getpid(), 9)\n"
     )

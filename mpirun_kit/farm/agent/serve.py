@@ -1,24 +1,26 @@
-"""The main loop of an agent's process, which has one socket to its coordinator."""
+"""The program that runs on each of a farm's nodes. It forks the agent, and beats for it."""
 
 import contextlib
+import math
 import os
 import signal
 import socket
 import sys
 
 from mpirun_kit.farm.agent.dispatch import Agent
+from mpirun_kit.farm.agent.heartbeat import Heartbeat, Route
 from mpirun_kit.farm.agent.lease import Lease
 from mpirun_kit.farm.wire import frames
 from mpirun_kit.farm.wire.blobs import Buffer
 from mpirun_kit.farm.wire.loop import Loop
 from mpirun_kit.farm.wire.messages import FromAgent, ToAgent
-from mpirun_kit.process import signals
+from mpirun_kit.process import descriptors, proc_table, signals, tree
 
 
 class _Server:
     """Joins an ``Agent`` to a socket. The first message makes the agent."""
 
-    def __init__(self, sock: socket.socket, lease: Lease | None) -> None:
+    def __init__(self, sock: socket.socket, lease: Lease) -> None:
         self._loop = Loop()
         self._lease = lease
         self._channel = frames.Channel(self._loop, sock, self._receive, self._hung_up)
@@ -67,8 +69,8 @@ class _Server:
                 self._agent.close()
 
 
-def serve(sock: socket.socket, lease: Lease | None) -> int:
-    """Return the exit status. An agent that is its coordinator's child needs no lease."""
+def _serve(sock: socket.socket, lease: Lease) -> int:
+    """Be the agent, and return the exit status."""
     try:
         server = _Server(sock, lease)
         signals.take_notices(server.on_notice)
@@ -93,15 +95,47 @@ def hide_descriptors() -> None:
                 os.set_inheritable(int(name), False)
 
 
-def prepare_process() -> None:
+def _connect(address: str, launch: str, rank_variable: str) -> list[socket.socket]:
+    """Make a launched agent's connections, for its beats and for its messages."""
+    from mpirun_kit.farm.wire import auth
+
+    rank, host = os.environ.get(rank_variable, ""), os.uname().nodename
+    hello = auth.Hello(int(launch), int(rank) if rank.isdigit() else -1, os.getpid(), host)
+    try:
+        return [auth.enter(address, os.environ[auth.SECRET], hello) for _ in range(2)]
+    except OSError as error:
+        sys.exit(
+            f"{host} cannot connect to the farm at {address}: {error.strerror or error}. "
+            "Behind a firewall, set MPIRUN_KIT_PORTS. Where nodes have no TCP, start the farm under the launcher."
+        )
+
+
+def main() -> None:
+    """The arguments are the route, the silence, and either where to connect or the descriptors of the connections.
+
+    It exits with 0 however the agent ends, or an mpiexec would end the agents of other nodes.
+    """
+    route, silence, place = Route[sys.argv[1]], float(sys.argv[2]), sys.argv[3:]
     signal.signal(signal.SIGINT, lambda *_: None)  # the coordinator hears Ctrl-C too, and says what to do
     signals.take_notices(lambda *_: None)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # where it is ignored, no child has a status
     hide_descriptors()
+    beats, messages = _connect(*place) if route is Route.LAUNCHED else (socket.socket(fileno=int(n)) for n in place)
+    lease = Lease(math.inf if route is Route.CHILD else silence)  # a coordinator can always kill its own child
+    os.environ[tree.MARK] = tree.marked(os.environ, token := tree.new_token())
+    descriptors.private(beats.fileno())
+    if not (agent := os.fork()):
+        os._exit(_serve(messages, lease))
+    messages.close()
+    process = proc_table.find(agent)
 
+    def pass_on(number: int, _: object) -> None:
+        """A launcher may signal only the process that it started. Other senders reach the agent too."""
+        if route is Route.LAUNCHED and process is not None:
+            process.send(number)
 
-def main() -> None:
-    """The arguments are the descriptors of its socket and, if it has one, of its lease."""
-    prepare_process()
-    lease = Lease(int(sys.argv[2])) if sys.argv[2:] else None
-    os._exit(serve(socket.socket(fileno=int(sys.argv[1])), lease))
+    signals.take_notices(pass_on)
+    for number in signals.ENDING:
+        signal.signal(number, pass_on)
+    Heartbeat(beats, route, agent, token, lease).run(interval=min(1.0, silence / 8))
+    os._exit(0)

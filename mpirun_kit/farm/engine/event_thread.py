@@ -13,16 +13,16 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Protocol
 
-from mpirun_kit.errors import FarmError, FarmStopped
+from mpirun_kit.errors import FarmStopped
 from mpirun_kit.farm.core.coordinator import Coordinator, FarmOutcome, P, Policy
 from mpirun_kit.farm.core.nodes import Member
-from mpirun_kit.farm.engine import transports, under_launcher
+from mpirun_kit.farm.engine import under_launcher
 from mpirun_kit.farm.engine.blocking import BlockingRequests
 from mpirun_kit.farm.engine.deadline import Deadline
-from mpirun_kit.farm.engine.farm_nodes import AgentStart, FarmNodes
+from mpirun_kit.farm.engine.farm_nodes import FarmNodes
 from mpirun_kit.farm.engine.ledger_entries import LedgerEntries
 from mpirun_kit.farm.engine.observing import observing_of
-from mpirun_kit.farm.engine.transports import Transport
+from mpirun_kit.farm.engine.transports import LocalAgent, Transport, UnderLauncher
 from mpirun_kit.farm.observing.states import Contents, Places
 from mpirun_kit.farm.resume.surroundings import Surroundings
 from mpirun_kit.farm.resume.words import Words
@@ -46,7 +46,7 @@ from mpirun_kit.farm.tasks.shapes import InUse
 from mpirun_kit.farm.tasks.tasks import Task, TaskSpec
 from mpirun_kit.farm.wire.blobs import Packed
 from mpirun_kit.farm.wire.loop import Loop
-from mpirun_kit.farm.wire.messages import ToAgent, WorkerSettings
+from mpirun_kit.farm.wire.messages import Settings, ToAgent, WorkerSettings
 from mpirun_kit.farm.wire.serial_executor import Step
 from mpirun_kit.process import scratch
 from mpirun_kit.units import seconds
@@ -145,7 +145,6 @@ class Engine:
         listener: Listener,
         policy: Policy,
         python: WorkerSettings | None = None,
-        transport: transports.Transport | None = None,
     ) -> None:
         _fill_standard_streams()
         machine = resources.machine
@@ -157,7 +156,7 @@ class Engine:
         self._places, self._contents = Places(*observing.places), Contents()
         self._words = functools.cache(lambda: Words(self.surroundings(), members[0].settings.line_prefix))
         self._has_workers = python is not None
-        self._transport = transport = transport or _transport_for(resources, members[0])
+        self._transport = transport = _transport_for(resources, members[0].settings)
         self._journal = journal = DryJournal(state) if policy.dry_run else None if state is None else Journal(state)
         self.past = journal.past if journal else Past()  # other threads may look a key up
         self.upgrade = None
@@ -335,16 +334,13 @@ class Engine:
         self._listener.close(self.outcome.error)
 
 
-def _transport_for(resources: FarmNodes, first: Member) -> transports.Transport:
-    if resources.agent_start is AgentStart.LOCAL:
-        return transports.LocalAgent(resources.environ, first.settings.inherit_streams)
-    if resources.agent_start is AgentStart.LAUNCHED:
+def _transport_for(resources: FarmNodes, settings: Settings) -> Transport:
+    if resources.is_launched:
         from mpirun_kit.farm.engine.launched_agents import LaunchedAgents
 
-        return LaunchedAgents(resources, first.settings.silence)
-    if (world := under_launcher.join()) is None:
-        raise FarmError("This process is not a rank of a launch.")
-    return transports.UnderLauncher(world, first.settings)
+        return LaunchedAgents(resources, settings)
+    world = under_launcher.join()
+    return UnderLauncher(resources, settings, world) if world else LocalAgent(resources, settings)
 
 
 def _fill_standard_streams() -> None:

@@ -1,7 +1,6 @@
 """The nodes and slots that a farm works on, and how its agents get there."""
 
 import collections
-import enum
 import os
 import pickle
 import signal
@@ -13,7 +12,6 @@ from mpirun_kit.cluster.machine import Machine, this_machine
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.errors import InvalidValue, MPIDisabled, MPITooManyRanks, term, warn
 from mpirun_kit.expr.commands import Target
-from mpirun_kit.farm.agent.lease import silence_of
 from mpirun_kit.farm.core.nodes import Member
 from mpirun_kit.farm.engine import under_launcher
 from mpirun_kit.farm.tasks.shapes import NodeSize
@@ -31,19 +29,13 @@ Hosts = str | Iterable[str]
 NodeVariables = Callable[[int], Mapping[str, str]]
 
 
-class AgentStart(enum.Enum):
-    """How the agents come to be."""
-
-    LOCAL = "the one agent is a child of this process"
-    LAUNCHED = "a launcher starts one on each node"
-    UNDER_LAUNCHER = "each rank of the launch that started this script is one"
-
-
 @dataclass(frozen=True, slots=True)
 class FarmNodes:
     """The nodes and slots of one farm.
 
     ``pools`` holds the farm's share of each of the allocation's hosts. ``partial``: it leaves some CPUs out.
+
+    ``is_launched``: a launcher is to start the agents. Where one has started this script, ``ranks`` has each node's.
 
     ``pinned`` is false where another process has pinned its work to some of them.
 
@@ -53,10 +45,11 @@ class FarmNodes:
     machine: Machine
     allocation: Allocation
     pools: tuple[Pool, ...]
-    agent_start: AgentStart
+    is_launched: bool = False
     partial: bool = False
     pinned: bool = True
     claim: Claim | None = None
+    ranks: tuple[int, ...] = ()
     environ: Mapping[str, str] = field(default_factory=lambda: dict(os.environ), repr=False)
 
     @property
@@ -67,9 +60,7 @@ class FarmNodes:
     def divides_nodes(self) -> bool:
         """Whether each slot stands for CPUs of its own, so that other work can be kept off them."""
         shares = zip(self.allocation.hosts, self.pools, strict=True)
-        return self.agent_start is not AgentStart.UNDER_LAUNCHER and all(
-            pool.slots <= host.cpus for host, pool in shares
-        )
+        return not self.ranks and all(pool.slots <= host.cpus for host, pool in shares)
 
     @property
     def sizes(self) -> list[tuple[int, int, int | None]]:
@@ -82,7 +73,7 @@ class FarmNodes:
 
     def size_of(self, node: int) -> NodeSize:
         host, pool, limit = self.allocation.hosts[node], self.pools[node], self.machine.site.launches_per_node
-        launches = limit and max(1, limit - (self.agent_start is AgentStart.LAUNCHED))  # the agents are one
+        launches = limit and max(1, limit - self.is_launched)  # the agents are one
         cores = sum(slot < host.core_count for slot in pool.cpus) if len(pool.cpus) <= host.cpus else None
         return NodeSize(len(pool.cpus), len(pool.gpus), cores, host.memory, host.tasks, launches)
 
@@ -101,11 +92,11 @@ class FarmNodes:
         return members
 
     def _settings(self, samplers: bytes) -> Settings:
-        environ, site, ranks = self.machine.environ, self.machine.site, self.agent_start is AgentStart.UNDER_LAUNCHER
+        environ, site = self.machine.environ, self.machine.site
         launchers = registry().launchers()
         schedulers = registry().schedulers()
         of_launchers = tuple(name for each in launchers for name in (*each.own_variables, each.rank_variable) if name)
-        if self.agent_start is AgentStart.LAUNCHED:
+        if self.is_launched:
             of_launchers += self.machine.choose().launcher.replaced_variables
         of_jobs = tuple(prefix for each in schedulers for prefix in each.job_variables)
         kept = [each.kept_variables for each in launchers] + [each.kept_variables for each in schedulers]
@@ -117,10 +108,10 @@ class FarmNodes:
             token=tree.new_token(),
             slots=(),
             divisions=0,
-            pinnable=self.pinned and not ranks,
+            pinnable=self.pinned and not self.ranks,
             gpus=(),
             gpu_variable=site.gpu_variable,
-            env=tuple({**unbound, **({} if ranks else own), **from_site, nesting.TASK: "1"}.items()),
+            env=tuple({**unbound, **({} if self.ranks else own), **from_site, nesting.TASK: "1"}.items()),
             pinned_env=tuple(site.variables(environ, pinned=True).items() - from_site.items()),
             hidden_variables=(*of_launchers, *of_jobs, nesting.DEPTH, nesting.RANKS, SECRET, "TOTAL_TASKS"),
             kept_variables=sum(kept, ()),
@@ -128,7 +119,7 @@ class FarmNodes:
             inherit_streams=False,
             samplers=samplers,
             in_job=not self.machine.job.local,
-            silence=silence_of(environ),
+            silence=seconds(environ.get("MPIRUN_KIT_SILENCE") or 30, "MPIRUN_KIT_SILENCE"),
             cpus_variable=self.machine.scheduler.cpus_variable,
         )
 
@@ -185,8 +176,7 @@ def find_nodes(
     guess = devices.count(os.environ) if here else 0
     gpus = {host: guess if host.gpus is None else host.gpus for host in hosts}
     pools = tuple(pool._replace(gpus=tuple(range(gpus[host]))) for host, pool in shares.items())
-    agent_start = AgentStart.LOCAL if alone else AgentStart.LAUNCHED
-    return FarmNodes(machine, replace(allocation, hosts=hosts), pools, agent_start, partial, pinned, claim)
+    return FarmNodes(machine, replace(allocation, hosts=hosts), pools, not alone, partial, pinned, claim)
 
 
 def _without_bad_nodes(machine: Machine, allocation: Allocation, count: int | None, exclude: Hosts) -> Allocation:
@@ -259,7 +249,7 @@ def _of_ranks(machine: Machine, world: under_launcher.World, count: int | None, 
         pools.append(Pool(0, (on_host[name],), ()))
         on_host[name] += 1
     allocation = Allocation(LOCAL, hosts, "the launcher's ranks")
-    return FarmNodes(machine, allocation, tuple(pools), AgentStart.UNDER_LAUNCHER, environ=world.environ)
+    return FarmNodes(machine, allocation, tuple(pools), ranks=tuple(range(len(pools))), environ=world.environ)
 
 
 def nodes_in_place(slots: int) -> FarmNodes:
@@ -268,4 +258,4 @@ def nodes_in_place(slots: int) -> FarmNodes:
     machine = Machine.find(Target(site="none"), dict(os.environ))
     if world is not None:
         return _of_ranks(machine, world, None, None)
-    return FarmNodes(machine, this_machine(os.environ), (_pool(slots),), AgentStart.LOCAL)
+    return FarmNodes(machine, this_machine(os.environ), (_pool(slots),))

@@ -18,7 +18,7 @@ from mpirun_kit.cluster.plugin_api.launcher import Request
 from mpirun_kit.errors import ExitStatusException
 from mpirun_kit.expr.commands import Redirect, Runner, Stage, Target
 from mpirun_kit.farm.agent.running_task import INTERRUPTED, TAIL, last_lines, watch_arguments, whole_lines
-from mpirun_kit.farm.engine.farm_nodes import AgentStart, FarmNodes
+from mpirun_kit.farm.engine.farm_nodes import FarmNodes
 from mpirun_kit.farm.state.records import CULPRIT
 from mpirun_kit.farm.tasks.launch_files import commands_of
 from mpirun_kit.farm.tasks.shapes import NodeLoad, Shape, fit
@@ -53,7 +53,7 @@ def anchored(runner: Runner, folder: str, farm: Target) -> Runner:
 
 def shape_of(runner: Runner, options: Options, resources: FarmNodes) -> Shape:
     """Refuses a job that could never run."""
-    if resources.agent_start is AgentStart.UNDER_LAUNCHER:
+    if resources.ranks:
         raise errors.NestedLaunch(
             "An MPI job cannot be a task of a farm that is itself running under a launcher. "
             "Start the script with plain python, and the farm launches its own agents."

@@ -1,27 +1,29 @@
 """How the engine reaches its agents, and the two ways that need no launch: a child, or the ranks of this script."""
 
+import abc
 import socket
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Collection, Mapping
-from typing import Protocol
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import NamedTuple
 
 from mpirun_kit.errors import FarmError, MpirunKitError
-from mpirun_kit.farm.agent import relay
+from mpirun_kit.farm.agent.heartbeat import IN_DISK_WAIT, LAST_WORDS, Link, Route
+from mpirun_kit.farm.agent.relay import EXIT_TIMEOUT, ChildAgent
 from mpirun_kit.farm.core.coordinator import Coordinator, P
 from mpirun_kit.farm.core.nodes import tasks_token
+from mpirun_kit.farm.engine.farm_nodes import FarmNodes
 from mpirun_kit.farm.engine.under_launcher import World
+from mpirun_kit.farm.tasks.actions import HERE
 from mpirun_kit.farm.wire import frames
 from mpirun_kit.farm.wire.blobs import Buffer
 from mpirun_kit.farm.wire.loop import Loop
 from mpirun_kit.farm.wire.messages import Settings, ToAgent
-from mpirun_kit.process import proc_table, tree
-from mpirun_kit.units import ending
+from mpirun_kit.process import tree
 
 _MANY, _PAUSE_A_NODE, _LONGEST_PAUSE = 16, 1e-4, 0.01
-_LOOK_EVERY = 0.2  # seconds, at a child that may have been stopped
-EXIT_TIMEOUT = 5.0  # seconds for agents that have said goodbye to end by themselves
 
 
 def gathering_time(nodes: int) -> float:
@@ -29,36 +31,93 @@ def gathering_time(nodes: int) -> float:
     return 0 if nodes < _MANY else min(nodes * _PAUSE_A_NODE, _LONGEST_PAUSE)
 
 
-class Transport(Protocol):
-    """Starts the agents, and carries messages to and from them. Only ``close`` may wait."""
+class _RankLink(NamedTuple):
+    """Stands for the ``Link`` that another rank has to its agent."""
 
-    def attach(self, loop: Loop, coordinator: Coordinator) -> None: ...
-    def start(self, nodes: list[int]) -> None: ...
-    def send(self, node: int, messages: list[ToAgent]) -> None: ...
-    def hang_up(self, node: int) -> None: ...
+    channel: frames.Channel  # to the tunnel
+    number: int  # the rank
 
-    def flush(self) -> float:
-        """Return the seconds for which reports may gather before the next turn."""
-
-    def close(self, parted: Collection[int]) -> None:
-        """Hang up, and return when the agents have gone. Those that have ``parted`` end by themselves."""
+    def close(self) -> None:
+        self.channel.send(-self.number, [])
 
 
-class ThreadedTransport:
-    """The base of the transports, whose waiting is done on helper threads."""
+class Transport(abc.ABC):
+    """Carries messages to and from the agents, which a subclass starts. Only ``close`` and helper threads may wait."""
 
-    def __init__(self) -> None:
+    def __init__(self, resources: FarmNodes, settings: Settings) -> None:
+        self._resources = resources
+        self._settings = settings
+        self._links: dict[int, Link | _RankLink] = {}
+        self._unheard: set[int] = set()  # nodes whose agents have yet to beat
+        self._used: set[frames.Channel] = set()  # in this turn
         self._helpers: list[threading.Thread] = []
 
     def attach(self, loop: Loop, coordinator: Coordinator) -> None:
         self._loop, self._coordinator = loop, coordinator
         self._handle = coordinator.handle  # for the engine's thread only
 
+    @abc.abstractmethod
+    def start(self, nodes: list[int]) -> None:
+        """Start an agent on each. The coordinator hears of one when it first beats."""
+
+    def send(self, node: int, messages: list[ToAgent]) -> None:
+        if (link := self._links.get(node)) is not None:
+            link.channel.queue(link.number, frames.encode(messages))
+            self._used.add(link.channel)
+
+    def flush(self) -> float:
+        """Send what is queued. Return the seconds for which reports may gather before the next turn."""
+        pause = gathering_time(len(self._links))
+        while self._used:
+            if (channel := self._used.pop()).backlog:
+                channel.flush()
+            if pause and channel.strained:
+                pause = 0
+        return pause
+
+    def hang_up(self, node: int) -> None:
+        self._disconnect(node)
+
+    def close(self, parted: Collection[int]) -> None:
+        """Hang up, and return when the agents have gone. Those that have ``parted`` end by themselves."""
+        for node in list(self._links):
+            self._disconnect(node)
+        leave_by = time.monotonic() + EXIT_TIMEOUT + 2 * tree.GRACE
+        for helper in self._helpers:
+            helper.join(max(0, leave_by - time.monotonic()))
+
+    def _connect(self, node: int, messages: socket.socket, beats: socket.socket) -> None:
+        on_frame, on_beats = partial(self._on_frame, node), partial(self._on_beats, node)
+        self._links[node] = Link(self._loop, messages, beats, on_frame, on_beats)
+        self._unheard.add(node)
+
+    def _disconnect(self, node: int) -> None:
+        self._unheard.discard(node)
+        if (link := self._links.pop(node, None)) is not None:
+            link.close()
+
+    def _on_frame(self, node: int, frame: Buffer) -> None:
+        self._used.add(self._links[node].channel)
+        self._handle(self._coordinator.receive, node, frames.decode(frame))
+
+    def _on_beats(self, node: int, beats: bytes) -> None:
+        if beats.startswith(LAST_WORDS):
+            why = beats[1:].decode()
+            if node in self._unheard:
+                self._handle(self._coordinator.agents.start_failed, [node], why, is_alone=True)
+            self._disconnect(node)
+            self._handle(self._coordinator.agent_gone, node, why)
+            return
+        if node in self._unheard:
+            self._unheard.remove(node)
+            self._handle(self._coordinator.agent_connected, node)
+        self._handle(self._coordinator.receive, node, [("beat", beats.endswith(IN_DISK_WAIT))])
+
     def _post(self, call: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
         self._loop.post(lambda: self._handle(call, *args, **kwargs))
 
     def _aside(self, work: Callable[[], object]) -> None:
-        """A helper that fails stops the farm, which would otherwise wait for its answer."""
+        """Do work on a helper thread. One that fails stops the farm, which would otherwise wait for its answer."""
 
         def guarded() -> None:
             try:
@@ -72,150 +131,84 @@ class ThreadedTransport:
         self._helpers = [*filter(threading.Thread.is_alive, self._helpers), helper]
         helper.start()
 
-    def _join_helpers(self, timeout: float) -> None:
-        leave_by = time.monotonic() + timeout
-        for helper in self._helpers:
-            helper.join(max(0, leave_by - time.monotonic()))
 
+class LocalAgent(Transport):
+    """The first node's agent is a child of this process."""
 
-class LocalAgent(ThreadedTransport):
-    """The one agent is a child of this process, which can always kill it. So it has no lease, and sends no beats."""
-
-    def __init__(self, environ: Mapping[str, str], inherit_stdin: bool) -> None:
-        super().__init__()
-        self._environ = environ
-        self._stdin = None if inherit_stdin else subprocess.DEVNULL
-        self._token = tree.new_token()
-        self._channel: frames.Channel | None = None
-        self._agent: subprocess.Popen[bytes] | None = None
-        self._ended = threading.Event()
-        self._is_closed = False
+    _child: ChildAgent | None = None
 
     def start(self, nodes: list[int]) -> None:
-        self._aside(self._launch)
+        earlier, child = self._child, ChildAgent()
+        stdin = None if self._settings.inherit_streams else subprocess.DEVNULL
 
-    def _launch(self) -> None:
-        if self._agent is not None:
-            tree.kill(self._token, [] if self._ended.is_set() else [self._agent.pid])
-        sock, agent = relay.start_child(self._token, self._stdin, None, self._environ)
-        self._agent = agent
-        self._ended = threading.Event()
-        self._loop.post(lambda: self._connected(agent, sock))
-        threading.Thread(target=self._wait, args=[agent, self._ended], daemon=True).start()
+        def launch() -> None:
+            if earlier is not None:
+                earlier.end(tree.kill)
+            child.start(Route.CHILD, self._settings.silence, self._resources.environ, stdin)
 
-    def _connected(self, agent: subprocess.Popen[bytes], sock: socket.socket) -> None:
-        if self._is_closed:
-            sock.close()
-            return
-        self._channel = frames.Channel(self._loop, sock, self._on_frame, lambda: None)
-        self._handle(self._coordinator.agent_connected, 0)
-        self._look_at(agent)
-
-    def _on_frame(self, _: int, payload: Buffer) -> None:
-        self._handle(self._coordinator.receive, 0, frames.decode(payload))
-
-    def _look_at(self, agent: subprocess.Popen[bytes]) -> None:
-        if agent is self._agent and agent.returncode is None:
-            self._loop.later(_LOOK_EVERY, lambda: self._look_at(agent))
-            if (process := proc_table.find(agent.pid)) is None or process.state != "stopped":
-                self._handle(
-                    self._coordinator.receive, 0, [("beat", process is not None and process.state == "disk-sleep")]
-                )
-
-    def _wait(self, agent: subprocess.Popen[bytes], ended: threading.Event) -> None:
-        why = f"its process {ending(agent.wait())}"
-        ended.set()
-        self._loop.post(lambda: self._gone(agent, why))
-
-    def _gone(self, agent: subprocess.Popen[bytes], why: str) -> None:
-        if agent is self._agent and self._channel is not None:
-            while self._channel.pump():
-                pass
-            self._handle(self._coordinator.agent_gone, 0, why)
-
-    def send(self, node: int, messages: list[ToAgent]) -> None:
-        if self._channel is not None:
-            self._channel.queue(0, frames.encode(messages))
-
-    def flush(self) -> float:
-        if self._channel is not None and self._channel.backlog and not self._channel.closed:
-            self._channel.flush()
-        return 0
-
-    def hang_up(self, node: int) -> None:
-        channel, self._channel = self._channel, None
-        if channel is not None:
-            channel.close()
+        self._child = child
+        self._connect(0, child.messages, child.beats)
+        self._aside(launch)
 
     def close(self, parted: Collection[int]) -> None:
-        self._is_closed = True
-        self.hang_up(0)
-        self._join_helpers(tree.GRACE + 2)
-        if self._agent is not None and not (parted and self._ended.wait(EXIT_TIMEOUT)):
-            tree.stop(self._token, [] if self._ended.is_set() else [self._agent.pid])
-            self._ended.wait(1)
+        super().close(parted)
+        if self._child is not None and not (0 in parted and self._child.has_ended(EXIT_TIMEOUT)):
+            self._child.end(tree.stop)
 
 
-class UnderLauncher(ThreadedTransport):
-    """Each rank of the launch that started this script has an agent. One socket leads to rank 0's relay."""
+class UnderLauncher(LocalAgent):
+    """Each rank of the launch that started this script has an agent as its child. One socket leads to the others."""
 
-    def __init__(self, world: World, settings: Settings) -> None:
-        super().__init__()
+    def __init__(self, resources: FarmNodes, settings: Settings, world: World) -> None:
+        super().__init__(resources, settings)
         if world.in_use:
             raise FarmError("Under a launcher only one farm can be open at a time. Close the other first.")
         self._world = world
-        self._settings = settings
-        self._channel: frames.Channel | None = None
-        self._nodes = 0
+        self._nodes = {rank: node for node, rank in enumerate(resources.ranks)}
+        self._tunnel: frames.Channel | None = None
+        self._has_started = False
 
     def attach(self, loop: Loop, coordinator: Coordinator) -> None:
         super().attach(loop, coordinator)
         self._world.in_use = True
 
     def start(self, nodes: list[int]) -> None:
-        if self._channel is not None:
+        if self._has_started:
             self._aside(lambda: self._give_up(nodes))
             return
-        self._nodes = len(nodes)
-        self._channel = frames.Channel(self._loop, self._world.start(), self._on_frame, self._on_close)
-        for node in nodes:
-            self._post(self._coordinator.agent_connected, node)
+        self._has_started = True
+        if 0 in self._nodes:
+            super().start([0])
+        if (hub := self._world.hub) is None:
+            return
+        ours, theirs = socket.socketpair()
+        self._tunnel = frames.Channel(self._loop, ours, self._from_tunnel, lambda: None)
+        for rank, node in self._nodes.items():
+            if rank:
+                self._links[node] = _RankLink(self._tunnel, rank)
+                self._unheard.add(node)
+                self._tunnel.send(-rank, [str(self._settings.silence).encode()])
+        self._aside(lambda: hub.carry(theirs))
 
     def _give_up(self, nodes: list[int]) -> None:
         for node in nodes:  # which may be on this host
             tree.kill(tasks_token(self._settings, node))
-        self._post(
-            self._coordinator.agents.start_failed, nodes, "under a launcher, no new agent can be started", is_alone=True
-        )
+        why = "under a launcher, no new agent can be started"
+        self._post(self._coordinator.agents.start_failed, nodes, why, is_alone=True)
 
-    def _on_frame(self, rank: int, payload: Buffer) -> None:
-        if rank == relay.CONTROL:
-            self._handle(self._coordinator.agent_gone, *frames.decode(payload))
-        elif rank < self._nodes:
-            self._handle(self._coordinator.receive, rank, frames.decode(payload))
-        elif any(message[0] == "signalled" for message in frames.decode(payload)):  # a rank that has no slot
-            self._handle(self._coordinator.receive, 0, frames.decode(payload))
-
-    def _on_close(self) -> None:
-        for node in range(self._nodes):
-            self._handle(self._coordinator.agent_gone, node, "the relay of rank 0 has ended")
-
-    def send(self, node: int, messages: list[ToAgent]) -> None:
-        if self._channel is not None:
-            self._channel.queue(node, frames.encode(messages))
+    def _from_tunnel(self, number: int, frame: Buffer) -> None:
+        if not number:
+            self._handle(self._coordinator.receive, HERE, frames.decode(frame))
+        elif (node := self._nodes[abs(number)]) in self._links:
+            self._on_frame(node, frame) if number > 0 else self._on_beats(node, bytes(frame))
 
     def flush(self) -> float:
-        if (channel := self._channel) is None or channel.closed:
-            return 0
-        channel.flush()
-        return 0 if channel.strained else gathering_time(self._nodes)
-
-    def hang_up(self, node: int) -> None:
-        if self._channel is not None and not self._channel.closed:
-            self._channel.send(relay.CONTROL, frames.encode([node]))
+        if self._tunnel is not None:  # a part of a large frame may have come
+            self._used.add(self._tunnel)
+        return super().flush()
 
     def close(self, parted: Collection[int]) -> None:
-        if self._channel is not None:
-            self._channel.close()
-        self._world.wait()
+        if self._tunnel is not None:
+            self._tunnel.close()
+        super().close(parted)
         self._world.in_use = False

@@ -1,27 +1,21 @@
 """A farm in a script that a launcher started: rank 0 coordinates, and every rank is an agent with one slot."""
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import functools
 import os
 import signal
-import socket
 import sys
 import threading
-import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
 
 from mpirun_kit.cluster import nesting
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.errors import FarmError
+from mpirun_kit.farm.agent.relay import Hub, Spoke
 from mpirun_kit.process import signals
 from mpirun_kit.process.variables import GPU_AWARE_MPI
-
-if TYPE_CHECKING:
-    from mpi4py import MPI
 
 WRONG_WORLD = (
     "That happens when the launcher and mpi4py's MPI library do not match. Under srun, give the right --mpi= or "
@@ -29,38 +23,14 @@ WRONG_WORLD = (
 )
 
 
+@dataclass
 class World:
     """Rank 0's hold on the others. They serve one farm after another until its script ends."""
 
-    def __init__(self, comm: MPI.Comm | None, names: list[str]) -> None:
-        self.comm, self.names = comm, names
-        self.environ = dict(os.environ)  # at the point of the script where the other ranks stay
-        self._relay: threading.Thread | None = None
-        self.in_use = False
-
-    def start(self) -> socket.socket:
-        """Start rank 0's relay, and return the coordinator's end of its socket."""
-        from mpirun_kit.farm.agent.relay import Relay
-
-        ours, theirs = socket.socketpair()
-        self._relay = threading.Thread(target=lambda: Relay(theirs, self.comm, self.environ).serve(), daemon=True)
-        self._relay.start()
-        return ours
-
-    def wait(self) -> None:
-        if self._relay is not None:
-            self._relay.join()
-
-    def dismiss(self) -> None:
-        from mpirun_kit.farm.agent.mpi_link import Peers, Tag
-
-        assert self.comm is not None
-        peers = Peers(self.comm, lambda *_: None)
-        deadline = time.monotonic() + 5
-        for rank in range(1, self.comm.size):
-            peers.send(rank, [], Tag.GOODBYE)
-        while not peers.idle and time.monotonic() < deadline:
-            peers.poll(receive=True)
+    names: list[str]  # of each rank's host
+    hub: Hub | None = None  # unless it is the only rank
+    environ: dict[str, str] = field(default_factory=os.environ.copy)  # where the other ranks stay in the script
+    in_use: bool = False
 
 
 def stay_alone() -> None:
@@ -90,7 +60,7 @@ def join() -> World | None:
     expected = rank.size
     if expected == 1:
         hide_descriptors()
-        return World(None, [os.uname().nodename])
+        return World([os.uname().nodename])
     try:
         with _without_gpu_aware_mpi():
             from mpi4py import MPI
@@ -108,11 +78,11 @@ def join() -> World | None:
     comm = world.Dup()
     hide_descriptors()
     if names := comm.gather(os.uname().nodename):
-        atexit.register((result := World(comm, names)).dismiss)
-        return result
+        atexit.register((hub := Hub(comm)).dismiss)
+        return World(names, hub)
     import ctypes
 
-    _serve(comm)
+    _serve(Spoke(comm))
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
     MPI.Finalize()
@@ -122,21 +92,10 @@ def join() -> World | None:
     raise AssertionError("exit() returned")
 
 
-def _serve(comm: MPI.Comm) -> None:
-    from mpirun_kit.farm.agent.mpi_link import Tag
-    from mpirun_kit.farm.agent.relay import Relay
-
-    def pass_on(number: int, _: object) -> None:
-        """Rank 0 stops the farm in good order, and needs this rank for that."""
-        relay.loop.post(lambda: relay.tell(("signalled", number)))
-
-    scheduler = registry().job_scheduler(os.environ)
-    ending = signal.SIGTERM, signal.SIGINT, *(scheduler.ending_signals if scheduler else ())
-    while True:
-        relay = Relay(None, comm, os.environ)
-        if threading.current_thread() is threading.main_thread():
-            signals.take_notices(lambda *_: None)  # rank 0 gets them too, and has every agent pass them on
-            for number in ending:
-                signal.signal(number, pass_on)
-        if relay.serve() == Tag.GOODBYE:
-            return
+def _serve(spoke: Spoke) -> None:
+    if threading.current_thread() is threading.main_thread():
+        scheduler = registry().job_scheduler(os.environ)
+        signals.take_notices(lambda *_: None)  # rank 0 gets them too, and has every agent pass them on
+        for number in (signal.SIGTERM, signal.SIGINT, *(scheduler.ending_signals if scheduler else ())):
+            signal.signal(number, spoke.on_signal)
+    spoke.serve()

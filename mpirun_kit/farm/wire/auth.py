@@ -20,10 +20,9 @@ from mpirun_kit.process import descriptors
 
 SECRET = "MPIRUN_KIT_SECRET"
 PORTS = "MPIRUN_KIT_PORTS"
-ALIVE, IN_DISK_WAIT, LAST_WORDS = b".", b",", b"\0"  # what a connection for beats carries
 _SIZE = 32
 _MAX_STRANGERS = 64  # beyond the agents that may be connecting
-_HELLO = struct.Struct("<iii?255s")
+_HELLO = struct.Struct("<iii255s")
 _ANSWER = _SIZE + _HELLO.size + _SIZE  # a nonce, a hello and a proof
 _CONNECT_WITHIN = 60.0
 _ACCEPT_AGAIN = 0.2  # seconds after a failure
@@ -31,12 +30,11 @@ _ANY_PORT = range(1)
 
 
 class Hello(NamedTuple):
-    """Who is connecting. Each agent has one connection for its messages and one for its beats."""
+    """Who is connecting. Each agent connects twice: first for its beats, and then for its messages."""
 
     launch: int
     rank: int  # or -1 if the launcher does not say
     pid: int
-    is_beats: bool
     host: str
 
     def packed(self) -> bytes:
@@ -44,8 +42,8 @@ class Hello(NamedTuple):
 
     @classmethod
     def unpacked(cls, data: bytes) -> Hello:
-        launch, rank, pid, is_beats, host = _HELLO.unpack(data)
-        return cls(launch, rank, pid, is_beats, host.rstrip(b"\0").decode())
+        launch, rank, pid, host = _HELLO.unpack(data)
+        return cls(launch, rank, pid, host.rstrip(b"\0").decode())
 
 
 def _proof(secret: str, role: bytes, transcript: bytes) -> bytes:
