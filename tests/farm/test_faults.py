@@ -272,3 +272,32 @@ def test_under_a_launcher_farms_follow_each_other_with_few_descriptors(any_mpi):
     """
     done = any_mpi.script(script, via=[any_mpi.tool("mpiexec"), "-n", 4])
     assert (len(set(done.stdout.split())), done.stderr) == (1, "")
+
+
+def test_under_a_launcher_no_line_runs_on_a_node_to_avoid(lab):
+    """Rank 0 is on the first, and coordinates all the same."""
+    mpich = install("mpich")
+    Path("cmds").write_text("hostname\n" * 6)
+    Path("mark.py").write_text(
+        "import os\n"
+        "from mpirun_kit.cluster.machine import Machine\n"
+        "from mpirun_kit.expr.commands import Target\n"
+        "from mpirun_kit.launch.bad_nodes import avoided\n"
+        "avoided.add(Machine.find(Target(), dict(os.environ)).job, {'n3': avoided.Mark('out', 'it is bad')})\n"
+    )
+    farm = f"srun --mpi=pmi2 -N3 -n3 {mpich.tool('mpirun-kit')} farm cmds"
+    script = f"{mpich.python} mark.py; MPIRUN_KIT_EXCLUDE=n1 {farm}; {farm} --exclude n2"
+    assert mpich.run("sh", "-ec", script, via=lab.salloc()).stdout.split() == ["n2"] * 6 + ["n1"] * 6
+
+
+@pytest.mark.parametrize(
+    ("words", "why"),
+    [(["mpirun-kit", "farm"], "No node of"), (["mpiserial", "-m"], "mpiserial uses every rank")],
+    ids=["farm", "mpiserial"],
+)
+def test_under_a_launcher_a_node_that_cannot_be_avoided_is_refused_by_name(any_mpi, words, why):
+    Path("cmds").write_text("touch ran\n")
+    here = os.uname().nodename
+    words = any_mpi.tool("mpiexec"), "-n", 2, any_mpi.tool(words[0]), words[1], "cmds"
+    said = any_mpi.run(*words, env={"MPIRUN_KIT_EXCLUDE": here}, expect=2).stderr
+    assert why in said and f"{here} (it is excluded)" in said and not os.path.exists("ran")

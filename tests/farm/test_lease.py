@@ -11,7 +11,7 @@ import pytest
 from support.farms import agents
 from support.machines import assert_nothing_left, lines_of, until
 
-from mpirun_kit.farm.agent.heartbeat import Route
+from mpirun_kit.farm.agent.heartbeat import AgentRoute
 from mpirun_kit.farm.agent.relay import ChildAgent
 from mpirun_kit.farm.engine.farm_nodes import find_nodes
 from mpirun_kit.farm.wire.frames import BlockingChannel
@@ -25,7 +25,7 @@ SILENCE = 1
 class Tunnel:
     def __init__(self):
         self.agent = ChildAgent()
-        self.agent.start(Route.TUNNEL, SILENCE, os.environ)
+        self.agent.start(AgentRoute.TUNNEL, SILENCE, os.environ)
         self.channel = BlockingChannel(os.dup(self.agent.messages.fileno()))
         self.channel.send([("setup", find_nodes(2, None, None).members()[0].settings)])
         self.run(1, LINE)

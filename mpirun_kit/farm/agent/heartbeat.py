@@ -28,7 +28,7 @@ _ACKNOWLEDGED_WITHIN = 0.02  # seconds, usually
 _LAST_WORDS_WITHIN = 1.0  # seconds between the end of an agent's messages and that of its beats
 
 
-class Route(enum.Enum):
+class AgentRoute(enum.Enum):
     """How an agent's two connections reach the coordinator."""
 
     CHILD = "it has inherited them from the coordinator's process"
@@ -49,9 +49,9 @@ def _read(sock: socket.socket) -> bytes | None:
 class Heartbeat:
     """Beats on ``sock`` for an agent, and freezes it and its tasks, which ``token`` marks, while it has no lease."""
 
-    def __init__(self, sock: socket.socket, route: Route, agent: int, token: str, lease: Lease) -> None:
+    def __init__(self, sock: socket.socket, route: AgentRoute, agent: int, token: str, lease: Lease) -> None:
         self._socket = sock
-        self._is_tunnelled = route is Route.TUNNEL
+        self._is_tunnelled = route is AgentRoute.TUNNEL
         self._agent = agent
         self._token = token
         self._lease = lease

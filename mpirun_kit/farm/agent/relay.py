@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
-from mpirun_kit.farm.agent.heartbeat import ALIVE, Link, Route
+from mpirun_kit.farm.agent.heartbeat import ALIVE, AgentRoute, Link
 from mpirun_kit.farm.wire import frames
 from mpirun_kit.farm.wire.blobs import Buffer
 from mpirun_kit.farm.wire.loop import Loop
@@ -41,7 +41,7 @@ class ChildAgent:
         self._token = tree.new_token()
         self._process: subprocess.Popen[bytes] | None = None
 
-    def start(self, route: Route, silence: float, environ: Mapping[str, str], stdin: int | None = None) -> None:
+    def start(self, route: AgentRoute, silence: float, environ: Mapping[str, str], stdin: int | None = None) -> None:
         numbers = [sock.fileno() for sock in self._theirs]
         words = tree.python_call("farm.agent.serve", route.name, str(silence), *map(str, numbers))
         env = {**environ, tree.MARK: tree.marked(environ, self._token)}
@@ -243,7 +243,7 @@ class Spoke:
 
     def _start(self, silence: float) -> None:
         self._agent = agent = ChildAgent()
-        agent.start(Route.TUNNEL, silence, os.environ)
+        agent.start(AgentRoute.TUNNEL, silence, os.environ)
         self._link = Link(
             self._loop,
             agent.messages,

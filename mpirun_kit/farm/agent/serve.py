@@ -8,7 +8,7 @@ import socket
 import sys
 
 from mpirun_kit.farm.agent.dispatch import Agent
-from mpirun_kit.farm.agent.heartbeat import Heartbeat, Route
+from mpirun_kit.farm.agent.heartbeat import AgentRoute, Heartbeat
 from mpirun_kit.farm.agent.lease import Lease
 from mpirun_kit.farm.wire import frames
 from mpirun_kit.farm.wire.blobs import Buffer
@@ -115,13 +115,15 @@ def main() -> None:
 
     It exits with 0 however the agent ends, or an mpiexec would end the agents of other nodes.
     """
-    route, silence, place = Route[sys.argv[1]], float(sys.argv[2]), sys.argv[3:]
+    route, silence, place = AgentRoute[sys.argv[1]], float(sys.argv[2]), sys.argv[3:]
     signal.signal(signal.SIGINT, lambda *_: None)  # the coordinator hears Ctrl-C too, and says what to do
     signals.take_notices(lambda *_: None)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # where it is ignored, no child has a status
     hide_descriptors()
-    beats, messages = _connect(*place) if route is Route.LAUNCHED else (socket.socket(fileno=int(n)) for n in place)
-    lease = Lease(math.inf if route is Route.CHILD else silence)  # a coordinator can always kill its own child
+    beats, messages = (
+        _connect(*place) if route is AgentRoute.LAUNCHED else (socket.socket(fileno=int(n)) for n in place)
+    )
+    lease = Lease(math.inf if route is AgentRoute.CHILD else silence)  # a coordinator can always kill its own child
     os.environ[tree.MARK] = tree.marked(os.environ, token := tree.new_token())
     descriptors.private(beats.fileno())
     if not (agent := os.fork()):
@@ -131,7 +133,7 @@ def main() -> None:
 
     def pass_on(number: int, _: object) -> None:
         """A launcher may signal only the process that it started. Other senders reach the agent too."""
-        if route is Route.LAUNCHED and process is not None:
+        if route is AgentRoute.LAUNCHED and process is not None:
             process.send(number)
 
     signals.take_notices(pass_on)

@@ -4,7 +4,7 @@ import collections
 import os
 import pickle
 import signal
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from mpirun_kit.cluster import nesting
@@ -14,12 +14,13 @@ from mpirun_kit.errors import InvalidValue, MPIDisabled, MPITooManyRanks, term, 
 from mpirun_kit.expr.commands import Target
 from mpirun_kit.farm.core.nodes import Member
 from mpirun_kit.farm.engine import under_launcher
+from mpirun_kit.farm.engine.under_launcher import World
 from mpirun_kit.farm.tasks.shapes import NodeSize
 from mpirun_kit.farm.wire.auth import SECRET
 from mpirun_kit.farm.wire.messages import Settings
 from mpirun_kit.launch.bad_nodes import avoided
 from mpirun_kit.launch.sharing import Claim, Holding, ledger
-from mpirun_kit.placement.allocation import LOCAL, Allocation, Host, Pool, host_list
+from mpirun_kit.placement.allocation import LOCAL, Allocation, Host, Pool, host_list, short_name
 from mpirun_kit.process import devices, signals, topology, tree
 from mpirun_kit.process.variables import is_listed
 from mpirun_kit.units import brief, counted, seconds, whole
@@ -136,17 +137,13 @@ def find_nodes(
     count = None if slots is None else whole(slots, "The number of slots")
     machine = Machine.find(Target(launcher, os.fspath(site) if site else None), dict(os.environ))
     if world is not None:
-        if exclude:
-            raise InvalidValue(
-                f"The farm is running under a launcher, so {term('exclude')} cannot hold. Start it without."
-            )
         size = sum(host.cpus for host in machine.job.hosts)
         if len(world.names) == 1 < size and not machine.job.local and count is None:
             warn(
                 f"The farm has one slot, since a launcher started it as one rank, but {machine.job.source} has "
                 f"{size:,} CPUs. Start it without the launcher to use them all."
             )
-        return _of_ranks(machine, world, count, launcher)
+        return _of_ranks(machine, world, _usable_ranks(machine, world, count, launcher, exclude))
     named = launcher or os.environ.get("MPIRUN_KIT_LAUNCHER")
     allocation = machine.allocation(machine.choose().launcher.scheduler if named else "")
     if allocation.imagined and named and machine.choose().launcher.scheduler:
@@ -157,7 +154,7 @@ def find_nodes(
     allocation = machine.job if allocation.imagined else allocation
     if machine.site.gpu_nodes and devices.count(os.environ) and not allocation.local:
         allocation = machine.allocation(gpus=True)
-    allocation = _without_bad_nodes(machine, allocation, count, exclude)
+    allocation = _without_bad_nodes(allocation, _marks(machine, allocation, exclude), count)
     partial = count is not None and count < sum(host.cpus for host in allocation.hosts)
     with ledger.other_processes(allocation) as others:
         shares = _beside_other_work(count, allocation, others) if count and partial else None
@@ -179,12 +176,14 @@ def find_nodes(
     return FarmNodes(machine, replace(allocation, hosts=hosts), pools, not alone, partial, pinned, claim)
 
 
-def _without_bad_nodes(machine: Machine, allocation: Allocation, count: int | None, exclude: Hosts) -> Allocation:
-    launcher = None
-    if machine.site.launchers and not allocation.local:
-        launcher = machine.choose().launcher
+def _marks(machine: Machine, allocation: Allocation, exclude: Hosts) -> dict[str, avoided.Mark]:
+    """The nodes to avoid: those that the user leaves out, and those on the job's list."""
+    launcher = machine.choose().launcher if machine.site.launchers and not allocation.local else None
     left_out = avoided.excluded(machine, launcher, host_list(exclude, term("exclude")))
-    marks = dict.fromkeys(ledger.dead, avoided.Mark("lost", "")) | avoided.marks_of(allocation, left_out)
+    return dict.fromkeys(ledger.dead, avoided.Mark("lost", "")) | avoided.marks_of(allocation, left_out)
+
+
+def _without_bad_nodes(allocation: Allocation, marks: Mapping[str, avoided.Mark], count: int | None) -> Allocation:
     rest = avoided.for_a_farm(allocation, marks, count or 1)
     gone = {host.name for host in allocation.hosts} - {host.name for host in rest.hosts}
     if lost := ",".join(sorted(name for name in gone if marks[name] != avoided.EXCLUDED)):
@@ -233,29 +232,58 @@ def _spread(count: int | None, allocation: Allocation) -> tuple[int, ...]:
     return tuple(shares) if all(shares) else (1,) * sum(shares)
 
 
-def _of_ranks(machine: Machine, world: under_launcher.World, count: int | None, launcher: str | None) -> FarmNodes:
-    names = world.names
-    if launcher or (count or 0) > len(names):
+def _marks_of_ranks(machine: Machine, world: World, exclude: Hosts) -> tuple[Allocation, dict[str, avoided.Mark]]:
+    """The nodes that have ranks, each with a CPU for a rank, and those of them that are to be avoided."""
+    job = machine.job
+    names = {short_name(host.name): host.name for host in job.hosts}
+    counts = collections.Counter(map(short_name, world.names))
+    if not job.local and (unknown := sorted(counts.keys() - names.keys())):
+        _refuse_nodes_that_are_out(_marks(machine, job, exclude), f"{job.source} has no node named {unknown[0]}")
+    hosts = tuple(Host(names.get(name, name), ranks) for name, ranks in counts.items())
+    with_ranks = replace(job, hosts=hosts, source=f"{job.title}, among those with a rank,")
+    return with_ranks, _marks(machine, with_ranks, exclude)
+
+
+def _refuse_nodes_that_are_out(marks: Mapping[str, avoided.Mark], why: str) -> None:
+    if out := [f"{name} ({mark.why})" for name, mark in marks.items() if mark.standing == "out"]:
+        raise InvalidValue(
+            f"The work is to keep off {brief(', '.join(out), 200)}, but a launcher has already placed its ranks, and "
+            f"{why}. Run the lines with 'mpirun-kit farm' or the script with python, without the launcher."
+        )
+
+
+def _usable_ranks(machine: Machine, world: World, count: int | None, launcher: str | None, exclude: Hosts) -> list[int]:
+    """The ranks that get a slot. One on a node to avoid gets none, though rank 0 still coordinates from there."""
+    allocation = _without_bad_nodes(*_marks_of_ranks(machine, world, exclude), count)
+    usable = {short_name(host.name) for host in allocation.hosts}
+    ranks = [rank for rank, name in enumerate(world.names) if short_name(name) in usable]
+    if launcher or (count or 0) > len(ranks):
         asked = f"the launcher {launcher}" if launcher else f"{count} slots"
         raise InvalidValue(
-            f"The farm was asked for {asked}, but it is already running under a launcher, as "
-            f"{counted(len(names), 'rank')} of one slot each. Leave that option out, or start it without the launcher."
+            f"The farm was asked for {asked}, but it is already running under a launcher, and can use "
+            f"{counted(len(ranks), 'rank')} of one slot each. Leave that option out, or start it without the launcher."
         )
-    labels = names if len(set(names)) == len(names) else [f"{name}/{rank}" for rank, name in enumerate(names)]
-    hosts = tuple(Host(label, 1, 0) for label in labels[:count])
+    return ranks[:count]
+
+
+def _of_ranks(machine: Machine, world: World, ranks: Sequence[int]) -> FarmNodes:
+    is_shared = len(set(world.names)) < len(world.names)
     on_host: collections.Counter[str] = collections.Counter()
-    pools = []
-    for name in names[:count]:
+    hosts, pools = [], []
+    for rank in ranks:
+        name = world.names[rank]
+        hosts.append(Host(f"{name}/{rank}" if is_shared else name, 1, 0))
         pools.append(Pool(0, (on_host[name],), ()))
         on_host[name] += 1
-    allocation = Allocation(LOCAL, hosts, "the launcher's ranks")
-    return FarmNodes(machine, allocation, tuple(pools), ranks=tuple(range(len(pools))), environ=world.environ)
+    allocation = Allocation(LOCAL, tuple(hosts), "the launcher's ranks")
+    return FarmNodes(machine, allocation, tuple(pools), ranks=tuple(ranks), environ=world.environ)
 
 
 def nodes_in_place(slots: int) -> FarmNodes:
     """The launcher's ranks if there are any, else ``slots`` on this machine, whatever the job holds."""
     world = under_launcher.join()
     machine = Machine.find(Target(site="none"), dict(os.environ))
-    if world is not None:
-        return _of_ranks(machine, world, None, None)
-    return FarmNodes(machine, this_machine(os.environ), (_pool(slots),))
+    if world is None:
+        return FarmNodes(machine, this_machine(os.environ), (_pool(slots),))
+    _refuse_nodes_that_are_out(_marks_of_ranks(machine, world, ())[1], "mpiserial uses every rank")
+    return _of_ranks(machine, world, range(len(world.names)))

@@ -9,7 +9,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from mpirun_kit.errors import MpirunKitError, Unsupported
-from mpirun_kit.farm.agent.heartbeat import Route
+from mpirun_kit.farm.agent.heartbeat import AgentRoute
 from mpirun_kit.farm.agent.relay import EXIT_TIMEOUT
 from mpirun_kit.farm.engine.farm_nodes import FarmNodes
 from mpirun_kit.farm.engine.transports import Transport
@@ -105,7 +105,7 @@ class LaunchedAgents(Transport):
         listener = self._listen()
         allocation = self._resources.allocation
         place = listener.address, str(launch.number), self._launcher.rank_variable or "none"
-        words = tree.python_call("farm.agent.serve", Route.LAUNCHED.name, str(self._settings.silence), *place)
+        words = tree.python_call("farm.agent.serve", AgentRoute.LAUNCHED.name, str(self._settings.silence), *place)
         hosts = [allocation.hosts[node] for node in launch.nodes]
         embedding = Embedding(
             {**self._resources.environ, SECRET: listener.secret}, lambda _, data: self._hear(launch, data)

@@ -10,7 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 from mpirun_kit.errors import FarmError, MpirunKitError
-from mpirun_kit.farm.agent.heartbeat import IN_DISK_WAIT, LAST_WORDS, Link, Route
+from mpirun_kit.farm.agent.heartbeat import IN_DISK_WAIT, LAST_WORDS, AgentRoute, Link
 from mpirun_kit.farm.agent.relay import EXIT_TIMEOUT, ChildAgent
 from mpirun_kit.farm.core.coordinator import Coordinator, P
 from mpirun_kit.farm.core.nodes import tasks_token
@@ -144,7 +144,7 @@ class LocalAgent(Transport):
         def launch() -> None:
             if earlier is not None:
                 earlier.end(tree.kill)
-            child.start(Route.CHILD, self._settings.silence, self._resources.environ, stdin)
+            child.start(AgentRoute.CHILD, self._settings.silence, self._resources.environ, stdin)
 
         self._child = child
         self._connect(0, child.messages, child.beats)
