@@ -6,14 +6,14 @@ import collections
 import os
 import re
 import shlex
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from mpirun_kit.errors import InvalidValue, warn
 from mpirun_kit.farm.cmdfile import declarations, setup_list
 from mpirun_kit.farm.cmdfile.file_shell import ShellEnded
-from mpirun_kit.farm.cmdfile.reader import BARRIER, CommandFile, Line
+from mpirun_kit.farm.cmdfile.reader import BARRIER, CommandFile
 from mpirun_kit.farm.cmdfile.rule import WORK, Meaning, Rule
 from mpirun_kit.farm.cmdfile.script import Script, Untold
 from mpirun_kit.farm.engine.event_thread import Entry
@@ -76,16 +76,16 @@ class LineTasks:
         self.may_run: list[str] = []  # a sentence for each line that a dry run cannot judge
 
     def of_files(self, files: list[CommandFile]) -> Iterator[Entry]:
-        """This empties ``files``, to free their memory."""
+        """Each task, with those that it waits for. This empties ``files``, to free their memory."""
         while files:
-            file = files.pop(0)
-            yield from self.of(file, file)
+            yield from self._of_file(files.pop(0))
 
-    def of(self, file: CommandFile, lines: Iterable[Line]) -> Iterator[Entry]:
+    def _of_file(self, file: CommandFile) -> Iterator[Entry]:
         script = Script(file, self._environ, self._is_dry, self._is_resumed)
         self._scripts.append((printable(file.name), script))
         rule = file.new_rule() if file.new_rule else None
-        now = _FilePosition(file, script, rule, is_followed=file.needs_a_thread or lines is not file)
+        now = _FilePosition(file, script, rule, is_followed=file.needs_a_thread)
+        lines = file.unread or file
         meanings = file.meanings_by(rule, lines) if rule else ((each, file.meanings.get(each, WORK)) for each in lines)
         for (number, text), meaning in meanings:
             if meaning.waits_before:
@@ -223,10 +223,11 @@ class LineTasks:
                     for piece in output_of(history, row, [stream]):
                         console.write(shell.streams[stream - 1], piece)
 
-    def close(self, status: int) -> list[str]:
-        """Once the farm has ended with this status. Return a sentence for each file that then fails."""
+    def close(self, status: int = 1) -> list[str]:
+        """End the files' shells, once, with the farm's status. Return a sentence for each file that then fails."""
         self.streams.clear()
-        ends = [(name, script.shell.close(status)) for name, script in self._scripts if script.shell]
+        scripts, self._scripts = self._scripts, []
+        ends = [(name, script.shell.close(status)) for name, script in scripts if script.shell]
         return [trouble.replace("FILE", name) for name, trouble in ends if trouble]
 
 

@@ -28,7 +28,10 @@ _ENDS_FILE = f"does work and may end the file without a failure, but {OWN_SHELL}
 
 
 class Refusal(Exception):
-    """The end of a sentence about a line, and that line's number if it is an earlier one."""
+    """``problem`` ends a sentence about a line. ``number`` is needed unless that line is the one being judged."""
+
+    def __init__(self, problem: str, number: int = 0) -> None:
+        self.problem, self.number = problem, number
 
 
 class OwnShells:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 from mpirun_kit.errors import InvalidValue
 from mpirun_kit.farm.cmdfile import dialects, setup_list
+from mpirun_kit.farm.cmdfile.own_shells import Refusal
 from mpirun_kit.farm.cmdfile.rule import WORK, Meaning, Rule, Sharing
 from mpirun_kit.farm.cmdfile.syntax import ShellParser
 from mpirun_kit.process import shells
@@ -40,10 +41,13 @@ class CommandFile:
     for_ranks: set[int] = field(default_factory=set)  # the numbers of the lines that have ranks in front
     last_wait: float = 0  # its number
     new_rule: Callable[[], Rule] | None = None  # if a script may define functions, and so change what lines mean
+    unread: Iterable[Line] | None = None  # in place of the commands, if they are to run as they come
 
     @property
     def needs_a_thread(self) -> bool:
-        """Whether its later lines may depend on how earlier ones end."""
+        """Whether its later lines may be slow to come, or depend on how earlier ones end."""
+        if self.unread:
+            return True
         meanings = self.meanings.values()
         return any(meaning.setup or (meaning.is_guard and self.last_wait) for meaning in meanings)
 
@@ -51,37 +55,41 @@ class CommandFile:
         return zip(self.numbers, self.commands, strict=True)
 
     def meanings_by(self, rule: Rule, lines: Iterable[Line]) -> Iterator[tuple[Line, Meaning]]:
-        for line in lines:
-            meaning = rule.meaning_of(*line, line[0] in self.for_ranks)
-            if meaning is not WORK and not shells.is_bash(self.shell):
-                if meaning.setup:
-                    raise _refusal(
-                        self, line[0], "changes the shell for later lines, which only bash can do here. Name it in #!"
-                    )
-                if "PIPESTATUS[0]}; } 28" in meaning.text:
-                    raise _refusal(
-                        self, line[0], "has >(...), which can be waited for only under bash. Name bash in #!"
-                    )
-            yield line, meaning
-        rule.finish()
+        """Judge each line as it is reached. Raises InvalidValue for one that cannot be read, or is refused."""
+        try:
+            for line in lines:
+                meaning = rule.meaning_of(*line, line[0] in self.for_ranks)
+                if meaning is not WORK and not shells.is_bash(self.shell):
+                    if meaning.setup:
+                        raise Refusal("changes the shell for later lines, which only bash can do here. Name it in #!")
+                    if "PIPESTATUS[0]}; } 28" in meaning.text:
+                        raise Refusal("has >(...), which can be waited for only under bash. Name bash in #!")
+                yield line, meaning
+            rule.finish()
+        except Refusal as refusal:
+            raise InvalidValue(f"{self.name}, line {refusal.number or line[0]} {refusal.problem}.") from None
 
 
-def _refusal(file: CommandFile, number: int, problem: str) -> InvalidValue:
-    return InvalidValue(f"{file.name}, line {number} {problem}.")
+def read_or_follow(path: str, hidden: Collection[str]) -> CommandFile:
+    """Read a file for a farm, or leave its lines ``unread`` if they may be slow to come."""
+    if not _is_stream(path):
+        return read(path, Sharing.SHELL, hidden)
+    reader = _Reader(path, Sharing.SHELL, hidden, is_whole=False)
+    reader.file.unread = reader
+    return reader.file
 
 
-def is_stream(path: str | os.PathLike[str]) -> bool:
-    """Whether its lines may be slow to come."""
+def _is_stream(path: str) -> bool:
     try:
-        mode = os.stat(0 if os.fspath(path) == "-" else path).st_mode
+        mode = os.stat(0 if path == "-" else path).st_mode
     except OSError:
         return False
     return stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode) or stat.S_ISCHR(mode)
 
 
 def read(path: str | os.PathLike[str], sharing: Sharing = Sharing.SHELL, hidden: Collection[str] = ()) -> CommandFile:
-    """``hidden`` are the farm's variables that lines of work do not get."""
-    reader = CommandReader(path, sharing, hidden, is_whole=True)
+    """Read and judge a whole file. ``hidden`` are the farm's variables that lines of work do not get."""
+    reader = _Reader(os.fspath(path), sharing, hidden, is_whole=True)
     file, sources = reader.file, False
     assert file.new_rule is not None
     for line, meaning in file.meanings_by(file.new_rule(), reader):
@@ -97,18 +105,15 @@ def read(path: str | os.PathLike[str], sharing: Sharing = Sharing.SHELL, hidden:
     return file
 
 
-class CommandReader:
+class _Reader:
     """Gives each command as soon as it is whole. ``-`` is standard input. Bytes that are not UTF-8 stay as they are.
 
     If the file ``is_whole``, none of it runs before all is read.
     """
 
-    def __init__(
-        self, path: str | os.PathLike[str], sharing: Sharing, hidden: Collection[str], is_whole: bool = False
-    ) -> None:
-        self._path = os.fspath(path)
-        name = "stdin" if self._path == "-" else self._path
-        self.file = CommandFile(name, new_rule=lambda: Rule(name, os.environ, sharing, hidden))
+    def __init__(self, path: str, sharing: Sharing, hidden: Collection[str], is_whole: bool) -> None:
+        self._path = path
+        self.file = CommandFile("stdin" if path == "-" else path, new_rule=lambda: Rule(os.environ, sharing, hidden))
         self._is_whole = is_whole
         self._parser = ShellParser()
         self._whole_shapes: set[str] = set()  # of single lines, without their digits
@@ -124,15 +129,12 @@ class CommandReader:
                 for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 3), ""), 1):
                     text = line.rstrip("\r\n")
                     if "\0" in text or "\r" in text or len(text) > MAX_LINE or number > MAX_LINES:
-                        raise self._refusal(number, _problem(text))
+                        raise Refusal(_problem(text), number)
                     yield number, text
         except OSError as error:
             raise InvalidValue(
                 f"Cannot read the command file {self._path}: {error.strerror}. Check the path."
             ) from None
-
-    def _refusal(self, number: int, problem: str) -> InvalidValue:
-        return _refusal(self.file, number, problem)
 
     def __iter__(self) -> Iterator[Line]:
         with contextlib.closing(self._parser):
@@ -150,9 +152,7 @@ class CommandReader:
                 yield from self._comment(number, text)
                 continue
             if text[0] == "*" and dialects.OTHER_RANKS.match(text):
-                raise self._refusal(
-                    number, "is for srun's other ranks, *, but a farm has no count of ranks. Give a range"
-                )
+                raise Refusal("is for srun's other ranks, *, but a farm has no count of ranks. Give a range", number)
             if not ranks and text != BARRIER:
                 text = self._prefix + text + self._suffix
             plain = text.rstrip(" \t")
@@ -167,10 +167,10 @@ class CommandReader:
             self.file.shell = shebang[1] + shebang[2]
         elif number == 1 and text.startswith("#!") and not re.search(r"\b(mpirun-kit|mpiserial)\b", text):
             advice = "Write the lines for bash, and put anything else in scripts that they call"
-            raise self._refusal(number, f"has {brief(text, 80)}, but lines can run only in bash, ksh or zsh. {advice}")
+            raise Refusal(f"has {brief(text, 80)}, but lines can run only in bash, ksh or zsh. {advice}", number)
         elif dialects.SWARM.match(text):
             advice = "Give the farm -t, --memory and --module, ask for the rest in the job's card, and remove the line"
-            raise self._refusal(number, f"has {brief(text, 80)}, which is not followed. {advice}")
+            raise Refusal(f"has {brief(text, 80)}, which is not followed. {advice}", number)
         elif directive := dialects.DISBATCH.match(text):
             word, rest = directive[1].upper(), directive[2]
             if word == "PREFIX":
@@ -181,19 +181,19 @@ class CommandReader:
                 yield number, f"{BARRIER} || exit 1" if rest.strip() else BARRIER
             else:
                 advice = "Of disBatch's directives, PREFIX, SUFFIX and BARRIER are followed. Write the lines out"
-                raise self._refusal(number, f"has {brief(text, 80)}, which cannot be followed. {advice}")
+                raise Refusal(f"has {brief(text, 80)}, which cannot be followed. {advice}", number)
 
     def _for_ranks(self, number: int, ranks: list[range], command: str) -> Iterator[Line]:
         self.file.for_ranks.add(number)
         self._extra += sum(map(len, ranks)) - 1
         if not all(ranks) or number + self._extra > MAX_LINES:
-            raise self._refusal(number, f"has a range of ranks that runs backwards, or past {MAX_LINES:,} commands")
+            raise Refusal(f"has a range of ranks that runs backwards, or past {MAX_LINES:,} commands", number)
         return ((number, text) for text in dialects.for_each_rank(ranks, command))
 
     def _whole_command(self, number: int, text: str, lines: Iterator[Line]) -> str:
         """With the lines that belong to it."""
         if "<<" in text and shells.default_shell() == shells.SH:
-            raise self._refusal(number, "may start a here-document, and it takes bash to find its end. Use a script")
+            raise Refusal("may start a here-document, and it takes bash to find its end. Use a script", number)
         taken = [text]
         if (shape := _DIGITS.sub("0", text)) not in self._whole_shapes:
             taken += [self._ahead.popleft()[1] for _ in range(self._lines_after(number, text, lines))]
@@ -224,13 +224,13 @@ class CommandReader:
             ):
                 return count
             if parsed.is_hopeless or len(self._ahead) <= count or sum(map(len, tried)) > MAX_LINE:
-                raise self._refusal(number, _why_not_whole(parsed.complaint, number, tried))
+                raise Refusal(_why_not_whole(parsed.complaint, number, tried), number)
             too_few, count = count, min(wanted, len(self._ahead))
         while count - too_few > 1:
             middle = (too_few + count) // 2
             too_few, count = (middle, count) if self._parser.parse(first(middle)).complaint else (too_few, middle)
         if sum(map(len, first(count))) > MAX_LINE:
-            raise self._refusal(number, _TOO_LONG)
+            raise Refusal(_TOO_LONG, number)
         return count
 
 

@@ -8,7 +8,6 @@ import re
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from mpirun_kit.errors import InvalidValue
 from mpirun_kit.farm.cmdfile import background, dialects, setup_list
 from mpirun_kit.farm.cmdfile.own_shells import OWN_SHELL, VARIABLE, OwnShells, Refusal
 from mpirun_kit.farm.cmdfile.parsing import WRITE, Command, Parsed, parse
@@ -51,8 +50,8 @@ WORK = Meaning()
 class Rule:
     """Goes through one file's lines in order. ``hidden`` are the farm's variables that lines of work do not get."""
 
-    def __init__(self, file: str, environ: Mapping[str, str], sharing: Sharing, hidden: Collection[str] = ()) -> None:
-        self._file, self._sharing, self._hidden = file, sharing, set(hidden)
+    def __init__(self, environ: Mapping[str, str], sharing: Sharing, hidden: Collection[str] = ()) -> None:
+        self._sharing, self._hidden = sharing, set(hidden)
         self._shells = OwnShells(environ, environ if sharing is Sharing.SETTINGS else ())
         self._functions: dict[str, str] = {}
         self._notable = set(setup_list.NOTABLE)  # programs that make a plain line worth parsing
@@ -64,27 +63,19 @@ class Rule:
         self._functions.update((name, text) for name, text in functions.items() if name not in setup_list.TOOLS)
         self._notable.update(functions)
 
-    def meaning_of(self, number: int, text: str, is_for_ranks: bool = False) -> Meaning:
-        """Raises InvalidValue."""
+    def meaning_of(self, number: int, text: str, is_for_ranks: bool) -> Meaning:
+        """Judge the next line. Raises Refusal."""
         try:
             meaning = WORK if self._is_plain_work(text) else self._meaning_of(number, text, is_for_ranks)
-        except Refusal as refusal:
-            raise self._error(*refusal.args, number) from None
         except RecursionError:
-            raise self._error("has quotations or substitutions nested too deeply. Put it in a script", number) from None
+            raise Refusal("has quotations or substitutions nested too deeply. Put it in a script") from None
         if meaning.is_work:
             self._last_work = number
         return meaning
 
     def finish(self) -> None:
-        """Raises InvalidValue for what only the whole file shows."""
-        try:
-            self._shells.finish(self._last_work)
-        except Refusal as refusal:
-            raise self._error(*refusal.args) from None
-
-    def _error(self, problem: str, *numbers: int) -> InvalidValue:
-        return InvalidValue(f"{self._file}, line {numbers[0]} {problem}.")
+        """Raise Refusal for what only the whole file shows."""
+        self._shells.finish(self._last_work)
 
     def _is_plain_work(self, text: str) -> bool:
         """Most lines are, and need no parser. One may first enter a directory of its own."""

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -17,7 +18,6 @@ from mpirun_kit.farm.cmdfile import reader
 from mpirun_kit.farm.cmdfile.line_surroundings import LineSurroundings
 from mpirun_kit.farm.cmdfile.line_tasks import LineTasks, command_of
 from mpirun_kit.farm.cmdfile.reader import CommandFile
-from mpirun_kit.farm.cmdfile.rule import Sharing
 from mpirun_kit.farm.core.coordinator import FarmOutcome, Policy
 from mpirun_kit.farm.core.nodes import Member
 from mpirun_kit.farm.engine import under_launcher
@@ -147,64 +147,44 @@ def run_files(
     ]
     environ |= members[0].settings.cpu_variables(options.cpus)
     hidden = members[0].settings.hidden_among(environ)
-    whole_files = {name: reader.read(name, hidden=hidden) for name in names if not reader.is_stream(name)}
+    command_files = [reader.read_or_follow(name, hidden) for name in names]
     is_resumed = state is not None and os.path.isdir(state)
     tasks = LineTasks(options, watch, around.over(environ), dry_run, is_resumed, around)
-    streamed = not set(names) <= whole_files.keys() or any(file.needs_a_thread for file in whole_files.values())
-    entries = (
-        _in_turn(tasks, names, whole_files, hidden)
-        if streamed
-        else tasks.of_files([whole_files[name] for name in names])
-    )
-    del whole_files
+    streamed = any(file.needs_a_thread for file in command_files)
     mark = "{file}:{line}: " if len(files) > 1 else "{line}: "
     files_of_output = None if logs is None or dry_run else Logs(os.fspath(logs), names)
     console = Console(("rerun",), "line", label=mark if label else "", logs=files_of_output, streams=tasks.streams)
     first_signal = signal.SIGTERM if fail_fast else 0
     policy = Policy(first_signal, marks_ends=logs is not None, keep_done=bool(keep_done), dry_run=dry_run)
-
-    def run() -> Summary:
-        summary = run_tasks(resources, members, entries, console, state, policy, streamed)
+    with contextlib.closing(tasks):
+        summary = _run(resources, members, tasks.of_files(command_files), console, state, policy, streamed)
         if state is not None and summary.reused and not dry_run:
             (tasks.repeat_output if files_of_output is None else files_of_output.restore)(os.fspath(state))
-        return summary
+        return _finished(summary, tasks)
 
-    summary = _then_traps(tasks, run)
+
+def _finished(summary: Summary, tasks: LineTasks) -> Summary:
+    """Run the files' EXIT traps, which may make a success a failure, and add the lines that a dry run cannot judge."""
+    failures = tasks.close(summary.returncode)
     return replace(
-        summary, pending=summary.pending + len(tasks.may_run), would_run=(*summary.would_run, *tasks.may_run)
+        summary,
+        returncode=summary.returncode or int(bool(failures)),
+        notes=(*summary.notes, *failures),
+        pending=summary.pending + len(tasks.may_run),
+        would_run=(*summary.would_run, *tasks.may_run),
     )
 
 
-def _then_traps(tasks: LineTasks, run: Callable[[], Summary]) -> Summary:
-    """The files' EXIT traps see the farm's status, and a trap that fails makes a success a failure."""
-    try:
-        summary = run()
-    except BaseException:
-        tasks.close(1)
-        raise
-    failures = tasks.close(summary.returncode)
-    return replace(summary, returncode=summary.returncode or int(bool(failures)), notes=(*summary.notes, *failures))
-
-
-def _in_turn(tasks: LineTasks, names: list[str], read: dict[str, CommandFile], hidden: set[str]) -> Iterator[Entry]:
-    for name in names:
-        if name in read:
-            yield from tasks.of_files([read[name]])
-        else:
-            stream = reader.CommandReader(name, Sharing.SHELL, hidden)
-            yield from tasks.of(stream.file, stream)
-
-
-def run_tasks(
+def _run(
     resources: FarmNodes,
     members: list[Member],
     entries: Iterable[Entry],
     console: Console,
     state: FileName | None,
     policy: Policy,
-    streamed: bool = False,
+    streamed: bool,
 ) -> Summary:
-    """``streamed`` entries may be slow to come, and each starts as it does."""
+    """Run the entries on a new farm. If they are ``streamed`` they may be slow to come, and each starts as it does."""
     began = time.monotonic()
     engine = Engine(resources, members, state, Notifier(console), policy)
     unreadable: list[Exception] = []
@@ -303,7 +283,10 @@ def run_serial(
     abort: bool = False,
     env: Mapping[str, str] | None = None,
 ) -> tuple[Summary, int]:
-    """``slots`` counts only without a launcher. With ``by_rank``, command i runs on rank i."""
+    """Run the files as mpiserial does, and return the summary and the highest status.
+
+    ``slots`` counts only without a launcher. With ``by_rank``, command i runs on rank i.
+    """
     resources = nodes_in_place(slots)
     size = world_size()
     streamed = any(file.needs_a_thread for file in files)
@@ -325,6 +308,7 @@ def run_serial(
     console = Console(prefix="mpiserial")
     entries = lines.of_files(files) if streamed else tasks
     policy = Policy(signal.SIGINT * abort)
-    summary = _then_traps(lines, lambda: run_tasks(resources, members, entries, console, None, policy, streamed))
+    with contextlib.closing(lines):
+        summary = _finished(_run(resources, members, entries, console, None, policy, streamed), lines)
     highest = max((failure.status for failure in summary.failures), default=summary.returncode)
     return summary, max(highest, 128 + signal.SIGTERM) if summary.returncode == os.EX_TEMPFAIL else highest
