@@ -8,20 +8,19 @@ import functools
 import os
 import signal
 import sys
-import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 from mpirun_kit.cluster.plugin_api.registry import registry
-from mpirun_kit.errors import ActorError, FarmError, FarmStopped, InvalidRunArgument, InvalidValue, choices
+from mpirun_kit.errors import ActorError, FarmStopped, InvalidRunArgument, InvalidValue, choices
 from mpirun_kit.farm.actors.actor import ActorRef
 from mpirun_kit.farm.actors.mail import MailClient
 from mpirun_kit.farm.client import exit_status
-from mpirun_kit.farm.client.futures import FutureContext, failure_of
+from mpirun_kit.farm.client.futures import FutureContext
 from mpirun_kit.farm.client.identify import Identifier, ScriptCode
-from mpirun_kit.farm.client.notifier import Notifier, logger_levels
+from mpirun_kit.farm.client.notifier import Notifier
 from mpirun_kit.farm.client.submit import Submitter, View
 from mpirun_kit.farm.core.coordinator import FarmOutcome, Policy
 from mpirun_kit.farm.engine.event_thread import Engine
@@ -34,14 +33,10 @@ from mpirun_kit.farm.wire.messages import ACTOR, WAIT, Options, WorkerSettings
 from mpirun_kit.process import signals
 from mpirun_kit.units import brief, counted, whole
 
-if TYPE_CHECKING:
-    from mpirun_kit.watch.settings import Watch
-
-T = TypeVar("T")
 own_modules.note_loaded()  # as early as can be, since their files may be edited while the script runs
 
 
-class Farm(Executor):
+class Farm(View, Executor):
     """An executor for the whole allocation, or for this machine outside a job.
 
     With ``state``, a folder, a rerun of the script takes what is finished from there. ``slots`` limits the CPUs used.
@@ -74,8 +69,8 @@ class Farm(Executor):
             if hook is not None and not callable(hook):
                 raise InvalidValue(f"{name}= takes a function of one argument, not {brief(repr(hook))}.")
         try:
-            data, data_reach = pickles.with_reach(lambda: pickles.pack_argument(shared))
-            hooks, hooks_reach = pickles.with_reach(lambda: pickles.pack_argument((setup, teardown)))
+            data, data_reach = pickles.with_reach(shared)
+            hooks, hooks_reach = pickles.with_reach((setup, teardown))
         except Exception as error:
             raise InvalidValue(f"shared, setup and teardown must be picklable to reach the nodes: {error}") from error
         copies = whole(int(speculate) if speculate in (True, False) else speculate, "speculate", 0)
@@ -83,17 +78,15 @@ class Farm(Executor):
         self._slots = resources.slots
         path = [os.path.abspath(entry) for entry in sys.path]
         code = ScriptCode(data_reach | hooks_reach)
-        settings = tuple(each for each in code.reached_by(frozenset())[1].values if each[3])
+        settings = tuple(each for each in code.reached_by(code.with_common(frozenset()))[1].values if each[3])
         python = WorkerSettings(path, list(sys.argv), data, hooks, self._sizes, {}, settings, self._resumable)
         policy = Policy(speculate=copies, keep_done=bool(keep_done), dry_run=self._is_dry)
         self._notifier = Notifier(Console(("log", "rerun", "stopped"), unit="task"))
         members = resources.members(requests.samplers(), grace=grace)
         self._engine = engine = Engine(resources, members, state, self._notifier, policy, python)
-        self._home = FutureContext(engine, self._notifier.callbacks, set(), {}, threading.Event(), self._is_dry)
+        self._home = FutureContext(engine, self._notifier, self._is_dry)
         identifier = Identifier(engine, code, (shared, setup) if self._resumable else None, policy.keep_done)
-        self._submitter = Submitter(
-            self._home, resources, code, identifier, lambda: python.log_levels.update(logger_levels())
-        )
+        super().__init__(Submitter(self._home, resources, code, identifier, python.log_levels), {})
         self._actors: set[str] = set()
         self._pid = os.getpid()
         self._signals = contextlib.ExitStack()
@@ -111,31 +104,6 @@ class Farm(Executor):
 
     _max_workers = slots  # dask reads it
 
-    def options(self, **settings: Any) -> View:
-        """A view of the farm whose ``add``, ``submit`` and ``map`` use these settings.
-
-        It takes those of ``add``, and ``memory=`` to reserve, ``priority=`` (a higher one starts first), and the files
-        that a task reads and makes, ``inputs=`` and ``outputs=``.
-        """
-        return View(self._submitter, requests.checked_settings(settings))
-
-    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-        """Run ``fn(*args, **kwargs)`` on one CPU. All keywords go to ``fn``."""
-        return self._submitter.submit(fn, args, kwargs, {})
-
-    def add(
-        self, work: Any, /, *args: Any, key: object = None, watch: Watch | None = None, **options: Any
-    ) -> Future[Any]:
-        """Run a function with its arguments, a command, or an MPI job.
-
-        It starts once the tasks in ``after=``, and any among its arguments, have succeeded or, with ``always=True``,
-        have ended. ``cpus=``, ``gpus=``, ``timeout=``, ``retries=`` and ``watch=`` say how it runs. ``key=`` names it,
-        and vouches for a stored result although the function's code has changed. Other keywords go to the function.
-        """
-        return self._submitter.add(
-            work, args, options, {} if key is None and watch is None else {"key": key, "watch": watch}
-        )
-
     def wait_for(
         self, path: str | os.PathLike[str], timeout: float | str | None = None, until: Future[Any] | None = None
     ) -> Future[str]:
@@ -147,21 +115,6 @@ class Farm(Executor):
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("a Farm cannot go to its own tasks. Inside one, use current().add_child()")
-
-    def map(
-        self,
-        fn: Callable[..., T],
-        *iterables: Iterable[Any],
-        timeout: float | None = None,
-        chunksize: int = 1,
-        buffersize: int | None = None,
-    ) -> Iterator[T]:
-        """Like the built-in ``map``, in order. The work starts now, and finishes even if the results are never read.
-
-        Items are batched automatically, so ``chunksize`` has no effect. ``buffersize`` bounds how far the input is
-        read ahead of the results. The iterator's ``cancel()`` starts no more items.
-        """
-        return self._submitter.map(fn, iterables, timeout, chunksize, buffersize, {})
 
     def spawn(
         self,
@@ -187,12 +140,11 @@ class Farm(Executor):
             raise InvalidRunArgument(f"spawn() takes a class with a handle(self, message) method, not {actor!r}.")
         if self._is_dry:
             raise pickles.EndOfDryRun(f"A dry run starts no actor, such as {actor.__name__}.")
-        count = whole(cpus, "cpus", 0)
-        size = whole(mailbox, "mailbox")
-        options = Options(count or min(1, whole(gpus, "gpus", 0)), gpus, count or 1, True, cwd=os.getcwd())
+        cpus, gpus, size = whole(cpus, "cpus", 0), whole(gpus, "gpus", 0), whole(mailbox, "mailbox")
+        options = Options(cpus=cpus or min(1, gpus), gpus=gpus, threads=cpus or 1, pin=True, cwd=os.getcwd())
         requests.require_room(actor.__name__, options, self._sizes)
         try:
-            recipe, reach = pickles.with_reach(lambda: pickles.pack_argument((actor, args, kwargs)))
+            recipe, reach = pickles.with_reach((actor, args, kwargs))
         except Exception as error:
             raise ActorError(
                 f"{actor.__name__} and its arguments must be picklable to reach a node: {error}"
@@ -221,17 +173,13 @@ class Farm(Executor):
         return self._mail().ask(actor, message, "caller")
 
     def _mail(self) -> MailClient:
-        notifier = self._notifier
+        notifier, engine = self._notifier, self._engine
         with self._submitter.lock:
             if notifier.post is None:
                 self._submitter.require_open()
-                post = self._engine.post
                 notifier.post = MailClient(
-                    lambda messages: post(self._engine.coordinator.mail, messages),
-                    notifier.after_output,
-                    notifier.callbacks,
+                    lambda sent: engine.post(engine.coordinator.mail, sent), notifier.after_output, notifier.callbacks
                 )
-                self._submitter.flush_mail = notifier.post.flush
             return notifier.post
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
@@ -248,8 +196,7 @@ class Farm(Executor):
         engine = self._engine
         try:
             self._submitter.close(finish_maps=not cancel_futures, only_sized=has_script_failed)
-            if self._notifier.post is not None:
-                self._notifier.post.flush()
+            self._notifier.flush_mail()
             if cancel_futures:
                 engine.post(engine.coordinator.cancel_pending)
             engine.post(engine.coordinator.finish, abandons_waits=has_script_failed)
@@ -273,11 +220,7 @@ class Farm(Executor):
         atexit.unregister(self._at_exit)
 
     def _failure(self) -> BaseException | None:
-        post = self._notifier.post
-        others = list(post.unread_failures.copy().values()) if post else []
-        if lost := self._notifier.console.lost:
-            others.append(FarmError(f"The farm {lost}."))
-        return failure_of(self._engine.outcome, self._home, others, self._resumable)
+        return self._home.failure(self._resumable)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if os.getpid() != self._pid:  # a fork of the script, which has no engine

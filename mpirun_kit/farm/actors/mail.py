@@ -109,13 +109,13 @@ class MailClient:
         self.send(name, message, sender, future)
         return future
 
-    def stop(self, name: str, wait: bool = True) -> None:
+    def stop(self, name: str) -> None:
         """Stop an actor once it has handled what it has been sent."""
         with self._lock:
             route = self._route(name)
             self._on_send(name, b"", True)
             self.flush(("stop", name))
-            self._changed.wait_for(lambda: route.closed or not wait or name == self.own_name)
+            self._changed.wait_for(lambda: route.closed or name == self.own_name)
 
     def _route(self, name: str) -> _Window:
         if self._ended:

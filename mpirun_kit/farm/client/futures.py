@@ -2,39 +2,70 @@
 
 import contextlib
 import threading
-from collections.abc import Sequence
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from concurrent.futures import TimeoutError as FutureTimeout
 from concurrent.futures._base import FINISHED
-from typing import Any, NamedTuple
+from typing import Any
 
-from mpirun_kit.errors import FarmStopped, StateLost, TaskFailed
-from mpirun_kit.farm.core.coordinator import FarmOutcome
+from mpirun_kit.errors import FarmError, FarmStopped, StateLost, TaskFailed
+from mpirun_kit.farm.client.notifier import Notifier
 from mpirun_kit.farm.engine.event_thread import Engine
 from mpirun_kit.farm.functions import pickles
 from mpirun_kit.farm.tasks.graph import retrieve
 from mpirun_kit.farm.tasks.tasks import CANCELLED, SKIPPED, OnDisk, Task
 from mpirun_kit.farm.wire import blobs
 from mpirun_kit.farm.wire.messages import WAIT, WOULD_RUN
-from mpirun_kit.farm.wire.serial_executor import CallbackFuture, SerialExecutor
+from mpirun_kit.farm.wire.serial_executor import CallbackFuture
 from mpirun_kit.process import signals
 from mpirun_kit.units import brief, counted
 
 
-class FutureContext(NamedTuple):
+class FutureContext:
     """What the Futures of one farm share."""
 
-    engine: Engine
-    callbacks: SerialExecutor
-    retrieved: set[Task]  # whose failures somebody has seen
-    unreadable: dict[Task, BaseException]  # whose results could not be unpickled
-    may_hold: threading.Event  # set while the engine may be holding a reader back for its file's producer
-    is_dry: bool
+    def __init__(self, engine: Engine, notifier: Notifier, is_dry: bool) -> None:
+        self.engine, self.notifier, self.is_dry = engine, notifier, is_dry
+        self.retrieved: set[Task] = set()  # whose failures somebody has seen
+        self.unreadable: dict[Task, BaseException] = {}  # whose results could not be unpickled
+        self.may_hold = threading.Event()  # set while the engine may be holding a reader back for its file's producer
 
     def script_waits(self) -> None:
         if self.may_hold.is_set():
             self.may_hold.clear()
             self.engine.post(self.engine.coordinator.files.release)
+
+    def failure(self, resumable: bool) -> BaseException | None:
+        """What stopped the farm, or else the failures that nobody retrieved."""
+        outcome = self.engine.outcome
+        if isinstance(outcome.error, FarmStopped) and not isinstance(outcome.error, StateLost):
+            advice = "Run it again to resume." if resumable else ""
+            sentences = f"The farm {outcome.error}, with work left.", outcome.cut_off.sentence("task"), advice
+            return FarmStopped(" ".join(filter(None, sentences)))
+        if outcome.error is not None:
+            return pickles.opened(outcome.error)
+        retrieve([task.source for task in self.retrieved.copy()])
+        states = [(str(task), task.failure_state()) for task in outcome.failures]
+        faults = [(name, each.fault, each.host) for name, each in states if each.fault and not each.retrieved]
+        count = len(faults)
+        for mapping in outcome.maps:
+            if mapping.first_failure and not mapping.sink.retrieved:
+                index, fault = mapping.first_failure
+                faults.append((f"{mapping.name}[{index}]", fault, ""))
+                count += mapping.failed
+        others = [error for task, error in self.unreadable.items() if task not in self.retrieved]
+        others += map(pickles.opened, outcome.others)
+        if post := self.notifier.post:
+            others += post.unread_failures.copy().values()
+        if lost := self.notifier.console.lost:
+            others.append(FarmError(f"The farm {lost}."))
+        if not faults:
+            return others[0] if others else None
+        lines = [f"  {brief(name)} {fault.message}" for name, fault, _ in faults[:10]] + [f"  {e}" for e in others[:5]]
+        skipped = f", and {outcome.counts[SKIPPED]:,} skipped" if outcome.counts[SKIPPED] else ""
+        head = f"{counted(count, 'task')} failed with nobody retrieving the failure{skipped}:"
+        failure = TaskFailed("\n".join([head, *lines]))
+        failure.__cause__ = pickles.exception_for(*faults[0])
+        return failure
 
 
 class TaskFuture(pickles.Handle, CallbackFuture):
@@ -45,7 +76,7 @@ class TaskFuture(pickles.Handle, CallbackFuture):
     _answered: threading.Event | None = None  # when the coordinator has answered ``cancel``
 
     def __init__(self, home: FutureContext) -> None:
-        CallbackFuture.__init__(self, home.callbacks)
+        CallbackFuture.__init__(self, home.notifier.callbacks)
         self.home = home
 
     def keys(self) -> tuple[str, str]:
@@ -128,34 +159,3 @@ class TaskFuture(pickles.Handle, CallbackFuture):
 
     def __repr__(self) -> str:
         return repr(self.task)
-
-
-def failure_of(
-    outcome: FarmOutcome, home: FutureContext, others: Sequence[BaseException], resumable: bool
-) -> BaseException | None:
-    """What stopped the farm, or else the failures that nobody retrieved."""
-    if isinstance(outcome.error, FarmStopped) and not isinstance(outcome.error, StateLost):
-        advice = "Run it again to resume." if resumable else ""
-        sentences = f"The farm {outcome.error}, with work left.", outcome.cut_off.sentence("task"), advice
-        return FarmStopped(" ".join(filter(None, sentences)))
-    if outcome.error is not None:
-        return pickles.opened(outcome.error)
-    retrieve([task.source for task in home.retrieved.copy()])
-    states = [(str(task), task.failure_state()) for task in outcome.failures]
-    faults = [(name, each.fault, each.host) for name, each in states if each.fault and not each.retrieved]
-    count = len(faults)
-    for mapping in outcome.maps:
-        if mapping.first_failure and not mapping.sink.retrieved:
-            index, fault = mapping.first_failure
-            faults.append((f"{mapping.name}[{index}]", fault, ""))
-            count += mapping.failed
-    unreadable = [error for task, error in home.unreadable.items() if task not in home.retrieved]
-    others = [*unreadable, *map(pickles.opened, outcome.others), *others]
-    if not faults:
-        return others[0] if others else None
-    lines = [f"  {brief(name)} {fault.message}" for name, fault, _ in faults[:10]] + [f"  {e}" for e in others[:5]]
-    skipped = f", and {outcome.counts[SKIPPED]:,} skipped" if outcome.counts[SKIPPED] else ""
-    head = f"{counted(count, 'task')} failed with nobody retrieving the failure{skipped}:"
-    failure = TaskFailed("\n".join([head, *lines]))
-    failure.__cause__ = pickles.exception_for(*faults[0])
-    return failure

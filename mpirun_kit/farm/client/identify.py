@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -31,25 +32,17 @@ if TYPE_CHECKING:
 
 
 class ScriptCode:
-    """The script's own modules, and their values.
-
-    ``common`` is what ``setup`` and ``shared`` reach.
-    """
+    """The script's own modules, and their values. ``common`` is what ``setup`` and ``shared`` reach."""
 
     def __init__(self, common: Reach) -> None:
-        self._common = common
+        self.with_common = functools.cache(common.union)
+        self.lock = threading.RLock()  # held while a task is added
         self.index = ModuleIndex()
         self._packed: dict[Any, Any] = {}
         self._found: dict[Reach, tuple[Closure, Reached, Reach]] = {}  # with what the closure starts from
-        self._with_common: dict[Reach, Reach] = {}
 
     def reached_by(self, start: Reach) -> tuple[Closure, Reached]:
-        if start not in self._with_common:
-            self._with_common[start] = start | self._common
-        return self.reached_only_by(self._with_common[start])
-
-    def reached_only_by(self, start: Reach) -> tuple[Closure, Reached]:
-        """They are the same objects for as long as nothing changes."""
+        """Find the code and the values. They are the same objects for as long as nothing changes."""
         found = self._found.get(start)
         is_current = found is not None and found[1].is_current()
         self.index.refresh(is_thorough=not is_current)
@@ -101,7 +94,7 @@ class Identifier:
     def identify(
         self, task: Task, request: TaskRequest, call: Call, before: Sequence[Named], has_own_key: bool
     ) -> None:
-        """The task's key is so far its position."""
+        """Give the task its record, its basis, and its key in place of its position."""
         if self._calls is None:
             return
         position, kind = task.key, printable(request.stem or request.name)
@@ -140,7 +133,7 @@ class Identifier:
         return identify
 
     def identify_map(
-        self, mapping: MapCall, request: TaskRequest, function: Any, digest: Callable[[tuple[Any, ...], Reach], bytes]
+        self, mapping: MapCall, request: TaskRequest, function: Any
     ) -> tuple[StoredItems | None, ItemDescriber | None]:
         """Return what earlier runs have of its items, and what describes those."""
         if self._calls is None or isinstance(request.payload, Fault):
@@ -156,15 +149,17 @@ class Identifier:
         judge = functools.partial(self._engine.judge_items, mapping.spec)
         stored = StoredItems(past, self._pools[key], mapping.basis, number_of(record), self._keep_done, judge)
         listener = self._old.identify_map(mapping, request, function, stored) if self._old else None
+        digest = functools.partial(self._item_digest, request.options.variables)
         describer = ItemDescriber(request.name, function, digest, stored.has_any)
         describer.listener = listener or describer.listener
         return stored, describer
 
-    def item_digest(self, args: tuple[Any, ...], reached: Reach, changes: Changes) -> bytes:
-        """An item may hold objects of one of the user's modules that its function does not reach."""
+    def _item_digest(self, changes: Changes, args: tuple[Any, ...], reach: Reach) -> bytes:
+        """Digest an item, with those of the user's modules that it reaches. Its function may not reach them."""
         assert self._calls is not None
-        closure, found = self._code.reached_only_by(reached)
-        variables = self._calls.of_variables(closure, changes)
-        if self._old and (key := self._old.item_digest(args, closure, found, variables, self._pools.values())):
-            return key
-        return keys.item_digest(args, [*sorted((found.of_code | found.of_values).items()), *variables])
+        with self._code.lock:
+            closure, found = self._code.reached_by(reach)
+            variables = self._calls.of_variables(closure, changes)
+            if self._old and (key := self._old.item_digest(args, closure, found, variables, self._pools.values())):
+                return key
+            return keys.item_digest(args, [*sorted((found.of_code | found.of_values).items()), *variables])

@@ -78,6 +78,10 @@ class Notifier:
     def attach(self, wake: Callable[[], object]) -> None:
         self._wake = wake
 
+    def flush_mail(self) -> None:
+        if self.post is not None:
+            self.post.flush()
+
     def notify(self, for_futures: list[ForFutures], for_console: list[ForConsole]) -> None:
         if for_console and (shown := [notification for notification in for_console if self._route(notification)]):
             size = sum(len(each[3]) if each[0] == "output" else _RECORD for each in shown)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
@@ -12,8 +11,10 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from mpirun_kit.errors import FarmError, InvalidRunArgument, InvalidValue
+from mpirun_kit.expr.arguments import shown
 from mpirun_kit.farm.client.futures import FutureContext, TaskFuture
 from mpirun_kit.farm.client.identify import Identifier, ScriptCode
+from mpirun_kit.farm.client.notifier import logger_levels
 from mpirun_kit.farm.engine.farm_nodes import FarmNodes
 from mpirun_kit.farm.files.waits import Awaited
 from mpirun_kit.farm.functions import pickles, script_modules
@@ -97,28 +98,25 @@ class Submitter:
         resources: FarmNodes,
         code: ScriptCode,
         identifier: Identifier,
-        before_first: Callable[[], object],
+        log_levels: dict[str, int],
     ) -> None:
         self._home, self._engine, self._resources, self._sizes = home, home.engine, resources, resources.sizes
         self._code = code
         self._identifier = identifier
-        self._before_first = before_first
-        self._has_begun = False
+        self._log_levels: dict[str, int] | None = log_levels  # the workers', until the first task has filled them in
         self._changes = EnvironChanges(resources.environ)
         self._filters = WarningFilters()
         self._producers: dict[str, str] = {}  # the name of the task that makes each file
         self._sources: list[map_results.MapInput] = []
         self._series: _Series | None = None
         self._closed = False
-        self.flush_mail: Callable[[], object] | None = None  # so that a task's messages come after the script's
-        self.lock = threading.RLock()
+        self.lock = code.lock
 
     def require_open(self) -> None:
-        if not self._has_begun:
-            self._has_begun = True
-            self._before_first()
-        if self.flush_mail is not None:
-            self.flush_mail()
+        if self._log_levels is not None:
+            self._log_levels.update(logger_levels())
+            self._log_levels = None
+        self._home.notifier.flush_mail()  # so that a task's messages come after the script's
         if (error := self._engine.error) is not None:
             raise pickles.opened(error)
         if self._closed:
@@ -147,7 +145,7 @@ class Submitter:
             and os.getcwd() == options.cwd
             and self._changes.now() == options.variables
             and self._filters.now() is series.filters
-            and self._code.reached_by(request.reach)[1] is request.reached[1]
+            and self._code.reached_by(self._code.with_common(request.reach))[1] is request.reached[1]
             and self._code.index.reloads == options.reloads
             and not self._code.index.unsent
         )
@@ -165,11 +163,9 @@ class Submitter:
         return future
 
     def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], settings: Settings) -> TaskRequest:
-        request = requests.call(function, args, kwargs, requests.options_from(settings, pin="cpus" in settings))
-        if settings:
-            requests.require_room(request.name, request.options, self._sizes)
-            request.after = requests.handles(settings.get("after", ()))
-        return request
+        if hasattr(function, "to_shell"):
+            raise InvalidRunArgument(f"submit() and map() take functions. Give {brief(shown(function))} to add().")
+        return requests.make(function, args, kwargs, settings, self._sizes, pin="cpus" in settings)
 
     def as_now(self, request: TaskRequest) -> TaskRequest:
         """Give it the script's variables as they now are, and the values that a call reaches in its modules."""
@@ -177,7 +173,7 @@ class Submitter:
         variables, reloads = self._changes.now(), 0
         if request.kind == CALL or request.kind == ACTOR:
             with self.lock:
-                request.reached = self._code.reached_by(request.reach)
+                request.reached = self._code.reached_by(self._code.with_common(request.reach))
                 self._code.send_sources(self._engine)
             values, reloads = request.reached[1].values + self._filters.now(), self._code.index.reloads
         if variables or values or reloads:
@@ -186,9 +182,9 @@ class Submitter:
 
     def _packed_item(self, args: tuple[Any, ...]) -> tuple[Packed, Reach]:
         """An item may hold objects of modules that its function does not reach. It then carries their values."""
-        packed, reach = pickles.with_reach(lambda: pickles.pack_argument(args))
+        packed, reach = pickles.with_reach(args)
         with self.lock:
-            values = self._code.reached_only_by(reach)[1].values
+            values = self._code.reached_by(reach)[1].values
             self._code.send_sources(self._engine)
         return pickles.pack_argument(script_modules.WithValues(values, args)) if values else packed, reach
 
@@ -198,10 +194,9 @@ class Submitter:
         return handle
 
     def _enter(self, request: TaskRequest, call: Call, settings: Settings, starts_series: bool = False) -> TaskFuture:
-        handles = (*request.inputs, *request.after)
-        before = [self._own_future(handle, request.name) for handle in handles] if handles else []
+        before = [self._own_future(handle, request.name) for handle in (*request.inputs, *request.after)]
         options = self.as_now(request).options
-        own_key, watch = (requests.own_key(settings.get("key")), settings.get("watch")) if settings else (None, None)
+        own_key, watch = requests.own_key(settings.get("key")), settings.get("watch")
         if request.kind == LAUNCH:
             from mpirun_kit.farm.engine.mpi_tasks import shape_of
 
@@ -267,11 +262,9 @@ class Submitter:
         function: Callable[..., T],
         iterables: tuple[Iterable[Any], ...],
         timeout: float | None,
-        chunksize: int,
         buffersize: int | None,
         settings: Settings,
     ) -> Iterator[T]:
-        whole(chunksize, "chunksize")
         ahead = None if buffersize is None else whole(buffersize, "buffersize")
         if unusable := next((name for name in _NOT_FOR_MAPS if settings.get(name)), None):
             raise InvalidRunArgument(f"map() takes no {unusable}=, which is for one task. Use add() for each item.")
@@ -294,8 +287,7 @@ class Submitter:
             name = self._identifier.position(f"map({request.name})")
             spec = spec_of(CHUNK, request.payload, request.options, settings.get("watch"))
             mapping = map_items.MapCall(spec, name, code, inbox)
-            digest = partial(self._item_digest, request.options.variables)
-            stored, describer = self._identifier.identify_map(mapping, request, function, digest)
+            stored, describer = self._identifier.identify_map(mapping, request, function)
             source = map_results.MapInput(
                 iterables,
                 self._packed_item,
@@ -319,10 +311,6 @@ class Submitter:
             self._sources.append(source)
         return results
 
-    def _item_digest(self, changes: Changes, args: tuple[Any, ...], reach: Reach) -> bytes:
-        with self.lock:
-            return self._identifier.item_digest(args, reach, changes)
-
     def close(self, finish_maps: bool, only_sized: bool = False) -> None:
         with contextlib.suppress(FarmError):
             if finish_maps and not self._closed:
@@ -333,21 +321,31 @@ class Submitter:
 
 
 class View:
-    """A farm with some settings, from ``Farm.options``. Keywords given to ``add`` go before these."""
+    """Adds work to a farm, with the settings from ``options``. A ``Farm`` is itself the view that has none."""
 
     def __init__(self, submitter: Submitter, settings: Settings) -> None:
         self._submitter, self._settings = submitter, settings
 
     def options(self, **settings: Any) -> View:
-        """A view with more settings."""
+        """A view of the farm whose ``add``, ``submit`` and ``map`` use these settings too.
+
+        It takes those of ``add``, and ``memory=`` to reserve, ``priority=`` (a higher one starts first), and the files
+        that a task reads and makes, ``inputs=`` and ``outputs=``.
+        """
         return View(self._submitter, {**self._settings, **requests.checked_settings(settings)})
 
     def add(self, work: Any, /, *args: Any, **options: Any) -> Future[Any]:
-        """As ``Farm.add``."""
+        """Run a function with its arguments, a command, or an MPI job.
+
+        It starts once the tasks in ``after=``, and any among its arguments, have succeeded or, with ``always=True``,
+        have ended. ``cpus=``, ``gpus=``, ``timeout=``, ``retries=`` and ``watch=`` say how it runs. ``key=`` names it,
+        and vouches for a stored result although the function's code has changed. These go before the view's settings.
+        Other keywords go to the function.
+        """
         return self._submitter.add(work, args, options, self._settings)
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-        """As ``Farm.submit``."""
+        """Run ``fn(*args, **kwargs)``, by default on one CPU. All keywords go to ``fn``."""
         return self._submitter.submit(fn, args, kwargs, self._settings)
 
     def map(
@@ -358,5 +356,10 @@ class View:
         chunksize: int = 1,
         buffersize: int | None = None,
     ) -> Iterator[T]:
-        """As ``Farm.map``. The settings hold for each item."""
-        return self._submitter.map(fn, iterables, timeout, chunksize, buffersize, self._settings)
+        """Like the built-in ``map``, in order. The work starts now, and finishes even if the results are never read.
+
+        Items are batched automatically, so ``chunksize`` has no effect. ``buffersize`` bounds how far the input is
+        read ahead of the results. The iterator's ``cancel()`` starts no more items. Settings hold for each item.
+        """
+        whole(chunksize, "chunksize")
+        return self._submitter.map(fn, iterables, timeout, buffersize, self._settings)

@@ -173,7 +173,7 @@ class Reached:
     def _class(self, module: str, path: tuple[Step, ...], kind: type) -> None:
         self._definitions[module].add(str(path[0]))
         self._classes[module, path] = kind
-        self._add(pickles.with_reach(lambda: pickles.pack_argument((kind.__bases__, type(kind))))[1])
+        self._add(pickles.with_reach((kind.__bases__, type(kind)))[1])
         self._watch_size(vars(kind))
         for name, member in vars(kind).copy().items():
             if isinstance(member, enum.Enum) and isinstance(member, kind):
@@ -239,7 +239,7 @@ class Reached:
     def _packed(self, place: Place, value: Any) -> _Sent:
         others = {number: home for number, home in self._homes.items() if home != place and home not in self._holders}
         holds: set[Place] = set()
-        data, reached = pickles.with_reach(lambda: value_pickles.pack(value, others, holds))
+        data, reached = pickles.with_reach(value, functools.partial(value_pickles.pack, others, holds))
         digest = digests.digest(value)
         if id(value) in others:  # it is only another name for that
             digest = digests.digest((others[id(value)], digest))
@@ -260,7 +260,7 @@ class Reached:
         elif is_record:
             steps = list(getattr(value, "__dict__", ()))
         if is_record:
-            self._add(pickles.with_reach(lambda: pickles.pack_argument(type(value)))[1])
+            self._add(pickles.with_reach(type(value))[1])
         if not steps or len(path) > _DEEPEST:
             self._unsendable[module, path] = value
             if (module, path[:1]) not in self._vague:

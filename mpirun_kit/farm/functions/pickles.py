@@ -12,7 +12,7 @@ import threading
 import traceback
 from collections.abc import Callable, Sequence
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import cloudpickle
 
@@ -98,19 +98,6 @@ def _note_reach(value: Any, reached: set[str]) -> None:
         reached.add(reach.member(str(value.__module__), name))
 
 
-def with_reach(pack: Callable[[], Packed]) -> tuple[Packed, reach.Reach]:
-    """A pickle, and all that its code and its classes reach."""
-    outer = getattr(_local, "reached", None), getattr(_local, "modules", None)
-    reached = _local.reached = set()
-    modules = _local.modules = set()
-    try:
-        packed = pack()
-        named = {name[1:].partition(reach.MEMBER)[0] for name in reached if name[0] == reach.MEMBER} if modules else ()
-        return packed, frozenset(reached).union(reach.member(module) for module in modules if module not in named)
-    finally:
-        _local.reached, _local.modules = outer
-
-
 def _dumps(value: Any, pickler: type[Pickler] = Pickler, borrow: bool = False) -> Packed:
     file = Writer(borrow)
     pickler(file, 5).dump(value)
@@ -131,28 +118,40 @@ def small(values: Sequence[Any], limit: int = 256) -> bool:
     return True
 
 
-class PackedCall(NamedTuple):
-    """A function and its arguments, the handles in either, and what they reach."""
-
-    code: Packed
-    arguments: Packed
-    handles: list[Handle]
-    reach: reach.Reach
+def pack_argument(value: Any) -> Packed:
+    """Pickle a value on its way to a worker, which has no script to take classes from."""
+    return pickle.dumps(value, 5) if small(value if type(value) is tuple else (value,)) else _dumps(value)
 
 
-def pack_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> PackedCall:
+def with_reach(value: Any, pack: Callable[[Any], Packed] = pack_argument) -> tuple[Packed, reach.Reach]:
+    """A value's pickle, and all that its code and its classes reach."""
+    outer = getattr(_local, "reached", None), getattr(_local, "modules", None)
+    reached = _local.reached = set()
+    modules = _local.modules = set()
+    try:
+        packed = pack(value)
+        named = {name[1:].partition(reach.MEMBER)[0] for name in reached if name[0] == reach.MEMBER} if modules else ()
+        return packed, frozenset(reached).union(reach.member(module) for module in modules if module not in named)
+    finally:
+        _local.reached, _local.modules = outer
+
+
+def pack_call(
+    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Packed, Packed, list[Handle], reach.Reach]:
+    """The pickles of a function and of its arguments, the handles in either, and what they reach."""
     found = _local.found = {}
     try:
-        code, reached = fixed_pickle(function) or with_reach(lambda: _dumps(function))
+        code, reached = fixed_pickle(function) or with_reach(function)
         if not kwargs and small(args):
             arguments: Packed = pack_atoms(args)
         else:
-            arguments, more = with_reach(lambda: _dumps((args, kwargs)))
+            arguments, more = with_reach((args, kwargs))
             reached = reached if more <= reached else reached | more
         if reach.ANY_MODULE in reached:  # an argument may be the name of the module
             given = (*args, *kwargs.values())
             reached |= {each for each in given if type(each) is str and all(map(str.isidentifier, each.split(".")))}
-        return PackedCall(code, arguments, [handle for _, handle in found.values()], reached)
+        return code, arguments, [handle for _, handle in found.values()], reached
     finally:
         _local.found = None
 
@@ -184,7 +183,7 @@ def _by_name(value: Any) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _fixed_function(function: FunctionType, *unchanged: object) -> tuple[Packed, reach.Reach]:
-    return with_reach(lambda: _dumps(function))
+    return with_reach(function)
 
 
 def unpicklable_global(function: Any, seen: set[int]) -> str:
@@ -255,11 +254,6 @@ def pack_result(value: Any, borrow: bool = False) -> Packed:
     if (kind is tuple or kind is list) and len(value) <= 256 and small(value):
         return pickle.dumps(value, 5)
     return _dumps(value, _ResultPickler, borrow)
-
-
-def pack_argument(value: Any) -> Packed:
-    """A value on its way to a worker, which has no script to take classes from."""
-    return pickle.dumps(value, 5) if small(value if type(value) is tuple else (value,)) else _dumps(value)
 
 
 def fault_of(error: BaseException, doing: str = "") -> Fault:

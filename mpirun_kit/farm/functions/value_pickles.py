@@ -49,7 +49,7 @@ def stand_in(value: Any, is_exact: bool) -> tuple[str, Packed]:
     return description(value, is_exact), b""
 
 
-def pack(value: Any, homes: Mapping[int, Place], held: set[Place]) -> Packed:
+def pack(homes: Mapping[int, Place], held: set[Place], value: Any) -> Packed:
     """``homes`` has the places of the modules' other objects by their ids. Those that it holds are put in ``held``."""
 
     class Pickler(pickles.Pickler):

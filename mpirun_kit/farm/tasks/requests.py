@@ -10,21 +10,22 @@ import operator
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mpirun_kit.errors import InvalidRunArgument, InvalidValue, MPITooManyRanks, choices
-from mpirun_kit.expr.arguments import shown
+from mpirun_kit.expr.arguments import THREADS, shown
 from mpirun_kit.farm.functions import pickles
 from mpirun_kit.farm.functions.reach import Reach
 from mpirun_kit.farm.wire import blobs
 from mpirun_kit.farm.wire.blobs import Packed
-from mpirun_kit.farm.wire.messages import CALL, LAUNCH, SHELL, Options
+from mpirun_kit.farm.wire.messages import CALL, LAUNCH, SHELL, CommandPayload, Options
 from mpirun_kit.process import shared_disk
 from mpirun_kit.units import brief, counted, seconds, size, size_text, whole
 
 if TYPE_CHECKING:
+    from mpirun_kit.expr.commands import Stage
     from mpirun_kit.farm.functions.module_values import Reached
     from mpirun_kit.farm.functions.own_modules import Closure
     from mpirun_kit.watch.settings import Watch
@@ -148,7 +149,7 @@ def _holds(folder: str, path: str) -> bool:
     return os.path.join(path, "").startswith(os.path.join(folder, ""))
 
 
-def handles(after: Any) -> list[pickles.Handle]:
+def _handles(after: Any) -> list[pickles.Handle]:
     before = list(after) if isinstance(after, Iterable) else [after]
     if wrong := [handle for handle in before if not isinstance(handle, pickles.Handle)]:
         raise InvalidRunArgument(f"after= takes what add() or submit() returned, not {brief(repr(wrong[0]))}.")
@@ -203,9 +204,7 @@ def _short(value: Any) -> str:
     return text if len(text) <= SHORT else "..."
 
 
-def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> TaskRequest:
-    if hasattr(function, "to_shell"):
-        raise InvalidRunArgument(f"submit() and map() take functions. Give {brief(shown(function))} to add().")
+def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> TaskRequest:
     if not callable(function):
         raise InvalidRunArgument(
             f"A task is a callable or an expression, not {brief(repr(function))}. "
@@ -222,6 +221,44 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: 
     return TaskRequest(CALL, name_of(function), (intern(code), arguments), options, inputs, reach=reach)
 
 
+def _expression(work: Any, options: Options, cpus: int | None, watch: Watch | None) -> TaskRequest:
+    """An MPI job's payload is its Runner, and a command's is text for a shell. Most workers need none of this."""
+    from mpirun_kit.expr.build import as_runner
+    from mpirun_kit.expr.commands import Runner, private_command
+    from mpirun_kit.process import modules
+    from mpirun_kit.watch.settings import patterns
+
+    runner = as_runner(work, "add")
+    if watch is not None and options.watch is not None:
+        options.watch["files"] = patterns(watch, runner)
+    request = functools.partial(TaskRequest, stem=" | ".join(map(_stem, runner.stages)), text=repr(work))
+    loaded = modules.loaded(runner, os.environ)
+    if any(stage.job for stage in runner.stages):
+        if cpus or options.gpus or options.memory:
+            raise InvalidValue(
+                "An MPI job takes its size from the expression. Use .cpus(), .gpus() and .memory() on its ranks."
+            )
+        stand_ins = tuple(replace(stage, job=None, argv=("true",), threads=None) for stage in loaded.stages)
+        replace(runner, stages=stand_ins).to_shell()  # refuses open files
+        return request(LAUNCH, shown(work), runner, options)
+    own = [dict(stage.environ).get(THREADS, "") for stage in runner.stages if stage.threads is not None]
+    threads = max([*(stage.threads or 1 for stage in runner.stages), *(int(n) for n in own if n.isdigit())])
+    stages = tuple(replace(stage, threads=stage.threads or None) for stage in loaded.stages)
+    text, variables = private_command(Runner(stages, runner.stdin, runner.stdout))
+    payload: CommandPayload = os.fsencode(text)  # a node's locale may not be this one
+    if variables:
+        payload = os.fsencode(text), {name.encode(): os.fsencode(value) for name, value in variables.items()}
+    return request(SHELL, shown(work), payload, options._replace(cpus=cpus or threads))
+
+
+def _stem(stage: Stage) -> str:
+    from mpirun_kit.expr.ranks import distinct
+
+    if stage.job is None:
+        return f"exe({stage.argv[0]})"
+    return f"mpi({next((word for rank in distinct(stage.job.ranks) for word in rank.argv), '')})"
+
+
 def make(
     work: Any,
     args: tuple[Any, ...],
@@ -230,10 +267,11 @@ def make(
     sizes: Sizes,
     pin: bool = True,
 ) -> TaskRequest:
-    before = handles(settings["after"]) if "after" in settings else ()
+    """Check and pack one task. ``sizes`` are those of the nodes, on one of which it must fit."""
+    before = _handles(settings["after"]) if "after" in settings else ()
     options = options_from(settings, pin)
     if not hasattr(work, "to_shell"):
-        request = call(work, args, kwargs, options)
+        request = _call(work, args, kwargs, options)
     elif args or kwargs:
         given = next(iter(kwargs), "")
         if given in SETTINGS:
@@ -241,13 +279,7 @@ def make(
         given = f"{given}=" if given else "arguments"
         raise InvalidRunArgument(f"An expression takes no {given} here. Put its arguments in it: exe('prog')['arg'].")
     else:
-        from mpirun_kit.farm.tasks.expression_tasks import describe
-
-        described = describe(work, options, settings.get("cpus"), settings.get("watch"))
-        kind = LAUNCH if described.launches else SHELL
-        request = TaskRequest(
-            kind, described.name, described.payload, described.options, stem=described.stem, text=repr(work)
-        )
+        request = _expression(work, options, settings.get("cpus"), settings.get("watch"))
     if request.kind != LAUNCH:
         require_room(request.name, request.options, sizes)
     request.after = before
