@@ -185,11 +185,14 @@ class Farm(View, Executor):
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more work, and end once all of it has ended. ``cancel_futures`` cancels what has not started.
 
-        Raises ``FarmStopped`` if the farm is stopped with work left.
+        Raises ``FarmStopped`` if the farm is stopped with work left. A failure that the script has still not looked at
+        when it ends makes it fail.
         """
         self._shut_down(wait, cancel_futures)
-        if wait and isinstance(self._engine.error, FarmStopped) and (failure := self._failure()):
-            raise failure
+        if wait and (failure := self._failure()):
+            if isinstance(self._engine.error, FarmStopped):
+                raise failure
+            atexit.register(self._at_exit)
 
     def _shut_down(self, wait: bool = True, cancel_futures: bool = False, has_script_failed: bool = False) -> None:
         """A script that has failed makes no more files, and reads no more of an endless map."""

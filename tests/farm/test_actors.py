@@ -6,7 +6,7 @@ import psutil
 import pytest
 from support.machines import assert_nothing_left, lines_of, until
 
-from mpirun_kit import ActorError
+from mpirun_kit import ActorError, InvalidValue
 from mpirun_kit.farm import Actor, Farm, current
 from mpirun_kit.plugin import hookimpl, register
 
@@ -146,6 +146,8 @@ def test_names_and_registered_types(own_plugins):
         ):
             with pytest.raises(ActorError, match="Known: keeper"):
                 call()
+        with pytest.raises(InvalidValue, match="gpus"):
+            farm.spawn(Keeper, cpus=1, gpus=-1)
         with pytest.raises(ActorError, match="taken"):
             farm.spawn(Keeper, name="keeper")
 

@@ -1,5 +1,6 @@
 """What runs under ProcessPoolExecutor runs on a farm, with the same answer."""
 
+import contextlib
 import fractions
 import logging
 import os
@@ -11,7 +12,7 @@ import pytest
 from support.machines import SUPPORT, lines_of, until
 from support.terminals import terminal
 
-from mpirun_kit import FarmError, InvalidRunArgument
+from mpirun_kit import FarmError, InvalidRunArgument, TaskFailed
 from mpirun_kit.farm import Farm, current, status
 
 
@@ -88,9 +89,9 @@ def test_a_run_in_another_directory_makes_its_files_there(tmp_path):
         os.chdir(tmp_path / job)
         if job == "second":
             Path("in").write_text(job)
-        farm = Farm(state=tmp_path / "state")
-        farm.add(parent)
-        farm.shutdown()
+        ending = pytest.raises(TaskFailed, match="FileNotFoundError") if job == "first" else contextlib.nullcontext()
+        with ending, Farm(state=tmp_path / "state") as farm:
+            farm.add(parent)
     assert (lines_of("out"), status(tmp_path / "state")["reused"]) == (["second"], 0)
 
 
@@ -190,6 +191,18 @@ def test_a_cancelled_map_starts_no_more_items():
         with pytest.raises(CancelledError):
             next(results)
     assert [path.name for path in Path().glob("began*")] == ["began0"]
+
+
+@pytest.mark.parametrize("is_read", [False, True])
+def test_a_failure_may_be_read_after_shutdown_but_not_never(kit, is_read):
+    script = f"""
+        from mpirun_kit.farm import Farm
+        farm = Farm(slots=1)
+        failed = farm.submit(int, "x")
+        farm.shutdown()
+        {"failed.exception()" * is_read}
+    """
+    assert ("ValueError" in kit.script(script, expect=0 if is_read else 1).stderr) != is_read
 
 
 def test_a_higher_priority_starts_first():
