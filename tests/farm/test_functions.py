@@ -5,6 +5,7 @@ import ctypes
 import itertools
 import os
 import signal
+import subprocess
 import threading
 import time
 from pathlib import Path
@@ -13,7 +14,7 @@ import psutil
 import pytest
 from support.machines import assert_nothing_left, lines_of, processes_here, until
 
-from mpirun_kit import CommandTimeout, FarmError, InvalidRunArgument, InvalidValue, TaskFailed
+from mpirun_kit import CommandTimeout, FarmError, InvalidRunArgument, InvalidValue, TaskFailed, Watch
 from mpirun_kit.farm import Farm, current, status
 
 
@@ -392,16 +393,93 @@ def test_the_death_of_the_workers_parent_costs_nothing():
         assert waiting.result() == 0
 
 
-def test_a_timeout_ends_a_fork_that_has_left_its_worker():
-    def leave_a_fork():
+@pytest.fixture
+def leave_a_fork():
+    def leave(work):
+        """As a daemon does, it leaves its parent, its session and its descriptors."""
         if not os.fork():
             os.setsid()
             if not os.fork():
+                os.closerange(0, 1000)
                 Path("pid").write_text(str(os.getpid()))
-                time.sleep(60)
+                work()
             os._exit(0)
+
+    return leave
+
+
+def test_a_timeout_ends_a_fork_that_has_left_its_worker(leave_a_fork):
+    def task():
+        leave_a_fork(lambda: time.sleep(60))
         time.sleep(60)
 
     with Farm(slots=1) as farm:
-        assert "timeout" in str(farm.add(leave_a_fork, timeout=4).exception())
+        assert "timeout" in str(farm.add(task, timeout=4).exception())
         assert int(Path("pid").read_text()) not in [each.pid for each in processes_here()]
+
+
+def test_a_timeout_spares_the_fork_of_another_worker(leave_a_fork):
+    def task():
+        leave_a_fork(lambda: (wait_for("go"), Path("spared").touch()))
+        wait_for("spared")
+
+    with Farm(slots=2) as farm:
+        other = farm.add(task, timeout=60)
+        until(Path("pid").exists)
+        assert "timeout" in str(farm.add(time.sleep, 60, timeout=0.2).exception())
+        Path("go").touch()
+        other.result()
+
+
+@pytest.mark.slow
+def test_a_watch_sees_the_work_of_a_fork_that_has_left_its_worker(leave_a_fork):
+    def compute():
+        end = time.monotonic() + 6
+        while time.monotonic() < end:
+            pass
+
+    def task():
+        leave_a_fork(compute)
+        time.sleep(6)
+
+    with Farm(slots=2) as farm:
+        working = farm.add(task, watch=Watch(2, on_hang="kill"))
+        idle = farm.add(time.sleep, 6, watch=Watch(2, on_hang="kill"))
+        assert (working.exception(), "was stopped" in str(idle.exception())) == (None, True)
+
+
+SAVING = "trap 'sleep 0.5; seq 50000 && touch saved; exit' TERM; echo $PPID > pid; while :; do sleep 0.05; done"
+
+
+@pytest.mark.parametrize("wait", [subprocess.check_output, subprocess.check_call])
+def test_a_function_is_stopped_as_soon_as_its_program_has_saved_its_state(wait):
+    def task():
+        try:
+            wait(["sh", "-c", SAVING])
+            mark("went on")
+        finally:
+            mark("finally", os.path.exists("saved"))
+
+    with Farm(slots=1) as farm:
+        future = farm.submit(task)
+        os.killpg(int(until(lambda: lines_of("pid"))[0]), signal.SIGTERM)
+        assert "SIGTERM" in str(future.exception())
+    assert lines_of("ran") == ["finally True"]
+
+
+def test_a_program_in_the_background_does_not_keep_a_function_from_stopping():
+    def task():
+        helper = subprocess.Popen(["sh", "-c", "trap : TERM; echo $PPID > pid; while :; do sleep 0.05; done"])
+        try:
+            mark("began")
+            time.sleep(300)
+        finally:
+            helper.kill()
+            mark("finally")
+
+    with Farm(slots=1) as farm:
+        future = farm.submit(task)
+        until(lambda: lines_of("ran"))
+        os.killpg(int(until(lambda: lines_of("pid"))[0]), signal.SIGTERM)
+        assert "SIGTERM" in str(future.exception(60))
+    assert lines_of("ran") == ["began", "finally"]

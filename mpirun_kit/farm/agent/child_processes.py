@@ -115,20 +115,20 @@ class ChildProcesses:
 
         self._loop.later(signals.SENDING, send)
 
-    def move(self, token: str, pid: int, mask: list[int]) -> None:
-        """Put a job that already runs on other CPUs, with every thread of all that it has started."""
-        for process in tree.members(token, [pid]):
-            with contextlib.suppress(OSError):
-                for thread in proc_table.threads(process.pid):
-                    os.sched_setaffinity(thread, mask)
+    def sweep(
+        self, token: str, then: Callable[[], object], group: int, grace: float, forks: Callable[[], list[int]] = list
+    ) -> None:
+        """Stop what is left of a task, in its process group or, like the ranks of its own mpiexec, outside.
 
-    def sweep(self, token: str, then: Callable[[], object], group: int, grace: float = 1.0) -> None:
-        """Stop what is left of a job, in its process group or, like the ranks of its own mpiexec, outside."""
+        ``forks`` finds those of its processes that do not show its token.
+        """
 
         def work() -> None:
             try:
-                roots = [each.pid for each in proc_table.processes() if group and each.group == group]
+                roots = [each.pid for each in proc_table.processes() if group and each.group == group] + forks()
                 tree.stop(token, roots, grace) if grace else tree.kill(token, roots)
+                if late := forks():
+                    tree.kill(token, late)
             finally:
                 self._loop.post(then)
 

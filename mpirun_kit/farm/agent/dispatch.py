@@ -205,8 +205,7 @@ class Agent:
         self._give_back([job for job in self.queue if job.kind != HOLD])
         for job in self._running.values():
             if job.pid and slots.shared and (not job.pinned or withheld.cpus.intersection(job.cpus)):
-                job.pinned = False
-                self._node.children.move(job.token, job.pid, slots.shared)
+                job.move(slots.shared)
         if self._pool is not None:
             self._pool.forget_masks()
 

@@ -21,7 +21,7 @@ from mpirun_kit.farm.agent.slots import Slots
 from mpirun_kit.farm.wire.loop import Loop, Timer
 from mpirun_kit.farm.wire.messages import CHUNK, SHELL, Fault, Options, Settings
 from mpirun_kit.observer import library
-from mpirun_kit.process import descriptors, tree
+from mpirun_kit.process import descriptors, proc_table, tree
 from mpirun_kit.process.shared_disk import WorkingClock
 from mpirun_kit.process.signals import SENDING
 from mpirun_kit.process.topology import OPENMP_BINDING
@@ -29,10 +29,12 @@ from mpirun_kit.units import ending, span
 
 if TYPE_CHECKING:
     from mpirun_kit.farm.observing.observation import Observation
+    from mpirun_kit.farm.worker.shared_buffer import SharedBuffer
     from mpirun_kit.watch.settings import Verdict
     from mpirun_kit.watch.watcher import Watcher
 
 _SPARE_DESCRIPTORS = 48  # for the agent itself, and for a start that is under way
+_MOST_PROCESSES = 4096  # of which a watch remembers whose they are
 
 
 def for_tasks(environ: Mapping[str, str], settings: Settings) -> dict[str, str]:
@@ -127,6 +129,7 @@ class RunningTask:
     cut: Fault | None = None  # why it is being stopped
     watcher: Watcher | None = None
     observation: Observation | None = None
+    buffer: SharedBuffer | None = None  # of its worker
     following: Sequence[RunningTask] = ()  # the later calls of its batch
     is_all_gone = False  # its process group is known to be empty
     is_being_examined = False  # it has ended, and its files are being looked at
@@ -191,6 +194,30 @@ class RunningTask:
         finally:
             os.sched_setaffinity(0, allowed)
 
+    def _is_from_its_worker(self, pid: int) -> bool:
+        """Whether a process is a program that its worker has started, or a fork of that worker.
+
+        /proc shows the variables that a program began with, so a fork shows only the agent's token. It is known by the
+        worker's buffer, which it keeps though it leaves its parent and its group, and closes its descriptors.
+        """
+        mark = proc_table.variable(pid, tree.MARK)
+        may_be_a_fork = self.node.settings.token in mark and pid not in self.node.children.pids
+        return self.token in mark or (may_be_a_fork and self.buffer is not None and self.buffer.is_mapped_by(pid))
+
+    def _forks(self) -> list[int]:
+        return list(filter(self._is_from_its_worker, proc_table.pids())) if self.buffer else []
+
+    def _processes(self) -> list[proc_table.Process]:
+        return tree.members(self.token, [self.pid, *self._forks()])
+
+    def move(self, mask: list[int]) -> None:
+        """Put it on CPUs that it shares, with every thread of all that it has started."""
+        self.pinned = False
+        for process in self._processes():
+            with contextlib.suppress(OSError):
+                for thread in proc_table.threads(process.pid):
+                    os.sched_setaffinity(thread, mask)
+
     def arm(self) -> None:
         """Start the clock and the watch, now that the task's own code is about to run."""
         options = self.options
@@ -219,22 +246,23 @@ class RunningTask:
         from mpirun_kit.watch.watcher import Watcher
 
         def hear(verdict: Verdict, reason: str, kills: bool) -> None:
-            if self.watcher is not None:
-                node.outbox.tell(("verdict", self.attempt, verdict, reason))
-                if kills:
-                    self.stop(
-                        Fault(
-                            "hung",
-                            f"was {verdict} and was stopped: {reason}",
-                            detail=f"Its processes were:\n{meter.evidence()}",
-                        )
-                    )
+            if self.watcher is None:
+                return
+            self.node.outbox.tell(("verdict", self.attempt, verdict, reason))
+            if kills:
+                detail = f"Its processes were:\n{tree.describe(self._processes())}"
+                self.stop(Fault("hung", f"was {verdict} and was stopped: {reason}", detail=detail))
 
-        node, folder = self.node, self.options.cwd or "."
-        meter = Meter(self.token, lambda: [self.pid], pickle.loads(node.settings.samplers))
-        self.watcher = Watcher(
-            Watch(**watch_arguments(settings)), [meter], lambda *heard: node.loop.post(lambda: hear(*heard)), folder
-        )
+        def post(verdict: Verdict, reason: str, kills: bool) -> None:
+            self.node.loop.post(lambda: hear(verdict, reason, kills))
+
+        samplers = pickle.loads(self.node.settings.samplers)
+        if self.buffer is None:
+            meter = Meter(self.token, lambda: [self.pid], samplers)
+        else:
+            is_ours = functools.lru_cache(_MOST_PROCESSES)(self._is_from_its_worker)
+            meter = Meter(self.node.settings.token, lambda: [self.pid], samplers, is_ours)
+        self.watcher = Watcher(Watch(**watch_arguments(settings)), [meter], post, self.options.cwd or ".")
         self.watcher.start()
 
     def disarm(self) -> None:
@@ -282,16 +310,17 @@ class RunningTask:
         self._timer = None if last else self.node.loop.later(patience, lambda: self._signal(following, patience))
 
     def after_stop(self, then: Callable[[], object], has_failed: bool = True) -> None:
-        """Its leader has ended. Unless it succeeded, the rest must go too, or would work beside the next attempt."""
+        """Call ``then`` once the task has gone. Its leader has ended.
+
+        Unless it succeeded, the rest must go too, or would work beside the next attempt.
+        """
         if self.cut is None and not (has_failed and child_processes.has_members(self.pid)):
             then()
-        elif self.cut is None:
-            self.disarm()
-            self.node.children.sweep(self.token, then, self.pid)
-        elif self._timer is not None and child_processes.group_lives(self.pid):
+        elif self.cut is not None and self._timer is not None and child_processes.group_lives(self.pid):
             self.node.loop.later(0.05, lambda: self.after_stop(then))
         else:
-            self.node.children.sweep(self.token, then, self.pid, grace=0 if self._at_once else 1)
+            self.disarm()
+            self.node.children.sweep(self.token, then, self.pid, 0 if self._at_once else 1, self._forks)
 
     def fault(self, status: int, crashed: bool = False) -> Fault | None:
         """Why it failed, given its process's status, or None if it did not."""

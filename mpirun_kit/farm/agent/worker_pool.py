@@ -205,7 +205,7 @@ class Worker:
 
     def _turn_to(self, job: RunningTask) -> None:
         self.job, job.pid, job.token = job, self.pid, self._token
-        job.following = self.following
+        job.following, job.buffer = self.following, self._buffer
         for output in self._outputs:
             output.owner = job
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import fcntl
 import os
 import pickle
 import socket
@@ -14,7 +13,6 @@ from mpirun_kit.process import tree
 from mpirun_kit.process.variables import changes_between
 
 _PR_SET_CHILD_SUBREAPER = 36
-_ROOM_FOR_AN_ATTEMPT = 21  # characters of its number, in a token
 
 
 @contextlib.contextmanager
@@ -46,7 +44,6 @@ class WorkerStarter:
         server, pid = self._start_server(streams)
         if not server.recv(16):
             server.close()
-            job.variables()  # which gives it its token
             return pid
         self._server = server
         self._node.loop.on_exit(pid, lambda *_: None)
@@ -55,16 +52,13 @@ class WorkerStarter:
         return pid
 
     def _start_server(self, streams: Sequence[int]) -> tuple[socket.socket, int]:
-        variables = self._variables.copy()
-        variables[tree.MARK.encode()] += b" " * (1 + len(self._node.settings.token) + _ROOM_FOR_AN_ATTEMPT)
         argv = tree.python_call("farm.worker.fork_server")
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as on_failure:
             ours, far = socket.socketpair(type=socket.SOCK_SEQPACKET)
             on_failure.enter_context(ours)
             theirs.enter_context(far)
-            theirs.callback(os.close, high := fcntl.fcntl(far, fcntl.F_DUPFD_CLOEXEC, 8))  # clear of the targets
             with _adopting_orphans():  # before Linux 4.11, that holds only for children that start under it
-                pid = child_processes.spawn(argv[0], argv, variables, [*streams[:3], high])
+                pid = child_processes.spawn(argv[0], argv, self._variables, [*streams[:3], far.fileno()])
             on_failure.pop_all()
         return ours, pid
 

@@ -3,7 +3,6 @@
 It never runs users' code. It forks twice, and the agent becomes the worker's parent, so its own death costs nothing.
 """
 
-import ctypes
 import errno
 import fcntl
 import gc
@@ -45,14 +44,6 @@ def _fork_worker() -> int:
         os.close(sink)
 
 
-def _show_mark(value: bytes) -> None:
-    """``/proc`` shows the variables that a process began with. The agent has left room in this one."""
-    getenv = ctypes.CDLL(None).getenv
-    getenv.restype = ctypes.c_void_p
-    room = len(os.environb[tree.MARK.encode()])
-    ctypes.memmove(getenv(tree.MARK.encode()), value.ljust(room)[:room], room)
-
-
 def _become_worker(changes: list[tuple[bytes, bytes | None]], mask: list[int] | None, streams: list[int]) -> None:
     clear_of_targets = [fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, 2 * _STREAMS) for each in streams]
     for descriptor in streams:
@@ -65,10 +56,8 @@ def _become_worker(changes: list[tuple[bytes, bytes | None]], mask: list[int] | 
     for name, value in changes:
         if value is None:
             del os.environb[name]
-            continue
-        if name == tree.MARK.encode():
-            _show_mark(value)
-        os.environb[name] = value
+        else:
+            os.environb[name] = value
     if "numpy" in sys.modules:  # a sitecustomize has loaded it, with its threads and its random generator
         os.execv(sys.executable, tree.python_call("farm.worker.calls"))
 

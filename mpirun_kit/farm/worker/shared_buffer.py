@@ -6,9 +6,12 @@ The agent lowers the limit to take back the items that have not begun.
 
 import itertools
 import mmap
+import os
+import re
 from typing import Any
 
 from mpirun_kit.farm.wire.messages import MAX_CHUNK
+from mpirun_kit.process import proc_table
 
 LIMIT, BEGUN, ENTERED, ENDED = range(4)  # counts of items: that may begin, may have, surely have, and have ended
 _TIME = 8  # bytes
@@ -24,12 +27,17 @@ class SharedBuffer:
 
     def __init__(self, descriptor: int) -> None:
         self.memory = mmap.mmap(descriptor, SIZE)
+        self._inode = os.fstat(descriptor).st_ino
         self.stop_at = memoryview(self.memory)[:_TIME].cast("d")
         numbers = memoryview(self.memory)[_TIME:FIRST].cast("I")
         self.counts, self.ends = numbers[:4], numbers[4:]
         self.sent: dict[int, Any] = {}  # those that came by the socket, by position
         self.collected = 0
         self._most = MAX_CHUNK  # results that count
+
+    def is_mapped_by(self, pid: int) -> bool:
+        """Whether a process has this memory, as every fork of the worker has until it starts another program."""
+        return bool(re.search(rb" %d +\S*mpirun_kit" % self._inode, proc_table.read(pid, "maps")))
 
     def open(self, items: int) -> None:
         self.counts[BEGUN] = self.counts[ENTERED] = self.counts[ENDED] = self.collected = 0

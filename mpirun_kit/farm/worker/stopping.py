@@ -5,9 +5,14 @@ import os
 import signal
 import subprocess
 import sys
+import traceback
 from types import FrameType
 
-_WAITS_FOR_A_PROGRAM = (subprocess.run.__code__, subprocess.call.__code__)
+# Each of these functions kills its program at any exception that comes while it waits in that method.
+_WAITS_FOR_A_PROGRAM = {
+    subprocess.run.__code__: subprocess.Popen.communicate.__code__,
+    subprocess.call.__code__: subprocess.Popen.wait.__code__,
+}
 # signal.getsignal makes an enum of its answer, which would cost a tenth of a small item of a map.
 handler_of = vars(signal)["_signal"].getsignal
 
@@ -17,7 +22,10 @@ class ToldToStop(BaseException):
 
 
 class Stopping:
-    """A task may set its own handler, to save its state and return. So each signal is written to a pipe too."""
+    """Turns SIGTERM into an exception in the task, and then into the worker's death.
+
+    A task may set its own handler, to save its state and return. So each signal is written to a pipe too.
+    """
 
     def __init__(self) -> None:
         self.is_told = False
@@ -28,7 +36,7 @@ class Stopping:
         os.register_at_fork(after_in_child=self._after_fork)
 
     def keep_handler(self) -> None:
-        """One that ``setup`` has set holds for every task."""
+        """Make the present handler, which ``setup`` may have set, that of every task."""
         self._usual_handler = handler_of(signal.SIGTERM) or self.own_handler
 
     def _after_fork(self) -> None:
@@ -37,14 +45,24 @@ class Stopping:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     def _unwind(self, _: int, frame: FrameType | None) -> None:
-        """A scheduler and the agent may each send the signal, and the second must not cut a ``finally`` short."""
-        if not self.is_told:
-            self.is_told = True
-            _spare_programs(frame)
+        """Raise ToldToStop, now or as the wait for a program ends.
+
+        That program has had the signal too, and may be saving its state. Its pipes are still read meanwhile.
+        """
+        if self.is_told:  # a scheduler and the agent may each send it, and the second must not cut a finally short
+            return
+        self.is_told = True
+        if (wait := _wait_for_a_program(frame)) is None:
             raise ToldToStop
 
+        def raise_on_return(current: FrameType, event: str, _: object) -> None:
+            if current is wait and event == "return":
+                raise ToldToStop
+
+        sys.setprofile(raise_on_return)
+
     def die_if_told(self) -> None:
-        """Call it after each task."""
+        """End the process if SIGTERM has come, and else restore its handler. Call it after each task."""
         with contextlib.suppress(BlockingIOError):
             self.is_told |= signal.SIGTERM in os.read(self._signals, 1 << 16)
         if self.is_told:
@@ -56,11 +74,9 @@ class Stopping:
             signal.signal(signal.SIGTERM, self._usual_handler)
 
 
-def _spare_programs(frame: FrameType | None) -> None:
-    """``subprocess.run`` kills its program at any exception. That has had SIGTERM too, and is to get its grace."""
-    while frame is not None:
-        if frame.f_code in _WAITS_FOR_A_PROGRAM:
-            for value in frame.f_locals.values():
-                if isinstance(value, subprocess.Popen):
-                    vars(value)["kill"] = lambda: None
-        frame = frame.f_back
+def _wait_for_a_program(innermost: FrameType | None) -> FrameType | None:
+    """The frame in which ``subprocess.run`` or its like is waiting, if one is."""
+    for frame, _ in traceback.walk_stack(innermost):
+        if frame.f_back is not None and _WAITS_FOR_A_PROGRAM.get(frame.f_back.f_code) is frame.f_code:
+            return frame
+    return None
