@@ -448,7 +448,11 @@ def test_a_watch_sees_the_work_of_a_fork_that_has_left_its_worker(leave_a_fork):
         assert (working.exception(), "was stopped" in str(idle.exception())) == (None, True)
 
 
-SAVING = "trap 'sleep 0.5; seq 50000 && touch saved; exit' TERM; echo $PPID > pid; while :; do sleep 0.05; done"
+SAVING = """
+    trap 'sleep 0.5; seq 50000 && touch saved; exit' TERM
+    until grep -q '^State:.S' /proc/$PPID/status; do sleep 0.05; done  # the function is waiting
+    echo $PPID > pid; while :; do sleep 0.05; done
+"""
 
 
 @pytest.mark.parametrize("wait", [subprocess.check_output, subprocess.check_call])

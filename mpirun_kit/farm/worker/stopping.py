@@ -8,11 +8,9 @@ import sys
 import traceback
 from types import FrameType
 
-# Each of these functions kills its program at any exception that comes while it waits in that method.
-_WAITS_FOR_A_PROGRAM = {
-    subprocess.run.__code__: subprocess.Popen.communicate.__code__,
-    subprocess.call.__code__: subprocess.Popen.wait.__code__,
-}
+# These kill their program at any exception, once it has been started.
+_RUNS_A_PROGRAM = (subprocess.run.__code__, subprocess.call.__code__)
+_STARTS_A_PROGRAM = subprocess.Popen.__init__.__code__
 # signal.getsignal makes an enum of its answer, which would cost a tenth of a small item of a map.
 handler_of = vars(signal)["_signal"].getsignal
 
@@ -45,21 +43,21 @@ class Stopping:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     def _unwind(self, _: int, frame: FrameType | None) -> None:
-        """Raise ToldToStop, now or as the wait for a program ends.
+        """Raise ToldToStop, now or as ``subprocess.run`` returns.
 
-        That program has had the signal too, and may be saving its state. Its pipes are still read meanwhile.
+        Its program has had the signal too, and may be saving its state. Its pipes are still read meanwhile.
         """
         if self.is_told:  # a scheduler and the agent may each send it, and the second must not cut a finally short
             return
         self.is_told = True
-        if (wait := _wait_for_a_program(frame)) is None:
+        if (waiting := _frame_that_waits(frame)) is None:
             raise ToldToStop
 
-        def raise_on_return(current: FrameType, event: str, _: object) -> None:
-            if current is wait and event == "return":
+        def raise_later(current: FrameType, event: str, _: object) -> None:
+            if (current is waiting and event == "return") or current.f_code is _STARTS_A_PROGRAM:
                 raise ToldToStop
 
-        sys.setprofile(raise_on_return)
+        sys.setprofile(raise_later)
 
     def die_if_told(self) -> None:
         """End the process if SIGTERM has come, and else restore its handler. Call it after each task."""
@@ -74,9 +72,11 @@ class Stopping:
             signal.signal(signal.SIGTERM, self._usual_handler)
 
 
-def _wait_for_a_program(innermost: FrameType | None) -> FrameType | None:
-    """The frame in which ``subprocess.run`` or its like is waiting, if one is."""
+def _frame_that_waits(innermost: FrameType | None) -> FrameType | None:
+    """That of ``subprocess.run`` or its like, unless its program is only being started, and may have no signal."""
     for frame, _ in traceback.walk_stack(innermost):
-        if frame.f_back is not None and _WAITS_FOR_A_PROGRAM.get(frame.f_back.f_code) is frame.f_code:
+        if frame.f_code is _STARTS_A_PROGRAM:
+            break
+        if frame.f_code in _RUNS_A_PROGRAM:
             return frame
     return None
