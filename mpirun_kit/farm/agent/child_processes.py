@@ -42,7 +42,7 @@ def signal_group(pid: int, number: int) -> None:
 
 
 def has_members(group: int) -> bool:
-    """It takes one system call, but counts a zombie."""
+    """Whether the group has any member, be it a zombie. It takes one system call."""
     try:
         os.killpg(group, 0)
     except (ProcessLookupError, PermissionError):
@@ -52,7 +52,7 @@ def has_members(group: int) -> bool:
 
 def group_lives(group: int) -> bool:
     """Whether the group has a member that is not a zombie."""
-    return any(process.group == group and process.state != "zombie" for process in proc_table.processes())
+    return has_members(group) and any(process.group == group for process in proc_table.living().values())
 
 
 def handlers_of(number: int, groups: set[int]) -> list[proc_table.Process]:
@@ -73,7 +73,8 @@ class ChildProcesses:
         self._memory_kills = cgroups.kills()
         self._witness = signals.Witness(is_apart=True)
         self._heard: dict[int, tuple[float, str]] = {}  # when each signal last came, and from whom
-        self.pids: set[int] = set()
+        self.pids: set[int] = set()  # of workers and commands
+        self.shells: set[int] = set()  # the resident ones, which no signal is passed to
 
     def adopt(self, pid: int, ended: Callable[[int, Usage], object]) -> None:
         def reaped(status: int, used: struct_rusage) -> None:
@@ -85,6 +86,7 @@ class ChildProcesses:
         self._loop.on_exit(pid, reaped)
 
     def track(self) -> None:
+        """Tell the guardian which they are now."""
         self._guardian.track(self.pids)
 
     def killed_for_memory(self, status: int) -> bool:
@@ -135,7 +137,7 @@ class ChildProcesses:
         threading.Thread(target=work, daemon=True).start()
 
     def close(self) -> None:
-        """Anything that still runs is stopped. Daemons that finished tasks left are not."""
+        """Stop anything that still runs, but for the daemons that finished tasks left."""
         if self.pids:
             tree.stop(self._token, self.pids, grace=1.0)
         self._guardian.dismiss()

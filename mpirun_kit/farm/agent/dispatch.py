@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import functools
 import os
+import resource
 import signal
 import threading
 import time
@@ -12,15 +13,15 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from mpirun_kit.farm.agent import resident_shell, running_task, shell_tasks
+from mpirun_kit.farm.agent import memory_meter, resident_shell, shell_tasks
 from mpirun_kit.farm.agent.lease import Lease
-from mpirun_kit.farm.agent.memory_meter import MemoryMeter
 from mpirun_kit.farm.agent.outbox import Outbox
 from mpirun_kit.farm.agent.running_task import INTERRUPTED, LocalNode, RunningTask
 from mpirun_kit.farm.wire import frames
 from mpirun_kit.farm.wire.blobs import Blob, Packed
 from mpirun_kit.farm.wire.loop import Loop
 from mpirun_kit.farm.wire.messages import (
+    ACTOR,
     CHUNK,
     HOLD,
     NO_USAGE,
@@ -29,7 +30,6 @@ from mpirun_kit.farm.wire.messages import (
     Fault,
     FromAgent,
     Items,
-    ModuleSource,
     Observed,
     Settings,
     ToAgent,
@@ -39,15 +39,16 @@ from mpirun_kit.farm.wire.messages import (
     kill_delay,
     unknown,
 )
-from mpirun_kit.process import devices, proc_table, shared_disk, tree
+from mpirun_kit.process import descriptors, devices, proc_table, shared_disk, tree
 from mpirun_kit.units import counted
 
 if TYPE_CHECKING:
     from mpirun_kit.farm.agent.observation import Observer
-    from mpirun_kit.farm.agent.worker_pool import WorkerPool
+    from mpirun_kit.farm.agent.worker_pool import Worker, WorkerPool
 
 _LONGEST_SETTLE, _SHORTEST_SETTLE = 0.3, 0.01
 _LEASE_POLL = 0.1
+_SPARE_DESCRIPTORS = 48  # for the agent itself, and for a start that is under way
 _CROWDED = (errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM)
 
 
@@ -72,34 +73,37 @@ class Agent:
         self._loop, self._settings = loop, settings
         self.outbox = Outbox(loop, send, backlog, self._announce)
         self._node = LocalNode(loop, self.outbox, settings)
-        self._commands = shell_tasks.Commands(self._node, self.finish)
+        self._commands = shell_tasks.Commands(self._node, self._finish)
         self._python: WorkerSettings | None = None
         self._pool: WorkerPool | None = None
-        self._modules: list[dict[str, ModuleSource]] = []  # as they came
+        self._workers: dict[int, Worker] = {}  # the pool's, once there is one
         self._blobs: dict[bytes, Blob] = {}
-        self.queue: deque[RunningTask] = deque()
-        self._running: dict[int, RunningTask] = {}
+        self._running = self._node.running
         self._settling: dict[int, Ended] = {}
-        self._descriptors = running_task.descriptors_for(len(settings.slots))
+        self._descriptors = descriptors.allow_open_files(24 * len(settings.slots)) - _SPARE_DESCRIPTORS
         self._most_jobs = max(1, self._descriptors // resident_shell.DESCRIPTORS)
         self._closing = self._said_bye = self._said_crowded = False
         self._lease = lease
         self._is_aborting = False
-        MemoryMeter(lambda: list(self._running.values())).start()
+        threading.Thread(target=memory_meter.measure_forever, args=[self._running], daemon=True).start()
         if settings.dead_runs_token:  # its tasks have been told to stop, and may still be saving their state
             tree.stop(settings.dead_runs_token)
             self._node.remove_logs(settings.dead_runs_token)
         if settings.earlier_token:
             tree.kill(settings.earlier_token)
         self.outbox.tell(("ready",), urgent=True)
-        if settings.stack is not None and not running_task.set_stack(settings.stack):
+        try:
+            if settings.stack is not None:
+                _, hard = resource.getrlimit(resource.RLIMIT_STACK)
+                resource.setrlimit(resource.RLIMIT_STACK, (settings.stack, hard))
+        except (ValueError, OSError):
             self.outbox.tell(("fatal", Fault("refused", "the site's stack limit is above the hard limit")), urgent=True)
         names = devices.visible(settings.gpu_variable, os.environ) if settings.gpus else None
         if names is not None and len(names) <= max(settings.gpus):
             self.outbox.tell(("gpus", sum(index < len(names) for index in settings.gpus)), urgent=True)
 
     @functools.cached_property
-    def observer(self) -> Observer:
+    def _observer(self) -> Observer:
         from mpirun_kit.farm.agent.observation import Observer
 
         return Observer(self._node)
@@ -108,23 +112,20 @@ class Agent:
         for message in messages:
             if message[0] == "run":
                 job = RunningTask(self._node, *message[1:])
-                (self.queue.append if job.options.cpus else self.queue.appendleft)(job)
+                (self._node.queue.append if job.options.cpus else self._node.queue.appendleft)(job)
             elif message[0] == "stop_at":
                 self._node.stop_at = message[1]
-                if self._pool is not None:
-                    self._pool.tell_stop_time()
+                for each in self._workers.values():
+                    each.tell_stop_time()
             elif message[0] == "mail":
-                if self._pool and (worker := self._pool.workers.get(message[1])):
+                if worker := self._workers.get(message[1]):
                     worker.mail.send(0, frames.encode([message[2]]))
             elif message[0] == "keep":
                 self._blobs.update((blob.key, blob) for blob in message[1])
                 for key in message[2]:
                     del self._blobs[key]
             elif message[0] == "recall":
-                small = [
-                    job for job in self.queue if job.kind != HOLD and job.options.cpus == 1 and not job.options.gpus
-                ]
-                self._give_back(small[-message[1] :], answers_recall=True)
+                self._recall(message[1])
             elif message[0] == "withdraw":
                 self._withdraw(message[1])
             elif message[0] == "kill":
@@ -141,7 +142,7 @@ class Agent:
             elif message[0] == "python":
                 self._python = message[1]
             elif message[0] == "modules":
-                self._modules.append(message[1])
+                self._node.modules.append(message[1])
             elif message[0] == "writers":
                 threading.Thread(target=self._find_writers, args=message[1:], daemon=True).start()
             elif message[0] == "finish":
@@ -158,7 +159,7 @@ class Agent:
             self.outbox.tell(("pong", attempt, observed), urgent=True)
 
         job = self._running.get(attempt)
-        self.observer.end(job, None, tell) if job and job.observation else tell(None)
+        self._observer.end(job, None, tell) if job and job.observation else tell(None)
 
     def _find_writers(self, query: int, paths: list[str]) -> None:
         found = proc_table.being_written()(paths)
@@ -168,18 +169,24 @@ class Agent:
         if self._pool is not None:
             self._pool.take_back_calls()
 
+    def _recall(self, count: int) -> None:
+        small = [job for job in self._node.queue if job.kind != HOLD and job.options.cpus == 1 and not job.options.gpus]
+        self._give_back(small[-count:], answers_recall=True)
+
     def _withdraw(self, attempt: int) -> None:
         self._take_back_calls()
         if (job := self._running.get(attempt)) is None:
-            self._give_back([job for job in self.queue if job.attempt == attempt])
-        elif job.kind == CHUNK and self._pool is not None:
-            self._pool.take_back_items(job)
+            self._give_back([job for job in self._node.queue if job.attempt == attempt])
+        elif job.kind == CHUNK:
+            for worker in self._workers.values():
+                if worker.job is job:
+                    worker.give_back()
         else:
             self._announce()
 
     def _give_back(self, jobs: list[RunningTask], answers_recall: bool = False) -> None:
         leaving = set(jobs)
-        self.queue = deque(job for job in self.queue if job not in leaving)
+        self._node.queue = deque(job for job in self._node.queue if job not in leaving)
         self._announce()
         self.outbox.tell(("back", [job.attempt for job in jobs], answers_recall), urgent=True)
 
@@ -188,26 +195,29 @@ class Agent:
         if (job := self._running.get(attempt)) is None:
             self._withdraw(attempt)
         elif job.kind == HOLD:
-            self.release(job, None)
+            self._node.release(job)
         else:
             job.stop(INTERRUPTED)
 
     def _withhold(self, withheld: Withheld | None) -> None:
-        """What was handed out for the slots as they were is started or given back, and then moved out of the way."""
+        """Leave some slots to other work.
+
+        What was handed out for the slots as they were is started or given back, and then moved out of the way.
+        """
         slots = self._node.slots
         self._take_back_calls()
-        if not self._is_aborting and any(job.kind == HOLD for job in self.queue):
+        if not self._is_aborting and any(job.kind == HOLD for job in self._node.queue):
             self._advance()
             self._take_back_calls()
         slots.withhold(withheld)
         if withheld is None:
             return
-        self._give_back([job for job in self.queue if job.kind != HOLD])
+        self._give_back([job for job in self._node.queue if job.kind != HOLD])
         for job in self._running.values():
             if job.pid and slots.shared and (not job.pinned or withheld.cpus.intersection(job.cpus)):
                 job.move(slots.shared)
-        if self._pool is not None:
-            self._pool.forget_masks()
+        for worker in self._workers.values():
+            worker.mask = None
 
     @property
     def _is_leased(self) -> bool:
@@ -226,13 +236,13 @@ class Agent:
             first = signal.SIGKILL
         patience = kill_delay(self._settings.grace if is_graceful else None)
         while self._settling:
-            self._report_end(_as_interrupted(self._settling.popitem()[1]))
+            self.outbox.tell_end(_as_interrupted(self._settling.popitem()[1]), 0)
         have_it = functools.cache(lambda: self._node.children.have_had(first))
         for job in list(self._running.values()):
             if job.pid:
                 job.stop(INTERRUPTED, first, patience, have_it if is_from_outside else None)
             elif not job.is_being_examined:
-                self.release(job, None)
+                self._node.release(job)
         delay = 0 if first == signal.SIGKILL else patience * (2 if first == signal.SIGINT else 1)
         self._loop.later(delay, lambda: self._node.children.kill_all_but({job.pid for job in self._running.values()}))
 
@@ -241,12 +251,12 @@ class Agent:
         self._node.children.pass_on(number, source)
 
     def _advance(self) -> None:
-        queue, node, slots = self.queue, self._node, self._node.slots
+        queue, node, slots = self._node.queue, self._node, self._node.slots
         while queue and len(slots.free_cpus) >= (options := queue[0].options).cpus:
             if len(slots.free_gpus) < options.gpus or not self._is_leased:
                 break
             if len(self._running) >= self._most_jobs and options.cpus:
-                self._say_crowded("its limit of open files or processes is reached")
+                self._say_crowded()
                 break
             job = queue.popleft()
             job.pinned = (options.pin or node.pin_all) and slots.pinnable and options.cpus > 0
@@ -264,7 +274,7 @@ class Agent:
 
     def _hold(self, job: RunningTask) -> None:
         if job.is_observed:
-            self.observer.begin(job)
+            self._observer.begin(job)
         settings, slots = self._settings, list(job.cpus)
         divisions = settings.divisions if self._node.slots.pinnable else 0
         cpus = [settings.slots[slot] for slot in slots]
@@ -272,7 +282,7 @@ class Agent:
         self.outbox.tell(("held", job.attempt, slots, divisions, cpus, gpus), urgent=True)
 
     def _start(self, job: RunningTask) -> bool:
-        """Return False if it must wait for others to end."""
+        """Start a task that has its slots. Return False if it must wait for others to end."""
         self.outbox.gather()
         try:
             if job.gpus:
@@ -280,53 +290,51 @@ class Agent:
                 job.devices = devices.select(indexes, self._settings.gpu_variable, os.environ)
             if job.kind == SHELL:
                 if job.is_observed:
-                    self.observer.begin(job)
+                    self._observer.begin(job)
                 self._commands.start(job)
             else:
-                self._workers().start(job)
+                self._worker_pool().start(job, self._observer if job.is_observed and job.kind != ACTOR else None)
         except LookupError as error:
-            self._fail_soon(job, Fault("refused", f"could not be started: {error}"))
+            self._fail(job, Fault("refused", f"could not be started: {error}"))
         except OSError as error:
             if error.errno in _CROWDED and (others := sum(bool(each.pid) for each in self._running.values())):
                 self._most_jobs = others
-                del self._running[job.attempt]
-                if job.is_observed:
-                    self.observer.release(job)
-                self._node.slots.give_back(job.cpus, job.gpus)
-                self.queue.appendleft(job)
+                self._node.release(job)
+                self._node.queue.appendleft(job)
                 return False
             if job.kind == SHELL:
-                self._fail_soon(job, Fault("exit", f"could not be started: {error}", 126))
+                self._fail(job, Fault("exit", f"could not be started: {error}", 126))
             else:
                 self.outbox.tell(("fatal", Fault("crash", f"a worker could not be started: {error}")), urgent=True)
         return True
 
-    def _fail_soon(self, job: RunningTask, fault: Fault) -> None:
+    def _fail(self, job: RunningTask, fault: Fault) -> None:
         if job.kind == CHUNK:
             report: Items = "items", job.attempt, job.cpus[0], job.start, job.start, [fault], None, NO_USAGE, {}
-            self._loop.later(0, lambda: self.release(job, report))
+            self._node.release(job, report)
         else:
-            self._loop.later(0, lambda: self.finish(job, fault, NO_USAGE))
+            self._finish(job, fault, NO_USAGE)
 
-    def _say_crowded(self, why: str) -> None:
+    def _say_crowded(self) -> None:
         if not self._said_crowded:
             self._said_crowded = True
             tasks = counted(self._most_jobs, "task")
+            why = "its limit of open files or processes is reached"
             text = f"runs only {tasks} at a time on {os.uname().nodename}, since {why}. See ulimit -a"
             self.outbox.tell(("warning", 0, text))
 
-    def _workers(self) -> WorkerPool:
+    def _worker_pool(self) -> WorkerPool:
         if self._pool is None:
             from mpirun_kit.farm.agent import worker_pool
 
             assert self._python is not None
-            self._pool = worker_pool.WorkerPool(self._node, self._python, self._modules, self)
-            self._most_jobs = min(
-                self._most_jobs, max(1, self._descriptors // (2 * worker_pool.DESCRIPTORS))
-            )  # some idle
+            self._pool = worker_pool.WorkerPool(self._node, self._python, self._finish)
+            self._workers = self._pool.workers
+            affordable = self._descriptors // (2 * worker_pool.DESCRIPTORS)  # as many again may be idle
+            self._most_jobs = min(self._most_jobs, max(1, affordable))
         return self._pool
 
-    def finish(
+    def _finish(
         self,
         job: RunningTask,
         fault: Fault | None,
@@ -334,6 +342,7 @@ class Agent:
         value: Packed | None = None,
         children: Packed | None = None,
     ) -> None:
+        """Examine the files of a task that has ended, and then report it."""
         end, usage = time.time(), (max(usage[0], job.peak), usage[1])
 
         def report(observed: Observed | None) -> None:
@@ -341,45 +350,29 @@ class Agent:
                 job, ("ended", job.attempt, list(job.cpus), job.start, end, fault, value, children, usage, observed)
             )
 
-        self.observer.end(job, fault, report) if job.observation else report(None)
+        self._observer.end(job, fault, report) if job.observation else report(None)
 
     def _settle(self, job: RunningTask, report: Ended) -> None:
-        """A scheduler ends a job by signalling its processes one by one, and a script whose child went first may still
-        exit 0. So there a command's success counts only if the agent lives a little longer. Its slot is free at once.
+        """Free a task's slots, and send its report once that is sure.
+
+        A scheduler ends a job by signalling its processes one by one, and a script whose child went first may still
+        exit 0. So there a command's success counts only if the agent lives a little longer.
         """
         end, fault = report[4:6]
         delay = min((end - job.start) / 5, _LONGEST_SETTLE)
         is_in_doubt = delay > _SHORTEST_SETTLE and fault is None and self._settings.in_job and job.kind == SHELL
         if is_in_doubt and self._is_aborting:
-            self.release(job, _as_interrupted(report))
+            self._node.release(job, _as_interrupted(report))
         elif is_in_doubt:
             self._settling[job.attempt] = report
-            self._loop.later(delay, lambda: self._report_end(self._settling.pop(job.attempt, None)))
-            self.release(job, None)
+            self._loop.later(delay, lambda: self._settled(job.attempt))
+            self._node.release(job)
         else:
-            self.release(job, report)
+            self._node.release(job, report)
 
-    def release(self, job: RunningTask, report: FromAgent | None) -> None:
-        if self._running.pop(job.attempt, None) is not None:
-            job.disarm()
-            if job.is_observed:
-                self.observer.release(job)
-            self._node.slots.give_back(job.cpus, job.gpus)
-            self._report_end(report)
-
-    def hand_on(self, job: RunningTask, report: Ended, following: RunningTask) -> None:
-        """The next call of a batch has taken the slots of one that has ended."""
-        del self._running[job.attempt]
-        self._running[following.attempt] = following
-        following.cpus, following.gpus, following.pinned = job.cpus, job.gpus, job.pinned
-        following.before_stop = job.before_stop
-        if job.is_observed:
-            self.observer.hand_on(job, following)
-        self.outbox.tell_end(report, len(self.queue))
-
-    def _report_end(self, report: FromAgent | None) -> None:
-        if report is not None:
-            self.outbox.tell_end(report, len(self.queue))
+    def _settled(self, attempt: int) -> None:
+        if report := self._settling.pop(attempt, None):
+            self.outbox.tell_end(report, len(self._node.queue))
 
     def _announce(self) -> None:
         """Report the starts of jobs that still run. A short job is reported only when it ends."""
@@ -392,16 +385,18 @@ class Agent:
         self._node.children.track()
 
     def act(self) -> None:
-        """Call after each step of the loop, so that all that has come is read before anything starts."""
+        """Start what can start, and send reports. Call it after each step of the loop, once all that came is read."""
         if self._is_aborting:
-            self.queue.clear()
-        elif self.queue and self._is_leased:
+            self._node.queue.clear()
+        elif self._node.queue and self._is_leased:
             self._advance()
-        elif self.queue:
+        elif self._node.queue:
             self._loop.later(_LEASE_POLL, lambda: None)
         if self._closing:
             if self._pool:
                 self._pool.retire_idle()
+            if not self._running:
+                self._commands.retire_all()
             if self.finished and not self._said_bye:
                 self._said_bye = True
                 self.outbox.tell(("bye",), urgent=True)
@@ -409,12 +404,8 @@ class Agent:
 
     @property
     def finished(self) -> bool:
-        is_idle = not (self._running or self._node.children.pids or self._settling)
-        return self._closing and is_idle and self._commands.retire_all()
+        children = self._node.children
+        return self._closing and not (self._running or self._settling or children.pids or children.shells)
 
     def close(self) -> None:
-        for job in self._running.values():
-            job.disarm()
-        if "observer" in vars(self):
-            self.observer.close()
         self._node.close()

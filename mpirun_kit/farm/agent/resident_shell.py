@@ -7,7 +7,6 @@ Its notes, which wake nobody, have the line's pid and the CPU time of all its li
 import contextlib
 import os
 import re
-import select
 import signal
 import socket
 from collections.abc import Callable
@@ -52,7 +51,10 @@ _MARK = tree.MARK.encode()
 
 
 class ResidentShell:
-    """``ended`` gets a line's status and usage. ``unable`` gets a line that it could not start. Raises OSError."""
+    """Starts a shell with its first line, or raises OSError.
+
+    ``ended`` gets each line's status and usage. ``unable`` gets a line that the shell could not start.
+    """
 
     def __init__(
         self,
@@ -72,7 +74,7 @@ class ResidentShell:
         self._size = 0
         self._cpu = self._cpu_before = 0.0
         self._token = tree.new_token()
-        self.is_retired = self.has_exited = False
+        self._is_retired = False
         mark = node.variables[_MARK]  # the observer knows a resident shell by _mk_mark
         env = job.variables() | {_MARK: b"%b %b" % (mark, self._token.encode()), b"_mk_mark": mark}
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
@@ -82,22 +84,20 @@ class ResidentShell:
             self._notes, notes = os.pipe()
             ours.callback(os.close, self._notes)
             theirs.callback(os.close, notes)
-            self._outputs, streams = OutputPipe.for_command(job, theirs)
+            self._outputs, streams = OutputPipe.both(job, theirs)
             words = [*words, b"-c", _DRIVER, os.fsencode(job.options.script or "bash")]
             streams = streams or [0, 1, 2]
             job.pid = self.pid = job.spawn(words[0], words, env, [far.fileno(), *streams[1:], *streams, notes])
             ours.pop_all()
         os.set_blocking(self._notes, False)
-        self._output_poll = select.poll()
-        for output in self._outputs:
-            self._output_poll.register(output.source, select.POLLIN)
         job.locate = self._locate
+        node.children.shells.add(self.pid)
         node.loop.watch(self._socket.fileno(), self._hear)
         node.loop.on_exit(self.pid, lambda status, used: self._exited(status, child_processes.usage_of(used)))
 
     def suits(self, job: RunningTask) -> bool:
-        """A shell's state only moves on."""
-        if self.is_retired or _place_of(job) != self._place:
+        """Whether it can run this line. A shell's state only moves on."""
+        if self._is_retired or _place_of(job) != self._place:
             return False
         new, old = job.options, self._options
         return new is old or (_start_of(new) == _start_of(old) and self._changes.keys() <= dict(new.changes).keys())
@@ -173,23 +173,22 @@ class ResidentShell:
             self._status = status
             self.retire()
             return
-        job.is_all_gone = not child_processes.has_members(job.pid)
-        if job.cut is not None or not job.is_all_gone:  # what is left has its pipes
+        if job.cut is not None or child_processes.has_members(job.pid):  # what is left has its pipes
             self.retire()
         self._report(job, status, self._size)
 
     def _report(self, job: RunningTask, status: int, peak: int) -> None:
         self._job = job.locate = None
         self._node.children.pids.discard(job.pid)
-        has_output = self._output_poll.poll(0)
         for output in self._outputs:
-            output.drain() if has_output else output.end_line()
+            output.drain()
         used, self._cpu_before = self._cpu - self._cpu_before, self._cpu
         self._ended(job, status, (peak, round(used, 3)))
 
     def retire(self) -> None:
-        if not self.is_retired:
-            self.is_retired = True
+        """Let it end, after any line that it is running."""
+        if not self._is_retired:
+            self._is_retired = True
             self._node.loop.forget(self._socket.fileno())
             self._socket.close()
 
@@ -197,7 +196,7 @@ class ResidentShell:
         self.retire()
         self._read_notes()
         os.close(self._notes)
-        self.has_exited = True
+        self._node.children.shells.discard(self.pid)
         if (job := self._job) is None:
             return
         if self._status is not None:

@@ -8,10 +8,10 @@ import glob
 import math
 import os
 import pickle
-import resource
 import shlex
 import signal
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -19,9 +19,9 @@ from mpirun_kit.farm.agent import child_processes
 from mpirun_kit.farm.agent.outbox import Outbox
 from mpirun_kit.farm.agent.slots import Slots
 from mpirun_kit.farm.wire.loop import Loop, Timer
-from mpirun_kit.farm.wire.messages import CHUNK, SHELL, Fault, Options, Settings
+from mpirun_kit.farm.wire.messages import HOLD, SHELL, Fault, FromAgent, ModuleSource, Options, Settings
 from mpirun_kit.observer import library
-from mpirun_kit.process import descriptors, proc_table, tree
+from mpirun_kit.process import proc_table, tree
 from mpirun_kit.process.shared_disk import WorkingClock
 from mpirun_kit.process.signals import SENDING
 from mpirun_kit.process.topology import OPENMP_BINDING
@@ -33,11 +33,16 @@ if TYPE_CHECKING:
     from mpirun_kit.watch.settings import Verdict
     from mpirun_kit.watch.watcher import Watcher
 
-_SPARE_DESCRIPTORS = 48  # for the agent itself, and for a start that is under way
+INTERRUPTED = Fault("killed", "was interrupted")
+_MARK = tree.MARK.encode()
+_FILES, _OBSERVER = library.FILES.encode(), os.fsencode(library.PATH)
+_shared_options = functools.lru_cache(maxsize=64)(Options._make)
+_WATCH = Options._fields.index("watch")
 _MOST_PROCESSES = 4096  # of which a watch remembers whose they are
 
 
-def for_tasks(environ: Mapping[str, str], settings: Settings) -> dict[str, str]:
+def _for_tasks(environ: Mapping[str, str], settings: Settings) -> dict[str, str]:
+    """The variables that all of this node's tasks get."""
     hidden = {*settings.hidden_among(environ), settings.cpus_variable}
     env = {name: value for name, value in environ.items() if name not in hidden}
     env.update(settings.env)
@@ -50,66 +55,64 @@ def for_tasks(environ: Mapping[str, str], settings: Settings) -> dict[str, str]:
     return env
 
 
-def encoded(variables: Iterable[tuple[str, str]]) -> dict[bytes, bytes]:
+def _encoded(variables: Iterable[tuple[str, str]]) -> dict[bytes, bytes]:
     return {os.fsencode(name): os.fsencode(value) for name, value in variables}
 
 
 def preload(env: dict[bytes, bytes]) -> None:
+    """Add the observer to LD_PRELOAD."""
     if _OBSERVER not in (others := env.get(b"LD_PRELOAD", b"")):
         env[b"LD_PRELOAD"] = others + b":" + _OBSERVER if others else _OBSERVER
 
 
-def binds_threads(environ: Mapping[str, str]) -> bool:
+def _binds_threads(environ: Mapping[str, str]) -> bool:
     """Whether OpenMP would bind its threads, starting from the first CPU that it may use."""
     return any(environ.get(name, "").lower() not in ("", "false", "none", "disabled") for name in OPENMP_BINDING)
 
 
-def descriptors_for(slots: int) -> int:
-    """How many the tasks of so many slots may hold."""
-    return descriptors.allow_open_files(24 * slots) - _SPARE_DESCRIPTORS
-
-
-def set_stack(limit: int) -> bool:
-    try:
-        resource.setrlimit(resource.RLIMIT_STACK, (limit, resource.getrlimit(resource.RLIMIT_STACK)[1]))
-    except (ValueError, OSError):
-        return False
-    return True
-
-
-INTERRUPTED = Fault("killed", "was interrupted")
-_MARK = tree.MARK.encode()
-_FILES, _OBSERVER = library.FILES.encode(), os.fsencode(library.PATH)
-_shared_options = functools.lru_cache(maxsize=64)(Options._make)
-_WATCH = Options._fields.index("watch")
-
-
 class LocalNode:
-    """What every job on this node needs."""
+    """This node's tasks, and what they all need."""
 
     def __init__(self, loop: Loop, outbox: Outbox, settings: Settings) -> None:
         self.loop, self.outbox, self.settings = loop, outbox, settings
+        self.queue: deque[RunningTask] = deque()
+        self.running: dict[int, RunningTask] = {}  # those that have slots, by attempt
+        self.modules: list[dict[str, ModuleSource]] = []  # the user's, as they came
         self.slots = Slots(settings)
         self.children = child_processes.ChildProcesses(
             loop, settings.token, settings.observing and settings.observing.logs
         )
         self.null = os.open(os.devnull, os.O_RDONLY)
-        self.environ = for_tasks(os.environ, settings)
-        self.variables = encoded(self.environ.items())
-        self.pinned_variables = encoded(settings.pinned_env)
-        self.pin_all = binds_threads(self.environ)  # the user's own wish, which only pinning can honour
+        self.environ = _for_tasks(os.environ, settings)
+        self.variables = _encoded(self.environ.items())
+        self.pinned_variables = _encoded(settings.pinned_env)
+        self.pin_all = _binds_threads(self.environ)  # the user's own wish, which only pinning can honour
         self.stop_at = math.inf  # when the farm will stop its tasks, in seconds since 1970
         self.has_no_clock = False  # a signal from outside is ending the tasks, and its sender decides how long to wait
         self.pipes: set[int] = set()  # that children write their output to
 
+    def release(self, job: RunningTask, report: FromAgent | None = None) -> None:
+        """Free a task's slots and send its last report, unless it has been released already."""
+        if self.running.pop(job.attempt, None) is None:
+            return
+        job.disarm()
+        if job.kind == HOLD and job.observation is not None and job.observation.log is not None:
+            job.observation.log.remove()
+        self.slots.give_back(job.cpus, job.gpus)
+        if report is not None:
+            self.outbox.tell_end(report, len(self.queue))
+
     def remove_logs(self, token: str) -> None:
-        for path in (
-            glob.glob(f"{self.settings.observing.logs}{glob.escape(token)}.*") if self.settings.observing else ()
-        ):
+        """Remove the observer's logs of an agent, or of a whole run."""
+        observing = self.settings.observing
+        for path in glob.glob(f"{glob.escape(observing.logs + token)}*") if observing else ():
             with contextlib.suppress(OSError):
                 os.unlink(path)
 
     def close(self) -> None:
+        for job in list(self.running.values()):
+            self.release(job)
+        self.remove_logs(self.settings.token)
         self.children.close()
         for descriptor in (*self.pipes, self.null):
             os.close(descriptor)
@@ -128,16 +131,14 @@ class RunningTask:
     tail = b""  # the end of its output
     cut: Fault | None = None  # why it is being stopped
     watcher: Watcher | None = None
-    observation: Observation | None = None
+    observation: Observation | None = None  # until its files are examined
     buffer: SharedBuffer | None = None  # of its worker
     following: Sequence[RunningTask] = ()  # the later calls of its batch
-    is_all_gone = False  # its process group is known to be empty
     is_being_examined = False  # it has ended, and its files are being looked at
-    before_stop: tuple[Callable[[RunningTask], object], ...] = ()  # called before the first signal
-    _held = 0.0  # seconds for which its output has waited for a reader
-    _clock: WorkingClock | None = None
     peak = 0  # bytes that all its processes were seen to hold at once
+    _held = 0.0  # seconds for which its output has waited for a reader
     _held_until = 0.0
+    _clock: WorkingClock | None = None
     _timer: Timer | None = None
     _at_once = False
 
@@ -146,7 +147,6 @@ class RunningTask:
     ) -> None:
         self.node, self.attempt, self.kind, self.payload, self.line = node, attempt, kind, payload, line
         self.options = Options._make(options) if options[_WATCH] else _shared_options(options)
-        self.has_items = kind == CHUNK
         observing = node.settings.observing
         self.is_observed = observing is not None and bool(observing.has_state or self.options.retries)
         self.token = f"{node.settings.token}{attempt}."  # by which its descendants can be found
@@ -166,7 +166,7 @@ class RunningTask:
         if self.options.threads:
             env[b"OMP_NUM_THREADS"] = b"%d" % self.options.threads
         if self.line:
-            env |= encoded(node.settings.cpu_variables(self.options.cpus).items())
+            env |= _encoded(node.settings.cpu_variables(self.options.cpus).items())
             env[b"MPIRUN_KIT_LINE"] = b"%d" % self.line
             env[b"MPIRUN_KIT_SLOT"] = b"%d" % node.settings.slots[self.cpus[0]]
         if self.gpus:
@@ -184,7 +184,7 @@ class RunningTask:
         return self.node.slots.mask(self.cpus) if self.pinned else self.node.slots.shared
 
     def spawn(self, path: str | bytes, argv: Sequence[Any], env: dict[bytes, bytes], streams: Sequence[int]) -> int:
-        """A child inherits the CPUs of the thread that starts it."""
+        """Start a process on its CPUs. A child inherits those of the thread that starts it."""
         mask, allowed = self.mask, self.node.slots.allowed
         if mask is None or mask is allowed:
             return child_processes.spawn(path, argv, env, streams)
@@ -228,7 +228,7 @@ class RunningTask:
             self._watch(options.watch)
 
     def hold(self, since: float, until: float) -> None:
-        """One of its streams has waited for the farm's output to be read. Its timeout does not count that time."""
+        """Leave out of its timeout a time in which one of its streams waited for the farm's output to be read."""
         self._held += until - max(since, self._held_until)
         self._held_until = until
 
@@ -290,8 +290,10 @@ class RunningTask:
         if self.locate is not None:
             self.locate(True)
         if self.pid and (self.cut is None or first == signal.SIGKILL):
-            for step in self.before_stop if self.cut is None else ():
-                step(self)
+            if self.cut is None and self.buffer is not None:
+                self.buffer.close()
+            if self.cut is None and self.observation is not None:
+                self.observation.note_open_files()
             self.cut, self._at_once = self.cut or why, first == signal.SIGKILL
             self.disarm()
             if has_it is None or self._at_once:
@@ -367,7 +369,7 @@ class OutputPipe:
 
     __slots__ = ("_before_reading", "_node", "_partial", "_stream", "owner", "sink", "source")
 
-    def __init__(self, stream: int, owner: RunningTask, before_reading: Callable[[], object] | None = None) -> None:
+    def __init__(self, stream: int, owner: RunningTask, before_reading: Callable[[], object] | None) -> None:
         self._node: LocalNode = owner.node
         self._before_reading = before_reading
         self._stream, self.owner, self._partial = stream, owner, b""
@@ -375,16 +377,20 @@ class OutputPipe:
         os.set_blocking(self.source, False)
 
     @classmethod
-    def for_command(cls, job: RunningTask, started: contextlib.ExitStack) -> tuple[list[OutputPipe], list[int]]:
-        """And the command's three streams. There are none where it inherits the agent's."""
+    def both(
+        cls, job: RunningTask, started: contextlib.ExitStack, before_reading: Callable[[], object] | None = None
+    ) -> tuple[list[OutputPipe], list[int]]:
+        """A child's two pipes and its three streams. There are none for a command that inherits the agent's."""
+        if job.kind == SHELL and job.node.settings.inherit_streams:
+            return [], []
         outputs = []
-        for stream in () if job.node.settings.inherit_streams else (1, 2):
-            outputs.append(output := cls(stream, job))
-            started.callback(output.listen)
-        return outputs, [job.node.null, *(each.sink for each in outputs)] if outputs else []
+        for stream in (1, 2):
+            outputs.append(output := cls(stream, job, before_reading))
+            started.callback(output._listen)
+        return outputs, [job.node.null, *(each.sink for each in outputs)]
 
-    def listen(self) -> None:
-        """The child has its end, or could not be started."""
+    def _listen(self) -> None:
+        """Start to read. The child has its end, or could not be started."""
         os.close(self.sink)
         self._node.loop.watch(self.source, self._ready)
         self._node.pipes.add(self.source)
@@ -431,15 +437,15 @@ class OutputPipe:
         for _ in range(17):  # a pipe holds at most 1 MiB
             if self.source < 0 or not self._read():
                 break
-        self.end_line()
+        self._end_line()
 
-    def end_line(self) -> None:
+    def _end_line(self) -> None:
         if self._partial:
             partial, self._partial = self._partial, b""
             self._relay(partial + b"\n")
 
     def _close(self) -> None:
-        self.end_line()
+        self._end_line()
         self._node.loop.forget(self.source)
         self._node.pipes.discard(self.source)
         os.close(self.source)

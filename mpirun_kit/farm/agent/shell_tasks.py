@@ -1,6 +1,7 @@
 """Runs shell text: in its slot's resident bash, in a shell of its own, or with none."""
 
 import contextlib
+import functools
 import os
 import re
 import shlex
@@ -34,16 +35,13 @@ class Commands:
     def __init__(self, node: LocalNode, finish: Callable[[RunningTask, Fault | None, Usage], object]) -> None:
         self._node, self._finish = node, finish
         self._functions = shells.exported_functions(node.environ)
-        self._programs: dict[str, tuple[str, bool] | None] = {}  # each path, and whether it can be observed
-        self._programs_until = 0.0
+        self._found = functools.lru_cache(maxsize=256)(self._find)
         self._residents: dict[int, ResidentShell] = {}  # by slot
-        self._retired: list[ResidentShell] = []
-        self._last_asked: tuple[Options | None, bool] = None, False
         inherited = os.fsencode(" ".join([*node.environ, *self._functions.values()]))
         self._has_residents = not (node.settings.line_prefix or _NEEDS_OWN_SHELL.search(inherited))
 
     def start(self, job: RunningTask) -> None:
-        """Raises OSError if it cannot."""
+        """Start a task in the quickest way that suits it, or raise OSError."""
         is_direct_first = len(self._node.settings.slots) <= _FEW_SLOTS and not job.options.changes
         if not (is_direct_first and self._start_directly(job)):
             if job.line and self._may_reside(job):
@@ -53,26 +51,30 @@ class Commands:
         job.arm()
 
     def _program(self, job: RunningTask) -> tuple[str, bool] | None:
-        """Of a line that only starts one, if it is known where that is."""
+        """The path of the one program that a line starts, if that is known, and whether it can be observed."""
         options = job.options
         if options.changes or options.variables or options.shell != shells.SH or self._node.settings.line_prefix:
             return None
         if isinstance(job.payload, tuple) or len(names := plain_programs(os.fsdecode(job.text)) or []) != 1:
             return None
-        if (now := time.monotonic()) > self._programs_until:  # a line may install a program
-            self._programs, self._programs_until = {}, now + 1
         if ((name := names[0]) in ("true", "false") and job.line) or b"=" in job.text.split(None, 1)[0]:
             return None
-        if name not in self._programs:
-            is_shells_own = name in SHELL_WORDS or name in self._functions
-            folders = [""] if os.sep in name else os.get_exec_path(self._node.environ)
-            paths = () if is_shells_own else (os.path.join(folder or os.curdir, name) for folder in folders)
-            path = next((each for each in paths if os.access(each, os.X_OK) and not os.path.isdir(each)), None)
-            self._programs[name] = None if path is None else (path, library.can_observe(path))
-        return self._programs[name]
+        if name in SHELL_WORDS or name in self._functions:
+            return None
+        return self._found(name, int(time.monotonic()))
+
+    def _find(self, name: str, _second: int) -> tuple[str, bool] | None:
+        """Search PATH. An answer holds for one second, since a line may install a program."""
+        for folder in [""] if os.sep in name else os.get_exec_path(self._node.environ):
+            if os.access(path := os.path.join(folder or os.curdir, name), os.X_OK) and not os.path.isdir(path):
+                return path, library.can_observe(path)
+        return None
 
     def _start_directly(self, job: RunningTask) -> bool:
-        """If no word needs a shell. In a shell, the observer notes the arguments of a program that it cannot see."""
+        """Start the program itself if no word needs a shell, and return whether that was done.
+
+        One that the observer cannot see gets a shell, in which its arguments are noted.
+        """
         joined = job.text.replace(b" ", b"").decode("latin-1")
         if len(joined) > _LONGEST_WORD or shlex.quote(joined) != joined or shells.entering(job.options.cwd):
             return False
@@ -84,13 +86,10 @@ class Commands:
         return False
 
     def _may_reside(self, job: RunningTask) -> bool:
-        if (options := job.options) is not self._last_asked[0]:
-            state = b" ".join([options.setup, *(command for _, command in options.changes)])
-            self._last_asked = (
-                options,
-                shells.is_bash(options.shell) and not (options.error_trap or _NEEDS_OWN_SHELL.search(state)),
-            )
-        if not (self._has_residents and self._last_asked[1]) or len(job.text) > resident_shell.LONGEST_LINE:
+        options = job.options
+        if not self._has_residents or options.error_trap or len(job.text) > resident_shell.LONGEST_LINE:
+            return False
+        if not _state_may_reside(options.shell, options.setup, options.changes):
             return False
         return not (_NEEDS_OWN_SHELL.search(job.text) or _MAY_SOURCE.search(job.text))
 
@@ -98,25 +97,18 @@ class Commands:
         if (shell := self._residents.get(job.cpus[0])) is not None and shell.suits(job):
             shell.run(job)
             return
-        self._retire(job.cpus[0])
+        if shell is not None:
+            shell.retire()
         if job.observation is not None and job.observation.log is not None:
             job.observation.log.clear(keeps=False)
         self._residents[job.cpus[0]] = ResidentShell(job, _shell_words(job.options), self._ended, self._try_own_shell)
 
-    def _retire(self, slot: int) -> None:
-        self._retired = [each for each in self._retired if not each.has_exited]
-        if (shell := self._residents.pop(slot, None)) is not None:
-            shell.retire()
-            self._retired.append(shell)
-
-    def retire_all(self) -> bool:
-        """Once no line runs. Return whether they have all gone."""
-        for slot in list(self._residents):
-            self._retire(slot)
-        return all(each.has_exited for each in self._retired)
+    def retire_all(self) -> None:
+        while self._residents:
+            self._residents.popitem()[1].retire()
 
     def _try_own_shell(self, job: RunningTask) -> None:
-        """Which says what is wrong, if anything still is."""
+        """Start a line that its resident shell could not. A new one says what is wrong, if anything still is."""
         try:
             self._start_in_own_shell(job)
         except OSError as error:
@@ -153,7 +145,7 @@ class Commands:
 
     def _spawn(self, job: RunningTask, path: str | bytes, words: Sequence[bytes], env: dict[bytes, bytes]) -> None:
         with contextlib.ExitStack() as started:
-            outputs, streams = OutputPipe.for_command(job, started)
+            outputs, streams = OutputPipe.both(job, started)
             job.pid = job.spawn(path, words, env, streams)
 
         def ended(status: int, usage: Usage) -> None:
@@ -175,6 +167,12 @@ class Commands:
             job.after_stop(finish_later)
         else:
             job.after_stop(lambda: self._finish(job, fault, usage), has_failed=fault is not None)
+
+
+@functools.lru_cache(maxsize=16)
+def _state_may_reside(shell: str, setup: bytes, changes: tuple[tuple[str, bytes], ...]) -> bool:
+    state = b" ".join([setup, *(command for _, command in changes)])
+    return shells.is_bash(shell) and not _NEEDS_OWN_SHELL.search(state)
 
 
 def _shell_words(options: Options) -> list[bytes]:

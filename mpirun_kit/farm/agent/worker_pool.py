@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import marshal
 import os
-import select
 import socket
 import time
 from collections import deque
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mpirun_kit.farm.agent.running_task import LocalNode, OutputPipe, RunningTask
 from mpirun_kit.farm.agent.worker_start import WorkerStarter
@@ -28,6 +28,9 @@ DESCRIPTORS = 6  # that the agent holds for each worker
 SLICE = 0.02  # seconds that a batch may run before the rest of it is given back
 # A worker counts an item as begun and then reads the limit. So many seconds later, each has seen the other's number.
 _MOMENT = 0.001
+
+# Ends a task, given its fault, its usage, its value and the tasks that it added.
+Finish = Callable[[RunningTask, Fault | None, Usage, Packed | None, Packed | None], object]
 
 
 class WorkerKey(NamedTuple):
@@ -49,37 +52,17 @@ def _key_of(job: RunningTask) -> WorkerKey:
     )
 
 
-class Owner(Protocol):
-    """The agent, as its workers know it. They take calls from the front of its queue, and put back those not begun."""
-
-    queue: deque[RunningTask]
-
-    @property
-    def observer(self) -> Observer: ...
-    def finish(
-        self, job: RunningTask, fault: Fault | None, usage: Usage, value: Packed | None, children: Packed | None
-    ) -> None: ...
-    def release(self, job: RunningTask, report: messages.FromAgent) -> None: ...
-    def hand_on(self, job: RunningTask, report: messages.Ended, following: RunningTask) -> None: ...
-
-
 class WorkerPool:
-    """An agent's workers."""
+    """An agent's workers. They take calls from the front of the node's queue, and put back those not begun."""
 
-    def __init__(
-        self,
-        node: LocalNode,
-        python: messages.WorkerSettings,
-        modules: list[dict[str, messages.ModuleSource]],
-        owner: Owner,
-    ) -> None:
-        self.node, self.python, self.modules, self.owner = node, python, modules, owner
+    def __init__(self, node: LocalNode, python: messages.WorkerSettings, finish: Finish) -> None:
+        self.node, self.python, self.finish = node, python, finish
         self.starter = WorkerStarter(node)
         self.workers: dict[int, Worker] = {}
         self.idle: list[Worker] = []
 
-    def start(self, job: RunningTask) -> None:
-        """Raises OSError if it needs a new worker and cannot start one."""
+    def start(self, job: RunningTask, observer: Observer | None) -> None:
+        """Give a task to an idle worker that suits it, or to a new one. Raises OSError if that cannot start."""
         key, idle = _key_of(job), self.idle
         for position in reversed(range(len(idle) if job.kind != ACTOR else 0)):
             if idle[position].key == key:
@@ -89,35 +72,16 @@ class WorkerPool:
         for other in [each for each in idle if each in surplus or set(each.key.gpus) & set(job.gpus)]:
             idle.remove(other)
             other.retire()
-        worker = Worker(self, job)
+        worker = Worker(self, job, key, observer)
         self.workers[worker.number] = worker
         worker.take(job)
-
-    def remove(self, worker: Worker) -> None:
-        del self.workers[worker.number]
-        if worker in self.idle:
-            self.idle.remove(worker)
 
     def retire_idle(self) -> None:
         while self.idle:
             self.idle.pop().retire()
 
-    def tell_stop_time(self) -> None:
-        for worker in self.workers.values():
-            worker.tell_stop_time()
-
-    def forget_masks(self) -> None:
-        """Workers have been moved to other CPUs."""
-        for worker in self.workers.values():
-            worker.mask = None
-
-    def take_back_items(self, job: RunningTask) -> None:
-        for worker in self.workers.values():
-            if worker.job is job:
-                worker.give_back()
-
     def take_back_calls(self) -> None:
-        """Each call is then the one that a worker is on, or in the agent's queue."""
+        """Put back in the queue every call but those that the workers are on."""
         if busy := [worker for worker in self.workers.values() if worker.following]:
             for worker in busy:
                 worker.give_back()
@@ -129,31 +93,28 @@ class WorkerPool:
 class Worker:
     """One process. Its ``number`` is that of its first attempt, so no later agent has a worker with the same."""
 
-    def __init__(self, pool: WorkerPool, job: RunningTask) -> None:
+    def __init__(self, pool: WorkerPool, job: RunningTask, key: WorkerKey, observer: Observer | None) -> None:
         self._pool = pool
         self._node = pool.node
         self.number = job.attempt
-        self.key = _key_of(job)
+        self.key = key
         self.job: RunningTask | None = None
         self.following: deque[RunningTask] = deque()  # the later calls of its batch
         self._affordable = 1  # calls in one batch
         self._batch_began = 0.0
-        self._ready = self._retiring = self._begun = self._was_cut_short = False
+        self._ready = self._has_failed = self._was_cut_short = False
         self.mask = job.mask
         self._slice: Timer | None = None
         self._cpu = 0.0  # seconds that it has reported
-        self._observer = pool.owner.observer if job.is_observed and job.kind != ACTOR else None
-        self._remembered = self._observer.for_worker(job, pool.modules) if self._observer else None
+        self._observer = observer
+        self._remembered = observer.for_worker(job) if observer else None
         jobs, mail = self._spawn(job)
         self._token = job.token
-        self._printed = select.poll()
-        for output in self._outputs:
-            self._printed.register(output.source, select.POLLIN)
         self._jobs = frames.Channel(self._node.loop, jobs, self._from_worker, lambda: None)
         self.mail = frames.Channel(self._node.loop, mail, self._from_post, lambda: None)
         self._modules_sent = 0
         self._values: messages.ModuleValues = ()  # of its last task
-        self._jobs.send(0, frames.encode([("start", pool.python, job.kind == ACTOR, self._new_modules())]))
+        self._send("start", pool.python, job.kind == ACTOR, self._new_modules())
         self._node.children.adopt(self.pid, self._ended)
 
     def _spawn(self, job: RunningTask) -> tuple[socket.socket, socket.socket]:
@@ -166,28 +127,33 @@ class Worker:
             theirs.callback(os.close, memory := descriptors.memory_file(shared_buffer.SIZE))
             self._buffer = shared_buffer.SharedBuffer(memory)
             self.tell_stop_time()
-            self._outputs: list[OutputPipe] = []
-            for stream in (1, 2):
-                self._outputs.append(output := OutputPipe(stream, job, self._will_speak))
-                theirs.callback(output.listen)
-            streams = [self._node.null, *(output.sink for output in self._outputs)]
+            self._outputs, streams = OutputPipe.both(job, theirs, self._will_speak)
             self.pid = self._pool.starter.start(job, [*streams, far_jobs.fileno(), far_mail.fileno(), memory])
             on_failure.pop_all()
         return jobs, mail
+
+    def _send(self, *message: object) -> None:
+        self._jobs.send(0, frames.encode([message]))
 
     def tell_stop_time(self) -> None:
         self._buffer.stop_at[0] = self._node.stop_at
 
     def _new_modules(self) -> dict[str, messages.ModuleSource]:
-        """Sources that replace earlier ones are only for the tasks that were added after that reload."""
+        """The sources of the user's modules, if any have come since it was last sent them.
+
+        Those that replace earlier ones are only for the tasks that were added after that reload.
+        """
+        if self._modules_sent == len(self._node.modules):
+            return {}
         known: dict[str, messages.ModuleSource] = {}
-        reloads, self._modules_sent = 0, len(self._pool.modules)
-        for sources in self._pool.modules:
+        reloads, self._modules_sent = 0, len(self._node.modules)
+        for sources in self._node.modules:
             reloads += not known.keys().isdisjoint(sources)
             known |= sources if reloads <= self.key.reloads else sources | known
         return known
 
     def _new_values(self, job: RunningTask) -> tuple[tuple[Any, ...], ...] | None:
+        """The modules' values, or None if they are the last task's. A large one that it has is left out."""
         before, self._values = self._values, job.options.module_settings
         if before is self._values or before == self._values:
             return None
@@ -195,8 +161,6 @@ class Worker:
         return tuple((*each[:3], None) if each[2] in large else each for each in self._values)
 
     def take(self, job: RunningTask) -> None:
-        self._begun = False
-        job.before_stop = (lambda _: self._buffer.close(),)
         if self._observer is not None:
             self._observer.begin(job, self._remembered)
         self._turn_to(job)
@@ -215,20 +179,18 @@ class Worker:
             with contextlib.suppress(OSError):
                 for thread in proc_table.threads(self.pid):
                     os.sched_setaffinity(thread, mask)
-        if self._modules_sent < len(self._pool.modules):
-            self._jobs.send(0, frames.encode([("modules", self._new_modules())]))
         work = job.payload if job.kind == ACTOR else self._batch_from(job)
         kind = job.kind if job.kind == ACTOR else "batch"
-        self._jobs.send(0, frames.encode([(kind, job.options.cwd, self._new_values(job), *work)]))
-        job.payload, self._begun = None, True
+        self._send(kind, self._new_modules(), self._new_values(job), job.options.cwd, *work)
+        job.payload = None
         job.arm()
 
     def _batch_from(self, job: RunningTask) -> tuple[Any, ...]:
-        """A call takes those behind it in the queue along, if the last ones were short, but only its slot's share."""
+        """Begin a batch. If the last calls were short, a call takes along its slot's share of those behind it."""
         if job.kind == CHUNK:
             (name, code, first, items), inputs = job.payload, ()
         else:
-            (name, code, arguments, inputs), first, queue = job.payload, None, self._pool.owner.queue
+            (name, code, arguments, inputs), first, queue = job.payload, None, self._node.queue
             is_alone = inputs or job.options.timeout or job.options.watch or job.options.inputs
             for _ in range(0 if is_alone else min(self._affordable - 1, len(queue) // len(self._node.settings.slots))):
                 if (other := queue[0]).kind != CALL or other.options is not job.options or other.payload[3]:
@@ -250,15 +212,17 @@ class Worker:
         observed = self._observer.of_quiet_calls(job) if self._observer else None
         for report in self._buffer.collect(max(0, self._buffer.counts[shared_buffer.ENTERED] - 1)):
             end, result, children, usage = marshal.loads(report)
-            following = self.following.popleft()
-            following.start, self._cpu = end, self._cpu + usage[1]
+            self._cpu += usage[1]
             ended = "ended", job.attempt, list(job.cpus), job.start, end, None, result, children, usage, observed
-            self._pool.owner.hand_on(job, ended, following)  # type: ignore[arg-type]
-            job = following
+            self._node.outbox.tell_end(ended, len(self._node.queue))  # type: ignore[arg-type]
+            last, job = self._node.running.pop(job.attempt), self.following.popleft()
+            job.cpus, job.gpus, job.pinned, job.observation = last.cpus, last.gpus, last.pinned, last.observation
+            job.start = end
+            self._node.running[job.attempt] = job
         self._turn_to(job)
 
     def _will_speak(self) -> None:
-        """What is about to be read belongs to the call that it is on, which is to be the last of its batch."""
+        """Make the call that it is on the last of its batch. What is about to be read belongs to that call."""
         if self.following:
             self._buffer.counts[shared_buffer.LIMIT] = 1
             self._catch_up()
@@ -284,7 +248,7 @@ class Worker:
                     self._begin(job)
             elif message[0] == "fatal" or message[0] == "teardown":
                 self._drain()
-                self._retiring = True
+                self._has_failed = True
                 outbox.tell(message, urgent=True)
             elif message[0] == "log":
                 outbox.tell(("log", job.attempt if job else 0, message[1]))
@@ -296,21 +260,19 @@ class Worker:
     def _drain(self, mail: bool = False) -> None:
         while mail and self.mail.pump():
             pass
-        printed = self._printed.poll(0)
         for output in self._outputs:
-            output.drain() if printed else output.end_line()
+            output.drain()
 
     def _done(self, job: RunningTask, posted: bool, fault: Fault | None, usage: Usage) -> None:
         self._drain(posted)
         self._end_batch()
         self._cpu += usage[1]
         if job.kind == ACTOR:
-            self._retiring = True
-            self._pool.owner.finish(job, fault and job.with_tail(fault), usage, None, None)
+            self._pool.finish(job, fault and job.with_tail(fault), usage, None, None)
             return
         self._pool.idle.append(self)
         if job.kind == CHUNK:
-            self._pool.owner.release(job, self._report(job, self._buffer.collect(), None, usage))
+            self._node.release(job, self._report(job, self._buffer.collect(), None, usage))
         else:
             self._finish_call(job, *self._buffer.collect())
 
@@ -321,9 +283,9 @@ class Worker:
         if self._was_cut_short:  # as the next may be
             self._affordable = min(self._affordable, count)
         if isinstance(result, Fault):
-            self._pool.owner.finish(job, job.with_tail(result), usage, None, None)
+            self._pool.finish(job, job.with_tail(result), usage, None, None)
         else:
-            self._pool.owner.finish(job, None, usage, result, children)
+            self._pool.finish(job, None, usage, result, children)
 
     def _end_batch(self) -> None:
         self.job, self._was_cut_short = None, bool(self.following)
@@ -333,7 +295,7 @@ class Worker:
             self._slice = None
 
     def _put_back(self, count: int) -> None:
-        self._pool.owner.queue.extendleft(self.following.pop() for _ in range(count))
+        self._node.queue.extendleft(self.following.pop() for _ in range(count))
 
     def give_back(self) -> None:
         """Leave the worker only the item that it is on."""
@@ -364,51 +326,43 @@ class Worker:
         if results:
             job.start, job.announced = now, False
         observed = self._observer.of_items(job, results, left is None) if self._observer else {}
-        return (
-            "items",
-            job.attempt,
-            job.cpus[0],
-            start,
-            now,
-            results,
-            left,
-            (max(usage[0], job.peak), usage[1]),
-            observed,
-        )
+        usage = max(usage[0], job.peak), usage[1]
+        return "items", job.attempt, job.cpus[0], start, now, results, left, usage, observed
 
     def _ended(self, status: int, used: Usage) -> None:
         while self._jobs.pump():
             pass
         self._will_speak()
         self._drain(mail=True)
-        job, owner = self.job, self._pool.owner
+        job = self.job
         self._end_batch()
-        self._pool.remove(self)
+        del self._pool.workers[self.number]
+        if self in self._pool.idle:
+            self._pool.idle.remove(self)
         self._jobs.close()
         self.mail.close()
-        if self._observer is not None and self._remembered is not None:
+        if self._remembered is not None and self._remembered.log is not None:
             if job is not None and job.observation is not None:
                 job.observation.read()
-            self._observer.drop(self._remembered.log)
+            self._remembered.log.remove()
         if job is None:
             return
         fault = job.fault(status, crashed=True)
         usage = (used[0], round(max(0.0, used[1] - self._cpu), 3))
         assert fault is not None
-        if not self._ready and job.cut is None and not self._retiring and status > 0:
+        if not self._ready and job.cut is None and not self._has_failed and status > 0:
             self._node.outbox.tell(("fatal", fault._replace(message=f"its process {fault.message}")))
-        if job.kind == CALL and job.cut is None and self._begun and (reports := self._buffer.collect()):
+        if job.kind == CALL and job.cut is None and (reports := self._buffer.collect()):
             job.after_stop(lambda: self._finish_call(job, *reports))
             return
         if job.kind != CHUNK:
-            job.after_stop(lambda: owner.finish(job, fault, usage, None, None))
+            job.after_stop(lambda: self._pool.finish(job, fault, usage, None, None))
             return
-        results = self._buffer.collect() if self._begun else []
-        in_an_item = self._begun and self._buffer.counts[shared_buffer.BEGUN] > self._buffer.collected
+        results = self._buffer.collect()
+        in_an_item = self._buffer.counts[shared_buffer.BEGUN] > self._buffer.collected
         if fault.kind != "killed" and (in_an_item or not self._buffer.collected):  # it may die as it receives the first
             results.append(fault)
-        job.after_stop(lambda: owner.release(job, self._report(job, results, None, usage)))
+        job.after_stop(lambda: self._node.release(job, self._report(job, results, None, usage)))
 
     def retire(self) -> None:
-        self._retiring = True
-        self._jobs.send(0, frames.encode([("finish",)]))
+        self._send("finish")

@@ -17,7 +17,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 @contextlib.contextmanager
 def _adopting_orphans() -> Iterator[None]:
-    """Only for a moment, since nothing here would wait for the daemons that tasks leave."""
+    """Become the parent of orphans, for a moment only: nothing here would wait for the daemons that tasks leave."""
     prctl = ctypes.CDLL(None, use_errno=True).prctl
     if prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0):
         raise OSError(ctypes.get_errno(), "prctl(PR_SET_CHILD_SUBREAPER) is refused")
@@ -28,7 +28,7 @@ def _adopting_orphans() -> Iterator[None]:
 
 
 class WorkerStarter:
-    """The server starts with the first worker, and again if it has died. It ends when the agent does."""
+    """Has the server fork workers. It starts with the first one, and again if it has died, and ends with the agent."""
 
     def __init__(self, node: LocalNode) -> None:
         self._node = node
@@ -63,7 +63,7 @@ class WorkerStarter:
         return ours, pid
 
     def _fork(self, server: socket.socket, job: RunningTask, streams: Sequence[int]) -> int:
-        """0 if the server has died."""
+        """Return a new worker's pid, or 0 if the server has died."""
         request = pickle.dumps((changes_between(self._variables, job.variables()), job.mask))
         answer = b""
         with _adopting_orphans(), contextlib.suppress(ConnectionError):

@@ -28,7 +28,7 @@ class Version(NamedTuple):
 
 
 class LogRecord(NamedTuple):
-    """``spelled`` is empty if the path had no link in it."""
+    """One act on one path. ``spelled`` is how the program named it, if that had a link in it."""
 
     act: str
     version: Version
@@ -60,7 +60,7 @@ class Access:
 
 
 class Accesses:
-    """Of one task."""
+    """All that one task did to files."""
 
     def __init__(self) -> None:
         self.files: dict[str, Access] = {}
@@ -70,6 +70,11 @@ class Accesses:
         self.moved: list[tuple[str, str]] = []  # folders, each from one path to another
         self.texts: dict[str, set[str]] = {PACKAGE: set(), HIDES: set(), LEADS: set()}
         self._last_removed = ""
+
+    @property
+    def is_empty(self) -> bool:
+        """The shortest tasks touch none of the user's files, and must not pay for an examination."""
+        return not (self.files or self.listed or self.spellings or any(self.texts.values()))
 
     def add(self, records: Iterable[LogRecord]) -> None:
         for act, version, path, spelled in records:
@@ -84,7 +89,7 @@ class Accesses:
                 self._note(self.of(path), act, version, path)
 
     def give_up(self) -> None:
-        """Records have been lost. The first files still count, since the task's programs are among them."""
+        """Note that records were lost. The first files still count, since the task's programs are among them."""
         self.texts[HIDES].add(INCOMPLETE)
         self.files = dict(itertools.islice(self.files.items(), _FIRST_FILES))
         self.listed, self.spellings, self.moved = {}, set(), []

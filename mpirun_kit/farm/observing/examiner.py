@@ -18,7 +18,10 @@ _MOST_REMEMBERED = 100_000
 
 
 class Examiner:
-    """Most tasks share most of their files, so each version is looked at once. ``variables`` are those that are set."""
+    """Turns a task's accesses into stamps. ``variables`` are those that are set.
+
+    Most tasks share most of their files, so each version is looked at once.
+    """
 
     def __init__(self, places: Places, variables: Collection[str]) -> None:
         self._places = places
@@ -102,7 +105,7 @@ class Examiner:
         return stamp, None
 
     def _links_on(self, spelled: str, _real: str) -> list[tuple[str, Stamp]]:
-        """Those that only lead to the farm's directory do not count, since a case may be moved."""
+        """The links on a path, but for those that only lead to the farm's directory, since a case may be moved."""
         links = (link for link in _links_on(spelled) if not holds(os.path.realpath(link), self._places.home))
         return [(self.name(link), self.now(link)) for link in links]
 

@@ -10,12 +10,12 @@ MARK, KEPT = "e", "c"  # a worker's own records: those before belong to the item
 
 
 class FileLog:
-    """It holds no descriptor. Raises OSError if it cannot be made."""
+    """Makes a log, or raises OSError, and reads it. It holds no descriptor."""
 
     def __init__(self, path: str, rules: str) -> None:
         self.path = path
         self.setting = os.fsencode(path + rules)
-        self.has_lost = self._is_removed = False
+        self.has_lost = self.is_removed = False
         self._read = self._kept = HEADER
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb", buffering=0) as file:
             try:
@@ -25,7 +25,7 @@ class FileLog:
                 raise
 
     def records(self) -> list[bytes]:
-        """Those that are new since the last call."""
+        """The records that are new since the last call."""
         try:
             status = os.stat(self.path)
             if not status.st_mode & 0o600:
@@ -36,20 +36,20 @@ class FileLog:
             with open(self.path, "rb", buffering=0) as file:
                 *whole, rest = (data := os.pread(file.fileno(), status.st_size - self._read, self._read)).split(END)
         except OSError:  # the task has cleared the folder
-            self.has_lost |= not self._is_removed
+            self.has_lost |= not self.is_removed
             return []
         self._read += len(data) - len(rest)
         return whole
 
     def keep(self) -> None:
-        """What a resident shell has used as it started counts for each of its lines, if that is more than folders."""
+        """Count what a resident shell used as it started for each of its lines, if that is more than folders."""
         self._read = HEADER
         if all(record.startswith(b"p d ") for record in self.records()):
             self.clear()
         self._kept, self._read = self._read, HEADER
 
     def clear(self, keeps: bool = True) -> None:
-        """For another task. The header keeps its place, since a worker's processes may have mapped it."""
+        """Empty it for another task. The header stays, since a worker's processes may have mapped it."""
         if self._read > HEADER or self.has_lost or not keeps:
             self._kept = self._kept if keeps else HEADER
             self._read, self.has_lost = HEADER, False
@@ -58,6 +58,6 @@ class FileLog:
                 os.pwrite(file.fileno(), os.urandom(6), EPOCH_AT)
 
     def remove(self) -> None:
-        self._is_removed = True
+        self.is_removed = True
         with contextlib.suppress(OSError):
             os.unlink(self.path)

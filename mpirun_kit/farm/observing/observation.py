@@ -3,14 +3,22 @@
 import contextlib
 import functools
 import os
-from collections.abc import Collection, Iterable
+import time
+from collections.abc import Callable, Collection, Iterable
 
 from mpirun_kit.farm.observing.accesses import PACKAGE, Accesses, LogRecord, Version, parsed
 from mpirun_kit.farm.observing.logs import KEPT, MARK, FileLog
 from mpirun_kit.farm.wire.messages import NOTHING_OBSERVED, ModuleSource
+from mpirun_kit.process import proc_table
 
 _SETUP = -1  # in place of the position of a map's item
 _real = functools.lru_cache(maxsize=None)(os.path.realpath)
+
+
+@functools.lru_cache(maxsize=1)
+def _being_written(_tenth_of_a_second: int) -> Callable[[Iterable[str]], list[str]]:
+    """One look at the node's processes serves all the tasks that are stopped together."""
+    return proc_table.being_written()
 
 
 class Remembered:
@@ -22,7 +30,7 @@ class Remembered:
         self._modules = modules
 
     def imported(self) -> set[str]:
-        """The script's modules count by what a function reaches in them, and not as files."""
+        """The paths of the script's modules. They count by what a function reaches in them, and not as files."""
         return {_real(path) for sources in self._modules for path, _ in sources.values()}
 
 
@@ -35,18 +43,10 @@ class Observation:
 
     def __init__(self, log: FileLog | None, remembered: Remembered | None = None, has_items: bool = False) -> None:
         self.log, self.remembered, self._has_items = log, remembered, has_items
+        self.accesses = Accesses()
         self.items: dict[int, Accesses] = {}
         self.kept: list[LogRecord] = []
         self._unmarked: list[LogRecord] = []
-
-    @functools.cached_property
-    def accesses(self) -> Accesses:
-        return Accesses()
-
-    @property
-    def is_empty(self) -> bool:
-        """The shortest tasks touch none of the user's files, and must not pay for them."""
-        return "accesses" not in vars(self)
 
     def read(self) -> bool:
         """Take in the log's new records. Return whether there were any."""
@@ -75,6 +75,12 @@ class Observation:
         elif self._has_items:
             self.items.setdefault(mark.version.size, Accesses()).add(records)
             self.accesses = Accesses()
+
+    def note_open_files(self) -> None:
+        """Call it before the task is signalled."""
+        self.read()
+        made = self.accesses.made()
+        self.open_files = _being_written(int(10 * time.monotonic()))(made) if made else []
 
     def name(self, act: str, paths: Iterable[str]) -> None:
         """Note files on behalf of a program that cannot be observed, before it starts."""

@@ -12,7 +12,7 @@ _METADATA = re.compile(r"([^-]+)-([^-]+).*\.(dist|egg)-info")
 
 
 def is_ignored(name: str, path: str) -> bool:
-    """Python's own modules count by its version, and those that only carry a task do not count."""
+    """Whether a module is one of Python's own, which count by its version, or one that only carries a task."""
     top = name.partition(".")[0]
     is_standard = top in sys.stdlib_module_names and path.startswith(_STANDARD)
     return is_standard or top in _NOT_COUNTED or top.startswith("_sysconfigdata")
@@ -32,7 +32,7 @@ def is_installed(name: str, path: str) -> bool:
 
 
 def version(name: str, path: str) -> str:
-    """Nothing, if no distribution owns it."""
+    """The version of the distribution that owns a module, or nothing."""
     return _version(name.partition(".")[0], root_of(name, path))
 
 
@@ -55,7 +55,7 @@ def _metadata(root: str) -> dict[str, tuple[str, str]]:
 
 @functools.cache
 def _owners(root: str) -> dict[str, str]:
-    """For names that differ from their distribution's, as yaml does from PyYAML."""
+    """The versions by top-level name, for names that differ from their distribution's, as yaml does from PyYAML."""
     versions: dict[str, str] = {}
     for folder, number in sorted(_metadata(root).values()):
         for listing in ("top_level.txt", "RECORD"):

@@ -24,13 +24,13 @@ _EMPTY_FOLDER = FileState((0, 0, "folder"), 0)
 
 
 class StampReader:
-    """Reads each version of a small file once."""
+    """Gives the states of files and folders, and reads each version of a small file once."""
 
     def __init__(self) -> None:
         self._look = Contents().look
 
     def state(self, path: str, skipped: Container[str | None] = (), deep: bool = True) -> FileState | None:
-        """None if it is not there. Unless ``deep``, nothing is read and no folder is walked."""
+        """Its state, or None if it is not there. Unless ``deep``, nothing is read and no folder is walked."""
         try:
             entry = os.lstat(path)
             found, content = self._look(path, os.stat(path) if stat.S_ISLNK(entry.st_mode) else entry, deep)

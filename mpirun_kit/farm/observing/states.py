@@ -38,7 +38,7 @@ def is_the_kits(name: str) -> bool:
 
 
 def kind_of(name: str) -> str:
-    """Names are alike if their extensions differ in digits at most."""
+    """A name's extension, with each number in it as 0. Names of one kind are taken to be alike."""
     return re.sub(r"\d+", "0", os.path.splitext(name)[1])
 
 
@@ -49,7 +49,10 @@ def is_racy(nanoseconds: int) -> bool:
 
 
 class Places(NamedTuple):
-    """Names move with the farm's directory, and with the job's scratch folder. ``kept`` holds the case, in that."""
+    """Turns paths into names that move with the farm's directory and the job's scratch folder, and back.
+
+    ``kept`` is the part of the scratch folder that holds the farm's directory, if any does.
+    """
 
     home: str
     scratch: str
@@ -71,13 +74,13 @@ class Places(NamedTuple):
 
 
 class Contents:
-    """Reads each version of a small file once."""
+    """Digests small files, each version once."""
 
     def __init__(self) -> None:
         self._digests: dict[tuple[int, ...], str] = {}
 
     def look(self, path: str, cached: os.stat_result, deep: bool = True) -> tuple[os.stat_result, str]:
-        """NFS answers ``stat`` from memory, and asks its server when a file is opened."""
+        """A file's fresh status and its digest. NFS answers ``stat`` from memory, and asks its server at an open."""
         if not (stat.S_ISREG(cached.st_mode) or stat.S_ISDIR(cached.st_mode)):
             return cached, "special"
         try:
@@ -105,7 +108,7 @@ class Contents:
         return digest
 
     def stamp(self, path: str, places: Places) -> Stamp:
-        """Of what is there now. A link is not followed, and an installed package counts by its version."""
+        """The stamp of what is there now. A link is not followed, and an installed package counts by its version."""
         folder, name = os.path.split(path)
         if folder.endswith("-packages") and (version := packages.version(name.partition(".")[0], path)):
             return PACKAGE, version

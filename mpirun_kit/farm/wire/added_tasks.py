@@ -50,6 +50,6 @@ def unpack(packed: blobs.Packed) -> AddedTasks:
 
 
 def forward_of(packed: blobs.Packed) -> int | None:
-    """Under any version of Python."""
+    """The ``forward`` of stored tasks, which any version of Python may read."""
     forward: int | None = blobs.loads(packed)[1]
     return forward

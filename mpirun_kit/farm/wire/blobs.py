@@ -115,7 +115,7 @@ def text_digest(text: str | bytes) -> str:
 
 
 def key_of(view: memoryview) -> bytes:
-    """Comparing is five times as quick as hashing, and an argument is often given again."""
+    """The key of some bytes. An argument is often given again, and comparing is five times as quick as hashing."""
     if len(view) >= _HUGE:
         for reference in list(_recent):
             if (blob := reference()) is not None and blob.equals(view):
@@ -155,30 +155,21 @@ class Writer:
         return Parts(tuple(self._pieces)) if self._large else b"".join(self._pieces)  # type: ignore[arg-type]
 
 
-class _PartsFile:
+class _PartsFile(io.RawIOBase):
     """An unpickler's file. Large data is copied once, straight into the object that it becomes."""
 
     def __init__(self, parts: Parts) -> None:
         self._buffers = parts.buffers()
         self._view = memoryview(b"")
 
+    def readable(self) -> bool:
+        return True
+
     def readinto(self, target: Any) -> int:
-        wanted, done = memoryview(target), 0
-        while done < len(wanted):
-            self._view = self._view or memoryview(next(self._buffers, b""))
-            if not self._view:
-                break
-            count = min(len(self._view), len(wanted) - done)
-            wanted[done : done + count] = self._view[:count]
-            self._view, done = self._view[count:], done + count
-        return done
-
-    def read(self, size: int) -> bytes:
-        target = bytearray(size)
-        return bytes(memoryview(target)[: self.readinto(target)])
-
-    def readline(self) -> bytes:
-        raise pickle.UnpicklingError("protocol 5 has no lines")
+        view = self._view or memoryview(next(self._buffers, b""))
+        count = min(len(view), len(target))
+        target[:count], self._view = view[:count], view[count:]
+        return count
 
 
 class _Unpickler(pickle.Unpickler):
@@ -208,9 +199,9 @@ def _import(module: str) -> Any:
 
 
 def loads(packed: Packed) -> Any:
-    """Every pickle that may have come from a state folder is read here."""
+    """Unpickle. Every pickle that may have come from a state folder is read here."""
     if not isinstance(packed, bytes):
-        return _Unpickler(_PartsFile(packed)).load()
+        return _Unpickler(io.BufferedReader(_PartsFile(packed))).load()
     if b"mpirun_kit." in packed:
         return _Unpickler(io.BytesIO(packed)).load()
     return pickle.loads(packed)

@@ -23,6 +23,7 @@ MAX_CHUNK = 4096  # items of a map that travel together
 BATCH_SECONDS = 0.008  # of work in one batch
 CommandPayload = bytes | tuple[bytes, dict[bytes, bytes]]  # shell text, and any variables that it needs
 ModuleSource = tuple[str, bytes]  # the path of one of the user's own modules, and its text as the script imported it
+Sources = dict[str, ModuleSource]  # by the modules' names
 # A module, a path in it, a digest of the script's value or else a description of it, and its pickle if it has one.
 ModuleValue = tuple[str, tuple[Any, ...], bytes | str, Packed]
 ModuleValues = tuple[ModuleValue, ...]
@@ -97,7 +98,7 @@ class RemoteTraceback(Exception):
 
 
 class Unopened(Exception):
-    """A name, a fault and a host. The coordinator unpickles nothing, so ``packing.opened`` makes the exception."""
+    """A task's name, its fault and its host. The coordinator unpickles nothing, so the caller makes the exception."""
 
 
 class Observed(NamedTuple):
@@ -136,7 +137,7 @@ class Observing(NamedTuple):
     why_absent: str
 
     def launch_log(self, attempt: int) -> str:
-        """It has one path on all the nodes of an MPI task."""
+        """The path of an MPI task's log, which is the same on all its nodes."""
         return f"{self.logs}{self.token}.launch{attempt}"
 
 
@@ -170,7 +171,7 @@ class Settings(NamedTuple):
         return {self.cpus_variable: str(cpus)} if self.cpus_variable else {}
 
     def hidden_among(self, names: Iterable[str]) -> set[str]:
-        """Those that no task gets."""
+        """Those of these variables that no task gets."""
         hidden = {name for name in names if is_listed(name, self.hidden_variables)}
         return {name for name in hidden if not is_listed(name, self.kept_variables)} - {
             *dict(self.env),
@@ -233,7 +234,7 @@ ToAgent = (
     tuple[Literal["run"], int, str, Any, tuple[Any, ...], int]  # attempt, kind, payload, options, line
     | tuple[Literal["setup"], Settings]
     | tuple[Literal["python"], WorkerSettings]
-    | tuple[Literal["modules"], dict[str, ModuleSource]]
+    | tuple[Literal["modules"], Sources]
     | tuple[Literal["writers"], int, list[str]]  # the question's number, and which files it is about
     | tuple[Literal["stop_at"], float]  # when the farm will stop its tasks, in seconds since 1970
     | tuple[Literal["keep"], list[Blob], list[bytes]]  # blobs that later messages name; keys of others to forget
@@ -284,12 +285,11 @@ FromAgent = (
 Inputs = list[tuple[str, Result]]  # each with the name of its task
 CallReport = tuple[float, Result, Packed | None, Usage]  # its end, its result, and the tasks that it added
 ToWorker = (
-    tuple[Literal["start"], WorkerSettings, bool, dict[str, ModuleSource]]  # whether it is for an actor
-    | tuple[Literal["modules"], dict[str, ModuleSource]]
-    # These two begin with a directory, the modules' values unless those are the last task's, and a name. A batch then
-    # has its function, the first index if it is of a map, its items, and the inputs if it is of one call.
-    | tuple[Literal["batch"], str, ModuleValues | None, str, Packed, int | None, list[Any], Inputs]
-    | tuple[Literal["actor"], str, ModuleValues | None, str, Packed]  # class and arguments
+    tuple[Literal["start"], WorkerSettings, bool, Sources]  # whether it is for an actor
+    # These two begin with any new modules, their values unless those are the last task's, a directory and a name.
+    # A batch then has its function, the first index if it is of a map, its items, and the inputs if it is of one call.
+    | tuple[Literal["batch"], Sources, ModuleValues | None, str, str, Packed, int | None, list[Any], Inputs]
+    | tuple[Literal["actor"], Sources, ModuleValues | None, str, str, Packed]  # class and arguments
     | tuple[Literal["finish"]]
 )
 FromWorker = (

@@ -35,7 +35,7 @@ class SentMail:
 
 
 def letters_of(result: Packed) -> Letters | None:
-    """None if they cannot be sent again."""
+    """The messages that are stored with a result, or None if they cannot be sent again."""
     if isinstance(result, bytes):
         last = result
     else:
@@ -49,6 +49,7 @@ def letters_of(result: Packed) -> Letters | None:
 
 
 def objection(result: Packed) -> str:
+    """Why its mail keeps a result from being reused, if it does."""
     if letters_of(result) is not None:
         return ""
     return "an actor starts afresh, and it asked one, stopped one, or sent one over 16 MB"

@@ -63,30 +63,28 @@ class WorkerProcess:
         self._values: ModuleValues = ()  # that its modules have yet to be given
         self._keeps_mail = False
         self._sent: SentMail | None = None  # by the task that is running
-        self._forked = False  # a task forked, and this is the copy
         self._stopping = stopping
         self._marks: Marks | None = None
         self._kept_functions = 0  # when the marks last heard of one
-        self._context: context.WorkerContext
+        self._context = context.WorkerContext([], self._log, self.post)
+        self._context.stop_time = lambda: self._buffer.stop_at[0]
         self._meter = reporting.UsageMeter()
         self._has_spoken = False  # to its agent, since the batch began
         self._pipes = [descriptors.private(os.dup(stream)) for stream in (1, 2)]  # a task may redirect those
         os.register_at_fork(after_in_child=self._after_fork)
 
     def _after_fork(self) -> None:
-        self._forked = True
-        if hasattr(self, "_context"):
-            self._context.is_forked = True
+        self._context.is_forked = True
 
     def _tell(self, message: FromWorker) -> None:
-        if self._forked:
+        if self._context.is_forked:
             os._exit(0)
         with self._sending:
             self._has_spoken = True
             self._channel.send([message])
 
     def _log(self, text: str) -> None:
-        if self._forked:
+        if self._context.is_forked:
             print(text, file=sys.stderr)
         else:
             self._tell(("log", text))
@@ -103,7 +101,7 @@ class WorkerProcess:
         return self._post is not None
 
     def post(self) -> MailClient:
-        if self._forked:
+        if self._context.is_forked:
             raise FarmError(f"Actors cannot be reached {context.IN_A_FORK}")
         with self._sending:
             if self._post is None:
@@ -144,9 +142,6 @@ class WorkerProcess:
         self._tell(("ready",))
         self._meter.read()
         while (messages := self._channel.receive()) and messages[0][0] != "finish":
-            if messages[0][0] == "modules":
-                self._modules.sources.update(messages[0][1])
-                continue
             self._tell(self._run(messages.pop()))
             if is_actor:
                 return
@@ -160,7 +155,7 @@ class WorkerProcess:
         self._settle()
 
     def _set_up(self, settings: WorkerSettings, is_actor: bool) -> Any:
-        """Return the teardown."""
+        """Take on the script's settings and run its ``setup``. Return its teardown."""
         sys.path[:] = settings.path
         sys.argv[:] = settings.argv
         time.tzset()
@@ -170,8 +165,7 @@ class WorkerProcess:
 
             self._marks = Marks(setting, self._lasting)
         self._modules.use(settings.module_settings)
-        self._context = context.WorkerContext(settings.sizes, self._log, self.post)
-        self._context.stop_time = lambda: self._buffer.stop_at[0]
+        self._context.sizes = settings.sizes
         context.enter(self._context)
         if settings.log_levels:
             reporting.forward(settings.log_levels, self._tell)
@@ -198,14 +192,15 @@ class WorkerProcess:
 
     def _run(self, message: ToWorker) -> FromWorker:
         assert message[0] == "batch" or message[0] == "actor"
+        self._modules.sources.update(message[1])
         if message[2] is not None:
             self._values = self._context.module_settings = self._modules.completed(message[2])
         fault = None
         if message[0] == "actor":
-            fault = self._act(message[1], *message[3:])
+            fault = self._act(*message[3:])
         else:
-            self._batch(message[1], *message[3:])
-            if message[5] is None:  # each call has done the rest for itself
+            self._batch(*message[3:])
+            if message[6] is None:  # each call has done the rest for itself
                 return "done", self._post is not None, None, NO_USAGE
         self._stopping.die_if_told()
         return "done", self._settle(), fault, self._meter.read()
@@ -216,7 +211,7 @@ class WorkerProcess:
             self._values = ()
 
     def _batch(self, cwd: str, name: str, code: Packed, first: int | None, items: list[Any], inputs: Inputs) -> None:
-        """``items`` are those of a map from its index ``first`` on or, without that, calls with a name each."""
+        """Run the items of a map from its index ``first`` on or, without that, calls with a name each."""
         me, stopping, marks = self._context.current, self._stopping, self._marks
         counts, ends, memory = self._buffer.counts, self._buffer.ends, self._buffer.memory
         begun, limit, ended = shared_buffer.BEGUN, shared_buffer.LIMIT, shared_buffer.ENDED
@@ -260,7 +255,7 @@ class WorkerProcess:
             except BaseException as error:
                 self._context.entries = None
                 result = pickles.fault_of(error, "cannot enter its directory" if folder < 0 else doing)
-            if self._forked:
+            if self._context.is_forked:
                 self._settle()
                 os._exit(0)
             if marks and written and (written[0] != marks.marked or not position or first is None):
@@ -297,9 +292,10 @@ class WorkerProcess:
         return loaded
 
     def _report_of_call(self, result: Result, children: Packed | None) -> bytes | CallReport:
-        """A call that has printed, logged, sent mail or used a file is the last of its batch.
+        """What the agent is told of a call that has ended.
 
-        So all that the agent hears in other ways belongs to the call that has begun last.
+        One that has printed, logged, sent mail or used a file is the last of its batch. So all that the agent hears in
+        other ways belongs to the call that has begun last.
         """
         has_mail = self._settle()
         has_printed = any(fcntl.ioctl(pipe, termios.FIONREAD, _NO_BYTES) != _NO_BYTES for pipe in self._pipes)

@@ -20,7 +20,7 @@ _MOST_MEMBERS = 200  # of one of those
 
 
 class Marks:
-    """``roots`` gives what lasts from call to call, beside the user's modules."""
+    """Writes a worker's marks. ``roots`` gives what lasts from call to call, beside the user's modules."""
 
     def __init__(self, setting: bytes, roots: Callable[[], Iterable[Any]]) -> None:
         observer = ctypes.PyDLL(library.PATH)
@@ -40,13 +40,13 @@ class Marks:
             os.chmod(self._path, 0)
 
     def loaded(self, position: int) -> None:
-        """A function has been loaded, with its modules."""
+        """Mark what was read to load a function and its modules as counting for later calls too."""
         if self.counts[0] != self.marked:
             self._mark(KEPT, position)
         self._state = self._state_now()
 
     def ended(self, position: int) -> bool:
-        """A call has ended. Return whether the log has grown since the one before it did.
+        """Mark the end of a call. Return whether the log has grown since the one before it did.
 
         In doubt, what it read is in whatever has changed. A library stays loaded.
         """
@@ -75,7 +75,7 @@ class Marks:
 
 
 def _attributes(value: object) -> Any:
-    """A lazy object would load itself if it were asked."""
+    """An object's ``__dict__``, without asking it: a lazy one would load itself."""
     with contextlib.suppress(AttributeError):
         return object.__getattribute__(value, "__dict__")
     return {}

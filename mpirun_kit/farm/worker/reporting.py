@@ -24,7 +24,7 @@ class UsageMeter:
         self.read()
 
     def read(self) -> Usage:
-        """Since the last reading."""
+        """What has been used since the last reading."""
         own = getrusage(RUSAGE_SELF)
         children = getrusage(RUSAGE_CHILDREN)
         before, self._cpu = self._cpu, own.ru_utime + own.ru_stime + children.ru_utime + children.ru_stime
@@ -60,7 +60,7 @@ class _Forwarder(logging.Handler):
 
 
 def _plain(value: object) -> object:
-    """A number stays one, so that a format such as ``%(error).2f`` works for numpy's too."""
+    """A value that any process can unpickle. A number stays one, so that ``%(error).2f`` works for numpy's too."""
     if type(value) in ATOMS:
         return value
     if isinstance(value, numbers.Integral):

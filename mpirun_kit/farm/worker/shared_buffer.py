@@ -44,7 +44,7 @@ class SharedBuffer:
         self.counts[LIMIT] = items
 
     def close(self) -> None:
-        """The worker is to be stopped, so it begins no more items, and none that ends from now on has a result."""
+        """Let a worker that is to be stopped begin no more items. None that ends from now on has a result."""
         self.counts[LIMIT] = 1
         self._most = self.counts[ENDED]
 
