@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import resource
 import socket
 import time
@@ -9,11 +10,15 @@ from pathlib import Path
 
 import pytest
 from support.farms import FARM
+from support.in_memory import Cluster, Fate
 
 from mpirun_kit import InvalidValue
 from mpirun_kit.errors import FarmError
+from mpirun_kit.farm.tasks.shapes import NodeSize
+from mpirun_kit.farm.tasks.tasks import Task, TaskSpec
 from mpirun_kit.farm.wire import auth
 from mpirun_kit.farm.wire.loop import Loop
+from mpirun_kit.farm.wire.messages import SHELL, Options
 
 HERE = "127.0.0.1"
 
@@ -85,3 +90,33 @@ def test_more_agents_than_descriptors_are_refused_before_any_starts(kit):
     words = "sh", "-c", 'ulimit -n 300; PATH=$PWD exec "$@"', "sh", kit.tool("mpirun-kit"), *FARM
     said = kit.run(*words, env=job, expect=2).stderr
     assert "200 nodes needs at least 416 more open files" in said and not Path("launched").exists()
+
+
+class SlowToReturn(Cluster):
+    """Its only agent dies in the first task. The next start fails, and the one after takes a while to be ready."""
+
+    starts = 0
+
+    def begin(self, job):
+        if self.starts == 1:
+            self.later(0.5, self.kill_agent, 0)
+        return Fate(1)
+
+    def start(self, nodes):
+        self.starts += 1
+        self.dead = {0} if self.starts == 2 else set()
+        super().start(nodes)
+        if self.starts == 3:
+            self.agents[0].stall(2)
+
+
+def test_no_task_is_called_too_large_while_a_new_agent_is_still_connecting():
+    cluster = SlowToReturn([NodeSize(2, 0)], None, random.Random(0))
+    tasks = [Task(TaskSpec(SHELL, Options(cpus=2)), b"true", name, name) for name in "abc"]
+    cluster.tell_all([(cluster.coordinator.add, task) for task in tasks])
+    cluster.tell(cluster.coordinator.finish)
+    give_up = cluster.now + 100
+    while not cluster.coordinator.over and cluster.now < give_up:
+        cluster.turn()
+        cluster.advance(0)
+    assert ([task.state for task in tasks], cluster.starts) == (["done"] * 3, 3)
