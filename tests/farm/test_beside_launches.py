@@ -89,8 +89,8 @@ def test_where_too_little_is_free_the_farm_runs_and_says_so(lab):
 
 def test_a_farm_leaves_out_a_node_that_is_known_to_be_dead(lab):
     text = """
-    from mpirun_kit.launch.sharing import ledger
-    ledger.mark_dead("n2")
+    from mpirun_kit.launch.bad_nodes import avoided
+    avoided.add(plan(mpi("true")).details.layout.allocation, {"n2": avoided.Mark("lost", "it is dead")})
     with Farm() as farm:
         print(json.dumps(fill(farm, "tasks", farm.slots)))
     """

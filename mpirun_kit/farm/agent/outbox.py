@@ -40,7 +40,7 @@ class Outbox:
             self.gather()
 
     def tell_end(self, message: FromAgent, queued: int) -> None:
-        """It goes soon enough for the agent's queue to be refilled in time."""
+        """Report a task's end, soon enough for the agent's queue to be refilled in time."""
         self._ends += 1
         self.tell(message, urgent=self._ends >= queued)
 

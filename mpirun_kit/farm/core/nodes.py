@@ -1,7 +1,6 @@
 """The life of each node's agent: its start, its silence or death, and its replacement. No node's fate is another's."""
 
 import enum
-from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -52,6 +51,8 @@ class _Node:
 
     index: int
     name: str
+    cpus: int
+    settings: Settings
     state: _State = _State.DOWN
     waited: float = 0  # seconds in this state
     quiet: float = 0  # seconds since its agent was heard
@@ -64,6 +65,10 @@ class _Node:
     is_death_unsaid: bool = False
     is_reported_lost: bool = False
     was_up: bool = False
+
+    @property
+    def is_connected(self) -> bool:
+        return self.state is _State.UP or self.state is _State.CONNECTED
 
     def become(self, state: _State) -> None:
         self.state = state
@@ -87,13 +92,10 @@ class Agents:
         self._actions = actions
         self._results = results
         self._attempts = attempts
-        self._members = members
         self._python = python
         self._silence = members[0].settings.silence
-        self._nodes = [_Node(index, member.name) for index, member in enumerate(members)]
-        self._connected: dict[int, _Node] = {}
+        self._nodes = [_Node(index, name, size.cpus, settings) for index, (name, size, settings) in enumerate(members)]
         self._modules: list[dict[str, ModuleSource]] = []  # as they came
-        self._has_started = False
         self._since_first = 0.0  # seconds since the first agent was up
         self._outage = 0.0  # seconds for which most nodes have been silent
         self._said_stalled = False
@@ -101,9 +103,9 @@ class Agents:
         self.is_open = False  # tasks may be handed out
 
     @property
-    def connected(self) -> Collection[int]:
+    def connected(self) -> list[_Node]:
         """The nodes whose agents have yet to say goodbye."""
-        return self._connected.keys()
+        return [node for node in self._nodes if node.is_connected]
 
     @property
     def parted(self) -> frozenset[int]:
@@ -113,9 +115,9 @@ class Agents:
     @property
     def is_settled(self) -> bool:
         """Whether each node is either at work or lost, and some are at work."""
-        are_up = [node.state is _State.UP for node in self._connected.values()]  # one that has failed may be back
-        are_known = all(node.state is _State.UP or node.failed_starts for node in self._nodes)
-        return are_known and bool(are_up) and all(are_up)
+        others = [node for node in self._nodes if node.state is not _State.UP]
+        are_lost = all(node.failed_starts and not node.is_connected for node in others)  # one that failed may be back
+        return are_lost and len(others) < len(self._nodes)
 
     @property
     def absent(self) -> str:
@@ -134,15 +136,14 @@ class Agents:
         self.tell_all(("modules", sources))
 
     def tell_all(self, message: ToAgent) -> None:
-        for node in self._connected:
-            self._actions.messages[node].append(message)
+        for node in self.connected:
+            self._actions.messages[node.index].append(message)
 
     # Starting.
 
     def start(self) -> None:
-        """Unless they have been started already."""
-        if not self._has_started:
-            self._has_started = True
+        """Start the first agents, unless that has been done."""
+        if not self._nodes[0].starts:
             self._start(self._nodes)
 
     def _start(self, nodes: list[_Node]) -> None:
@@ -154,20 +155,21 @@ class Agents:
         self._actions.requests.append(StartAgents([node.index for node in nodes]))
 
     def greet(self, index: int) -> None:
-        node = self._connected[index] = self._nodes[index]
+        """Give an agent that has connected its settings."""
+        node = self._nodes[index]
         node.become(_State.CONNECTED)
         node.quiet = 0
-        settings = self._members[index].settings
-        token = tasks_token(settings, index)
-        settings = settings._replace(token=f"{token}{node.starts}.", earlier_token=token if node.was_up else "")
+        token = tasks_token(node.settings, index)
+        settings = node.settings._replace(token=f"{token}{node.starts}.", earlier_token=token if node.was_up else "")
         if not node.was_up:
             settings = settings._replace(dead_runs_token=self._results.past.dead_runs_token)
         messages = self._actions.messages[index] = [("setup", settings)]  # anything there was for an earlier agent
         if self._python is not None:
             messages += ("python", self._python), *(("modules", each) for each in self._modules)
 
-    def _record(self, slots: dict[str, int]) -> None:
-        self._results.write(records.Nodes(self._actions.now, slots, self._members[0].settings.token))
+    def _record(self, nodes: list[_Node]) -> None:
+        slots = {node.name: node.cpus for node in nodes}
+        self._results.write(records.Nodes(self._actions.now, slots, nodes[0].settings.token))
 
     def ready(self, index: int) -> None:
         node = self._nodes[index]
@@ -179,23 +181,22 @@ class Agents:
             node.is_reported_lost = False
             self._results.note("relaunch", None, f"uses {node.name} again", host=node.name)
         if self.is_open:
-            self._record({node.name: self._members[index].size.cpus})
+            self._record([node])
         else:
             self._open_if_all_are_known()
 
     def _open_if_all_are_known(self) -> None:
-        """The first tasks are spread over all nodes, and so wait for them, but not for long."""
+        """Let tasks start. The first are spread over all nodes, and so wait for them, but not for long."""
         is_overdue = self._since_first > min(_STRAGGLERS, self._silence)
         if self.is_open or not self.ever_up or not (is_overdue or self.is_settled):
             return
         self.is_open = True
-        sizes = {node.name: self._members[node.index].size.cpus for node in self._nodes if node.was_up}
-        self._record(sizes)
+        self._record(up := [node for node in self._nodes if node.was_up])
         if any(node.failed_starts and not node.was_up for node in self._nodes):
-            self._results.note("warning", None, f"runs on {counted(len(sizes), 'node')}: {self.absent}")
+            self._results.note("warning", None, f"runs on {counted(len(up), 'node')}: {self.absent}")
 
     def start_failed(self, indexes: list[int], why: str, is_alone: bool) -> None:
-        """A launch of several nodes may have failed for any one of them, so that is no node's failure."""
+        """Note a failed start. One of several nodes may have failed for any of them, so it counts against none."""
         for node in (self._nodes[index] for index in indexes):
             if node.state is _State.STARTING:
                 node.become(_State.DOWN)
@@ -213,30 +214,30 @@ class Agents:
 
     def heard(self, index: int) -> bool:
         """Return whether the agent's word still counts."""
-        if (node := self._connected.get(index)) is not None:
+        node = self._nodes[index]
+        if is_connected := node.is_connected:
             node.quiet = 0
-        return node is not None
+        return is_connected
 
     def beat(self, index: int, is_in_disk_wait: bool) -> None:
         node = self._nodes[index]
         node.in_disk_wait = (node.in_disk_wait or 0.0) if is_in_disk_wait else None
 
     def said_goodbye(self, index: int) -> None:
-        if (node := self._connected.pop(index, None)) is not None:
+        if (node := self._nodes[index]).is_connected:
             node.become(_State.PARTED)
 
     def forget(self, index: int) -> None:
-        """It has gone while the farm was ending."""
-        if (node := self._connected.pop(index, None)) is not None:
+        """Give up an agent that has gone while the farm was ending."""
+        if (node := self._nodes[index]).is_connected:
             node.become(_State.DOWN)
 
     def gone(self, index: int, why: str) -> None:
-        if (node := self._connected.get(index)) is not None:
+        if (node := self._nodes[index]).is_connected:
             self._lose(node, why)
             node.is_death_unsaid = True
 
     def _lose(self, node: _Node, why: str) -> None:
-        del self._connected[node.index]
         if node.state is _State.UP:
             self._attempts.drop_node(node.index)
         node.become(_State.DOWN)
@@ -250,7 +251,7 @@ class Agents:
     # Time.
 
     def tick(self, passed: float, has_work: bool) -> FarmError | None:
-        if not self._has_started:
+        if not self._nodes[0].starts:
             return None
         self._since_first += passed if self.ever_up else 0
         for node in self._nodes:
@@ -268,15 +269,16 @@ class Agents:
 
     def forget_the_silent(self, passed: float) -> None:
         """In place of ``tick``, while the farm is ending."""
-        for node in list(self._connected.values()):
+        for node in self.connected:
             node.quiet += passed
             if node.quiet > self._silence:
-                self.forget(node.index)
+                node.become(_State.DOWN)
 
     def _drop_the_silent(self, passed: float) -> None:
-        """When most nodes fall silent together, the network is the suspect, and the farm waits for it."""
-        doubtful = [node for node in self._connected.values() if node.quiet > self._silence / 2]
-        if len(doubtful) > max(1, len(self._connected) / 2):
+        """Drop silent nodes. When most fall silent together, the network is the suspect, and the farm waits for it."""
+        connected = self.connected
+        doubtful = [node for node in connected if node.quiet > self._silence / 2]
+        if len(doubtful) > max(1, len(connected) / 2):
             self._outage += passed
             if self._outage < 10 * self._silence:
                 return
@@ -291,13 +293,16 @@ class Agents:
                 self._lose(node, f"it {why}")
 
     def _say_stalled(self) -> None:
-        stalled = [node.name for node in self._connected.values() if (node.in_disk_wait or 0) > self._silence]
+        stalled = [node.name for node in self.connected if (node.in_disk_wait or 0) > self._silence]
         if stalled and not self._said_stalled:
             self._results.note("warning", None, f"waits for a disk that does not answer on {brief(','.join(stalled))}")
         self._said_stalled = bool(stalled)
 
     def _follow(self, node: _Node) -> None:
-        """It has no agent. Its old tasks start elsewhere once their lease is over, and no new agent can reach them."""
+        """Look after a node with no agent.
+
+        Its old tasks start elsewhere once their lease is over, and no new agent can reach them.
+        """
         if node.is_death_unsaid and (node.waited > _RESTART_DELAY or node.state is _State.STARTING):
             node.is_death_unsaid = False
             self._results.note("relaunch", None, f"lost its agent on {node.name}: {node.why}", host=node.name)

@@ -73,7 +73,7 @@ class BlockingRequests:
             self._loading.put(functools.partial(self._load, request))
 
     def launch(self, messages: list[ToAgent]) -> None:
-        """Messages about MPI tasks."""
+        """Pass on messages about MPI tasks."""
         if self._mpi_tasks is None:
             from mpirun_kit.farm.engine.mpi_tasks import MpiTasks
 
@@ -140,7 +140,7 @@ class BlockingRequests:
         self._post(self._coordinator.results.inputs_loaded, request.task, inputs)
 
     def _for_worker(self, value: Result | OnDisk) -> Result:
-        """A result's class must become that of this run's script, which is the one that the function knows."""
+        """Load a result. Its class must become that of this run's script, which is the one that the function knows."""
         if isinstance(value, OnDisk):
             assert self._journal is not None
             value = self._journal.fetch(value.data)

@@ -20,7 +20,7 @@ class Deadline:
         self._overdue = 0.0  # seconds for which the farm has waited for the scheduler's last answer
 
     def start(self, on_change: Callable[[float], object]) -> None:
-        """``on_change`` hears of the time, in seconds since 1970."""
+        """Follow the job's end. ``on_change`` hears of the time to stop, in seconds since 1970."""
         on_change(self._alarm.time)
         self._alarm.start(self._ring, on_change)
 
@@ -31,7 +31,7 @@ class Deadline:
         self._alarm.has_answered.wait(_ANSWER_WITHIN)
 
     def is_due(self, tick: float) -> bool:
-        """Call it at each tick. A scheduler that does not answer must not keep the farm from stopping."""
+        """Whether to stop at this tick. A scheduler that does not answer must not keep the farm from stopping."""
         self._overdue = self._overdue + tick if self.passed else 0
         return self._has_rung or self._overdue > min(_ANSWER_WITHIN, (self._grace or BEFORE_THE_END) / 8)
 

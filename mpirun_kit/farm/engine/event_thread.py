@@ -30,23 +30,12 @@ from mpirun_kit.farm.state.disk import Disk
 from mpirun_kit.farm.state.journal import DryJournal, Journal
 from mpirun_kit.farm.state.past import Past
 from mpirun_kit.farm.state.records import Data, Trace
-from mpirun_kit.farm.tasks.actions import (
-    HERE,
-    Examine,
-    ForConsole,
-    ForFutures,
-    HangUp,
-    LoadInputs,
-    Look,
-    SetAside,
-    Size,
-    StartAgents,
-)
+from mpirun_kit.farm.tasks.actions import HERE, ForConsole, ForFutures, HangUp, StartAgents
 from mpirun_kit.farm.tasks.shapes import InUse
 from mpirun_kit.farm.tasks.tasks import Task, TaskSpec
 from mpirun_kit.farm.wire.blobs import Packed
 from mpirun_kit.farm.wire.loop import Loop
-from mpirun_kit.farm.wire.messages import Settings, ToAgent, WorkerSettings
+from mpirun_kit.farm.wire.messages import Settings, WorkerSettings
 from mpirun_kit.farm.wire.serial_executor import Step
 from mpirun_kit.process import scratch
 from mpirun_kit.units import seconds
@@ -54,24 +43,22 @@ from mpirun_kit.units import seconds
 Notify = Callable[[list[ForFutures], list[ForConsole]], object]
 
 
-class Helpers(Protocol):
-    """What does the blocking requests, and launches MPI tasks."""
-
-    def run(self, request: Size | LoadInputs | Examine | SetAside | Look) -> None: ...
-    def launch(self, messages: list[ToAgent]) -> None: ...
-
-
 class Driver:
     """Takes a coordinator's actions to the transport, the journal, the listener and the helpers."""
 
     def __init__(
-        self, coordinator: Coordinator, journal: Journal | None, transport: Transport, helpers: Helpers, notify: Notify
+        self,
+        coordinator: Coordinator,
+        journal: Journal | None,
+        transport: Transport,
+        helpers: BlockingRequests,
+        notify: Notify,
     ) -> None:
         self._coordinator, self._journal, self._transport = coordinator, journal, transport
         self._helpers, self._notify = helpers, notify
 
     def act(self) -> float:
-        """Return the transport's pause.
+        """Carry out what the coordinator wants done, and return the transport's pause.
 
         Agents get their work first, unless it makes a stored result void.
         Nobody hears of a result before it is written.
@@ -181,7 +168,6 @@ class Engine:
         self.ended = threading.Event()
         transport.attach(self._loop, coordinator)
         listener.attach(lambda: self._loop.post(lambda: None))
-        self._claim = resources.claim
         self.sharing = (
             LedgerEntries(resources, self._in_use, lambda withheld: self._tell(coordinator.withhold, withheld))
             if resources.divides_nodes
@@ -195,12 +181,12 @@ class Engine:
         return self.coordinator.error
 
     def fetch(self, data: Data) -> Packed:
-        """This one does not post, but reads the state folder."""
+        """Read a stored value, on the thread that asks."""
         assert self._journal is not None
         return self._journal.fetch(data)
 
     def surroundings(self) -> Surroundings:
-        """Of a farm with a state folder."""
+        """The variables and places by which stored results are judged. The farm must have a state folder."""
         assert self._journal is not None
         if self._surroundings is None:
             own = self._resources.environ
@@ -209,7 +195,7 @@ class Engine:
         return self._surroundings
 
     def judge_items(self, spec: TaskSpec) -> tuple[Disk, Callable[[Trace], str]]:
-        """For the stored items of a map. It looks at their files on the thread that asks."""
+        """Give a function that says why a map's stored item is stale. It looks at files on the thread that asks."""
         disk, judge = Disk(self.past.files, self._places, self._contents), self.coordinator.judge
         task = Task(spec, None, "", "")
 
@@ -226,7 +212,7 @@ class Engine:
             self._answer_late()
 
     def _answer_late(self) -> None:
-        """A closed coordinator only says that it is closed, so any thread may then ask it."""
+        """Answer what was posted. A closed coordinator only says that it is closed, so any thread may ask it."""
         with self._late:
             self._loop.drain()
             self._driver.announce()
@@ -236,7 +222,7 @@ class Engine:
         self._post(partial(self.coordinator.handle, call, *args, **kwargs))
 
     def add_all(self, entries: Iterable[Entry]) -> None:
-        """They are read on the engine's thread, so that a million never stand in a list."""
+        """Add tasks. They are read on the engine's thread, so that a million never stand in a list."""
         self._post(partial(self._add_all, entries))
 
     def _tell(self, call: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
@@ -244,7 +230,7 @@ class Engine:
         self._loop.post(partial(self.coordinator.handle, call, *args, **kwargs))
 
     def _in_use(self) -> dict[int, InUse] | None:
-        """This one waits for its answer, which comes at once unless the journal's disk has stalled."""
+        """Ask what the tasks hold, and wait. The answer comes at once unless the journal's disk has stalled."""
         answer: queue.SimpleQueue[dict[int, InUse]] = queue.SimpleQueue()
         self._post(lambda: answer.put(self.coordinator.in_use()))
         try:
@@ -329,8 +315,8 @@ class Engine:
         attempt(self._answer_late)
         if self.sharing is not None:
             attempt(self.sharing.close)
-        if self._claim is not None:
-            self._claim.release()
+        if self._resources.claim is not None:
+            self._resources.claim.release()
         self._listener.close(self.outcome.error)
 
 
@@ -344,7 +330,7 @@ def _transport_for(resources: FarmNodes, settings: Settings) -> Transport:
 
 
 def _fill_standard_streams() -> None:
-    """Where one is closed, the journal would get its number, and tasks' output would be written into that."""
+    """Open those that are closed, or the journal would get such a number, and tasks' output would go into it."""
     with contextlib.suppress(OSError):
         while (null := os.open(os.devnull, os.O_RDWR)) <= 2:
             os.set_inheritable(null, True)

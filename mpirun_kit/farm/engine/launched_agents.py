@@ -18,7 +18,6 @@ from mpirun_kit.farm.wire import auth
 from mpirun_kit.farm.wire.auth import SECRET, AgentListener, Hello
 from mpirun_kit.farm.wire.messages import Settings
 from mpirun_kit.launch.bad_nodes import avoided
-from mpirun_kit.launch.sharing import ledger
 from mpirun_kit.launch.stages import HELPERS_AT_ONCE, Embedding
 from mpirun_kit.launch.supervisor import Supervisor, on_each_host
 from mpirun_kit.process import descriptors, tree
@@ -149,9 +148,8 @@ class LaunchedAgents(Transport):
             name = self._resources.allocation.hosts[node].name
 
             def tell() -> None:
-                ledger.mark_dead(name, is_dead := node in self._marked_dead)
                 mark = avoided.Mark("lost", "a farm could not start its agent there")
-                avoided.add(self._resources.allocation, {name: mark if is_dead else None})
+                avoided.add(self._resources.allocation, {name: mark if node in self._marked_dead else None})
 
             self._aside(tell)
 

@@ -52,7 +52,7 @@ def anchored(runner: Runner, folder: str, farm: Target) -> Runner:
 
 
 def shape_of(runner: Runner, options: Options, resources: FarmNodes) -> Shape:
-    """Refuses a job that could never run."""
+    """Lay an MPI job out on the farm's slots. One that could never run is refused."""
     if resources.ranks:
         raise errors.NestedLaunch(
             "An MPI job cannot be a task of a farm that is itself running under a launcher. "

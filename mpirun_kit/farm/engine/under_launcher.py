@@ -40,7 +40,7 @@ def stay_alone() -> None:
 
 @contextlib.contextmanager
 def _without_gpu_aware_mpi() -> Iterator[None]:
-    """MPI reads the variable as it starts. Tasks get the user's value."""
+    """Turn it off while MPI starts, which is when the variable is read. Tasks get the user's value."""
     if (value := os.environ.get(GPU_AWARE_MPI)) is not None:
         os.environ[GPU_AWARE_MPI] = "0"
     try:
@@ -52,7 +52,7 @@ def _without_gpu_aware_mpi() -> Iterator[None]:
 
 @functools.cache
 def join() -> World | None:
-    """None if no launcher started this process. Ranks other than 0 serve, and then exit."""
+    """Join the launch that started this process, if one did. Ranks other than 0 serve, and then exit."""
     if not (rank := nesting.enclosing_rank(os.environ)):
         return None
     from mpirun_kit.farm.agent.serve import hide_descriptors

@@ -71,7 +71,7 @@ class AgentListener:
         agents: int,
         admit: Callable[[socket.socket, Hello], object],
     ) -> None:
-        """It may wait for a name server, so any thread may make it. The rest is for the loop's thread."""
+        """Bind the socket. This may wait for a name server, so any thread may do it. The rest is for the loop's."""
         self._loop = loop
         self._admit = admit
         self._most_strangers = _MAX_STRANGERS + agents

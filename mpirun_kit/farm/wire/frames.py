@@ -121,7 +121,7 @@ class Channel:
             del self._small[:sent]
 
     def listen(self, is_wanted: bool) -> None:
-        """While nothing is read, the other end's writes back up."""
+        """Stop reading, so that the other end's writes back up, or start again."""
         if is_wanted != self._is_listening and not self.closed:
             self._is_listening = is_wanted
             self._watch()

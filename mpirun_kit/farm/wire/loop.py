@@ -10,13 +10,12 @@ import select
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from resource import struct_rusage
 
 Callback = Callable[[], object]
-_EPOLL = hasattr(select, "epoll")  # poll has the same methods and flags, but counts in milliseconds
 
 
 class Timer:
@@ -35,7 +34,7 @@ class Loop:
     """An event loop. Calls back when a descriptor is ready, a timer is due, a child ends or another thread posts."""
 
     def __init__(self) -> None:
-        self._poller: Any = select.epoll() if _EPOLL else select.poll()
+        self._poller = select.epoll()
         self._watched: dict[int, Callback] = {}
         self._timers: list[tuple[float, int, Timer]] = []
         self._order = itertools.count()
@@ -49,7 +48,7 @@ class Loop:
 
     def watch(self, descriptor: int, callback: Callback, writing: bool = False) -> None:
         """Call back while ``descriptor`` is readable or, with ``writing``, also while it is writable."""
-        self._poller.register(descriptor, select.POLLIN | select.POLLOUT * writing)
+        self._poller.register(descriptor, select.EPOLLIN | select.EPOLLOUT * writing)
         self._watched[descriptor] = callback
 
     def forget(self, descriptor: int) -> None:
@@ -64,7 +63,7 @@ class Loop:
         return timer
 
     def post(self, callback: Callback) -> None:
-        """The one method that other threads and signal handlers may call."""
+        """Have the next step call back. This is the one method for other threads and for signal handlers."""
         self._posted.append(callback)
         if not self._woken:
             with self._waking:
@@ -97,7 +96,7 @@ class Loop:
 
         try:
             descriptor = os.pidfd_open(pid)
-        except (AttributeError, OSError):  # Linux before 5.3, and other systems
+        except (AttributeError, OSError):  # Linux before 5.3, or a Python that was built on one
             threading.Thread(target=wait, daemon=True).start()
         else:
             self.watch(descriptor, ended)
@@ -106,8 +105,8 @@ class Loop:
         """Wait at most ``longest`` seconds, and run what is due. Return whether a descriptor was ready."""
         if self._timers:
             longest = min(longest, self._timers[0][0] - time.monotonic())
-        watched, longest = self._watched, max(longest, 0)
-        ready = [(each, watched[each]) for each, _ in self._poller.poll(longest if _EPOLL else 1000 * longest)]
+        watched = self._watched
+        ready = [(each, watched[each]) for each, _ in self._poller.poll(max(longest, 0))]
         if self.on_wake is not None:
             self.on_wake()
         for descriptor, handler in ready:
@@ -122,7 +121,6 @@ class Loop:
     def close(self) -> None:
         with self._waking:
             self._closed = True
-            if _EPOLL:
-                self._poller.close()
+            self._poller.close()
             os.close(self._wake_read)
             os.close(self._wake_write)

@@ -29,7 +29,7 @@ class SerialExecutor:
         self.ended = threading.Event()
 
     def put(self, step: Step) -> None:
-        """Once the lane is closed, the step runs here and now."""
+        """Queue a step. Once the executor is closed, the step runs here and now."""
         with self._lock:
             if not self._closed:
                 self._steps.put(step)
@@ -40,7 +40,7 @@ class SerialExecutor:
         step()
 
     def close(self) -> None:
-        """``ended`` is set once the steps so far have run."""
+        """Let the thread end. ``ended`` is set once the steps so far have run."""
         with self._lock:
             self._closed = True
             self._steps.put(None)
