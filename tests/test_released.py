@@ -15,6 +15,7 @@ from support.machines import ROOT, lines_of, needs
 
 from mpirun_kit.farm import results, run_files, status
 from mpirun_kit.farm.legacy import names
+from mpirun_kit.farm.upgrade.old_digests import digested_as
 from mpirun_kit.farm.wire.blobs import loads
 
 SAMPLES = ROOT / "tests/data"
@@ -25,7 +26,7 @@ SAME_PYTHON = sys.version_info[:2] == (3, 11)  # functions and children are stor
 def test_each_old_path_leads_to_the_place_that_defines_it(old, new):
     found = names.find(*old)
     assert (found.__module__, found.__qualname__) == new
-    assert names.digested_as(found) == old
+    assert digested_as(found) == old
 
 
 @pytest.mark.parametrize(("old", "new"), names.SINCE_0_2.items())
@@ -102,6 +103,23 @@ def test_every_public_name_in_version_2_is_read_and_only_what_failed_runs_again(
     assert [status("state")[name] for name in ("reused", "done", "failed")] == [15, 21, 0]
     any_mpi.run(any_mpi.python, "script.py", env=env)
     assert sorted(lines_of("ran")) == late
+
+
+def test_a_call_that_cannot_be_compared_does_not_take_the_result_at_its_position_in_version_2(kit):
+    shutil.copytree(SAMPLES / "state_v2/functions", ".", dirs_exist_ok=True)
+    script = Path("script.py").read_text()
+    Path("script.py").write_text(script.replace('"large", large)', '"large", {"a": 1}.keys())'))
+    assert kit.run(kit.python, "script.py").stdout.startswith("[70000, 1] ")
+
+
+def test_a_line_of_version_2_is_kept_after_an_earlier_one_has_run_again(capfd):
+    shutil.copytree(SAMPLES / "state_v2/commands", ".", dirs_exist_ok=True)
+    Path("open").touch()
+    Path("cmds").write_text("echo new >> ran\n" + Path("cmds").read_text())
+    for warnings in (1, 0):
+        run_files("cmds", state="state")
+        assert sorted(lines_of("ran")) == ["late", "new"]
+        assert capfd.readouterr().err.count("has no fingerprint, so it is kept") == warnings
 
 
 def test_only_the_failed_line_of_version_2_runs_again():

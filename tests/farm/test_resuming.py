@@ -60,6 +60,19 @@ def test_a_dry_run_says_what_would_run_and_changes_nothing(case, kit):
     assert ({path: path.read_bytes() for path in Path("state").iterdir()}, ran()) == (before, [])
 
 
+def test_a_dry_run_leaves_a_half_made_output_where_it_is():
+    Path("cmds").write_text("echo half > out; false  # outputs: out\n")
+    run_files("cmds", state="state")
+    assert run_files("cmds", state="state", dry_run=True).pending == 1
+    assert (lines_of("out"), os.path.exists(".out.unfinished")) == (["half"], False)
+
+
+def test_a_dry_run_counts_all_of_a_long_map(capfd):
+    with Farm("state", dry_run=True) as farm:
+        farm.map(abs, range(5000))
+    assert "5,000 tasks would run" in "".join(capfd.readouterr())
+
+
 def test_finished_work_can_be_kept_whatever_changed(case, kit):
     mend()
     kit.cli("farm", "cmds", "--state", "state", "--keep-done", env={"PDY": "20261225"})

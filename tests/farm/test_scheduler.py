@@ -14,9 +14,15 @@ class Item:
     order = 0
 
 
+def queue_of(*sizes):
+    scheduler = ReadyQueue(sizes)
+    for node in range(len(sizes)):
+        scheduler.revive(node)
+    return scheduler
+
+
 def test_a_members_post_step_starts_when_the_member_ends():
-    scheduler, members = ReadyQueue(), [Item() for _ in range(200)]
-    scheduler.set_nodes({0: NodeSize(4)})
+    scheduler, members = queue_of(NodeSize(4)), [Item() for _ in range(200)]
     for member in members:
         scheduler.push(member, Shape(4))
     for member in members:
@@ -30,8 +36,7 @@ def test_a_members_post_step_starts_when_the_member_ends():
 
 @pytest.mark.parametrize("small", [SMALL, Shape(early=True)])
 def test_small_tasks_fill_gaps_but_never_starve_a_large_one(small):
-    scheduler, large, running, passed = ReadyQueue(), Item(), [], 0
-    scheduler.set_nodes({0: NodeSize(4), 1: NodeSize(4)})
+    scheduler, large, running, passed = queue_of(NodeSize(4), NodeSize(4)), Item(), [], 0
     scheduler.ahead = 0
     for _ in range(6):
         scheduler.push(Item(), SMALL)
@@ -50,8 +55,7 @@ def test_small_tasks_fill_gaps_but_never_starve_a_large_one(small):
 
 
 def test_a_task_that_must_wait_does_not_cost_a_search_of_the_nodes_for_each_one_that_passes():
-    scheduler = ReadyQueue()
-    scheduler.set_nodes(dict.fromkeys(range(100), NodeSize(8)))
+    scheduler = queue_of(*[NodeSize(8)] * 100)
     for shape, count in ((Shape(), 100), (Shape(alone=1), 1), (Shape(), 500)):
         for _ in range(count):
             scheduler.push(SimpleNamespace(), shape)
@@ -61,8 +65,7 @@ def test_a_task_that_must_wait_does_not_cost_a_search_of_the_nodes_for_each_one_
 
 
 def test_a_stream_of_small_reservations_never_starves_a_large_one():
-    scheduler, large, running = ReadyQueue(), Item(), []
-    scheduler.set_nodes({0: NodeSize(4, memory=100)})
+    scheduler, large, running = queue_of(NodeSize(4, memory=100)), Item(), []
     scheduler.push(Item(), Shape(memory=30))
     running += scheduler.assign()
     scheduler.push(large, Shape(memory=90))
@@ -78,8 +81,7 @@ def test_a_stream_of_small_reservations_never_starves_a_large_one():
 
 
 def test_a_higher_priority_starts_first_and_has_room_kept_for_it():
-    scheduler, urgent, wide = ReadyQueue(), Item(), Item()
-    scheduler.set_nodes({0: NodeSize(2)})
+    scheduler, urgent, wide = queue_of(NodeSize(2)), Item(), Item()
     for task, shape in ((Item(), SMALL), (Item(), SMALL), (urgent, Shape(priority=1))):
         scheduler.push(task, shape)
     (first, one), (_, other) = scheduler.assign()

@@ -19,7 +19,7 @@ from mpirun_kit.farm.state.leftovers import item_key
 from mpirun_kit.farm.tasks.actions import HERE, Actions
 from mpirun_kit.farm.tasks.launch_files import commands_of, named_by
 from mpirun_kit.farm.tasks.ready_queue import ReadyQueue
-from mpirun_kit.farm.tasks.shapes import InUse, NodeShares, NodeSize
+from mpirun_kit.farm.tasks.shapes import InUse, NodeShares
 from mpirun_kit.farm.tasks.tasks import (
     CANCELLED,
     DONE,
@@ -107,31 +107,32 @@ class CutOff(NamedTuple):
     def sentence(self, unit: str) -> str:
         if not self.tasks:
             return ""
-        return f"{counted(self.tasks, unit)} {'was' if self.tasks == 1 else 'were'} cut off after {self._work}."
-
-    @property
-    def _work(self) -> str:
-        return f"{span(self.seconds)} of work{' in all' if self.tasks > 1 else ''}"
+        verb, work = ("was", "work") if self.tasks == 1 else ("were", "work in all")
+        return f"{counted(self.tasks, unit)} {verb} cut off after {span(self.seconds)} of {work}."
 
 
 class Attempts:
-    """The attempts that agents have been given and have not ended. ``marks_ends`` tells the console of each end."""
+    """The attempts that agents have been given and have not ended.
+
+    ``names`` are those of the nodes. ``marks_ends`` tells the console of each end.
+    """
 
     def __init__(
         self,
         actions: Actions,
-        ready_queue: ReadyQueue[Task],
+        ready_queue: ReadyQueue,
         results: Results,
         maps: Maps,
         files: DeclaredFiles,
         mailboxes: Mailboxes,
+        names: list[str],
         marks_ends: bool,
     ) -> None:
         self._actions, self._ready_queue, self._results = actions, ready_queue, results
         self._maps, self._files, self._mailboxes = maps, files, mailboxes
         self._open: dict[int, Attempt] = {}
         self._numbers = itertools.count(1)
-        self._names: list[str] = []
+        self._names = names
         self._blob_caches: defaultdict[int, BlobCache] = defaultdict(BlobCache)
         self._watched: dict[Watch, tuple[bool, set[int]]] = {}  # whether its running attempts were told to pause
         self._withdrawing: set[Task] = set()
@@ -141,9 +142,8 @@ class Attempts:
         self.completed = 0
         self.cut_off = CutOff()
         self._marks_ends = marks_ends
-        self._stopping = False
-        self._is_unordered = False
-        self._holding_output = False
+        self.is_stopping = False  # a task that a signal ends then counts as interrupted
+        self.holds_output = False  # tasks that print must wait
 
     @property
     def is_launching(self) -> bool:
@@ -154,29 +154,15 @@ class Attempts:
         """Whether any attempt is open, but for those of actors."""
         return bool(self._fenced) or any(attempt.task.spec.kind != ACTOR for attempt in self._open.values())
 
-    def abort(self, first: int, is_graceful: bool, is_from_outside: bool = False) -> None:
-        """The farm is stopping. From now on, a task that a signal ends counts as interrupted."""
-        self._stopping = True
+    def tell_launches(self, message: ToAgent) -> None:
+        """Send a message about all the MPI tasks that are running."""
         if self._launching:
-            self._actions.messages[HERE].append(("abort", first, is_graceful, is_from_outside))
-
-    def signal_launches(self, number: int) -> None:
-        if self._launching:
-            self._actions.messages[HERE].append(("signal", number))
-
-    def set_nodes(self, names: list[str], sizes: list[NodeSize]) -> None:
-        """None has an agent yet."""
-        self._names = names
-        self._ready_queue.set_nodes(dict(enumerate(sizes)))
-        for node in range(len(names)):
-            self._ready_queue.drop(node)
+            self._actions.messages[HERE].append(message)
 
     def node_up(self, node: int) -> None:
-        """Its agent has ended whatever an earlier one left."""
+        """Use a node whose agent has ended whatever an earlier one left."""
         self._blob_caches.pop(node, None)
         self._ready_queue.revive(node)
-        if not self.completed and not self._open:
-            self._is_unordered = True
         self.release_tasks_of(node)
 
     def task_of(self, number: int) -> Task | None:
@@ -216,8 +202,7 @@ class Attempts:
 
     def dispatch(self, queue_ahead: bool) -> None:
         ready_queue, messages = self._ready_queue, self._actions.messages
-        if self._is_unordered:
-            self._is_unordered = False
+        if not self.completed and not self._open:
             ready_queue.reorder()
         ready_queue.ahead = max(1, min(int(_COVER / self._mean), _MAX_AHEAD)) if queue_ahead else 0
         for task, claims in ready_queue.assign():
@@ -238,11 +223,9 @@ class Attempts:
                 continue
             node = claims[0].node
             payload = task.payload if spec.kind == SHELL else self._payload(task, claims)
-            options = (
-                self._blob_caches[node].by_key(spec.plain_options, messages[node])
-                if spec.has_blobs
-                else spec.plain_options
-            )
+            options = spec.plain_options
+            if spec.has_blobs:
+                options = self._blob_caches[node].by_key(options, messages[node])
             messages[node].append(("run", number, spec.kind, payload, options, task.line))
         for node, count in ready_queue.recalls():
             messages[node].append(("recall", count))
@@ -264,36 +247,31 @@ class Attempts:
         return self._blob_caches[node].by_key(payload, self._actions.messages[node]) if bulky else payload
 
     def _hold(self, number: int, attempt: Attempt) -> None:
-        attempt.launch, shape = MpiAttempt(), attempt.task.spec.shape
-        assert shape is not None
-        largest = max(need.cpus for need in shape.groups)
-        task, cwd = attempt.task, attempt.task.spec.options.cwd or ""
-        programs = (
-            os.path.join(each.folder, word) for each in commands_of(task.payload, cwd) for word in each.words[:1]
-        )
-        common = Options(threads=largest, pin=True, retries=task.spec.options.retries)
-        common = common._replace(
-            inputs=(*task.spec.options.inputs, *programs), named=tuple(named_by(task.payload, cwd))
+        """Have each of an MPI task's nodes set its share aside."""
+        attempt.launch, runner, spec = MpiAttempt(), attempt.task.payload, attempt.task.spec
+        assert spec.shape is not None
+        cwd = spec.options.cwd or ""
+        programs = (os.path.join(each.folder, word) for each in commands_of(runner, cwd) for word in each.words[:1])
+        common = Options(
+            threads=max(need.cpus for need in spec.shape.groups),
+            pin=True,
+            retries=spec.options.retries,
+            inputs=(*spec.options.inputs, *programs),
+            named=tuple(named_by(runner, cwd)),
         )
         for claim in attempt.claims:
             options = common._replace(cpus=claim.cpus, gpus=claim.gpus)
             self._actions.messages[claim.node].append(("run", number, HOLD, None, tuple(options), 0))
 
     def held(self, node: int, number: int, slots: list[int], pool: Pool) -> None:
-        if (attempt := self._open.get(number)) is None or (launch := attempt.launch) is None or self._stopping:
+        if (attempt := self._open.get(number)) is None or (launch := attempt.launch) is None or self.is_stopping:
             return
         launch.pools[node], launch.slots[node] = pool, slots
         if len(launch.pools) == len(attempt.claims):
             task = attempt.task
             self._launching.add(number)
-            self._tell(number, ("hold", self._holding_output))
+            self._tell(number, ("hold", self.holds_output))
             self._tell(number, ("run", number, LAUNCH, (task.payload, launch.pools), task.spec.plain_options, 0))
-
-    def hold_launches(self, holding: bool) -> None:
-        """Whether MPI tasks' output must wait."""
-        self._holding_output = holding
-        if self._launching:
-            self._actions.messages[HERE].append(("hold", holding))
 
     def _tell(self, number: int, message: ToAgent) -> None:
         """Send a message to whoever runs an attempt."""
@@ -315,7 +293,7 @@ class Attempts:
         task = attempt.task
         attempt.place = place = self._place(attempt, node, slots, start, start)
         if task.spec.kind != ACTOR and task.state == RUNNING:
-            self._results.write(records.Start(task.id, place.node, place.slot, start, place.places))
+            self._actions.journal.write(records.Start(task.id, place.node, place.slot, start, place.places))
         if task.sink is not None:
             self._actions.for_futures.append(("began", task.sink))
         if (watch := task.spec.watch) is not None:
@@ -358,7 +336,7 @@ class Attempts:
                     self._requeue([attempt], are_suspects=True)
                 return
             # A failure may be a dead node's doing, and the agents hold what the ranks did to files.
-            if (observed is not None or (fault is not None and fault.kind == "exit")) and not self._stopping:
+            if (observed is not None or (fault is not None and fault.kind == "exit")) and not self.is_stopping:
                 launch.unheard, launch.end, launch.observed = set(launch.pools), (place, fault), observed
                 for held in launch.pools:
                     self._actions.messages[held].append(("ping", number))
@@ -378,8 +356,7 @@ class Attempts:
         task = self._close(number).task
         if observed is None and fault is None:
             task.trace = None
-        self.completed += 1
-        self._mean += (max(place.end - place.start, 1e-5) - self._mean) / 4
+        self._count_completed(place)
         if self._withdrawing:
             self._answer_withdrawal(task, False)
         if self._marks_ends:
@@ -401,6 +378,10 @@ class Attempts:
             else:
                 self._results.succeed(task, place, value, children)
 
+    def _count_completed(self, place: Place) -> None:
+        self.completed += 1
+        self._mean += (max(place.end - place.start, 1e-5) - self._mean) / 4
+
     def pong(self, node: int, number: int, observed: Observed | None) -> None:
         attempt = self._open.get(number)
         if attempt is not None and (launch := attempt.launch) is not None and launch.end is not None:
@@ -420,7 +401,7 @@ class Attempts:
             self._results.files.has_written(task, records.Leftovers(task.id, start, 0, files, has_made, item))
 
     def _failed(self, task: Task, place: Place, fault: Fault) -> None:
-        stopped = self._stopping and fault.kind in ("exit", "crash") and fault.status in _SIGNALLED
+        stopped = self.is_stopping and fault.kind in ("exit", "crash") and fault.status in _SIGNALLED
         if fault.kind == "killed" or stopped or task.attempts or self._gets_free_retry(task, place, fault):
             self._interrupted(task, place)
             if not task.attempts:
@@ -430,17 +411,17 @@ class Attempts:
 
     def _interrupted(self, task: Task, place: Place) -> None:
         self._results.attempt_ended(task, "interrupted", place)
-        if self._stopping and place.start:
+        if self.is_stopping and place.start:
             self.cut_off = CutOff(self.cut_off.tasks + 1, self.cut_off.seconds + place.end - place.start)
 
     def _gets_free_retry(self, task: Task, place: Place, fault: Fault) -> bool:
-        """A task that kept within its reservation was killed for another's use of memory, and loses no retry."""
+        """Whether a task loses no retry, since it kept within its reservation and was killed for another's use."""
         if fault.kind != "memory" or not 0 < place.peak <= task.spec.options.memory:
             return False
         failure = task.failure_state()
         failure.free_retries += 1
         if failure.free_retries <= _MAX_FREE_RETRIES:
-            self._results.note("retry", task, f"{fault.message}, though within its reservation, and runs again")
+            self._actions.note("retry", task, f"{fault.message}, though within its reservation, and runs again")
         return failure.free_retries <= _MAX_FREE_RETRIES
 
     def items(self, node: int, report: Items) -> None:
@@ -451,19 +432,17 @@ class Attempts:
         mapping, run = chunk.payload
         done = len(results)
         kept = len(results) + (left or 0)
-        traces = (
-            self._results.files.of_items(chunk, place, observed, run.first, results) if chunk.state == RUNNING else {}
-        )
-        if chunk.state == RUNNING and results:
+        is_running = chunk.state == RUNNING  # unless another copy was first
+        traces = self._results.files.of_items(chunk, place, observed, run.first, results) if is_running else {}
+        if is_running and results:
             if self._mailboxes.has_heard(chunk.id):
                 for index, result in enumerate(results, run.first):
                     if not isinstance(result, Fault):
                         self._mailboxes.sender_succeeded(chunk.id, number, f"{mapping.name}[{index}]")
             self._maps.finish(mapping, run.part(0, done), results, place, traces=traces)
-            self.completed += 1
-            self._mean += (max(end - start, 1e-5) - self._mean) / 4
+            self._count_completed(place)
         elif left is None and attempt.place is not None:
-            self._interrupted(chunk, place if self._stopping else replace(place, start=0))
+            self._interrupted(chunk, place if self.is_stopping else replace(place, start=0))
         if results:
             attempt.place = None
         if left is None:
@@ -527,7 +506,7 @@ class Attempts:
                 self._actions.for_console.append(("verdict", watch, verdict, reason))
             if verdict != attempt.verdict:
                 attempt.verdict = verdict
-                self._results.note("verdict", attempt.task, f"{verdict}: {reason}", verdict=verdict)
+                self._actions.note("verdict", attempt.task, f"{verdict}: {reason}", verdict=verdict)
 
     def pass_on_pauses(self) -> None:
         for watch, (paused, numbers) in list(self._watched.items()):
@@ -539,7 +518,7 @@ class Attempts:
                     self._tell(number, ("pause", number, not paused))
 
     def drop_node(self, node: int) -> None:
-        """One node's agent is lost. Its tasks may still be running, and wait for ``release_tasks_of``."""
+        """Close the attempts of a lost agent. Its tasks may still be running, and wait for ``release_tasks_of``."""
         self._ready_queue.drop(node)
         lost = []
         for number in [number for number, each in self._open.items() for claim in each.claims if claim.node == node]:
@@ -554,18 +533,18 @@ class Attempts:
         self._fenced[node] = [attempt for attempt in lost if attempt.task.spec.kind != ACTOR]
 
     def release_tasks_of(self, node: int) -> None:
-        """A lost agent's tasks can no longer be running."""
+        """Put a lost agent's tasks back in line, since they can no longer be running."""
         self._requeue(self._fenced.pop(node, []), are_suspects=True)
 
     def lose_all(self) -> None:
-        """The farm has ended."""
+        """Close every attempt, since the farm has ended."""
         lost = [self._close(number) for number in list(self._open)]
         lost += [attempt for attempts in self._fenced.values() for attempt in attempts]
         self._fenced.clear()
         self._requeue(lost, are_suspects=False)
 
     def _requeue(self, lost: list[Attempt], are_suspects: bool) -> None:
-        """A task that is present at several crashes runs alone on a node, and fails only if it then crashes again."""
+        """Put lost tasks back. One that is present at several crashes runs alone, and fails if it crashes again."""
         now = self._actions.now
         suspects = {attempt for attempt in lost if are_suspects and attempt.task.state == RUNNING}
         for attempt in reversed(lost):
@@ -589,7 +568,7 @@ class Attempts:
         if task.spec.kind == ACTOR:
             self._mailboxes.ended(task.name, fault)
         elif not task.is_chunk:
-            self._results.fail(task, place, fault)
+            self._results.fail(task, fault, place)
         else:
             task.move(FAILED)
             mapping, run = task.payload

@@ -17,6 +17,7 @@ from mpirun_kit.farm.files.declared import DeclaredFiles
 from mpirun_kit.farm.maps.map_items import MapCall, Maps
 from mpirun_kit.farm.observing.states import Places
 from mpirun_kit.farm.resume.results import Results
+from mpirun_kit.farm.resume.reuse import Judge
 from mpirun_kit.farm.state import records
 from mpirun_kit.farm.tasks.actions import HERE, Actions, ForConsole, ForFutures, Progress
 from mpirun_kit.farm.tasks.ready_queue import ReadyQueue
@@ -26,6 +27,7 @@ from mpirun_kit.farm.wire.messages import (
     WAIT,
     Fault,
     FromAgent,
+    ToAgent,
     ToMailboxes,
     Unopened,
     Withheld,
@@ -106,32 +108,32 @@ class Coordinator:
         words: Callable[[], Words],
     ) -> None:
         self._policy, self._phase = policy, Phase.OPEN
-        self.actions = actions = Actions()
-        self._ready_queue: ReadyQueue[Task] = ReadyQueue()
-        self._late_errors: list[BaseException] = []
+        self.actions = actions = Actions(journal)
+        self._ready_queue = ReadyQueue(member.size for member in members)
         self._mailboxes = Mailboxes(actions)
-        results = Results(
-            actions, self._ready_queue, self._mailboxes, journal, policy.keep_done, policy.dry_run, places, words
-        )
-        self.results = results
-        self.judge = results.judge
+        judge = Judge
+        if actions.journal.past.needs_upgrade:
+            from mpirun_kit.farm.upgrade.old_results import OldJudge
+
+            judge = OldJudge
+        self.judge = judge(actions, self._mailboxes, words, policy.keep_done, policy.dry_run)
+        self.results = results = Results(actions, self._ready_queue, self.judge, places)
         self.maps = Maps(actions, results, self._mailboxes)
-        self.files = DeclaredFiles(actions, results, policy.file_lag, places.home, self._late_errors)
+        self.files = DeclaredFiles(actions, results, policy.file_lag, places.home)
+        names = [member.name for member in members]
         self._attempts = Attempts(
-            actions, self._ready_queue, results, self.maps, self.files, self._mailboxes, policy.marks_ends
+            actions, self._ready_queue, results, self.maps, self.files, self._mailboxes, names, policy.marks_ends
         )
-        self._attempts.set_nodes([member.name for member in members], [member.size for member in members])
         self.agents = Agents(actions, results, self._attempts, members, python)
         self._grace = members[0].settings.grace
         self._stop_at = math.inf
         self._idle_for: float | None = None  # seconds in which nothing has run, once waits are to be abandoned
-        self._error: BaseException | None = None
+        self.error: BaseException | None = None  # that has stopped it
         self._failed_fast = False
-        self._holding_output = False
         self._said_crowded = False
         self._withheld: dict[int, Withheld] = {}
         self._unread = 0
-        self._leave_by = float("inf")
+        self._leave_by = math.inf
 
     def handle(self, call: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
         """The one door. ``call`` is a public method of this or of its parts. Once closed, it only answers who waits."""
@@ -145,7 +147,7 @@ class Coordinator:
     # What the caller asks for.
 
     def add(self, task: Task, after: Sequence[Task] = (), until: Task | None = None) -> None:
-        """A task that comes ``after`` others. A wait for a file lasts ``until`` that task ends."""
+        """Add a task that comes ``after`` others. A wait for a file lasts ``until`` that task ends."""
         if self._phase is Phase.CLOSED:
             if task.sink is not None:
                 self.actions.for_futures.append(("abandoned", task.sink, self._closing_error()))
@@ -161,7 +163,7 @@ class Coordinator:
             self.maps.open(mapping)
 
     def cancel(self, task: Task, sink: Any) -> None:
-        """Unless it has started. ``sink`` is told whether that was done."""
+        """Cancel a task unless it has started. ``sink`` is told whether that was done."""
         if self._phase is Phase.CLOSED:
             self.actions.for_futures.append(("withdrawn", sink, False))
         else:
@@ -179,7 +181,7 @@ class Coordinator:
         self._attempts.withdraw_cancelled_chunks()
 
     def spawn(self, actor: Task, mailbox: int) -> None:
-        """Each sender may have ``mailbox`` messages waiting for the actor."""
+        """Start an actor. Each sender may have ``mailbox`` messages waiting for it."""
         self._mailboxes.open(actor.name, mailbox)
         self.results.enqueue(actor)
 
@@ -206,19 +208,23 @@ class Coordinator:
             return
         self.results.stop()
         if not self.idle or not isinstance(error, FarmStopped) or self._phase is Phase.OPEN:
-            self._error = error
-            self.results.note("stopped", None, str(error))
+            self.error = error
+            self.actions.note("stopped", None, str(error))
         self._phase = Phase.STOPPING
         patience = kill_delay(self._grace if is_graceful else None)
         self._leave_by = self.actions.now + patience * (2 if first == signal.SIGINT else 1) + 3
         if is_from_outside and self._grace is None:  # its sender decides how long the tasks may take
             self._leave_by = math.inf
-        self.agents.tell_all(("abort", first, is_graceful, is_from_outside))
-        self._attempts.abort(first, is_graceful, is_from_outside)
+        self._attempts.is_stopping = True
+        self._tell_all(("abort", first, is_graceful, is_from_outside))
 
     def pass_on(self, number: int) -> None:
-        self.agents.tell_all(("signal", number))
-        self._attempts.signal_launches(number)
+        """Give a signal to the running tasks."""
+        self._tell_all(("signal", number))
+
+    def _tell_all(self, message: ToAgent) -> None:
+        self.agents.tell_all(message)
+        self._attempts.tell_launches(message)
 
     def set_stop_time(self, time: float) -> None:
         self._stop_at = time
@@ -232,22 +238,21 @@ class Coordinator:
                 self.actions.messages[node].append(("withhold", withheld.get(node)))
 
     def _oversubscribe(self) -> None:
-        """The other work may be waiting for the task that does not fit, so that task must not wait for it."""
+        """Take back what was withheld, since the other work may be waiting for the task that does not fit."""
         self.withhold({})
         if not self._said_crowded:
             self._said_crowded = True
-            self.results.note("warning", None, _CROWDED)
+            self.actions.note("warning", None, _CROWDED)
 
     def in_use(self) -> dict[int, InUse]:
         return self._attempts.in_use()
 
     def set_unread_output(self, size: int) -> None:
         self._unread = size
-        hold = size > (_HOLD_OUTPUT // 2 if self._holding_output else _HOLD_OUTPUT)
-        if hold != self._holding_output:
-            self._holding_output = hold
-            self.agents.tell_all(("hold", hold))
-            self._attempts.hold_launches(hold)
+        hold = size > (_HOLD_OUTPUT // 2 if self._attempts.holds_output else _HOLD_OUTPUT)
+        if hold != self._attempts.holds_output:
+            self._attempts.holds_output = hold
+            self._tell_all(("hold", hold))
 
     # What agents say.
 
@@ -284,10 +289,8 @@ class Coordinator:
                 attempts.appending(*message[1:])
             elif message[0] == "verdict":
                 attempts.verdict(*message[1:])
-            elif message[0] == "log":
-                self.results.note("log", attempts.task_of(message[1]), message[2])
-            elif message[0] == "warning":
-                self.results.note("warning", attempts.task_of(message[1]), message[2])
+            elif message[0] == "log" or message[0] == "warning":
+                self.actions.note(message[0], attempts.task_of(message[1]), message[2])
             elif message[0] == "record":
                 self.actions.for_console.append(message)
             elif message[0] == "gpus":
@@ -295,7 +298,7 @@ class Coordinator:
             elif message[0] == "signalled":
                 self.stop(FarmStopped(f"was stopped by {signal.Signals(message[1]).name}"), signal.SIGTERM, True, True)
             elif message[0] == "teardown":
-                self._late_errors.append(_hook_error(FarmError, "teardown", self.agents.name(node), message[1]))
+                self.actions.errors.append(_hook_error(FarmError, "teardown", self.agents.name(node), message[1]))
             elif message[0] == "fatal":
                 self.stop(_hook_error(BrokenFarm, "setup", self.agents.name(node), message[1]))
             elif message[0] == "bye":
@@ -305,8 +308,8 @@ class Coordinator:
 
     def _output(self, number: int, stream: int, data: bytes) -> None:
         task = self._attempts.task_of(number)
-        if (journal := self.results.journal) is not None:
-            journal.output(task.id if task else 0, stream, data)
+        if self.actions.is_recorded:
+            self.actions.journal.output(task.id if task else 0, stream, data)
         self.actions.for_console.append(("output", task, stream, data))
 
     # What the transport says.
@@ -316,7 +319,7 @@ class Coordinator:
             return
         self.agents.greet(node)
         messages = self.actions.messages[node]
-        messages += ("stop_at", self._stop_at), ("hold", self._holding_output)
+        messages += ("stop_at", self._stop_at), ("hold", self._attempts.holds_output)
         if node in self._withheld:
             messages.append(("withhold", self._withheld[node]))
 
@@ -343,7 +346,7 @@ class Coordinator:
             self.stop(error)
         self._abandon_waits(passed)
         self.files.waits.tick()
-        self.results.say_reasons()
+        self.judge.say_reasons()
         if self.agents.is_settled:
             if self._withheld and self._ready_queue.has_unschedulable:
                 self._oversubscribe()
@@ -403,10 +406,6 @@ class Coordinator:
         return not self.results.open and not self.maps.unfinished
 
     @property
-    def error(self) -> BaseException | None:
-        return self._error
-
-    @property
     def over(self) -> bool:
         """Whether it is time to ``close``."""
         if self._is_working:
@@ -419,27 +418,27 @@ class Coordinator:
         return self.agents.parted
 
     def shut_down(self, error: BaseException | None = None) -> None:
-        """Whoever still waits is told why nothing will come."""
+        """Close the farm, and tell whoever still waits why nothing will come."""
         self._phase = Phase.CLOSED
-        self._error = error or self._error
-        self._attempts.abort(signal.SIGTERM, is_graceful=False)
+        self.error = error or self.error
+        self._attempts.is_stopping = True
         self._attempts.lose_all()
         self.actions.messages.clear()
         self.actions.requests.clear()
-        self.results.say_reasons()
-        self.results.write(records.Close(self.actions.now, "stopped" if self._error else "finished"))
+        self.judge.say_reasons()
+        self.actions.journal.write(records.Close(self.actions.now, "stopped" if self.error else "finished"))
         self.results.abandon(self._closing_error())
         for mapping in self.maps.all:
-            cause = CancelledError() if mapping.cancelled and not self._error else self._closing_error()
+            cause = CancelledError() if mapping.cancelled and not self.error else self._closing_error()
             self.actions.for_futures.append(("abandoned", mapping.sink, cause))
 
     def _closing_error(self) -> BaseException:
-        return self._error or FarmError("The farm has been shut down.")
+        return self.error or FarmError("The farm has been shut down.")
 
     def outcome(self) -> FarmOutcome:
         counts = self.results.counts
         return FarmOutcome(
-            error=self._error,
+            error=self.error,
             failed_fast=self._failed_fast,
             had_agents=self.agents.ever_up,
             absent=self.agents.absent,
@@ -448,8 +447,8 @@ class Coordinator:
             cut_off=self._attempts.cut_off,
             failures=self.results.failures,
             maps=self.maps.all,
-            others=[*self._mailboxes.errors, *self._late_errors, *self.results.files.errors],
-            would_run=self.results.would_run or [],
+            others=[*self._mailboxes.errors, *self.actions.errors],
+            would_run=self.results.would_run,
         )
 
 

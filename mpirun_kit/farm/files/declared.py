@@ -20,6 +20,8 @@ from mpirun_kit.units import brief
 # A script may add a file's producer just after its reader. So the reader is held while the script is still adding.
 _PAUSE = 0.05  # seconds without a new task, after which the script has stopped
 _LONGEST_HOLD = 5.0
+_RESTORE = "Restore the file, or take it as it is with 'mpirun-kit forget'"
+_HALF_CHANGED = "was refused: an attempt that did not succeed has changed {} in place. " + _RESTORE
 
 States = Mapping[str, FileState]
 
@@ -34,22 +36,22 @@ class _Outputs(NamedTuple):
 class DeclaredFiles:
     """Prepares the tasks that name files, and checks their outputs.
 
-    ``lag`` is how many seconds a file that another node made may take to show. ``errors`` fail the run at its end.
+    ``lag`` is how many seconds a file that another node made may take to show.
     """
 
-    def __init__(self, actions: Actions, results: Results, lag: float, home: str, errors: list[BaseException]) -> None:
+    def __init__(self, actions: Actions, results: Results, lag: float, home: str) -> None:
         self._actions = actions
         self._results = results
         self._lag = lag
-        self._errors = errors
+        self._judge = results.judge
         self.procedures = Procedures(actions, home)
         self._shown = self.procedures.shown
-        self._order = FileOrder(actions, results, self.procedures)
+        self._order = FileOrder(results, self.procedures)
         self._outputs: dict[Task, _Outputs] = {}
         self._verifying: set[Task] = set()
         self._held: dict[Task, bool] = {}  # and whether each is otherwise ready
         self._last_added = 0.0
-        self.waits = Waits(actions, results, self.procedures, self._order, self._verifying, lag, errors)
+        self.waits = Waits(actions, results, self.procedures, self._order, self._verifying, lag)
 
     def add(self, task: Task, after: Sequence[Task], until: Task | None) -> None:
         inputs = task.spec.options.inputs
@@ -71,20 +73,20 @@ class DeclaredFiles:
         self.release()
 
     def release(self) -> None:
-        """The script has stopped adding tasks, for now."""
+        """Let the held tasks go, since the script has stopped adding for now."""
         held, self._held = self._held, {}
         for task, is_ready in held.items():
             if is_ready:
                 self._prepare(task)
 
     def advance(self, nodes_running: Callable[[Iterable[Task | None]], set[int]]) -> None:
-        while True:
-            if (child := self._results.next_child_with_files()) is not None:
-                self._order.register(child, is_child=True)
-            elif (task := self._results.next_unprepared()) is not None:
-                self._prepare(task)
+        """Take up the tasks that have come since the last turn."""
+        children, unprepared = self._results.born_with_files, self._results.unprepared
+        while children or unprepared:
+            if children:
+                self._order.register(children.popleft(), is_child=True)
             else:
-                break
+                self._prepare(unprepared.popleft())
         self.waits.ask_for_writers(nodes_running)
 
     def is_verifying(self, task: Task) -> bool:
@@ -113,32 +115,32 @@ class DeclaredFiles:
             seen = yield Look(options.inputs, options.outputs, finds_links=True)
             if self._order.follow_links(task, seen.real):
                 return
-            if (missing := self._missing(task, seen.states)) and not self._results.may_keep(task):
+            if (missing := self._missing(task, seen.states)) and not self._judge.may_keep(task):
                 give_up = self._actions.now + self._lag
                 seen = yield Look(options.inputs, options.outputs, dict.fromkeys(missing), give_up=give_up)
             if not self._must_run(task, seen.states):
                 return
-            earlier = self._results.past.half_made
+            earlier = {} if self._judge.is_dry else self._results.past.half_made  # a dry run moves no file
             before = {path: earlier[name] for path in options.outputs if (name := self._shown(path)) in earlier}
             yield from self._set_aside(task, before, seen.states)
         elif self._results.reuse(task):
             return
         if task.spec.shape is None:
             if isinstance(shape := (yield Size(task)), Fault):
-                self._results.fail(task, Place(self._actions.now), shape)
+                self._results.fail(task, shape)
                 return
             task.spec = TaskSpec(task.spec.kind, task.spec.options, shape)
         self._results.run(task)
 
     def _missing(self, task: Task, states: States) -> list[str]:
-        options = task.spec.options
+        options, behind = task.spec.options, self._judge.observations.expected.behind  # whose makers can run again
         absent = () if options.always else (path for path in options.inputs if path not in states)
-        return [path for path in absent if not (path in options.outputs or self._results.is_behind(self._shown(path)))]
+        return [path for path in absent if not (path in options.outputs or self._shown(path) in behind)]
 
     def _must_run(self, task: Task, states: States) -> bool:
-        """Unless it is reused or refused, which this does."""
+        """Reuse or refuse the task, if either is called for. Return whether neither was."""
         links, missing = task.linked(), self._missing(task, states)
-        if missing and not self._results.may_keep(task):
+        if missing and not self._judge.may_keep(task):
             self._refuse(task, f"lacks its input {self._shown(missing[0])}, and no task has made it. Check the path")
             return False
         links.files = self.procedures.stamps(task.spec.options.inputs, states)
@@ -150,50 +152,36 @@ class DeclaredFiles:
         return not problem
 
     def _refuse(self, task: Task, message: str) -> None:
-        self._results.fail(task, Place(self._actions.now), Fault("refused", message))
+        self._results.fail(task, Fault("refused", message))
 
     def _in_place(self, task: Task) -> list[str]:
         return [path for path in task.spec.options.outputs if path in task.spec.options.inputs]
 
     def _changed_in_place(self, task: Task) -> str:
-        """An attempt that died may have made its change, or half of it, and the file cannot be put back."""
+        """A refusal, if an attempt that died has changed a file in place, since that cannot be put back."""
         last, now = self._results.past.unfinished.get(task.key), task.linked().files or {}
-        if last is None or last.position < task.stamp or self._results.keeps_done:
+        if last is None or last.position < task.stamp or self._judge.keeps_done:
             return ""
         for name in map(self._shown, self._in_place(task)):
             before = (last.begin.inputs or {}).get(name)
             if before and now[name] and not same_file(before, now[name]):
-                return self._half_changed(name)
+                return _HALF_CHANGED.format(name)
         return ""
-
-    def _half_changed(self, name: str) -> str:
-        return (
-            f"was refused: an attempt that did not succeed has changed {name} in place. "
-            "Restore the file, or take it as it is with 'mpirun-kit forget'"
-        )
 
     def _changed_already(self, task: Task) -> str:
-        """A fresh run would make the file anew before this task changed it."""
+        """A refusal, if the task would change a file in place that it has changed before."""
         for path in self._in_place(task):
-            last = self._results.past.last_writer.get(self._shown(path))
-            is_own = last is not None and self._shown(path) in last.rewritten
-            if is_own and not self._order.producers_of([path], task) and self._is_as_it_left(task, path):
-                return (
-                    f"was refused: it would change {self._shown(path)} in place a second time. "
-                    "Restore the file, or take it as it is with 'mpirun-kit forget'"
-                )
-            for producer in self._order.producers_of([path], task) if is_own else ():
-                if producer.is_reused:
-                    return (
-                        f"was refused: it has changed {self._shown(path)} before. Use 'mpirun-kit forget' on {producer}"
-                    )
+            name = self._shown(path)
+            if (last := self._results.past.last_writer.get(name)) is None or name not in last.rewritten:
+                continue
+            producers = self._order.producers_of([path], task)
+            if reused := next((producer for producer in producers if producer.is_reused), None):
+                return f"was refused: it has changed {name} before. Use 'mpirun-kit forget' on {reused}"
+            is_own = last.add.key == task.key and not last.objection and task.stamp < last.position
+            is_as_left = same_file((last.outputs or {}).get(name), (task.linked().files or {}).get(name))
+            if is_own and is_as_left and not producers:
+                return f"was refused: it would change {name} in place a second time. {_RESTORE}"
         return ""
-
-    def _is_as_it_left(self, task: Task, path: str) -> bool:
-        name = self._shown(path)
-        last = self._results.past.last_writer[name]
-        is_same = same_file((last.outputs or {}).get(name), (task.linked().files or {}).get(name))
-        return last.add.key == task.key and not last.objection and is_same and task.stamp < last.position
 
     def _set_aside(self, task: Task, before: Mapping[str, Stamp], states: States) -> Procedure:
         """Move away the outputs that differ from ``before`` an attempt that did not succeed."""
@@ -206,11 +194,11 @@ class DeclaredFiles:
         movable = tuple(path for path in half_made if states[path].members is None or not before[path])
         seen = (yield Look(outputs=outputs, set_aside=movable)) if movable else Seen(states)
         for path, aside in seen.set_aside.items():
-            self._results.note("retry", task, f"left {self._shown(path)} half made, which is now {self._shown(aside)}")
+            self._actions.note("retry", task, f"left {self._shown(path)} half made, which is now {self._shown(aside)}")
         if outputs:
             self._outputs[task] = _Outputs(seen.states, frozenset(half_made))
         task.linked().outputs = self.procedures.stamps(outputs, seen.states)
-        self._results.track(task)
+        self._judge.track(task)
 
     def _before_a_retry(self, task: Task) -> Procedure:
         outputs, first = task.spec.options.outputs, self._outputs[task].before
@@ -218,13 +206,13 @@ class DeclaredFiles:
         states = (yield Look(outputs=outputs)).states
         for path in self._in_place(task):
             if before[path] and path in states and not same_file(before[path], states[path].stamp):
-                self._refuse(task, self._half_changed(self._shown(path)))
+                self._refuse(task, _HALF_CHANGED.format(self._shown(path)))
                 return
         yield from self._set_aside(task, before, states)
         self._results.enqueue(task, again=True, is_clean=True)
 
     def _output_stamps(self, task: Task, states: States, before: States) -> Stamps:
-        """With each file of a folder that is not as it was ``before``."""
+        """The stamps of the outputs, and of each file of a folder that is not as it was ``before``."""
         stamps = self.procedures.stamps(task.spec.options.outputs, states)
         for path in task.spec.options.outputs:
             members = (states[path].members or {}) if path in states else {}
@@ -233,7 +221,7 @@ class DeclaredFiles:
         return stamps
 
     def verify(self, task: Task, place: Place, value: Packed | None, children: Packed | None) -> None:
-        """An attempt has succeeded, which counts only if it made its outputs."""
+        """Look for the outputs of an attempt that has ended well. It succeeds only if it made them."""
         task.move(CHECKING)
         self._verifying.add(task)
         self.procedures.start(task, self._after(task, place, value, children))
@@ -259,7 +247,7 @@ class DeclaredFiles:
         overtaken, read_first = self._order.take_early_readers(task)
         for path, reader in overtaken.items():
             if path in states and not (path in before and same_file(before[path].stamp, states[path].stamp)):
-                self._errors.append(
+                self._actions.errors.append(
                     TaskFailed(
                         f"{reader} did not wait for {self._shown(path)}, which {task} made afterwards. "
                         "Add a file's maker before its readers, and run the script again."

@@ -5,9 +5,8 @@ from collections.abc import Iterable, Iterator
 
 from mpirun_kit.farm.files.procedures import Procedures
 from mpirun_kit.farm.resume.results import Results
-from mpirun_kit.farm.tasks.actions import Actions
 from mpirun_kit.farm.tasks.graph import waits_for
-from mpirun_kit.farm.tasks.tasks import CHECKING, WAITING, Place, Task
+from mpirun_kit.farm.tasks.tasks import CHECKING, WAITING, Task
 from mpirun_kit.farm.wire.messages import Fault
 
 
@@ -44,8 +43,7 @@ class _PathIndex:
 class FileOrder:
     """Knows the producer and the readers of each declared file."""
 
-    def __init__(self, actions: Actions, results: Results, procedures: Procedures) -> None:
-        self._actions = actions
+    def __init__(self, results: Results, procedures: Procedures) -> None:
         self._results = results
         self._procedures = procedures
         self._declared: dict[str, Task] = {}
@@ -63,12 +61,12 @@ class FileOrder:
         return self._declared.get(path) or next(iter(self._producers.at(path)), None)
 
     def register(self, task: Task, is_child: bool) -> None:
-        """After a task is added. It may be the producer that earlier tasks did not know of."""
+        """Enter a task that has been added. It may be the producer that earlier tasks did not know of."""
         options = task.spec.options
         for path in options.outputs:
             if (other := self._declared.setdefault(path, task)) is not task and task.state in (WAITING, CHECKING):
                 message = f"was refused: {other} makes {self._procedures.shown(path)} too. Give a file one maker"
-                self._results.fail(task, Place(self._actions.now), Fault("refused", message))
+                self._results.fail(task, Fault("refused", message))
                 return
         spellings = [*zip(options.outputs, options.outputs, strict=True), *options.real_outputs]
         for path, spelling in spellings:

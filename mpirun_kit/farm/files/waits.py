@@ -14,7 +14,6 @@ from mpirun_kit.farm.observing.stamps import FileState
 from mpirun_kit.farm.resume.results import Results
 from mpirun_kit.farm.state import records
 from mpirun_kit.farm.state.fingerprint import same_file
-from mpirun_kit.farm.state.past import NO_BASIS
 from mpirun_kit.farm.tasks.actions import Actions, Look
 from mpirun_kit.farm.tasks.tasks import CHECKING, DONE, NOW, RUNNING, Place, Task
 from mpirun_kit.farm.wire.messages import Fault
@@ -86,7 +85,6 @@ class Waits:
         order: FileOrder,
         verifying: Container[Task],
         lag: float,
-        errors: list[BaseException],
     ) -> None:
         self._actions = actions
         self._results = results
@@ -94,7 +92,6 @@ class Waits:
         self._order = order
         self._verifying = verifying
         self._lag = lag
-        self._errors = errors
         self._untils: dict[Task, Task] = {}
         self._groups: dict[Task, _Followers] = {}
         self._asking: dict[int, _Wait] = {}  # by ticket
@@ -109,7 +106,7 @@ class Waits:
         until = until or self._order.declarer_of(task.payload.path) or self._order.declarer_of(task.payload.real)
         if until is not None:
             self._untils[task] = until
-            self._results.track(until)
+            self._results.judge.track(until)
             self._results.files.waited_on.add(until)
             if task.record is not None:
                 task.record.until = until.id
@@ -121,7 +118,7 @@ class Waits:
         self._procedures.start(task, self._wait(wait))
 
     def _wait(self, wait: _Wait) -> Procedure:
-        if self._results.may_keep(wait.task):
+        if self._results.judge.may_keep(wait.task):
             seen = yield Look(waited=(wait.path,))
             if self._reuse(wait, seen.states.get(wait.path), "it is kept"):
                 return
@@ -230,7 +227,7 @@ class Waits:
         """Its producer has ended. A model that restarts does not write its earlier hours again, and they count."""
         name, stored = self._procedures.shown(wait.path), self._results.past.finished.get(wait.task.key)
         since = (until.links and until.links.since) or until.began
-        if until.ok and stored is not None and (stored.basis == NO_BASIS or stored.since >= since):
+        if until.ok and stored is not None and stored.since >= since:
             is_as_before = state is not None and same_file((stored.inputs or {}).get(name), state.stamp)
             is_cleared_away = state is None and until.stamp != NOW
             is_rewritten = state is not None and not until.is_reused and self._written_since(state, until.began)
@@ -268,7 +265,7 @@ class Waits:
         self._fail(wait, Fault("timeout", f"gave up: {self._procedures.shown(wait.path)} {how} within {within}"))
 
     def _fail(self, wait: _Wait, fault: Fault) -> None:
-        self._results.fail(wait.task, Place(self._actions.now, wait.began, waited="file"), fault)
+        self._results.fail(wait.task, fault, Place(self._actions.now, wait.began, waited="file"))
 
     def _recheck(self) -> None:
         """A writer that closes its file between records cannot be seen to be at work, except afterwards."""
@@ -299,8 +296,8 @@ class Waits:
         return is_new_marker or not same_file(handed.state.stamp, state.stamp)
 
     def _fail_the_run(self, handed: _Handed) -> None:
-        self._results.write(records.Forget(self._actions.now, [handed.key]))
-        self._errors.append(
+        self._actions.journal.write(records.Forget(self._actions.now, [handed.key]))
+        self._actions.errors.append(
             TaskFailed(
                 f"{self._procedures.shown(handed.path)} changed after wait_for() had handed it over, so a task may "
                 "have read half of it. Run the script again. Wait for a file that is written once, or for a marker; "

@@ -32,7 +32,7 @@ _MOVED = (
     ("launch.line", "cluster.plugin_api.line", "Line"),
     ("launch.machine.hostlist", "placement.allocation", "expand_counts expand_hosts"),
     ("launch.planner", "launch.resolve", "plan"),
-    ("launch.planning.details", "farm.legacy.old_plans", "Details=DetailsTuple"),
+    ("launch.planning.details", "farm.upgrade.old_plans", "Details=DetailsTuple"),
     ("launch.planning.draft", "cluster.plugin_api.launcher", "Part Witness=WrapperSettings"),
     ("launch.proof.probe", "launch.probe", "Seen=ProbeReport"),
     ("launch.registry", "cluster.plugin_api.registry", "register"),
@@ -80,8 +80,7 @@ def _new_paths() -> dict[Path, Path]:
     return paths
 
 
-NEW_PATHS = _new_paths()  # for reading pickles
-OLD_PATHS = {new: old for old, new in NEW_PATHS.items()}  # for making digests
+NEW_PATHS = _new_paths()
 
 
 def find(module: str, name: str) -> Any:
@@ -94,10 +93,3 @@ def find(module: str, name: str) -> Any:
     for attribute in inner:
         found = getattr(found, attribute)
     return found
-
-
-def digested_as(value: Any) -> Path:
-    """The path under which a function or class went into stored digests."""
-    outer, dot, inner = value.__qualname__.partition(".")
-    module, outer = OLD_PATHS.get((value.__module__, outer), (value.__module__, outer))
-    return module, outer + dot + inner

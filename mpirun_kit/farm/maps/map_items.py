@@ -30,6 +30,10 @@ class ItemRun(NamedTuple):
     items: list[Any]
     largest: int = 0  # bytes of the largest pickle
 
+    @property
+    def indexes(self) -> range:
+        return range(self.first, self.first + len(self.items))
+
     def part(self, start: int, stop: int) -> ItemRun:
         return ItemRun(self.first + start, self.items[start:stop], self.largest)
 
@@ -58,25 +62,24 @@ class Maps:
 
     def __init__(self, actions: Actions, results: Results, mailboxes: Mailboxes) -> None:
         self._mailboxes = mailboxes
-        self._actions, self._results = actions, results
+        self._actions, self._journal = actions, actions.journal
+        self._results, self._judge = results, results.judge
         self.all: list[MapCall] = []
         self.unfinished = 0
 
     def open(self, mapping: MapCall) -> None:
-        results = self._results
         self.all.append(mapping)
-        mapping.id = results.new_id()
-        if results.journal is not None:
-            record = mapping.record
-            record.id = mapping.id
-            record.map = True
-            record.memory = mapping.spec.options.memory
-            record.basis = results.basis_id(mapping.basis)
-            results.journal.add(record)
+        record = mapping.record
+        record.id = mapping.id = self._results.new_id()
+        record.map = True
+        record.memory = mapping.spec.options.memory
+        record.basis = self._judge.basis_id(mapping.basis)
+        self._journal.add(record)
 
     def extend(self, mapping: MapCall, run: ItemRun, facts: ItemFacts, earlier: EarlierItems | None) -> None:
         known = earlier.values if earlier else {}
-        if (journal := self._results.journal) is not None:
+        if self._actions.is_recorded:
+            journal = self._journal
             record = records.More(mapping.id, len(run.items), len(known), template=facts.template)
             if facts.arguments:
                 record.arguments = journal.keep(facts.arguments)
@@ -114,12 +117,12 @@ class Maps:
 
     def _take(self, mapping: MapCall, run: ItemRun, earlier: EarlierItems) -> None:
         for why, count in earlier.reasons.items():
-            self._results.count_reason(why, mapping.id, f"an item of {mapping.name}", count)
+            self._judge.count_reason(why, mapping.id, f"an item of {mapping.name}", count)
         for position, letters in earlier.letters.items():
             self._mailboxes.replay(f"{mapping.name}[{run.first + position}]", letters)
-        mapping.traces, judge = {}, self._results.judge
+        mapping.traces, judge = {}, self._judge
         for position, trace in earlier.traces.items():
-            assert judge is not None and earlier.disk is not None
+            assert earlier.disk is not None
             chunk = self._chunk(mapping, None)
             if position in earlier.kept:
                 mapping.traces[run.first + position] = trace = judge.refreshed(chunk, trace, earlier.disk)
@@ -145,14 +148,12 @@ class Maps:
     def requeue(self, mapping: MapCall, run: ItemRun, again: bool = True) -> None:
         if mapping.cancelled:
             self._drop(mapping, run)
-        elif run.items and self._results.would_run is not None:
+        elif run.items and self._judge.is_dry:
             self._count(mapping, -len(run.items))
             mapping.would_run += len(run.items)
             self._publish(mapping, run.first, [WOULD_RUN] * len(run.items))
         else:
-            for index in self._results.files.has_leftovers(
-                mapping.record.key, range(run.first, run.first + len(run.items))
-            ):
+            for index in self._results.files.has_leftovers(mapping.record.key, run.indexes):
                 at = index - run.first
                 self._keep_unsent(mapping, run.part(0, at), again)
                 alone = self._chunk(mapping, run.part(at, at + 1))  # which waits until those are set aside
@@ -196,7 +197,7 @@ class Maps:
         return True
 
     def suspect(self, chunk: Task) -> None:
-        """One of its items takes nodes down. Which is not known, so the halves are tried, each under suspicion."""
+        """Try the halves of a chunk, each under suspicion, since one of its items takes nodes down."""
         mapping, run = chunk.payload
         middle = len(run.items) // 2
         for half in (run.part(middle, len(run.items)), run.part(0, middle)):
@@ -219,7 +220,7 @@ class Maps:
         may_retry: bool = True,
         traces: dict[int, records.Trace] | None = None,
     ) -> None:
-        """``results`` are those of all the run's items."""
+        """Take a result for each of the run's items, and size the next chunks by the time that these took."""
         options, mapping.traces = mapping.spec.options, traces or {}
         if options.timeout is None and options.watch is None:  # which hold for each item
             affordable = int(BATCH_SECONDS * len(results) / max(place.end - place.start, 1e-6))
@@ -243,15 +244,14 @@ class Maps:
             return False
         mapping.tries[item.first] = tries
         message = f"{fault.message}; retry {tries} of {retries}"
-        self._results.write(
-            records.Note(self._actions.now, "retry", printable(f"item {item.first} {message}"), mapping.id)
-        )
-        self._results.event("retry", f"{mapping.name}[{item.first}]", message)
+        note = records.Note(self._actions.now, "retry", printable(f"item {item.first} {message}"), mapping.id)
+        self._journal.write(note)
+        self._actions.event("retry", f"{mapping.name}[{item.first}]", message)
         self.requeue(mapping, item)
         return True
 
     def _record(self, mapping: MapCall, run: ItemRun, results: list[Any], place: Place) -> None:
-        """The results are all bytes, all faults, or one large one."""
+        """Count, store and hand on some results, which are all bytes, all faults, or one large one."""
         if not results:
             return
         count, head = len(results), results[0]
@@ -262,40 +262,30 @@ class Maps:
             if mapping.first_failure is None or run.first < mapping.first_failure[0]:
                 mapping.first_failure = run.first, head
             for index, fault in enumerate(results, run.first):
-                self._results.event(FAILED, f"{mapping.name}[{index}]", fault.message)
-        self._store(mapping, run, results, place)
+                self._actions.event(FAILED, f"{mapping.name}[{index}]", fault.message)
+        if self._actions.is_recorded:
+            self._store(mapping, run, results, place)
         self._publish(mapping, run.first, results)
 
     def _store(self, mapping: MapCall, run: ItemRun, results: list[Any], place: Place, is_kept: bool = False) -> None:
-        count, head = len(results), results[0]
-        if (journal := self._results.journal) is not None:
-            values = b"" if isinstance(head, Fault) else head if isinstance(head, Parts) else b"".join(results)
-            record = records.Items(
-                id=mapping.id,
-                end=place.end,
-                start=place.start,
-                node=place.node,
-                slot=place.slot,
-                indexes=list(range(run.first, run.first + count)),
-                sizes=[0] * count if isinstance(head, Fault) else list(map(len, results)),
-                values=journal.keep(values),
-                peak=place.peak,
-                cpu=place.cpu,
-                is_kept=is_kept,
-            )
-            if mapping.traces and not isinstance(head, Fault):
-                own = (index for index in mapping.traces if index < 0 or 0 <= index - run.first < count)
-                record.traces = {index if index < 0 else index - run.first: mapping.traces[index] for index in own}
-            if isinstance(head, Fault):
-                record.error = printable(f"item {run.first} {head.message}")
-                record.tail = printable(evidence(head))
-            journal.write(record)
+        record = records.Items(mapping.id, place.end, place.start, place.node, place.slot, list(run.indexes), [], b"")
+        record.peak, record.cpu, record.is_kept = place.peak, place.cpu, is_kept
+        if isinstance(head := results[0], Fault):
+            record.sizes = [0] * len(results)
+            record.error = printable(f"item {run.first} {head.message}")
+            record.tail = printable(evidence(head))
+        else:
+            record.sizes = list(map(len, results))
+            record.values = self._journal.keep(head if isinstance(head, Parts) else b"".join(results))
+            own = (index for index in mapping.traces if index < 0 or 0 <= index - run.first < len(results))
+            record.traces = {index if index < 0 else index - run.first: mapping.traces[index] for index in own}
+        self._journal.write(record)
 
     def _publish(self, mapping: MapCall, first: int, results: list[Result]) -> None:
         self._actions.for_futures.append(("items", mapping.sink, first, results))
 
     def cancel(self, mapping: MapCall) -> None:
-        """Items that have not begun never will."""
+        """Drop the items that have not been handed out."""
         mapping.cancelled, mapping.unsent_items = True, 0
         while mapping.unsent:
             self._drop(mapping, mapping.unsent.pop())
@@ -304,7 +294,7 @@ class Maps:
         if count := len(run.items):
             self._count(mapping, -count)
             self._results.counts[CANCELLED] += count
-            self._results.write(records.More(mapping.id, 0, cancelled=count))
+            self._journal.write(records.More(mapping.id, 0, cancelled=count))
             self._publish(mapping, run.first, [Fault("cancelled", "was cancelled")] * count)
 
 

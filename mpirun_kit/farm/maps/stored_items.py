@@ -12,7 +12,7 @@ from msgspec import Struct, structs
 
 from mpirun_kit.farm.functions import digests, pickles
 from mpirun_kit.farm.state.fingerprint import Basis, Fingerprint, difference
-from mpirun_kit.farm.state.past import FORGOTTEN, NO_BASIS, Past, StoredMap
+from mpirun_kit.farm.state.past import FORGOTTEN, Past, StoredMap
 from mpirun_kit.farm.state.records import Add, Data, Items, More, Trace, rows_of
 from mpirun_kit.farm.wire import blobs, sent_mail
 from mpirun_kit.farm.wire.blobs import Packed
@@ -61,7 +61,7 @@ def split(data: Packed) -> list[bytes]:
 
 
 def digests_of(more: More, fetch: Fetch) -> list[bytes]:
-    """They are empty if the results file is damaged, or holds none."""
+    """The digests of the items that were read. They are empty if the results file is damaged, or holds none."""
     with contextlib.suppress(ValueError):
         if more.arguments is not None:
             return list(map(digests.atoms_digest, rows_of(fetch(more.arguments))))
@@ -78,7 +78,7 @@ class ItemValues:
         self._recent: dict[int, list[Packed]] = {}
 
     def of(self, record: Items, position: int) -> Packed:
-        """Raises ValueError if the results file no longer holds it."""
+        """One item's result. Raises ValueError if the results file no longer holds it."""
         if len(record.sizes) == 1:
             return self._fetch(record.values)
         if id(record) not in self._recent:
@@ -119,7 +119,7 @@ class ItemPool:
         return bool(self._entries or self._repeats or self.forgotten)
 
     def _add(self, stored: StoredMap, keys: list[bytes]) -> None:
-        """An item that a run made under other bases than an earlier one has been made anew."""
+        """Enter a map's results. They take the place of an earlier run's, where that had other bases."""
         basis, number = stored.add.basis, number_of(stored.add)
         call = number if len(stored.bases) > 1 else 0
         for record in stored.made:
@@ -190,7 +190,7 @@ class StoredItems:
         self._keep_done = keep_done
         self.differences = Differences(past, basis)
         self.has_any = bool(pool)
-        self.by_index: dict[int, tuple[Items, int]] = {}  # results with no fingerprint, which are known to hold
+        self.by_index: dict[int, StoredItem] = {}  # results that the upgrade step has found to hold
 
     def find(self, first: int, keys: list[bytes]) -> EarlierItems | None:
         if not self.has_any:
@@ -207,8 +207,8 @@ class StoredItems:
             if not why and position not in found.values:
                 if key in self._pool.forgotten:
                     why = FORGOTTEN
-                elif place := self.by_index.pop(first + position, None):
-                    why = self._try(StoredItem(NO_BASIS, 0, 0, *place), position, found)
+                elif entry := self.by_index.pop(first + position, None):
+                    why = self._try(entry, position, found, is_kept=True)
             if why:
                 found.reasons[why] += 1
         return found
@@ -223,7 +223,7 @@ class StoredItems:
     def _objection_to(self, value: Packed) -> str:
         return pickles.why_unreadable(value) or sent_mail.objection(value) or self._past.names_old_home(value)
 
-    def _try(self, entry: StoredItem, position: int, found: EarlierItems) -> str:
+    def _try(self, entry: StoredItem, position: int, found: EarlierItems, is_kept: bool = False) -> str:
         """Take a stored result, or say why not."""
         try:
             value = self._pool.values.of(entry.record, entry.position)
@@ -240,6 +240,6 @@ class StoredItems:
         found.values[position] = value
         if not is_plain and (letters := sent_mail.letters_of(value)):
             found.letters[position] = letters
-        if why or self.differences[entry.basis] or entry.basis == NO_BASIS:
+        if is_kept or why or self.differences[entry.basis]:
             found.kept.add(position)
         return ""

@@ -7,54 +7,32 @@ import time
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
-from msgspec import Struct
-
 from mpirun_kit.farm.report.history import History
+from mpirun_kit.farm.state.records import End
 
 Slot = tuple[str, int]
+Bar = End  # one attempt, or one batch of a map's items. A wait for a file has no node
 END = attrgetter("end")
 
 
-class Bar(Struct, frozen=True, gc=False):
-    """One attempt, or one batch of a map's items. A wait for a file has no slots."""
-
-    task: int
-    state: str
-    start: float
-    end: float
-    slots: tuple[Slot, ...]
-    waited: str = ""
-
-
-def _slots(node: str, slot: int, places: dict[str, list[int]] | None) -> tuple[Slot, ...]:
-    return tuple((name, each) for name, own in places.items() for each in own) if places else ((node, slot),)
+def slots_of(bar: Bar) -> tuple[Slot, ...]:
+    if bar.places:
+        return tuple((node, slot) for node, own in bar.places.items() for slot in own)
+    return ((bar.node, bar.slot),) if bar.node else ()
 
 
 def bars(history: History) -> list[Bar]:
     """This run's attempts and waits, in the order that they ended."""
-    result = []
-    single: dict[str, dict[int, tuple[Slot, ...]]] = {}  # shared, since a million tasks use the same few slots
-    for end in history.ends:
-        if not end.start:
-            continue
-        if end.places or not end.node:
-            slots = _slots(end.node, end.slot, end.places) if end.node else ()
-        else:
-            try:
-                slots = single[end.node][end.slot]
-            except KeyError:
-                slots = single.setdefault(end.node, {})[end.slot] = ((end.node, end.slot),)
-        until = end.end if end.end > end.start else end.start
-        result.append(Bar(end.id, end.state, end.start, until, slots, end.waited))
-    for batch in (batch for batch in history.batches if batch.start):
-        state = "failed" if batch.error else "done"
-        result.append(Bar(batch.id, state, batch.start, batch.end, ((batch.node, batch.slot),)))
+    result = [end for end in history.ends if end.start]
+    for bar in result:
+        if bar.end < bar.start:  # a node's clock may differ
+            bar.end = bar.start
     result.sort(key=END)
-    last = max((*map(END, result[-1:]), *(start.time for start in history.running.values())), default=0)
-    for start in history.running.values():
-        state, until = ("running", max(time.time(), last)) if history.owner else ("interrupted", last)
-        result.append(Bar(start.id, state, start.time, until, _slots(start.node, start.slot, start.places)))
-    return result
+    last = max((*map(END, result[-1:]), *(start.time for start in history.running)), default=0)
+    state, until = ("running", max(time.time(), last)) if history.owner else ("interrupted", last)
+    return result + [
+        Bar(each.id, state, until, each.time, each.node, each.slot, each.places) for each in history.running
+    ]
 
 
 def occupancy(bars: Iterable[Bar], began: float, length: float, bins: int) -> list[float]:
@@ -85,24 +63,24 @@ def critical_path(history: History, ordered: list[Bar]) -> Iterator[tuple[Bar, s
         bar = ordered[index]
         limit = min(index, bisect.bisect_right(ordered, bar.start + 0.05, key=END))
         before, why = graph.last_needed(bar, index), "a task that it needs"
-        if before >= 0 and not ordered[before].slots:
-            why = f"a file: {history.rows[ordered[before].task].short_name}"
-        nodes, on_slots = {node for node, _ in bar.slots}, set(bar.slots)
-        retried = len(history.rows[bar.task].attempts) > 1
-        if bar.slots:
-            for earlier in range(limit - 1, before, -1):
-                other = ordered[earlier]
-                if retried and other.task == bar.task:
-                    before, why = earlier, "its own earlier attempt"
-                elif bar.waited == "memory" and any(node in nodes for node, _ in other.slots):
-                    before, why = earlier, "free memory"
-                elif not on_slots.isdisjoint(other.slots):
-                    before, why = earlier, "a free slot"
-                else:
-                    continue
-                break
+        if before >= 0 and not ordered[before].node:
+            why = f"a file: {history.rows[ordered[before].id].short_name}"
+        on_slots, row = set(slots_of(bar)), history.rows[bar.id]
+        nodes = {node for node, _ in on_slots}
+        retried = len(row.attempts) > 1 and row.items is None
+        for earlier in range(limit - 1, before, -1) if on_slots else ():
+            other = ordered[earlier]
+            if retried and other.id == bar.id:
+                before, why = earlier, "its own earlier attempt"
+            elif bar.waited == "memory" and any(node in nodes for node, _ in slots_of(other)):
+                before, why = earlier, "free memory"
+            elif (other.places or other.node in nodes) and not on_slots.isdisjoint(slots_of(other)):
+                before, why = earlier, "a free slot"
+            else:
+                continue
+            break
         index = before
-        yield bar, why if index >= 0 else "the start of the run" if bar.slots else "a file"
+        yield bar, why if index >= 0 else "the start of the run" if bar.node else "a file"
 
 
 class _Precedence:
@@ -114,7 +92,7 @@ class _Precedence:
     @functools.cached_property
     def _own(self) -> dict[int, int]:
         """Each task's last attempt."""
-        return {bar.task: index for index, bar in enumerate(self._ordered)}
+        return {bar.id: index for index, bar in enumerate(self._ordered)}
 
     @functools.cached_property
     def _below(self) -> dict[int, list[int]]:
@@ -136,7 +114,7 @@ class _Precedence:
         return settled
 
     def last_needed(self, bar: Bar, index: int) -> int:
-        add = self._rows[bar.task].add
+        add = self._rows[bar.id].add
         if not add.after and not add.parent:
             return -1
         siblings = self._below.get(add.parent, ()) if add.follows else ()

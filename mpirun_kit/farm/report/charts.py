@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from mpirun_kit.farm.report.analysis import Bar, Slot, occupancy
+from mpirun_kit.farm.report.analysis import Bar, Slot, occupancy, slots_of
 from mpirun_kit.farm.report.history import History
 from mpirun_kit.units import brief, span
 
@@ -42,7 +42,9 @@ class Charts:
             self._first.update(dict.fromkeys(group, self._lanes))
             self._lanes += self.sizes[group[0]] if self._by_slot else 1
         self._height = max(4, min(22, 480 // max(self._lanes, 1)))
-        self.aggregated = not self._by_slot or len(bars) > MAX_BARS or sum(len(bar.slots) for bar in bars) > MAX_BARS
+        self.aggregated = (
+            not self._by_slot or len(bars) > MAX_BARS or sum(len(slots_of(bar)) for bar in bars) > MAX_BARS
+        )
 
     def _share(self, when: float) -> float:
         return min(max((when - self._began) / self._length, 0.0), 1.0)
@@ -50,11 +52,11 @@ class Charts:
     def _x(self, when: float) -> float:
         return round(LEFT + WIDTH * self._share(when), 1)
 
-    def _executor(self, slot: Slot) -> int:
+    def _lane(self, slot: Slot) -> int:
         return self._first.get(slot[0], 0) + (slot[1] if self._by_slot else 0)
 
-    def _y(self, executor: int) -> int:
-        return TOP + executor * self._height
+    def _y(self, lane: int) -> int:
+        return TOP + lane * self._height
 
     def _svg(self, label: str, bottom: int, parts: list[str]) -> str:
         raw = self._length / 8
@@ -69,13 +71,14 @@ class Charts:
         box = f"0 0 {LEFT + WIDTH + 40} {bottom + 24}"
         return f'<svg viewBox="{box}" role="img" aria-label="{label}">{"".join(axis + parts)}</svg>'
 
-    def timeline(self, critical: set[Bar]) -> str:
+    def timeline(self, critical: set[int]) -> str:
+        """Draw the attempts on their slots. ``critical`` has the ``id()`` of each bar on the critical path."""
         bottom = self._y(self._lanes)
         parts = [*self._nodes(), *(self._shading() if self.aggregated else self._each_bar(critical))]
         marked = [bar for bar in self._bars if bar.state in _MARKS]
         for bar in marked[:: -(-len(marked) // MAX_MARKS) or 1]:
             x = self._x(bar.end)
-            y = self._y(self._executor(bar.slots[0])) + self._height / 2
+            y = self._y(self._lane((bar.node, bar.slot))) + self._height / 2
             parts.append(
                 f'<g class="mark {bar.state}">{self._title(bar)}<circle cx="{x}" cy="{y}" r="8"/>'
                 f'<text x="{x}" y="{y + 4}">{_MARKS[bar.state]}</text></g>'
@@ -108,43 +111,43 @@ class Charts:
                 yield f'<path class="gone" d="M{x} {top}H{LEFT + WIDTH}v{lanes * self._height}H{x}z"/>'
 
     def _title(self, bar: Bar) -> str:
-        name = brief(self._history.rows[bar.task].short_name, 80)
-        text = f"{name}: {bar.state}, {span(bar.end - bar.start)} on {bar.slots[0][0][:40]}"
+        name = brief(self._history.rows[bar.id].short_name, 80)
+        text = f"{name}: {bar.state}, {span(bar.end - bar.start)} on {bar.node[:40]}"
         return f"<title>{html.escape(text)}</title>"
 
-    def _each_bar(self, critical: set[Bar]) -> Iterator[str]:
+    def _each_bar(self, critical: set[int]) -> Iterator[str]:
         for bar in self._bars:
             x = self._x(bar.start)
             width = max(self._x(bar.end) - x - 0.6, 0.6)
-            kind = bar.state + (" critical" if bar in critical else "")
+            kind = bar.state + (" critical" if id(bar) in critical else "")
             size = f'width="{width:.1f}" height="{self._height - 1}"'
-            boxes = "".join(f'<rect x="{x}" y="{self._y(self._executor(slot))}" {size}/>' for slot in bar.slots)
+            boxes = "".join(f'<rect x="{x}" y="{self._y(self._lane(slot))}" {size}/>' for slot in slots_of(bar))
             yield f'<g class="bar {html.escape(kind)}">{self._title(bar)}{boxes}</g>'
 
     @functools.cached_property
     def _busy(self) -> list[list[float]]:
-        """For each thread, how many of its slots are in use at each point of the chart's width."""
+        """For each lane, how many of its slots are in use at each point of the chart's width."""
         lanes: list[list[Bar]] = [[] for _ in range(self._lanes or 1)]
         of_node = {name: lanes[first] for name, first in self._first.items()}
         for bar in self._bars:
-            for slot in bar.slots:
+            for slot in slots_of(bar):
                 if self._by_slot:
-                    lanes[min(self._executor(slot), len(lanes) - 1)].append(bar)
+                    lanes[min(self._lane(slot), len(lanes) - 1)].append(bar)
                 else:
                     of_node.get(slot[0], lanes[0]).append(bar)
         return [occupancy(bars, self._began, self._length, WIDTH) for bars in lanes]
 
     def _shading(self) -> Iterator[str]:
         step = WIDTH // BINS
-        for executor, busy in enumerate(self._busy[: self._lanes]):
-            size = 1 if self._by_slot else sum(self.sizes[name] for name in self._groups[executor])
+        for lane, busy in enumerate(self._busy[: self._lanes]):
+            size = 1 if self._by_slot else sum(self.sizes[name] for name in self._groups[lane])
             shares = (sum(busy[start : start + step]) / step / size for start in range(0, WIDTH, step))
             levels = [min(8, math.ceil(8 * share - 0.01)) for share in shares]
             at = 0
             for level, run in itertools.groupby(levels):
                 count = len(list(run))
                 if level > 0:
-                    box = f"M{LEFT + at * WIDTH // BINS} {self._y(executor)}h{count * WIDTH // BINS}v{self._height}"
+                    box = f"M{LEFT + at * WIDTH // BINS} {self._y(lane)}h{count * WIDTH // BINS}v{self._height}"
                     yield f'<path class="shade" opacity="{level / 8}" d="{box}h-{count * WIDTH // BINS}z"/>'
                 at += count
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import os
 import re
 import zlib
@@ -21,7 +22,8 @@ from mpirun_kit.units import brief
 
 _PROGRAM = re.compile(r"(?:exe|mpi)\('?([^'(),]+)[')]")
 _FIRST_WORD = re.compile(r"(?:\w+=\S*\s+)*([^\s;&|<>]*)")
-_UNDECIDED = ("retry", "interrupted", "stale")
+_TIME = operator.attrgetter("time")
+_FINAL = ("done", "failed", "skipped", "cancelled")  # an end in any other state is only an attempt's
 
 
 class ItemCounts(Struct, gc=False):
@@ -40,17 +42,16 @@ class ItemCounts(Struct, gc=False):
 
 
 class Row(Struct, gc=False, eq=False):
-    """A task, or a whole map with ``items`` of its own."""
+    """A task, or a whole map with ``items`` of its own. Each batch of those counts as one of its attempts."""
 
     add: Add
     state: str = "pending"
-    attempts: tuple[End, ...] = ()
+    attempts: list[End] = []
     reused: bool = False
     verdict: str = ""
     output: list[tuple[int, int, int]] | None = None  # where each piece is, and its size
     items: ItemCounts | None = None
     why: str = ""  # it ran again
-    started: Start | None = None  # its first attempt that has not ended
 
     @property
     def name(self) -> str:
@@ -68,7 +69,7 @@ class Row(Struct, gc=False, eq=False):
         add = self.add
         if add.line:
             return os.path.basename(str(_FIRST_WORD.findall(add.key[:300])[0]))
-        name = add.kind or (add.name if add.parent else add.key).rpartition("#")[0] or add.name or add.key
+        name = add.kind or add.key.rpartition("#")[0] or add.key
         programs = _PROGRAM.findall(name)
         return " | ".join(dict.fromkeys(map(os.path.basename, programs))) if programs else name
 
@@ -79,9 +80,7 @@ class Row(Struct, gc=False, eq=False):
             return f"{os.path.basename(add.file)}:{add.line} {brief(self.name, 60)}"
         if add.is_command and not add.has_own_key:
             return f"{self.kind}#{add.number or self.name.rpartition('#')[2]}"
-        if add.kind or not _PROGRAM.search(add.name):
-            return self.name
-        return f"{self.kind}#{(add.name if add.parent else add.key).rpartition('#')[2]}"
+        return self.name
 
     @property
     def reason(self) -> str:
@@ -94,7 +93,7 @@ class Row(Struct, gc=False, eq=False):
         return next((end for end in reversed(self.attempts) if end.state == self.state), None)
 
     def is_called(self, name: str) -> bool:
-        """By its line's number, FILE:LINE, its key, as in ``member#3``, or by its name in ``status`` or the report."""
+        """Whether that is its line's number, FILE:LINE, its key, as in ``member#3``, or its name in a report."""
         add = self.add
         if not add.line:
             return name in (add.key, self.name, self.short_name) or (
@@ -105,14 +104,14 @@ class Row(Struct, gc=False, eq=False):
 
 @dataclass
 class History:
-    """One run. ``running`` holds the attempts that have started and not ended, by node and slot."""
+    """What one run did."""
 
     folder: str
     run: records.Run | None = None
     number: int = 0
     runs: int = 0
     rows: dict[int, Row] = field(default_factory=dict)
-    running: dict[tuple[str, int], Start] = field(default_factory=dict)
+    running: list[Start] = field(default_factory=list)  # the attempts that have not ended, the oldest first
     ends: list[End] = field(default_factory=list)  # of this run's own attempts, as they were recorded
     nodes: list[records.Nodes] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
@@ -159,18 +158,17 @@ def finished_items(history: History, row: Row) -> set[int]:
     return reused_items(row).union(made)
 
 
+@records.collector_paused()
 def replay(folder: str, run: int | None = None) -> History:
     """The last run, or the one with this number. A reused task has the attempts and output of the run that did it."""
-    player = _Player(folder, run)
-    player.play(records.JournalReader(folder))
-    history, runs = player.history, player.runs
-    if run is not None and not 1 <= run <= runs:
-        raise InvalidValue(f"There is no run {run} in {folder}: its runs are numbered 1 to {runs}.")
-    history.runs = runs
-    if history.run and not history.run.has_fingerprints:
-        old_children.for_people((row.add for row in history.rows.values()), history.notes)
-    history.owner = owner.living_owner(folder, patient=False) if history.number == runs and not history.close else None
-    for start in history.running.values():
+    history = _Player(folder).play(run)
+    if run is not None and not 1 <= run <= history.runs:
+        raise InvalidValue(f"There is no run {run} in {folder}: its runs are numbered 1 to {history.runs}.")
+    if history.run is not None:
+        old_children.for_people(history.run, (row.add for row in history.rows.values()), history.notes)
+    if history.number == history.runs and not history.close:
+        history.owner = owner.living_owner(folder, patient=False)
+    for start in history.running:
         if history.owner and history.rows[start.id].state == "pending":
             history.rows[start.id].state = "running"
     for row in history.maps:
@@ -182,61 +180,48 @@ def replay(folder: str, run: int | None = None) -> History:
 class _Player:
     """Builds a ``History`` from records."""
 
-    def __init__(self, folder: str, wanted: int | None) -> None:
+    def __init__(self, folder: str) -> None:
         self.history = History(folder)
-        self.runs = 0
-        self._wanted = wanted
         self._earlier: dict[str, Row] = {}  # finished tasks, by key
+        self._running: dict[tuple[int, str, int], Start] = {}  # by the task's id, the node and the slot
 
-    def play(self, journal: records.JournalReader) -> None:
-        """A million tasks make three million records of three kinds, so those are dealt with in the loop."""
-        rows, running, ends = self.history.rows, self.history.running, self.history.ends
-        stream = iter(journal)
+    def play(self, wanted: int | None) -> History:
+        """Read up to the end of that run. A million tasks make three million records, of the first three kinds."""
+        history, stream = self.history, iter(records.JournalReader(self.history.folder))
         for _, record in stream:
             kind = type(record)
             if kind is End:
-                row = rows[record.id]
-                if (start := row.started) is not None and start.slot == record.slot and start.node == record.node:
-                    row.started = None
-                elif running:
-                    self._ended_on_slot(record)
                 record.value = record.children = None
-                row.attempts += (record,)
-                ends.append(record)
-                if record.state not in _UNDECIDED:
+                row = self._ended(record)
+                if record.state in _FINAL:
                     row.state = record.state
             elif kind is Start:
-                if (row := rows[record.id]).started is None and row.items is None:
-                    row.started = record
-                else:
-                    running[record.node, record.slot] = record
+                self._running[record.id, record.node, record.slot] = record
             elif kind is Add or kind is list:
                 for add in record if kind is list else (record,):
-                    row = rows[add.id] = Row(add)
+                    row = history.rows[add.id] = Row(add)
                     if add.map:
                         row.items = ItemCounts()
-                        self.history.maps.append(row)
+                        history.maps.append(row)
             elif kind is not records.Run:
                 self._apply(record)
-            elif self.runs == self._wanted:
-                self.runs += 1 + sum(type(later) is records.Run for _, later in stream)
+            elif history.number == wanted:
+                history.runs += 1 + sum(type(later) is records.Run for _, later in stream)
             else:
-                self._begin(record)
-                rows, running, ends = self.history.rows, self.history.running, self.history.ends
-        unended = sorted([row.started for row in rows.values() if row.started], key=lambda start: start.time)
-        running.update(((start.node, start.slot), start) for start in unended)
+                self._earlier.update((row.add.key, row) for row in history.rows.values() if row.state == "done")
+                self._running.clear()
+                number = history.number + 1
+                history = self.history = History(history.folder, record, number, number, files=history.files)
+        last_on_slot = {(start.node, start.slot): start for start in sorted(self._running.values(), key=_TIME)}
+        history.running = sorted(last_on_slot.values(), key=_TIME)
+        return history
 
-    def _ended_on_slot(self, record: End | Items) -> None:
-        """The slot's next task may have started before this end was recorded."""
-        running, place = self.history.running, (record.node, record.slot)
-        if place in running and running[place].id == record.id:
-            del running[place]
-
-    def _begin(self, run: records.Run) -> None:
-        rows = self.history.rows
-        self._earlier.update((row.add.key, row) for row in rows.values() if row.state == "done")
-        self.runs += 1
-        self.history = History(self.history.folder, run, self.runs, files=self.history.files)
+    def _ended(self, end: End) -> Row:
+        self._running.pop((end.id, end.node, end.slot), None)
+        self.history.ends.append(end)
+        row = self.history.rows[end.id]
+        row.attempts.append(end)
+        return row
 
     def _apply(self, record: Any) -> None:
         history = self.history
@@ -279,7 +264,10 @@ class _Player:
             row.items.reused += record.reused
             row.items.cancelled += record.cancelled
         elif isinstance(record, Items) and row.items and not record.is_kept:
-            self._ended_on_slot(record)
+            state = "failed" if record.error else "done"
+            end = End(record.id, state, record.end, record.start, record.node, record.slot)
+            end.error, end.tail, end.peak, end.cpu = record.error, record.tail, record.peak, record.cpu
+            self._ended(end)
             record.values = record.digests = b""
             self.history.batches.append(record)
             row.items.failed += (failed := record.sizes.count(0))

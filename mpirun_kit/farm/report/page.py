@@ -26,7 +26,7 @@ def _text(value: object, limit: int = 200) -> str:
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """The cells are HTML already."""
+    """A table of cells that are HTML already."""
     body = "".join(f"<tr>{''.join(f'<td>{cell}</td>' for cell in row)}</tr>" for row in rows)
     head = "".join(f"<th>{heading}</th>" for heading in headings)
     return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>" if body else "<p>None.</p>"
@@ -34,7 +34,7 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def page(history: History) -> str:
     steps = analysis.bars(history)
-    bars = [bar for bar in steps if bar.slots]
+    bars, counts = [bar for bar in steps if bar.node], status.counts(history)
     began = history.run.time if history.run else time.time()
     ends = [bar.end for bar in bars[-1:]] + [note.time for note in history.notes[-1:]]
     ended = max([began, *ends, *([history.close.time] if history.close else [])])
@@ -46,10 +46,10 @@ def page(history: History) -> str:
     shading = "<p>There are too many attempts to draw each: darker is busier.</p>" * charts.aggregated
     sections = [
         f"<h1>{_text(history.folder)} <small>run {history.number} of {history.runs}:",
-        f"{_text(_outcome(history))}</small></h1>",
+        f"{_text(_outcome(history, counts['failed']))}</small></h1>",
         f"<p>Started {started}" + (f" by <code>{_text(history.run.command)}</code></p>" if history.run else "</p>"),
-        _tiles(history, bars, incidents, ended - began, sum(charts.sizes.values())),
-        f"<h2>Timeline</h2><p class='legend'>{legend}</p>{shading}{charts.timeline({bar for bar, _ in path})}",
+        _tiles(history, counts, bars, incidents, ended - began, sum(charts.sizes.values())),
+        f"<h2>Timeline</h2><p class='legend'>{legend}</p>{shading}{charts.timeline({id(bar) for bar, _ in path})}",
         f"<h2>Use of the allocation</h2>{charts.use()}",
         f"<h2>Failures, retries, relaunches and verdicts</h2>{_incident_table(incidents, began)}",
         f"<h2>Why tasks ran or were reused</h2>{_reasons(history)}",
@@ -67,17 +67,13 @@ def page(history: History) -> str:
     )
 
 
-def _outcome(history: History) -> str:
-    failed = status.counts(history)["failed"]
-    return (
-        f"failed in {counted(failed, 'task')}"
-        if failed and status.outcome(history) == "finished"
-        else status.outcome(history)
-    )
+def _outcome(history: History, failed: int) -> str:
+    outcome = status.outcome(history)
+    return f"failed in {counted(failed, 'task')}" if failed and outcome == "finished" else outcome
 
 
 def _reasons(history: History) -> str:
-    """Tasks that have the same reason share a row. ``status --csv`` has each."""
+    """A table of why tasks ran or were reused, with one row for each reason."""
     groups: dict[tuple[bool, str], list[Row]] = {}
     for row in history.rows.values():
         if (row.reused or row.attempts or row.why) and row.items is None and row.name != WAIT:
@@ -108,11 +104,8 @@ def _incidents(history: History) -> Iterator[Incident]:
         if end.error and end.state in ("failed", "retry"):
             message = end.error + status.on_host(end.error, end.node)
             yield Incident(end.end, end.state, history.rows[end.id], message, end.tail)
-    for batch in history.batches:
-        if batch.error:
-            yield Incident(batch.end, "failed", history.rows[batch.id], batch.error, batch.tail)
     for note in history.notes:
-        if note.kind in _NOTED and (note.verdict or note.message.partition(":")[0]) not in ("busy", "progressing"):
+        if note.kind in _NOTED and note.verdict not in ("busy", "progressing"):
             yield Incident(note.time, note.kind, history.rows.get(note.id), *note.message.split("\n", 1))
 
 
@@ -121,30 +114,29 @@ def _name(row: Row | None) -> str:
     return "the farm" if row is None else f'<code title="{_text(row.label, 400)}">{_text(row.short_name, 100)}</code>'
 
 
-def _tiles(history: History, bars: list[Bar], incidents: list[Incident], length: float, slots: int) -> str:
-    counts = status.counts(history)
+def _tiles(
+    history: History, counts: dict[str, int], bars: list[Bar], incidents: list[Incident], length: float, slots: int
+) -> str:
     kinds = [incident.kind for incident in incidents]
-    busy = sum((bar.end - bar.start) * len(bar.slots) for bar in bars)
+    busy = sum((bar.end - bar.start) * len(analysis.slots_of(bar)) for bar in bars)
+    lost, (cut_off, seconds) = kinds.count("node_lost"), status.cut_off(history)
     tiles = [
         ("", span(length), "wall time"),
         ("", f"{busy / (length * slots or 1):.0%}", f"of {counted(slots, 'slot')} in use"),
+        ("", f"{counts['done']:,}", "done" + (f", {counts['reused']:,} of them earlier" if counts["reused"] else "")),
     ]
-    tiles += [
-        ("", f"{counts['done']:,}", "done" + (f", {counts['reused']:,} of them earlier" if counts["reused"] else ""))
-    ]
-    others = [("failed", counts["failed"], "failed"), ("retry", kinds.count("retry"), "retried")]
-    others += [("node_lost", (lost := kinds.count("node_lost")), "node lost" if lost == 1 else "nodes lost")]
-    others += [
+    others = [
+        ("failed", counts["failed"], "failed"),
+        ("retry", kinds.count("retry"), "retried"),
+        ("node_lost", lost, "node lost" if lost == 1 else "nodes lost"),
         ("relaunch", kinds.count("relaunch"), "relaunched"),
         ("verdict", kinds.count("verdict"), "hang verdicts"),
+        ("interrupted", cut_off, f"cut off, after {span(seconds)} of work"),
+        *(("", counts[name], name) for name in ("skipped", "running", "pending", "cancelled")),
     ]
-    attempts, seconds = status.cut_off(history)
-    others += [("interrupted", attempts, f"cut off, after {span(seconds)} of work")]
-    others += [("", counts[name], name) for name in ("skipped", "running", "pending", "cancelled")]
     tiles += [(kind, f"{count:,}", text) for kind, count, text in others if count]
-    return (
-        f"<div class='tiles'>{''.join(f'<div class={kind!r}><b>{n}</b>{text}</div>' for kind, n, text in tiles)}</div>"
-    )
+    boxes = "".join(f"<div class={kind!r}><b>{figure}</b>{text}</div>" for kind, figure, text in tiles)
+    return f"<div class='tiles'>{boxes}</div>"
 
 
 def _incident_table(incidents: list[Incident], began: float) -> str:
@@ -160,18 +152,13 @@ def _incident_table(incidents: list[Incident], began: float) -> str:
         )
         for when, kind, task, message, tail in shown
     )
-    more = (
-        f"<p>And {len(incidents) - len(shown):,} more: see <code>status --csv</code>.</p>"
-        if len(incidents) > len(shown)
-        else ""
-    )
-    return _table(("At", "What", "Task", "Detail"), rows) + more
+    table, more = _table(("At", "What", "Task", "Detail"), rows), len(incidents) - len(shown)
+    return f"{table}<p>And {more:,} more: see <code>status --csv</code>.</p>" if more else table
 
 
 def _cells(history: History, bar: Bar, began: float) -> tuple[str, ...]:
-    name = _name(history.rows[bar.task])
-    node = bar.slots[0][0] if bar.slots else ""
-    return span(max(0, bar.start - began)), span(bar.end - bar.start), name, _text(node), _text(bar.state)
+    name = _name(history.rows[bar.id])
+    return span(max(0, bar.start - began)), span(bar.end - bar.start), name, _text(bar.node), _text(bar.state)
 
 
 def _path_table(history: History, path: list[tuple[Bar, str]], began: float, ended: float) -> str:

@@ -31,7 +31,7 @@ class KindUse:
 
 
 def by_kind(history: History) -> list[KindUse]:
-    """The longest first. A reused task counts as it did in the run that did it."""
+    """What each kind of task used, the longest first. A reused task counts as it did in the run that did it."""
     kinds: dict[str, KindUse] = {}
     by_first_word: dict[str, KindUse] = {}  # of lines, which is quicker than working out the kind of each
 
@@ -55,13 +55,7 @@ def by_kind(history: History) -> list[KindUse]:
                     use.peak_memory = end.peak
                 if end.cause:
                     use.ran_out |= end.cause == "out of memory" and end.state == "failed"
-        use.tasks += ran
-    for batch in history.batches:
-        use = named(history.rows[batch.id].kind)
-        use.tasks += len(batch.sizes)
-        use.seconds += batch.start and batch.end - batch.start
-        use.cpu_seconds += batch.cpu
-        use.peak_memory = max(use.peak_memory, batch.peak)
+        use.tasks += row.items.done + row.items.failed - row.items.reused if row.items else ran
     return sorted((use for use in kinds.values() if use.tasks), key=lambda use: -use.seconds)
 
 
@@ -81,7 +75,7 @@ def counts(history: History) -> dict[str, int]:
         for name in ("done", "failed", "reused", "cancelled", "pending"):
             result[name] += getattr(row.items, name)
     if history.owner:
-        for start in history.running.values():
+        for start in history.running:
             if history.rows[start.id].items is not None and result["pending"]:
                 result["running"] += 1
                 result["pending"] -= 1
@@ -89,33 +83,18 @@ def counts(history: History) -> dict[str, int]:
 
 
 def outcome(history: History) -> str:
-    """running, finished, stopped, or died if it ended without a word."""
+    """How the run stands: running, finished, stopped, or died if it ended without a word."""
     return history.close.outcome if history.close else "running" if history.owner else "died"
 
 
 def failures(history: History) -> Iterator[dict[str, Any]]:
+    """Each task that has failed, and each such batch of a map's items."""
     for row in history.rows.values():
-        if row.state == "failed" and (end := row.last):
+        if row.state == "failed" or row.items:
             place = {"file": row.add.file, "line": row.add.line} if row.add.line else {}
-            yield {
-                "task": row.name,
-                **place,
-                "status": end.status,
-                "host": end.node,
-                "error": end.error,
-                "tail": end.tail,
-                "cause": end.cause or None,
-            }
-    for batch in history.batches:
-        if batch.error:
-            yield {
-                "task": history.rows[batch.id].name,
-                "status": None,
-                "host": batch.node,
-                "error": batch.error,
-                "tail": batch.tail,
-                "cause": None,
-            }
+            for end in (end for end in row.attempts if end.state == "failed"):
+                how = {"status": end.status, "host": end.node, "error": end.error, "tail": end.tail}
+                yield {"task": row.name, **place, **how, "cause": end.cause or None}
 
 
 def cut_off(history: History) -> tuple[int, float]:
@@ -155,9 +134,13 @@ def describe(history: History) -> str:
     if history.run is None:
         return f"{history.folder}: no run is recorded yet."
     began = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(history.run.time))
-    states = {"running": f"is running, as {history.owner}", "died": "ended without closing its journal"}
     stop = next((note.message for note in history.notes if note.kind == "stopped"), "stopped")
-    state = states.get(summary["outcome"], "finished" if summary["outcome"] == "finished" else stop)
+    states = {
+        "running": f"is running, as {history.owner}",
+        "died": "ended without closing its journal",
+        "stopped": stop,
+    }
+    state = states.get(summary["outcome"], summary["outcome"])
     took = f" after {span(history.close.time - history.run.time)}" if history.close else ""
     lines = [f"Run {history.number} of {history.folder}, started {began} on {history.run.host}, {state}{took}."]
     lines.append(
@@ -169,7 +152,7 @@ def describe(history: History) -> str:
             f"cut off: {counted(summary['cut_off'], 'attempt')}, after {span(summary['cut_off_seconds'])} of work"
         )
     if history.owner:
-        for start in sorted(history.running.values(), key=lambda start: start.time)[:10]:
+        for start in history.running[:10]:
             label = brief(history.rows[start.id].label, 160)
             lines.append(f"running for {span(time.time() - start.time)} on {start.node}: {label}")
     lines += [
@@ -205,7 +188,7 @@ def _use(
 
 
 def on_host(error: str, host: str) -> str:
-    """To follow an error, unless that is an MPI job's and says where its culprit was."""
+    """The words that name an error's host, unless that is an MPI job's and says where its culprit was."""
     return f" on {host}" if host and not error.startswith(records.CULPRIT) else ""
 
 
@@ -227,7 +210,7 @@ def files_of(history: History, which: str) -> Iterator[str]:
 
 
 def _one_called(history: History, which: str) -> Row:
-    """``which`` is a line number, FILE:LINE, or a task's name."""
+    """The one task with that line number, FILE:LINE or name."""
     rows = history.called(which)
     if len(rows) != 1:
         found = f"{len(rows)} tasks, such as {brief(rows[0].label, 80)!r}" if rows else "no task"

@@ -102,5 +102,6 @@ class _ResultReader:
         done = histories.finished_items(self._history, row)
         for item in histories.items_of(self._history, row):
             entry = pool.take(item.digest, is_own) if item.position in done else None
-            if place := ((entry.record, entry.position) if entry else old.get(item.position)):
-                yield StoredResult(item.name, f"{row.name}[{item.position}]", functools.partial(pool.values.of, *place))
+            if entry := entry or old.get(item.position):
+                read = functools.partial(pool.values.of, entry.record, entry.position)
+                yield StoredResult(item.name, f"{row.name}[{item.position}]", read)

@@ -1,26 +1,20 @@
 """Makes the files right for each attempt: it sets the last one's leftovers aside, and has makers run again."""
 
-from __future__ import annotations
-
 import fnmatch
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 from mpirun_kit.errors import TaskFailed
 from mpirun_kit.farm.observing.states import Places, holds
 from mpirun_kit.farm.resume.expected import Period
 from mpirun_kit.farm.resume.observations import Observations
 from mpirun_kit.farm.state import records
-from mpirun_kit.farm.state.leftovers import LeftoverIndex, item_key
-from mpirun_kit.farm.state.records import Stamps, Trace
+from mpirun_kit.farm.state.disk import Disk
+from mpirun_kit.farm.state.leftovers import item_key
+from mpirun_kit.farm.state.records import Trace
 from mpirun_kit.farm.tasks.actions import Actions, SetAside
 from mpirun_kit.farm.tasks.tasks import CHECKING, Place, Task
 from mpirun_kit.farm.wire.messages import Fault, Observed, Result
 from mpirun_kit.units import brief, printable
-
-if TYPE_CHECKING:
-    from mpirun_kit.farm.state.disk import Disk
-    from mpirun_kit.farm.state.journal import Journal
 
 _HEARD_WITHIN = 0.5  # seconds after which every agent has said which files its running tasks append to
 _MOST_EARLY_STARTS = 4
@@ -28,37 +22,35 @@ _DECLARE = "Declare its other files, with '# inputs: ... outputs: ...' on a line
 
 
 class AttemptFiles:
-    """``add_repeat`` enters a maker's copy after some tasks, and is told why. Without a journal there are no makers."""
+    """Acts on the files of attempts. ``add_repeat`` enters a maker's copy after some tasks, and is told why.
+
+    Without a state folder nothing is traced, so there are no makers.
+    """
 
     def __init__(
         self,
         actions: Actions,
         places: Places,
-        journal: Journal | None,
-        observations: Observations | None,
-        note: Callable[[str, Task | None, str], None],
+        observations: Observations,
         add_repeat: Callable[[Task, Sequence[Task], str], None],
     ) -> None:
-        self._actions, self._journal, self._observations = actions, journal, observations
-        self._places, self._note, self._add_repeat = places, note, add_repeat
-        self._leftovers = journal.past.leftovers if journal else LeftoverIndex()
+        self._actions, self._journal, self._places = actions, actions.journal, places
+        self._observations, self._expected, self._add_repeat = observations, observations.expected, add_repeat
+        self._leftovers = actions.journal.past.leftovers
         self._due: dict[Task, float] = {}
         self._lacking: dict[Task, set[str]] = {}
         self._said: set[str] = set()
         self.waited_on: set[Task] = set()  # whose files have been handed on as they came
-        self.errors: list[BaseException] = []
 
     def has_written(self, task: Task, record: records.Leftovers) -> None:
         record.has_saved |= task in self.waited_on
         key = task.key if record.item is None else item_key(task.payload[0].record.key, record.item)
         if record.files or key in self._leftovers.of:
             self._leftovers.add(key, record)
-            if self._journal is not None:
-                self._journal.write(record)
+            self._journal.write(record)
 
     def superseded(self, task: Task, trace: Trace, disk: Disk) -> None:
-        """A finished task is to run again."""
-        assert self._observations is not None
+        """Note what a finished task had appended, since it is to run again."""
         ending, within = self._observations.own_bytes(trace, disk)
         self.has_written(task, records.Leftovers(task.id, self._actions.now, self._actions.now, ending))
         self._say_bytes_stay(task, within)
@@ -70,17 +62,17 @@ class AttemptFiles:
     def ended(self, task: Task, place: Place, observed: Observed, fault: Fault | None) -> bool:
         """Return whether the attempt is void, since it lacked a file that a reused task must make again."""
         is_early = False
-        if (observations := self._observations) is not None:
+        if self._actions.is_recorded:
+            observations = self._observations
             old, task.trace = task.trace, observations.trace(task, self._with_removals(task, observed))
-            period = self._period(task, place)
-            lacking = observations.expected.lacking(task.trace)
+            lacking = self._expected.lacking(task.trace)
             if fault is not None:
-                lacking |= observations.expected.behind & observed.left.keys()
-            is_early = bool(lacking) or observations.came_late(task.trace, period)
+                lacking |= self._expected.behind & observed.left.keys()
+            is_early = bool(lacking) or observations.came_late(task.trace, self._period(task, place))
             is_early = is_early and task not in observations.repeats and (fault is None or fault.kind != "killed")
             if is_early or fault is not None:
                 observations.spoilt(task.trace)
-                self._lacking[task] = lacking | (observations.expected.behind & observed.left.keys())
+                self._lacking[task] = lacking | (self._expected.behind & observed.left.keys())
                 task.trace = old or task.trace
         if fault is not None or is_early:
             kept = {name: stamp for name, stamp in observed.leftovers.items() if not self._is_declared(task, name)}
@@ -97,16 +89,15 @@ class AttemptFiles:
             self._leftovers.wrote(name, key, place.end)
 
     def _is_declared(self, task: Task, name: str) -> bool:
-        """Declared outputs are set aside as such, and an input is the task's to keep."""
+        """Whether the task names the file. An output is set aside as such, and an input is the task's to keep."""
         options, path = task.spec.options, self._places.path(name)
         is_named = any(holds(each, path) for each in (*options.inputs, *options.outputs))
         return is_named or any(fnmatch.fnmatchcase(path, pattern) for pattern in options.patterns)
 
     def _with_removals(self, task: Task, observed: Observed) -> Observed:
         """A task that clears files away is taken to have removed again those that nobody has made again."""
-        assert self._observations is not None
         gone = self._observations.removed_by(task.trace) if task.trace else set()
-        again = {name: () for name in gone & self._observations.expected.behind if not observed.used.get(name)}
+        again = {name: () for name in gone & self._expected.behind if not observed.used.get(name)}
         if not again:
             return observed
         used = {name: stamp for name, stamp in observed.used.items() if name not in again}
@@ -115,14 +106,8 @@ class AttemptFiles:
     def _period(self, task: Task, place: Place) -> Period:
         return Period(place.start, place.end, task.began, self._actions.now)
 
-    def first_position(self, task: Task) -> int:
-        """Of the result that a maker has made again. 0 for any other task."""
-        maker = self._observations.repeats.get(task) if self._observations else None
-        return maker.trace.position if maker else 0
-
     def succeeded(self, task: Task, place: Place, trace: Trace) -> None:
-        """Before the trace is recorded."""
-        assert self._observations is not None and self._journal is not None
+        """Enter a trace before it is recorded, and warn of its races and of what could not be observed."""
         for race in self._observations.ran(task, trace, self._period(task, place)):
             file = printable(race.file)
             trace.objection = f"it raced with {brief(race.other, 120)} for {file}"
@@ -130,7 +115,8 @@ class AttemptFiles:
             self._journal.write(records.Forget(self._actions.now, [race.key], why=why))
             if race.is_stale:
                 advice = "Make it come after that task, and run the script again"
-                self.errors.append(TaskFailed(f"{race.other} did not wait for {file}, which {task} changed. {advice}."))
+                message = f"{race.other} did not wait for {file}, which {task} changed. {advice}."
+                self._actions.errors.append(TaskFailed(message))
             advice = "Neither will be reused. Make one come after the other, or give each a file of its own"
             self._warn(file, task, f"and {brief(race.other, 120)} used {file} while one was changing it. {advice}")
         for program in trace.unobserved:
@@ -142,26 +128,25 @@ class AttemptFiles:
     def of_items(
         self, chunk: Task, place: Place, observed: dict[int, Observed], first: int, results: list[Result]
     ) -> dict[int, Trace]:
-        """By index, and under -1 the one that counts for all. An item that lacked a file is made to fail."""
+        """The traces of items by index, and under -1 one for all. An item that lacked a file is made to fail."""
         traces, key = {}, chunk.payload[0].record.key
         for at, each in observed.items():
             if at >= 0 and (at == len(results) or isinstance(results[at], Fault)):
-                self.has_written(
-                    chunk, records.Leftovers(chunk.id, place.start, place.end, each.leftovers, item=first + at)
-                )
+                record = records.Leftovers(chunk.id, place.start, place.end, each.leftovers, item=first + at)
+                self.has_written(chunk, record)
                 continue
             if at >= 0:
                 self._has_finished(item_key(key, first + at), each, place)
-            if self._observations is not None:
+            if self._actions.is_recorded:
                 traces[at if at < 0 else first + at] = trace = self._observations.trace(chunk, each)
-                if at >= 0 and (names := self._observations.expected.lacking(trace)):
+                if at >= 0 and (names := self._expected.lacking(trace)):
                     results[at] = self._refusal(names, self._observations.makers(names)[0].name)
                 else:
                     self.succeeded(chunk, place, trace)
         return traces
 
     def has_leftovers(self, key: str, indexes: range) -> list[int]:
-        """Those of a map's items that have."""
+        """Those of a map's items that have leftovers."""
         of = self._leftovers.of
         return [index for index in indexes if (record := of.get(item_key(key, index))) and record.files] if of else []
 
@@ -172,7 +157,7 @@ class AttemptFiles:
     def _warn(self, subject: str, task: Task | None, message: str) -> None:
         if subject not in self._said:
             self._said.add(subject)
-            self._note("warning", task, message)
+            self._actions.note("warning", task, message)
 
     def holds_for_leftovers(self, task: Task, keeps: bool) -> bool:
         """Whether the task must first wait for ``were_set_aside``."""
@@ -189,23 +174,22 @@ class AttemptFiles:
     def advance(self, is_alone: bool) -> None:
         for task in [task for task, due in self._due.items() if is_alone or due <= self._actions.now]:
             del self._due[task]
-            files: Stamps
             files, shared = self._leftovers.take(task.key)
             self._say_bytes_stay(task, shared)
-            if self._journal is not None:
-                self._journal.write(records.Leftovers(task.id, item=task.payload[1].first if task.is_chunk else None))
+            self._journal.write(records.Leftovers(task.id, item=task.payload[1].first if task.is_chunk else None))
             self._actions.requests.append(SetAside(task, files))
 
     def makers_before(self, task: Task) -> list[Task] | Fault:
-        """The tasks that it must wait for."""
+        """The repeats of makers that a task must wait for, or why it cannot have its files."""
         lacking = self._lacking.pop(task, None)
-        if (observations := self._observations) is None or not observations.expected.behind:
+        if not self._expected.behind:
             return []
-        names = (lacking or set()) & observations.expected.behind
+        observations = self._observations
+        names = (lacking or set()) & self._expected.behind
         if (maker := observations.repeats.get(task)) is not None:  # its own makers have run, and would wait for it
             return self._refusal(spoilt, maker.name) if (spoilt := names & maker.needs.keys()) else []
         if task.trace is not None:
-            names |= observations.expected.lacking(task.trace, observations.removed_by(task.trace))
+            names |= self._expected.lacking(task.trace, observations.removed_by(task.trace))
         is_looping = task.failure is not None and task.failure.early_starts > _MOST_EARLY_STARTS
         makers = observations.makers(names)
         if stuck := next((maker for maker in makers if maker.task is None or is_looping), None):
@@ -213,7 +197,7 @@ class AttemptFiles:
         return self.repeat(names, f"{brief(str(task), 120)} needs {{}}, which a later task has changed or removed")
 
     def repeat(self, names: set[str], why: str) -> list[Task]:
-        assert self._observations is not None
+        """Have the makers of these files run again. ``why`` has braces for a file's name."""
         makers = self._observations.makers(names)
         repeats = list(self._observations.repeat(makers)) if all(maker.task for maker in makers) else []
         for task, after in repeats:

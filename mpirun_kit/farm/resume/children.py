@@ -17,7 +17,7 @@ Born = tuple[Task, Sequence[Task], bool]  # a task, those that it comes after, a
 
 
 class ChildMaker:
-    """``home`` is the farm's directory. ``is_recorded`` says that there is a journal."""
+    """Makes a parent's children. ``home`` is the farm's directory. ``is_recorded``: there is a state folder."""
 
     def __init__(self, home: str, is_recorded: bool) -> None:
         self._home = home
@@ -59,11 +59,10 @@ class ChildMaker:
 
     def _options(self, parent: Task, given: dict[str, Any], stored: Stored | None) -> Options:
         """A child has its parent's variables, which are not stored. A stored child's paths move with the farm."""
-        options = Options(**given)._replace(variables=parent.spec.options.variables)
+        inherited = parent.spec.options
+        options = Options(**given)._replace(variables=inherited.variables)
         if stored is None or (old_home := stored.run.home) == printable(self._home):
-            return options
-        if not old_home:
-            return options._replace(cwd=options.cwd or parent.spec.options.cwd)
+            return options if options.cwd else options._replace(cwd=inherited.cwd)
 
         def moved(path: str) -> str:
             is_inside = (path + os.path.sep).startswith(os.path.join(old_home, ""))

@@ -45,7 +45,10 @@ def _overlap(earlier: Period, later: Period) -> bool:
 
 
 class Observations:
-    """``variables`` stores those that a task's scripts name, and returns the number of that basis."""
+    """What this run's tasks did to files.
+
+    ``variables`` stores those that a task's scripts name, and returns the number of that basis.
+    """
 
     def __init__(self, journal: Journal, variables: Callable[[Task, Observed], int]) -> None:
         self._journal, self._index, self._variables = journal, journal.past.files, variables
@@ -86,7 +89,7 @@ class Observations:
             self.expected.enter(self._maker(task, trace, None, is_behind), disk)
 
     def ran(self, task: Task, trace: Trace, period: Period) -> list[Race]:
-        """It has succeeded."""
+        """Enter a task that has succeeded. Return its races with others."""
         races = [] if task.is_chunk and not trace.left else list(self._races(task, trace, period))
         reader = _Reader(str(task), task.key, task.id, period, False)
         self._readers.update(dict.fromkeys(trace.used, reader))
@@ -106,8 +109,8 @@ class Observations:
                 self.expected.will_differ(name, self._maker(task, task.trace, None, False))
 
     def _maker(self, task: Task, trace: Trace, period: Period | None, is_behind: bool) -> Maker:
-        """A call's arguments may be large, so they are kept only if it is likely to be needed."""
-        copy = None
+        """Describe a task that has left files."""
+        copy = None  # a call's arguments may be large, so they are kept only if it is likely to be needed
         if not task.is_chunk and (is_behind or task.spec.kind != CALL):
             copy = Task(task.spec, task.payload, task.key, task.name, task.digest, task.line, task.id, basis=task.basis)
             copy.links = Links(inputs=task.links.inputs) if task.links and task.links.inputs else None
@@ -154,13 +157,13 @@ class Observations:
         return any(_overlap(ran, period) and _conflict(stamp, left) for stamp, left, ran in made)
 
     def unsettled(self) -> set[str]:
-        """Each is tried once."""
+        """The files whose makers are to run again at the end of the work. Each is given once."""
         names = self.expected.unsettled() - self._tried
         self._tried |= names
         return {name for name in names if self.expected.left[name].maker.task}
 
     def makers(self, names: Iterable[str]) -> list[Maker]:
-        """Of these files, and of those that the makers need in turn, in the order of the work."""
+        """The makers of these files, and of those that the makers need in turn, in the order of the work."""
         found: dict[Maker, None] = {}
         todo = [self.expected.left[name] for name in names]
         seen: set[int] = set()
@@ -209,8 +212,9 @@ class Observations:
             last.update((name, task) for name in names if name not in maker.needs or name in self._rewritten)
 
     def settled(self, task: Task) -> None:
-        """One that has failed is not tried again, and whoever needs it next is skipped too."""
-        if (maker := self.repeats.pop(task, None)) is not None and task.ok:
+        """End a repeat. One that has failed is not tried again, and whoever needs it next is skipped too."""
+        maker = self.repeats.pop(task)
+        if task.ok:
             del self._repeat_of[maker]
 
 

@@ -104,16 +104,16 @@ class Journal:
     Records wait in buffers until ``flush``. Only ``fetch`` may be called from other threads than the engine's.
     """
 
+    _same: Same | None = None  # the ranges that are still growing
+    _reuse: Reuse | None = None
+
     def __init__(self, folder: str | os.PathLike[str], starts_run: bool = True) -> None:
         if not os.fspath(folder).strip():
             raise InvalidValue("The state folder's name is empty. Is a variable unset? Name a folder, or give none.")
         self.folder = os.path.abspath(folder)
-        self.home = os.getcwd()
-        self.past = Past(self.home)
+        self.past = Past(os.getcwd())
         self._encode = msgspec.json.Encoder().encode_into
         self._extents: dict[bytes, Extent] = {}  # of the blobs that this run has stored
-        self._same: Same | None = None
-        self._reuse: Reuse | None = None
         self._closed = threading.Event()
         self._broken: StateError | None = None
         self._started = False
@@ -136,11 +136,8 @@ class Journal:
                 self._open()
             if starts_run:
                 command = printable(_own_command()[:1000])
-                run = records.Run(
-                    time.time(), os.uname().nodename, command, printable(self.home), records.FORMAT_VERSION
-                )
-                run.own_files = self._own_files()
-                self.write(run)
+                host, home = os.uname().nodename, printable(self.past.home)
+                self.write(records.Run(time.time(), host, command, home, records.FORMAT_VERSION, self._own_files()))
             self.flush()
         except BaseException:
             with contextlib.suppress(StateError):
@@ -149,9 +146,9 @@ class Journal:
         self._started = True
 
     def _own_files(self) -> tuple[str, ...]:
-        """A listing of their folder does not count them."""
+        """The state folder and the files that this process prints to, which a listing of their folder leaves out."""
         paths = map(os.path.realpath, (self.folder, "/dev/stdout", "/dev/stderr"))
-        names = tuple(printable(path.removeprefix(self.home + os.sep)) for path in paths if os.path.exists(path))
+        names = tuple(printable(path.removeprefix(self.past.home + os.sep)) for path in paths if os.path.exists(path))
         self.past.own_files.update(names)
         return names
 
@@ -163,10 +160,8 @@ class Journal:
             reader.make_appendable()
         if self.past.output_size > (os.path.getsize(output) if os.path.exists(output) else 0):
             warn(f"{output} has been removed or cut short, so some output of earlier runs is gone.")
-            with open(
-                os.open(output, os.O_WRONLY | os.O_CREAT, PRIVATE), "ab"
-            ) as file:  # or new output would be taken for the old
-                file.truncate(self.past.output_size)
+            with open(os.open(output, os.O_WRONLY | os.O_CREAT, PRIVATE), "ab") as file:
+                file.truncate(self.past.output_size)  # or new output would be taken for the old
         # Data goes to disk before the record that points to it.
         self._files = [AppendOnly(path) for path in (results, output, reader.path)]
         self._results, self._output, self._journal = self._files
@@ -294,20 +289,13 @@ class DryJournal(Journal):
 
     def __init__(self, folder: str | os.PathLike[str] | None) -> None:
         self.folder = os.path.abspath(os.devnull if folder is None else folder)
-        self.home = os.getcwd()
-        self.past = Past(self.home)
+        self.past = Past(os.getcwd())
         if os.path.exists((reader := records.JournalReader(self.folder)).path):
             self.past.read(reader)
         self._own_files()
 
-    def add(self, record: Add) -> None:
-        pass
-
-    def reuse(self, task: int) -> None:
-        pass
-
-    def write_ranges(self) -> None:
-        pass
+    def keep(self, packed: Packed) -> Data:
+        return b""
 
     def write(self, record: Record) -> None:
         pass

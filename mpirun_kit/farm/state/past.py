@@ -1,11 +1,10 @@
 """What earlier runs finished, and what they began and did not finish."""
 
-import gc
 import os.path
 import pickle
 import pickletools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from msgspec import Struct, structs
@@ -13,15 +12,12 @@ from msgspec import Struct, structs
 from mpirun_kit.farm.functions import pickles
 from mpirun_kit.farm.state import records
 from mpirun_kit.farm.state.file_index import FileIndex
-from mpirun_kit.farm.state.fingerprint import Basis
 from mpirun_kit.farm.state.leftovers import LeftoverIndex, item_key
 from mpirun_kit.farm.state.records import Add, Begin, Data, End, Items, Stamp, Stamps, Start, Trace
 from mpirun_kit.farm.wire import blobs
 from mpirun_kit.farm.wire.blobs import Packed
 from mpirun_kit.units import printable
 
-_REDIRECT = re.compile(r"(?<![>2])>\s*([^\s;&|<>()]+)")
-NO_BASIS = -1  # of a result that was stored without a fingerprint, and takes that of the task which reuses it
 FORGOTTEN = "mpirun-kit forget was asked for that"
 
 
@@ -56,15 +52,12 @@ class Stored(Struct, gc=False):
     rewritten: tuple[str, ...]
     since: float  # when its first attempt began
     trace: Trace | None = None
-    is_kept: bool = False  # a later run has given it its own fingerprint
-    present: Basis | None = None  # to compare it with, in place of its task's own
-    differs: str = ""  # a difference from its task that was found beforehand
     objection: str = ""  # why it no longer holds, whatever its fingerprint
 
     @property
     def is_observed(self) -> bool:
         """Whether its trace is all that it did to files."""
-        return self.run.observes and not (self.trace and self.trace.unobserved)
+        return not (self.trace and self.trace.unobserved)
 
 
 class LastAttempt(Struct, gc=False):
@@ -109,45 +102,39 @@ class Past:
         self.output_size = 0
         self._run = records.Run(0, "", "")
         self._maps: dict[int, StoredMap] = {}  # of that run
-        self._ran: set[int] = set()  # the tasks of that run which have begun
-        self._waited_for: dict[str, set[str]] = {}  # the files that each task was waited on for
+        self._has_worked = False  # that run has begun a task, after an earlier one had finished some
 
+    @records.collector_paused()
     def read(self, journal: records.JournalReader) -> None:
-        """Take in a journal. Its records hold no garbage, so the collector is kept from them meanwhile."""
-        was_enabled = gc.isenabled()
-        gc.disable()
-        try:
-            self._read(journal)
-        finally:
-            if was_enabled:
-                gc.enable()
-
-    def _read(self, journal: records.JournalReader) -> None:
+        """Take in a journal."""
         finished, resumed = self.finished, False
         for position, (task, record) in enumerate(journal, 1):
             kind = type(record)
             if kind is End or kind is Start:
                 assert task is not None
                 if resumed and (kind is Start or (record.start and record.waited != "file")):
-                    self._ran.add(record.id)
+                    self._has_worked = True
                     finished.pop(task.key, None)  # it may have overwritten what it had made
                 if kind is End and record.state == "done":
                     self._finish(position, task, record)
-            elif kind is Items and not record.traces and record.id in self._maps:
-                self._maps[record.id].made.append(record)
+            elif kind is Items and task is not None:
+                if record.traces:
+                    self._place_items(position, task, record)
+                if task.id in self._maps:
+                    self._maps[task.id].made.append(record)
             elif kind is records.Run:
-                self._end_run(self.last_run)
+                self._end_run()
                 resumed = bool(finished)
                 self._begin_run(position, record, journal.tasks)
             elif kind is not Add:
                 self._other(position, record, task)
-        self._end_run(self.last_run)
+        self._end_run()
 
     def _begin_run(self, position: int, run: records.Run, tasks: dict[int, Add]) -> None:
         self._run, self._run_at, self.last_run = run, position, tasks
         self.files.begin_run(run.home)
         self.own_files.update(run.own_files)
-        if run.has_fingerprints and not os.path.join(self.home, "").startswith(os.path.join(run.home, "")):
+        if not os.path.join(self.home, "").startswith(os.path.join(run.home, "")):
             self.old_homes.add(run.home)
         self.needs_upgrade |= run.format < records.FORMAT_VERSION
 
@@ -181,7 +168,7 @@ class Past:
             self._note_outputs(stored)
 
     def _place(self, trace: Trace, position: int, key: str, end: float) -> None:
-        """One that is stored again keeps its place."""
+        """Enter the files that a task left. A trace that is stored again keeps its place in the order."""
         if not trace.position:
             trace.position, trace.run, trace.key = position, self._run_at, key
         for number in trace.left:
@@ -213,7 +200,7 @@ class Past:
         elif task is None:
             return
         elif isinstance(record, Begin):
-            self._ran.add(record.id)
+            self._has_worked = True
             self.finished.pop(record.was or task.key, None)
             self.unfinished[task.key] = LastAttempt(position, task.digest, record)
             for name, stamp in (record.outputs or {}).items():
@@ -227,14 +214,12 @@ class Past:
                 self._maps[task.id] = StoredMap(task)
                 self.maps.setdefault(pool_of(task.key), []).append(self._maps[task.id])
             self._maps[task.id].read.append(record)
-        elif isinstance(record, Items):
-            for at in record.traces:
-                if 0 <= at < len(record.indexes):
-                    self.leftovers.of.pop(item_key(task.key, record.indexes[at]), None)
-            for trace in record.traces.values():
-                self._place(trace, position, "", record.end)
-            if task.id in self._maps:
-                self._maps[task.id].made.append(record)
+
+    def _place_items(self, position: int, task: Add, record: Items) -> None:
+        for at, trace in record.traces.items():
+            if 0 <= at < len(record.indexes):
+                self.leftovers.of.pop(item_key(task.key, record.indexes[at]), None)
+            self._place(trace, position, "", record.end)
 
     def _keep(self, position: int, task: Add, record: records.Keep) -> None:
         if (old := self.finished.pop(record.was or task.key, None)) is not None:
@@ -246,7 +231,6 @@ class Past:
                 inputs=record.inputs,
                 outputs=record.outputs,
                 since=record.since or old.since,
-                is_kept=True,
                 trace=record.trace or old.trace,
                 objection="",
             )
@@ -264,9 +248,9 @@ class Past:
         for key in record.items:
             self.maps.setdefault(pool_of(key), []).append(record.items[key])
 
-    def _end_run(self, tasks: dict[int, Add]) -> None:
-        """A result is void if a run that lacked its task has let another task write the same file."""
-        maps, self._maps = self._maps, {}
+    def _end_run(self) -> None:
+        """Take in what only the whole of a run shows."""
+        tasks, maps, self._maps = self.last_run, self._maps, {}
         bases: dict[str, set[int]] = {}
         self.with_unfinished_children.clear()
         for task in tasks.values():
@@ -277,31 +261,16 @@ class Past:
             elif task.parent and task.key not in self.finished:
                 self._note_parents(task, tasks)
             if task.until and task.until in tasks:
-                self._waited_for.setdefault(tasks[task.until].key, set()).update(task.writes)
                 self.waited_for.update(task.writes)
-        ran, self._ran = self._ran, set()
-        lacked = self.finished.keys() - {task.key for task in tasks.values()} if ran else set()
-        self.lacked[self._run_at] = lacked
-        unobserved = [self.finished[key] for key in lacked if not self.finished[key].is_observed]
-        written = {name for number in ran for name in self._written_by(tasks[number])} if unobserved else set()
-        for stored in unobserved if written else ():
-            if name := min(written.intersection(self._written_by(stored.add)), default=""):
-                stored.objection = stored.objection or f"another task has since written {name}"
+        if self._has_worked:
+            self.lacked[self._run_at] = self.finished.keys() - {task.key for task in tasks.values()}
+        self._has_worked = False
 
     def _note_parents(self, task: Add, tasks: dict[int, Add]) -> None:
         while task.parent in tasks and (task := tasks[task.parent]).key not in self.with_unfinished_children:
             self.with_unfinished_children.add(task.key)
 
-    def _written_by(self, task: Add) -> Iterator[str]:
-        """The files that a task is known to have written. Without a trace, only those of its redirects are."""
-        if (stored := self.finished.get(task.key)) is not None and stored.trace is not None:
-            yield from (name for name, _ in self.files.entries(stored.trace.left))
-        elif task.line:
-            yield from (os.path.normpath(name) for name in _REDIRECT.findall(task.key) if not name.startswith("/dev/"))
-        elif not task.until:
-            yield from (*task.writes, *self._waited_for.get(task.key, ()))
-
 
 def pool_of(key: str) -> str:
-    """Maps of one function share their items, whichever call of ``map`` each was in."""
+    """The key under which all maps of one function share their items."""
     return key.rpartition("#")[0]

@@ -1,7 +1,10 @@
 """The journal's records, and how they are read. docs/journal.md describes the format."""
 
 import contextlib
+import functools
+import gc
 import itertools
+import operator
 import os
 import re
 import zlib
@@ -64,16 +67,6 @@ class Run(Record):
     home: str = ""  # its working directory
     format: int = 0  # of the records that follow, from version 3 on
     own_files: tuple[str, ...] = ()  # its state folder, and the files that its own output goes to
-
-    @property
-    def has_fingerprints(self) -> bool:
-        """Whether its results have those, and the mail that their tasks sent."""
-        return self.format >= 3
-
-    @property
-    def observes(self) -> bool:
-        """Whether its results have their traces."""
-        return self.format >= 4
 
 
 class Nodes(Record):
@@ -240,18 +233,14 @@ class End(Record):
     peak: int = 0  # bytes of memory
     cpu: float = 0  # seconds
     inputs: Stamps | None = None
-    rewritten: tuple[
-        str, ...
-    ] = ()  # outputs that it changed in place, or after tasks that were meant to read them first
+    rewritten: tuple[str, ...] = ()  # outputs that it changed in place, or after their readers by design
     cause: str = ""  # of a failure, as in ``Failure``
     waited: str = ""  # for memory or a file, if it did
     basis: int = 0
     outputs: Stamps | None = None
     since: float = 0  # as in ``Begin``
     trace: Trace | None = None
-    repeats: int = (
-        0  # the position of the result that it has only made again, and whose place among the others it keeps
-    )
+    repeats: int = 0  # the position of the result that it has only made again, and whose place it keeps
 
 
 class Items(Record):
@@ -301,28 +290,7 @@ class Close(Record):
     outcome: str
 
 
-_decoder = msgspec.json.Decoder(
-    Header
-    | Run
-    | BasisRecord
-    | Files
-    | Leftovers
-    | Begin
-    | Keep
-    | Nodes
-    | Add
-    | Same
-    | Reuse
-    | Why
-    | More
-    | Start
-    | End
-    | Items
-    | Output
-    | Note
-    | Forget
-    | Close
-)
+_decoder = msgspec.json.Decoder(functools.reduce(operator.or_, Record.__subclasses__()))
 _DAMAGE = (msgspec.DecodeError, UnicodeError, RecursionError)
 HEADER = msgspec.json.encode(Header(FORMAT_VERSION)) + b"\n"
 
@@ -345,6 +313,18 @@ def fetch(folder: str, data: Data) -> blobs.Packed:
 
 def rows_of(arguments: blobs.Packed) -> list[tuple[Any, ...]]:
     return msgspec.msgpack.decode(blobs.as_bytes(arguments), type=list[tuple[Any, ...]])
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Keep the garbage collector from walking what is made of a journal, which holds no garbage."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class JournalReader:

@@ -7,11 +7,13 @@ from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from mpirun_kit.farm.observing.stamps import FileState
+from mpirun_kit.farm.state.journal import DryJournal, Journal
 from mpirun_kit.farm.state.past import Stored
-from mpirun_kit.farm.state.records import Data, Stamps, Trace
+from mpirun_kit.farm.state.records import Data, Note, Stamps, Trace
 from mpirun_kit.farm.tasks.tasks import OnDisk, Task
 from mpirun_kit.farm.wire.blobs import Packed
 from mpirun_kit.farm.wire.messages import FromMailboxes, Result, ToAgent
+from mpirun_kit.units import printable
 
 if TYPE_CHECKING:
     from mpirun_kit.watch.settings import Verdict, Watch
@@ -125,9 +127,12 @@ class Actions:
     """What the coordinator has yet to have done.
 
     Notifications must wait until the journal is flushed, so that nobody sees a result that is not yet stored.
+    Without a state folder, the journal is one that writes nothing.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, journal: Journal | None = None) -> None:
+        self.is_recorded = journal is not None
+        self.journal = journal or DryJournal(None)
         self.now = 0.0
         self.began = 0.0  # when the farm did
         self.messages: defaultdict[int, list[ToAgent]] = defaultdict(list)
@@ -135,7 +140,17 @@ class Actions:
         self.for_futures: list[ForFutures] = []
         self.for_console: list[ForConsole] = []
         self.requests: list[BlockingRequest] = []
+        self.errors: list[BaseException] = []  # that fail the run at its end
 
     def set_time(self, now: float) -> None:
         self.now = now
         self.began = self.began or now
+
+    def event(self, kind: str, subject: object, message: str) -> None:
+        """Tell the console and the plugins."""
+        self.for_console.append(("event", kind, subject, message))
+
+    def note(self, kind: str, task: Task | None, message: str, host: str = "", verdict: str = "") -> None:
+        """Record an event, and tell of it."""
+        self.journal.write(Note(self.now, kind, printable(message), task.id if task else 0, host, verdict))
+        self.event(kind, task or "the farm", message)

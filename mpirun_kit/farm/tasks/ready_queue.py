@@ -5,9 +5,10 @@ import heapq
 import itertools
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple
 
 from mpirun_kit.farm.tasks.shapes import NodeLoad, NodeShare, NodeShares, NodeSize, Shape, fit
+from mpirun_kit.farm.tasks.tasks import Task
 from mpirun_kit.farm.wire.messages import Withheld
 from mpirun_kit.placement.layout import Room
 
@@ -20,22 +21,13 @@ def early(shape: Shape) -> Shape:
     return shape._replace(early=True)
 
 
-class Ordered(Protocol):
-    """A task with a place in line."""
-
-    order: int
-
-
-T = TypeVar("T", bound=Ordered)
-
-
-class _Queue(Generic[T]):
+class _Queue:
     """Ready tasks of about one shape, the highest priority first and then the oldest."""
 
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
-        self.plain: deque[T] = deque()  # those of exactly that shape
-        self.ranked: list[tuple[int, int, int, T, Shape]] = []  # a heap of the others
+        self.plain: deque[Task] = deque()  # those of exactly that shape
+        self.ranked: list[tuple[int, int, int, Task, Shape]] = []  # a heap of the others
         self.short_of_memory = 0  # tasks up to this order have had to wait for memory
 
     def __len__(self) -> int:
@@ -44,10 +36,10 @@ class _Queue(Generic[T]):
     def _ranked_first(self) -> bool:
         return bool(self.ranked) and (not self.plain or self.ranked[0][:2] < (0, self.plain[0].order))
 
-    def head(self) -> tuple[T, Shape]:
+    def head(self) -> tuple[Task, Shape]:
         return self.ranked[0][3:] if self._ranked_first() else (self.plain[0], self.shape)
 
-    def pop(self) -> T:
+    def pop(self) -> Task:
         return heapq.heappop(self.ranked)[3] if self._ranked_first() else self.plain.popleft()
 
 
@@ -67,42 +59,32 @@ def _queue_for(shape: Shape) -> Shape:
     return shape._replace(priority=0, memory=shape.memory >> coarse << coarse)
 
 
-class ReadyQueue(Generic[T]):
+class ReadyQueue:
     """The ready tasks, and the room on each node.
 
     Tasks start by priority, then early ones first, then in the order that they became ready. Small ones fill gaps.
 
     Room is reserved for the first in line once a farm's worth of later tasks has passed it, and at once against a lower
     priority. While only one-CPU tasks are ready, each agent is given ``ahead`` more for each slot than it can run.
+    A node takes no task until it is revived.
     """
 
-    def __init__(self) -> None:
-        self.nodes: dict[int, NodeLoad] = {}
+    def __init__(self, sizes: Iterable[NodeSize]) -> None:
+        self.nodes = {index: NodeLoad(index, size) for index, size in enumerate(sizes)}
+        self.cpus = sum(node.cpus for node in self.nodes.values())
         self.ahead = 1
         self.waited_for_memory = False  # of the task that ``assign`` gave last
-        self._ready: dict[Shape, _Queue[T]] = {}
+        self._ready: dict[Shape, _Queue] = {}
         self._open: OrderedDict[int, NodeLoad] = OrderedDict()  # with a free CPU, the longest unused first
-        self._with_idle_core: OrderedDict[int, NodeLoad] = (
-            OrderedDict()
-        )  # with hardware threads, and a core that is wholly idle
+        self._with_idle_core: OrderedDict[int, NodeLoad] = OrderedDict()  # of those that have hardware threads
         self._with_queue_room: OrderedDict[int, NodeLoad] = OrderedDict()  # whose queue may have room
         self._queued: dict[int, NodeLoad] = {}  # with a queue
         self._serial = itertools.count()
         self._turn = itertools.count()
-        self._last_order = self._newest = self._cpus = 0
+        self._last_order = self._newest = 0
         self._overtaken = 0  # how many early tasks have started since the first in line last did
         self._reserved = _NO_RESERVATION
         self._prioritised = False  # then nothing is queued ahead, where a higher priority could not pass it
-
-    def set_nodes(self, sizes: dict[int, NodeSize]) -> None:
-        """Start again with these nodes, all empty. Ready tasks are kept."""
-        self.nodes = {index: NodeLoad(index, size) for index, size in sizes.items()}
-        self._open = OrderedDict(self.nodes)
-        self._with_queue_room = OrderedDict(self.nodes)
-        self._queued = {}
-        self._with_idle_core = OrderedDict((index, node) for index, node in self.nodes.items() if node.threads)
-        self._cpus = sum(node.cpus for node in self.nodes.values())
-        self._reserved = _NO_RESERVATION
 
     def drop(self, index: int) -> None:
         self.nodes[index].alive = False
@@ -142,7 +124,7 @@ class ReadyQueue(Generic[T]):
         self._reserved = _NO_RESERVATION
 
     def set_gpus(self, index: int, count: int) -> None:
-        """A node has fewer GPUs than was thought."""
+        """Take note that a node has fewer GPUs than was thought."""
         node = self.nodes[index]
         node.gpus = count - len(node.withheld.gpus)
 
@@ -153,15 +135,11 @@ class ReadyQueue(Generic[T]):
     def waiting(self) -> bool:
         return bool(self._ready)
 
-    @property
-    def cpus(self) -> int:
-        return self._cpus
-
     def idle_nodes(self) -> list[int]:
         """Nodes with a free CPU, when there is nothing left to hand out."""
         return [] if self._ready or self._queued else list(self._open)
 
-    def push(self, task: T, shape: Shape, again: bool = False) -> None:
+    def push(self, task: Task, shape: Shape, again: bool = False) -> None:
         """A task is ready. One that comes back ``again`` keeps its place in the line."""
         if not again:
             task.order = self._last_order = self._last_order + 1
@@ -204,7 +182,7 @@ class ReadyQueue(Generic[T]):
             else:
                 self._queued.pop(index, None)
 
-    def assign(self) -> Iterator[tuple[T, NodeShares]]:
+    def assign(self) -> Iterator[tuple[Task, NodeShares]]:
         """Hand out what can start. Meanwhile the caller may ``release`` and ``push``, but must read to the end."""
         blocked: set[Shape] = set()  # room only shrinks here, so the nodes are searched once for what does not fit
         while self._ready:
@@ -217,7 +195,7 @@ class ReadyQueue(Generic[T]):
                 return
             yield placed
 
-    def _assign_small(self, shape: Shape) -> Iterator[tuple[T, NodeShares]]:
+    def _assign_small(self, shape: Shape) -> Iterator[tuple[Task, NodeShares]]:
         queue, with_room = self._ready[shape].plain, self._with_queue_room
         while queue and self._open:
             node = next(iter((self._with_idle_core or self._open).values()))
@@ -238,15 +216,15 @@ class ReadyQueue(Generic[T]):
         elif self._open:  # some claims were released at once
             yield from self._assign_small(shape)
 
-    def _assign_one(self, blocked: set[Shape]) -> tuple[T, NodeShares] | None:
+    def _assign_one(self, blocked: set[Shape]) -> tuple[Task, NodeShares] | None:
         line = [(*queue.head(), queue) for queue in self._ready.values()]
         line.sort(key=lambda entry: (-entry[1].priority, entry[0].order))
         first, first_shape, _ = line[0]
-        passed = self._overtaken >= self._cpus
+        passed = self._overtaken >= self.cpus
         if not passed:
             line.sort(key=lambda entry: (-entry[1].priority, not entry[1].early))
         for task, shape, queue in line:
-            passed = passed or self._newest >= first.order + self._cpus
+            passed = passed or self._newest >= first.order + self.cpus
             outranked = shape.priority < first_shape.priority
             if first_shape in blocked and (passed or outranked) and self._reserved.task is not first:
                 self._reserved = _HeldRoom(first, {each.node: each for each in self._fit_empty(first_shape) or ()})
@@ -264,7 +242,7 @@ class ReadyQueue(Generic[T]):
             blocked.add(shape)
         return None
 
-    def _take(self, queue: _Queue[T], shape: Shape, claims: NodeShares) -> None:
+    def _take(self, queue: _Queue, shape: Shape, claims: NodeShares) -> None:
         self.waited_for_memory = queue.pop().order <= queue.short_of_memory
         if not queue:
             del self._ready[queue.shape]
@@ -312,7 +290,7 @@ class ReadyQueue(Generic[T]):
         """Whether ``take_unschedulable`` would find any."""
         return not all(self._could_fit(queue.head()[1]) for queue in self._ready.values())
 
-    def take_unschedulable(self) -> list[T]:
+    def take_unschedulable(self) -> list[Task]:
         """Remove and return ready tasks, from the heads of their lines, that the nodes as they are can never hold."""
         found = []
         for queue in list(self._ready.values()):

@@ -74,7 +74,7 @@ class NodeLoad:
         self.threads = self._threads_without(frozenset())  # CPUs that share a core with another
         self.load = self.gpu_load = self.memory_load = self.launches = 0
         self.withheld = Withheld()  # taken off ``cpus`` and ``gpus`` already
-        self.alive = True
+        self.alive = False
         self.recalled = False
         self.one: NodeShares = (NodeShare(index, 1),)
 
@@ -83,7 +83,7 @@ class NodeLoad:
         return max(0, self.size.cpus - cores) - sum(slot >= cores for slot in slots)
 
     def withhold(self, withheld: Withheld) -> None:
-        """In place of what was withheld before."""
+        """Leave that much to other work, in place of what was withheld before."""
         self.cpus += len(self.withheld.cpus) - len(withheld.cpus)
         self.gpus += len(self.withheld.gpus) - len(withheld.gpus)
         self.threads = self._threads_without(withheld.cpus)

@@ -10,6 +10,7 @@ from typing import Any
 
 from mpirun_kit.farm.functions import pickles
 from mpirun_kit.farm.functions.digests import SIZE, Named, bound_values
+from mpirun_kit.farm.maps.stored_items import StoredItem
 from mpirun_kit.farm.state import records
 from mpirun_kit.farm.state.records import Items
 from mpirun_kit.farm.tasks.requests import Call, TaskRequest, keywords_of
@@ -32,7 +33,7 @@ _WHY = (
 class OldItems:
     """The items of one such map. Those that hold are put in ``holding``. Format 1 ignored the order of dicts."""
 
-    def __init__(self, upgrade: Upgrade, key: str, salt: Digest, holding: dict[int, tuple[Items, int]]) -> None:
+    def __init__(self, upgrade: Upgrade, key: str, salt: Digest, holding: dict[int, StoredItem]) -> None:
         self._is_plain = any(add.digest != _BY_CONTENT for add in upgrade.maps_called(key))
         self._salt = self._joined(salt)
         self._entries, self._holding = upgrade.items_by_index(key), holding
@@ -49,7 +50,7 @@ class OldItems:
         """Take the next items. One digest covered the code and the arguments, so each is the same work or another."""
         for args, index in zip(rows, self._indexes, strict=False):
             if (entry := self._entries.pop(index, None)) is not None:
-                record, at = entry
+                record, at = entry.record, entry.position
                 digest = self._joined(old_digests.digest(args, self._salt, not (self._is_plain or pickles.small(args))))
                 with contextlib.suppress(ValueError):
                     if self._last[0] is not record:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from mpirun_kit.farm.state.records import Add, Note, Run
+from mpirun_kit.farm.upgrade.old_results import WITH_FINGERPRINTS
 from mpirun_kit.units import brief
 
 _TEXT = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
@@ -17,7 +18,7 @@ _VALUE = rf"(=|: )(?:{_TEXT})|{_TEXT}"
 def entry(stored: tuple[Any, ...], run: Run, home: str) -> tuple[Any, ...]:
     """The fields of an ``AddedTask``. Format 3 had one more. Before it, a command in ASCII was a string."""
     kind, name, payload, given, *rest = stored
-    if run.has_fingerprints:
+    if run.format >= WITH_FINGERPRINTS:
         return kind, name, payload, {key: value for key, value in given.items() if key != "writes"}, *rest[:5]
     name = name if kind == "call" else without_values(name)
     payload = payload.encode() if isinstance(payload, str) else payload
@@ -37,12 +38,21 @@ def _options(stored: dict[str, Any]) -> dict[str, Any]:
     return current
 
 
-def for_people(tasks: Iterable[Add], notes: Iterable[Note]) -> None:
-    """Format 1 showed the values of variables in names, and had a note's host only in its message."""
-    for add in tasks:
+def for_people(run: Run, tasks: Iterable[Add], notes: Iterable[Note]) -> None:
+    """Fill in the fields that formats 1 and 2 had only within a name or a message."""
+    if run.format >= WITH_FINGERPRINTS:
+        return
+    for add in (add for add in tasks if not add.line):
         add.name = without_values(add.name)
+        stem, _, number = (add.name if add.parent else add.key).rpartition("#")
+        add.kind = add.kind or stem or add.name
+        if stem and (add.parent or number.isdecimal()) and re.search(r"(exe|mpi)\(", add.name):
+            add.is_command, add.number = True, 0 if add.parent else int(number)
     for note in notes:
-        note.host = note.host or (note.message.partition(" ")[0] if note.kind == "node_lost" else "")
+        if note.kind == "node_lost":
+            note.host = note.host or note.message.partition(" ")[0]
+        elif note.kind == "verdict":
+            note.verdict = note.verdict or note.message.partition(":")[0]
 
 
 def without_values(name: str) -> str:

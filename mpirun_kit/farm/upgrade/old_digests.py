@@ -13,9 +13,10 @@ from hashlib import blake2b
 from typing import Any, NamedTuple
 
 from mpirun_kit.farm.functions.digests import ATOMS, CACHED, Named, imported
-from mpirun_kit.farm.legacy import names
+from mpirun_kit.farm.legacy.names import NEW_PATHS
 from mpirun_kit.farm.wire import blobs
 
+_OLD_PATHS = {new: old for old, new in NEW_PATHS.items()}
 _METHODS = (types.FunctionType, classmethod, staticmethod, property)
 _MACHINERY = re.compile(r"_.*_|_abc_impl")  # what Python itself keeps in a class
 _BUFFERS = frozenset({bytes, pickle.PickleBuffer})
@@ -122,7 +123,7 @@ class _OldDescriber:
         if isinstance(value, types.ModuleType):
             return value.__name__
         if isinstance(value, (type, types.FunctionType)):
-            return [*_path_of(value), b"" if imported(value) else self._definition(value)]
+            return [*digested_as(value), b"" if imported(value) else self._definition(value)]
         if kind in (classmethod, staticmethod, property):
             if kind is property and (value.fset or value.fdel):
                 self._passed_over.append((value.fset, value.fdel))
@@ -167,14 +168,15 @@ def _wrapped(member: Any) -> Any:
     return member.func if isinstance(member, functools.cached_property) else member
 
 
-def _path_of(value: Any) -> tuple[str, str]:
-    if not str(value.__module__).startswith("mpirun_kit."):
-        return value.__module__, value.__qualname__
-    return names.digested_as(value)
+def digested_as(value: Any) -> tuple[str, str]:
+    """The path under which a function or class went into stored digests."""
+    outer, dot, inner = value.__qualname__.partition(".")
+    module, outer = _OLD_PATHS.get((value.__module__, outer), (value.__module__, outer))
+    return module, outer + dot + inner
 
 
 def _name_of(kind: type) -> str:
-    return _path_of(kind)[1] if str(kind.__module__).startswith("mpirun_kit.") else kind.__name__
+    return digested_as(kind)[1] if str(kind.__module__).startswith("mpirun_kit.") else kind.__name__
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,4 +1,4 @@
-"""Checks a command's record of format 3 by the files that it lists. Nothing was observed then."""
+"""Checks old results by the files that their records name. Nothing was observed before format 4."""
 
 import os
 import re
@@ -10,14 +10,16 @@ from mpirun_kit.farm.observing.stamps import StampReader
 from mpirun_kit.farm.observing.states import SECOND
 from mpirun_kit.farm.resume.words import Words, text_of
 from mpirun_kit.farm.state.fingerprint import DIRECTORY, Basis
-from mpirun_kit.farm.state.past import NO_BASIS, Past, Stored
-from mpirun_kit.farm.state.records import Stamp
+from mpirun_kit.farm.state.past import Past, Stored
+from mpirun_kit.farm.state.records import Add, Begin, End, JournalReader, Run, Stamp, Start, Trace
 from mpirun_kit.farm.tasks.tasks import Task
+from mpirun_kit.farm.upgrade.old_results import NO_BASIS, OldResult
 from mpirun_kit.observer.library import start_of
 from mpirun_kit.shell_words import variables_in
 
 _SYSTEM = ("/bin/", "/sbin/", "/usr/bin/", "/usr/sbin/")
 _SETUP = "what its file has set"
+_REDIRECT = re.compile(r"(?<![>2])>\s*([^\s;&|<>()]+)")
 _FILE = re.compile(r"the (program|script|file|module) (.+)")
 
 
@@ -95,3 +97,32 @@ class OldFiles:
 
 def _inode(path: str) -> int:
     return os.stat(path).st_ino if os.path.exists(path) else 0
+
+
+def void_overwritten(past: Past, folder: str, kept: Mapping[str, int]) -> None:
+    """Object to each old result whose file another task has since written, in a run that lacked its own."""
+    journal, run = JournalReader(folder), 0
+    begun: dict[int, dict[int, tuple[Add, Trace | None]]] = {}  # by the position of a run, and the id
+    waited_for: dict[str, set[str]] = {}  # by the key of the task that writes them
+    for position, (task, record) in enumerate(journal, 1):
+        if isinstance(record, Run):
+            run = position
+        elif isinstance(record, Add) and record.until in journal.tasks:
+            waited_for.setdefault(journal.tasks[record.until].key, set()).update(record.writes)
+        elif task and (isinstance(record, (Begin, Start)) or (isinstance(record, End) and record.start)):
+            begun.setdefault(run, {})[task.id] = task, getattr(record, "trace", None)
+
+    def written_by(task: Add, trace: Trace | None) -> set[str]:
+        if trace is not None:
+            return {name for name, _ in past.files.entries(trace.left)}
+        if task.line:
+            return {os.path.normpath(name) for name in _REDIRECT.findall(task.key) if not name.startswith("/dev/")}
+        return set() if task.until else {*task.writes, *waited_for.get(task.key, ())}
+
+    for run, lacked in past.lacked.items():
+        written = {name for each in begun.get(run, {}).values() for name in written_by(*each)}
+        for key in lacked:
+            if not isinstance(old := past.finished.get(key), OldResult) or max(old.position, kept.get(key, 0)) > run:
+                continue
+            if name := min(written & written_by(old.add, None), default=""):
+                old.objection = old.objection or f"another task has since written {name}"

@@ -10,11 +10,11 @@ from mpirun_kit.farm.maps.map_items import MapCall
 from mpirun_kit.farm.maps.stored_items import ItemPool, StoredItems
 from mpirun_kit.farm.resume import keys
 from mpirun_kit.farm.state.fingerprint import Basis
-from mpirun_kit.farm.state.past import NO_BASIS
 from mpirun_kit.farm.state.records import Stamp
 from mpirun_kit.farm.tasks.requests import Call, TaskRequest
 from mpirun_kit.farm.tasks.tasks import Task
 from mpirun_kit.farm.upgrade.old_calls import OldDigests, OldItems
+from mpirun_kit.farm.upgrade.old_results import NO_BASIS, OldResult
 from mpirun_kit.farm.upgrade.old_settings import OldSettings
 from mpirun_kit.farm.upgrade.step import Upgrade
 
@@ -41,15 +41,18 @@ class OldScript:
         return ""
 
     def identify(self, task: Task, position: str, request: TaskRequest, call: Call, before: Sequence[Named]) -> None:
+        """Compare a task with its old result. One that was known by its position is put under the task's key."""
         assert task.record is not None
-        is_vouched = task.record.has_own_key
-        if task.basis is not None and (stored := self._past.finished.get(task.key)) is not None:
+        finished, is_vouched = self._past.finished, task.record.has_own_key
+        if task.basis is not None and isinstance(stored := finished.get(task.key), OldResult):
             stored.differs = self._difference(stored.basis, request, task.basis, is_vouched)
-        stored = self._past.finished.get(position)
-        if stored is not None and stored.basis == NO_BASIS:
+        if isinstance(stored := finished.get(position), OldResult) and stored.basis == NO_BASIS:
             why = self._digests.compare(stored.add.digest, request, call, before, is_vouched)
             if why is not None:
                 task.record.was, stored.differs = position, why
+                finished.setdefault(task.key, finished.pop(position))
+            elif task.key == position:  # as it is if its arguments cannot be compared
+                stored.differs = "its arguments changed"
 
     def identify_map(
         self, mapping: MapCall, request: TaskRequest, function: Any, stored: StoredItems
