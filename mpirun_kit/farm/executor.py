@@ -195,7 +195,7 @@ class Farm(View, Executor):
             atexit.register(self._at_exit)
 
     def _shut_down(self, wait: bool = True, cancel_futures: bool = False, has_script_failed: bool = False) -> None:
-        """A script that has failed makes no more files, and reads no more of an endless map."""
+        """Take no more work. A script that has failed makes no more files, and reads no more of an endless map."""
         engine = self._engine
         try:
             self._submitter.close(finish_maps=not cancel_futures, only_sized=has_script_failed)

@@ -159,7 +159,7 @@ class MailClient:
                 self.flush()
 
     def receive(self, message: FromMailboxes) -> None:
-        """It never waits."""
+        """Take one of the coordinator's messages. It never waits."""
         if message[0] == "deliver" or message[0] == "finish":
             self.inbox.put(message if message[0] == "deliver" else None)
             return

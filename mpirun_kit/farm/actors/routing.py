@@ -46,7 +46,7 @@ class Mailboxes:
             self._actions.messages[node].append(("mail", worker, message))
 
     def from_task(self, source: Address, message: ToMailboxes, task: int | None, attempt: int) -> None:
-        """Mail from a worker. ``task`` is as ``Attempts.sender_of`` gives it."""
+        """Route a worker's mail, less what the actor has heard. ``task`` is as ``Attempts.sender_of`` gives it."""
         if message[0] == "send" and task != 0:
             _, name, sender, letters, asks, weight = message
             repeated = len(letters)
@@ -63,7 +63,7 @@ class Mailboxes:
         return task in self._heard
 
     def sender_succeeded(self, task: int, attempt: int, item: str | None = None) -> None:
-        """``item`` names one of a map."""
+        """Note an error if an actor has heard anything but this attempt. ``item`` names one of a map."""
         if task not in self._heard:
             return
         senders = self._heard.pop(task) if item is None else {item: self._heard[task].pop(item, {})}
@@ -78,7 +78,7 @@ class Mailboxes:
                     )
 
     def replay(self, sender: str, letters: Letters | None, are_stored: bool = True) -> None:
-        """A task is reused. An actor starts afresh in each run, so it hears again what that task sent."""
+        """Send again what a reused task once sent, since an actor starts afresh in each run."""
         if not are_stored and self._boxes and not self._has_warned:
             self._has_warned = True
             message = "is reused, and its run did not store messages to actors. If it sent any, forget it"
@@ -147,7 +147,7 @@ class Mailboxes:
             self.errors.append(ActorError(f"{counted(count, 'message')} to {name!r} may not have been handled. {why}"))
 
     def ended(self, name: str, fault: Fault | None) -> None:
-        """The actor's process has ended."""
+        """Close the mailbox of an actor whose process has ended, and tell its senders."""
         box = self._boxes[name]
         box.closed = (
             f"The actor {name!r} has stopped." if fault is None else f"The actor {name!r} is dead: it {fault.message}."

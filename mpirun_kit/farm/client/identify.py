@@ -51,7 +51,7 @@ class ScriptCode:
         return found[:2]
 
     def _search(self, start: Reach) -> tuple[Closure, Reached, Reach]:
-        """A value may lead to a module that no code imports, as a plugin's handler in a registry does."""
+        """Widen the search while values lead to modules that no code imports, as a handler in a registry does."""
         wider = start
         while True:
             closure = self.index.closure(wider)

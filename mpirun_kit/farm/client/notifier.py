@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def logger_levels() -> dict[str, int]:
-    """Of the script's loggers, or nothing if none has a handler."""
+    """The levels of the script's loggers, or nothing if none has a handler."""
     named = {
         name: each for name, each in logging.root.manager.loggerDict.copy().items() if isinstance(each, logging.Logger)
     }
@@ -31,7 +31,7 @@ def logger_levels() -> dict[str, int]:
 
 
 def _handle_record(fields: dict[str, Any], handled: list[str]) -> None:
-    """As ``Logger.handle`` does, but not again for the loggers that had their own handlers in the worker."""
+    """Log a worker's record as ``Logger.handle`` does, but not again for loggers that had handlers there."""
     record = logging.makeLogRecord(fields)
     first = logging.getLogger(record.name)
     if not handled:
@@ -131,7 +131,7 @@ class Notifier:
                 self._wake()
 
     def after_output(self, step: Step) -> None:
-        """On the results' thread: what a task printed comes before its result, unless the reader has paused."""
+        """Run a step on the results' thread once what tasks have printed is out, or its reader has paused."""
         printed = self._printed
 
         def wait_and_run() -> None:

@@ -75,7 +75,7 @@ _NOT_FOR_MAPS = ("after", "always", "inputs", "key", "outputs")
 
 
 class ShutDown(FarmError, RuntimeError):
-    """Executors raise RuntimeError for work that comes after ``shutdown``."""
+    """Work has come after ``shutdown``, for which executors raise RuntimeError."""
 
 
 class _Series(NamedTuple):
@@ -181,7 +181,7 @@ class Submitter:
         return request
 
     def _packed_item(self, args: tuple[Any, ...]) -> tuple[Packed, Reach]:
-        """An item may hold objects of modules that its function does not reach. It then carries their values."""
+        """Pickle an item, with the values of the modules that it reaches, since its function may not reach them."""
         packed, reach = pickles.with_reach(args)
         with self.lock:
             values = self._code.reached_by(reach)[1].values

@@ -16,7 +16,7 @@ def leaves_work(line: Parsed) -> bool:
 
 
 def starts_daemon(line: Parsed, is_certain: bool) -> bool:
-    """``nohup``, ``setsid`` and ``server & echo $! > server.pid`` may be work too."""
+    """Whether it leaves a daemon. ``nohup``, ``setsid`` and ``server & echo $! > pid`` are not certain to be one."""
     names = {os.path.basename(command.name) for command in line.commands} if leaves_work(line) else set()
     if is_certain:
         return not names.isdisjoint(("disown", "Xvfb"))
@@ -34,7 +34,7 @@ def waiting(text: str, line: Parsed) -> str:
 
 
 def _waiting_for_jobs(text: str, line: Parsed) -> str:
-    """It fails if any of that work does, unless the line itself kills something."""
+    """Add a wait for the line's jobs. It fails if any of them does, unless the line itself kills something."""
     if any(_KILLS.search(" ".join(each.words if each.name == "trap" else each.words[:2])) for each in line.commands):
         return text if "trap" in line.calls else f"{text}\n_status=$?; wait; exit $_status"
     source, ends = text.encode("utf-8", "surrogateescape"), sorted(line.backgrounds)

@@ -17,7 +17,7 @@ _HEADING = re.compile(r"(?i)(?:^|[ \t,;])(in|out)puts[ \t]*:")
 
 
 def _comment_of(text: str) -> str:
-    """One in quotes, or in the body of a here-document, is not the line's."""
+    """The comment that declares files. One in quotes, or in the body of a here-document, is not the line's."""
     for found in _COMMENT.finditer(text):
         before = text[: found.start()]
         try:
@@ -30,7 +30,7 @@ def _comment_of(text: str) -> str:
 
 
 def declared(text: str, options: Options, environ: Mapping[str, str], made: Collection[str]) -> Options:
-    """``made`` has the outputs that earlier lines have declared. Raises ValueError with the reason."""
+    """The options with the line's files. ``made`` has earlier lines' outputs. Raises ValueError with the reason."""
     _, *fields = _HEADING.split(_comment_of(text))
     paths: dict[str, list[str]] = {"in": [], "out": []}
     for heading, names in zip(fields[::2], fields[1::2], strict=True):

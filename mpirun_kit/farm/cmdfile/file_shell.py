@@ -59,11 +59,11 @@ class Ran(NamedTuple):
 
 
 class ShellEnded(Exception):
-    """It can answer no more."""
+    """The file's shell can answer no more."""
 
 
 class FileShell:
-    """``options`` are those of the file's ``#!`` line. ``stand_ins`` is shell text that defines functions."""
+    """A bash with the ``options`` of the file's ``#!`` line, and the functions that ``stand_ins`` defines."""
 
     def __init__(self, name: str, options: list[str], environ: Mapping[str, str], stand_ins: str) -> None:
         self._folder = os.getcwd()
@@ -115,7 +115,7 @@ class FileShell:
             questions.write(question + b"\0")
 
     def _answer(self, timeout: float | None, is_patient: bool) -> list[str]:
-        """What its lines have started may hold the pipe open, so its end is no sign of the shell's."""
+        """Read one answer. What lines have started may hold the pipe open, so its end is no sign of the shell's."""
         answer, end, poller = bytearray(), f"\0{self._end}\0".encode(), select.poll()
         poller.register(self._answers, select.POLLIN)
         with contextlib.ExitStack() as stack:
@@ -191,7 +191,7 @@ class FileShell:
                 os.close(held)
 
     def close(self, status: int) -> str:
-        """Its EXIT trap runs now, with the farm's ``status`` as its ``$?``. Return what has gone wrong, if anything."""
+        """Run its EXIT trap, with the farm's ``status`` as its ``$?``. Return what has gone wrong, if anything."""
         self._is_closing = True
         with self._asking:
             for stream in self.streams:

@@ -33,7 +33,7 @@ class LineSurroundings(NamedTuple):
         return settings._replace(env=env, removed_variables=self.removed, line_prefix=self.prefix)
 
     def counted_with(self, setup: ShellSetup | None) -> ShellSetup | None:
-        """For a fingerprint, in which these count as if the file had set them."""
+        """Add these to a file's set-up, for a fingerprint in which they count as if the file had set them."""
         if not any(self):
             return setup
         setup = setup or ShellSetup()

@@ -49,7 +49,7 @@ class _FilePosition:
 
 
 class LineTasks:
-    """A line is known by its text and by which occurrence of that text it is.
+    """Makes lines into tasks. Each is known by its text, and by which occurrence of that text it is.
 
     ``environ`` is for the set-up lines. If a file ``needs_a_thread``, this may wait for its earlier tasks.
     """
@@ -70,7 +70,7 @@ class LineTasks:
         self._is_dry, self._is_resumed = is_dry, is_resumed
         self._outputs: list[str] = []  # that lines have declared
         self._seen: dict[str, int] = {}
-        self._scripts: list[tuple[str, Script]] = []
+        self._scripts: list[Script] = []
         self._advice: set[str] = set()  # that has been given
         self.streams: dict[str, list[int]] = {}  # of the files that have redirected theirs
         self.may_run: list[str] = []  # a sentence for each line that a dry run cannot judge
@@ -82,7 +82,7 @@ class LineTasks:
 
     def _of_file(self, file: CommandFile) -> Iterator[Entry]:
         script = Script(file, self._environ, self._is_dry, self._is_resumed)
-        self._scripts.append((printable(file.name), script))
+        self._scripts.append(script)
         rule = file.new_rule() if file.new_rule else None
         now = _FilePosition(file, script, rule, is_followed=file.needs_a_thread)
         lines = file.unread or file
@@ -125,7 +125,7 @@ class LineTasks:
             now.rule.learn(setup.functions)
 
     def _failure(self, now: _FilePosition, number: int, text: str, fault: Fault) -> Entry:
-        task = self._task(TaskSpec(SHELL, self._options, file=printable(now.file.name)), number, text)
+        task = self._task(TaskSpec(SHELL, self._options, file=now.script.name), number, text)
         task.payload = fault
         now.barrier, now.has_failed = (task,), True
         return task, ()
@@ -140,7 +140,7 @@ class LineTasks:
             return
         is_strict = is_strict or now.script.stops_at_failure
         key = self._key(BARRIER)
-        spec = TaskSpec(WAIT, Options(always=not is_strict), file=printable(now.file.name))
+        spec = TaskSpec(WAIT, Options(always=not is_strict), file=now.script.name)
         task = Task(spec, None, key, key, ":" + keys.of_tasks_before([each.key for each in now.since]), number)
         if now.is_followed:
             now.script.unfinished.add(task, "", is_strict)
@@ -186,11 +186,11 @@ class LineTasks:
                 collections.deque(file.meanings_by(rule, file), 0)
             if not now.has_worked:
                 shell.relay_streams()
-                self.streams[printable(file.name)] = shell.streams
+                self.streams[now.script.name] = shell.streams
         now.has_worked = True
         if self._surroundings is not None:
             setup = self._surroundings.counted_with(setup)
-        return TaskSpec(SHELL, options, file=printable(file.name), watch=self._watch, setup=setup)
+        return TaskSpec(SHELL, options, file=now.script.name, watch=self._watch, setup=setup)
 
     def _key(self, text: str) -> str:
         key = text if text.isascii() or (shown := printable(text)) == text else shown + "\nbytes"
@@ -216,7 +216,7 @@ class LineTasks:
         from mpirun_kit.farm.report.history import replay
         from mpirun_kit.farm.report.status import output_of
 
-        shells = {name: script.shell for name, script in self._scripts if script.shell and script.shell.begun_anew}
+        shells = {each.name: each.shell for each in self._scripts if each.shell and each.shell.begun_anew}
         for row in (history := replay(state)).rows.values() if shells else ():
             if row.reused and (shell := shells.get(row.add.file)):
                 for stream in shell.begun_anew:
@@ -227,7 +227,7 @@ class LineTasks:
         """End the files' shells, once, with the farm's status. Return a sentence for each file that then fails."""
         self.streams.clear()
         scripts, self._scripts = self._scripts, []
-        ends = [(name, script.shell.close(status)) for name, script in scripts if script.shell]
+        ends = [(script.name, script.shell.close(status)) for script in scripts if script.shell]
         return [trouble.replace("FILE", name) for name, trouble in ends if trouble]
 
 

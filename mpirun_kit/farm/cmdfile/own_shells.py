@@ -28,14 +28,14 @@ _ENDS_FILE = f"does work and may end the file without a failure, but {OWN_SHELL}
 
 
 class Refusal(Exception):
-    """``problem`` ends a sentence about a line. ``number`` is needed unless that line is the one being judged."""
+    """A line is refused. ``problem`` ends the sentence. ``number`` is needed unless that line is being judged."""
 
     def __init__(self, problem: str, number: int = 0) -> None:
         self.problem, self.number = problem, number
 
 
 class OwnShells:
-    """Its methods raise Refusal. A variable that is ``inherited`` may be set by one line and used by another."""
+    """Raises Refusal for a line that needs another's shell. Lines may share a variable that is ``inherited``."""
 
     def __init__(self, environ: Collection[str], inherited: Collection[str]) -> None:
         self._environ, self._inherited = environ, inherited
@@ -97,7 +97,7 @@ class OwnShells:
         self.set_up |= line.assigns | (line.needs & {"SECONDS"})
 
     def note_variables(self, number: int, line: Parsed) -> None:
-        """Of a line that is not set-up."""
+        """Remember what a line that is not set-up has set."""
         for name in sorted(line.assigns & self.needed_at_exit):
             raise Refusal(
                 f"sets {name} as it does work, so the EXIT trap would not see it. Give that a line of its own"
@@ -107,7 +107,7 @@ class OwnShells:
         self._defaulted = (self._defaulted - line.assigns) | (line.assigns & line.extends)
 
     def note_work(self, number: int, commands: list[Command]) -> None:
-        """``commands`` are those of the line's own shell."""
+        """Remember the changes that later lines might count on. ``commands`` are those of the line's own shell."""
         if any(
             each.words == ("exit", "0") or (each.words == ("exit",) and not each.place.fallback) for each in commands
         ):
@@ -132,7 +132,7 @@ class OwnShells:
         self._due, self._open_job = self._due or self._due_at_wait, 0
 
     def finish(self, last_work: int) -> None:
-        """A change that several lines make is each one's own. One that a single line makes may be for the rest."""
+        """Refuse a change that one line alone makes, which may be for the rest. One that several make is their own."""
         for change, (number, *others) in self._makers.items():
             if not others and number < last_work:
                 raise Refusal(_SOURCED_AS_WORK if change.split()[0] in SOURCING else _FOR_ITSELF.format(change), number)

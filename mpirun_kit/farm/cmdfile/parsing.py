@@ -35,7 +35,7 @@ class Position(NamedTuple):
 
 
 class Command(NamedTuple):
-    """Its words as they are written, without the assignments in front. An assignment alone has the one word ``=``."""
+    """A command's words as written, without the assignments in front. An assignment alone has the one word ``=``."""
 
     words: tuple[str, ...]
     place: Position
@@ -87,7 +87,7 @@ def _text(node: Node | None) -> str:
 
 
 def parse(text: str, functions: Mapping[str, str]) -> Parsed:
-    """``functions`` has the definitions of those to follow. Raises RecursionError if the text is nested too deeply."""
+    """Parse a line, and the ``functions`` that it calls. Raises RecursionError if it is nested too deeply."""
     walk = _Walk(functions)
     walk.visit(_tree(text), Position())
     return walk.found

@@ -191,7 +191,7 @@ class _Reader:
         return ((number, text) for text in dialects.for_each_rank(ranks, command))
 
     def _whole_command(self, number: int, text: str, lines: Iterator[Line]) -> str:
-        """With the lines that belong to it."""
+        """Join a line with the later ones that belong to it."""
         if "<<" in text and shells.default_shell() == shells.SH:
             raise Refusal("may start a here-document, and it takes bash to find its end. Use a script", number)
         taken = [text]

@@ -78,7 +78,7 @@ class Rule:
         self._shells.finish(self._last_work)
 
     def _is_plain_work(self, text: str) -> bool:
-        """Most lines are, and need no parser. One may first enter a directory of its own."""
+        """Whether it is work that needs no parser, as most lines are. It may first enter a directory of its own."""
         if not (programs := plain_programs(text)) or ":::" in text or self._shells.concern(text):
             return False
         is_cd_for_work = programs[0] == "cd" and not setup_list.is_listed(programs[-1]) and "||" not in text
@@ -157,7 +157,7 @@ class Rule:
         )
 
     def _wait(self, number: int, line: Parsed, commands: list[Command]) -> Meaning | None:
-        """The line starts nothing in the background, so it waits for other lines. Return None if it does work too."""
+        """Judge a wait for other lines, on one that starts nothing in the background. Return None if it works too."""
         self._shells.note_wait()
         others = [each for each in own_commands(line) if each.name != "wait" and not each.place.fallback]
         if all(each.name in ("=", "exit", "[", "[[", "test", "true") for each in others):
@@ -178,7 +178,7 @@ class Rule:
 
 
 def _with_own_name(text: str, line: Parsed) -> str:
-    """A line is not read from its file, so its BASH_SOURCE would be empty. Return nothing if it has none."""
+    """The line with $0 for its BASH_SOURCE, which is empty since no file is read, or nothing if it has none."""
     if not line.own_names:
         return ""
     source = text.encode("utf-8", "surrogateescape")

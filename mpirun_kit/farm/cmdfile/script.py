@@ -17,7 +17,7 @@ from mpirun_kit.farm.tasks.shell_setup import ShellSetup
 from mpirun_kit.farm.tasks.tasks import DONE, NOW, Task
 from mpirun_kit.farm.wire.messages import SHELL, Fault
 from mpirun_kit.process import shared_disk
-from mpirun_kit.units import brief, ending, span
+from mpirun_kit.units import brief, ending, printable, span
 
 _WORD = re.compile(r"[^\s;&|()<>=]+")
 _LAST_PART = re.compile(r"""([^\s;&|()<>=/'"]+)['"/]*(?![^\s;&|()<>])""")
@@ -72,7 +72,7 @@ class Unfinished:
         self.wait_for(task for task, is_guard in self._tasks.items() if is_guard)
 
     def wait_for_those_naming(self, path: str) -> None:
-        """Or one of the folders on its way."""
+        """Wait for the lines that name a path, or one of the folders on its way."""
         self.wait_for(
             task for name in path.split(os.sep) if name not in ("", ".", "..") for task in self._naming.pop(name, ())
         )
@@ -87,6 +87,7 @@ class Script:
 
     def __init__(self, file: CommandFile, environ: Mapping[str, str], is_dry: bool, is_resumed: bool) -> None:
         self._file, self._environ, self._is_dry = file, environ, is_dry
+        self.name = printable(file.name)
         self._stand_ins = _FOR_A_DRY_RUN if is_dry else _FOR_A_RESUME * is_resumed
         self._state: ShellState | None = None
         self.shell: FileShell | None = None
@@ -102,7 +103,7 @@ class Script:
 
     @property
     def stops_at_failure(self) -> bool:
-        """By ``set -e``, or by a trap that exits."""
+        """Whether a failure would end the file, by ``set -e`` or by a trap that exits."""
         if self.shell is None:
             return any(re.fullmatch(r"-\w*e\w*|errexit", word) for word in self._file.shell.split()[1:])
         functions = setup.functions if self.shell.error_trap and (setup := self.setup) else {}
@@ -111,7 +112,7 @@ class Script:
         )
 
     def expanded(self, word: str) -> str:
-        """As a path, with the variables that it plainly names."""
+        """The word as a path, with the variables that it plainly names."""
         setup = self.setup
         values = {**self._environ, **setup.values} if setup and "$" in word else self._environ
         plain = string.Template(re.sub("['\"]", "", word)).safe_substitute(values)
@@ -171,7 +172,7 @@ class Script:
         return Fault("exit", f"{ending(status) if status and status > 0 else how}, {_NO_LATER_LINE}", status or 1)
 
     def _with_script(self, line: Parsed) -> Parsed:
-        """For a dry run, with the commands of a script in place of the line's first change, if that sources it."""
+        """The line, for a dry run, with a script's commands in place of its first change if that sources one."""
         first = next(at for at, each in enumerate(line.commands) if setup_list.is_change(each))
         name, *words = line.commands[first].words
         if name not in setup_list.SOURCING or line.commands[first].place.callers or "'" in words[0]:

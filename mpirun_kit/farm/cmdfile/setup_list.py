@@ -49,7 +49,7 @@ def own_commands(line: Parsed) -> list[Command]:
 
 
 def _without_report_of_failure(commands: list[Command]) -> list[Command]:
-    """Anything may follow a last ``||`` if a change comes before it, or if it ends by exiting with a failure."""
+    """Drop what follows a last ``||``, if a change comes before that or if it ends by exiting with a failure."""
     start = max((at + 1 for at, command in enumerate(commands) if not command.place.fallback), default=0)
     if start == len(commands):
         return commands
@@ -66,7 +66,7 @@ def is_failing_exit(command: Command) -> bool:
 
 
 def ends_file_on_test(commands: list[Command]) -> bool:
-    """As ``if [ -f done ]; then ...; exit; fi`` does."""
+    """Whether they exit after a test, as ``if [ -f done ]; then ...; exit; fi`` does."""
     last = commands[-1]
     is_exit = last.name == "exit" and last.words[1:] != ("$?",) and not (last.place.fallback or last.place.is_apart)
     return is_exit and last.place.is_conditional and commands[0].name in ("[", "[[", "test")
@@ -122,7 +122,7 @@ def may_be_false(line: Parsed) -> bool:
 
 
 def _only_prints(command: Command) -> bool:
-    """A filter does if it has no more words than its options and its script."""
+    """Whether it uses no file. A filter uses none if it has no more words than its options and its script."""
     operands = [word for word in command.words[1:] if word[:1] != "-"]
     if command.name in ("awk", "cut", "sed"):
         return len(operands) <= (command.name != "cut") and "-f" not in command.words

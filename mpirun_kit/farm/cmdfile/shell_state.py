@@ -39,7 +39,7 @@ _MOST_RECENT = 64
 
 
 class ShellState:
-    """Its methods raise ShellEnded."""
+    """Follows a shell's variables, functions and settings. Its methods raise ShellEnded."""
 
     def __init__(self, shell: FileShell) -> None:
         self._shell = shell

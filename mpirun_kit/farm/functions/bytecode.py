@@ -11,7 +11,7 @@ _JUMPS = frozenset((*dis.hasjrel, *dis.hasjabs))
 
 
 def _steps(code: CodeType) -> Iterator[tuple[dis.Instruction, str, object]]:
-    """From Python 3.13, two steps on one line may be one instruction."""
+    """Each step's instruction, name and operand. From Python 3.13, two steps on one line may be one instruction."""
     for step in dis.get_instructions(code):
         name = step.opname.replace("_BORROW", "")  # which only spares a reference
         if name.count("_FAST") == 2:

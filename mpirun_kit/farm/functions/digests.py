@@ -41,7 +41,7 @@ class Named:
 
 
 def digest(value: Any, describer: "Describer | None" = None) -> bytes | None:
-    """None for a value that cannot be described."""
+    """A value's digest, or None if it cannot be described."""
     try:
         return blake2b((describer or Describer()).describe(value), digest_size=SIZE).digest()
     except Exception:
@@ -147,7 +147,7 @@ class Describer:
         return self._reduced(value)
 
     def _loaded_by_hand(self, module: types.ModuleType) -> Any:
-        """As from ``spec_from_file_location``. It travels by value."""
+        """Describe a module that travels by value, as one from ``spec_from_file_location`` does."""
         return self._members({name: value for name, value in vars(module).items() if not name.startswith("__")})
 
     def _reduced(self, value: Any) -> Any:
@@ -165,7 +165,7 @@ class Describer:
         return self.describe((make, arguments, list(items or ()), list(pairs or ()))), states
 
     def _members(self, members: dict[Any, Any], ignored: tuple[str, ...] = ()) -> list[tuple[bytes, bytes]]:
-        """Attributes and globals, whose order says nothing."""
+        """Describe attributes or globals, whose order says nothing."""
         names = sorted((self.describe(name), name) for name in members if name not in ignored)
         return [(described, self.describe(members[name])) for described, name in names]
 

@@ -40,7 +40,7 @@ class _Sent(NamedTuple):
 
 
 class Reached:
-    """``values`` are for the worker. ``of_values`` and ``of_code`` are parts of a fingerprint.
+    """What one call reaches. ``values`` are for the worker. ``of_values`` and ``of_code`` are parts of a fingerprint.
 
     ``earlier`` holds what was packed before, and serves for whatever is still the same.
     """
@@ -124,7 +124,7 @@ class Reached:
                 self._take_whole(module)
 
     def _take_whole(self, module: str) -> None:
-        """What it imports is taken whole too if a worker must make anything of it by running its source."""
+        """Visit all of a module, and of what it imports if a worker must make anything of it by running its source."""
         if module not in self._loaded:
             self._count_source(module)
             return
@@ -161,7 +161,7 @@ class Reached:
             self._take_apart(module, path, value)
 
     def _cached(self, module: str, path: tuple[Step, ...], function: Any) -> None:
-        """A function with no arguments may hold a configuration, which the script may have changed."""
+        """Send the cached result of a function with no arguments: it may be a configuration that the script changed."""
         is_filled = function.cache_info().currsize > 0
         self._watched.append((lambda: function.cache_info().currsize > 0, is_filled))
         if is_filled and (
@@ -218,7 +218,7 @@ class Reached:
         }
 
     def _send(self, place: Place, value: Any) -> bool:
-        """Return whether it can be, whole."""
+        """Pack a value for the worker, and return whether it can go whole."""
         known = self._earlier.get(place)
         try:
             is_same = known and known.value is value and (known.state is None or known.state == _state(value))
@@ -250,7 +250,7 @@ class Reached:
         )
 
     def _take_apart(self, module: str, path: tuple[Step, ...], value: Any) -> None:
-        """A worker keeps its own lock or open file, and gets whatever is beside that."""
+        """Send the parts of what cannot go whole. A worker keeps its own lock or open file, and gets the rest."""
         is_record = type(value).__module__ in self._own or type(value) is SimpleNamespace
         steps: list[Step] = []
         if type(value) is dict and digests.ATOMS.issuperset(map(type, value)):
@@ -271,7 +271,7 @@ class Reached:
             self._visit(module, (*path, step), value)
 
     def _entries(self) -> ModuleValues:
-        """A function that can itself make what cannot be sent does so in each worker, and sets its own flags."""
+        """List what a worker gets. A function that can make what cannot be sent does so there, and sets its flags."""
         entries = {place: each.entry for place, each in self._sent.items()}
         script = script.text if (script := main_script()) else b""
         for (module, path), value in self._unsendable.items():
@@ -328,7 +328,7 @@ def _is_at_home(value: Any, module: str, path: tuple[Step, ...]) -> bool:
 
 
 def _is_written_here(method: Any, own: Mapping[str, OwnModule]) -> bool:
-    """As opposed to one that a library has put in the class."""
+    """Whether the user wrote a method, as opposed to a library that has put it in the class."""
     homes = (function.__globals__.get("__name__") for _, function in _functions_in(method, ()))
     return any(home in own or home == "__main__" for home in homes)
 

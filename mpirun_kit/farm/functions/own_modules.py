@@ -36,15 +36,14 @@ class OwnModule:
     def __init__(self, name: str, path: str) -> None:
         self.name = name
         self.path = path
-        self.is_package = os.path.basename(path) == "__init__.py"
-        self.package = name if self.is_package else name.rpartition(".")[0]
+        self.package = name if os.path.basename(path) == "__init__.py" else name.rpartition(".")[0]
         with open(path, "rb") as file:
             self.text = file.read()
             self.modified = os.fstat(file.fileno()).st_mtime
 
     @functools.cached_property
     def tree(self) -> ast.Module:
-        """Without docstrings, and without the part that runs only as a script. Empty, if it is not valid Python."""
+        """Its syntax, without docstrings and the part that runs only as a script. Empty, if it is not valid Python."""
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
@@ -66,7 +65,7 @@ class OwnModule:
         return text_digest(self.text.strip())
 
     def digest_of(self, reached: set[int | str]) -> str:
-        """Of the definitions that have these lines or names, and of whatever it does besides binding names."""
+        """A digest of the definitions that have these lines or names, and of all that it does besides binding names."""
         actions = [step for step in self.tree.body if not isinstance(step, (*_DOCUMENTED, *_BINDING))]
         reached = reached | {node.id for step in actions for node in ast.walk(step) if isinstance(node, ast.Name)}
 
@@ -171,7 +170,7 @@ def note_loaded() -> dict[str, OwnModule]:
 
 
 def _spec_of(module: object) -> Any:
-    """A lazy module would load itself if it were asked."""
+    """Read a module's spec without asking the module, which would load itself if it were lazy."""
     with contextlib.suppress(AttributeError):
         return object.__getattribute__(module, "__dict__").get("__spec__")
     return None
@@ -237,7 +236,7 @@ class ModuleIndex:
                 self._specs.clear()
 
     def read_again(self, replaced: Iterable[tuple[OwnModule, CodeType]]) -> bool:
-        """Code has been replaced in place, as a notebook's autoreload does. Return whether any came from its file."""
+        """Forget each module whose replaced code is its file's, as after an autoreload. Return whether any is."""
         now = ((old.name, _read_if_own(old.name, old.path), code) for old, code in replaced)
         edited = [name for name, new, code in now if new is not None and new.defines(code)]
         for name in edited:
@@ -276,7 +275,7 @@ class ModuleIndex:
         return Closure(tuple(modules), reach.variables_in(names), parts)
 
     def _submodules(self, names: set[str]) -> Iterator[str]:
-        """Those that the code may get at as attributes of a package, or import by a name that it completes."""
+        """The modules that the code may get at as attributes of a package, or import by a name that it completes."""
         for start in [name[1:] for name in names if name.startswith(reach.ANY_MODULE) and name[1:]]:
             package, _, first_letters = start.rpartition(".")
             folders = getattr(self._spec(package), "submodule_search_locations", None) if package else sys.path[:1]

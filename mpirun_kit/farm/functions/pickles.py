@@ -67,7 +67,7 @@ def _cached_property(function: Any, name: str | None) -> Any:
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Also carries the script's cached functions, which would go by a name that no worker has."""
+    """Pickles as cloudpickle does, and also the script's cached functions, whose names no worker has."""
 
     def reducer_override(self, value: Any) -> Any:
         if (reached := getattr(_local, "reached", None)) is not None:
@@ -228,7 +228,7 @@ def why_unreadable(result: Packed) -> str:
 
 
 def names_script_class(result: Packed) -> bool:
-    """It may say yes of a result that merely holds those letters."""
+    """Whether a result holds a class of the script. It may say yes of one that merely holds those letters."""
     name = main_class.__name__.encode()
     return any(re.search(name, piece) for piece in ([result] if isinstance(result, bytes) else result.buffers()))
 

@@ -29,7 +29,7 @@ def member(module: str, name: str = "") -> str:
 
 
 def of_function(function: FunctionType) -> Reach:
-    """With the members of modules that it names. A module that it hands on as a whole is reached whole."""
+    """What it reaches, with the members of modules that it names. A module that it hands on is reached whole."""
     code, scope, own = function.__code__, function.__globals__, function.__globals__.get("__name__", "")
     cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
     free = {name: cell.cell_contents for name, cell in cells if not repr(cell).endswith("empty>")}
@@ -52,7 +52,7 @@ def of_function(function: FunctionType) -> Reach:
 
 @functools.lru_cache(maxsize=1024)
 def of_code(code: CodeType, package: str = "") -> Reach:
-    """``package`` is the one that relative imports start from."""
+    """What the code reaches. ``package`` is the one that relative imports start from."""
     inner = (of_code(each, package) for each in code.co_consts if isinstance(each, CodeType))
     return frozenset(_names(code, package)).union(*inner)
 
@@ -93,7 +93,7 @@ def fields_of(text: str) -> list[str]:
 
 
 def variables_in(names: Collection[str]) -> tuple[str, ...]:
-    """Code that uses the environment at all may pass a name to a helper, or test for it with ``in``."""
+    """The variables in a reach. Code that uses the environment at all may use any name, as by a helper or ``in``."""
     uses_environ = any(ATTRIBUTE + name in names for name in _ENVIRON)
     marks = (VARIABLE, CAPITALS) if uses_environ else (VARIABLE,)
     return tuple(sorted({name[1:] for name in names if name.startswith(marks)}))

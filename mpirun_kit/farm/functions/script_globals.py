@@ -71,7 +71,7 @@ class Functions:
         return loaded.function, reusable
 
     def _keep(self, code: Packed, loaded: _Running) -> None:
-        """A large function that comes again with other globals takes the place of its earlier self."""
+        """Keep a callable for later calls. A large one that comes with other globals replaces its earlier self."""
         name = _name_of(loaded.function)
         for old in [old for old, each in self._kept.items() if len(old) >= LARGE and _name_of(each.function) == name]:
             del self._kept[old]
@@ -98,7 +98,7 @@ def _is_data(name: str, value: Any) -> bool:
 
 
 def _scope_of(function: Any) -> Scope:
-    """Empty for what the script did not define."""
+    """A callable's copy of the script's globals. It is empty for what the script did not define."""
     while isinstance(function, functools.partial):
         function = function.func
     function = function.__wrapped__ if type(function) is CACHED else function
@@ -125,7 +125,7 @@ def _by_name(name: str) -> Any:
 
 
 def _send_by_value() -> None:
-    """A process that a task starts has not run the script either."""
+    """Make ``multiprocessing`` send the script's definitions whole, since its processes have not run the script."""
     ForkingPickler.reducer_override = _by_value  # type: ignore[method-assign]
 
 
@@ -145,7 +145,7 @@ def _received(copy: bytes) -> Any:
 
 
 def _found(name: str, address: int, code: bytes, copy: bytes) -> Any:
-    """By way of the task's callable if possible, so that a pool's initializer and its work share their globals.
+    """Find a definition by way of the task's callable, so that a pool's initializer and its work share globals.
 
     A fork has that callable at ``address``. A spawned process loads it from ``code``, which is empty if it is large.
     """

@@ -36,7 +36,7 @@ class ScriptModules:
         return importlib.util.spec_from_file_location(name, path, loader=_Loader(name, path, text))
 
     def completed(self, values: ModuleValues) -> ModuleValues:
-        """Its agent leaves out a large pickle that the last task had too."""
+        """Put back each large pickle that the agent has left out, since the last task had it too."""
         self._large = {
             each[2]: each[-1] or self._large.get(each[2], b"") for each in values if type(each[-1]) is not bytes
         }
@@ -58,7 +58,7 @@ class ScriptModules:
             self._given[module, path] = entry
 
     def _clear_caches(self) -> None:
-        """They may hold what was worked out from values that the script has since changed."""
+        """Empty the modules' cached functions, whose results may rest on values that the script has since changed."""
         for name in self.sources.keys() & sys.modules.keys():
             for value in list(vars(sys.modules[name]).values()):
                 if type(value) is CACHED and value.__module__ == name:
@@ -66,7 +66,7 @@ class ScriptModules:
         self._given = {place: each for place, each in self._given.items() if place[1][-1] != value_pickles.RESULT}
 
     def keep_what_setup_changed(self, before: dict[Place, Any]) -> None:
-        """``before`` is an earlier ``snapshot``."""
+        """Keep the script's values from replacing what has changed since ``before``, an earlier ``snapshot``."""
         self._from_setup = {place for place, mark in self.snapshot().items() if before.get(place, mark) != mark}
         self._from_setup |= {place for place in self.snapshot().keys() - before.keys() if (place[0], ()) in before}
 
@@ -79,7 +79,7 @@ class ScriptModules:
 
 
 def _can_import(module: str) -> bool:
-    """A class or a closure that travels by value may do without its module."""
+    """Whether it can be imported. A class or a closure that travels by value may do without its module."""
     with contextlib.suppress(ModuleNotFoundError):
         return bool(importlib.import_module(module))
     return False
@@ -133,7 +133,7 @@ class _Loader(importlib.machinery.SourceFileLoader):
         return compile(self._text, self.path, "exec", dont_inherit=True)
 
     def _has_fresh_bytecode(self) -> bool:
-        """Python would trust bytecode from the same second as an edit."""
+        """Whether the cached bytecode is this text's. Python would trust one from the same second as an edit."""
         try:
             age = os.path.getmtime(importlib.util.cache_from_source(self.path)) - os.path.getmtime(self.path)
             return age > 1 and self.get_data(self.path) == self._text

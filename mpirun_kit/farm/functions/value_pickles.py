@@ -19,7 +19,7 @@ _GENERATORS = ("Random", "RandomState", "Generator")
 
 
 def get(owner: Any, step: Step) -> Any:
-    """A class gives its own member, and not what that would bind to."""
+    """Take one step of a path. A class gives its own member, and not what that would bind to."""
     if isinstance(step, tuple):
         return owner[step[0]]
     if step == RESULT:
@@ -28,7 +28,7 @@ def get(owner: Any, step: Step) -> Any:
 
 
 def is_unseeded_generator(value: Any) -> bool:
-    """Each worker needs its own. Only numpy's newer kind can say that it was given a seed."""
+    """Whether it is a generator that each worker needs its own of. Only numpy's newer kind can show a seed."""
     kind = type(value)
     if kind.__name__ not in _GENERATORS or not kind.__module__.startswith(("random", "numpy.")):
         return False
@@ -37,7 +37,7 @@ def is_unseeded_generator(value: Any) -> bool:
 
 
 def description(value: Any, is_exact: bool) -> str:
-    """Of what cannot be sent, to compare with a worker's own."""
+    """Describe what cannot be sent, to compare it with a worker's own."""
     shown = re.sub(r"(0x|handle )[0-9a-fA-F]+|(un)?locked", "", repr(value)) if is_exact else ""
     return f"{type(value).__qualname__} {shown}"
 
@@ -50,7 +50,7 @@ def stand_in(value: Any, is_exact: bool) -> tuple[str, Packed]:
 
 
 def pack(homes: Mapping[int, Place], held: set[Place], value: Any) -> Packed:
-    """``homes`` has the places of the modules' other objects by their ids. Those that it holds are put in ``held``."""
+    """Pickle a value. An object whose id is in ``homes`` is written as its place, which is also put in ``held``."""
 
     class Pickler(pickles.Pickler):
         """Writes a place for such an object."""

@@ -88,7 +88,7 @@ def split_keywords(keywords: dict[str, Any], settings: Mapping[str, Any]) -> tup
 
 def options_from(settings: Mapping[str, Any], pin: bool = True) -> Options:
     if not settings:
-        return _plain_options(pin, os.getcwd())
+        return Options(pin=pin, cwd=os.getcwd())
     get = settings.get
     cpus = 1 if get("cpus") is None else whole(get("cpus"), "cpus")
     if not hasattr(priority := get("priority", 0), "__index__"):
@@ -112,11 +112,6 @@ def options_from(settings: Mapping[str, Any], pin: bool = True) -> Options:
     )
 
 
-@functools.lru_cache(maxsize=16)
-def _plain_options(pin: bool, cwd: str) -> Options:
-    return Options(pin=pin, cwd=cwd)
-
-
 def paths(given: Any, what: str) -> tuple[str, ...]:
     if given is None:
         return ()
@@ -135,7 +130,7 @@ def absolute(name: str) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def _beside(folder: str, here: str) -> str:
-    """Other links stay, since a task may make or move them."""
+    """Resolve the folder's links that lead towards ``here``. Others stay, since a task may make or move them."""
     head, tail = folder, ""
     while not _holds(head, here):
         if _holds(real := os.path.realpath(head), here):
@@ -169,21 +164,18 @@ def name_of(function: Any) -> str:
     return str(getattr(inner, "__qualname__", type(inner).__qualname__)).rpartition("<locals>.")[2]
 
 
-def labels_of(function: Any) -> tuple[str, ...]:
-    """What stands in front of each positional argument in a task's name."""
-    return _labels(function.__code__) if type(function) is FunctionType else _NO_LABELS
-
-
 @functools.lru_cache(maxsize=256)
 def _labels(code: Any) -> tuple[str, ...]:
+    """What stands in front of each positional argument in a task's name."""
     return (*(f"{name}=" for name in code.co_varnames[: code.co_argcount]), *_NO_LABELS)[:_MOST_SHOWN]
 
 
 def shown_call(name: str, function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:
-    """As in ``member(kappa=0.1)``. An argument that is not short is ``...``."""
+    """A call's name, as in ``member(kappa=0.1)``. An argument that is not short is ``...``."""
     if isinstance(function, functools.partial):
         return shown_call(name, function.func, (*function.args, *args), {**function.keywords, **kwargs})
-    words = list(map(operator.add, labels_of(function), map(_short, args)))
+    labels = _labels(function.__code__) if type(function) is FunctionType else _NO_LABELS
+    words = list(map(operator.add, labels, map(_short, args)))
     if kwargs:
         words += [f"{key}={_short(value)}" for key, value in itertools.islice(kwargs.items(), _MOST_SHOWN)]
     if len(args) + len(kwargs) > _MOST_SHOWN:
@@ -222,7 +214,7 @@ def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options:
 
 
 def _expression(work: Any, options: Options, cpus: int | None, watch: Watch | None) -> TaskRequest:
-    """An MPI job's payload is its Runner, and a command's is text for a shell. Most workers need none of this."""
+    """Pack an MPI job as its Runner, or a command as text for a shell. Most workers need none of these imports."""
     from mpirun_kit.expr.build import as_runner
     from mpirun_kit.expr.commands import Runner, private_command
     from mpirun_kit.process import modules

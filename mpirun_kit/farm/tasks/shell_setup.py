@@ -14,7 +14,7 @@ _SWITCH = re.compile(r"set [-+]o (allexport|errexit|nounset|verbose|xtrace)")  #
 
 
 class Variable(NamedTuple):
-    """It ``is_spelled`` if the file has written its value out, so that it is no accident of the job."""
+    """A shell's variable. It ``is_spelled`` if the file wrote its value out, so that it is no accident of the job."""
 
     declaration: str
     value: str
@@ -30,7 +30,7 @@ def _encoded(*commands: str) -> bytes:
 
 @dataclass(eq=False)
 class ShellSetup:
-    """``settings`` are commands. The variables that the farm has ``given`` count as if the file had set them."""
+    """A shell's state. ``settings`` are commands. Variables that the farm has ``given`` count as the file's own."""
 
     earlier: dict[str, Variable] = field(default_factory=dict)
     functions: dict[str, str] = field(default_factory=dict)
@@ -53,7 +53,7 @@ class ShellSetup:
         return cls(variables, functions, settings, _encoded(*parsing, *declarations, *functions.values(), *rest))
 
     def after(self, changed: dict[str, Variable], cwd: str, last_cwd: str) -> ShellSetup:
-        """A shell enters the directory anew at each step, since it may have been made again."""
+        """The state one step later. A shell enters the directory anew at each, since it may have been made again."""
         changes = dict(self.changes[:-1])
         changes |= {name: _encoded(f"unset {name}; {each.declaration}") for name, each in changed.items()}
         changes["."] = _encoded(
