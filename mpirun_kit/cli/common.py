@@ -10,15 +10,8 @@ import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from mpirun_kit.errors import (
-    CommandTimeout,
-    InvalidValue,
-    JobHung,
-    MpirunKitError,
-    MpirunKitWarning,
-    StateLost,
-    on_command_line,
-)
+from mpirun_kit import errors
+from mpirun_kit.errors import InvalidValue, MpirunKitError
 from mpirun_kit.units import TIMED_OUT
 
 if TYPE_CHECKING:
@@ -40,8 +33,8 @@ def guarded(name: str, action: Callable[[], int]) -> int:
             setattr(sys, stream, open(os.devnull, "w"))
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding != "utf-8":
         sys.stdout.reconfigure(errors="backslashreplace")
-    with warnings.catch_warnings(), on_command_line():
-        warnings.simplefilter("default", MpirunKitWarning)
+    with warnings.catch_warnings(), errors.on_command_line():
+        warnings.simplefilter("default", errors.MpirunKitWarning)
         warnings.showwarning = show
         try:
             status = action()
@@ -51,70 +44,50 @@ def guarded(name: str, action: Callable[[], int]) -> int:
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains again at exit
             return 141
         except (MpirunKitError, OSError) as error:
-            plain = isinstance(error, MpirunKitError) or not error.strerror
-            text = error if plain else f"{error.strerror}{f': {error.filename}' if error.filename else ''}"  # type: ignore[union-attr]
+            text = str(error)
+            if isinstance(error, OSError) and error.strerror and not isinstance(error, MpirunKitError):
+                text = error.strerror + (f": {error.filename}" if error.filename else "")
             print(f"{name}: {text}", file=sys.stderr)
-            if isinstance(error, StateLost):
+            if isinstance(error, errors.StateLost):
                 return os.EX_TEMPFAIL
-            return TIMED_OUT if isinstance(error, (CommandTimeout, JobHung)) else BAD_INPUT
+            return TIMED_OUT if isinstance(error, (errors.CommandTimeout, errors.JobHung)) else BAD_INPUT
         except KeyboardInterrupt:
             print(f"{name}: interrupted", file=sys.stderr)
             return 130
-
-
-def say_last(text: str, patient: bool) -> None:
-    """Write to standard error. Unless ``patient``, a reader who has paused is waited for only a moment."""
-    import contextlib
-    import threading
-
-    from mpirun_kit.farm.report.console import write
-
-    def say() -> None:
-        with contextlib.suppress(OSError):
-            write(2, f"{text}\n".encode(sys.stderr.encoding or "utf-8", "backslashreplace"))
-
-    thread = threading.Thread(target=say, daemon=True)
-    thread.start()
-    thread.join(None if patient else 2)
 
 
 def parser_for(command: str, description: str, usage: str | None = None) -> argparse.ArgumentParser:
     return argparse.ArgumentParser(f"mpirun-kit {command}", usage, description, allow_abbrev=False)
 
 
-def add_machine(parser: argparse.ArgumentParser) -> None:
+def add_repeated(add: Callable[..., object], option: str, metavar: str, text: str) -> None:
+    """Declare an option that may be given many times. ``add`` is a parser's or a group's ``add_argument``."""
+    add(option, action="append", default=[], metavar=metavar, help=text)
+
+
+def add_machine(parser: argparse.ArgumentParser, exclude: bool = True) -> None:
     parser.add_argument("--launcher", metavar="L", help="a launcher's name, in place of detection")
     parser.add_argument("--site", metavar="S", help="a site's name or file, in place of detection")
+    if exclude:
+        add_repeated(parser.add_argument, "--exclude", "HOSTS", "nodes to keep off, as n[1-3],n7")
 
 
-def add_exclude(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--exclude", action="append", default=[], metavar="HOSTS", help="nodes to keep off, as n[1-3],n7"
-    )
-
-
-def add_table(parser: argparse.ArgumentParser) -> None:
+def add_job(
+    parser: argparse.ArgumentParser, text: str = "take all that no option gives from this job of the table"
+) -> None:
+    parser.add_argument("--job", metavar="NAME", help=text)
     parser.add_argument("--table", metavar="FILE", help="the job table (default: $MPIRUN_KIT_TABLE)")
-    parser.add_argument(
-        "--set", action="append", default=[], metavar="NAME=VALUE", help="a choice or value of the table"
-    )
+    add_repeated(parser.add_argument, "--set", "NAME=VALUE", "a choice or value of the table")
 
 
-def add_job(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--job", metavar="NAME", help="take all that no option gives from this job of the table")
-    add_table(parser)
-
-
-def add_surroundings(add: Callable[..., object], whose: str) -> None:
-    add(
-        "--env",
-        action="append",
-        default=[],
-        metavar="K[=V]",
-        help=f"a variable for {whose}; K alone has its exported value",
-    )
-    add("--module", action="append", default=[], metavar="NAME", help=f"an environment module for {whose}")
-    add("--prefix", action="append", default=[], metavar="WORD", help=f"a word of a command in front of {whose}")
+def add_needs(add: Callable[..., object], whose: str) -> None:
+    """Declare what a rank of a launch and a line of a farm may both be given, under the job table's keys."""
+    add("--cpus", type=int, metavar="C", help=f"CPUs for {whose} (default: its threads)")
+    add("--gpus", type=int, metavar="G", help=f"GPUs for {whose}")
+    add("--memory", metavar="SIZE", help=f"memory to reserve for {whose}, such as 6G")
+    add_repeated(add, "--env", "K[=V]", f"a variable for {whose}; K alone has its exported value")
+    add("--module", action="append", dest="modules", metavar="NAME", help=f"an environment module for {whose}")
+    add("--prefix", action="append", metavar="WORD", help=f"a word of a command in front of {whose}")
 
 
 def _assignments(option: str, given: list[str]) -> dict[str, str]:

@@ -1,12 +1,16 @@
 """``farm``, ``status``, ``report`` and ``forget``."""
 
+import argparse
+import contextlib
 import json
-import os
 import sys
+import threading
 
 from mpirun_kit.cli import common
-from mpirun_kit.cli.common import say_last
 from mpirun_kit.units import brief, counted
+
+_FOR_RUN_FILES = """slots state keep_done dry_run retries timeout grace fail_fast threads cpus gpus memory modules
+    prefix label logs exclude"""
 
 
 def farm(words: list[str]) -> int:
@@ -29,25 +33,20 @@ def farm(words: list[str]) -> int:
     parser.add_argument("--grace", metavar="T", help="tell the lines to stop T before the job ends (default: 30 s)")
     parser.add_argument("--fail-fast", action="store_true", help="stop everything at the first failure")
     parser.add_argument("-t", "--threads", type=int, help="OpenMP threads, and as many CPUs, for each line")
-    parser.add_argument("--cpus", type=int, metavar="C", help="CPUs for each line (default: its threads)")
-    parser.add_argument("--gpus", type=int, metavar="G", help="GPUs for each line")
-    parser.add_argument("--memory", metavar="SIZE", help="memory to reserve for each line, such as 4G")
+    common.add_needs(parser.add_argument, "each line")
     parser.add_argument("--label", action="store_true", help="mark each line of output with its command's number")
     parser.add_argument("--logs", metavar="NAME", help="send each line's output to a file, such as 'logs/{line}.log'")
-    common.add_surroundings(parser.add_argument, "each line")
     common.add_machine(parser)
-    common.add_exclude(parser)
     common.add_job(parser)
     common.add_watch(parser)
     given = parser.parse_intermixed_args(words)
     job, target = common.job_from(given, Target(given.launcher, given.site))
-    names = "slots state retries timeout grace fail_fast threads cpus gpus memory label logs keep_done dry_run prefix"
-    options = {name: getattr(given, name) for name in names.split()}
-    options |= {"env": common.variables_from(given.env), "modules": given.module, "exclude": given.exclude}
+    options = {name: getattr(given, name) for name in _FOR_RUN_FILES.split()}
+    options["env"] = common.variables_from(given.env)
     if job is not None:
-        from mpirun_kit.cluster.machine import Machine
+        from mpirun_kit.cli.launch_commands import ranks_from
 
-        options |= job.for_farm(options, lambda: len(Machine.find(target, os.environ).job.hosts))
+        options |= job.for_farm(ranks_from(given, ["line"]), vars(given))
         if job.resolved.policy.get("screen") and not is_dry(given.dry_run):
             from mpirun_kit.launch.bad_nodes.screen import screen_and_tell
 
@@ -61,8 +60,29 @@ def farm(words: list[str]) -> int:
         print(*summary.would_run, total, sep="\n")
         return summary.returncode
     advice = "\nRun the same command again to resume." if summary.pending and given.state else ""
-    say_last(f"{summary}{advice}", patient=not summary.stopped)
+    _say_last(f"{summary}{advice}", patient=not summary.stopped)
     return summary.returncode
+
+
+def _say_last(text: str, patient: bool) -> None:
+    """Write to standard error. Unless ``patient``, a reader who has paused is waited for only a moment."""
+    from mpirun_kit.farm.report.console import write
+
+    def say() -> None:
+        with contextlib.suppress(OSError):
+            write(2, f"{text}\n".encode(sys.stderr.encoding or "utf-8", "backslashreplace"))
+
+    thread = threading.Thread(target=say, daemon=True)
+    thread.start()
+    thread.join(None if patient else 2)
+
+
+def _folder_parser(command: str, description: str, any_run: bool = True) -> argparse.ArgumentParser:
+    parser = common.parser_for(command, description)
+    parser.add_argument("state", metavar="DIR", help="the farm's state folder")
+    if any_run:
+        parser.add_argument("--run", type=int, metavar="N", help="an earlier run, counted from 1 (default: the last)")
+    return parser
 
 
 def status(words: list[str]) -> int:
@@ -70,14 +90,12 @@ def status(words: list[str]) -> int:
     from mpirun_kit.farm.report import status as views
     from mpirun_kit.farm.report.csv_table import write_csv
 
-    parser = common.parser_for("status", "Show what a farm has done, during its run or after it.")
-    parser.add_argument("state", metavar="DIR", help="the farm's state folder")
+    parser = _folder_parser("status", "Show what a farm has done, during its run or after it.")
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print the counts and failures as JSON")
     form.add_argument("--csv", nargs="?", const="-", metavar="FILE", help="write one row for each task")
     form.add_argument("--output", metavar="LINE", help="print the output of a line (N or FILE:N) or of a named task")
     form.add_argument("--files", metavar="TASK", help="list the files that a line or a named task read and made")
-    parser.add_argument("--run", type=int, metavar="N", help="an earlier run, counted from 1 (default: the last)")
     given = parser.parse_args(words)
     run = history.replay(given.state, given.run)
     if given.files is not None:
@@ -99,10 +117,8 @@ def report(words: list[str]) -> int:
     from mpirun_kit.farm.report.page import page
     from mpirun_kit.farm.report.status import outside
 
-    parser = common.parser_for("report", "Draw a farm's run, finished or not, as one HTML file that needs no network.")
-    parser.add_argument("state", metavar="DIR", help="the farm's state folder")
+    parser = _folder_parser("report", "Draw a farm's run, finished or not, as one HTML file that needs no network.")
     parser.add_argument("-o", "--output", required=True, metavar="FILE.html", help="the file to write")
-    parser.add_argument("--run", type=int, metavar="N", help="an earlier run, counted from 1 (default: the last)")
     given = parser.parse_args(words)
     run = history.replay(given.state, given.run)
     text = page(run)
@@ -114,8 +130,9 @@ def report(words: list[str]) -> int:
 def forget(words: list[str]) -> int:
     from mpirun_kit.farm.report.forget import forget as forget_tasks
 
-    parser = common.parser_for("forget", "Make the next run repeat these tasks, and all that came after them.")
-    parser.add_argument("state", metavar="DIR", help="the farm's state folder")
+    parser = _folder_parser(
+        "forget", "Make the next run repeat these tasks, and all that came after them.", any_run=False
+    )
     parser.add_argument(
         "names", nargs="+", metavar="NAME", help="a line (N or FILE:N), a task's name, or a function or program"
     )

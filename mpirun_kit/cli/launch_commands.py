@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import argparse
-import functools
 import os
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import mpirun_kit
@@ -33,16 +33,16 @@ if TYPE_CHECKING:
 _FROM_SHELL = "env"
 _ON_A_CARD = "program"  # stands for one that is left out
 _USAGE = "%(prog)s [OPTION...] -n RANKS [-t THREADS] PROG [ARG...] [: -n RANKS ... PROG [ARG...]]..."
+_NODES = "plan for N nodes (default: the job's, or as needed)"
 _PLAN_FIELDS = ("launcher", "site", "argv", "env", "files", "nodes", "cwd", "warnings")
 
 
 class ParsedLaunch(NamedTuple):
-    """What a command line asks for. With ``--job``, ``programs`` has what the line itself says of each, by its name."""
+    """What a command line asks for."""
 
     runner: Runner
     options: argparse.Namespace
     job: TableJob | None = None
-    programs: dict[str, MPIRanks] | None = None
 
 
 def _threads(text: str) -> int | str:
@@ -57,10 +57,7 @@ def _add_group(parser: argparse.ArgumentParser) -> None:
     group.add_argument("-n", "-np", "--ranks", type=int, metavar="RANKS", help="the number of ranks (default: 1)")
     group.add_argument("-t", "--threads", type=_threads, help="threads for each rank, or env for the shell's")
     group.add_argument("--ppn", type=int, metavar="P", help="ranks on each node")
-    group.add_argument("--cpus", type=int, metavar="C", help="CPUs for each rank (default: its threads)")
-    group.add_argument("--gpus", type=int, metavar="G", help="GPUs for each rank")
-    group.add_argument("--memory", metavar="SIZE", help="memory for each rank, such as 6G; ranks are spread to fit")
-    common.add_surroundings(group.add_argument, "these ranks")
+    common.add_needs(group.add_argument, "each rank")
     group.add_argument("--cd", metavar="DIR", help="the directory of these ranks")
     group.add_argument("--turbo", action="store_true", help="ask for the highest CPU frequency")
     group.add_argument("--trust-exit", action="store_true", help="judge these ranks by their exit status alone")
@@ -70,59 +67,54 @@ def _add_group(parser: argparse.ArgumentParser) -> None:
 def _launch_parser(command: str, description: str) -> argparse.ArgumentParser:
     parser = common.parser_for(command, description, _USAGE)
     common.add_machine(parser)
-    common.add_exclude(parser)
     common.add_job(parser)
     parser.add_argument("--allranks", action="store_true", help="as many ranks as the job card says")
     parser.add_argument("--label", action="store_true", help="mark each line of output with its rank")
-    parser.add_argument(
-        "--add",
-        action="append",
-        default=[],
-        nargs="?",  # argparse takes the option in "--add --unbuffered" for one of its own
-        metavar="WORD",
-        help="an option for the launcher, as in --add=--unbuffered",
-    )
+    # With no nargs, argparse would take the option in "--add --unbuffered" for one of its own.
+    text = "an option for the launcher, as in --add=--unbuffered"
+    parser.add_argument("--add", action="append", default=[], nargs="?", metavar="WORD", help=text)
     return parser
+
+
+def ranks_from(options: argparse.Namespace, words: list[str]) -> MPIRanks:
+    """The ranks of a program, with all that its options say. A farm has only some of those options."""
+    given = {key: value for key, value in vars(options).items() if value is not None}
+    variables, threads = common.variables_from(options.env), options.threads
+    if threads and variables.get(THREADS, str(threads)) != str(threads):
+        raise InvalidValue(
+            f"--env {THREADS}={variables[THREADS]} contradicts -t {threads}. Give the threads with -t alone."
+        )
+    ranks = mpi(words).env(**variables)
+    if threads is not None:
+        ranks = ranks.env(**{THREADS: AS_INHERITED}) if threads == _FROM_SHELL else openmp(ranks, threads)
+    for key in filter(given.__contains__, ("ppn", "cpus", "gpus", "memory", "cd", "prefix", "modules")):
+        ranks = getattr(ranks, "rpn" if key == "ppn" else key)(given[key])
+    for key in filter(given.get, ("turbo", "trust_exit")):
+        ranks = getattr(ranks, key)()
+    return ranks * options.ranks if "ranks" in given else ranks
 
 
 def _ranks(group: argparse.Namespace, default: str | None) -> MPIRanks:
     words = group.program[1:] if group.program[:1] == ["--"] else group.program
-    if not words and default is None:
+    if words:
+        return ranks_from(group, [":" if word == "\\:" else word for word in words])
+    if not default:
         raise InvalidValue("A program is missing. For example: mpirun-kit run -n 4 ./atm : -n 2 ./ocn")
-    ranks = mpi([":" if word == "\\:" else word for word in words] or [default])
-    for name, text in common.variables_from(group.env).items():
-        ranks = ranks.env(**{name: text})
-        if group.threads and name == THREADS and text != str(group.threads):
-            raise InvalidValue(f"--env {name}={text} contradicts -t {group.threads}. Give the threads with -t alone.")
-    if group.threads == _FROM_SHELL:
-        ranks = ranks.env(**{THREADS: AS_INHERITED})
-    elif group.threads is not None:
-        ranks = openmp(ranks, group.threads)
-    settings = {"rpn": group.ppn, "cpus": group.cpus, "gpus": group.gpus, "memory": group.memory, "cd": group.cd}
-    settings |= {"prefix": group.prefix or None, "modules": group.module or None}
-    for method, value in settings.items():
-        ranks = ranks if value is None else getattr(ranks, method)(value)
-    ranks = ranks.turbo() if group.turbo else ranks
-    ranks = ranks.trust_exit() if group.trust_exit else ranks
-    return ranks if group.ranks is None else ranks * group.ranks
+    return ranks_from(group, [default])
 
 
-def _later_group(words: list[str]) -> argparse.Namespace:
-    group, unknown = _later_parser().parse_known_args(words)
-    if unknown:
-        raise InvalidValue(
-            f"{unknown[0]} cannot follow a colon. There each program takes -n, -t, --ppn, --cpus, --gpus, --memory, "
-            "--env, --module, --prefix, --cd, --turbo and --trust-exit. "
-            "Options of the whole launch go before the first program."
-        )
-    return group
-
-
-@functools.cache
-def _later_parser() -> argparse.ArgumentParser:
+def _later_groups(segments: list[list[str]]) -> Iterator[argparse.Namespace]:
+    """The options of each program that follows a colon."""
     parser = argparse.ArgumentParser("mpirun-kit", _USAGE, allow_abbrev=False, add_help=False)
     _add_group(parser)
-    return parser
+    for group, unknown in map(parser.parse_known_args, segments):
+        if unknown:
+            raise InvalidValue(
+                f"{unknown[0]} cannot follow a colon. There each program takes -n, -t, --ppn, --cpus, --gpus, "
+                "--memory, --env, --module, --prefix, --cd, --turbo and --trust-exit. "
+                "Options of the whole launch go before the first program."
+            )
+        yield group
 
 
 def _parse(
@@ -147,38 +139,45 @@ def _parse(
             f"{unknown[0]} is not an option of {parser.prog}; --help lists those. "
             f"If it is the launcher's, write --add={unknown[0]}."
         )
-    groups = [first]
-    groups += map(_later_group, segments[1:])
+    groups = [first, *_later_groups(segments[1:])]
     if problem := options_problem(tuple(first.add)):
         raise InvalidValue(f"--add: {problem}")
-    job, target = common.job_from(
-        first, WithOptions(first.launcher or None, first.site or None, added=tuple(first.add))
-    )
+    asked = WithOptions(first.launcher or None, first.site or None, added=tuple(first.add))
+    job, target = common.job_from(first, asked)
     if job is None:
-        parts = [_ranks(group, default if default != "" else None) for group in groups]
-        is_unsized = len(groups) == 1 and first.ranks is None
-        allranks = first.allranks or (all_by_default and is_unsized)
-        runner = mpirun(side_by_side(parts), allranks=allranks, label_io=first.label, mpiimpl=target)
-        return ParsedLaunch(runner, first)
-    if job.launches and default == _ON_A_CARD:
+        ranks = side_by_side([_ranks(group, default) for group in groups])
+        first.allranks |= all_by_default and len(groups) == 1 and first.ranks is None
+    elif job.launches and default == _ON_A_CARD:
         if len(groups) > 1 or _ranks(first, default) != mpi(default):
             raise InvalidValue(f"The launches of {job.name} get their sizes from the table. Leave out the programs.")
         return ParsedLaunch(job.launch, first, job)
+    else:
+        ranks = _ranks_of_job(job, groups, default)
+    return ParsedLaunch(mpirun(ranks, allranks=first.allranks, label_io=first.label, mpiimpl=target), first, job)
+
+
+def _ranks_of_job(job: TableJob, groups: list[argparse.Namespace], default: str | None) -> MPIRanks:
+    """The table's ranks for the programs of a command line, which may leave out those that are switched off."""
+    first, in_use = groups[0], job.programs_in_use
     if default is not None and len(groups) == 1 and not first.program:
-        groups += [_later_group([]) for _ in job.programs_in_use[1:]]
-    names = job.names_for(len(groups))
-    programs = {
-        name: _ranks(group, default or (None if default is None else name))
-        for name, group in zip(names, groups, strict=True)
-    }
-    job.require_order(names, [os.path.basename(group.program[0]) for group in groups if group.program])
+        groups += _later_groups([[] for _ in in_use[1:]])
+    names = list(job.resolved.programs) if len(groups) == len(job.resolved.programs) else in_use
+    if len(groups) != len(names):
+        raise InvalidValue(
+            f"The job {job.name} has {counted(len(names), 'program')} ({', '.join(names)}), and the command line "
+            f"has {len(groups)}. Give them in that order, with a lone : between them."
+        )
+    stems = [os.path.basename(group.program[0]).partition(".")[0].lower() for group in groups if group.program]
+    if stems != (wanted := [name.lower() for name in names]) and sorted(stems) == sorted(wanted):
+        # They would get each other's settings.
+        raise InvalidValue(f"The job {job.name} has its programs in the order {' : '.join(names)}. Give them so.")
     for name, group in zip(names, groups, strict=True):
-        job.leave_out(name, *(key for key in ("gpus", "ppn") if getattr(group, key) == 0))
-    if first.allranks:
-        job.leave_out(names[0], "ranks", "fill_nodes")
-        programs = {name: ranks * 1 for name, ranks in programs.items()}
-    runner = mpirun(job.ranks_for(**programs), allranks=first.allranks, label_io=first.label, mpiimpl=target)
-    return ParsedLaunch(runner, first, job, programs)
+        ranks = _ranks(group, name if default == "" else default)
+        options = vars(group) | {"threads": group.threads or common.variables_from(group.env).get(THREADS)}
+        if first.allranks:
+            ranks, options["ranks"] = ranks * 1, options["ranks"] or "all"  # a count beats the table's
+        job.overrule(name, ranks, options)
+    return job.ranks_for(**job.given)
 
 
 def run(words: list[str]) -> int:
@@ -192,7 +191,7 @@ def run(words: list[str]) -> int:
     parser.add_argument("--relaunch", type=int, metavar="N", help="launch again after a node's failure, up to N times")
     parser.add_argument("--prepare", metavar="TEXT", help="a shell command that gets ready for a relaunch, or refuses")
     parser.add_argument("--record", metavar="FILE", help="add a line of JSON for each attempt")
-    job, given, from_table, _ = _parse(parser, words)
+    job, given, from_table = _parse(parser, words)
     if from_table:
         given.relaunch = given.relaunch or 0  # the table's 'prepare' may be for other jobs
     if given.verbose:
@@ -212,38 +211,36 @@ def _print_launch_lines() -> None:
     logger.setLevel(logging.INFO)
 
 
-def _add_nodes(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--nodes", type=int, metavar="N", help="plan for N nodes (default: the job's, or as needed)")
-
-
 def plan(words: list[str]) -> int:
     parser = _launch_parser(
         "plan", "Show how programs would be launched, and why. It works on any machine, for any site."
     )
-    _add_nodes(parser)
+    parser.add_argument("--nodes", type=int, metavar="N", help=_NODES)
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")
-    runner, given, job, programs = _parse(parser, words, default="")
+    runner, given, job = _parse(parser, words, default="")
     planned = resolve.plan(runner, nodes=given.nodes, exclude=given.exclude)
     if job is not None:
-        from mpirun_kit.table.printing import explain, sources
+        from mpirun_kit.table.printing import sources
+
+        rows = list(sources(job))
     if given.json:
         import json
 
         fields = {name: getattr(planned, name) for name in _PLAN_FIELDS}
         if job is not None:
-            fields["table"] = {
-                key: {"value": value, "from": origin} for key, value, origin in sources(job, programs or {})
-            }
+            fields["table"] = {key: {"value": value, "from": origin} for key, value, origin in rows}
         print(json.dumps(fields, indent=2))
     else:
-        text = planned.explain() + (f"\n\n{explain(job, programs or {})}" if job else "")
-        print(text.encode(errors="backslashreplace").decode())
+        lines = [planned.explain()]
+        if job is not None:
+            lines += ["", f"Table {job.path}, for {job.resolved}", *table(rows, most=len(rows))]
+        print("\n".join(lines).encode(errors="backslashreplace").decode())
     return 0
 
 
 def card(words: list[str]) -> int:
     parser = _launch_parser("card", "Print the header of a job script that fits the launch. Programs may be left out.")
-    _add_nodes(parser)
+    parser.add_argument("--nodes", type=int, metavar="N", help=_NODES)
     parser.add_argument("--time", metavar="T", help="the job's time limit, such as 30m or 01:30:00")
     parser.add_argument("--account", metavar="A", help="the account or project to charge")
     parser.add_argument("--queue", metavar="Q", help="the queue or partition")
@@ -254,14 +251,8 @@ def card(words: list[str]) -> int:
     nodes = parser.add_mutually_exclusive_group()
     nodes.add_argument("--exclusive", action="store_const", const=True, help="ask for whole nodes")
     nodes.add_argument("--shared", action="store_const", const=False, dest="exclusive", help="share nodes with others")
-    parser.add_argument(
-        "--directive",
-        action="append",
-        default=[],
-        metavar="TEXT",
-        help="a line of the card, as in --directive=--no-kill",
-    )
-    runner, given, job, _ = _parse(parser, words, default=_ON_A_CARD)
+    common.add_repeated(parser.add_argument, "--directive", "TEXT", "a line of the card, as in --directive=--no-kill")
+    runner, given, job = _parse(parser, words, default=_ON_A_CARD)
     names = "time", "account", "queue", "qos", "name", "exclusive", "node_memory", "spares", "exclude"
     wishes = {"directives": given.directive, **{name: getattr(given, name) for name in names}}
     wishes = {name: value for name, value in wishes.items() if value is not None}
@@ -282,14 +273,14 @@ def check(words: list[str]) -> int:
         "check", "Launch a probe in place of each program, which may be left out. Exit 1 on a problem."
     )
     parser.add_argument("--timeout", dest="wait", metavar="T", default="120", help="give up after T (default: 120)")
-    job, given, *_ = _parse(parser, words, default=NO_PROGRAM, all_by_default=True)
+    job, given, _ = _parse(parser, words, default=NO_PROGRAM, all_by_default=True)
     print(result := check(job, timeout=given.wait, exclude=given.exclude))
     return 0 if result.ok else 1
 
 
 def info(words: list[str]) -> int:
     parser = common.parser_for("info", "Show what was detected, and each plugin's score.")
-    common.add_machine(parser)
+    common.add_machine(parser, exclude=False)
     given = parser.parse_args(words)
     machine = Machine.find(Target(given.launcher, given.site), os.environ)
     site, hosts = machine.site, machine.job.hosts
@@ -298,15 +289,15 @@ def info(words: list[str]) -> int:
         launcher = f"{choice.launcher.name} ({choice.why}){f'; not usable here: {choice.absent}' * bool(choice.absent)}"
     except MpirunKitError as error:
         launcher = f"none ({str(error).splitlines()[0]})"
-    size = f"{counted(len(hosts), 'node')} ({summary(host.name for host in hosts)}), "
-    size += counted(sum(host.cpus for host in hosts), "CPU")
-    if (cores := sum(host.core_count for host in hosts)) < sum(host.cpus for host in hosts):
+    cpus, cores = sum(host.cpus for host in hosts), sum(host.core_count for host in hosts)
+    size = f"{counted(len(hosts), 'node')} ({summary(host.name for host in hosts)}), {counted(cpus, 'CPU')}"
+    if cores < cpus:
         size += f" on {counted(cores, 'core')}"
-    print(f"mpirun_kit {mpirun_kit.__version__}")
-    print(f"Site:        {site.name or 'none'} ({machine.why_site}){f', from {site.file}' * bool(site.file)}")
     size += f", {counted(sum(host.gpus or 0 for host in hosts), 'GPU')}"
     if all(host.memory for host in hosts):
         size += f", {size_text(sum(host.memory or 0 for host in hosts))} of memory"
+    print(f"mpirun_kit {mpirun_kit.__version__}")
+    print(f"Site:        {site.name or 'none'} ({machine.why_site}){f', from {site.file}' * bool(site.file)}")
     print(f"Allocation:  {machine.job.source}: {size}")
     if machine.job.assumed:
         print(f"Assumed:     {machine.job.assumed}")

@@ -23,7 +23,6 @@ def screen(words: list[str]) -> int:
     parser.add_argument("programs", nargs="*", metavar="PROG", help="a program that each node must be able to load")
     parser.add_argument("--json", action="store_true", help="print each node's verdict as JSON")
     common.add_machine(parser)
-    common.add_exclude(parser)
     given = parser.parse_intermixed_args(words)
     target, exclude = Target(given.launcher or None, given.site or None), host_list(given.exclude, "--exclude")
     planned = None

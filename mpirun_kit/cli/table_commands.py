@@ -8,10 +8,10 @@ from mpirun_kit.cli import common
 from mpirun_kit.cluster.schema import json_schema
 from mpirun_kit.cluster.site import SITE_FILE
 from mpirun_kit.cluster.site_files import choose_site
-from mpirun_kit.errors import InvalidValue, TableError, warn
+from mpirun_kit.errors import InvalidValue, MpirunKitError, TableError, warn
 from mpirun_kit.expr.commands import Target
 from mpirun_kit.table.keys import TABLE_FILE
-from mpirun_kit.table.printing import for_cylc, for_rocoto, for_shell, lines_of, survey
+from mpirun_kit.table.printing import for_cylc, for_rocoto, for_shell, lines_of
 from mpirun_kit.table.table import Table, load_table
 from mpirun_kit.units import counted
 
@@ -28,9 +28,8 @@ _EXPORTS = {"shell": for_shell, "rocoto": for_rocoto, "cylc": for_cylc}
 def table(words: list[str]) -> int:
     parser = common.parser_for("table", "Show a table's jobs on every site and choice, check them, or print numbers.")
     parser.add_argument("name", nargs="?", metavar="NAME", help="one job (default: all)")
-    parser.add_argument("--job", metavar="NAME", help="the same as NAME")
-    common.add_table(parser)
-    common.add_machine(parser)
+    common.add_job(parser, "the same as NAME")
+    common.add_machine(parser, exclude=False)
     forms = parser.add_mutually_exclusive_group()
     for form, text in _FORMS.items():
         forms.add_argument(f"--{form}", action="store_const", const=form, dest="form", help=text)
@@ -56,17 +55,25 @@ def table(words: list[str]) -> int:
 def _all_combinations(loaded: Table, target: Target, given: argparse.Namespace) -> int:
     count = failed = 0
     numbers = []
-    for each in survey(loaded, loaded.combinations(given.name, target, common.settings_from(given))):
+    for rules, selection, planner in loaded.combinations(given.name, target, common.settings_from(given)):
         count += 1
-        failed += each.job is None
-        for warning in each.job.planned.warnings if each.job else ():
-            warn(f"{each.name} on {each.selection.site}: {warning}")
+        # Each line names its combination, and no width depends on other lines, so that a diff shows only what changed.
+        made = " ".join(f"{name}={value}" for name, value in selection.choices.items())
+        title = f"{rules.name:<15} {selection.site:<10} {made:<10}"
+        try:
+            job = loaded.checked(rules, selection, planner)
+        except MpirunKitError as error:
+            if given.form == "json":
+                raise TableError(f"{' '.join(title.split())}: {error}") from None
+            failed += 1
+            print(f"{title} FAILS:", "\n    ".join(str(error).splitlines()))
+            continue
+        for warning in job.planned.warnings:
+            warn(f"{rules.name} on {selection.site}: {warning}")
         if given.form == "json":
-            if each.job is None:
-                raise TableError(f"{' '.join(each.title.split())}: {each.problem}")
-            numbers.append(each.job.as_dict())
-        elif given.form is None or each.job is None:
-            print(*lines_of(each), sep="\n")
+            numbers.append(job.as_dict())
+        elif given.form is None:
+            print(*(f"{title} {line}" for line in lines_of(job)), sep="\n")
     if given.form == "json":
         print(json.dumps(numbers, indent=2))
     elif given.form == "check":

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -10,10 +10,10 @@ from mpirun_kit.cluster.machine import Choice, Machine, NodeShape
 from mpirun_kit.cluster.plugin_api.launcher import Request
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.cluster.plugin_api.scheduler import Card, Scheduler
-from mpirun_kit.errors import InvalidRunArgument, InvalidValue, MPIDisabled, SiteError, TableError, Unsupported
+from mpirun_kit.errors import InvalidRunArgument, MPIDisabled, SiteError, TableError, Unsupported
 from mpirun_kit.expr.arguments import THREADS, shown
 from mpirun_kit.expr.build import mpi, mpirun, openmp
-from mpirun_kit.expr.commands import Runner, Stage, Target
+from mpirun_kit.expr.commands import Runner, Target
 from mpirun_kit.expr.ranks import MPIRank, MPIRanks, distinct, side_by_side
 from mpirun_kit.launch import cards
 from mpirun_kit.launch.plan import Plan
@@ -23,13 +23,11 @@ from mpirun_kit.placement.counts import AS_INHERITED, ranks_that_fit, thread_cou
 from mpirun_kit.placement.layout import Group
 from mpirun_kit.table.keys import OF_A_CARD, RIVALS
 from mpirun_kit.table.resolve import ProgramSettings, ResolvedJob
-from mpirun_kit.table.rules import TableFile
+from mpirun_kit.table.rules import COMMAND_LINE, Setting, TableFile
 from mpirun_kit.units import brief, counted, size
 
-_KEYS = (
-    *("name", "site", "choices", "values", "ranks", "nodes", "time", "queue", "qos", "account", "exclusive"),
-    *("node_memory", "directives", "programs"),
-)
+_KEYS = """name site choices values ranks threads ppn nodes time queue qos account exclusive node_memory directives
+    programs"""
 
 
 class SitePlanner:
@@ -71,8 +69,11 @@ class SitePlanner:
         host = self._allocation(on_gpu_nodes).hosts[0]
         return max(1, min(ranks_that_fit(host, cpus, gpus, memory), host.core_count // cpus))
 
-    def plan(self, stage: Stage, gpus: bool) -> Plan:
+    def plan(self, launch: Runner) -> Plan:
         """Plan a launch without loading a module or looking at a program."""
+        [stage] = launch.stages
+        assert stage.job is not None
+        gpus = any(rank.gpus_each for rank in distinct(stage.job.ranks))
         request = Request(folder=".", allocation=self._allocation(gpus), is_offline=True)
         return plan_launch(stage, self.machine, self._choice, request)
 
@@ -98,6 +99,7 @@ class TableJob:
         self.directives = list(resolved.card.directives)
         self.spares = resolved.card.spares
         self.launches: list[TableJob] = []
+        self.given: dict[str, MPIRanks] = {}  # each program as a command line has it
 
     def __repr__(self) -> str:
         return f"<the job {self.resolved}>"
@@ -141,11 +143,6 @@ class TableJob:
         if not any(part.nranks() for part in parts):
             raise self._file.refusal(self.resolved.rules.line, f"{self.resolved} has 0 ranks. Give it one or more.")
         return side_by_side(parts)
-
-    def count_of(self, name: str, given: MPIRanks) -> int:
-        """The ranks that ``ranks_for`` gives one program."""
-        rank = self._with_settings(name, given)
-        return self._counted(name, rank, given, on_gpu_nodes=bool(rank.gpus_each)).nranks()
 
     @property
     def programs_in_use(self) -> list[str]:
@@ -198,9 +195,7 @@ class TableJob:
 
     def plan_offline(self, launch: Runner) -> Plan:
         """Plan a launch for nodes as the site describes them."""
-        [stage] = launch.stages
-        assert stage.job is not None
-        return self._planner.plan(stage, any(rank.gpus_each for rank in distinct(stage.job.ranks)))
+        return self._planner.plan(launch)
 
     @functools.cached_property
     def launch(self) -> Runner:
@@ -248,7 +243,7 @@ class TableJob:
 
     def as_dict(self) -> dict[str, Any]:
         """What ``--json`` prints."""
-        keys = (*_KEYS[:5], "threads", "ppn", *_KEYS[5:]) if len(self.programs) == 1 else _KEYS
+        keys = [key for key in _KEYS.split() if len(self.programs) == 1 or key not in ("threads", "ppn")]
         more = {"spares": self.spares, "policy": self.resolved.policy, "launches": [job.name for job in self.launches]}
         return {key: getattr(self, key) for key in keys} | {key: value for key, value in more.items() if value}
 
@@ -282,7 +277,23 @@ class TableJob:
 
     # For the command line.
 
-    def for_farm(self, given: Mapping[str, Any], nodes: Callable[[], int]) -> dict[str, Any]:
+    def overrule(self, name: str, given: MPIRanks, options: Mapping[str, Any]) -> None:
+        """Take out a program's settings that options give. Some, such as ``--gpus 0``, leave no mark on its ranks."""
+        self.given[name] = given
+        stated = {key: value for key, value in options.items() if value is not None and value is not False}
+        if "ranks" in stated:
+            stated |= {"nodes": "as needed", "fill_nodes": False}
+        programs, sources = self.resolved.programs, self.resolved.program_sources[name]
+        for key in stated.keys() & sources.keys() - {"env"}:
+            sources[key] = Setting(stated[key], sources[key].line, COMMAND_LINE)
+            programs[name] = programs[name]._replace(**{key: ProgramSettings._field_defaults[key]})
+
+    def count_of(self, name: str) -> int:
+        """The ranks that one program of a command line gets."""
+        rank = self._with_settings(name, self.given[name])
+        return self._counted(name, rank, self.given[name], on_gpu_nodes=bool(rank.gpus_each)).nranks()
+
+    def for_farm(self, line: MPIRanks, given: Mapping[str, Any]) -> dict[str, Any]:
         """The keywords of ``run_files``, for one line at a time on each rank's CPUs. Those ``given`` beat the table."""
         if self.launches:
             self.ranks_for()
@@ -295,12 +306,8 @@ class TableJob:
                 f"A farm takes a job of one program, and {self.name} has {counted(len(names), 'program')}."
             )
         [name] = names
-        own = mpi(name).env(**given["env"]).prefix(given["prefix"]).modules(given["modules"])
-        own = own if given["threads"] is None else openmp(own, given["threads"])
-        for method in ("cpus", "gpus", "memory"):
-            own = own if given[method] is None else getattr(own, method)(given[method])
-        self.leave_out(name, *["gpus"] * (given["gpus"] == 0))
-        rank = self._with_settings(name, own)
+        self.overrule(name, line, given)
+        rank = self._with_settings(name, line)
         has_threads = rank.openmp or THREADS in dict(rank.environ)
         options = {
             "threads": self._threads_of(rank) if has_threads else None,
@@ -311,35 +318,12 @@ class TableJob:
             "prefix": rank.prefix_words,
             "modules": rank.module_names,
         }
-        limits = [self.count_of(name, own)] if self.resolved.rules.gives_ranks(name) else []
+        limits = [self.count_of(name)] if self.resolved.rules.gives_ranks(name) else []
         if rank.per_node:  # the farm spreads its slots evenly
-            limits.append(rank.per_node * nodes())
+            limits.append(rank.per_node * len(self._planner.machine.job.hosts))
         if given["slots"] is None and limits:
             options["slots"] = min(limits) * (rank.cpus_each or self._threads_of(rank))
         return options
-
-    def names_for(self, count: int) -> list[str]:
-        """The names of the programs on a command line, which may leave out the ones that are switched off."""
-        for names in (list(self.resolved.programs), self.programs_in_use):
-            if len(names) == count:
-                return names
-        names = self.programs_in_use
-        raise InvalidValue(
-            f"The job {self.name} has {counted(len(names), 'program')} ({', '.join(names)}), and the command line "
-            f"has {count}. Give them in that order, with a lone : between them."
-        )
-
-    def require_order(self, names: list[str], files: list[str]) -> None:
-        """Refuse programs that have the table's names in another order. They would get each other's settings."""
-        stems = [file.partition(".")[0].lower() for file in files]
-        if stems != (wanted := [name.lower() for name in names]) and sorted(stems) == sorted(wanted):
-            raise InvalidValue(f"The job {self.name} has its programs in the order {' : '.join(names)}. Give them so.")
-
-    def leave_out(self, name: str, *keys: str) -> None:
-        """Drop a program's settings, for an option that leaves no mark on a rank, such as ``--gpus 0``."""
-        for key in keys:
-            self.resolved.programs[name] = self.resolved.programs[name]._replace(**{key: None})  # type: ignore[arg-type]
-            self.resolved.program_sources[name].pop(key, None)
 
 
 class JobOfLaunches(TableJob):

@@ -2,95 +2,46 @@
 
 import re
 import shlex
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 from xml.sax.saxutils import escape
 
-from mpirun_kit.errors import MpirunKitError, Unsupported
-from mpirun_kit.expr.arguments import THREADS
-from mpirun_kit.expr.ranks import MPIRank, MPIRanks, distinct
-from mpirun_kit.launch.plan import table
-from mpirun_kit.placement.counts import AS_INHERITED
-from mpirun_kit.table.job import SitePlanner, TableJob
+from mpirun_kit.errors import Unsupported
+from mpirun_kit.table.job import TableJob
 from mpirun_kit.table.keys import Formula
-from mpirun_kit.table.resolve import Selection
-from mpirun_kit.table.rules import JobRules, Setting
-from mpirun_kit.table.table import Table
-from mpirun_kit.units import brief, clock_text, counted, size_text
+from mpirun_kit.table.rules import COMMAND_LINE, Setting
+from mpirun_kit.units import brief, clock_text, counted
 
 _OF_A_JOB = ("ranks", "threads", "ppn", "nodes", "time", "queue", "qos", "account", "exclusive", "node_memory")
 _OF_A_PROGRAM = ("ranks", "threads", "cpus", "gpus", "ppn", "nodes", "first_rank")
 _CYLC_KEY = re.compile(r"[\w+\-:.,!/()^$ ]+")
 
 
-class Surveyed(NamedTuple):
-    """One combination. It has a ``problem`` if it cannot fit, or if its site would refuse its card."""
-
-    name: str
-    selection: Selection
-    job: TableJob | None
-    problem: str
-
-    @property
-    def title(self) -> str:
-        """Its name, site and choices. No width depends on other lines, so an edit changes only its own."""
-        made = " ".join(f"{name}={value}" for name, value in self.selection.choices.items())
-        return f"{self.name:<15} {self.selection.site:<10} {made:<10}"
-
-
-def survey(table: Table, combinations: Iterable[tuple[JobRules, Selection, SitePlanner]]) -> Iterator[Surveyed]:
-    for rules, selection, planner in combinations:
-        try:
-            job = table.sized(rules, selection, planner)
-            layout = job.planned.details.layout
-            _ = job.policy
-            if layout is not None and not layout.allocation.local and not table.needs_no_card(job):
-                job.card()
-        except MpirunKitError as error:
-            yield Surveyed(rules.name, selection, None, str(error))
-        else:
-            yield Surveyed(rules.name, selection, job, "")
-
-
-def lines_of(surveyed: Surveyed) -> Iterator[str]:
-    """Each names its combination, so that it can be read alone in a diff."""
-    title, job = surveyed.title, surveyed.job
-    if job is None:
-        first, *rest = surveyed.problem.splitlines()
-        yield f"{title} FAILS: {first}"
-        yield from (f"    {line}" for line in rest)
-        return
+def lines_of(job: TableJob) -> Iterator[str]:
+    """A job's lines in a listing: its size and its card, and then its other settings."""
     card = [clock_text(job.time) if job.time else "no time", "exclusive" if job.exclusive else "shared"]
-    texts = {
-        "memory": job.node_memory,
-        "queue": job.queue,
-        "qos": job.qos,
-        "account": job.account,
-        "spares": job.spares,
-    }
-    card += [f"{key} {text}" for key, text in texts.items() if text]
-    size = f"{job.nodes:>4} {'node, ' if job.nodes == 1 else 'nodes,'}"
-    if len(job.programs) == 1:
-        [program] = job.programs.values()
-        yield f"{title} {size} {_ranks_text(program)}; {', '.join(card)}"
-    else:
-        yield f"{title} {size} {counted(job.ranks, 'rank')}; {', '.join(card)}"
+    for key in ("node_memory", "queue", "qos", "account", "spares"):
+        if text := getattr(job, key):
+            card.append(f"{key.removeprefix('node_')} {text}")
+    first, *others = job.programs.values()
+    ranks = counted(job.ranks, "rank") if others else _ranks_text(first)
+    yield f"{job.nodes:>4} {'node, ' if job.nodes == 1 else 'nodes,'} {ranks}; {', '.join(card)}"
     for name, program in job.programs.items():
-        label = f"{name}: " if len(job.programs) > 1 else ""
-        if label:
-            yield f"{title}      {label}{_ranks_text(program)}"
-        variables = [f"{key}={value}" for key, value in program["env"].items()]
-        for key, words in {"env": variables, "modules": program["modules"], "prefix": program["prefix"]}.items():
-            if words:
-                yield f"{title}      {label}{key} {_one_line(words)}"
-    if job.directives:
-        yield f"{title}      directives {_one_line(job.directives)}"
-    if job.launches:
-        yield f"{title}      launches {' '.join(each.name for each in job.launches)}"
-    if policy := job.resolved.policy:
-        yield f"{title}      policy {_one_line([f'{key}={_text(value)}' for key, value in policy.items()])}"
-    if values := job.resolved.own_values:
-        yield f"{title}      values {' '.join(f'{name}={value}' for name, value in values.items())}"
+        label = f"{name}: " if others else ""
+        if others:
+            yield f"     {label}{_ranks_text(program)}"
+        yield from _listed(label, {key: program[key] for key in ("env", "modules", "prefix")})
+    policy = {key: _text(value) for key, value in job.resolved.policy.items()}
+    launches, values = [each.name for each in job.launches], job.resolved.own_values
+    yield from _listed("", {"directives": job.directives, "launches": launches, "policy": policy, "values": values})
+
+
+def _listed(label: str, settings: dict[str, Any]) -> Iterator[str]:
+    """A line for each setting that has any words, or any names with values."""
+    for key, given in settings.items():
+        if words := [f"{name}={value}" for name, value in given.items()] if isinstance(given, dict) else given:
+            quoted = (shlex.quote(word) if word.isprintable() else repr(word) for word in words)
+            yield f"     {label}{key} {' '.join(quoted)}"
 
 
 def _ranks_text(program: dict[str, Any]) -> str:
@@ -108,60 +59,31 @@ def _ranks_text(program: dict[str, Any]) -> str:
     )
 
 
-def _one_line(words: list[str]) -> str:
-    return " ".join(shlex.quote(word) if word.isprintable() else repr(word) for word in words)
-
-
-def sources(job: TableJob, given: Mapping[str, MPIRanks]) -> Iterator[tuple[str, str, str]]:
-    """Yield each setting's key, value and origin. ``given`` is what the command line says of each program."""
+def sources(job: TableJob) -> Iterator[tuple[str, str, str]]:
+    """Yield the key, value and origin of each setting of a command line's launch."""
     resolved = job.resolved
     replaced = {typed.lower() for typed in resolved.selection.values}
     for name, value in resolved.own_values.items():
         origin = "set on the command line" if name.lower() in replaced else _origin(resolved.value_sources[name])
         yield name, str(value), origin
-    for name, ranks in given.items():
-        yield from _of_program(job, name, ranks)
+    for name in job.given:
+        yield from _of_program(job, name)
     card = {**resolved.settings, "time": job.time and clock_text(job.time)}
     for key, setting in resolved.card_sources.items():
         yield key, _text(card[key]), _origin(setting)
 
 
-def explain(job: TableJob, given: Mapping[str, MPIRanks]) -> str:
-    rows = list(sources(job, given))
-    return "\n".join([f"Table {job.path}, for {job.resolved}", *table(rows, most=len(rows))])
-
-
-def _of_program(job: TableJob, name: str, given: MPIRanks) -> Iterator[tuple[str, str, str]]:
+def _of_program(job: TableJob, name: str) -> Iterator[tuple[str, str, str]]:
     program = job.resolved.programs[name]._asdict()
     program["env"] = [variable for variable, _ in program["env"]]
-    options = _options_in(given)
     for key, setting in job.resolved.program_sources[name].items():
         label = key if len(job.resolved.programs) == 1 else f"{name}.{key}"
-        if key in options:
-            yield label, _text(options[key]), f"the command line, over line {setting.line}"
+        if setting.source == COMMAND_LINE:
+            yield label, _text(setting.value), f"{COMMAND_LINE}, over line {setting.line}"
         elif key == "fill_nodes" and program[key]:
-            yield label, f"{job.count_of(name, given)} ranks", f"{_origin(setting)}: rounded up to whole nodes"
+            yield label, f"{job.count_of(name)} ranks", f"{_origin(setting)}: rounded up to whole nodes"
         else:
             yield label, _text(program[key]), _origin(setting)
-
-
-def _options_in(given: MPIRanks) -> dict[str, Any]:
-    """What the command line says of a program, by the table's keys."""
-    counts = {} if isinstance(given, MPIRank) else {"ranks": given.nranks(), "fill_nodes": False}
-    if (rank := next(distinct(given), None)) is None:
-        return counts
-    stated = dict(rank.environ).get(THREADS)
-    options = {
-        "threads": "env" if stated == AS_INHERITED else stated or rank.openmp,
-        "cpus": rank.cpus_each,
-        "gpus": rank.gpus_each,
-        "ppn": rank.per_node,
-        "memory": rank.memory_each and size_text(rank.memory_each),
-        "prefix": rank.prefix_words,
-        "modules": rank.module_names,
-        "trust_exit": rank.trusts_exit,
-    }
-    return {key: value for key, value in options.items() if value} | counts
 
 
 def _text(value: Any) -> str:
@@ -187,7 +109,7 @@ def for_shell(job: TableJob) -> str:
     pairs += [(f"value_{name}" if name in taken else name, value) for name, value in job.values.items()]
     lines: dict[str, str] = {}
     for name, value in pairs:
-        text = "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+        text = "" if value is None else _text(value)
         if lines.setdefault(name, line := f"{name}={shlex.quote(text)}\n") != line:
             raise Unsupported(f"Two numbers of {job.name} would both be ${name}. Rename the value or the program.")
     return "".join(lines.values())

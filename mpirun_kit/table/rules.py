@@ -13,6 +13,8 @@ from mpirun_kit.errors import TableError, choices
 from mpirun_kit.table.keys import OF_A_CARD, OF_A_PROGRAM, POLICY, RIVALS, SITE, TABLE_FILE, Formula
 from mpirun_kit.units import brief
 
+COMMAND_LINE = "the command line"  # as the source of a setting
+
 
 class Names:
     """Names of one kind, in their order."""

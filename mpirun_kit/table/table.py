@@ -80,9 +80,15 @@ class Table:
         launches = [self.sized(each, selection, planner) for each in rules.launches]
         return JobOfLaunches(self._file, ResolvedJob(self._file, rules, selection), planner, launches)
 
-    def needs_no_card(self, job: TableJob) -> bool:
-        """Whether it has no time, and is run under another job's card."""
-        return job.time is None and any(job.resolved.rules in each.launches for each in self._file.jobs.values())
+    def checked(self, rules: JobRules, selection: Selection, planner: SitePlanner) -> TableJob:
+        """A job that is known to fit, with a sound policy and a card that its site would take."""
+        job = self.sized(rules, selection, planner)
+        layout = job.planned.details.layout
+        _ = job.policy
+        is_under_another_card = job.time is None and any(rules in each.launches for each in self._file.jobs.values())
+        if layout is not None and not layout.allocation.local and not is_under_another_card:
+            job.card()
+        return job
 
     def combinations(
         self, name: str | None, target: Target, settings: Mapping[str, Any]

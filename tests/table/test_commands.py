@@ -254,3 +254,13 @@ def test_a_farm_keeps_to_the_jobs_ranks_on_each_node(kit):
     Path("jobs.yaml").write_text("version: 1\njobs:\n  post: {ranks: 2, ppn: 1}\n")
     Path("cmds").write_text("mkdir alone && sleep 0.3 && rmdir alone\n" * 2)
     assert "2 done" in kit.cli("farm", "--table", "jobs.yaml", "--job", "post", "cmds").stderr
+
+
+def test_a_farm_refuses_two_numbers_of_threads(cli):
+    Path("jobs.yaml").write_text("jobs: {post: {ranks: 2}}")
+    assert "contradicts -t 2" in cli("farm --job post -t 2 --env OMP_NUM_THREADS=3 cmds", expect=2)
+
+
+def test_plan_does_not_credit_nodes_that_an_option_replaced(cli):
+    Path("jobs.yaml").write_text("jobs: {x: {nodes: 2}}")
+    assert "nodes as needed the command line, over line 1" in " ".join(cli("plan --job x --site hera -n 3").split())
