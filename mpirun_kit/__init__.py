@@ -60,9 +60,6 @@ _MODULES = {
 }
 _HOME = {name: module for module, names in _MODULES.items() for name in names.split()}
 
-if not TYPE_CHECKING:
-    __all__ = [*_HOME, "prog", "mpiprog"]
-
 
 def _undo_locale_coercion() -> None:
     """Take back the LC_CTYPE that Python exports with no locale set. It would change what grep and sed produce."""
@@ -90,6 +87,7 @@ def _load(name: str) -> Any:
 
 
 if not TYPE_CHECKING:
+    __all__ = [*_HOME, "prog", "mpiprog"]
     __getattr__ = _load
 
     def __dir__():

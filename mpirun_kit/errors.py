@@ -32,7 +32,6 @@ _TERMS = {
     "rpn": (".rpn()", "--ppn"),
     "shared": ("exclusive=False", "--shared"),
     "site": ("site=", "--site"),
-    "slots": ("slots=", "--slots"),
     "spares": ("spares=", "--spares"),
     "threads": ("openmp()", "-t"),
     "trust_exit": (".trust_exit()", "--trust-exit"),

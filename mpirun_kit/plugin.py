@@ -1,62 +1,39 @@
 """All that a plugin needs. The built-in ones use nothing else."""
 
-from mpirun_kit.cluster.facts import Facts, Program, output_of
-from mpirun_kit.cluster.libraries import MpiLibrary
-from mpirun_kit.cluster.plugin_api.hookspecs import Event, hookimpl
-from mpirun_kit.cluster.plugin_api.launcher import (
-    Batch,
-    BatchRunner,
-    Detection,
-    Enclosing,
-    Launcher,
-    Request,
-    Sign,
-    signal_described,
-)
-from mpirun_kit.cluster.plugin_api.line import Line
-from mpirun_kit.cluster.plugin_api.registry import register
-from mpirun_kit.cluster.plugin_api.scheduler import CARD_REQUESTS, Card, NodeUse, Reasoned, Route, Scheduler, child_of
-from mpirun_kit.errors import MPIEnvironmentInvalid, Unsupported, term
-from mpirun_kit.placement.allocation import MAX_NODES, Allocation, Host, count_from, expand_counts, expand_hosts
-from mpirun_kit.placement.layout import Group, Layout
-from mpirun_kit.units import clock_seconds
-from mpirun_kit.watch.sampler import Sampler
-
-__all__ = [
-    "CARD_REQUESTS",
-    "MAX_NODES",
-    "Allocation",
-    "Batch",
-    "BatchRunner",
-    "Card",
-    "Detection",
-    "Enclosing",
-    "Event",
-    "Facts",
-    "Group",
-    "Host",
-    "Launcher",
-    "Layout",
-    "Line",
-    "MPIEnvironmentInvalid",
-    "MpiLibrary",
-    "NodeUse",
-    "Program",
-    "Reasoned",
-    "Request",
-    "Route",
-    "Sampler",
-    "Scheduler",
-    "Sign",
-    "Unsupported",
-    "child_of",
-    "clock_seconds",
-    "count_from",
-    "expand_counts",
-    "expand_hosts",
-    "hookimpl",
-    "output_of",
-    "register",
-    "signal_described",
-    "term",
-]
+from mpirun_kit.cluster.facts import Facts as Facts
+from mpirun_kit.cluster.facts import Program as Program
+from mpirun_kit.cluster.facts import output_of as output_of
+from mpirun_kit.cluster.libraries import MpiLibrary as MpiLibrary
+from mpirun_kit.cluster.plugin_api.hookspecs import Event as Event
+from mpirun_kit.cluster.plugin_api.hookspecs import hookimpl as hookimpl
+from mpirun_kit.cluster.plugin_api.launcher import Batch as Batch
+from mpirun_kit.cluster.plugin_api.launcher import BatchRunner as BatchRunner
+from mpirun_kit.cluster.plugin_api.launcher import Detection as Detection
+from mpirun_kit.cluster.plugin_api.launcher import Enclosing as Enclosing
+from mpirun_kit.cluster.plugin_api.launcher import Launcher as Launcher
+from mpirun_kit.cluster.plugin_api.launcher import Request as Request
+from mpirun_kit.cluster.plugin_api.launcher import Sign as Sign
+from mpirun_kit.cluster.plugin_api.launcher import signal_described as signal_described
+from mpirun_kit.cluster.plugin_api.line import Line as Line
+from mpirun_kit.cluster.plugin_api.registry import register as register
+from mpirun_kit.cluster.plugin_api.scheduler import CARD_REQUESTS as CARD_REQUESTS
+from mpirun_kit.cluster.plugin_api.scheduler import Card as Card
+from mpirun_kit.cluster.plugin_api.scheduler import NodeUse as NodeUse
+from mpirun_kit.cluster.plugin_api.scheduler import Reasoned as Reasoned
+from mpirun_kit.cluster.plugin_api.scheduler import Route as Route
+from mpirun_kit.cluster.plugin_api.scheduler import Scheduler as Scheduler
+from mpirun_kit.cluster.plugin_api.scheduler import child_of as child_of
+from mpirun_kit.errors import MPIEnvironmentInvalid as MPIEnvironmentInvalid
+from mpirun_kit.errors import Unsupported as Unsupported
+from mpirun_kit.errors import term as term
+from mpirun_kit.placement.allocation import MAX_NODES as MAX_NODES
+from mpirun_kit.placement.allocation import Allocation as Allocation
+from mpirun_kit.placement.allocation import Host as Host
+from mpirun_kit.placement.allocation import count_from as count_from
+from mpirun_kit.placement.allocation import expand_counts as expand_counts
+from mpirun_kit.placement.allocation import expand_hosts as expand_hosts
+from mpirun_kit.placement.allocation import short_name as short_name
+from mpirun_kit.placement.layout import Group as Group
+from mpirun_kit.placement.layout import Layout as Layout
+from mpirun_kit.units import clock_seconds as clock_seconds
+from mpirun_kit.watch.sampler import Sampler as Sampler

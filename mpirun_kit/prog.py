@@ -2,34 +2,16 @@
 
 import re
 
-from mpirun_kit.errors import (
-    ExitStatusException,
-    InvalidPipeline,
-    InvalidRunArgument,
-    MultipleStderr,
-    MultipleStdin,
-    MultipleStdout,
-    NotValidPosixSh,
-    OverspecifiedStream,
-    ProgSyntaxError,
-)
-from mpirun_kit.expr.commands import Runner
-
-__all__ = [
-    "ExitStatusException",
-    "ImmutableRunner",
-    "InvalidPipeline",
-    "InvalidRunArgument",
-    "MultipleStderr",
-    "MultipleStdin",
-    "MultipleStdout",
-    "NotValidPosixSh",
-    "NotValidPosixShString",
-    "OverspecifiedStream",
-    "ProgSyntaxError",
-    "Runner",
-    "shbackslash",
-]
+from mpirun_kit.errors import ExitStatusException as ExitStatusException
+from mpirun_kit.errors import InvalidPipeline as InvalidPipeline
+from mpirun_kit.errors import InvalidRunArgument as InvalidRunArgument
+from mpirun_kit.errors import MultipleStderr as MultipleStderr
+from mpirun_kit.errors import MultipleStdin as MultipleStdin
+from mpirun_kit.errors import MultipleStdout as MultipleStdout
+from mpirun_kit.errors import NotValidPosixSh as NotValidPosixSh
+from mpirun_kit.errors import OverspecifiedStream as OverspecifiedStream
+from mpirun_kit.errors import ProgSyntaxError as ProgSyntaxError
+from mpirun_kit.expr.commands import Runner as Runner
 
 ImmutableRunner = Runner
 NotValidPosixShString = NotValidPosixSh

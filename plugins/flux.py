@@ -11,6 +11,7 @@ from typing import NamedTuple
 from mpirun_kit import plugin
 from mpirun_kit.plugin import Allocation, Card, Host, MPIEnvironmentInvalid, Scheduler, Unsupported, hookimpl, term
 
+_COUNTS = r"-[Nncg]|--(nodes|nslots|cores-per-slot|gpus-per-slot)\b"
 _REMOTE_SHELL = """\
 #!/bin/sh
 while case $1 in -*) ;; *) false ;; esac; do shift; done
@@ -107,7 +108,7 @@ class Flux(Scheduler):
         options = [
             f"--nodes={len(card.nodes)}",
             f"--nslots={len(card.nodes)}",
-            f"--cores-per-slot={max(_cores(node) for node in card.nodes)}",
+            f"--cores-per-slot={max(min(node.cpus, node.cores or node.cpus) for node in card.nodes)}",
         ]
         if gpus := max(node.gpus for node in card.nodes):
             options.append(f"--gpus-per-slot={gpus}")
@@ -123,24 +124,10 @@ class Flux(Scheduler):
         if card.exclude:
             options.append(f"--requires=-host:{','.join(card.exclude)}")
         options.append(f"--time-limit={card.seconds}s")
-        for option, text in (("--bank", card.account), ("--queue", card.queue), ("--job-name", card.name)):
-            if text:
-                options.append(f"{option}={_escaped(text)}")
-        from_site = card.site_lines(
-            refused=r"-[Nncg]|--(nodes|nslots|cores-per-slot|gpus-per-slot)\b",
-            overruled={
-                "-t|--time-limit": True,
-                "-B|--bank": card.account,
-                "-q|--queue": card.queue,
-                "--job-name": card.name,
-                "-x|--exclusive": card.exclusive is False,
-            },
-        )
-        return [f"#flux: {option}" for option in (*from_site, *options)]
-
-
-def _cores(node: plugin.NodeUse) -> int:
-    return min(node.cpus, node.cores or node.cpus)
+        texts = {"-B|--bank": card.account, "-q|--queue": card.queue, "--job-name": card.name}
+        options += [f"{names.rpartition('|')[2]}={_escaped(text)}" for names, text in texts.items() if text]
+        overruled = {"-t|--time-limit": True, "-x|--exclusive": card.exclusive is False, **texts}
+        return [f"#flux: {option}" for option in (*card.site_lines(_COUNTS, overruled), *options)]
 
 
 def _escaped(text: str) -> str:

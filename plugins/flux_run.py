@@ -159,8 +159,7 @@ def _flux_can_place(request: Request) -> bool:
 
 def _by_flux(line: Line, request: Request) -> None:
     group = request.layout.groups[0]
-    why = term("cpus") if group.cpus != group.threads else f"a core for each thread; {group.why_threads}"
-    line.option(f"--cores-per-task={group.cpus}", why=why, kind="fixed")
+    line.option(f"--cores-per-task={group.cpus}", why=group.why_cpus, kind="fixed")
     if request.binding == "none":
         _shell_option(line, "cpu-affinity=off", "Flux leaves the binding alone")
     else:

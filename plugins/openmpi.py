@@ -6,19 +6,8 @@ import signal
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from mpirun_kit.plugin import (
-    Detection,
-    Enclosing,
-    Facts,
-    Launcher,
-    Line,
-    Request,
-    Route,
-    Sign,
-    expand_hosts,
-    hookimpl,
-    term,
-)
+from mpirun_kit import plugin
+from mpirun_kit.plugin import Detection, Enclosing, Facts, Launcher, Line, Request, Sign, hookimpl, term
 
 _MAX_INLINE_HOSTS = 64
 _NODE_OWN = re.compile(r"(OMPI|PMIX|PRTE|PBS|FLUX)_.*|HOST(NAME)?|PWD|OLDPWD|SHLVL|_|.*\W.*")
@@ -148,12 +137,12 @@ def _hosts(line: Line) -> tuple[str, str]:
     return "--hostfile", line.file("hosts", "".join(f"{name} slots={ranks}\n" for name, ranks in hosts))
 
 
-def _route(line: Line, route: Route) -> None:
+def _route(line: Line, route: plugin.Route) -> None:
     request = line.request
     environ = request.variables()
     if route.native == "slurm" and request.facts.job and (listed := environ.get("SLURM_NODELIST")):
         most = max(host.cpus for host in request.facts.job.hosts)
-        nodes = len(expand_hosts(listed, "SLURM_NODELIST"))
+        nodes = len(plugin.expand_hosts(listed, "SLURM_NODELIST"))
         line.setenv("SLURM_TASKS_PER_NODE", f"{most}(x{nodes})", "Open MPI would keep to the card's tasks")
     if route.native == "slurm":
         return

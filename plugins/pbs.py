@@ -17,19 +17,8 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from mpirun_kit import plugin
-from mpirun_kit.plugin import (
-    Allocation,
-    Card,
-    Host,
-    MPIEnvironmentInvalid,
-    NodeUse,
-    Scheduler,
-    Unsupported,
-    clock_seconds,
-    hookimpl,
-    output_of,
-    term,
-)
+from mpirun_kit.plugin import Allocation, Card, Host, Scheduler, Unsupported, hookimpl, output_of, term
+from mpirun_kit.plugins import workflow_managers
 
 _KEPT = re.compile(r"exec_host|exec_vnode|stime|Resource_List\.(select|place|walltime)")
 _KEPT_OF_NODE = re.compile(r"(?:resources_available\.)?(ncpus|ngpus|mem|sharing)")
@@ -77,14 +66,10 @@ class Chunk(NamedTuple):
 class PbsRecord:
     """Some attributes of the job, and those of one node of each kind."""
 
-    def __init__(self, job: Mapping[str, str], nodes: Mapping[str, Mapping[str, str]], time: float) -> None:
+    def __init__(self, job: Mapping[str, str], nodes: dict[str, dict[str, str]], time: float) -> None:
         self.job = job
         self.nodes = nodes
         self.time = time
-
-    @property
-    def age(self) -> float:
-        return time.time() - self.time
 
     @property
     def asked_sharing(self) -> str:
@@ -127,16 +112,12 @@ class PbsRecord:
     @property
     def end(self) -> float | None:
         """When the job ends, by its start and its limit. ``resources_used.walltime`` can be two minutes behind."""
-        limit = clock_seconds(self.job.get("Resource_List.walltime", ""))
+        limit = plugin.clock_seconds(self.job.get("Resource_List.walltime", ""))
         start = self.job.get("stime", "")
         with contextlib.suppress(ValueError):
             began = float(start) if start.isdigit() else time.mktime(time.strptime(start))
             return limit and began + limit
         return None
-
-
-def short(host: str) -> str:
-    return host.partition(".")[0].lower()
 
 
 def _resources(text: str) -> dict[str, str]:
@@ -194,6 +175,7 @@ _known: dict[str, PbsRecord | None] = {}
 
 
 def of_job(environ: Mapping[str, str]) -> PbsRecord | None:
+    """The record of this process's job, if it is known or can be had."""
     if not environ.get("PBS_JOBID"):
         return None
     if (path := _path(environ)) not in _known:
@@ -219,22 +201,19 @@ def _kept(path: str) -> PbsRecord | None:
 
 
 def ask(environ: Mapping[str, str]) -> PbsRecord | None:
+    """Ask the server for the job's record, and keep it."""
     import json
     import tempfile
 
     qstat = program("qstat", environ)
-    pbsnodes = program("pbsnodes", environ)
     answer = _attributes(output_of(qstat, "-f", environ["PBS_JOBID"], timeout=20)) if qstat else {}
     if "exec_host" not in answer or "exec_vnode" not in answer:
         return None
     record = PbsRecord({name: value for name, value in answer.items() if _KEPT.fullmatch(name)}, {}, time.time())
-    if pbsnodes:
-        answers = {host: _attributes(output_of(pbsnodes, host)) for host in set(record.samples.values())}
-        nodes = {
-            host: {match[1]: value for name, value in node.items() if (match := _KEPT_OF_NODE.fullmatch(name))}
-            for host, node in answers.items()
-        }
-        record = PbsRecord(record.job, nodes, record.time)
+    if pbsnodes := program("pbsnodes", environ):
+        for host in set(record.samples.values()):
+            node = _attributes(output_of(pbsnodes, host)).items()
+            record.nodes[host] = {match[1]: value for name, value in node if (match := _KEPT_OF_NODE.fullmatch(name))}
     path = _path(environ)
     _known[path] = record
     if "PBS_JOBCOOKIE" in environ:  # without it, this run of the job cannot be told from the next
@@ -254,7 +233,7 @@ def _placement(card: Card) -> list[str]:
     return ["-l place=scatter:shared"] if card.exclusive is False else []
 
 
-def _chunk(node: NodeUse, whole: bool) -> str:
+def _chunk(node: plugin.NodeUse, whole: bool) -> str:
     """One node's term. All of a whole node's cores are asked for, since a centre may confine a job to its ncpus."""
     cpus = max(node.cpus, node.cores or 0) if whole else node.cpus
     text = f"ncpus={cpus}:mpiprocs={node.ranks}:ompthreads={min(node.threads, node.cpus // node.ranks)}"
@@ -277,6 +256,8 @@ class Pbs(Scheduler):
     job_variables = ("PBS_NODEFILE", "PBS_ENVIRONMENT")
     work_variables = ("PBS_ARRAY_INDEX", "PBS_ARRAYID", "PBS_O_WORKDIR")
     incidental_variables = ("PBS_", "NCPUS")
+    for_rocoto = workflow_managers.rocoto_for_pbs
+    for_cylc = workflow_managers.cylc_for_pbs
 
     def in_job(self, environ: Mapping[str, str]) -> bool:
         return bool(environ.get("PBS_NODEFILE"))
@@ -316,23 +297,13 @@ class Pbs(Scheduler):
 
     def end_time(self, environ: Mapping[str, str]) -> float | None:
         record = of_job(environ)
-        if record and record.end and record.age > max(_ASK_AGAIN, (record.end - time.time()) / 4):
+        if record and record.end and time.time() - record.time > max(_ASK_AGAIN, (record.end - time.time()) / 4):
             record = ask(environ) or record
         return record.end if record else None
 
     def give_up(self, environ: Mapping[str, str], hosts: Collection[str]) -> None:
         if (release := program("pbs_release_nodes", environ)) and environ.get("PBS_JOBID"):
-            plugin.output_of(release, "-j", environ["PBS_JOBID"], *map(short, hosts), timeout=60)
-
-    def for_rocoto(self, card: Card) -> list[tuple[str, str]]:
-        from mpirun_kit.plugins import workflow_managers
-
-        return workflow_managers.rocoto_for_pbs(card, self.card(card))
-
-    def for_cylc(self, card: Card) -> list[tuple[str, str]]:
-        from mpirun_kit.plugins import workflow_managers
-
-        return workflow_managers.cylc_for_pbs(card, self.card(card))
+            output_of(release, "-j", environ["PBS_JOBID"], *map(plugin.short_name, hosts), timeout=60)
 
     def submit_host(self, environ: Mapping[str, str]) -> str | None:
         return environ.get("PBS_O_HOST")
@@ -364,18 +335,11 @@ class Pbs(Scheduler):
         options.append(f"-l walltime={card.clock}")
         if card.name and not re.fullmatch(r"[\w+.-]{1,236}", card.name, re.ASCII):
             raise Unsupported(f"PBS cannot name a job {card.name!r}. Use up to 236 letters, digits and _+.-")
-        for option, text in (("-A", card.account), ("-q", card.queue), ("-N", card.name)):
-            if text:
-                options.append(f"{option} {_escaped(text)}")
+        texts = {"-A": card.account, "-q": card.queue, "-N": card.name}
+        options += [f"{option} {_escaped(text)}" for option, text in texts.items() if text]
         if listed := next((text for text in card.users_directives if re.search(_LISTED_TIME, text)), None):
             raise Unsupported(f"The directive {listed!r} sets the time, as another option of the card does. Keep one.")
-        overruled = {
-            r"-l\s*walltime=(?!.*,)": True,
-            r"-l\s*place=(?!.*,)": card.exclusive is not None,
-            "-A": card.account,
-            "-q": card.queue,
-            "-N": card.name,
-        }
+        overruled = {r"-l\s*walltime=(?!.*,)": True, r"-l\s*place=(?!.*,)": card.exclusive is not None, **texts}
         return [f"#PBS {option}" for option in (*card.site_lines(_COUNTS, overruled), *options)]
 
 
@@ -396,7 +360,7 @@ def _node_file(path: str) -> dict[str, int]:
         lines = collections.Counter()
         cause = getattr(error, "strerror", None) or "it is not UTF-8 text"
     if cause or not 0 < len(lines) <= plugin.MAX_NODES:
-        raise MPIEnvironmentInvalid(
+        raise plugin.MPIEnvironmentInvalid(
             f"Cannot read the hosts in PBS_NODEFILE={path}: {cause or f'it names {len(lines)} hosts'}. PBS writes it, "
             "one host a line, for the chunks that have ranks. Unset the variable to run on this machine alone."
         )
@@ -429,10 +393,10 @@ def _hosts(ranks: Mapping[str, int], chunks: Sequence[Chunk], record: PbsRecord 
     """The chunks added up by host. None at all, unless they cover the node file."""
     by_host = collections.defaultdict(list)
     for chunk in chunks:
-        by_host[short(chunk.host)].append(chunk)
+        by_host[plugin.short_name(chunk.host)].append(chunk)
     hosts = []
     for name, tasks in ranks.items():
-        if not (own := by_host.get(short(name))):
+        if not (own := by_host.get(plugin.short_name(name))):
             return []
         sizes, sharing = own, record.sharing(own[0].host) if record else "shared"
         if record and sharing != "shared":

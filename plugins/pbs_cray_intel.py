@@ -84,8 +84,7 @@ class Pals(Launcher):
             if by_count:
                 why = term("rpn") if group.per_node else "the ranks that go on each node"
                 line.option("--ppn", group.per_node or group.block, why=why, kind="fixed")
-            why = term("cpus") if group.cpus != group.threads else f"a CPU for each thread; {group.why_threads}"
-            line.option("--depth", group.cpus, why=why, kind="fixed")
+            line.option("--depth", group.cpus, why=group.why_cpus, kind="fixed")
             # Depth without a binding leaves threads on too few CPUs, so a site may change this but never drop it.
             binding = "core" if group.threads > group.cpus and request.binding == "depth" else request.binding
             why = (

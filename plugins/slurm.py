@@ -14,25 +14,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from mpirun_kit import plugin
-from mpirun_kit.plugin import (
-    Allocation,
-    Card,
-    Facts,
-    Host,
-    MPIEnvironmentInvalid,
-    Route,
-    Scheduler,
-    Unsupported,
-    expand_hosts,
-    hookimpl,
-    output_of,
-    term,
-)
-from mpirun_kit.plugins import slurm_steps
+from mpirun_kit.plugin import Allocation, Card, Host, Scheduler, expand_hosts, hookimpl, output_of, term
+from mpirun_kit.plugins import slurm_steps, workflow_managers
 
 _JUST_NOW = 0.25  # seconds
 _GPUS = re.compile(r"(?:^|,)gpu(?::[^:(,]+)*(?::|\(CNT:)(\d+)")
-JOB_OPTIONS = (
+_JOB_OPTIONS = (
     "--account",
     "--constraint",
     "-C",
@@ -177,7 +164,7 @@ class Slurm(Scheduler):
 
     name = "slurm"
     offers = (*plugin.CARD_REQUESTS, "spares", "exclude")
-    job_options = JOB_OPTIONS
+    job_options = _JOB_OPTIONS
     counts_threads = True
     keeps_lost_launches = True
     job_variables = ("SLURM_", "SRUN_", *_FOR_MPIEXEC)
@@ -194,6 +181,8 @@ class Slurm(Scheduler):
         "SLURM_JOB_PARTITION",
         "SLURM_SUBMIT_",
     )
+    for_rocoto = workflow_managers.rocoto_for_slurm
+    for_cylc = workflow_managers.cylc_for_slurm
 
     def in_job(self, environ: Mapping[str, str]) -> bool:
         return any(map(environ.get, ("SLURM_JOB_NODELIST", "SLURM_NODELIST", "SLURM_HET_SIZE")))
@@ -227,7 +216,7 @@ class Slurm(Scheduler):
 
     def end_time(self, environ: Mapping[str, str]) -> float | None:
         if _can_ask(environ):  # the variable stays as it was when a limit is extended
-            answer = plugin.output_of("squeue", "--noheader", "--jobs", environ["SLURM_JOB_ID"], "--format", "%L")
+            answer = output_of("squeue", "--noheader", "--jobs", environ["SLURM_JOB_ID"], "--format", "%L")
             if (left := plugin.clock_seconds(answer.partition("\n")[0])) is not None:
                 return time.time() + left
             if answer.startswith("UNLIMITED"):
@@ -236,8 +225,8 @@ class Slurm(Scheduler):
         return float(stated) if stated.isdigit() else None
 
     def addresses_near(self, host: str) -> Iterator[str]:
-        yield from re.findall(r"\bNodeAddr=(\S+)", plugin.output_of("scontrol", "show", "node", host))
-        controllers = re.findall(r"(?m)^SlurmctldHost\S* += (\S+)", plugin.output_of("scontrol", "show", "config"))
+        yield from re.findall(r"\bNodeAddr=(\S+)", output_of("scontrol", "show", "node", host))
+        controllers = re.findall(r"(?m)^SlurmctldHost\S* += (\S+)", output_of("scontrol", "show", "config"))
         yield from (each.rpartition("(")[2].rstrip(")") for each in controllers)
 
     def lost_hosts(self, environ: Mapping[str, str]) -> list[str]:
@@ -253,28 +242,18 @@ class Slurm(Scheduler):
             with tempfile.TemporaryDirectory() as folder:  # scontrol leaves two scripts where it is run
                 output_of("scontrol", "update", f"JobId={job}", f"NodeList={rest}", cwd=folder)
 
-    def for_rocoto(self, card: Card) -> list[tuple[str, str]]:
-        from mpirun_kit.plugins import workflow_managers
-
-        return workflow_managers.rocoto_for_slurm(card, self.card(card))
-
-    def for_cylc(self, card: Card) -> list[tuple[str, str]]:
-        from mpirun_kit.plugins import workflow_managers
-
-        return workflow_managers.cylc_for_slurm(card, self.card(card))
-
     def submit_host(self, environ: Mapping[str, str]) -> str | None:
         return environ.get("SLURM_SUBMIT_HOST")
 
     def first_environ(self, environ: Mapping[str, str]) -> Mapping[str, str] | None:
         return environ if _in_terminal_step(environ) else _script_environ(environ)
 
-    def route(self, facts: Facts, hosts: Sequence[Host], overlap: bool) -> Route:
+    def route(self, facts: plugin.Facts, hosts: Sequence[Host], overlap: bool) -> plugin.Route:
         if not facts.on_path("srun"):
             why = "there is no srun here, as in a container"
             injected = (name for name in _FOR_MPIEXEC if facts.environ.get(name) in ("slurm", "--external-launcher"))
-            return Route("ssh", environ=dict.fromkeys(injected, (None, why)))
-        return Route("slurm", environ=slurm_steps.for_daemons(facts, hosts, overlap))
+            return plugin.Route("ssh", environ=dict.fromkeys(injected, (None, why)))
+        return plugin.Route("slurm", environ=slurm_steps.for_daemons(facts, hosts, overlap))
 
     def card(self, card: Card) -> list[str]:
         options = [f"--nodes={len(card.nodes)}", *_task_options(card)]
@@ -285,7 +264,7 @@ class Slurm(Scheduler):
         if needs_memory := any(node.needs_memory for node in card.nodes):
             megabytes = max(node.megabytes for node in card.nodes)
             if not megabytes and card.exclusive is False:
-                raise Unsupported(f"With {term('shared')}, every rank needs {term('memory')} if any has it.")
+                raise plugin.Unsupported(f"With {term('shared')}, every rank needs {term('memory')} if any has it.")
             options.append(f"--mem={megabytes}M" if megabytes and not card.nodes[0].all_memory else "--mem=0")  # all
         if card.whole_nodes and not card.site_gives("--exclusive"):
             options.append("--exclusive")
@@ -296,18 +275,14 @@ class Slurm(Scheduler):
             options.append(f"--exclude={','.join((*own.values(), *card.exclude))}")
             card = card._replace(directives=tuple(line for line in card.directives if line not in own))
         options.append(f"--time={card.clock}")
-        texts = {"--account": card.account, "--partition": card.queue, "--qos": card.qos, "--job-name": card.name}
-        for option, text in texts.items():
-            if text:
-                options.append(f"{option}={_quoted(text)}")
+        texts = {"-A|--account": card.account, "-p|--partition": card.queue, "-q|--qos": card.qos}
+        texts["-J|--job-name"] = card.name
+        options += [f"{names.partition('|')[2]}={_quoted(text)}" for names, text in texts.items() if text]
         overruled = {
             "-t|--time[= ]": True,
             "--mem[= ]|--mem-per-[cg]pu": needs_memory,
-            "-A|--account": card.account,
-            "-p|--partition": card.queue,
-            "-q|--qos": card.qos,
-            "-J|--job-name": card.name,
             "--exclusive": card.exclusive is False,
+            **texts,
         }
         return [f"#SBATCH {option}" for option in (*card.site_lines(_COUNTS, overruled), *options)]
 
@@ -371,12 +346,12 @@ def _component(environ: Mapping[str, str], suffix: str, index: int) -> list[Host
     source = "SLURM_JOB_NODELIST" + suffix
     if not environ.get(source) and environ.get("SLURM_NODELIST" + suffix):
         source = "SLURM_NODELIST" + suffix
-    names = plugin.expand_hosts(environ.get(source, ""), source)
+    names = expand_hosts(environ.get(source, ""), source)
     sizes = [plugin.count_from(environ, "SLURM_CPUS_ON_NODE") or os.cpu_count() or 1] * len(names)
     if (name := "SLURM_JOB_CPUS_PER_NODE" + suffix) in environ:
         sizes = plugin.expand_counts(environ[name], name)
         if len(sizes) != len(names):
-            raise MPIEnvironmentInvalid(
+            raise plugin.MPIEnvironmentInvalid(
                 f"{name} describes {len(sizes)} nodes, but {source} names {len(names)}. "
                 "Was one of them changed after the job started? Restore it."
             )

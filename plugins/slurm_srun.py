@@ -7,18 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from mpirun_kit import plugin
-from mpirun_kit.plugin import (
-    Detection,
-    Facts,
-    Launcher,
-    Line,
-    Request,
-    Sign,
-    Unsupported,
-    hookimpl,
-    signal_described,
-    term,
-)
+from mpirun_kit.plugin import Detection, Facts, Launcher, Line, Request, Sign, Unsupported, hookimpl, term
 from mpirun_kit.plugins import slurm_steps
 
 _TASKS = r"srun: error: (?P<host>\S+): task(?P<several>s)? (?P<first>\d+)\S*: (?P<how>.*)"
@@ -39,7 +28,7 @@ def _of_tasks(tasks: re.Match[str], ending: bool) -> Sign | None:
         return Sign("out of memory", None if tasks["several"] else rank, host)
     if code := re.match(_EXIT, how):
         return None if ending else Sign.of_rank(rank, host, int(code[1]))
-    number = signal_described(how)
+    number = plugin.signal_described(how)
     if number is None or (number in _KILLED_BY_LAUNCHER and ending):
         return None
     return Sign.of_rank(None if tasks["several"] and number in _KILLED_BY_LAUNCHER else rank, host, -number)
@@ -129,7 +118,10 @@ class Srun(Launcher):
         return found and found[1]
 
     def reaches_children(self, facts: Facts) -> bool:
-        return slurm_steps.signals_children(facts)
+        """Whether Slurm signals a task's children too. With its default, proctrack/cgroup, it does not."""
+        if not slurm_steps.cluster_settings(facts).get("proctracktype", "cgroup").endswith("cgroup"):
+            return True
+        return slurm_steps.cluster_settings(facts, "cgroup.conf").get("signalchildrenprocesses") == "yes"
 
     def enclosing(self, environ: Mapping[str, str]) -> plugin.Enclosing | None:
         step, rank, size = (environ.get(name, "") for name in ("SLURM_STEP_ID", "SLURM_PROCID", self.size_variable))
@@ -306,8 +298,7 @@ def _cpus(line: Line, request: Request, step: JobStep) -> None:
         line.option("--cpus-per-task=1", why="overrides the job's own; see --overcommit", kind="fixed")
         line.option("--overcommit", why="the step has all the job's CPUs on its nodes", kind="fixed")
     else:
-        why = term("cpus") if group.cpus != group.threads else f"a CPU for each thread; {group.why_threads}"
-        line.option(f"--cpus-per-task={group.cpus}", why=why, kind="fixed")
+        line.option(f"--cpus-per-task={group.cpus}", why=group.why_cpus, kind="fixed")
     one_thread = request.facts.environ.get("SLURM_THREADS_PER_CORE") == "1"
     if by_cores and not step.whole and (per_core > 1 or one_thread) and not line.given("--hint"):
         line.option("--threads-per-core=1", why="a CPU is a whole core, and not one of its hardware threads")
@@ -319,7 +310,7 @@ def _cpus(line: Line, request: Request, step: JobStep) -> None:
             line.warnings.append("This cluster's Slurm cannot bind ranks (see TaskPlugin). Ranks run unpinned.")
     elif step.whole or request.binding == "none":
         line.option("--cpu-bind=none", why="Slurm leaves the binding alone", kind="fixed")
-    elif not line.site_has("--hint"):  # --cpu-bind would silently cancel it
+    elif not line.given("--hint"):  # --cpu-bind would silently cancel it
         halves = not by_cores and group.cpus % per_core and request.binding == "depth"
         line.option(f"--cpu-bind={'threads' if halves else 'cores'}", why="each rank keeps to its own CPUs")
     if group.turbo:

@@ -21,13 +21,6 @@ def cluster_settings(facts: Facts, name: str = "slurm.conf") -> dict[str, str]:
     return {}
 
 
-def signals_children(facts: Facts) -> bool:
-    """Whether Slurm signals a task's children too. With its default, proctrack/cgroup, it does not."""
-    if not cluster_settings(facts).get("proctracktype", "cgroup").endswith("cgroup"):
-        return True
-    return cluster_settings(facts, "cgroup.conf").get("signalchildrenprocesses") == "yes"
-
-
 def _read(first: str) -> dict[str, str]:
     paths = [first]
     found: dict[str, str] = {}

@@ -1,25 +1,26 @@
 """Slurm's and PBS's cards in the forms from which Rocoto and Cylc write their own headers.
 
-Each function takes the card, and the lines that its scheduler's plugin writes for it.
+Each function is a method of its scheduler's plugin, and starts from the lines that this writes for the card.
 """
 
 import itertools
 import math
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from mpirun_kit.plugin import Card, NodeUse, Unsupported
+from mpirun_kit.plugin import Card, NodeUse, Scheduler, Unsupported
 
 Pairs = list[tuple[str, str]]
 
 
-def _options(lines: list[str], left_out: tuple[str, ...]) -> list[str]:
-    options = (line.partition(" ")[2] for line in lines)
-    return [option for option in options if not option.startswith(left_out)]
+def _options(lines: Sequence[str], left_out: Sequence[str], texts: Mapping[str, str | None]) -> list[str]:
+    """The lines' options, but for those that start as ``left_out`` or a given text. A directive may give any other."""
+    starts = (*left_out, *(option for option, text in texts.items() if text))
+    return [option for line in lines if not (option := line.partition(" ")[2]).startswith(starts)]
 
 
-def _value(lines: list[str], option: str) -> str:
+def _value(lines: Sequence[str], option: str) -> str:
     return next(line.partition(option)[2] for line in reversed(lines) if line.partition(" ")[2].startswith(option))
 
 
@@ -35,34 +36,31 @@ def _words(texts: Mapping[str, str | None]) -> Pairs:
     return [(key, word(text)) for key, text in texts.items() if text]
 
 
-def _replaced(texts: Mapping[str, str | None]) -> tuple[str, ...]:
-    """The starts of the lines that these take the place of. Where one is None, a directive may give it."""
-    return tuple(option for option, text in texts.items() if text)
-
-
 def _slurm_texts(card: Card) -> dict[str, str | None]:
     return {"--account=": card.account, "--qos=": card.qos, "--partition=": card.queue}
 
 
-def rocoto_for_slurm(card: Card, lines: list[str]) -> Pairs:
+def rocoto_for_slurm(scheduler: Scheduler, card: Card) -> Pairs:
     """A Rocoto task's elements.
 
     Rocoto's queue is Slurm's quality of service. ``--cpus-per-task`` is native too, for a Rocoto that drops tpp.
     """
+    lines = scheduler.card(card)
     if card.queue and ":" in card.queue:
         raise Unsupported(f"Rocoto would read the partition {card.queue!r} as several. Give it as a directive.")
     nodes = f"{len(card.nodes)}:ppn={_value(lines, '--ntasks-per-node=')}:tpp={_value(lines, '--cpus-per-task=')}"
     pairs = _words({"account": card.account, "queue": card.qos, "partition": card.queue})
     pairs += [("nodes", nodes), ("walltime", card.clock)]
-    left_out = ("--nodes=", "--ntasks-per-node=", "--time=", *_replaced(_slurm_texts(card)))
+    left_out = ["--nodes=", "--ntasks-per-node=", "--time="]
     if card.nodes[0].megabytes and not card.nodes[0].all_memory:  # Rocoto drops a memory of 0
         pairs.append(("memory", _value(lines, "--mem=")))
-        left_out += ("--mem=",)
-    return pairs + [("native", option) for option in _options(lines, left_out)]
+        left_out.append("--mem=")
+    return pairs + [("native", option) for option in _options(lines, left_out, _slurm_texts(card))]
 
 
-def rocoto_for_pbs(card: Card, lines: list[str]) -> Pairs:
+def rocoto_for_pbs(scheduler: Scheduler, card: Card) -> Pairs:
     """A Rocoto task's elements. Each chunk gets ppn times tpp CPUs, tpp as its ompthreads, and the same memory."""
+    lines = scheduler.card(card)
     if any(node.gpus for node in card.nodes):
         raise Unsupported("Rocoto's header for PBS has no place for GPUs. Submit the job with 'mpirun-kit card'.")
     select = re.findall(r"(\d+):ncpus=(\d+):mpiprocs=\d+:ompthreads=(\d+)", _value(lines, "-l select="))
@@ -79,8 +77,8 @@ def rocoto_for_pbs(card: Card, lines: list[str]) -> Pairs:
     pairs += [("nodes", "+".join(nodes)), ("walltime", card.clock)]
     if megabytes := max(node.megabytes for node in card.nodes):
         pairs.append(("memory", f"{megabytes}MB"))
-    left_out = ("-l select=", "-l walltime=", *_replaced({"-A ": card.account, "-q ": card.queue}))
-    return pairs + [("native", option) for option in _options(lines, left_out)]
+    natives = _options(lines, ["-l select=", "-l walltime="], {"-A ": card.account, "-q ": card.queue})
+    return pairs + [("native", option) for option in natives]
 
 
 def _tpp(node: NodeUse, on_card: int) -> int:
@@ -95,21 +93,21 @@ def _tpp(node: NodeUse, on_card: int) -> int:
     return tpp
 
 
-def cylc_for_slurm(card: Card, lines: list[str]) -> Pairs:
+def cylc_for_slurm(scheduler: Scheduler, card: Card) -> Pairs:
     """A Cylc task's directives, which it writes as ``key=value`` or as a key alone."""
     pairs = []
-    for option in _options(lines, ("--time=", *_replaced(_slurm_texts(card)))):
+    for option in _options(scheduler.card(card), ["--time="], _slurm_texts(card)):
         long_form = re.fullmatch(r"(--[\w-]+)\s+(?!-)(.*)", option)
         key, _, value = option.partition("=")
         pairs.append((long_form[1], long_form[2]) if long_form else (key, value))
     return pairs + _words({option.rstrip("="): text for option, text in _slurm_texts(card).items()})
 
 
-def cylc_for_pbs(card: Card, lines: list[str]) -> Pairs:
+def cylc_for_pbs(scheduler: Scheduler, card: Card) -> Pairs:
     """A Cylc task's directives. It joins a key and its value with ``=`` if the key has a space, or with a space."""
     texts = {"-A ": card.account, "-q ": card.queue}
     pairs = []
-    for option in _options(lines, ("-l walltime=", *_replaced(texts))):
+    for option in _options(scheduler.card(card), ["-l walltime="], texts):
         if named := re.fullmatch(r"(-[lW])\s*([\w.-]+)=(.+)", option):
             pairs.append((f"{named[1]} {named[2]}", named[3]))
         else:

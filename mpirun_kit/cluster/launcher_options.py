@@ -25,6 +25,11 @@ def option_name(word: str) -> str:
     return known_texts.OPTION_ALIASES.get(name, name)
 
 
+def option_names(words: Iterable[str]) -> set[str]:
+    """The names of the options among some words."""
+    return {option_name(word) for word in words if word.startswith("-")}
+
+
 def count_option(words: Iterable[str]) -> str | None:
     """The first of ``words`` that sets a number of ranks, nodes or CPUs."""
     return next((word for word in words if known_texts.COUNT_OPTIONS.fullmatch(word.partition("=")[0])), None)
@@ -51,5 +56,6 @@ def options_problem(entries: tuple[str, ...]) -> str:
     return ""
 
 
-def option_words(entries: tuple[str, ...] | list[str]) -> list[str]:
+def option_words(entries: Iterable[str]) -> list[str]:
+    """The words of some entries, each split as a shell would."""
     return [word for entry in entries for word in shlex.split(entry)]

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from mpirun_kit.cluster.facts import Facts, Program
-from mpirun_kit.cluster.nesting import left_over
+from mpirun_kit.cluster.nesting import without_left_overs
 from mpirun_kit.cluster.plugin_api.launcher import Detection, Launcher
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.cluster.plugin_api.scheduler import Scheduler
@@ -22,7 +22,7 @@ from mpirun_kit.errors import InvalidValue, MPIDisabled, PluginError, SiteError,
 from mpirun_kit.expr.commands import Target
 from mpirun_kit.placement.allocation import LOCAL, MAX_NODES, Allocation, Host, count_from, numbered
 from mpirun_kit.process import cgroups, devices, topology
-from mpirun_kit.units import whole
+from mpirun_kit.units import size, whole
 
 ASSUMED_CPUS = 128
 
@@ -66,7 +66,7 @@ class NodeShape(NamedTuple):
             threads=target.hyperthreads or count_from(environ, "PRODUTIL_RUN_HYPERTHREADS") or 0,
             gpus=kind.gpus if kind.gpus is not None or not site.gpu_nodes else 0,
             gpu_tiles=site.tiles_shown(environ),
-            memory=kind.memory_bytes,
+            memory=size(kind.memory, "memory") if kind.memory else None,
         )
 
     @property
@@ -151,12 +151,12 @@ class NodeShape(NamedTuple):
 
     def _of_cores(self, job: Allocation, host: Host) -> int:
         """The CPUs to use, where the scheduler's count is whatever the centre has set."""
-        size = self.cores * self.usable_threads
-        if self.stated or (size and not job.counted):
-            return size
+        usable = self.cores * self.usable_threads
+        if self.stated or (usable and not job.counted):
+            return usable
         count = host.cpus * (self.threads or 1)
-        includes_threads = self.site.hyperthreads > 1 and size
-        return min(count, max(size, host.tasks)) if includes_threads else count
+        includes_threads = self.site.hyperthreads > 1 and usable
+        return min(count, max(usable, host.tasks)) if includes_threads else count
 
 
 def _counts_threads(name: str) -> bool:
@@ -205,9 +205,9 @@ class Machine:
     def find(cls, target: Target, environ: Mapping[str, str]) -> Machine:
         site, why = choose_site(target.site, environ)
         job = registry().read_job(environ) or this_machine(environ)
-        stale = tuple(left_over(environ))
-        environ = {name: value for name, value in environ.items() if name not in stale} if stale else environ
-        return cls(target, environ, site, why, job, Facts(environ, job.scheduler, job), stale)
+        own = without_left_overs(environ)
+        stale = tuple(name for name in environ if name not in own) if own is not environ else ()
+        return cls(target, own, site, why, job, Facts(own, job.scheduler, job), stale)
 
     @property
     def scheduler(self) -> Scheduler:

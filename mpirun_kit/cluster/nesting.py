@@ -12,17 +12,19 @@ TASK = "MPIRUN_KIT_TASK"  # set in a farm's tasks
 DEPTH = "INSIDE_APRUN"  # produtil's count of the launches that a process is inside
 
 
-def left_over(environ: Mapping[str, str]) -> list[str]:
-    """The variables that came from the launch or task that submitted this job, or from its interactive shell."""
+def without_left_overs(environ: Mapping[str, str]) -> Mapping[str, str]:
+    """Leave out the variables of the launch or task that submitted this job, or of its interactive shell."""
     marked = [launcher for launcher in registry().launchers() if launcher.enclosing(environ)]
     own = [name for name in (RANKS, TASK, DEPTH) if name in environ]
     scheduler = registry().job_scheduler(environ) if marked or own else None
     first = scheduler.first_environ(environ) if scheduler else None
     if first is None:
-        return []
+        return environ
     stale = [launcher for launcher in marked if _inherited(launcher, environ, first)]
     listed = (*own, *(entry for launcher in stale for entry in _marks(launcher)))
-    return [name for name in environ if is_listed(name, listed) and first.get(name) == environ[name]]
+    return {
+        name: value for name, value in environ.items() if not (is_listed(name, listed) and first.get(name) == value)
+    }
 
 
 def _inherited(launcher: Launcher, environ: Mapping[str, str], first: Mapping[str, str]) -> bool:
@@ -32,11 +34,6 @@ def _inherited(launcher: Launcher, environ: Mapping[str, str], first: Mapping[st
 
 def _marks(launcher: Launcher) -> tuple[str, ...]:
     return launcher.launch_variables or tuple(filter(None, (launcher.rank_variable, launcher.size_variable)))
-
-
-def without_left_overs(environ: Mapping[str, str]) -> Mapping[str, str]:
-    stale = left_over(environ)
-    return {name: value for name, value in environ.items() if name not in stale} if stale else environ
 
 
 def enclosing_rank(environ: Mapping[str, str]) -> Enclosing | None:

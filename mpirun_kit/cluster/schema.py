@@ -12,9 +12,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from mpirun_kit.errors import InvalidValue
-from mpirun_kit.units import brief
-
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
@@ -100,20 +97,6 @@ def one_of(*names: str) -> Scalar:
     return Scalar(wanted, lambda text: text.lower() if text.lower() in names else None, {"enum": list(names)})
 
 
-def build(kind: ValueKind, value: Any, key: str = "") -> Any:
-    """What a file holds, with a record in place of each section. A key without a value is left out."""
-    if isinstance(kind, Scalar):
-        return value
-    if isinstance(kind, ListOf):
-        return tuple(build(kind.item, item, key) for item in value)
-    given = {name: entry for name, entry in value.items() if entry is not None}
-    if isinstance(kind, ByName):
-        return {name: build(kind.value, entry, f"{key}.{name}") for name, entry in given.items()}
-    if missing := [name for name in kind.keys if name not in given and name not in kind.record._field_defaults]:
-        raise InvalidValue(f"{brief(key.lstrip('.'))}: needs {' and '.join(missing)}.")
-    return kind.record(**{name: build(kind.keys[name], entry, f"{key}.{name}") for name, entry in given.items()})
-
-
 def json_schema(form: YamlFormat) -> dict[str, Any]:
     result = _json_of(form.schema)
     result["properties"]["version"] = {"const": form.version}
@@ -134,10 +117,4 @@ def _json_of(kind: ValueKind) -> dict[str, Any]:
 
 
 def _or_empty(kind: ValueKind) -> dict[str, Any]:
-    result = _json_of(kind)
-    if "anyOf" in result:
-        return {**result, "anyOf": [*result["anyOf"], {"type": "null"}]}
-    if "enum" in result:
-        return {**result, "enum": [*result["enum"], None]}
-    types = result["type"]
-    return {**result, "type": [*([types] if isinstance(types, str) else types), "null"]}
+    return {"anyOf": [_json_of(kind), {"type": "null"}]}

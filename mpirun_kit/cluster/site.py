@@ -15,10 +15,6 @@ FORMAT_VERSION = 1
 _SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH")
 
 
-def _bytes(text: str | None) -> int | None:
-    return None if text is None else size(text, "memory")
-
-
 def _stack_bytes(text: str) -> int:
     if text.lower() == "unlimited":
         return -1
@@ -48,7 +44,7 @@ def _directives_problem(directives: tuple[str, ...]) -> str:
 COUNT = whole_number(1, 1_000_000)
 UP_TO_1024 = whole_number(1, 1024)
 GPUS = whole_number(0, 1024)
-MEMORY = Scalar("a size, such as 256G", lambda text: text if _bytes(text) else None)
+MEMORY = Scalar("a size, such as 256G", lambda text: text if size(text, "memory") else None)
 STACK = Scalar("a size, or unlimited", lambda text: text if _stack_bytes(text) else None)
 DIRECTIVES = ListOf(TEXT, _directives_problem)
 FOLDERS = ListOf(Scalar("a folder's whole path", lambda text: text if text.startswith("/") else None))
@@ -72,10 +68,6 @@ class GpuNodes(NamedTuple):
     directives: Annotated[tuple[str, ...] | None, DIRECTIVES] = None
     card_needs: Annotated[tuple[str, ...] | None, DIRECTIVES] = None
     numa_domains: Annotated[int, UP_TO_1024] = 1
-
-    @property
-    def memory_bytes(self) -> int | None:
-        return _bytes(self.memory)
 
 
 class LauncherSettings(NamedTuple):
@@ -135,10 +127,6 @@ class Site(NamedTuple):
             self.card_needs if own.card_needs is None else own.card_needs,
         )
 
-    @property
-    def memory_bytes(self) -> int | None:
-        return _bytes(self.memory)
-
     def variables(self, exported: Mapping[str, str], pinned: bool) -> dict[str, str]:
         """What ``env`` changes. An exported value stays, and a search path gains the site's folders.
 
@@ -176,8 +164,17 @@ SITE_FILE = schema.YamlFormat(
 
 def site_from(values: dict[str, Any], path: str) -> Site:
     """Make a site of what the file ``path`` holds, merged with those that it extends."""
-    try:
-        site: Site = schema.build(SITE_FILE.schema, values)
-    except InvalidValue as error:
-        raise SiteError(f"{path}: {error} {SITE_FILE.advice}") from None
+
+    def built(kind: schema.ValueKind, value: Any, key: str) -> Any:
+        """The value with a record in place of each section. A key without a value is left out."""
+        if isinstance(kind, (Scalar, ListOf)):
+            return tuple(value) if isinstance(kind, ListOf) else value
+        given = {name: entry for name, entry in value.items() if entry is not None}
+        if isinstance(kind, ByName):
+            return {name: built(kind.value, entry, key) for name, entry in given.items()}
+        if missing := [name for name in kind.keys if name not in given and name not in kind.record._field_defaults]:
+            raise SiteError(f"{path}: {key}: needs {' and '.join(missing)}. {SITE_FILE.advice}")
+        return kind.record(**{name: built(kind.keys[name], entry, name) for name, entry in given.items()})
+
+    site: Site = built(SITE_FILE.schema, values, "")
     return site

@@ -4,12 +4,11 @@ import fnmatch
 import functools
 import os
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from mpirun_kit import site_configs
-from mpirun_kit.cluster import launcher_options
-from mpirun_kit.cluster.launcher_options import option_words
+from mpirun_kit.cluster.launcher_options import option_name, option_names, option_words, split_options
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.cluster.site import NO_SITE, SITE_FILE, Recognise, Site, site_from
 from mpirun_kit.errors import SiteError, choices
@@ -48,8 +47,7 @@ def known_sites(environ: Mapping[str, str]) -> list[str]:
 
 
 def load_site(name: str, environ: Mapping[str, str]) -> Site:
-    files = _files(_folders(environ))
-    return _load(_locate(name, ".", files, ""), files)
+    return _load(name, _files(_folders(environ)))
 
 
 def _folders(environ: Mapping[str, str]) -> Folders:
@@ -88,10 +86,10 @@ def name_of(path: str) -> str:
     return os.path.splitext(os.path.basename(path))[0].lower()
 
 
-def _locate(name: str, base: str, files: tuple[tuple[str, str], ...], extended_by: str) -> str:
+def _locate(name: str, files: tuple[tuple[str, str], ...], extended_by: str = "") -> str:
     context = f"{extended_by}: extends: " if extended_by else ""
     if is_path(name):
-        path = os.path.abspath(os.path.join(base, os.path.expanduser(name)))
+        path = os.path.abspath(os.path.join(os.path.dirname(extended_by), os.path.expanduser(name)))
         if not os.path.exists(path):
             raise SiteError(f"{context}The site file {path} does not exist. Check the path.")
         return path
@@ -104,16 +102,18 @@ def _locate(name: str, base: str, files: tuple[tuple[str, str], ...], extended_b
     return paths[0]
 
 
-def _load(path: str, files: tuple[tuple[str, str], ...]) -> Site:
+def _load(name: str, files: tuple[tuple[str, str], ...]) -> Site:
+    """The site of a name or a path, with all that it extends."""
     from mpirun_kit.cluster import yaml_files
 
+    path = _locate(name, files)
     chain, layers = [path], []
     while True:
         layers.append(yaml_files.read(chain[-1], SITE_FILE))
         parent = layers[-1].get("extends")
         if not parent:
             break
-        chain.append(_locate(parent, os.path.dirname(chain[-1]), files, chain[-1]))
+        chain.append(_locate(parent, files, extended_by=chain[-1]))
         if os.path.realpath(chain[-1]) in map(os.path.realpath, chain[:-1]) or len(chain) > MAX_EXTENDS:
             kind = f"a chain of more than {MAX_EXTENDS}" if len(chain) > MAX_EXTENDS else "a cycle"
             raise SiteError(f"{chain[-2]}: extends: makes {kind}: {' -> '.join(chain)}. Remove one 'extends'.")
@@ -129,16 +129,13 @@ def _load(path: str, files: tuple[tuple[str, str], ...]) -> Site:
 
 
 def _merge(parent: dict[str, Any], child: dict[str, Any]) -> dict[str, Any]:
-    result = dict(parent)
-    for key, value in child.items():
-        old = parent.get(key)
-        if key == "launchers" and value and old:
-            result[key] = {
-                **old,
-                **{name: _merge_launcher(old.get(name) or {}, own or {}) for name, own in value.items()},
-            }
-        else:
-            result[key] = {**old, **value} if isinstance(old, dict) and isinstance(value, dict) else value
+    """Merge mappings, and replace anything else."""
+    result = {**parent, **child}
+    for key, own in child.items():
+        if isinstance(old := parent.get(key), dict) and isinstance(own, dict):
+            if key == "launchers" and old:
+                own = {name: _merge_launcher(old.get(name) or {}, each or {}) for name, each in own.items()}
+            result[key] = {**old, **own}
     return result
 
 
@@ -149,11 +146,9 @@ def _merge_launcher(parent: dict[str, Any], child: dict[str, Any]) -> dict[str, 
     for key in ("add", "add_with_gpus"):
         own = child.get(key) or []
         replaced = [word for word in option_words(own) if word.startswith("--") and "=" in word]
-        gone = {launcher_options.option_name(word) for word in (*replaced, *option_words(remove)) if word[:1] == "-"}
-        inherited = launcher_options.split_options(option_words(parent.get(key) or []))
-        result[key] = [
-            shlex.join(option) for option in inherited if launcher_options.option_name(option[0]) not in gone
-        ] + own
+        gone = option_names((*replaced, *option_words(remove)))
+        inherited = split_options(option_words(parent.get(key) or []))
+        result[key] = [shlex.join(option) for option in inherited if option_name(option[0]) not in gone] + own
     return result
 
 
@@ -178,37 +173,34 @@ def _rule_in(path: str) -> Recognise | None:
 
 @functools.lru_cache(maxsize=8)
 def _recognise(folders: Folders, values: tuple[str | None, ...], host: str, submitter: str | None) -> tuple[Site, str]:
-    """Find the site, by its own variable, or else by this host's name, the submit host's, or a path."""
+    """Find the site at the first step at which any matches. ``values`` are those of the variables that have a say."""
     rules, names = _rules(folders)
     environ = {name: (value or "").lower() for name, value in zip(names, values, strict=True)}
-
-    def by_variable(rule: Recognise) -> str | None:
-        return next((f"{k} is {environ[k]}" for k, v in rule.variables.items() if v and environ[k] == v.lower()), None)
-
-    def by_host(name: str, rule: Recognise) -> str | None:
-        forms = name.lower(), name.lower().partition(".")[0]
-        hits = (p for p in rule.hosts if any(_glob(form, p.lower()) for form in forms))
-        return next((f"the host {name} matches {pattern}" for pattern in hits), None)
-
-    def by_full_name(rule: Recognise) -> str | None:
-        # The name service can be slow, so it is asked only in a job, where compute nodes have short names.
-        if "." not in host and submitter and any("." in pattern for pattern in rule.hosts):
-            return by_host(_full_name(host), rule)
-        return None
-
-    def by_path(rule: Recognise) -> str | None:
-        return " and ".join(rule.paths) + " exists" if rule.paths and all(map(os.path.exists, rule.paths)) else None
-
-    by_names = functools.partial(by_host, host), by_full_name, functools.partial(by_host, submitter or host)
-    for test in (by_variable, *by_names, by_path):
-        matches = {name: reason for name, rule in rules.items() if (reason := test(rule))}
+    for reasons in zip(*(_evidence(rule, environ, host, submitter) for rule in rules.values()), strict=True):
+        matches = {name: reason for name, reason in zip(rules, reasons, strict=True) if reason}
         if len(matches) > 1:
-            reasons = "; ".join(f"{name}, as {reason}" for name, reason in matches.items())
-            raise SiteError(f"This machine looks like several sites: {reasons}. Choose with MPIRUN_KIT_SITE.")
+            listed = "; ".join(f"{name}, as {reason}" for name, reason in matches.items())
+            raise SiteError(f"This machine looks like several sites: {listed}. Choose with MPIRUN_KIT_SITE.")
         for name, reason in matches.items():
-            files = _files(folders)
-            return _load(_locate(name, ".", files, ""), files), reason
+            return _load(name, _files(folders)), reason
     return NO_SITE, f"no site file recognises {host}"
+
+
+def _evidence(rule: Recognise, environ: Mapping[str, str], host: str, submitter: str | None) -> Iterator[str]:
+    """At each step of recognition, why this machine is the site's, or nothing."""
+
+    def by_host(name: str) -> str:
+        forms = name.lower(), name.lower().partition(".")[0]
+        hits = (pattern for pattern in rule.hosts if any(_glob(form, pattern.lower()) for form in forms))
+        return next((f"the host {name} matches {pattern}" for pattern in hits), "")
+
+    yield next((f"{k} is {environ[k]}" for k, v in rule.variables.items() if v and environ[k] == v.lower()), "")
+    yield by_host(host)
+    # The name service can be slow, so it is asked only in a job, where compute nodes have short names.
+    needs_full_name = "." not in host and submitter and any("." in pattern for pattern in rule.hosts)
+    yield by_host(_full_name(host)) if needs_full_name else ""
+    yield by_host(submitter or host)
+    yield " and ".join(rule.paths) + " exists" if rule.paths and all(map(os.path.exists, rule.paths)) else ""
 
 
 def _glob(name: str, pattern: str) -> bool:

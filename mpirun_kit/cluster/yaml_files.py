@@ -25,6 +25,10 @@ class WithLines(dict[str, Any]):
     def __init__(self) -> None:
         self.lines: dict[str, int] = {}
 
+    def part(self, key: str) -> "WithLines":
+        """The mapping under a key, which is empty if the file gives none."""
+        return self.get(key) or WithLines()
+
 
 def read(path: str, form: YamlFormat) -> WithLines:
     """The keys that a file sets, with their values converted. Sections are dicts, so that files can be merged."""

@@ -83,6 +83,10 @@ class Group:
         return Need(self.ranks, self.cpus, self.gpus, self.per_node, self.memory)
 
     @property
+    def why_cpus(self) -> str:
+        return term("cpus") if self.cpus != self.threads else f"a CPU for each thread; {self.why_threads}"
+
+    @property
     def block(self) -> int | None:
         """Ranks on each of its nodes, if that is one number but for a short last node."""
         counts = [span.ranks for span in self.spans]
@@ -178,9 +182,12 @@ class Layout:
         return values.pop() if len(values) == 1 else None
 
 
-def fill(needs: Sequence[Need], room: Sequence[Room], isolate: bool = False) -> list[list[Span]] | None:
+Spans = list[list[Span]]  # for each group
+
+
+def fill(needs: Sequence[Need], room: Sequence[Room], isolate: bool = False) -> Spans | None:
     """Spans for each need on nodes with this much room, or None if they do not fit."""
-    result: list[list[Span]] = []
+    result: Spans = []
     node = cpu = gpu = memory = ranks = 0  # the node being filled, and what is taken of it
     for need in needs:
         alone = isolate or need.per_node
@@ -216,24 +223,21 @@ def fill(needs: Sequence[Need], room: Sequence[Room], isolate: bool = False) -> 
     return result
 
 
-def placed(
-    groups: Sequence[Group], spans: Sequence[Sequence[Span]], allocation: Allocation, oversubscribed: bool = False
-) -> Layout:
+def placed(groups: Sequence[Group], spans: Spans, allocation: Allocation) -> Layout:
+    """The layout in which each group has its spans."""
     result, first = [], 0
     for group, own in zip(groups, spans, strict=True):
         result.append(replace(group, first=first, spans=tuple(own)))
         first += group.ranks
-    return Layout(allocation, tuple(result), oversubscribed)
+    return Layout(allocation, tuple(result))
 
 
 def arithmetic(groups: Sequence[Group], allocation: Allocation, isolate: str) -> str:
+    """The sums that show why a launch does not fit."""
     hosts = allocation.hosts
-    largest = Host(
-        "",
-        max(host.cpus for host in hosts),
-        max((host.gpus for host in hosts if host.gpus is not None), default=None),
-        memory=max((host.memory for host in hosts if host.memory), default=None),
-    )
+    most_gpus = max((host.gpus for host in hosts if host.gpus is not None), default=None)
+    most_memory = max((host.memory for host in hosts if host.memory), default=None)
+    largest = Room(max(host.cpus for host in hosts), most_gpus, most_memory)
     with_gpus = any(group.gpus for group in groups) and largest.gpus is not None
     with_memory = any(group.memory for group in groups) and largest.memory is not None
 
@@ -247,22 +251,17 @@ def arithmetic(groups: Sequence[Group], allocation: Allocation, isolate: str) ->
 
     alike = len({(host.cpus, host.gpus, host.memory) for host in hosts}) == 1
     size = ("" if alike else "up to ") + amounts(largest.cpus, largest.gpus, largest.memory)
-    if allocation.elastic:
-        lines = [f"The job does not fit on nodes of {size} ({allocation.source})."]
-    else:
+    room = f"on nodes of {size} ({allocation.source})"
+    if not allocation.elastic:
         in_all = amounts(*(sum(getattr(host, name) or 0 for host in hosts) for name in ("cpus", "gpus", "memory")))
-        lines = [
-            f"The job does not fit in {allocation.source}: {counted(len(hosts), 'node')} of {size}, {in_all} in all."
-        ]
-    for group in groups[:_MAX_GROUPS_SHOWN]:
-        lines.append(
-            f"  {group} = {amounts(group.ranks * group.cpus, group.ranks * group.gpus, group.ranks * group.memory)}"
-        )
+        room = f"in {allocation.source}: {counted(len(hosts), 'node')} of {size}, {in_all} in all"
+    lines = [f"The job does not fit {room}."]
+    needs = [(group.ranks * group.cpus, group.ranks * group.gpus, group.ranks * group.memory) for group in groups]
+    lines += [f"  {group} = {amounts(*need)}" for group, need in zip(groups[:_MAX_GROUPS_SHOWN], needs, strict=False)]
     if too_large := next(filter(None, (_beyond_a_node(group, largest) for group in groups)), None):
         return "\n".join([*lines, too_large])
-    total = amounts(*(sum(g.ranks * getattr(g, name) for g in groups) for name in ("cpus", "gpus", "memory")))
-    room = Room(largest.cpus, largest.gpus, largest.memory)
-    spans = fill([group.need for group in groups], [room] * MAX_NODES, bool(isolate))
+    total = amounts(*map(sum, zip(*needs, strict=True)))
+    spans = fill([group.need for group in groups], [largest] * MAX_NODES, bool(isolate))
     needed = counted(spans[-1][-1].node + 1, "node") if spans else f"more than the limit of {MAX_NODES:,} nodes"
     apart = isolate
     if not apart and any(group.per_node for group in groups):
@@ -276,7 +275,7 @@ def arithmetic(groups: Sequence[Group], allocation: Allocation, isolate: str) ->
     return "\n".join(lines)
 
 
-def _beyond_a_node(group: Group, largest: Host) -> str | None:
+def _beyond_a_node(group: Group, largest: Room) -> str | None:
     """Why the ranks of ``group`` that must be together fit on no node, if so."""
     together = min(group.ranks, group.per_node or 1)
     start = f"{group.argv[0]} needs {counted(together, 'rank')} x"
@@ -288,9 +287,6 @@ def _beyond_a_node(group: Group, largest: Host) -> str | None:
         each_text, wanted, have_text = map(size_text, (group.memory, together * group.memory, largest.memory))
         return f"{start} {each_text} = {wanted} of memory on one node, which has {have_text}. {cure}"
     return None
-
-
-Spans = list[list[Span]]
 
 
 def room_of(host: Host) -> Room:
@@ -338,7 +334,7 @@ def lay_out(groups: Sequence[Group], allocation: Allocation, isolate: str = "") 
     if allocation.local:
         unbounded = Room(sum(need.ranks * need.cpus for need in needs), hosts[0].gpus, hosts[0].memory)
         if spans := fill([need._replace(per_node=0) for need in needs], [unbounded]):
-            return placed(groups, spans, allocation, oversubscribed=True)
+            return replace(placed(groups, spans, allocation), oversubscribed=True)
     raise MPITooManyRanks(arithmetic(groups, allocation, isolate))
 
 

@@ -255,3 +255,9 @@ def test_explain():
     assert "'rank=SLURM_PROCID,forward=1,observe=2' '/bin/bash'" in plan(job, site="hera", nodes=12).explain()
     assert len(plan(mpi("a") * 1_000_000, site="wcoss2").explain()) < 2000
     assert not os.listdir()
+
+
+def test_a_hint_among_local_options_is_not_cancelled_by_a_binding():
+    assert "--cpu-bind=cores" in plan(mpi("a") * 2, site="hera").argv
+    argv = plan(mpi("a").addlocalopts("--hint=memory_bound") * 2, site="hera").argv
+    assert [word for word in argv if word.startswith(("--hint", "--cpu-bind"))] == ["--hint=memory_bound"]

@@ -10,14 +10,13 @@ Launchers split at ``:``, rewrite their own options wherever they stand, cut lon
 groups. So what is not plain goes in the script.
 """
 
-import functools
+import itertools
 import os
 import shlex
 import sys
 from collections.abc import Callable, Sequence
 
-from mpirun_kit.cluster import launcher_options
-from mpirun_kit.cluster.launcher_options import option_words
+from mpirun_kit.cluster.launcher_options import count_option, option_name, option_names, option_words, split_options
 from mpirun_kit.cluster.libraries import MpiLibrary
 from mpirun_kit.cluster.plugin_api.launcher import Details, Kind, Part, Request, WrapperSettings
 from mpirun_kit.cluster.plugin_api.scheduler import Route
@@ -47,16 +46,14 @@ class Line(Details):
         self.nodes_asked = request.nodes
         self.of_scheduler = bool(request.launcher.scheduler)
         self.request = request
-        self._settings = request.site.launchers.get(request.launcher.name, LauncherSettings())
-        gpus = any(group.gpus for group in request.layout.groups)
-        self._from_site = _for_launcher(request, self._settings.add)
-        self._from_site += option_words(self._settings.add_with_gpus if gpus else ())
+        settings = request.site.launchers.get(request.launcher.name, LauncherSettings())
+        groups = request.layout.groups
+        self._from_site = _for_launcher(request, settings.add)
+        self._from_site += option_words(settings.add_with_gpus if any(group.gpus for group in groups) else ())
         self._from_user = _for_launcher(request, request.added)
-        self._added = self._from_site + self._from_user
+        self._removed = option_names(option_words(settings.remove))
         self.added = tuple(map(shlex.quote, self._from_user))
-        self._removed = {
-            launcher_options.option_name(word) for word in option_words(self._settings.remove) if word[:1] == "-"
-        }
+        self.given_words = [*self._from_site, *self._from_user, *(word for group in groups for word in group.options)]
         self.wrapper = WrapperSettings(request.wrapped, patience=5)
         self.observed = not request.why_unobserved
         self.signals_children = request.launcher.reaches_children(request.facts)
@@ -94,32 +91,17 @@ class Line(Details):
         idle = [(host.name, host.core_count) for host in layout.allocation.hosts[last + 1 :]]
         return [*hosts, (name, ranks + spare), *idle]
 
-    def site_has(self, option: str) -> bool:
-        """Whether the site adds this option."""
-        return launcher_options.option_name(option) in map(launcher_options.option_name, self._added)
-
     def site_removes(self, option: str) -> bool:
         """Whether the site leaves this option out."""
-        return launcher_options.option_name(option) in self._removed
-
-    @functools.cached_property
-    def given_words(self) -> frozenset[str]:
-        """The words of the options that the site and the groups give."""
-        return frozenset(self._added).union(*(group.options for group in self.request.layout.groups))
+        return option_name(option) in self._removed
 
     def given(self, *options: str) -> bool:
-        """Whether the site or a group gives one of these options."""
-        names = {launcher_options.option_name(word) for word in self.given_words if word.startswith("-")}
-        return not names.isdisjoint(map(launcher_options.option_name, options))
+        """Whether the site, the command line or a group gives one of these options."""
+        return not option_names(self.given_words).isdisjoint(map(option_name, options))
 
     def value_of(self, option: str) -> str:
-        """The value that the site or a group gives an option, or nothing."""
-        words = [*self._added, *(word for group in self.request.layout.groups for word in group.options)]
-        named = [
-            each
-            for each in launcher_options.split_options(words)
-            if launcher_options.option_name(each[0]) == launcher_options.option_name(option)
-        ]
+        """The value that the last of those gives an option, or nothing."""
+        named = [each for each in split_options(self.given_words) if option_name(each[0]) == option_name(option)]
         return (named[-1][0].partition("=")[2] or " ".join(named[-1][1:])) if named else ""
 
     def route(self, with_this_host: bool) -> Route:
@@ -176,19 +158,15 @@ class Line(Details):
     def local_options(self, group: Group) -> None:
         """Add a group's own options, in place of default ones of the same name in this part of the line."""
         start = max((index + 1 for index, part in enumerate(self.parts) if part.words == (":",)), default=0)
-        for option in launcher_options.split_options(group.options):
-            name = launcher_options.option_name(option[0])
-            if launcher_options.count_option(option) or any(
-                p.name == name and p.kind == "fixed" for p in self.parts[start:]
-            ):
+        for option in split_options(group.options):
+            name = option_name(option[0])
+            if count_option(option) or any(p.name == name and p.kind == "fixed" for p in self.parts[start:]):
                 raise Unsupported(
                     f"The local option {' '.join(option)} of {group.argv[0]} contradicts the layout, which comes "
                     f"from the launch. Remove it, and use {term('counts')}."
                 )
             self.parts[start:] = [part for part in self.parts[start:] if part.name != name]
-        self.parts += [
-            Part(option, "a local option", "local") for option in launcher_options.split_options(group.options)
-        ]
+        self.parts += [Part(option, "a local option", "local") for option in split_options(group.options)]
 
     def words(self, group: Group, *, pin: bool = False, gpus: bool = True) -> list[str]:
         """Words that start one rank of ``group`` and that any launcher passes on intact.
@@ -197,8 +175,7 @@ class Line(Details):
         """
         self._done.add(group.first)
         self.pins_ranks = self.pins_ranks or pin
-        words = _rank_words(self.request, group, self.file, pin, gpus, self.rank_steps)
-        return [*_wrapper_words(self.request, self, group), *words]
+        return [*_wrapper_words(self, group), *_rank_words(self, group, pin, gpus)]
 
     def by_rank(self, words: Sequence[Sequence[str]]) -> list[str]:
         """One command that picks each rank's program, given the ``words`` of each group."""
@@ -219,9 +196,7 @@ class Line(Details):
         why = f"ranks {group.first}-{group.first + group.ranks - 1}" if group.ranks > 1 else f"rank {group.first}"
         if self.request.layout.common_threads is None:
             why += f"; {THREADS}: {group.why_threads}"
-        self.parts.append(
-            Part(tuple(self.words(group, pin=pin, gpus=gpus)), why + ("; pins itself" if pin else ""), "program")
-        )
+        self.command(self.words(group, pin=pin, gpus=gpus), why + ("; pins itself" if pin else ""))
 
     def finish(self) -> None:
         """Apply the site's options, and make sure that no group was left out."""
@@ -242,10 +217,10 @@ class Line(Details):
         is_in_blocks = (self.request.distribution or "block").startswith("block")
         self.in_order = is_in_blocks and not self.given(*self.request.launcher.host_options)
         fresh: list[Part] = []
-        from_user = launcher_options.split_options(self._from_user)
-        overruled = {launcher_options.option_name(option[0]) for option in from_user if "=" in option[0]}
-        for option in launcher_options.split_options(self._from_site):
-            if launcher_options.option_name(option[0]) not in overruled:
+        from_user = split_options(self._from_user)
+        overruled = {option_name(option[0]) for option in from_user if "=" in option[0]}
+        for option in split_options(self._from_site):
+            if option_name(option[0]) not in overruled:
                 fresh += self._replace(option, f"added by the site {site.name}", "The site's", self.notes)
         for option in from_user:
             fresh += self._replace(option, "--add", "The added", self.warnings)
@@ -255,7 +230,7 @@ class Line(Details):
 
     def _replace(self, option: tuple[str, ...], why: str, whose: str, remarks: list[str]) -> Sequence[Part]:
         """Put an added option in place of ours of that name. Return it if there was none."""
-        same = [index for index, part in enumerate(self.parts) if part.name == launcher_options.option_name(option[0])]
+        same = [index for index, part in enumerate(self.parts) if part.name == option_name(option[0])]
         for index in same:
             if (part := self.parts[index]).kind not in ("fixed", "local"):
                 self.parts[index] = Part(option, why)
@@ -270,7 +245,7 @@ WRAPPER = os.path.join(os.path.dirname(rank_start.__file__), "rank_wrapper.pl")
 
 def _for_launcher(request: Request, entries: tuple[str, ...]) -> list[str]:
     """The words of added options, without those that exclude hosts, which the layout has honoured."""
-    options = launcher_options.split_options(option_words(entries))
+    options = split_options(option_words(entries))
     return [word for option in options if request.launcher.excluded_by(option) is None for word in option]
 
 
@@ -289,8 +264,8 @@ def _joins_by_parent(request: Request) -> str:
     return ""
 
 
-def _wrapper_words(request: Request, line: Details, group: Group) -> list[str]:
-    wanted = line.wrapper
+def _wrapper_words(line: Line, group: Group) -> list[str]:
+    request, wanted = line.request, line.wrapper
     if not wanted.wanted:
         is_exempt = group.trusts_exit and line.observed and not all(each.trusts_exit for each in request.layout.groups)
         return ["env", "-u", library.RANK] if is_exempt else []
@@ -322,15 +297,13 @@ def _become(request: Request, argv: Sequence[str]) -> str:
     return "exec " + shlex.join(with_env(argv, options))
 
 
-def _rank_words(
-    request: Request, group: Group, generate: Callable[[str, str], str], pin: bool, gpus: bool, first: Sequence[str]
-) -> list[str]:
-    layout = request.layout
+def _rank_words(line: Line, group: Group, pin: bool, gpus: bool) -> list[str]:
+    request, layout = line.request, line.request.layout
     threads = {THREADS: str(group.threads)} if layout.common_threads is None and group.sets_threads else {}
     command = request.words_of(group)
     carriers = carriers_for(group.environ)
     argv = with_env(command, {**threads, **dict(group.environ)}.items(), command[0].startswith("-"), carriers)
-    steps = [*first, exports(carried(carriers))] if carriers else list(first)
+    steps = [*line.rank_steps, exports(carried(carriers))] if carriers else list(line.rank_steps)
     if group.cwd:
         steps.append(change_directory(group.cwd) + " || exit 126")
     if request.site.stack and not request.launcher.forwards_limits and not layout.allocation.local:
@@ -342,7 +315,7 @@ def _rank_words(
     if plain and settings.keys() <= {"rank", "blocks", "stdin"}:  # input alone must not call for a generated file
         return argv
     script = "\n".join([*steps, _become(request, argv), ""])
-    return [*_shell(), generate(f"rank{group.first}.sh", script)]
+    return [*_shell(), line.file(f"rank{group.first}.sh", script)]
 
 
 def _settings(request: Request, group: Group, pin: bool, gpus: bool) -> dict[str, object]:
@@ -365,23 +338,20 @@ def _settings(request: Request, group: Group, pin: bool, gpus: bool) -> dict[str
             f"The launcher {request.launcher.name} cannot {'give ranks GPUs' if gpus else 'pin ranks'}: its "
             "plugin names no rank_variable. Use another launcher, or set that."
         )
-    return settings and {"rank": request.launcher.rank_variable, "blocks": _blocks(request, group), **settings}
+    return settings and {"rank": request.launcher.rank_variable, "blocks": _blocks(request.layout, group), **settings}
 
 
-def _blocks(request: Request, group: Group) -> str:
-    """The text of the group's ``rank_start.Block``s."""
-    layout = request.layout
-    blocks: list[str] = []
-    rank, previous = group.first, ""
-    described = None  # what ``previous`` was made from: thousands of nodes in a row may be alike
-    for span in group.spans:
-        host, runs = layout.allocation.hosts[span.node], layout.shapes[span.node]
-        if (node := (span.ranks, span.cpu, host.core_count, host.pool, runs)) != described:
-            described, text = node, _block(layout, span)
-            if text != previous:
-                blocks.append(f"{rank},{text}")
-            previous = text
-        rank += span.ranks
+def _blocks(layout: Layout, group: Group) -> str:
+    """The text of the group's ``rank_start.Block``s. Thousands of nodes in a row may be alike, and share one."""
+
+    def likeness(span: Span) -> object:
+        host = layout.allocation.hosts[span.node]
+        return span.ranks, span.cpu, host.core_count, host.pool, layout.shapes[span.node]
+
+    blocks, rank = [], group.first
+    for _, (first, *others) in itertools.groupby(group.spans, likeness):
+        blocks.append(f"{rank},{_block(layout, first)}")
+        rank += first.ranks * (1 + len(others))
     return "/".join(blocks)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import os
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 
 def entry_points(group: str) -> Iterable[EntryPoint]:
+    """Those of a group. ``importlib.metadata`` would add a tenth to a launch, so it is loaded only if there are any."""
     has_other_finders = any(hasattr(each, "find_distributions") for each in sys.meta_path if each is not PathFinder)
     if not has_other_finders and not any(_may_offer(folder or ".", group) for folder in sys.path):
         return ()
@@ -39,16 +41,11 @@ def _may_offer(folder: str, group: str) -> bool:
         names = os.listdir(folder)
     except OSError as error:
         return isinstance(error, NotADirectoryError)  # an archive
-    records = (name for name in names if name.lower().endswith((".dist-info", "egg-info")))
-    return any(_has_group(os.path.join(folder, record, "entry_points.txt"), group) for record in records)
-
-
-def _has_group(path: str, group: str) -> bool:
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return f"[{group}]".encode() in file.read()
-    except OSError:
-        return False
+    for record in (name for name in names if name.lower().endswith((".dist-info", "egg-info"))):
+        with contextlib.suppress(OSError), open(os.path.join(folder, record, "entry_points.txt"), "rb", 0) as file:
+            if f"[{group}]".encode() in file.read():
+                return True
+    return False
 
 
 T = TypeVar("T")
@@ -114,13 +111,14 @@ class Registry:
 
     def job_scheduler(self, environ: Mapping[str, str]) -> Scheduler | None:
         """The scheduler whose job this process is in."""
-        return next((each for each in self._schedulers if _ask(each, each.in_job, environ)), None)
+        claiming = (each for each in self._schedulers if _ask(f"The scheduler {each.name}", each.in_job, environ))
+        return next(claiming, None)
 
     def read_job(self, environ: Mapping[str, str]) -> Allocation | None:
         """The job that this process is in."""
         job: Allocation | None = self.call("allocation", environ=environ)
         if job is None and (scheduler := self.job_scheduler(environ)):
-            job = _ask(scheduler, scheduler.read, environ)
+            job = _ask(f"The scheduler {scheduler.name}", scheduler.read, environ)
         return job and job.with_each_host_once()
 
     def in_job(self, environ: Mapping[str, str]) -> bool:
@@ -150,16 +148,10 @@ class Registry:
         return "".join(f"\nThe plugin {name} failed to load: {why}" for name, why in self.broken.items())
 
     def call(self, hook: str, **arguments: Any) -> Any:
-        try:
-            return getattr(self._manager.hook, f"mpirun_kit_{hook}")(**arguments)
-        except MpirunKitError:
-            raise
-        except Exception as error:
-            plugins = ", ".join(impl.plugin_name for impl in self._implementations(hook))
-            raise PluginError(
-                f"The hook mpirun_kit_{hook} (of {plugins}) raised {error!r}. "
-                "Mend the plugin, or name it in MPIRUN_KIT_DISABLE_PLUGINS."
-            ) from error
+        """Call the plugins' implementations of a hook, which is named without its prefix."""
+        plugins = ", ".join(impl.plugin_name for impl in self._implementations(hook))
+        caller = functools.partial(getattr(self._manager.hook, f"mpirun_kit_{hook}"), **arguments)
+        return _ask(f"The hook mpirun_kit_{hook} (of {plugins})", caller)
 
     def _implementations(self, hook: str) -> list[pluggy.HookImpl]:
         caller: pluggy.HookCaller = getattr(self._manager.hook, f"mpirun_kit_{hook}")
@@ -183,16 +175,15 @@ class Registry:
         return [NvidiaSampler(), *(sampler for samplers in offered for sampler in samplers)]
 
 
-def _ask(scheduler: Scheduler, question: Callable[[Mapping[str, str]], T], environ: Mapping[str, str]) -> T:
+def _ask(who: str, question: Callable[..., T], *arguments: object) -> T:
+    """Call a plugin's code, and blame it for any error that is not one of the kit's."""
     try:
-        return question(environ)
+        return question(*arguments)
     except MpirunKitError:
         raise
     except Exception as error:
-        raise PluginError(
-            f"The scheduler {scheduler.name} raised {error!r} while it read the job. "
-            "Mend its plugin, or name that in MPIRUN_KIT_DISABLE_PLUGINS."
-        ) from error
+        cure = "Mend the plugin, or name it in MPIRUN_KIT_DISABLE_PLUGINS."
+        raise PluginError(f"{who} raised {error!r}. {cure}") from error
 
 
 @functools.cache
