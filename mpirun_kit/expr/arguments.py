@@ -86,24 +86,20 @@ def module_names(given: Any) -> tuple[str, ...]:
     return names
 
 
-def surroundings_repr(modules: tuple[str, ...], prefix: tuple[str, ...]) -> str:
-    calls = {"modules": modules, "prefix": prefix}
-    return "".join(f".{method}({', '.join(map(repr, words))})" for method, words in calls.items() if words)
-
-
 def without(environ: Variables, key: str) -> Variables:
     return tuple(pair for pair in environ if pair[0] != key)
 
 
-def settings_repr(args: tuple[str, ...], environ: Variables, cwd: str | None) -> str:
-    """The ``[...]``, ``.env()`` and ``.cd()`` calls that give these settings."""
-    result = f"[{', '.join(map(repr, args))}]" if args else ""
-    values = {key: "..." if _hides_values.get() else repr(value) for key, value in environ}
+def settings_repr(program: Any) -> str:
+    """The calls that give a stage or a rank its arguments, variables, directory, modules and prefix."""
+    result = f"[{', '.join(map(repr, program.argv[1:]))}]" if program.argv[1:] else ""
+    values = {key: "..." if _hides_values.get() else repr(value) for key, value in program.environ}
     if values and all(key.isidentifier() for key in values):
         result += ".env(" + ", ".join(f"{key}={value}" for key, value in values.items()) + ")"
     elif values:
         result += ".env(**{" + ", ".join(f"{key!r}: {value}" for key, value in values.items()) + "})"
-    return result if cwd is None else f"{result}.cd({cwd!r})"
+    calls = {"cd": program.cwd and [program.cwd], "modules": program.module_names, "prefix": program.prefix_words}
+    return result + "".join(f".{method}({', '.join(map(repr, words))})" for method, words in calls.items() if words)
 
 
 def shown(value: object) -> str:

@@ -107,8 +107,7 @@ class Stage:
         result = f"{self.kind}({', '.join(inner)})"
         if self.threads is not None:
             result = f"openmp({result}, {self.threads})" if self.threads else f"openmp({result})"
-        result += (".clearenv()" if self.clear else "") + arguments.settings_repr(self.argv[1:], self.environ, self.cwd)
-        result += arguments.surroundings_repr(self.module_names, self.prefix_words)
+        result += (".clearenv()" if self.clear else "") + arguments.settings_repr(self)
         if self.stderr is not None:
             result += ".err2out()" if self.stderr == "stdout" else f".err({self.stderr!r})"
         return result
@@ -230,23 +229,18 @@ class Runner(Tracked):
             raise errors.MultipleStderr(f"{shown(self)} already has its errors redirected. Redirect them only once.")
         return change_last(self, call, stderr=stderr)
 
-    def __lt__(self, source: Any) -> Runner:
-        return self.inp(source)
+    __lt__ = inp
+    __gt__ = out
+    __pos__ = err2out
 
     def __lshift__(self, text: Any) -> Runner:
         return self.inp(text, string=True)
-
-    def __gt__(self, target: Any) -> Runner:
-        return self.out(target)
 
     def __rshift__(self, target: Any) -> Runner:
         return self.out(target, append=True)
 
     def __ge__(self, target: Any) -> Runner:
         return self.out(target).err2out()
-
-    def __pos__(self) -> Runner:
-        return self.err2out()
 
     def pipeto(self, other: Runner) -> Runner:
         """Pipe standard output into ``other``."""
@@ -352,13 +346,9 @@ def _checks(runner: Runner, replaced: list[str]) -> str:
 def shell_text(runner: Runner, stage_text: Callable[[Stage], str]) -> str:
     """The whole of a command: input, stages and output."""
     last = runner.stages[-1]
-    merged = last.stderr == "stdout" or _same_file(last.stderr, runner.stdout)
-    parts = [stage_text(stage) + _stderr(stage) for stage in runner.stages[:-1]]
-    if len(runner.stages) == 1:
-        text = stage_text(last)
-        errors = " 2>&1" if merged else _stderr(last)
-    else:
-        text, errors = pipeline_text([*parts, stage_text(last) + (" 2>&1" if merged else _stderr(last))]), ""
+    text, errors = stage_text(last), " 2>&1" if _same_file(last.stderr, runner.stdout) else _stderr(last)
+    if earlier := [stage_text(stage) + _stderr(stage) for stage in runner.stages[:-1]]:
+        text, errors = pipeline_text([*earlier, text + errors]), ""
     if isinstance(runner.stdin, bytes):
         text = f"{printing(runner.stdin)} | {text}"
     elif runner.stdin:

@@ -236,17 +236,13 @@ class MPIRank(MPIRanks):
         result = f"mpiserial({self.runner!r})" if self.runner else f"mpi({self.argv[0]!r})"
         if self.openmp is not None:
             result = f"openmp({result}, {self.openmp})" if self.openmp else f"openmp({result})"
-        result += arguments.settings_repr(self.argv[1:], self.environ, self.cwd)
-        result += arguments.surroundings_repr(self.module_names, self.prefix_words)
-        for method, value in (("rpn", self.per_node), ("cpus", self.cpus_each), ("gpus", self.gpus_each)):
-            result += f".{method}({value})" if value else ""
+        result += arguments.settings_repr(self)
+        calls = {"rpn": self.per_node, "cpus": self.cpus_each, "gpus": self.gpus_each}
+        result += "".join(f".{method}({count})" for method, count in calls.items() if count)
         result += f".memory({size_text(self.memory_each)!r})" if self.memory_each else ""
-        return (
-            result
-            + (".turbo()" if self.fastest else "")
-            + (".trust_exit()" if self.trusts_exit else "")
-            + (f".addlocalopts({list(self.options)})" if self.options else "")
-        )
+        result += ".turbo()" if self.fastest else ""
+        result += ".trust_exit()" if self.trusts_exit else ""
+        return result + (f".addlocalopts({list(self.options)})" if self.options else "")
 
 
 @dataclass(frozen=True, eq=False)

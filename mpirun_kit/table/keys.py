@@ -201,12 +201,8 @@ POLICY: dict[str, ValueKind] = {
     "relaunch": FORMULA,
     "prepare": TEXT,
 }
-RIVALS = {
-    "ranks": "nodes",
-    "nodes": "ranks",
-    "account": "account_from",
-    "account_from": "account",
-}  # each replaces the other
+# Each replaces the other.
+RIVALS = {"ranks": "nodes", "nodes": "ranks", "account": "account_from", "account_from": "account"}
 _SETTINGS = {**OF_A_PROGRAM, **OF_A_CARD, **POLICY, "values": VALUES}
 _PROGRAMS = {"programs": ByName(NAME, Section(OF_A_PROGRAM))}
 _CONDITION = {"if": ByName(schema.VARIABLE, ListOf(TEXT, _not_empty))}

@@ -99,13 +99,13 @@ class TableFile:
         }
         self.sites_line = top.lines.get("sites", 1)
         self.site_mentions: dict[str, int] = {}  # the first line of a condition that names each
-        self.choice_names = self._declared(top.get("choices"))
+        self.choice_names = self._declared(top.part("choices"))
         self.choices = {name: Names(top["choices"][name]) for name in self.choice_names}
-        self._top_values = self._declared(top.get("values"))
+        self._top_values = self._declared(top.part("values"))
         self._top = top
-        self._defaults = list(_sections(top.get("defaults"), "the defaults"))
+        self._defaults = list(_sections(top.part("defaults"), "the defaults"))
         self.job_names = self._declared(top["jobs"])
-        self.jobs = {name: self._job(name, top["jobs"][name], top["jobs"].lines[name]) for name in self.job_names}
+        self.jobs = {name: self._job(name, top["jobs"].part(name), top["jobs"].lines[name]) for name in self.job_names}
         for name, own in top["jobs"].items():
             if own and own.get("launches"):
                 self.jobs[name] = self._with_launches(self.jobs[name], own)
@@ -115,16 +115,16 @@ class TableFile:
     def refusal(self, line: int, problem: str) -> TableError:
         return TableError(f"{self.path}, line {line}: {problem}")
 
-    def _declared(self, mapping: WithLines | None) -> Names:
-        names = Names(mapping or ())
-        for name in mapping or ():
-            if mapping is not None and names.find(name) != name:
+    def _declared(self, mapping: WithLines) -> Names:
+        names = Names(mapping)
+        for name in mapping:
+            if names.find(name) != name:
                 raise self.refusal(mapping.lines[name], f"{name} and {names.find(name)} differ only in letter case.")
         return names
 
-    def _job(self, name: str, own: WithLines | None, line: int) -> JobRules:
+    def _job(self, name: str, own: WithLines, line: int) -> JobRules:
         sections = [*self._defaults, *_sections(own, f"the job {name}")]
-        programs = self._declared(own.get("programs") if own else None)
+        programs = self._declared(own.part("programs"))
         formulas = self._formulas([section for section, _ in sections])
         values = self._values_of([section for section, _ in sections], formulas)
         rules = [TableRule({}, 1, self._values(self._top, "the table's values", values), {}, {}, {})]
@@ -149,7 +149,7 @@ class TableFile:
         for typed in own["launches"]:
             if (name := self.job_names.find(typed)) is None:
                 raise self.refusal(line, f"launches: there is no job {typed!r}. {self.job_names.advice(typed)}")
-            if (self._top["jobs"][name] or {}).get("launches"):
+            if self._top["jobs"].part(name).get("launches"):
                 raise self.refusal(line, f"launches: {name} has launches of its own. List those here.")
             launches.append(self.jobs[name])
         used = {choice for each in (job, *launches) for choice in each.choices}
@@ -175,7 +175,7 @@ class TableFile:
             for name in self._declared(mapping):
                 if self.choice_names.find(name):
                     raise self.refusal(mapping.lines[name], f"values.{name}: is the name of a choice too. Rename one.")
-                is_of_defaults = any(mapping is section.get("values") for section, _ in self._defaults[:1])
+                is_of_defaults = mapping is self._top.part("defaults").get("values")
                 if not (self._top_values.find(name) or used.find(name) or is_of_defaults):
                     raise self.refusal(
                         mapping.lines[name],
@@ -192,22 +192,22 @@ class TableFile:
                     raise self.refusal(line, f"{formula.text}: there is no value {typed!r}. {values.advice(typed)}")
 
     def _values(self, section: WithLines, source: str, values: Names) -> SettingsByKey:
-        given = section.get("values") or WithLines()
+        given = section.part("values")
         return {values.find(name) or name: Setting(given[name], given.lines[name], source) for name in given}
 
     def _rule(self, section: WithLines, source: str, programs: Names, values: Names) -> TableRule:
-        condition = self._condition(section.get("if"))
+        condition = self._condition(section.part("if"))
         if "if" in section and not (condition and len(section) > 1):
             lacks = "no settings. Put them in the same item, with no dash of their own" if condition else "no condition"
             raise self.refusal(section.lines["if"], f"if: this rule has {lacks}.")
         if condition:
             source += ", if " + " and ".join(f"{key}={'/'.join(section['if'][key])}" for key in section["if"])
         by_program = {}
-        for typed, own in (section.get("programs") or {}).items():
+        for typed in section.part("programs"):
             if (name := programs.find(typed)) is None:
                 problem = f"programs.{typed}: is not among the job's own 'programs'. {programs.advice(typed)}"
                 raise self.refusal(section["programs"].lines[typed], problem)
-            by_program[name] = self._settings(own, OF_A_PROGRAM, source)
+            by_program[name] = self._settings(section["programs"].part(typed), OF_A_PROGRAM, source)
         return TableRule(
             condition,
             section.lines.get("if", 1),
@@ -217,18 +217,15 @@ class TableFile:
             by_program,
         )
 
-    def _settings(self, section: WithLines | None, keys: Mapping[str, object], source: str) -> SettingsByKey:
-        if section is None:
-            return {}
+    def _settings(self, section: WithLines, keys: Mapping[str, object], source: str) -> SettingsByKey:
         for key, rival in RIVALS.items():
             if section.get(key) is not None and section.get(rival) is not None:
                 raise self.refusal(section.lines[rival], f"{rival}: stands beside {key}. Keep one.")
         return {key: Setting(value, section.lines[key], source) for key, value in section.items() if key in keys}
 
-    def _condition(self, given: WithLines | None) -> dict[str, frozenset[str]]:
+    def _condition(self, given: WithLines) -> dict[str, frozenset[str]]:
         condition = {}
         for typed in self._declared(given):
-            assert given is not None
             line = given.lines[typed]
             if typed.lower() == SITE:
                 condition[SITE] = frozenset(map(site_name, given[typed]))
@@ -245,15 +242,14 @@ class TableFile:
         return condition
 
 
-def _sections(owner: WithLines | None, title: str) -> Iterator[tuple[WithLines, str]]:
+def _sections(owner: WithLines, title: str) -> Iterator[tuple[WithLines, str]]:
     """A job or the defaults, and then each of its rules."""
-    if owner is not None:
-        yield owner, title
-        for number, rule in enumerate(owner.get("rules") or (), 1):
-            yield rule, f"rule {number} of {title}"
+    yield owner, title
+    for number, rule in enumerate(owner.get("rules") or (), 1):
+        yield rule, f"rule {number} of {title}"
 
 
 def _formulas_in(section: WithLines) -> Iterator[tuple[Formula, int]]:
-    for mapping in (section, section.get("values"), *(section.get("programs") or {}).values()):
-        if mapping:
-            yield from ((value, mapping.lines[key]) for key, value in mapping.items() if isinstance(value, Formula))
+    programs = section.part("programs")
+    for mapping in (section, section.part("values"), *map(programs.part, programs)):
+        yield from ((value, mapping.lines[key]) for key, value in mapping.items() if isinstance(value, Formula))
