@@ -90,21 +90,18 @@ def add_needs(add: Callable[..., object], whose: str) -> None:
     add("--prefix", action="append", metavar="WORD", help=f"a word of a command in front of {whose}")
 
 
-def _assignments(option: str, given: list[str]) -> dict[str, str]:
-    if wrong := [each for each in given if "=" not in each]:
-        raise InvalidValue(f"{option} {wrong[0]} has no value. Write {option} {wrong[0]}=VALUE.")
-    return {name: value for name, _, value in (each.partition("=") for each in given)}
-
-
 def variables_from(given: list[str]) -> dict[str, str]:
     """The variables of ``--env``. A name alone keeps a secret off the command line, which other users can read."""
     if unset := [each for each in given if "=" not in each and each not in os.environ]:
         raise InvalidValue(f"--env {unset[0]}: it is not exported. Export it, or write --env {unset[0]}=VALUE.")
-    return _assignments("--env", [each if "=" in each else f"{each}={os.environ[each]}" for each in given])
+    parts = (each.partition("=") for each in given)
+    return {name: value if has_value else os.environ[name] for name, has_value, value in parts}
 
 
 def settings_from(options: argparse.Namespace) -> dict[str, str]:
-    return _assignments("--set", options.set)
+    if wrong := [each for each in options.set if "=" not in each]:
+        raise InvalidValue(f"--set {wrong[0]} has no value. Write --set {wrong[0]}=VALUE.")
+    return dict(each.split("=", 1) for each in options.set)
 
 
 def job_from(options: argparse.Namespace, target: Target) -> tuple[TableJob | None, Target]:

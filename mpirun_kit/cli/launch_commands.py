@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import mpirun_kit
 from mpirun_kit.cli import common
@@ -35,14 +35,6 @@ _ON_A_CARD = "program"  # stands for one that is left out
 _USAGE = "%(prog)s [OPTION...] -n RANKS [-t THREADS] PROG [ARG...] [: -n RANKS ... PROG [ARG...]]..."
 _NODES = "plan for N nodes (default: the job's, or as needed)"
 _PLAN_FIELDS = ("launcher", "site", "argv", "env", "files", "nodes", "cwd", "warnings")
-
-
-class ParsedLaunch(NamedTuple):
-    """What a command line asks for."""
-
-    runner: Runner
-    options: argparse.Namespace
-    job: TableJob | None = None
 
 
 def _threads(text: str) -> int | str:
@@ -119,8 +111,8 @@ def _later_groups(segments: list[list[str]]) -> Iterator[argparse.Namespace]:
 
 def _parse(
     parser: argparse.ArgumentParser, words: list[str], default: str | None = None, all_by_default: bool = False
-) -> ParsedLaunch:
-    """Read a launch.
+) -> tuple[Runner, argparse.Namespace, TableJob | None]:
+    """Read a launch, with the options of its first program and of the whole, and the job that it names.
 
     ``default`` stands for a program that is left out. With ``--job``, the empty text stands for its name there.
     """
@@ -148,12 +140,12 @@ def _parse(
         ranks = side_by_side([_ranks(group, default) for group in groups])
         first.allranks |= all_by_default and len(groups) == 1 and first.ranks is None
     elif job.launches and default == _ON_A_CARD:
-        if len(groups) > 1 or _ranks(first, default) != mpi(default):
+        if len(groups) > 1 or first.allranks or _ranks(first, default) != mpi(default):
             raise InvalidValue(f"The launches of {job.name} get their sizes from the table. Leave out the programs.")
-        return ParsedLaunch(job.launch, first, job)
+        return job.launch, first, job
     else:
         ranks = _ranks_of_job(job, groups, default)
-    return ParsedLaunch(mpirun(ranks, allranks=first.allranks, label_io=first.label, mpiimpl=target), first, job)
+    return mpirun(ranks, allranks=first.allranks, label_io=first.label, mpiimpl=target), first, job
 
 
 def _ranks_of_job(job: TableJob, groups: list[argparse.Namespace], default: str | None) -> MPIRanks:

@@ -34,6 +34,8 @@ def table(words: list[str]) -> int:
     for form, text in _FORMS.items():
         forms.add_argument(f"--{form}", action="store_const", const=form, dest="form", help=text)
     given = parser.parse_args(words)
+    if given.name and given.job:
+        raise InvalidValue(f"Both {given.name} and --job {given.job} name a job. Give one.")
     given.name = given.name or given.job
     loaded = load_table(given.table)
     target = Target(given.launcher or None, given.site or None)

@@ -28,6 +28,7 @@ from mpirun_kit.units import brief, counted, size
 
 _KEYS = """name site choices values ranks threads ppn nodes time queue qos account exclusive node_memory directives
     programs"""
+_OPTIONS = ("ranks", "threads", "cpus", "gpus", "ppn", "memory", "prefix", "modules", "trust_exit")  # of a program
 
 
 class SitePlanner:
@@ -200,7 +201,8 @@ class TableJob:
     @functools.cached_property
     def launch(self) -> Runner:
         """Its launch, with its programs' names in place of programs."""
-        return mpirun(self.ranks_for(**{name: mpi(name) for name in self.programs_in_use}))
+        ranks = self.ranks_for(**{name: mpi(name) for name in self.programs_in_use})
+        return mpirun(ranks, mpiimpl=self._planner.machine.target)
 
     @functools.cached_property
     def planned(self) -> Plan:
@@ -280,11 +282,11 @@ class TableJob:
     def overrule(self, name: str, given: MPIRanks, options: Mapping[str, Any]) -> None:
         """Take out a program's settings that options give. Some, such as ``--gpus 0``, leave no mark on its ranks."""
         self.given[name] = given
-        stated = {key: value for key, value in options.items() if value is not None and value is not False}
+        stated = {key: options[key] for key in _OPTIONS if options.get(key) is not None and options[key] is not False}
         if "ranks" in stated:
             stated |= {"nodes": "as needed", "fill_nodes": False}
         programs, sources = self.resolved.programs, self.resolved.program_sources[name]
-        for key in stated.keys() & sources.keys() - {"env"}:
+        for key in stated.keys() & sources.keys():
             sources[key] = Setting(stated[key], sources[key].line, COMMAND_LINE)
             programs[name] = programs[name]._replace(**{key: ProgramSettings._field_defaults[key]})
 

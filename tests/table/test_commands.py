@@ -112,6 +112,7 @@ def test_an_option_beats_the_table(cli):
         ("plan", "A program is missing"),
         ("farm --job fcst --set CASE=C384 cmds", "A farm takes a job of one program"),
         ("table mean --set MEMBERS", "has no value"),
+        ("table mean --job anal", "Give one"),
         ("table --shell", "is for one job"),
         ("table --set site=hera", "Write --site hera"),
     ],
@@ -264,3 +265,4 @@ def test_a_farm_refuses_two_numbers_of_threads(cli):
 def test_plan_does_not_credit_nodes_that_an_option_replaced(cli):
     Path("jobs.yaml").write_text("jobs: {x: {nodes: 2}}")
     assert "nodes as needed the command line, over line 1" in " ".join(cli("plan --job x --site hera -n 3").split())
+    assert "Ranks (80)" in cli("plan --job x --site hera --nodes 4")  # which sizes the allocation, and not the program

@@ -110,6 +110,14 @@ def test_one_card_fits_several_launches(capsys):
     assert "Name one of them: grid, ics." in capsys.readouterr().err
 
 
+def test_a_card_of_launches_keeps_its_site_beside_nodes_and_refuses_allranks(capsys, monkeypatch):
+    monkeypatch.setenv("MPIRUN_KIT_SITE", "wcoss2")
+    assert main(["card", "--job=prep", "--site=hera", "--nodes=3"]) == 0
+    assert "#SBATCH --nodes=3\n" in capsys.readouterr().out
+    assert main(["card", "--job=prep", "--site=hera", "--allranks"]) == 2
+    assert "get their sizes from the table" in capsys.readouterr().err
+
+
 def test_a_card_of_launches_has_their_spares_and_drops_none_of_their_requests():
     Path("jobs.yaml").write_text(
         "jobs: {a: {nodes: 2, spares: 1}, b: {qos: x}, c: {launches: [a]}, d: {launches: [b]}}"
