@@ -114,6 +114,18 @@ def test_a_running_farm_and_an_empty_one(kit):
             Path("go").touch()
 
 
+def test_the_retry_of_an_item_is_shown(kit):
+    def fails_once(name):
+        if not os.path.exists(name):
+            Path(name).touch()
+            raise ValueError("the first try")
+
+    with Farm("state", slots=1) as farm:
+        farm.options(retries=1).map(fails_once, ["tried"])
+    page = report(kit)
+    assert ("1 retried" in page.text, "item 0 raised ValueError: the first try" in page.text) == (True, True)
+
+
 def test_many_tasks_are_aggregated(kit):
     journal, now = Journal("state"), time.time()
     journal.write(records.Nodes(now, {f"n{node}": 128 for node in range(1000)}))

@@ -67,6 +67,12 @@ def test_a_dry_run_leaves_a_half_made_output_where_it_is():
     assert (lines_of("out"), os.path.exists(".out.unfinished")) == (["half"], False)
 
 
+def test_a_dry_run_lists_the_reader_of_a_file_that_would_be_made():
+    Path("cmds").write_text("echo 1 > a  # outputs: a\ncp a b  # inputs: a\n")
+    summary = run_files("cmds", state="state", dry_run=True)
+    assert (summary.returncode, len(summary.would_run)) == (0, 2)
+
+
 def test_a_dry_run_counts_all_of_a_long_map(capfd):
     with Farm("state", dry_run=True) as farm:
         farm.map(abs, range(5000))

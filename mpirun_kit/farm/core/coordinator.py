@@ -130,7 +130,6 @@ class Coordinator:
         self._idle_for: float | None = None  # seconds in which nothing has run, once waits are to be abandoned
         self.error: BaseException | None = None  # that has stopped it
         self._failed_fast = False
-        self._said_crowded = False
         self._withheld: dict[int, Withheld] = {}
         self._unread = 0
         self._leave_by = math.inf
@@ -237,13 +236,6 @@ class Coordinator:
                 self._ready_queue.withhold(node, withheld.get(node, Withheld()))
                 self.actions.messages[node].append(("withhold", withheld.get(node)))
 
-    def _oversubscribe(self) -> None:
-        """Take back what was withheld, since the other work may be waiting for the task that does not fit."""
-        self.withhold({})
-        if not self._said_crowded:
-            self._said_crowded = True
-            self.actions.note("warning", None, _CROWDED)
-
     def in_use(self) -> dict[int, InUse]:
         return self._attempts.in_use()
 
@@ -349,7 +341,8 @@ class Coordinator:
         self.judge.say_reasons()
         if self.agents.is_settled:
             if self._withheld and self._ready_queue.has_unschedulable:
-                self._oversubscribe()
+                self.withhold({})  # the other work may be waiting for the task that does not fit
+                self.actions.warn_once(_CROWDED, None, _CROWDED)
             self._attempts.fail_unschedulable()
         if self.agents.is_open:
             self._attempts.pass_on_pauses()

@@ -12,7 +12,7 @@ from mpirun_kit.farm.resume.results import Results
 from mpirun_kit.farm.state.fingerprint import same_file
 from mpirun_kit.farm.state.records import Stamp, Stamps
 from mpirun_kit.farm.tasks.actions import Actions, Look, Seen, Size
-from mpirun_kit.farm.tasks.tasks import CHECKING, Place, Task, TaskSpec
+from mpirun_kit.farm.tasks.tasks import CHECKING, NOW, Place, Task, TaskSpec
 from mpirun_kit.farm.wire.blobs import Packed
 from mpirun_kit.farm.wire.messages import WAIT, Fault
 from mpirun_kit.units import brief
@@ -20,6 +20,7 @@ from mpirun_kit.units import brief
 # A script may add a file's producer just after its reader. So the reader is held while the script is still adding.
 _PAUSE = 0.05  # seconds without a new task, after which the script has stopped
 _LONGEST_HOLD = 5.0
+_ADD_FIRST = "Add a file's maker before its readers, and run the script again."
 _RESTORE = "Restore the file, or take it as it is with 'mpirun-kit forget'"
 _HALF_CHANGED = "was refused: an attempt that did not succeed has changed {} in place. " + _RESTORE
 
@@ -133,8 +134,10 @@ class DeclaredFiles:
         self._results.run(task)
 
     def _missing(self, task: Task, states: States) -> list[str]:
-        options, behind = task.spec.options, self._judge.observations.expected.behind  # whose makers can run again
-        absent = () if options.always else (path for path in options.inputs if path not in states)
+        """The inputs that are not there, and that no maker is yet to bring."""
+        options, behind = task.spec.options, self._judge.observations.expected.behind
+        may_lack = options.always or (self._judge.is_dry and task.stamp == NOW)  # a task before it only would run
+        absent = () if may_lack else (path for path in options.inputs if path not in states)
         return [path for path in absent if not (path in options.outputs or self._shown(path) in behind)]
 
     def _must_run(self, task: Task, states: States) -> bool:
@@ -242,17 +245,13 @@ class DeclaredFiles:
             self._results.succeed(task, place, value, children, self._note_made(task, before, states))
 
     def _note_made(self, task: Task, before: States, states: States) -> tuple[str, ...]:
-        """Return the outputs that it changed by design after a task had read them."""
+        """Stamp the outputs. Return those that the task changed by design after another had read them."""
         links, in_place = task.linked(), self._in_place(task)
         overtaken, read_first = self._order.take_early_readers(task)
         for path, reader in overtaken.items():
             if path in states and not (path in before and same_file(before[path].stamp, states[path].stamp)):
-                self._actions.errors.append(
-                    TaskFailed(
-                        f"{reader} did not wait for {self._shown(path)}, which {task} made afterwards. "
-                        "Add a file's maker before its readers, and run the script again."
-                    )
-                )
+                message = f"{reader} did not wait for {self._shown(path)}, which {task} made afterwards. {_ADD_FIRST}"
+                self._actions.errors.append(TaskFailed(message))
         links.outputs = self._output_stamps(task, states, before)
         links.files = {**(links.files or {}), **self.procedures.stamps(in_place, states)}
         return tuple(

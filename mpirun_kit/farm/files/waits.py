@@ -24,6 +24,11 @@ _QUIET = 0.1  # seconds for which a file that no process has open must stay as i
 _QUIET_UNSEEN = 0.5  # the same where its writer is not known, and may be on another machine
 _LONGEST_PAUSE = 5.0  # between two looks at a file that is being written, and for the agents' answers
 _CLOCK_SLACK = 0.05  # seconds by which a file's time may seem earlier than it was
+_CHANGED_SINCE = (
+    "changed after wait_for() had handed it over, so a task may have read half of it. Run the script again. "
+    "Wait for a file that is written once, or for a marker; "
+    "if a task changes it in place, name it in that task's inputs= and outputs=."
+)
 
 
 class Awaited(NamedTuple):
@@ -36,7 +41,7 @@ class Awaited(NamedTuple):
 
 @dataclass(eq=False)
 class _Wait:
-    """One wait."""
+    """A wait that is under way."""
 
     task: Task
     path: str
@@ -66,11 +71,9 @@ class _Query(NamedTuple):
 class _Handed(NamedTuple):
     """A file that readers were given, to look at again once the tasks in ``after`` have ended."""
 
-    path: str
+    wait: _Wait
     state: FileState
-    until: Task | None
     after: list[Task]
-    key: str  # of the wait
     began: float  # of the attempt at ``until`` that had written it
 
 
@@ -102,7 +105,7 @@ class Waits:
         self._rechecks = 0  # that are under way
 
     def expect(self, task: Task, until: Task | None) -> None:
-        """Before the wait is added. It lasts until its file's producer ends, unless it names another task."""
+        """Find the task that a new wait lasts until: the one that it names, or else its file's producer."""
         until = until or self._order.declarer_of(task.payload.path) or self._order.declarer_of(task.payload.real)
         if until is not None:
             self._untils[task] = until
@@ -192,7 +195,7 @@ class Waits:
     def _hand_over(self, wait: _Wait, state: FileState) -> None:
         until = wait.until
         after = [until] if until else list(wait.task.linked().dependants)
-        self._handed.append(_Handed(wait.path, state, until, after, wait.task.key, until.began if until else 0))
+        self._handed.append(_Handed(wait, state, after, until.began if until else 0))
         self._accept(wait, state, is_rewritten=until is not None)
 
     def _ask_if_open(self, wait: _Wait, ticket: int) -> None:
@@ -224,7 +227,7 @@ class Waits:
             self._procedures.answer(ticket, path in query.open)
 
     def _last_look(self, wait: _Wait, until: Task, state: FileState | None) -> None:
-        """Its producer has ended. A model that restarts does not write its earlier hours again, and they count."""
+        """End a wait whose producer has ended. The hours that a model wrote before it restarted count too."""
         name, stored = self._procedures.shown(wait.path), self._results.past.finished.get(wait.task.key)
         since = (until.links and until.links.since) or until.began
         if until.ok and stored is not None and stored.since >= since:
@@ -268,45 +271,30 @@ class Waits:
         self._results.fail(wait.task, fault, Place(self._actions.now, wait.began, waited="file"))
 
     def _recheck(self) -> None:
-        """A writer that closes its file between records cannot be seen to be at work, except afterwards."""
+        """Look at the files whose tasks have ended. A writer that closes its file between records shows only so."""
         for handed in self._handed:
             while handed.after and handed.after[-1].settled:
                 handed.after.pop()
-        due = [handed for handed in self._handed if not handed.after]
-        if due:
+        if due := [handed for handed in self._handed if not handed.after]:
             self._handed = [handed for handed in self._handed if handed.after]
-            self._procedures.start(None, self._look_again(due, self._has_changed))
+            self._procedures.start(None, self._look_again(due, _has_changed))
 
     def _look_again(self, due: list[_Handed], has_changed: Callable[[_Handed, FileState], bool]) -> Procedure:
         self._rechecks += 1
-        states = (yield Look(waited=tuple(each.path for each in due))).states
+        states = (yield Look(waited=tuple(each.wait.path for each in due))).states
         self._rechecks -= 1
         for handed in due:
-            if handed.path not in states or self._order.declarer_of(handed.path) not in (None, handed.until):
+            path, until = handed.wait.path, handed.wait.until
+            if path not in states or self._order.declarer_of(path) not in (None, until):
                 continue
-            if has_changed(handed, states[handed.path]):
-                self._fail_the_run(handed)
-            elif handed.until is None and has_changed is not _has_grown:
+            if has_changed(handed, states[path]):
+                self._actions.journal.write(records.Forget(self._actions.now, [handed.wait.task.key]))
+                self._actions.errors.append(TaskFailed(f"{self._procedures.shown(path)} {_CHANGED_SINCE}"))
+            elif until is None and has_changed is not _has_grown:
                 self._until_the_end.append(handed)
 
-    def _has_changed(self, handed: _Handed, state: FileState) -> bool:
-        """An empty marker that a retry has written again stands for other work than the first did."""
-        is_retried = handed.until is not None and handed.until.began != handed.began
-        is_new_marker = is_retried and not state.stamp[0] and state.changed != handed.state.changed
-        return is_new_marker or not same_file(handed.state.stamp, state.stamp)
-
-    def _fail_the_run(self, handed: _Handed) -> None:
-        self._actions.journal.write(records.Forget(self._actions.now, [handed.key]))
-        self._actions.errors.append(
-            TaskFailed(
-                f"{self._procedures.shown(handed.path)} changed after wait_for() had handed it over, so a task may "
-                "have read half of it. Run the script again. Wait for a file that is written once, or for a marker; "
-                "if a task changes it in place, name it in that task's inputs= and outputs=."
-            )
-        )
-
     def wind_down(self) -> bool:
-        """Every task has ended. Return whether the last checks have too."""
+        """Make the last checks, once every task has ended. Return whether they have ended too."""
         self._recheck()
         if self._until_the_end:
             due, self._until_the_end = self._until_the_end, []
@@ -314,6 +302,13 @@ class Waits:
         return not self._rechecks
 
 
+def _has_changed(handed: _Handed, state: FileState) -> bool:
+    """Whether it is another file now. So is an empty marker that a retry has written again."""
+    is_retried = handed.wait.until is not None and handed.wait.until.began != handed.began
+    is_new_marker = is_retried and not state.stamp[0] and state.changed != handed.state.changed
+    return is_new_marker or not same_file(handed.state.stamp, state.stamp)
+
+
 def _has_grown(handed: _Handed, state: FileState) -> bool:
-    """Any other change, once its readers have ended, may be the next use of the name."""
+    """Whether it is longer. Any other change, once its readers have ended, may be the next use of the name."""
     return state.members is None and int(state.stamp[0]) > int(handed.state.stamp[0])

@@ -20,7 +20,7 @@ _SHORT = requests.SHORT - 2  # characters, so that the journal holds no more of 
 
 
 class ItemFacts:
-    """Of some items, in order."""
+    """What the journal is to hold of some items, in order."""
 
     def __init__(self) -> None:
         self.digests: list[bytes] = []
@@ -43,7 +43,7 @@ class ItemDescriber:
         self.listener: Callable[[Sequence[Arguments]], object] = lambda _: None  # hears each item of a resumed map
 
     def add_other(self, before: list[Arguments], args: Arguments, reach: Reach, facts: ItemFacts) -> None:
-        """Atoms cannot change, so those ``before`` it have waited."""
+        """Describe an item that is not all atoms, and first those ``before`` it, which have waited unchanged."""
         self._add_atoms(before[len(facts.digests) :], facts)
         facts.digests.append(self._digest(args, reach))
         facts.names.append(self._show(args))

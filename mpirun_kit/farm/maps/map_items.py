@@ -45,7 +45,7 @@ class MapCall:
         self.record = records.Add(0, name)  # whose key is the map's identity across runs
         self.basis: Basis | None = None
         self.spec, self.name, self.code, self.sink = spec, name, code, sink
-        self.id = self.unfinished = self.failed = self.would_run = 0
+        self.unfinished = self.failed = self.would_run = 0
         self.first_failure: tuple[int, Fault] | None = None
         self.cancelled = False
         self.is_closed = False  # no more items will come
@@ -70,17 +70,18 @@ class Maps:
     def open(self, mapping: MapCall) -> None:
         self.all.append(mapping)
         record = mapping.record
-        record.id = mapping.id = self._results.new_id()
+        record.id = self._results.new_id()
         record.map = True
         record.memory = mapping.spec.options.memory
         record.basis = self._judge.basis_id(mapping.basis)
         self._journal.add(record)
 
     def extend(self, mapping: MapCall, run: ItemRun, facts: ItemFacts, earlier: EarlierItems | None) -> None:
+        """Take more items of a map, of which some may have results from earlier runs."""
         known = earlier.values if earlier else {}
         if self._actions.is_recorded:
             journal = self._journal
-            record = records.More(mapping.id, len(run.items), len(known), template=facts.template)
+            record = records.More(mapping.record.id, len(run.items), len(known), template=facts.template)
             if facts.arguments:
                 record.arguments = journal.keep(facts.arguments)
             else:
@@ -116,8 +117,9 @@ class Maps:
                 self.requeue(mapping, part, again=False)
 
     def _take(self, mapping: MapCall, run: ItemRun, earlier: EarlierItems) -> None:
+        """Do for the reused items what the judge does for a task."""
         for why, count in earlier.reasons.items():
-            self._judge.count_reason(why, mapping.id, f"an item of {mapping.name}", count)
+            self._judge.count_reason(why, mapping.record.id, f"an item of {mapping.name}", count)
         for position, letters in earlier.letters.items():
             self._mailboxes.replay(f"{mapping.name}[{run.first + position}]", letters)
         mapping.traces, judge = {}, self._judge
@@ -143,9 +145,10 @@ class Maps:
         self._count(mapping, 0)
 
     def _chunk(self, mapping: MapCall, run: ItemRun | None) -> Task:
-        return Task(mapping.spec, (mapping, run), mapping.name, mapping.name, id=mapping.id)
+        return Task(mapping.spec, (mapping, run), mapping.name, mapping.name, id=mapping.record.id)
 
     def requeue(self, mapping: MapCall, run: ItemRun, again: bool = True) -> None:
+        """Put items in line. One that has leftovers goes alone."""
         if mapping.cancelled:
             self._drop(mapping, run)
         elif run.items and self._judge.is_dry:
@@ -234,19 +237,19 @@ class Maps:
                 self._record(mapping, run.part(start, position), results[start:position], place)
                 start = position + 1
                 item = run.part(position, position + 1)
-                if not (may_retry and isinstance(result, Fault) and self._retry(mapping, item, result)):
+                if not (may_retry and isinstance(result, Fault) and self._retry(mapping, item, result, place)):
                     self._record(mapping, item, [result], place)
         self._record(mapping, run.part(start, len(results)), results[start:], place)
 
-    def _retry(self, mapping: MapCall, item: ItemRun, fault: Fault) -> bool:
+    def _retry(self, mapping: MapCall, item: ItemRun, fault: Fault, place: Place) -> bool:
+        """Put an item that has failed back in line, if it has a retry left."""
         retries, tries = mapping.spec.options.retries, mapping.tries.get(item.first, 0) + 1
         if tries > retries or mapping.cancelled:
             return False
         mapping.tries[item.first] = tries
-        message = f"{fault.message}; retry {tries} of {retries}"
-        note = records.Note(self._actions.now, "retry", printable(f"item {item.first} {message}"), mapping.id)
-        self._journal.write(note)
-        self._actions.event("retry", f"{mapping.name}[{item.first}]", message)
+        named = fault._replace(message=f"item {item.first} {fault.message}")
+        self._results.attempt_ended(self._chunk(mapping, item), "retry", place, named)
+        self._actions.event("retry", f"{mapping.name}[{item.first}]", f"{fault.message}; retry {tries} of {retries}")
         self.requeue(mapping, item)
         return True
 
@@ -268,7 +271,9 @@ class Maps:
         self._publish(mapping, run.first, results)
 
     def _store(self, mapping: MapCall, run: ItemRun, results: list[Any], place: Place, is_kept: bool = False) -> None:
-        record = records.Items(mapping.id, place.end, place.start, place.node, place.slot, list(run.indexes), [], b"")
+        record = records.Items(
+            mapping.record.id, place.end, place.start, place.node, place.slot, list(run.indexes), [], b""
+        )
         record.peak, record.cpu, record.is_kept = place.peak, place.cpu, is_kept
         if isinstance(head := results[0], Fault):
             record.sizes = [0] * len(results)
@@ -294,7 +299,7 @@ class Maps:
         if count := len(run.items):
             self._count(mapping, -count)
             self._results.counts[CANCELLED] += count
-            self._journal.write(records.More(mapping.id, 0, cancelled=count))
+            self._journal.write(records.More(mapping.record.id, 0, cancelled=count))
             self._publish(mapping, run.first, [Fault("cancelled", "was cancelled")] * count)
 
 

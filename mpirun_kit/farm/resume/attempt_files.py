@@ -39,7 +39,7 @@ class AttemptFiles:
         self._leftovers = actions.journal.past.leftovers
         self._due: dict[Task, float] = {}
         self._lacking: dict[Task, set[str]] = {}
-        self._said: set[str] = set()
+        self._warn = actions.warn_once
         self.waited_on: set[Task] = set()  # whose files have been handed on as they came
 
     def has_written(self, task: Task, record: records.Leftovers) -> None:
@@ -153,11 +153,6 @@ class AttemptFiles:
     def _refusal(self, names: set[str], maker: str) -> Fault:
         message = f"needs {printable(min(names))} as it was before a later task changed or removed it"
         return Fault("refused", f"{message}. Use 'mpirun-kit forget' on {maker}")
-
-    def _warn(self, subject: str, task: Task | None, message: str) -> None:
-        if subject not in self._said:
-            self._said.add(subject)
-            self._actions.note("warning", task, message)
 
     def holds_for_leftovers(self, task: Task, keeps: bool) -> bool:
         """Whether the task must first wait for ``were_set_aside``."""

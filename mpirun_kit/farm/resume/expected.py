@@ -172,14 +172,14 @@ class Expected:
         return is_as_left and (self._follows(writer, trace) or (is_own and writer.left is trace.left))
 
     def _follows(self, later: Trace, trace: Trace) -> bool:
-        """A run that lacked this task was other work. So is another run's map, which may have had other items."""
+        """Whether it came later in the same work. A run that lacked this task was other work, as is another's map."""
         if later.run != trace.run and not (later.key or trace.key):
             return False
         is_later = later.position >= trace.position and later.left is not trace.left  # items may share a record
         return is_later and trace.key not in self._past.lacked.get(later.run, ())
 
     def enter(self, maker: Maker, disk: Disk | None, is_repeat: bool = False) -> None:
-        """A task has been reused, with this disk, or has run."""
+        """Enter the files of a task that has been reused, with this disk, or has run."""
         position = NOW if disk is None else maker.trace.position
         for name, stamp in self._index.entries(maker.trace.left):
             earlier = self.left.get(name)
@@ -192,10 +192,13 @@ class Expected:
                 if is_append(stamp):
                     self.left[name] = self._appended(name, self.left[name], earlier, is_repeat)
                 is_behind = disk is not None and self._is_behind(name, stamp, maker.trace, disk.stamps[name])
-            self.behind.add(name) if is_behind else self.behind.discard(name)
+            if is_behind:
+                self.behind.add(name)
+            else:
+                self.behind.discard(name)
 
     def _appended(self, name: str, own: Left, earlier: Left | None, is_repeat: bool) -> Left:
-        """A task that appends to a file which a later one had cleared away has begun it again."""
+        """The file after an append. One to a file that a later task had cleared away has begun it again."""
         if is_repeat and earlier is not None:
             return earlier._replace(stamp=own.stamp)
         is_begun = own.maker.ran is not None and self._replacer(name) is not None
@@ -208,7 +211,7 @@ class Expected:
         return None if last is None or is_append(last[1]) else last[0]
 
     def _is_behind(self, name: str, stamp: Stamp, trace: Trace, now: Stamp) -> bool:
-        """What has only been appended to is still there."""
+        """Whether a later task has changed or removed the file. What has only been appended to is still there."""
         if same_state(stamp, now) or not now:
             return bool(stamp) and not now
         return (replacer := self._replacer(name)) is not None and (
@@ -246,7 +249,7 @@ class Expected:
         return {name for name in self.behind if not (self._may_go(name) or is_log[name])}
 
     def _may_go(self, name: str) -> bool:
-        """A job's scratch folder goes with it, and the files that waits have handed on may be cleared away."""
+        """Whether the file is in a job's scratch folder or was handed on by a wait, and so may be cleared away."""
         return holds(SCRATCH, name) or name in self._past.waited_for
 
     def _is_lost(self, name: str, now: Stamp) -> bool:

@@ -52,7 +52,7 @@ class _Function(NamedTuple):
 
 
 class CallFingerprints:
-    """Works on the thread that adds a task, so that it sees the values as they then are."""
+    """Makes the fingerprints of calls. It works on the thread that adds one, to see the values as they then are."""
 
     def __init__(self, shared: Any, setup: Any, surroundings: Callable[[], Surroundings]) -> None:
         self._shared = _hex((shared, setup))
@@ -95,21 +95,19 @@ class CallFingerprints:
         return _hex((*given, call.args, keywords_of(call)))
 
     def _set_by_script(self, changes: Changes) -> str:
-        """Tasks may differ in nothing but a variable. One that a library sets as it is imported does not count."""
+        """A digest of the variables that the script names and has set. One that a library sets does not count."""
         text = script.text if (script := main_script()) else b""
         counts = self._surroundings().counts
         named = [(name, value) for name, value in changes if re.search(rb"\b%b\b" % re.escape(os.fsencode(name)), text)]
         return self._surroundings().digest(f"{name}={value}" for name, value in named if counts(name, value or ""))
 
     def of_variables(self, closure: Closure, changes: Changes) -> list[object]:
-        return (
-            list(self._surroundings().after(changes).of_variables(closure.variables).items())
-            if closure.variables
-            else []
-        )
+        """The parts for the variables that some code names."""
+        parts = self._surroundings().after(changes).of_variables(closure.variables) if closure.variables else {}
+        return list(parts.items())
 
     def basis(self, request: TaskRequest, function: Any, is_vouched: bool) -> Basis:
-        """A ``key=`` vouches for the code."""
+        """The basis of a call. A ``key=`` vouches for its code."""
         assert request.reached is not None
         code, (closure, reached) = self._function(request, function).code, request.reached
         alike = code, is_vouched, id(closure), id(reached), request.options.cwd, request.options.variables
@@ -136,7 +134,7 @@ def of_tasks_before(keys: Sequence[str]) -> str:
 
 
 def item_digest(args: tuple[Any, ...], modules: list[object]) -> bytes:
-    """Of an item that is not all small atoms. One that cannot be described is never the same."""
+    """The digest of an item that is not all small atoms. One that cannot be described is never the same."""
     return digests.digest((args, modules)) or os.urandom(digests.SIZE)
 
 

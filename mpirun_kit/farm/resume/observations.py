@@ -40,7 +40,7 @@ class _Reader(NamedTuple):
 
 
 def _overlap(earlier: Period, later: Period) -> bool:
-    """By both clocks, since the nodes' may differ, and the coordinator hears late."""
+    """Whether they overlap by both clocks, since the nodes' may differ, and the coordinator hears late."""
     return earlier.end > later.start and earlier.recorded > later.handed_out
 
 
@@ -70,7 +70,7 @@ class Observations:
         return Trace(used, left, variables, observed.unobserved, observed.objection)
 
     def refreshed(self, trace: Trace, disk: Disk, variables: int) -> Trace:
-        """With each file that differs as it is now, for a result that is kept whatever has changed."""
+        """The trace with each file that differs as it is now, for a result that is kept whatever has changed."""
         new, numbers = records.Files(), [list(trace.used), list(trace.left)]
         places = (*enumerate(trace.used), *enumerate(trace.left))
         for (at, number), (is_output, name, why) in zip(places, self.expected.verdicts(trace, disk), strict=True):
@@ -143,7 +143,7 @@ class Observations:
         return {name for name, stamp in self._index.entries(trace.left) if not stamp and name not in used}
 
     def spoilt(self, trace: Trace) -> None:
-        """An attempt has failed. What it had changed or removed of earlier tasks' files must be made again."""
+        """Mark as behind the files of earlier tasks that a failed attempt has changed or removed."""
         used = {name for name, _ in self._index.entries(trace.used)}
         for name, stamp in self._index.entries(trace.left):
             left = self.expected.left.get(name)

@@ -20,7 +20,7 @@ _SCRATCH = ("TEMP", "TMP")  # are incidental if they name a folder, and may othe
 
 
 class Surroundings:
-    """``environ`` holds the variables that tasks get."""
+    """Says which variables count, and digests them. ``environ`` holds those that tasks get."""
 
     def __init__(self, environ: Mapping[str, str], places: Places, state: str) -> None:
         self.environ = environ
@@ -36,7 +36,7 @@ class Surroundings:
         self._of_the_work = (LINE, *(name for each in schedulers for name in each.work_variables))
 
     def after(self, changes: Changes) -> "Surroundings":
-        """For the tasks that a script adds once it has changed ``os.environ``."""
+        """A copy for the tasks that a script adds once it has changed ``os.environ``."""
         later = copy.copy(self)
         later.environ = changed(self.environ, changes)
         return later
@@ -48,7 +48,7 @@ class Surroundings:
     def of_variables(
         self, variables: Iterable[str], own: Mapping[str, str] | None = None, certain: Container[str] = ()
     ) -> dict[str, Stamp]:
-        """``own`` are the task's own values. Those that are ``certain`` count whatever their names."""
+        """A part for each that counts, as those that are ``certain`` all do. ``own`` are the task's own values."""
         parts: dict[str, Stamp] = {}
         for name in sorted(variables):
             value = (own or {}).get(name, self.environ.get(name))
@@ -62,12 +62,12 @@ class Surroundings:
         return is_listed(variable, self._of_the_work) or not is_listed(variable, self._incidental)
 
     def digest(self, texts: Iterable[str]) -> str:
-        """Of shell text, in which paths in the farm's directory move with the case."""
+        """A digest of shell text, in which paths in the farm's directory move with the case."""
         text = "\0".join(texts)
         return text and text_digest(text if self.home == os.sep else text.replace(self.home, "\1"))
 
     def _portable(self, value: str) -> str:
-        """A path in the farm's directory moves with the case."""
+        """The value without the farm's directory at its start, so that it moves with the case."""
         if self.home != os.sep and (value + os.sep).startswith(self.home + os.sep):
             return "\0" + value.removeprefix(self.home)
         return value

@@ -35,7 +35,7 @@ class Scope:
 
 
 class Words:
-    """``prefix`` stands in front of the shell of each line of a command file."""
+    """Makes the bases of commands. ``prefix`` stands in front of the shell of each line of a command file."""
 
     def __init__(self, surroundings: Surroundings, prefix: Sequence[str] = ()) -> None:
         self._surroundings = surroundings
@@ -44,7 +44,7 @@ class Words:
         self._found: dict[tuple[str, ...], dict[str, str]] = {}  # the first folder of a search that has each name
 
     def look_anew(self) -> None:
-        """A task may have installed a program."""
+        """List the search paths again, since a task may have installed a program."""
         for folders, found in list(self._found.items()):
             if (now := _first_folders(folders)) != found:
                 self._found[folders], self._scopes = now, {}
@@ -61,7 +61,7 @@ class Words:
         return scope
 
     def basis(self, task: Task) -> Basis:
-        """Of a line, a command or an MPI job."""
+        """The basis of a line, a command or an MPI job."""
         spec, scope, text = task.spec, self.scope(task.spec), f"{self._prefix} {text_of(task)}"
         names = self.with_functions(variables_in(text, scope.names), scope)
         names |= scope.own.keys() if "${!" in text or "eval " in text else set()  # which may name any of the file's
@@ -79,7 +79,7 @@ class Words:
         return basis
 
     def with_functions(self, names: set[str], scope: Scope) -> set[str]:
-        """And the names in the functions among them."""
+        """These names, and those in the functions among them."""
         reached: set[str] = set()
         while fresh := (names & scope.functions.keys()) - reached:
             reached |= fresh
@@ -87,7 +87,7 @@ class Words:
         return names
 
     def of_scripts(self, task: Task, names: Collection[str], files: Iterable[str]) -> dict[str, Stamp]:
-        """``names`` are words of the scripts that a task ran. Of the ``files`` that it used, some were searched for."""
+        """The parts for the ``names`` in the scripts that a task ran, and for the ``files`` that it searched for."""
         scope, places = self.scope(task.spec), self._surroundings.places
         found = self._found[scope.folders]
         ends = ((name, name.rpartition(os.sep)[2]) for name in files)
@@ -102,9 +102,8 @@ class Words:
     def parts(self, task: Task, names: Collection[str], programs: Iterable[str]) -> dict[str, Stamp]:
         scope, spec = self.scope(task.spec), task.spec
         surroundings, found = scope.surroundings, self._found[scope.folders]
-        own = (
-            {LINE: str(task.line)} | ({THREADS: str(spec.options.threads)} if spec.options.threads else {}) | scope.own
-        )
+        threads = {THREADS: str(spec.options.threads)} if spec.options.threads else {}
+        own = {LINE: str(task.line), **threads, **scope.own}
         spelled = [name for name in names if spec.setup and spec.setup.spells(name)]
         parts = surroundings.of_variables(set(names) - scope.functions.keys(), own, spelled)
         for name in sorted(scope.functions.keys() & names):
@@ -115,13 +114,13 @@ class Words:
 
 
 def text_of(task: Task) -> str:
-    """The payload is gone if the task has been cancelled meanwhile."""
+    """A command's text. Its payload is gone if it has been cancelled meanwhile."""
     text = task.payload[0] if isinstance(task.payload, tuple) else task.payload
     return os.fsdecode(text) if isinstance(text, (str, bytes)) else repr(text)
 
 
 def _first_folders(folders: Iterable[str]) -> dict[str, str]:
-    """The last of these is searched first."""
+    """The folder in which a search finds each name. The last of these is searched first."""
     found: dict[str, str] = {}
     for folder in folders:
         with contextlib.suppress(OSError):
@@ -130,7 +129,7 @@ def _first_folders(folders: Iterable[str]) -> dict[str, str]:
 
 
 def _of_consequence(shell: str) -> str:
-    """A ``#!`` line that names the default shell changes no result, and nor does its ``-x``."""
+    """What may change a result in a ``#!`` line. Naming the default shell does not, and nor does ``-x``."""
     path, *options = shell.split()
     kept = (re.sub("[xv]", "", word) if re.fullmatch(r"-\w+", word) else word for word in options)
     return " ".join([shells.SH if shells.is_default(path) else path, *(word for word in kept if word != "-")])

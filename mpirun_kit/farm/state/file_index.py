@@ -11,7 +11,7 @@ LOST = "", ("lost",)  # in place of a file whose record was deleted from the jou
 
 
 class FileIndex:
-    """``home`` is the farm's directory now."""
+    """Numbers the versions of files, and knows who left each. ``home`` is the farm's directory now."""
 
     def __init__(self, home: str = "") -> None:
         self._home = home
@@ -32,7 +32,7 @@ class FileIndex:
         return map(self.__getitem__, numbers)
 
     def begin_run(self, home: str) -> None:
-        """The files beside a case are taken to have moved with it, from the first folder whose name differs."""
+        """Take the files beside a case to have moved with it, from the first folder whose name differs."""
         old, new = home, self._home or home
         while old != new and os.path.basename(old) == os.path.basename(new):
             old, new = os.path.dirname(old), os.path.dirname(new)
@@ -60,7 +60,7 @@ class FileIndex:
         known.update(zip(names, range(len(known), len(known) + len(names)), strict=True))
 
     def numbers(self, files: dict[str, Stamp], new: records.Files) -> tuple[int, ...]:
-        """Those that the journal lacks are added to ``new``."""
+        """The number of each version. Those that the journal lacks are added to ``new``."""
         numbers = tuple(map(self._numbers.get, files.items()))
         if None not in numbers:
             return numbers  # type: ignore[return-value]

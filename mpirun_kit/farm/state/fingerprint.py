@@ -31,7 +31,7 @@ SHARED = "the shared data or setup"
 
 
 class Fingerprint(NamedTuple):
-    """``own`` is a digest of the arguments and one of the tasks before it, with a colon between."""
+    """What a result depends on. ``own`` has digests of the arguments and of the tasks before it, around a colon."""
 
     basis: Mapping[str, Stamp]
     own: str = ""
@@ -78,18 +78,18 @@ def _same_part(name: str, old: Stamp, new: Stamp) -> bool:
 
 
 def other_words(old: Mapping[str, Stamp], new: Mapping[str, Stamp]) -> str:
-    """A word that names a variable or a program on one side only is a difference too."""
+    """The first variable, function or program that differs, even by being named on one side only."""
     names = (name for name in sorted({*old, *new}) if name.startswith((VARIABLE, FUNCTION, FOUND)))
     return next((f"{name} changed" for name in names if old.get(name, ("",)) != new.get(name, ("",))), "")
 
 
 def same_state(old: Stamp, new: Stamp) -> bool:
-    """Of files that were observed, which may also be folders, links or packages."""
+    """Compare the stamps of observed files, which may also be folders, links or packages."""
     return old == new or (len(old) == len(new) == 3 and same_file(old, new))
 
 
 def same_file(old: Stamp | None, new: Stamp | None) -> bool:
-    """Small files are compared by content, and large ones by size and time."""
+    """Compare small files by content, and large ones by size and time."""
     if not old or not new:
         return not old and not new
     if len(old) == len(new) == _FOLDER:

@@ -27,7 +27,7 @@ PRIVATE = 0o660  # the files hold users' values, so others may not read them. Th
 
 
 def _own_command() -> str:
-    """Without the values of ``--env``, which may be secrets."""
+    """This process's command line, without the values of ``--env``, which may be secrets."""
     return shlex.join(re.sub(r"(\0--env[\0=][^\0=]*=)[^\0]*", r"\1...", "\0".join(sys.argv)).split("\0"))
 
 
@@ -43,7 +43,7 @@ class AppendOnly:
         self._queued_size = 0
 
     def append(self, data: Buffer) -> int:
-        """Return where it will be."""
+        """Add data to what is to be written. Return where it will be."""
         at = self.size + self._queued_size + len(self.buffer)
         if len(data) < LARGE:
             self.buffer += data
@@ -198,7 +198,7 @@ class Journal:
             self._reuse = Reuse(task)
 
     def write_ranges(self) -> None:
-        """Ranges wait for the next record, or for this. They hold no result, so a crash may lose them."""
+        """Write the ranges, which otherwise wait for the next record. They hold no result, so a crash may lose them."""
         waiting, self._same, self._reuse = (self._same, self._reuse), None, None
         for record in waiting:
             if record is not None:
@@ -260,7 +260,7 @@ class Journal:
             self._checked = time.monotonic()
 
     def _repeat(self, step: Callable[[], None]) -> None:
-        """Each step has a thread, so that a slow fsync does not make the owner look dead."""
+        """Take a step at each beat. Each has a thread, so that a slow fsync does not make the owner look dead."""
         while not self._closed.wait(owner.BEAT):
             with contextlib.suppress(StateError), self._writing():
                 step()

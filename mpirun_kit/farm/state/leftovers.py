@@ -14,7 +14,7 @@ from mpirun_kit.farm.state.records import Stamps
 
 
 class LeftoverIndex:
-    """By the key of their task."""
+    """The leftovers of attempts, by the key of their task."""
 
     def __init__(self) -> None:
         self.of: dict[str, records.Leftovers] = {}
@@ -49,7 +49,7 @@ def name_aside(path: str) -> str:
 
 
 def set_aside(files: Stamps, places: Places) -> Iterator[str]:
-    """Say what was done. A file that somebody has changed since is left as it is."""
+    """Move leftovers away, and say what was done. A file that somebody has changed since is left as it is."""
     for name, (before, *stamp) in files.items():
         now = Contents().stamp(path := places.path(name), places)
         if len(now) != 3 or int(now[0]) <= int(before) or (stamp and not same_state(tuple(stamp), now)):

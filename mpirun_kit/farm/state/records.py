@@ -296,7 +296,7 @@ HEADER = msgspec.json.encode(Header(FORMAT_VERSION)) + b"\n"
 
 
 def fetch(folder: str, data: Data) -> blobs.Packed:
-    """Raises ValueError if the results file no longer holds it."""
+    """Read stored data. Raises ValueError if the results file no longer holds it."""
     if isinstance(data, bytes):
         return data
     with contextlib.suppress(OSError), open(os.path.join(folder, RESULTS), "rb") as file:

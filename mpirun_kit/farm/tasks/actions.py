@@ -140,6 +140,7 @@ class Actions:
         self.for_futures: list[ForFutures] = []
         self.for_console: list[ForConsole] = []
         self.requests: list[BlockingRequest] = []
+        self._warned_of: set[str] = set()
         self.errors: list[BaseException] = []  # that fail the run at its end
 
     def set_time(self, now: float) -> None:
@@ -154,3 +155,9 @@ class Actions:
         """Record an event, and tell of it."""
         self.journal.write(Note(self.now, kind, printable(message), task.id if task else 0, host, verdict))
         self.event(kind, task or "the farm", message)
+
+    def warn_once(self, subject: str, task: Task | None, message: str) -> None:
+        """Note a warning, unless there has been one on that subject."""
+        if subject not in self._warned_of:
+            self._warned_of.add(subject)
+            self.note("warning", task, message)

@@ -63,7 +63,7 @@ class Graph:
         self._take_steps()
 
     def ended(self, task: Task) -> None:
-        """The task's own work has ended, and its state says how."""
+        """Settle a task whose own work has ended, unless it waits for those that it added."""
         if task.links is None:
             task.settled = True
             self._settled(task)

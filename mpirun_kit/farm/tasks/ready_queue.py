@@ -54,7 +54,7 @@ _NO_RESERVATION = _HeldRoom(None, {})
 
 
 def _queue_for(shape: Shape) -> Shape:
-    """Sizes of memory within a quarter of each other share a queue, so that there are never many."""
+    """The shape of its queue. Sizes of memory within a quarter of each other share one, so that there are few."""
     coarse = max(0, shape.memory.bit_length() - 3)
     return shape._replace(priority=0, memory=shape.memory >> coarse << coarse)
 
@@ -140,7 +140,7 @@ class ReadyQueue:
         return [] if self._ready or self._queued else list(self._open)
 
     def push(self, task: Task, shape: Shape, again: bool = False) -> None:
-        """A task is ready. One that comes back ``again`` keeps its place in the line."""
+        """Enter a ready task. One that comes back ``again`` keeps its place in the line."""
         if not again:
             task.order = self._last_order = self._last_order + 1
         key = _queue_for(shape) if shape.priority or shape.memory else shape

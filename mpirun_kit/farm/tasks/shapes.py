@@ -123,7 +123,7 @@ def fit(shape: Shape, room: Iterable[tuple[NodeLoad, Room]]) -> NodeShares | Non
 
 
 def _fit_launch(shape: Shape, nodes: list[tuple[NodeLoad, Room]]) -> NodeShares | None:
-    """The tightest single node is best. Failing that, the fewest nodes; launchers want them in the job's order."""
+    """Place an MPI job on the tightest single node, or else on the fewest, in the job's order as launchers want."""
     if sum(free.cpus + free.threads for _, free in nodes) < shape.cpus:
         return None
     on_cores = [(node, free._replace(threads=0)) for node, free in nodes]

@@ -25,8 +25,6 @@ class OldResult(Stored):
 class OldJudge(Judge):
     """The judge of a folder that earlier releases have used."""
 
-    _has_warned = False
-
     def differs(self, task: Task, stored: Stored) -> str:
         return (stored.differs if isinstance(stored, OldResult) else "") or super().differs(task, stored)
 
@@ -46,10 +44,9 @@ class OldJudge(Judge):
     def _overrules(self, task: Task, stored: Stored, differs: str) -> bool:
         """A line with no fingerprint is kept after a rerun, as its own release would have kept it."""
         is_kept = bool(task.line) and stored.basis == NO_BASIS and differs == AFTER_A_RERUN
-        if is_kept and not self.keeps_done and not self._has_warned:
-            self._has_warned = True
+        if is_kept and not self.keeps_done:
             advice = "but has no fingerprint, so it is kept. If it should run again, use 'mpirun-kit forget'"
-            self._actions.note("warning", task, f"follows a line that ran later, {advice}")
+            self._actions.warn_once(advice, task, f"follows a line that ran later, {advice}")
         return is_kept or self.keeps_done
 
     def take(self, task: Task, stored: Stored, differs: str) -> Reused | None:

@@ -20,7 +20,7 @@ from mpirun_kit.farm.upgrade.step import Upgrade
 
 
 class OldScript:
-    """Works on the thread that adds a task, once the task has its key and its fingerprint."""
+    """Compares each task on the thread that adds it, once it has its key and its fingerprint."""
 
     def __init__(self, upgrade: Upgrade, shared: Any, setup: Any) -> None:
         self._upgrade, self._past = upgrade, upgrade.past
