@@ -138,16 +138,12 @@ class Attempts:
         self._withdrawing: set[Task] = set()
         self._fenced: dict[int, list[Attempt]] = {}  # by a dropped node: what must not run again just yet
         self._mean = 1.0  # of recent tasks' durations
-        self._launching: set[int] = set()  # attempts whose launcher runs
+        self.launching: set[int] = set()  # attempts whose launcher runs
         self.completed = 0
         self.cut_off = CutOff()
         self._marks_ends = marks_ends
         self.is_stopping = False  # a task that a signal ends then counts as interrupted
         self.holds_output = False  # tasks that print must wait
-
-    @property
-    def is_launching(self) -> bool:
-        return bool(self._launching)
 
     @property
     def has_tasks(self) -> bool:
@@ -156,7 +152,7 @@ class Attempts:
 
     def tell_launches(self, message: ToAgent) -> None:
         """Send a message about all the MPI tasks that are running."""
-        if self._launching:
+        if self.launching:
             self._actions.messages[HERE].append(message)
 
     def node_up(self, node: int) -> None:
@@ -207,9 +203,8 @@ class Attempts:
         ready_queue.ahead = max(1, min(int(_COVER / self._mean), _MAX_AHEAD)) if queue_ahead else 0
         for task, claims in ready_queue.assign():
             spec = task.spec
-            if task.state not in (READY, RUNNING) or (
-                spec.kind == CHUNK and not self._maps.fill(task, ready_queue.cpus)
-            ):
+            is_wanted = task.state in (READY, RUNNING)
+            if not is_wanted or (spec.kind == CHUNK and not self._maps.fill(task, ready_queue.cpus)):
                 ready_queue.release(claims, _launches(task))
                 continue
             if task.state == READY:
@@ -269,7 +264,7 @@ class Attempts:
         launch.pools[node], launch.slots[node] = pool, slots
         if len(launch.pools) == len(attempt.claims):
             task = attempt.task
-            self._launching.add(number)
+            self.launching.add(number)
             self._tell(number, ("hold", self.holds_output))
             self._tell(number, ("run", number, LAUNCH, (task.payload, launch.pools), task.spec.plain_options, 0))
 
@@ -322,7 +317,7 @@ class Attempts:
     def ended(self, node: int, report: Ended) -> None:
         _, number, slots, start, end, fault, value, children, usage, observed = report
         if node == HERE:
-            self._launching.discard(number)
+            self.launching.discard(number)
         if (attempt := self._open.get(number)) is None:
             return
         place = self._place(attempt, node, slots, start, end)
@@ -480,7 +475,7 @@ class Attempts:
             self._withdrawing.add(task)
             self._tell(task.attempts[0], ("withdraw", task.attempts[0]))
             return
-        possible = task.state in UNSTARTED and not self._files.is_verifying(task)
+        possible = task.state in UNSTARTED and task not in self._files.verifying
         self._actions.for_futures.append(("withdrawn", sink, possible))
         if possible:
             self._files.procedures.call_off(task)
@@ -522,7 +517,7 @@ class Attempts:
         self._ready_queue.drop(node)
         lost = []
         for number in [number for number, each in self._open.items() for claim in each.claims if claim.node == node]:
-            if number in self._launching:  # its other nodes stay reserved until the launch has gone
+            if number in self.launching:  # its other nodes stay reserved until the launch has gone
                 launch = self._open[number].launch
                 assert launch is not None
                 launch.lost_node = node

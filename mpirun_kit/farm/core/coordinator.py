@@ -356,7 +356,7 @@ class Coordinator:
     def _abandon_waits(self, passed: float) -> None:
         if self._idle_for is None:
             return
-        is_busy = self._attempts.has_tasks or self._ready_queue.waiting or self.files.is_busy
+        is_busy = self._attempts.has_tasks or self._ready_queue.waiting or self.files.verifying
         self._idle_for = 0 if is_busy else self._idle_for + passed
         if self._idle_for > _LAST_FILES:
             for task in [task for task in self.results.open.values() if task.spec.kind == WAIT]:
@@ -403,7 +403,7 @@ class Coordinator:
         """Whether it is time to ``close``."""
         if self._is_working:
             return False
-        busy = self.agents.connected or self._attempts.is_launching or self.files.is_busy
+        busy = self.agents.connected or self._attempts.launching or self.files.verifying
         return not busy or self.actions.now >= self._leave_by
 
     @property

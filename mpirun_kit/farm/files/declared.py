@@ -49,10 +49,10 @@ class DeclaredFiles:
         self._shown = self.procedures.shown
         self._order = FileOrder(results, self.procedures)
         self._outputs: dict[Task, _Outputs] = {}
-        self._verifying: set[Task] = set()
+        self.verifying: set[Task] = set()  # that have run, and whose outputs are being looked for
         self._held: dict[Task, bool] = {}  # and whether each is otherwise ready
         self._last_added = 0.0
-        self.waits = Waits(actions, results, self.procedures, self._order, self._verifying, lag)
+        self.waits = Waits(actions, results, self.procedures, self._order, self.verifying, lag)
 
     def add(self, task: Task, after: Sequence[Task], until: Task | None) -> None:
         inputs = task.spec.options.inputs
@@ -89,13 +89,6 @@ class DeclaredFiles:
             else:
                 self._prepare(unprepared.popleft())
         self.waits.ask_for_writers(nodes_running)
-
-    def is_verifying(self, task: Task) -> bool:
-        return task in self._verifying
-
-    @property
-    def is_busy(self) -> bool:
-        return bool(self._verifying)
 
     def _prepare(self, task: Task) -> None:
         if task.state != CHECKING or self.procedures.under_way(task) or task.is_unexamined:
@@ -226,7 +219,7 @@ class DeclaredFiles:
     def verify(self, task: Task, place: Place, value: Packed | None, children: Packed | None) -> None:
         """Look for the outputs of an attempt that has ended well. It succeeds only if it made them."""
         task.move(CHECKING)
-        self._verifying.add(task)
+        self.verifying.add(task)
         self.procedures.start(task, self._after(task, place, value, children))
 
     def _after(self, task: Task, place: Place, value: Packed | None, children: Packed | None) -> Procedure:
@@ -234,7 +227,7 @@ class DeclaredFiles:
         may_stay = {path for path in options.inputs if path not in half_made}
         awaited = {path: None if path in may_stay else before.get(path) for path in options.outputs}
         states = (yield Look(outputs=options.outputs, awaited=awaited, give_up=self._actions.now + self._lag)).states
-        self._verifying.discard(task)
+        self.verifying.discard(task)
         if unmade := [path for path, old in awaited.items() if path not in states or states[path] == old]:
             names = brief(", ".join(map(self._shown, unmade)))
             left = ", of which only an older version is there" if unmade[0] in states else ""

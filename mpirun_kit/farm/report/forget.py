@@ -9,6 +9,7 @@ from mpirun_kit.errors import InvalidValue, choices
 from mpirun_kit.farm.report.history import History, Item, items_of, replay
 from mpirun_kit.farm.state import records
 from mpirun_kit.farm.state.journal import Journal
+from mpirun_kit.farm.tasks.graph import reached
 
 
 def forget(folder: str, names: Sequence[str]) -> list[str]:
@@ -43,16 +44,11 @@ def _with_later_tasks(history: History, chosen: set[int]) -> set[int]:
     for number, row in history.rows.items():
         for before in (*row.add.after, row.add.parent):
             later.setdefault(before, []).append(number)
-    found, todo = set(chosen), list(chosen)
-    while todo:
-        new = set(later.pop(todo.pop(), ())) - found
-        found |= new
-        todo += new
-    return found
+    return set(reached(chosen, lambda number: later.get(number, ())))
 
 
 def _tasks_called(history: History, name: str) -> list[int]:
-    """A function's or program's name stands for all its tasks."""
+    """The ids of the tasks with that name. A function's or program's stands for all its tasks."""
     rows = history.called(name) or [row for row in history.rows.values() if row.kind in (name, f"map({name})")]
     return [row.add.id for row in rows]
 

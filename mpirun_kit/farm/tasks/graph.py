@@ -5,8 +5,11 @@ A task *settles* when it and everything that it added have ended. Its dependants
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 from mpirun_kit.farm.tasks.tasks import DONE, WAITING, Links, Task
+
+T = TypeVar("T")
 
 
 class Graph:
@@ -175,7 +178,7 @@ def waits_for(task: Task, other: Task) -> bool:
 
     It searches from both ends in turn, so that a long chain on one side costs nothing.
     """
-    later, earlier = _reached(other, _later), _reached(task, _earlier)
+    later, earlier = reached([other], _later), reached([task], _earlier)
     is_whole = True  # a task does not know its children, so the search from that end may miss some
     for after in later:
         if after is task:
@@ -192,8 +195,9 @@ def _has_unlisted_waits(task: Task) -> bool:
     return links is not None and bool(links.open or links.waits > sum(not each.settled for each in links.before))
 
 
-def _reached(start: Task, step: Callable[[Task], Iterable[Task]]) -> Iterator[Task]:
-    seen, todo = {start}, [start]
+def reached(starts: Iterable[T], step: Callable[[T], Iterable[T]]) -> Iterator[T]:
+    """These tasks, and each that any number of steps lead to, once."""
+    todo = list(seen := set(starts))
     while todo:
         yield (task := todo.pop())
         for found in step(task):
