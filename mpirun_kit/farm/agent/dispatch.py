@@ -66,13 +66,13 @@ class Agent:
         self,
         loop: Loop,
         settings: Settings,
-        lease: Lease | None,
+        lease: Lease,
         send: Callable[[list[FromAgent]], object],
         backlog: Callable[[], int],
     ) -> None:
         self._loop, self._settings = loop, settings
-        self.outbox = Outbox(loop, send, backlog, self._announce)
-        self._node = LocalNode(loop, self.outbox, settings)
+        self._outbox = Outbox(loop, send, backlog, self._announce)
+        self._node = LocalNode(loop, self._outbox, settings)
         self._commands = shell_tasks.Commands(self._node, self._finish)
         self._python: WorkerSettings | None = None
         self._pool: WorkerPool | None = None
@@ -91,16 +91,18 @@ class Agent:
             self._node.remove_logs(settings.dead_runs_token)
         if settings.earlier_token:
             tree.kill(settings.earlier_token)
-        self.outbox.tell(("ready",), urgent=True)
+        self._outbox.tell(("ready",), urgent=True)
         try:
             if settings.stack is not None:
                 _, hard = resource.getrlimit(resource.RLIMIT_STACK)
                 resource.setrlimit(resource.RLIMIT_STACK, (settings.stack, hard))
         except (ValueError, OSError):
-            self.outbox.tell(("fatal", Fault("refused", "the site's stack limit is above the hard limit")), urgent=True)
+            self._outbox.tell(
+                ("fatal", Fault("refused", "the site's stack limit is above the hard limit")), urgent=True
+            )
         names = devices.visible(settings.gpu_variable, os.environ) if settings.gpus else None
         if names is not None and len(names) <= max(settings.gpus):
-            self.outbox.tell(("gpus", sum(index < len(names) for index in settings.gpus)), urgent=True)
+            self._outbox.tell(("gpus", sum(index < len(names) for index in settings.gpus)), urgent=True)
 
     @functools.cached_property
     def _observer(self) -> Observer:
@@ -136,7 +138,7 @@ class Agent:
             elif message[0] == "ping":
                 self._pong(message[1])
             elif message[0] == "hold":
-                self.outbox.holding = message[1]
+                self._outbox.holding = message[1]
             elif message[0] == "withhold":
                 self._withhold(message[1])
             elif message[0] == "python":
@@ -156,14 +158,14 @@ class Agent:
 
     def _pong(self, attempt: int) -> None:
         def tell(observed: Observed | None) -> None:
-            self.outbox.tell(("pong", attempt, observed), urgent=True)
+            self._outbox.tell(("pong", attempt, observed), urgent=True)
 
         job = self._running.get(attempt)
         self._observer.end(job, None, tell) if job and job.observation else tell(None)
 
     def _find_writers(self, query: int, paths: list[str]) -> None:
         found = proc_table.being_written()(paths)
-        self._loop.post(lambda: self.outbox.tell(("writers", query, found), urgent=True))
+        self._loop.post(lambda: self._outbox.tell(("writers", query, found), urgent=True))
 
     def _take_back_calls(self) -> None:
         if self._pool is not None:
@@ -188,7 +190,7 @@ class Agent:
         leaving = set(jobs)
         self._node.queue = deque(job for job in self._node.queue if job not in leaving)
         self._announce()
-        self.outbox.tell(("back", [job.attempt for job in jobs], answers_recall), urgent=True)
+        self._outbox.tell(("back", [job.attempt for job in jobs], answers_recall), urgent=True)
 
     def _kill(self, attempt: int) -> None:
         self._take_back_calls()
@@ -219,10 +221,6 @@ class Agent:
         for worker in self._workers.values():
             worker.mask = None
 
-    @property
-    def _is_leased(self) -> bool:
-        return self._lease is None or self._lease.holds()
-
     def abort(self, first: int = signal.SIGTERM, is_graceful: bool = False, is_from_outside: bool = False) -> None:
         """Start nothing more, and stop what runs. Idle workers still get their teardown, until the others are killed.
 
@@ -230,13 +228,13 @@ class Agent:
         """
         self._node.has_no_clock = is_from_outside and self._settings.grace is None
         self._closing = self._is_aborting = True
-        self.outbox.holding = False
+        self._outbox.holding = False
         self._take_back_calls()
-        if not self._is_leased:  # its tasks may be running elsewhere by now, so they get no last word
+        if not self._lease.holds():  # its tasks may be running elsewhere by now, so they get no last word
             first = signal.SIGKILL
         patience = kill_delay(self._settings.grace if is_graceful else None)
         while self._settling:
-            self.outbox.tell_end(_as_interrupted(self._settling.popitem()[1]), 0)
+            self._outbox.tell_end(_as_interrupted(self._settling.popitem()[1]), 0)
         have_it = functools.cache(lambda: self._node.children.have_had(first))
         for job in list(self._running.values()):
             if job.pid:
@@ -253,7 +251,7 @@ class Agent:
     def _advance(self) -> None:
         queue, node, slots = self._node.queue, self._node, self._node.slots
         while queue and len(slots.free_cpus) >= (options := queue[0].options).cpus:
-            if len(slots.free_gpus) < options.gpus or not self._is_leased:
+            if len(slots.free_gpus) < options.gpus or not self._lease.holds():
                 break
             if len(self._running) >= self._most_jobs and options.cpus:
                 self._say_crowded()
@@ -279,11 +277,11 @@ class Agent:
         divisions = settings.divisions if self._node.slots.pinnable else 0
         cpus = [settings.slots[slot] for slot in slots]
         gpus = [settings.gpus[slot] for slot in job.gpus]
-        self.outbox.tell(("held", job.attempt, slots, divisions, cpus, gpus), urgent=True)
+        self._outbox.tell(("held", job.attempt, slots, divisions, cpus, gpus), urgent=True)
 
     def _start(self, job: RunningTask) -> bool:
         """Start a task that has its slots. Return False if it must wait for others to end."""
-        self.outbox.gather()
+        self._outbox.gather()
         try:
             if job.gpus:
                 indexes = [self._settings.gpus[slot] for slot in job.gpus]
@@ -305,7 +303,7 @@ class Agent:
             if job.kind == SHELL:
                 self._fail(job, Fault("exit", f"could not be started: {error}", 126))
             else:
-                self.outbox.tell(("fatal", Fault("crash", f"a worker could not be started: {error}")), urgent=True)
+                self._outbox.tell(("fatal", Fault("crash", f"a worker could not be started: {error}")), urgent=True)
         return True
 
     def _fail(self, job: RunningTask, fault: Fault) -> None:
@@ -321,7 +319,7 @@ class Agent:
             tasks = counted(self._most_jobs, "task")
             why = "its limit of open files or processes is reached"
             text = f"runs only {tasks} at a time on {os.uname().nodename}, since {why}. See ulimit -a"
-            self.outbox.tell(("warning", 0, text))
+            self._outbox.tell(("warning", 0, text))
 
     def _worker_pool(self) -> WorkerPool:
         if self._pool is None:
@@ -372,7 +370,7 @@ class Agent:
 
     def _settled(self, attempt: int) -> None:
         if report := self._settling.pop(attempt, None):
-            self.outbox.tell_end(report, len(self._node.queue))
+            self._outbox.tell_end(report, len(self._node.queue))
 
     def _announce(self) -> None:
         """Report the starts of jobs that still run. A short job is reported only when it ends."""
@@ -381,14 +379,14 @@ class Agent:
                 job.announced = True
                 if job.locate is not None:
                     job.locate(False)
-                self.outbox.tell(("started", job.attempt, list(job.cpus), job.start))
+                self._outbox.tell(("started", job.attempt, list(job.cpus), job.start))
         self._node.children.track()
 
     def act(self) -> None:
         """Start what can start, and send reports. Call it after each step of the loop, once all that came is read."""
         if self._is_aborting:
             self._node.queue.clear()
-        elif self._node.queue and self._is_leased:
+        elif self._node.queue and self._lease.holds():
             self._advance()
         elif self._node.queue:
             self._loop.later(_LEASE_POLL, lambda: None)
@@ -399,8 +397,8 @@ class Agent:
                 self._commands.retire_all()
             if self.finished and not self._said_bye:
                 self._said_bye = True
-                self.outbox.tell(("bye",), urgent=True)
-        self.outbox.flush()
+                self._outbox.tell(("bye",), urgent=True)
+        self._outbox.flush()
 
     @property
     def finished(self) -> bool:

@@ -17,7 +17,7 @@ from mpirun_kit.farm.agent.running_task import LocalNode, RunningTask
 from mpirun_kit.farm.observing.accesses import HIDES, INCOMPLETE, LEADS, LISTS, PROBES, UPDATES, Accesses
 from mpirun_kit.farm.observing.examiner import Examiner
 from mpirun_kit.farm.observing.logs import FileLog
-from mpirun_kit.farm.observing.observation import Observation, Remembered
+from mpirun_kit.farm.observing.observation import Observation, Remembered, version_of
 from mpirun_kit.farm.observing.states import FOLDER, Places
 from mpirun_kit.farm.wire.messages import CHUNK, HOLD, NOTHING_OBSERVED, SHELL, Fault, Observed, Result, Stamp
 
@@ -208,6 +208,5 @@ def _with_doubt(observed: Observed, observation: Observation) -> Observed:
 
 
 def _version(path: str) -> Stamp:
-    with contextlib.suppress(OSError):
-        return (found := os.stat(path)).st_size, found.st_mtime_ns, ""
-    return ()
+    found = version_of(path)
+    return () if found.type == "-" else (found.size, found.modified, "")

@@ -89,7 +89,6 @@ class LocalNode:
         self.pin_all = _binds_threads(self.environ)  # the user's own wish, which only pinning can honour
         self.stop_at = math.inf  # when the farm will stop its tasks, in seconds since 1970
         self.has_no_clock = False  # a signal from outside is ending the tasks, and its sender decides how long to wait
-        self.pipes: set[int] = set()  # that children write their output to
 
     def release(self, job: RunningTask, report: FromAgent | None = None) -> None:
         """Free a task's slots and send its last report, unless it has been released already."""
@@ -110,12 +109,11 @@ class LocalNode:
                 os.unlink(path)
 
     def close(self) -> None:
+        """Remove what would outlive the agent's process, which is about to end."""
         for job in list(self.running.values()):
             self.release(job)
         self.remove_logs(self.settings.token)
         self.children.close()
-        for descriptor in (*self.pipes, self.null):
-            os.close(descriptor)
 
 
 class RunningTask:
@@ -393,7 +391,6 @@ class OutputPipe:
         """Start to read. The child has its end, or could not be started."""
         os.close(self.sink)
         self._node.loop.watch(self.source, self._ready)
-        self._node.pipes.add(self.source)
 
     def _ready(self) -> None:
         if self._before_reading is not None:
@@ -447,6 +444,5 @@ class OutputPipe:
     def _close(self) -> None:
         self._end_line()
         self._node.loop.forget(self.source)
-        self._node.pipes.discard(self.source)
         os.close(self.source)
         self.source = -1

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 
 from mpirun_kit.farm.observing import states
 from mpirun_kit.farm.observing.accesses import HIDES, PACKAGE, Access, Accesses, Version
+from mpirun_kit.farm.observing.observation import version_of
 from mpirun_kit.farm.observing.states import APPENDED, FOLDER, Contents, Places, holds, is_racy, kind_of
 from mpirun_kit.farm.wire.messages import Observed, Stamp
 from mpirun_kit.shell_words import variables_in
@@ -82,7 +83,7 @@ class Examiner:
             stamp, names = (self._look if is_racy(found.changed) else self._known)(path, found, access.is_sourced)
             return stamp, None, names
         if access.appended_at is not None and not (access.is_made or access.is_removed or access.is_read):
-            return None, (APPENDED, access.appended_at, _size(path), ""), None
+            return None, (APPENDED, access.appended_at, version_of(path).size, ""), None
         now = self.now(path)
         before = None if found is None or found.type in "-l" else _without_content(found)
         if not access.is_made and before is not None and now[:2] == before[:2]:
@@ -128,12 +129,6 @@ class Examiner:
 
 def _without_content(found: Version) -> Stamp:
     return FOLDER if found.type == "d" else (found.size, found.modified, "")
-
-
-def _size(path: str) -> int:
-    with contextlib.suppress(OSError):
-        return os.path.getsize(path)
-    return 0
 
 
 def _time_of_change(path: str) -> int:

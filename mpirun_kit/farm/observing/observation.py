@@ -1,8 +1,8 @@
 """The files of one attempt, as its log has them so far, and those that its worker remembers."""
 
-import contextlib
 import functools
 import os
+import stat
 import time
 from collections.abc import Callable, Collection, Iterable
 
@@ -19,6 +19,16 @@ _real = functools.lru_cache(maxsize=None)(os.path.realpath)
 def _being_written(_tenth_of_a_second: int) -> Callable[[Iterable[str]], list[str]]:
     """One look at the node's processes serves all the tasks that are stopped together."""
     return proc_table.being_written()
+
+
+def version_of(path: str) -> Version:
+    """What a path leads to now. A device, a pipe or a socket has no type."""
+    try:
+        found = os.stat(path)
+    except OSError:
+        return Version("-")
+    kind = "d" if stat.S_ISDIR(found.st_mode) else "f" if stat.S_ISREG(found.st_mode) else ""
+    return Version(kind, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
 
 
 class Remembered:
@@ -85,10 +95,5 @@ class Observation:
     def name(self, act: str, paths: Iterable[str]) -> None:
         """Note files on behalf of a program that cannot be observed, before it starts."""
         for path in paths:
-            version = Version("-")
-            with contextlib.suppress(OSError):
-                found = os.stat(path)
-                kind = "d" if os.path.isdir(path) else "f" if os.path.isfile(path) else ""
-                version = Version(kind, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
-            if version.type:
+            if (version := version_of(path)).type:
                 self.accesses.add([LogRecord(act, version, os.path.realpath(path), path)])
