@@ -13,38 +13,39 @@
 #   usage     report the rank's CPU time and, if this is the number of getrusage(2), its peak memory
 #   reports   the launch's folder. It comes last, since a path may hold a comma
 #
-# A rank that uses MPI has a connection to its launcher, by PMI or PMIx. It is led through this process, where
-# pmi_relay.pl follows it. Where MPI has another way to its launcher, only the observer sees it.
+# A rank that uses MPI has a connection to its launcher, by PMI or PMIx. It is relayed unchanged through this process,
+# which so sees MPI_Init, MPI_Finalize and MPI_Abort. A protocol that is not understood shows nothing, and the rank then
+# counts as a program without MPI. Where MPI has another way to its launcher, only the observer sees it.
 #
-# Every rank pays for this script, so it loads no module, and its other parts only when it needs them. Perl starts in a
-# quarter of Python's time, and a shell can neither relay a socket nor tell exit(139) from SIGSEGV. With -t, Perl ignores
-# PERL5OPT and PERL5LIB.
+# Every rank pays for this script, so it is one file and loads no module. Perl starts in a quarter of Python's time, and a
+# shell can neither relay a socket nor tell exit(139) from SIGSEGV. With -t, Perl ignores PERL5OPT and PERL5LIB.
 
-my ($AF_UNIX, $AF_INET, $SOCK_STREAM, $MSG_PEEK) = (1, 2, 1, 2);
-my ($F_SETFD, $FD_CLOEXEC, $WNOHANG, $ENOENT, $EINTR) = (2, 1, 1, 2, 4);
+my ($AF_UNIX, $AF_INET, $SOCK_STREAM, $IPPROTO_TCP, $TCP_NODELAY) = (1, 2, 1, 6, 1);
+my ($F_SETFD, $FD_CLOEXEC, $WNOHANG, $ENOENT, $EINTR, $SIGKILL) = (2, 1, 1, 2, 4, 9);
+my %PMI_EVENTS = (init => 'init', barrier_in => 'barrier', 'kvs-fence' => 'barrier', finalize => 'finalize');
+my %PMIX_EVENTS = (0 => 'init', 1 => 'abort', 3 => 'barrier', 5 => 'finalize');    # by PMIX_REQ_CMD and its like
+my $ABORT_DELAY = 0.25;    # seconds for the abort's message, and for a rank that failed earlier to report
+my $QUIET_SPELL = 2;       # seconds
 
 $SIG{__WARN__} = sub { };    # -t warns of all that comes from outside
 my ($settings, @command) = @ARGV;
-(my $pairs, our $folder) = split /,reports=/, $settings, 2;
-our %option = map { split /=/, $_, 2 } split /,/, $pairs;
+my ($pairs, $folder) = split /,reports=/, $settings, 2;
+my %option = map { split /=/, $_, 2 } split /,/, $pairs;
 my $began = $option{least} ? uptime() : 0;
 my $host = contents('/proc/sys/kernel/hostname') =~ /([\w.-]+)/ ? $1 : '?';
-our $kills_before = kills_for_memory();
+my $kills_before = kills_for_memory();
 
-our @connections;    # each has the sockets "rank" and "launcher", and what has passed between them
-our ($child, $status, $has_spoken, $has_stopped_all, $told_to_end);
-my @ignored;
+my @connections;    # each has the sockets "rank" and "launcher", and what has passed between them
+my ($child, $status, $has_spoken, $has_stopped_all, $told_to_end, $has_failed, $is_quietly_stored, @ignored);
 delete $ENV{PERL_BADLANG} if $option{quiet};
 my ($notes, $notes_sink) = $option{observe} ? load_observer() : ();
 my $rank_end = divert_pmi();
-our ($listener, $pmix_server) = divert_pmix();
+my ($listener, $pmix_server) = divert_pmix();
 my $offered = ($rank_end ? ' pmi=1' : '') . ($listener ? ' pmix=1' : '');
 catch_signals();
 start_rank();
-wait_for_rank();
+relay_until_end();
 finish();
-
-sub load { return require(__FILE__ =~ s/rank_wrapper\.pl$/$_[0]/r) }
 
 sub contents {
     my ($path) = @_;
@@ -145,53 +146,216 @@ sub start_rank {
 
 sub give_up {
     send_all(\*STDERR, "mpirun-kit: $_[0]\n");
-    load('rank_failure.pl');
     report_failure('end=exit code=126');
     pause($option{linger});
     exit 126;
 }
 
-sub wait_for_rank {
-    my @sockets = grep { $_ } $listener, map { $_->{rank} } @connections;
-    while (@sockets) {
-        $status = $? if waitpid($child, $WNOHANG) > 0;
-        my $ready = '';
-        vec($ready, fileno $_, 1) = 1 for @sockets;
-        select($ready, undef, undef, defined $status ? 0 : 2) > 0 or $ready = '';
-        my @active = grep { vec($ready, fileno $_, 1) } @sockets;
-        if (grep { has_traffic($_) } @active) {
-            load($_) for 'rank_failure.pl', 'pmi_relay.pl';
-            relay_until_end();
-            last;
-        }
-        last if defined $status;
-        @sockets = grep { !vec($ready, fileno $_, 1) } @sockets;    # the rank has closed these
+# --- Relaying its connections
+
+sub relay_until_end {
+    my ($quiet_spells, $next_look) = (0, 1);
+    while ($listener || grep { $_->{rank} } @connections) {
+        $status = $? if !defined $status && waitpid($child, $WNOHANG) > 0;
+        next if relay(defined $status ? 0 : $QUIET_SPELL);
+        last if defined $status;    # all that it sent has been read
+        next if !grep { $_->{in_mpi} && !$_->{has_met_all} } @connections;
+        next if ++$quiet_spells < $next_look;
+        $next_look *= 2;
+        next if !a_rank_ended_outside_mpi();
+        report_failure('end=stranded');
+        end_rank();
     }
     until (defined $status) {
         $status = $? if waitpid($child, 0) > 0;
     }
 }
 
-sub has_traffic {
-    my ($socket) = @_;
-    return 1 if $listener && $socket == $listener;
-    recv($socket, my $data, 1, $MSG_PEEK);
-    return length $data;
+# Waits so many seconds for traffic, and passes it on. Returns 0 if the time ran out.
+sub relay {
+    my ($seconds) = @_;
+    my @open = grep { $_->{rank} } @connections;
+    my $ready = '';
+    vec($ready, fileno $_, 1) = 1 for grep { $_ } $listener, map { @$_{qw(rank launcher)} } @open;
+    my $count = select($ready, undef, undef, $seconds);
+    return $count if $count <= 0;
+    for my $connection (@open) {
+        my ($rank_spoke, $launcher_spoke) = map { vec($ready, fileno $_, 1) } @$connection{qw(rank launcher)};
+        from_rank($connection) if $rank_spoke;
+        from_launcher($connection) if $launcher_spoke && $connection->{rank};
+    }
+    accept_pmix() if $listener && vec($ready, fileno $listener, 1);
+    return $count;
+}
+
+sub accept_pmix {
+    accept(my $rank, $listener) or return;
+    socket(my $launcher, $AF_INET, $SOCK_STREAM, 0) or return;
+    connect($launcher, $pmix_server) or return;
+    for my $socket ($rank, $launcher) {
+        binmode $socket;
+        setsockopt($socket, $IPPROTO_TCP, $TCP_NODELAY, 1);
+    }
+    push @connections, {rank => $rank, launcher => $launcher, is_pmix => 1};
+}
+
+sub from_rank {
+    my ($connection) = @_;
+    my $data;
+    if (!sysread($connection->{rank}, $data, 65536)) {
+        delete $connection->{rank};
+        # A launcher that saw this close would end the other ranks, and this process, before the report is made.
+        delete $connection->{launcher} if $has_spoken && !$connection->{in_mpi};
+        return;
+    }
+    $has_spoken = 1;
+    $connection->{is_pmi_2} ||= $data =~ /^[ \d]{6}cmd=/;
+    for my $event ($connection->{is_pmix} ? pmix_events($connection, $data) : pmi_events($data)) {
+        my ($name, $code) = @$event;
+        $connection->{asked_to_join} = 1 if $name eq 'init';
+        $connection->{in_barrier} = 1 if $name eq 'barrier';
+        $connection->{in_mpi} = 0 if $name eq 'finalize';
+        next if $name ne 'abort' || !$connection->{in_mpi};
+        $has_stopped_all = $option{trust} && $code == 0;    # as OpenCoarrays does at STOP
+        $has_stopped_all ? report_success('ended', 'end=stop') : report_failure("end=abort code=$code");
+        pause(delete $option{linger} || $ABORT_DELAY);
+        end_rank() if $code % 256 == 0 && !$has_stopped_all;    # the launcher would exit with 0
+    }
+    send_all($connection->{launcher}, $data);
+}
+
+sub from_launcher {
+    my ($connection) = @_;
+    my $data;
+    if (!sysread($connection->{launcher}, $data, 65536)) {
+        close $connection->{rank};    # a script's second MPI program would wait on it for ever
+        delete @$connection{qw(rank launcher)};
+        return;
+    }
+    $connection->{has_answered} = 1;
+    # A stranger at the port gets no such answer.
+    $connection->{in_mpi} = $connection->{has_joined} = 1 if delete $connection->{asked_to_join};
+    $connection->{has_met_all} = 1 if $connection->{in_barrier};
+    send_all($connection->{rank}, $data);
+}
+
+# A launcher ends the other ranks when a connection closes without this, though the rank has ended well.
+sub finalize_for_rank {
+    my ($connection) = @_;
+    my $launcher = $connection->{launcher} or return;
+    my $request = $connection->{is_pmi_2} ? '    13cmd=finalize;' : "cmd=finalize\n";
+    if ($connection->{is_pmix}) {
+        my ($sender, $tag, $first) = unpack 'a4 N x8 C', $connection->{last_message} // return;
+        my $body = $first == 2 ? "\x02\x05" : pack 'N C', 1, 5;
+        $request = pack('a4 N N x4', $sender, $tag + 1, length $body) . $body;
+    }
+    my $ready = '';
+    vec($ready, fileno $launcher, 1) = 1;
+    send_all($launcher, $request) or return;
+    sysread($launcher, my $answer, 65536) if select($ready, undef, undef, $QUIET_SPELL) > 0;
+}
+
+# PMI-1 sends "cmd=abort exitcode=3\n", and PMI-2 a length and then "cmd=abort;isworld=TRUE;exitcode=3;".
+sub pmi_events {
+    my ($data) = @_;
+    return ['abort', $data =~ /exitcode=(-?\d+)/ ? $1 : 1] if $data =~ /^[ \d]*cmd=abort\b/m;
+    return map { [$PMI_EVENTS{$_}] } $data =~ /^[ \d]*cmd=(init(?= )|finalize|(?:barrier_in|kvs-fence)(?=;?$))/mg;
+}
+
+# After the handshake, each message has a header of 16 bytes with its length, and begins with a command.
+sub pmix_events {
+    my ($connection, $data) = @_;
+    return if !$connection->{has_answered};
+    $connection->{unread} .= $data;
+    my @events;
+    while (length $connection->{unread} >= 16) {
+        my $size = 16 + unpack 'x8 N', $connection->{unread};
+        last if length $connection->{unread} < $size;
+        my $message = $connection->{last_message} = substr($connection->{unread}, 0, $size, '');
+        my $body = substr($message, 16);
+        my ($command, $code) = $body =~ /^\x02/ ? pmix_4_values($body) : pmix_3_values($body);
+        push @events, [$PMIX_EVENTS{$command}, $code] if defined $command && $PMIX_EVENTS{$command};
+    }
+    return @events;
+}
+
+# Each value follows its count, which is 1. Up to version 3 an integer has four bytes.
+sub pmix_3_values {
+    my ($count, $command, undef, $code) = unpack 'N C N l>', $_[0];
+    return ($count // 0) == 1 ? ($command, $code) : ();
+}
+
+# From version 4 it has seven bits in each byte, the lowest first, and its sign in the lowest bit.
+sub pmix_4_values {
+    my ($command, $digits) = $_[0] =~ /^\x02(.)(?:\x02([\x80-\xff]*[\x00-\x7f]))?/s;
+    my $folded = 0;
+    $folded = $folded << 7 | $_ & 127 for reverse unpack 'C*', $digits // '';
+    return ord $command, $folded & 1 ? -1 - ($folded >> 1) : $folded >> 1;
+}
+
+# MPI_Init needs every rank, and can never end if one has gone without calling it.
+sub a_rank_ended_outside_mpi {
+    defined $folder && opendir(my $listing, $folder) or return 0;
+    return scalar grep { /^outside\./ } readdir $listing;
+}
+
+sub end_rank {
+    kill 'KILL', $child if !defined $status;
+    pause($option{linger});
+    exit 1;
 }
 
 # --- Reporting
 
 sub finish {
     my ($code, %noted) = ($status >> 8, read_notes());
-    if ($status || $has_spoken || %noted) {
-        load('rank_failure.pl');
-        exit_if_failed(%noted);
-    }
+    exit_if_failed(%noted);
     finalize_for_rank($_) for grep { $_->{in_mpi} } @connections;
     my $seen = join '', $offered, map { " $_=1" } grep { $noted{$_} } qw(unstarted cleared finalized);
     report_success($has_spoken ? ('ended', "end=exit code=$code") : ('outside', "end=outside code=$code$seen"));
     pause($began + $option{least} - uptime()) if $option{least};
     exit 0;
+}
+
+sub exit_if_failed {
+    my %noted = @_;
+    my ($signal, $code) = ($status & 127, $status >> 8);
+    my @open = grep { $_->{in_mpi} } @connections;
+    # MPICH tells its launcher of MPI_Finalize only in an exit handler, which _exit and exec pass by.
+    my $is_excused = $option{trust} || ($noted{finalized} // 0) >= grep { $_->{has_joined} } @connections;
+    my $is_unheard = !$has_spoken && !$noted{finalized};
+    my $is_in_mpi = @open && !$is_excused || $noted{inside} || $is_unheard && $noted{began} && !$noted{unstarted};
+    my $is_accepted = grep { $_ == $code } split /\+/, $option{accept} // '';
+    if ($has_stopped_all) {
+        exit 0;
+    } elsif ($signal == $SIGKILL && kills_for_memory() > $kills_before) {
+        report_failure("end=memory code=$signal");
+    } elsif ($signal) {
+        my $stack = contents('/proc/self/limits') =~ /^Max stack size +(\d+)/m ? " stack=$1" : '';
+        report_failure("end=signal code=$signal$stack");
+    } elsif ($noted{early} && $code <= 1 || $is_in_mpi && !$code) {
+        report_failure('end=early');
+    } elsif ($code && ($is_in_mpi || !$is_accepted)) {
+        report_failure("end=exit code=$code");
+    } elsif (!$code && $is_unheard && $noted{unstarted} && $option{observe} > 1) {
+        report_failure('end=unstarted');
+    }
+    if ($has_failed) {
+        exit 0 if $is_quietly_stored;
+        pause($option{linger});
+        exit($signal ? 128 + $signal : $code || 1);    # to die of the signal would put Perl's core over the rank's
+    }
+}
+
+# Standard error brings it at once, and the file brings it for certain. A rank that was told to end is no culprit, and
+# its launcher is not to cut short the others, which may still be saving their state.
+sub report_failure {
+    my ($fields) = @_;
+    return if $has_failed;
+    $has_failed = 1;
+    my $line = report_line($told_to_end ? "$fields told=1" : $fields);
+    send_all(\*STDERR, $line) if !$told_to_end;
+    $is_quietly_stored = store('failed', $line) && $told_to_end;
 }
 
 # How many times the observer has noted each thing.
