@@ -7,7 +7,7 @@ import contextlib
 import functools
 import locale
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -15,13 +15,12 @@ from mpirun_kit.cluster.machine import Machine
 from mpirun_kit.cluster.plugin_api.launcher import Request
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.cluster.site_files import choose_site
-from mpirun_kit.errors import InvalidRunArgument, MPIDisabled, MpirunKitError, WrongSymlink, term
+from mpirun_kit.errors import InvalidRunArgument, InvalidValue, MPIDisabled, MpirunKitError, WrongSymlink, term
 from mpirun_kit.expr.arguments import shown
 from mpirun_kit.expr.build import as_runner, mpi, mpirun
-from mpirun_kit.expr.commands import Runner, Stage, Target
+from mpirun_kit.expr.commands import Runner, Target
 from mpirun_kit.expr.ranks import MPIRanks
 from mpirun_kit.launch import signalling
-from mpirun_kit.launch.resolve import plan_stage, require_runnable
 from mpirun_kit.launch.supervisor import Supervisor, wait_for_all
 from mpirun_kit.placement.allocation import host_list
 from mpirun_kit.plugins import known_texts
@@ -78,21 +77,24 @@ class Execution:
         return f"<{brief(shown(self._supervisor.runner))}: {state}>"
 
 
-_background: dict[Execution, int] = {}
-
-
 def _supervisor(
     accepted: frozenset[int] | None,
     logger: Logger | None,
     runner: Runner,
-    *,
     timeout: float | None,
     exclude: tuple[str, ...],
     grace: float | str | None = None,
     watch: Watch | None = None,
     usage: bool = False,
+    screen: bool = False,
     record: str | os.PathLike[str] | None = None,
 ) -> Supervisor:
+    """Plan one attempt at a command, around the nodes that a screen finds to be bad."""
+    if watch is not None:
+        from mpirun_kit.watch.settings import Watch
+
+        if not isinstance(watch, Watch):
+            raise InvalidValue(f"watch= takes a Watch, such as Watch('10m'), not {watch!r}.")
     request = Request(exclude=exclude, accepted=accepted or frozenset(), usage=bool(usage))
     path = os.fspath(record or os.environ.get("MPIRUN_KIT_RECORD", "")) if _launches(runner) else ""
     if path:
@@ -100,11 +102,17 @@ def _supervisor(
 
         records.require_writable(path := os.path.abspath(path))
     patience = GRACE if grace is None else seconds(grace, "grace")
-    return Supervisor(runner, logger, timeout, watch, request, grace=patience, record=path)
+    supervisor = Supervisor(runner, logger, timeout, watch, request, grace=patience, record=path)
+    if screen:
+        from mpirun_kit.launch.bad_nodes.screen import screen_for
+
+        if screen_for(supervisor.runs, exclude, logger):
+            return _supervisor(accepted, logger, runner, timeout, exclude, grace, watch, usage, record=record)
+    return supervisor
 
 
-def _launches(runner: Runner) -> list[Stage]:
-    return [stage for stage in runner.stages if stage.job]
+def _launches(runner: Runner) -> bool:
+    return any(stage.job for stage in runner.stages)
 
 
 def _checked(caller: str, command: Runner | MPIRanks, options: dict[str, Any]) -> Runner:
@@ -124,14 +132,6 @@ def _checked(caller: str, command: Runner | MPIRanks, options: dict[str, Any]) -
     return runner
 
 
-def _screen(runner: Runner, logger: Logger | None, exclude: tuple[str, ...]) -> None:
-    from mpirun_kit.launch.bad_nodes.screen import screen_and_tell
-
-    for stage in _launches(runner):
-        require_runnable(planned := plan_stage(stage, Request(exclude=exclude)))
-        screen_and_tell(stage.target, exclude, planned, logger)
-
-
 def _complete(
     caller: str,
     accepted: frozenset[int] | None,
@@ -140,21 +140,18 @@ def _complete(
     options: dict[str, Any],
 ) -> tuple[int, bytes]:
     """Run a command to its end. Return its status, and for ``runstr`` its output."""
-    runner, capture, attempts = _checked(caller, command, options), caller == "runstr", None
+    runner, capture = _checked(caller, command, options), caller == "runstr"
     relaunch, prepare = options.pop("relaunch", None), options.pop("prepare", None)
+    plan_attempt: Callable[..., Supervisor] = functools.partial(_supervisor, accepted, logger, **options)
     if relaunch:
         from mpirun_kit.launch.bad_nodes.relaunch import Relauncher
 
-        attempts = Relauncher(runner, relaunch, prepare, logger)
-    elif relaunch is None and prepare is not None:
+        attempts = Relauncher(runner, relaunch, prepare, logger, options["exclude"])
+        return attempts.complete(plan_attempt, accepted, capture, options["timeout"])
+    if relaunch is None and prepare is not None:
         raise InvalidRunArgument(f"{term('prepare')} is run before a relaunch. Say how many with {term('relaunch')}.")
-    if options.pop("screen", False):
-        _screen(runner, logger, options["exclude"])
-    if attempts:
-        plan_attempt = functools.partial(_supervisor, accepted, logger, **options)
-        return attempts.complete(plan_attempt, accepted, capture, options["timeout"], options["exclude"])
-    supervisor = _supervisor(accepted, logger, runner, **options)
-    return supervisor.complete(accepted, capture), supervisor.output
+    supervisor = plan_attempt(runner)
+    return supervisor.complete(accepted, capture), supervisor.pipeline.output
 
 
 def _accepted(ret: int | Iterable[int] | None) -> frozenset[int]:
@@ -197,20 +194,15 @@ def runstr(
 def runbg(command: Runner | MPIRanks, logger: Logger | None = None, **options: Any) -> Execution:
     """Start a command and return a handle with ``poll``, ``wait`` and ``terminate``. It ends when the script does."""
     runner = _checked("runbg", command, options)
-    if options.pop("screen", False):
-        _screen(runner, logger, options["exclude"])
     supervisor = _supervisor(None, logger, runner, **options)
     try:
         supervisor.start(capture=False, background=True)
     except BaseException:
         supervisor.abandon()
         raise
-    signalling.stand_by(supervisor.signaller)
-    execution = Execution(supervisor)
-    for finished in [other for other in list(_background) if other.returncode is not None]:
-        _background.pop(finished, None)
-    _background[execution] = os.getpid()
-    return execution
+    signalling.background.add(supervisor.signaller)
+    signalling.stand_by()
+    return Execution(supervisor)
 
 
 def waitprocs(
@@ -230,9 +222,8 @@ def waitprocs(
 
 @atexit.register
 def _stop_background() -> None:
-    for execution, owner in list(_background.items()):
-        if owner == os.getpid():
-            execution.terminate()
+    for command in list(signalling.background):
+        command.terminate()
 
 
 def runsync(logger: Logger | None = None, *, mpiimpl: Target | None = None) -> None:

@@ -15,6 +15,7 @@ from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.cluster.plugin_api.scheduler import Card, NodeUse, Scheduler
 from mpirun_kit.cluster.site import Site
 from mpirun_kit.errors import InvalidValue, Unsupported, term, warn
+from mpirun_kit.launch.bad_nodes.avoided import EXCLUDE_VARIABLE
 from mpirun_kit.placement.allocation import LOCAL, MAX_NODES, host_list, summary
 from mpirun_kit.placement.counts import SPARES
 from mpirun_kit.placement.layout import Group, Layout
@@ -74,7 +75,7 @@ def write(details: Details, wishes: Wishes, others: Sequence[Details] = ()) -> t
     exclude = tuple(dict.fromkeys((*details.excluded, *added_hosts, *host_list(wishes.exclude, term("exclude")))))
     variables = {SPARES: f"spares:{spares},nodes:{len(nodes) + spares},ranks:{layout.ranks}"} if spares else {}
     if exclude and spares and "exclude" not in scheduler.offers:  # the job may be given them, and then keeps off them
-        variables["MPIRUN_KIT_EXCLUDE"], exclude = ",".join(exclude), ()
+        variables[EXCLUDE_VARIABLE], exclude = ",".join(exclude), ()
     from_site, needs = site.for_cards(scheduler.name, any(node.gpus for node in nodes))
     card = Card(
         nodes=(*nodes, *[_largest(nodes)] * spares),

@@ -324,8 +324,8 @@ class _Checker:
                 outcome = ending(status) if status else ""
             except CommandTimeout:
                 status, outcome = 1, "hung and was stopped"
-            [self._planned] = supervisor.plans
-            stages.remove(self._planned)
+            self._planned = supervisor.runs[0].plan
+            supervisor.release(keep_files=False)
             output.seek(0)
             return output.read().decode(errors="replace"), status, outcome
 

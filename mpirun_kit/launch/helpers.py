@@ -10,6 +10,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from mpirun_kit.errors import MpirunKitError
 from mpirun_kit.expr.commands import Target
@@ -18,7 +19,7 @@ from mpirun_kit.placement.allocation import Allocation, Host
 from mpirun_kit.process import tree
 from mpirun_kit.units import brief
 from mpirun_kit.watch import node_helper
-from mpirun_kit.watch.node_helper import Answer, AnswerReader, HelperRequest, LaunchMarks
+from mpirun_kit.watch.node_helper import Answer, AnswerReader, HelperRequest, LaunchMarks, NodeHelper
 
 _BEGIN_WITHIN = 5.0  # seconds, after which a launch of helpers may be held up by one of its nodes
 
@@ -38,26 +39,22 @@ class Inquiry:
         self.ended = threading.Event()
 
 
+@dataclass(eq=False, repr=False)
 class NodeHelpers:
-    """The helpers on some hosts of a job. ``problem`` says why the last of them to fail did."""
+    """The helpers on some hosts of a job, and all that they have been asked."""
 
-    def __init__(
-        self,
-        hosts: Sequence[Host],
-        job: Allocation,
-        target: Target,
-        marks: LaunchMarks,
-        environ: Mapping[str, str],
-        run_helpers: RunHelpers,
-    ) -> None:
-        self.hosts = hosts
-        self._job, self._target, self._marks, self._environ = job, target, marks, environ
-        self._run_helpers = run_helpers
-        self.problem = ""
+    hosts: Sequence[Host]
+    job: Allocation
+    target: Target
+    marks: LaunchMarks
+    environ: Mapping[str, str]
+    run: RunHelpers
+    inquiries: list[Inquiry] = field(default_factory=list)
 
     def ask(self, request: HelperRequest, hear: Hear, delay: float = 0, nodes: Iterable[int] | None = None) -> Inquiry:
         """Ask these nodes, or all, in one launch. It returns at once."""
         inquiry = Inquiry(range(len(self.hosts)) if nodes is None else sorted(nodes))
+        self.inquiries.append(inquiry)
 
         def work() -> None:
             try:
@@ -66,7 +63,6 @@ class NodeHelpers:
             except (MpirunKitError, OSError) as error:
                 inquiry.problem = str(error)
             finally:
-                self.problem = inquiry.problem or self.problem
                 inquiry.ended.set()
 
         threading.Thread(target=work, name="mpirun_kit helpers", daemon=True).start()
@@ -74,10 +70,11 @@ class NodeHelpers:
 
     def _serve(self, request: HelperRequest, hear: Hear, inquiry: Inquiry) -> None:
         # Beside other hosts this one gets a launch too, so that its answer shows that the launcher works.
-        if self._job.local or list(self.hosts) == [self._job.this_host()]:
-            node_helper.serve(self._marks, request, 0, lambda answer: hear(0, answer), inquiry.is_unwanted)
+        if self.job.local or list(self.hosts) == [self.job.this_host()]:
+            for answer in request(NodeHelper(self.marks, 0, inquiry.is_unwanted)):
+                hear(0, answer)
             return
-        if not self._marks.rank_variable:
+        if not self.marks.rank_variable:
             inquiry.problem = "the launcher's plugin names no rank_variable"
             return
         reader = AnswerReader(hear)
@@ -87,9 +84,9 @@ class NodeHelpers:
             reader.add(data) if stream == 1 else said.extend(data[: 1000 - len(said)])
 
         hosts = [self.hosts[node] for node in inquiry.nodes]
-        words = tree.python_call("watch.node_helper", self._marks.rank_variable)
-        environ = {**self._environ, node_helper.REQUEST: node_helper.packed(self._marks, request, inquiry.nodes)}
-        if self._run_helpers(words, hosts, self._job, self._target, Embedding(environ, on_output), inquiry.is_unwanted):
+        words = tree.python_call("watch.node_helper", self.marks.rank_variable)
+        environ = {**self.environ, node_helper.REQUEST: node_helper.packed(self.marks, request, inquiry.nodes)}
+        if self.run(words, hosts, self.job, self.target, Embedding(environ, on_output), inquiry.is_unwanted):
             inquiry.problem = brief(" ".join(said.decode(errors="replace").split())) or "their launch failed"
 
     def ask_all(
@@ -102,8 +99,8 @@ class NodeHelpers:
         answers: dict[int, Answer] = {}
         wanted = list(range(len(self.hosts)) if nodes is None else nodes)
         waiting = collections.deque([wanted] if wanted else [])
-        started: list[Inquiry] = []
         unsettled: list[Inquiry] = []
+        earlier = len(self.inquiries)
 
         def hear(node: int, answer: Answer) -> None:
             answers[node] = answers.get(node) or answer
@@ -112,7 +109,6 @@ class NodeHelpers:
             while (waiting or unsettled) and time.monotonic() < deadline:
                 while waiting and len(unsettled) < HELPERS_AT_ONCE:
                     unsettled.append(self.ask(request, hear, nodes=waiting.popleft()))
-                    started.append(unsettled[-1])
                 time.sleep(0.02)
                 if len(answers) * 2 >= len(wanted):
                     deadline = min(deadline, time.monotonic() + lag)
@@ -128,11 +124,12 @@ class NodeHelpers:
                     if has_ended or not missing:
                         unsettled.remove(inquiry)
         finally:
-            end_all(started)
+            end_all(self.inquiries[earlier:])
         return {node: answer for node, answer in dict(answers).items() if answer}
 
 
 def end_all(inquiries: Sequence[Inquiry]) -> None:
+    """Stop these helpers, and wait until they have gone."""
     for inquiry in inquiries:
         inquiry.is_unwanted.set()
     deadline = time.monotonic() + tree.GRACE

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-import copy
-import itertools
 import os
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.errors import Failure
 from mpirun_kit.expr.commands import Runner
-from mpirun_kit.launch.helpers import Inquiry, NodeHelpers, RunHelpers, end_all
-from mpirun_kit.launch.samples import NodeSamples
+from mpirun_kit.launch.helpers import NodeHelpers, RunHelpers, end_all
+from mpirun_kit.launch.samples import NodeSamples, usage_lines
 from mpirun_kit.launch.stages import Embedding, StageRun, subject, tell_user
 from mpirun_kit.process import tree
 from mpirun_kit.process.pipeline import Pipeline
 from mpirun_kit.watch.meters import Meter
-from mpirun_kit.watch.node_helper import BEAT, Answer, Clear, LaunchMarks, Sample, Signal, Stacks
+from mpirun_kit.watch.node_helper import BEAT, Answer, LaunchMarks, NodeHelper
 from mpirun_kit.watch.settings import BAD, Verdict, Watch, patterns, record
 from mpirun_kit.watch.stack_groups import StackReport
 from mpirun_kit.watch.stack_tools import StackGroup
@@ -35,7 +35,6 @@ _SIGNAL_WITHIN = 120.0  # seconds for the launch that takes a signal to each nod
 _QUIET = 10.0  # seconds without output, before a launch is ended for a node that does not answer
 _ANSWER_WITHIN = 20.0  # seconds for a node, after a launch has failed
 _SUSPECT_WITHIN = 5.0  # and for one that has been blamed
-OnLoss = Callable[[StageRun, str], None]
 
 
 def _helpers_of(run: StageRun, token: str, environ: Mapping[str, str], run_helpers: RunHelpers) -> NodeHelpers:
@@ -47,20 +46,18 @@ def _helpers_of(run: StageRun, token: str, environ: Mapping[str, str], run_helpe
         folder=details.folder if details.wrapper.wanted else "",
         rank_variable=registry().launcher(run.plan.launcher).rank_variable,
         launcher=os.path.basename(details.parts[0].words[-1 - len(details.subcommand)]),
-        counts=[(ranks, len(list(alike))) for ranks, alike in itertools.groupby(ranks for _, ranks in layout.hosts)],
+        counts=[ranks for _, ranks in layout.hosts],
     )
     hosts = [host for host, _ in layout.hosts]
     return NodeHelpers(hosts, layout.allocation, run.stage.target, marks, environ, run_helpers)
 
 
-def _with_witness(run: StageRun, helpers: NodeHelpers) -> NodeHelpers:
-    """A launch's only node is compared with the job's next one, to tell its silence from that of all."""
-    job = run.layout.allocation
-    if len(helpers.hosts) > 1 or helpers.hosts[0] is job.this_host():
+def _with_witness(helpers: NodeHelpers) -> NodeHelpers:
+    """Add the job's next node to a launch's only one, to tell its silence from that of all."""
+    job, (first, *others) = helpers.job, helpers.hosts
+    if others or first is job.this_host():
         return helpers
-    witnessed = copy.copy(helpers)
-    witnessed.hosts = job.hosts[job.hosts.index(helpers.hosts[0]) :][:2]
-    return witnessed
+    return replace(helpers, hosts=job.hosts[job.hosts.index(first) :][:2])
 
 
 def _stacks_of(
@@ -70,7 +67,9 @@ def _stacks_of(
     planned = run.layout.rank_ranges
     report = StackReport(planned, lambda rank: run.layout.group_of(rank).argv[0])
     answers: dict[int, Answer] = {}
-    inquiry = helpers.ask(Stacks(min(_FOR_TOOLS, deadline - time.monotonic())), answers.__setitem__)
+    inquiry = helpers.ask(
+        partial(NodeHelper.stacks, within=min(_FOR_TOOLS, deadline - time.monotonic())), answers.__setitem__
+    )
     while len(answers) < len(planned) and time.monotonic() < deadline and not inquiry.ended.wait(0.02):
         pass
     inquiry.is_unwanted.set()
@@ -132,45 +131,50 @@ class Monitor:
             for run in runs
             if run.plan.details.layout
         }
-        self._samples: dict[StageRun, NodeSamples] = {}
         self._watcher: Watcher | None = None
         self._verdict: Verdict = "progressing"
-        self._signals: list[Inquiry] = []
         self._said: set[str] = set()
         self._last_output = 0.0
         self._is_finished = threading.Event()
 
     def start(
-        self, watch: Watch | None, usage: bool, stop: Callable[[str, Failure], None], on_loss: OnLoss | None
+        self,
+        watch: Watch | None,
+        usage: bool,
+        stop: Callable[[str, Failure], None],
+        on_loss: Callable[[StageRun], None] | None,
     ) -> None:
         """Start the watch and the samples, just before the pipeline starts.
 
         ``stop`` is called, with the end of a sentence and the cause, when the watch wants the command killed.
-        ``on_loss`` hears of a node that has stopped answering, which a scheduler may take minutes to notice.
+        ``on_loss`` hears of a launch whose node has stopped answering, which a scheduler may take minutes to notice.
         """
         samplers = registry().samplers() if watch else []
-        remote = [run for run in self._helpers if watch and not run.layout.allocation.local]
+        remote: list[NodeSamples] = []
         for run, helpers in self._helpers.items():
-            if run in remote or usage or on_loss:
-                patience = watch.patience if watch and run in remote else None
-                self._samples[run] = NodeSamples(
-                    run.layout,
-                    _with_witness(run, helpers) if on_loss else helpers,
-                    Sample(patience, samplers, usage, bool(on_loss)),
-                )
+            patience = watch.patience if watch and not helpers.job.local else None
+            if not (patience or usage or on_loss):
+                continue
+            request = partial(
+                NodeHelper.samples, patience=patience, samplers=samplers, per_rank=usage, beats=bool(on_loss)
+            )
+            samples = NodeSamples(run, _with_witness(helpers) if on_loss else helpers, request, bool(on_loss))
+            if patience:
+                remote.append(samples)
             if on_loss:
                 self._pipeline.listeners.append(lambda _: setattr(self, "_last_output", time.monotonic()))
-                threading.Thread(target=self._guard, args=[run, on_loss], name="mpirun_kit nodes", daemon=True).start()
+                arguments = run, samples, on_loss
+                threading.Thread(target=self._guard, args=arguments, name="mpirun_kit nodes", daemon=True).start()
         if watch is None:
             return
-        gauges: list[Gauge] = [self._samples[run] for run in remote]
+        gauges: list[Gauge] = [*remote]
         if len(remote) < len(self._runs):
             gauges.append(Meter(self._pipeline.token, lambda: self._pipeline.pids, samplers))
 
         def hear(verdict: Verdict, reason: str, kills: bool) -> None:
             self._hear(watch, verdict, reason, kills)
             if kills:
-                host = next((each.frozen for each in self._samples.values() if each.frozen), None)
+                host = next((each.frozen for each in remote if each.frozen), None)
                 failure = Failure(host=host, cause="frozen node" if host else "hang")
                 stop(f"was {verdict} and was stopped: {reason}", failure)
 
@@ -178,11 +182,12 @@ class Monitor:
         self._pipeline.listeners.append(lambda _: watcher.progressed())
         watcher.start()
 
-    def _guard(self, run: StageRun, on_loss: OnLoss) -> None:
+    def _guard(self, run: StageRun, samples: NodeSamples, on_loss: Callable[[StageRun], None]) -> None:
         while not self._is_finished.wait(BEAT / 2):
-            host = self._samples[run].silent_host(or_stopped=False)
-            if host and time.monotonic() - self._last_output > _QUIET:
-                on_loss(run, host)
+            host = samples.silent_host(or_stopped=False)
+            if host and run.diagnosis and time.monotonic() - self._last_output > _QUIET:
+                run.diagnosis.silent_hosts = [host]
+                on_loss(run)
                 return
 
     def whereabouts(self) -> tuple[str, tuple[StackGroup, ...]]:
@@ -220,10 +225,8 @@ class Monitor:
         """Have each node's helper signal its ranks. Return what went wrong, if anything did."""
         assert run.diagnosis is not None
         reached: set[int | None] = set()
-        request = Signal(number, run.plan.details.signals_children)
-        self._signals.append(
-            inquiry := self._helpers[run].ask(request, lambda _, ranks: reached.update(ranks["ranks"]))
-        )
+        request = partial(NodeHelper.signal, number=number, reaches_children=run.plan.details.signals_children)
+        inquiry = self._helpers[run].ask(request, lambda _, answer: reached.update(answer["ranks"]))
         if not inquiry.ended.wait(_SIGNAL_WITHIN):
             inquiry.is_unwanted.set()
             return "some nodes gave no answer"
@@ -235,9 +238,10 @@ class Monitor:
 
     def silent_hosts(self, run: StageRun) -> list[str]:
         """The nodes of a failed launch that no longer answer, unless most of them do not."""
-        if len((helpers := _with_witness(run, self._helpers[run])).hosts) == 1:
+        if len((helpers := _with_witness(self._helpers[run])).hosts) == 1:
             return []
-        answers = helpers.ask_all(Signal(0, False), time.monotonic() + _ANSWER_WITHIN, lag=_ANSWER_WITHIN / 2)
+        ping = partial(NodeHelper.signal, number=0)
+        answers = helpers.ask_all(ping, time.monotonic() + _ANSWER_WITHIN, lag=_ANSWER_WITHIN / 2)
         silent = [host.name for node, host in enumerate(self._helpers[run].hosts) if node not in answers]
         return silent if len(silent) <= len(answers) else []
 
@@ -248,23 +252,16 @@ class Monitor:
         for is_blamed, within in ((False, _ANSWER_WITHIN), (True, _SUSPECT_WITHIN)):
             names = {name for name in hosts if (name in blamed) == is_blamed and name not in left}
             nodes = [node for node, host in enumerate(helpers.hosts) if host.name in names]
-            answers = helpers.ask_all(Clear(), time.monotonic() + within, nodes)
+            answers = helpers.ask_all(NodeHelper.clear, time.monotonic() + within, nodes)
             left += [helpers.hosts[node].name for node in nodes if node not in answers or answers[node]["left"]]
         return left
 
     def usage(self, seconds: float, is_complete: bool) -> list[str]:
-        lines: list[str] = []
-        for run, samples in self._samples.items():
-            if run.diagnosis is not None:
-                run.diagnosis.read_reports()
-            for report in run.diagnosis.reports if run.diagnosis else ():
-                if report.rank is not None and report.use is not None:
-                    samples.usage.add(report.rank, *report.use)
-            lines += samples.usage.lines(seconds, is_complete)
-        return lines
+        """Lines that say what its launches used."""
+        return [line for run in self._helpers for line in usage_lines(run, seconds, is_complete)]
 
     def finish(self) -> None:
         self._is_finished.set()
         if self._watcher is not None:
             self._watcher.finish()
-        end_all([*self._signals, *(each for samples in self._samples.values() for each in samples.inquiries)])
+        end_all([each for helpers in self._helpers.values() for each in helpers.inquiries])

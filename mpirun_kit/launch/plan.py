@@ -35,7 +35,42 @@ class Plan:
 
     def explain(self) -> str:
         """Why this site and launcher, where each rank goes, the reason for each flag, and the generated files."""
-        return explain(self)
+        details = self.details
+        lines = [
+            f"Site:      {self.site or 'none'} ({details.why_site})",
+            f"Launcher:  {self.launcher or 'none'} ({details.why_launcher})",
+        ]
+        if layout := details.layout:
+            allocation = layout.allocation
+            sizes = "/".join(map(str, sorted({host.cpus for host in allocation.hosts})))
+            cores = "/".join(map(str, sorted({host.core_count for host in allocation.hosts})))
+            each = f"{sizes} CPUs each" + ("" if cores == sizes else f", on {cores} cores")
+            of = "" if allocation.elastic else f" of the {len(allocation.hosts):,} available"
+            lines.append(f"Nodes:     needs {counted(len(layout.load), 'node')}{of}, {each} ({allocation.source})")
+            lines += ["", f"Ranks ({layout.ranks:,})", *table(list(_rank_map(layout)))]
+        lines += ["", "Command", "  " + shlex.join(self.argv)]
+        if details.parts:
+            lines += ["", "Why", *table([(brief(shlex.join(part.words), 100), part.why) for part in details.parts[1:]])]
+        reasons = {name: why for name, (_, why) in details.env.items()}
+        settings = [
+            (f"{name}={brief(shlex.quote(value), 100)}", reasons.get(name, "")) for name, value in self.env.items()
+        ]
+        settings += [(f"unset {name}", reasons[name]) for name in details.unset]
+        if self.cwd:
+            settings.append((f"cd {shlex.quote(self.cwd)}", term("cd")))
+        if details.site.stack:
+            settings.append((details.site.stack_command.replace(" -S", ""), f"the site {self.site}"))
+        lines += ["", "Environment", *table(settings)] if settings else []
+        for path, text in itertools.islice(self.files.items(), _MAX_ROWS):
+            rows = [(row, len(list(same))) for row, same in itertools.groupby(text.splitlines())]
+            lines += [
+                "",
+                f"File {path}",
+                *table([(row + (f"  ({count} times)" if count > 1 else ""),) for row, count in rows]),
+            ]
+        if notes := [*details.notes, *self.warnings]:
+            lines += ["", "Notes", *(f"  {note}" for note in notes)]
+        return "\n".join(lines)
 
     def card(
         self,
@@ -91,43 +126,6 @@ def table(rows: Sequence[Sequence[str]], most: int = _MAX_ROWS) -> list[str]:
     widths = [max((len(cell) for cell in column if len(cell) <= 48), default=0) for column in zip(*shown, strict=True)]
     lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in shown]
     return lines + ([f"  ... and {len(rows) - most:,} more"] if len(rows) > most else [])
-
-
-def explain(plan: Plan) -> str:
-    details = plan.details
-    lines = [
-        f"Site:      {plan.site or 'none'} ({details.why_site})",
-        f"Launcher:  {plan.launcher or 'none'} ({details.why_launcher})",
-    ]
-    if layout := details.layout:
-        allocation = layout.allocation
-        sizes = "/".join(map(str, sorted({host.cpus for host in allocation.hosts})))
-        cores = "/".join(map(str, sorted({host.core_count for host in allocation.hosts})))
-        each = f"{sizes} CPUs each" + ("" if cores == sizes else f", on {cores} cores")
-        of = "" if allocation.elastic else f" of the {len(allocation.hosts):,} available"
-        lines.append(f"Nodes:     needs {counted(len(layout.load), 'node')}{of}, {each} ({allocation.source})")
-        lines += ["", f"Ranks ({layout.ranks:,})", *table(list(_rank_map(layout)))]
-    lines += ["", "Command", "  " + shlex.join(plan.argv)]
-    if details.parts:
-        lines += ["", "Why", *table([(brief(shlex.join(part.words), 100), part.why) for part in details.parts[1:]])]
-    reasons = {name: why for name, (_, why) in details.env.items()}
-    settings = [(f"{name}={brief(shlex.quote(value), 100)}", reasons.get(name, "")) for name, value in plan.env.items()]
-    settings += [(f"unset {name}", reasons[name]) for name in details.unset]
-    if plan.cwd:
-        settings.append((f"cd {shlex.quote(plan.cwd)}", term("cd")))
-    if details.site.stack:
-        settings.append((details.site.stack_command.replace(" -S", ""), f"the site {plan.site}"))
-    lines += ["", "Environment", *table(settings)] if settings else []
-    for path, text in itertools.islice(plan.files.items(), _MAX_ROWS):
-        rows = [(row, len(list(same))) for row, same in itertools.groupby(text.splitlines())]
-        lines += [
-            "",
-            f"File {path}",
-            *table([(row + (f"  ({count} times)" if count > 1 else ""),) for row, count in rows]),
-        ]
-    if notes := [*details.notes, *plan.warnings]:
-        lines += ["", "Notes", *(f"  {note}" for note in notes)]
-    return "\n".join(lines)
 
 
 def _rank_map(layout: Layout) -> Iterator[tuple[str, ...]]:

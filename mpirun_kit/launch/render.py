@@ -115,15 +115,14 @@ def _overruled_export(machine: Machine, layout: Layout) -> str:
 def nodes_for(
     stage: Stage, machine: Machine, choice: Choice | None, request: Request
 ) -> tuple[Allocation, dict[str, Mark]]:
-    """The nodes that a launch may plan on, and those of them to avoid."""
+    """The nodes that a launch may plan on, and those to avoid. ``request.exclude`` has all that the user leaves out."""
     assert stage.job is not None
     if request.allocation:
         return request.allocation, {}
     gpus = any(rank.gpus_each for rank in distinct(stage.job.ranks))
     whole = machine.allocation(choice.launcher.scheduler if choice else "", request.nodes, gpus)
-    left_out = avoided.excluded(machine, choice and choice.launcher, request.exclude)
     lost = ledger.ask_scheduler(machine) if request.shares else ()
-    return whole, avoided.marks_of(whole, left_out, lost if len(lost) < len(whole.hosts) else ())
+    return whole, avoided.marks_of(whole, request.exclude, lost if len(lost) < len(whole.hosts) else ())
 
 
 def arrange(stage: Stage, machine: Machine, choice: Choice, request: Request) -> tuple[Layout, str, dict[str, Mark]]:
@@ -171,6 +170,7 @@ def plan_launch(stage: Stage, machine: Machine, choice: Choice, asked: Request) 
     request, site, launcher = replace(asked), machine.site, choice.launcher
     request.stage, request.site, request.facts = stage, site, machine.facts
     request.scheduler, request.launcher, request.program = machine.scheduler, launcher, choice.program
+    request.exclude = avoided.excluded(machine, launcher, asked.exclude)
     layout, isolate, marks = arrange(stage, machine, choice, request)
     request.layout = layout
     request.added = machine.added
@@ -208,7 +208,7 @@ def plan_launch(stage: Stage, machine: Machine, choice: Choice, asked: Request) 
     line.why_site = machine.why_site
     line.why_launcher = choice.why
     line.isolate = isolate
-    line.excluded = avoided.excluded(machine, launcher, request.exclude)
+    line.excluded = request.exclude
     _tell_of_bad_nodes(line, request, marks)
     line.needs_folder = spools
     line.obstacle = _obstacle(choice, machine, layout, line)

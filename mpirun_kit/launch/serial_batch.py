@@ -38,6 +38,7 @@ def plan_batch(stage: Stage, machine: Machine, request: Request) -> Plan:
     hosts = machine.allocation(nodes=request.nodes)
     alone = own and not machine.named_launcher and hosts.local
     choice = None if alone and not _needs_launcher(stage) else machine.choose()
+    request = replace(request, exclude=avoided.excluded(machine, choice and choice.launcher, request.exclude))
     allocation = avoided.for_a_farm(*nodes_for(stage, machine, choice, request))
     rank, count, files = _render(stage, runner, machine, allocation, request.folder, alone=choice is None)
     if choice is None:

@@ -25,7 +25,7 @@ ByHelpers = Callable[[StageRun, int], str]  # signals a launch's ranks on their 
 
 
 class Signaller:
-    """The signals of one command. ``cancel`` gives it up, if it has not started."""
+    """The signals of one command. ``cancel`` has its owner give it up, even before it has started."""
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class Signaller:
         cancel: Callable[[], object],
     ) -> None:
         self._runs = runs
-        self._pipeline = pipeline
+        self.pipeline = pipeline
         self.grace = grace
         self._by_helpers = by_helpers
         self._cancel = cancel
@@ -45,11 +45,7 @@ class Signaller:
         self._endings: list[threading.Thread] = []
         self.hurry = threading.Event()  # ends every wait
         self.is_told_to_end = False  # by a signal from outside
-        self.has_ended = threading.Event()
-
-    @property
-    def has_started(self) -> bool:
-        return self._pipeline.has_spawned
+        self.has_ended = threading.Event()  # the command's owner sets it
 
     def begin(self) -> None:
         """Start the witness, just before the launcher starts."""
@@ -66,10 +62,10 @@ class Signaller:
             self._endings.append(thread)
 
     def _pass_on(self, number: int) -> None:
-        if number in _ENDING and not self.has_started:
+        if number in _ENDING and not self.pipeline.has_spawned:
             self._cancel()
         elif not self.has_ranks:
-            self._pipeline.stop(self.grace, self.hurry, is_patient=True)
+            self.pipeline.stop(self.grace, self.hurry, is_patient=True)
         else:
             time.sleep(signals.SENDING)
             self._send(number)
@@ -79,7 +75,7 @@ class Signaller:
     def stop(self) -> None:
         """End the command, and return when it has."""
         if not self.has_ranks:
-            self._pipeline.stop(self.grace, self.hurry)
+            self.pipeline.stop(self.grace, self.hurry)
             return
         try:
             if not self.is_told_to_end:
@@ -97,7 +93,7 @@ class Signaller:
             tree.kill(tree.new_token(), tree.wait(family, self.grace, self.hurry))
 
     def _launchers(self) -> list[tuple[StageRun, Process]]:
-        pids = ((run, self._pipeline.pid_of(index)) for index, run in enumerate(self._runs) if run.diagnosis)
+        pids = ((run, self.pipeline.pid_of(index)) for index, run in enumerate(self._runs) if run.diagnosis)
         found = ((run, pid and proc_table.find(pid)) for run, pid in pids)
         return [(run, process) for run, process in found if process and process.is_alive]
 
@@ -129,9 +125,9 @@ class Signaller:
         if tree.wait(launchers, patience, self.hurry):
             self._send(signal.SIGKILL)
             tree.wait(launchers, 2)
-            self._pipeline.stop(2)
+            self.pipeline.stop(2)
         else:
-            self._pipeline.stop(self.grace, self.hurry)
+            self.pipeline.stop(self.grace, self.hurry)
 
     def finish(self) -> None:
         """Wait for what the command's own processes have left, which may still be saving its state."""
@@ -139,8 +135,12 @@ class Signaller:
             while thread.is_alive():
                 thread.join(signals.WAKE)
 
+    def terminate(self) -> None:
+        """Give up a command in the background, and wait until its owner has cleared it away."""
+        self._cancel()
+        self.has_ended.wait(tree.GRACE)
+
     def close(self) -> None:
-        self.has_ended.set()
         if self._witness is not None:
             self._witness.close()
 
@@ -169,7 +169,7 @@ def relaying(commands: Sequence[Signaller]) -> Iterator[None]:
             return
         if number in _ENDING:
             ending.append(number)
-            if not any(command.has_started for command in commands):
+            if not any(command.pipeline.has_spawned for command in commands):
                 raise _NeverStarted
         for command in commands:
             command.hear(number)
@@ -191,25 +191,26 @@ def relaying(commands: Sequence[Signaller]) -> Iterator[None]:
             signals.die_of(ending[0])
 
 
-_background: list[Signaller] = []
-os.register_at_fork(after_in_child=_background.clear)
+background: set[Signaller] = set()  # the commands that ``runbg`` has started, until they are seen to have ended
+os.register_at_fork(after_in_child=background.clear)
 
 
-def background() -> list[Signaller]:
-    return [command for command in _background if not command.has_ended.is_set()]
+def _background_launches() -> list[Signaller]:
+    background.difference_update([command for command in list(background) if command.has_ended.is_set()])
+    return [command for command in list(background) if command.has_ranks]
 
 
-def stand_by(*started: Signaller) -> None:
+def stand_by() -> None:
     """Have SIGTERM and SIGHUP end the script only after its launches in the background, wherever it is."""
-    _background[:] = [*background(), *(command for command in started if command.has_ranks)]
+    handler = _end_after_background if _background_launches() else signal.SIG_DFL
     if threading.current_thread() is threading.main_thread():
         for number in signals.ENDING:
             if signal.getsignal(number) in (signal.SIG_DFL, _end_after_background):
-                signal.signal(number, _end_after_background if background() else signal.SIG_DFL)
+                signal.signal(number, handler)
 
 
 def _end_after_background(number: int, _: object) -> None:
-    if commands := background():
+    if commands := _background_launches():
         with relaying(commands):
             signal.raise_signal(number)
     signals.die_of(number)

@@ -9,7 +9,7 @@ import shlex
 import shutil
 import stat
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 
 HELPERS_AT_ONCE = 32  # launches of the kit's own
 LINE_LOGGER = "mpi_impl"
+_run_once = functools.cache(output_of)
 
 
 @dataclass(eq=False, repr=False)
@@ -53,36 +54,6 @@ class Embedding:
     on_verdict: Callable[[Verdict, str], None] | None = None
     stacks_folder: str | None = None
     waits_out_stalls: bool = False  # its timeout does not count the time in which its directory's disk is silent
-
-
-_run_once = functools.cache(output_of)
-
-
-def prepare(planned: Plan) -> None:
-    details = planned.details
-    if details.before:
-        _run_once(*details.before)
-    if details.wrapper.wanted or details.observed:
-        with contextlib.suppress(OSError):  # the ranks then report by standard error
-            scratch.make(details.folder)
-    try:
-        if planned.files or details.needs_folder:
-            scratch.make(details.folder)
-        for path, text in planned.files.items():
-            mode = 0o777 if text.startswith("#!") else 0o666
-            with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
-                file.write(os.fsencode(text))
-    except OSError as error:
-        remove(planned)
-        raise MPIConfigError(
-            f"Cannot write the launch's files in {details.folder}: {error.strerror}. "
-            "Set MPIRUN_KIT_SCRATCH to a folder that you can write and all nodes see."
-        ) from None
-
-
-def remove(planned: Plan) -> None:
-    if planned.files or planned.details.needs_folder or planned.details.wrapper.wanted or planned.details.observed:
-        scratch.remove(planned.details.folder)
 
 
 def input_of(runner: Runner, stage: int, cwd: str | None = None) -> Input:
@@ -124,29 +95,6 @@ def missing_program(planned: Plan, environ: Mapping[str, str] = os.environ) -> t
     return None
 
 
-def require_startable(stage: Stage, planned: Plan, environ: Mapping[str, str], agents: bool) -> None:
-    layout = planned.details.layout
-    if layout is None:
-        return
-    if not agents and (variable := enclosing_launch(environ)):
-        raise NestedLaunch(
-            f"Cannot launch {subject(stage)}: this process is itself a rank of a launch ({variable} is set), "
-            "and a nested launch would hang or fail. Start the script without srun or mpiexec, or use a Farm."
-        )
-    require_runnable(planned)
-    if layout.allocation.this_host():
-        for group in layout.groups:
-            require_directory(group.cwd or ".")
-
-
-def command_for(stage: Stage, planned: Plan, environ: Mapping[str, str]) -> ReadyStage:
-    details = planned.details
-    here = details.layout and details.layout.allocation.this_host()  # other nodes may have programs that this one lacks
-    refusal = missing_program(planned, environ) if here else None
-    env = {**planned.env, **details.observer_env, **dict.fromkeys(details.unset)}
-    return ReadyStage(planned.argv, env, details.clear, planned.cwd, stage.stderr, details.site.stack_bytes, refusal)
-
-
 class StageRun:
     """One stage of a running command.
 
@@ -157,13 +105,14 @@ class StageRun:
         self.stage = stage
         self.environ = environ
         self._request = request
-        self.plan = plan_stage(stage, self._request, environ)
-        require_startable(stage, self.plan, environ, request.agents)
-        layout = self.plan.details.layout
+        self.plan = plan_stage(stage, request, environ)
+        if layout := self.plan.details.layout:
+            self._require_startable()
         self._batch = stage.job is not None and stage.job.ranks.check_serial()[0]
         self._shares = request.shares and layout is not None and not layout.allocation.imagined
         self.runs_users_ranks = layout is not None and not (self._batch or request.agents)
         self.diagnosis: Diagnosis | None = None
+        self.usage: dict[int, tuple[float, int]] = {}  # by rank: seconds of CPU, and peak memory
         self._place: Reservation | None = None
 
     @property
@@ -171,6 +120,16 @@ class StageRun:
         """The layout of a stage that is a launch."""
         assert self.plan.details.layout is not None
         return self.plan.details.layout
+
+    def _require_startable(self) -> None:
+        if not self._request.agents and (variable := enclosing_launch(self.environ)):
+            raise NestedLaunch(
+                f"Cannot launch {subject(self.stage)}: this process is itself a rank of a launch ({variable} is set), "
+                "and a nested launch would hang or fail. Start the script without srun or mpiexec, or use a Farm."
+            )
+        require_runnable(self.plan)
+        for group in self.layout.groups if self.layout.allocation.this_host() else ():
+            require_directory(group.cwd or ".")
 
     def freeze(self, environ: Mapping[str, str]) -> None:
         """Fix its directory and variables for a later start, when the script may have changed its own."""
@@ -184,14 +143,31 @@ class StageRun:
             self._place = reserve(self.plan.details, alone, self._batch, may_wait)
         return not self._shares or self._place is not None
 
-    def settle(self) -> None:
-        """Plan it for the place that ``claim`` found, and give the plan's warnings."""
+    def prepare(self, logger: Logger | None, on_failure: Callable[[StageRun, Sign], None]) -> ReadyStage:
+        """Plan it for the place that ``claim`` found, give the plan's warnings, and write its files."""
         if self._place and (self._place.moved or (self._place.unpinned and self.plan.details.binding != "none")):
-            self._move(self._place.moved or self.plan.details.layout, self._place.unpinned)
+            self._move(self._place.moved or self.layout, self._place.unpinned)
         if self._place and self._place.crowded:
             self.say_crowded("It starts as it would alone, and may share their cores or wait for them.")
-        for warning in self.plan.warnings:
+        planned, details = self.plan, self.plan.details
+        for warning in planned.warnings:
             warn(warning)
+        if planned.launcher:
+            _log_launch_line(planned, logger)
+            self._write_files()
+        here = details.layout and details.layout.allocation.this_host()  # other nodes may have programs that it lacks
+        refusal = missing_program(planned, self.environ) if here else None
+        if self.runs_users_ranks and refusal is None:
+            self.diagnosis = Diagnosis(planned, self.environ, lambda sign: on_failure(self, sign))
+        return ReadyStage(
+            argv=planned.argv,
+            env={**planned.env, **details.observer_env, **dict.fromkeys(details.unset)},
+            clear=details.clear,
+            stack=details.site.stack_bytes,
+            cwd=planned.cwd,
+            refusal=refusal,
+            on_errors=self.diagnosis.hear if self.diagnosis else None,
+        )
 
     def say_crowded(self, outcome: str) -> None:
         warn(
@@ -199,7 +175,7 @@ class StageRun:
             f"of this script. {outcome} Let those end first, or ask for a larger job."
         )
 
-    def _move(self, layout: Layout | None, unpinned: bool) -> None:
+    def _move(self, layout: Layout, unpinned: bool) -> None:
         request = replace(self._request, placed=layout, unpinned=unpinned, folder=self.plan.details.folder)
         try:
             moved = plan_stage(self.stage, request, self.environ)
@@ -209,21 +185,55 @@ class StageRun:
             earlier = self.plan.warnings if self.plan.details.binding == "none" else ()
             self.plan = replace(moved, warnings=tuple(dict.fromkeys((*earlier, *moved.warnings))))
 
-    def command(self, on_failure: Callable[[StageRun, Sign], None]) -> ReadyStage:
-        command = command_for(self.stage, self.plan, self.environ)
-        if self.runs_users_ranks and command.refusal is None:
-            self.diagnosis = Diagnosis(self.plan, self.environ, lambda sign: on_failure(self, sign))
-            return command._replace(on_errors=self.diagnosis.hear)
-        return command
+    def _write_files(self) -> None:
+        details = self.plan.details
+        if details.before:
+            _run_once(*details.before)
+        is_needed = self.plan.files or details.needs_folder
+        try:
+            if is_needed or details.wrapper.wanted or details.observed:
+                scratch.make(details.folder)
+            for path, text in self.plan.files.items():
+                mode = 0o777 if text.startswith("#!") else 0o666
+                with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
+                    file.write(os.fsencode(text))
+        except OSError as error:
+            if is_needed:  # otherwise the ranks report by standard error
+                scratch.remove(details.folder)
+                raise MPIConfigError(
+                    f"Cannot write the launch's files in {details.folder}: {error.strerror}. "
+                    "Set MPIRUN_KIT_SCRATCH to a folder that you can write and all nodes see."
+                ) from None
+
+    def note_usage(self, rank: int, cpu_seconds: float, peak: int) -> None:
+        """Keep the most that has been heard of a rank, from the samples and from its wrapper."""
+        cpu_before, peak_before = self.usage.get(rank, (0.0, 0))
+        self.usage[rank] = max(cpu_seconds, cpu_before), max(peak, peak_before)
+
+    def read_reports(self) -> None:
+        """Read how its ranks ended and what they used, once the launcher has ended."""
+        for report in self.diagnosis.read_reports() if self.diagnosis else ():
+            if report.rank is not None and report.use is not None:
+                self.note_usage(report.rank, *report.use)
+
+    def clean_up_commands(self) -> list[Sequence[str]]:
+        """The commands for a guardian to run if this process is killed."""
+        cancel, folder = self.plan.details.cancel, self.plan.details.folder
+        return [command for command in (cancel, folder and ("rm", "-rf", folder)) if command]
 
     def cancel(self) -> None:
         """Have the scheduler end ranks that have outlived their launcher."""
         if self.plan.details.cancel:
             output_of(*self.plan.details.cancel)
 
-    def release(self) -> None:
+    def release(self, keep_files: bool) -> None:
+        """Give up its place, and its folder unless that has files that are to be kept."""
         if self._place is not None:
             ledger.release(self._place)
+        if keep_files and self.plan.files:
+            scratch.keep(self.plan.details.folder)
+        elif self.plan.details.folder:
+            scratch.remove(self.plan.details.folder)
 
 
 def subject(command: Runner | Stage, limit: int = 300) -> str:
@@ -235,7 +245,7 @@ def subject(command: Runner | Stage, limit: int = 300) -> str:
     return brief(shown(command), limit)
 
 
-def log_launch_line(planned: Plan, logger: Logger | None) -> None:
+def _log_launch_line(planned: Plan, logger: Logger | None) -> None:
     """Log a launch's line. With no logger it goes to the one that produtil uses, if the script logs at all."""
     if logger is None and (logging := sys.modules.get("logging")):
         logger = logging.getLogger(LINE_LOGGER)
@@ -244,6 +254,7 @@ def log_launch_line(planned: Plan, logger: Logger | None) -> None:
 
 
 def tell_user(message: str, logger: Logger | None = None) -> None:
+    """Give the logger a warning or, with none, print it."""
     if logger is not None:
         logger.warning("%s", message)
         return
@@ -252,7 +263,7 @@ def tell_user(message: str, logger: Logger | None = None) -> None:
 
 
 def flush_own_streams() -> None:
-    """What the script has printed comes before a command's output in the log."""
+    """Flush what the script has printed, so that it comes before a command's output in the log."""
     for stream in (sys.stdout, sys.stderr):
         if stream is not None and not stream.closed:
             stream.flush()

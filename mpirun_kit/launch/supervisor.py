@@ -3,27 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import signal
 import threading
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from mpirun_kit.cluster.plugin_api.launcher import OWN_STATUS, Request, Sign
 from mpirun_kit.cluster.plugin_api.registry import registry
-from mpirun_kit.errors import CommandTimeout, ExitStatusException, Failure, InvalidValue, JobHung
+from mpirun_kit.errors import CommandTimeout, ExitStatusException, Failure, JobHung
 from mpirun_kit.expr.arguments import shown
 from mpirun_kit.expr.build import mpi, mpirun
 from mpirun_kit.expr.commands import Redirect, Runner, Target
-from mpirun_kit.launch import signalling, stages, wall_clock
+from mpirun_kit.launch import signalling, wall_clock
 from mpirun_kit.launch.bad_nodes import avoided
 from mpirun_kit.launch.failure import outcome
-from mpirun_kit.launch.failure.outcome import Outcome
+from mpirun_kit.launch.failure.outcome import OF_A_NODE, Outcome
 from mpirun_kit.launch.failure.transcript import FileEnd, Tail
-from mpirun_kit.launch.plan import Plan
 from mpirun_kit.launch.sharing import ledger
 from mpirun_kit.launch.signalling import Signaller
 from mpirun_kit.launch.stages import (
@@ -31,15 +29,14 @@ from mpirun_kit.launch.stages import (
     StageRun,
     flush_own_streams,
     input_of,
-    log_launch_line,
     missing_program,
     subject,
     tell_user,
 )
 from mpirun_kit.placement.allocation import Allocation, Host, Pool
-from mpirun_kit.process import scratch, signals, tree
+from mpirun_kit.process import signals, tree
 from mpirun_kit.process.guardian import Guardian
-from mpirun_kit.process.pipeline import Pipeline
+from mpirun_kit.process.pipeline import Pipeline, deciding_stage
 from mpirun_kit.units import ending, seconds, span
 
 if TYPE_CHECKING:
@@ -58,10 +55,11 @@ class Stop(NamedTuple):
     failure: Failure = Failure()
     whereabouts: str = ""  # of its ranks or processes, after a hang or at a launch's timeout
     stacks: tuple[StackGroup, ...] = ()
+    cause: Exception | None = None  # from a start that had to wait
 
 
 class Supervisor:
-    """Plans a command when it is made, and runs it from ``start`` on. ``done`` is set only if it has a thread."""
+    """Plans a command when it is made, and runs it from ``start`` on."""
 
     def __init__(
         self,
@@ -83,26 +81,22 @@ class Supervisor:
         self._logger = logger
         self._timeout = timeout
         self._watch = watch
-        self._token = tree.new_token()
         self._embedding = embedding
         environ = embedding.environ if embedding else os.environ
         if embedding and runner.stdin is None:
             runner = Runner(runner.stages, Redirect(os.devnull), runner.stdout)
-        if watch is not None:
-            from mpirun_kit.watch.settings import Watch
-
-            if not isinstance(watch, Watch):
-                raise InvalidValue(f"watch= takes a Watch, such as Watch('10m'), not {watch!r}.")
         request.is_run = True
         request.shares = not (embedding or request.allocation or request.substitute)
-        self._runs = [
+        self.runs = [
             StageRun(stage, replace(request, stdin=input_of(runner, index)) if stage.job else request, environ)
             for index, stage in enumerate(runner.stages)
         ]
         self.diverted = Tail()  # of both streams, where an embedding takes them
         divert = self._divert if embedding and embedding.on_output else None
-        self._pipeline = Pipeline(self._token, runner, environ, divert)
-        self.signaller = Signaller(self._runs, self._pipeline, grace, self._signal_ranks, self._give_up)
+        self.pipeline = Pipeline(tree.new_token(), runner, environ, divert)
+        self.signaller = Signaller(self.runs, self.pipeline, grace, self._signal_ranks, lambda: self._cut(Stop()))
+        self.done = self.signaller.has_ended
+        self.terminate = self.signaller.terminate
         self._file: FileEnd | None = None
         self._guardian: Guardian | None = None
         self._monitor: Monitor | None = None
@@ -112,34 +106,32 @@ class Supervisor:
         self._stopping = threading.RLock()
         self._queued = False
         self.stop: Stop | None = None
-        self._late_error: Exception | None = None  # from a start that had to wait
         self._accepted: frozenset[int] | None = None
         self.outcome = Outcome(0)
         self._output_ends: Mapping[str, bytes] = {}
-        self._began = self._launched = time.monotonic()
-        self.done = threading.Event()
+        self._keeps_files = False  # since they may explain its failure
+        self._began = self._launched = 0.0
         self.returncode: int | None = None
 
-    @property
-    def plans(self) -> list[Plan]:
-        return [run.plan for run in self._runs]
-
     def start(self, capture: bool, background: bool) -> None:
+        """Start it, or queue it until the job has room. With ``capture`` the pipeline keeps its output."""
+        self._began = self._launched = time.monotonic()
         if self._logger is not None:
             self._logger.info("Starting: %s", shown(self.runner))
         if self._embedding is None:
             registry().emit("start", self.runner, "started")
         in_main_thread = threading.current_thread() is threading.main_thread()
-        launches = [run for run in self._runs if run.plan.launcher]
+        launches = [run for run in self.runs if run.plan.launcher]
         if background or launches or not in_main_thread:
-            self._guardian = Guardian(self._token, list(_cleaning_up(self.plans)))
+            clean_up = [command for run in launches for command in run.clean_up_commands()]
+            self._guardian = Guardian(self.pipeline.token, clean_up)
         if not capture and self._embedding is None:
             flush_own_streams()
         if launches and self.runner.stdout:
             self._file = FileEnd(self.runner.stdout)
         only_launch = len(launches) == 1  # stages of one pipeline must not wait for each other
         alone = only_launch and in_main_thread and not background
-        if all(run.claim(alone, may_wait=only_launch) for run in self._runs):
+        if all(run.claim(alone, may_wait=only_launch) for run in self.runs):
             self._launch(capture)
         else:
             launches[0].say_crowded("It waits for room.")
@@ -151,15 +143,15 @@ class Supervisor:
 
     def _queue(self, capture: bool) -> None:
         """Keep the script's files, directory and variables as they are now, for a later start."""
-        self._pipeline.open(capture)
-        self._pipeline.environ = environ = dict(os.environ)
-        for run in self._runs:
+        self.pipeline.open(capture)
+        self.pipeline.environ = environ = dict(os.environ)
+        for run in self.runs:
             run.freeze(environ)
         self._queued = True
 
     def _launch_when_there_is_room(self) -> None:
         def has_room() -> bool:
-            return all(run.claim(alone=False, may_wait=True) for run in self._runs)
+            return all(run.claim(alone=False, may_wait=True) for run in self.runs)
 
         with ledger.changed:
             ledger.changed.wait_for(lambda: self.stop or has_room())
@@ -168,26 +160,21 @@ class Supervisor:
         try:
             self._launch(capture=False)
         except Exception as error:
-            self._late_error = error
-            self._cut(ExitStatusException, f"could not be started: {error}")
+            self._cut(Stop(reason=f"could not be started: {error}", cause=error))
 
     def _launch(self, capture: bool) -> None:
-        for run in self._runs:
-            run.settle()
-            if run.plan.launcher:
-                log_launch_line(run.plan, self._logger)
-            stages.prepare(run.plan)
+        commands = [run.prepare(self._logger, self._rank_failed) for run in self.runs]
         self._launched = time.monotonic()
         if self._watch is not None or self._usage or self.guards_nodes:
-            on_loss = self._node_lost if self.guards_nodes else None
-            self._monitoring().start(self._watch, self._usage, functools.partial(self._cut, JobHung), on_loss)
-        if self.has_ranks and self._embedding is None:
-            environ = self._pipeline.environ
+            on_loss = self._end_other_ranks if self.guards_nodes else None
+            self.monitor().start(self._watch, self._usage, self._cut_hung, on_loss)
+        if self.signaller.has_ranks and self._embedding is None:
+            environ = self.pipeline.environ
             self._alarm = wall_clock.shortly_before_the_end(registry().job_scheduler(environ), environ, self._near_end)
         self.signaller.begin()
-        self._pipeline.start([run.command(self._rank_failed) for run in self._runs], capture)
+        self.pipeline.start(commands, capture)
         if self._guardian is not None:
-            self._guardian.track(self._pipeline.pids)
+            self._guardian.track(self.pipeline.pids)
         if self.stop:  # by another thread, meanwhile
             self.signaller.stop()
 
@@ -196,16 +183,17 @@ class Supervisor:
         self.diverted.add(data)
         self._embedding.on_output(number, data)
 
-    def _monitoring(self) -> Monitor:
+    def monitor(self) -> Monitor:
+        """What looks at its ranks. A command that never needs one does not load its modules."""
         from mpirun_kit.launch.monitoring import Monitor
 
         if self._monitor is None:
-            self._monitor = Monitor(self._runs, self._pipeline, self._logger, self._embedding, run_helpers)
+            self._monitor = Monitor(self.runs, self.pipeline, self._logger, self._embedding, run_helpers)
         return self._monitor
 
     def _near_end(self, left: float) -> None:
-        if self._pipeline.pids:
-            monitor = self._monitoring()
+        if self.pipeline.pids:
+            monitor = self.monitor()
             monitor.say(f"is still running, and its job ends in {span(left)}. {monitor.whereabouts()[0]}")
 
     def _rank_failed(self, run: StageRun, sign: Sign) -> None:
@@ -216,11 +204,6 @@ class Supervisor:
             reaper.daemon = True
             reaper.start()
 
-    def _node_lost(self, run: StageRun, host: str) -> None:
-        if run.diagnosis is not None:
-            run.diagnosis.silent_hosts = [host]
-            self._end_other_ranks(run)
-
     def _end_other_ranks(self, run: StageRun) -> None:
         with self._stopping:
             if run.diagnosis is not None and self.stop is None and not self.signaller.is_told_to_end:
@@ -228,16 +211,12 @@ class Supervisor:
                 self.signaller.end_launcher(run)
 
     def _signal_ranks(self, run: StageRun, number: int) -> str:
-        return self._monitoring().signal_ranks(run, number)
+        return self.monitor().signal_ranks(run, number)
 
-    def _give_up(self) -> None:
-        self._cut(ExitStatusException, "")
+    def _cut_hung(self, reason: str, failure: Failure) -> None:
+        self._cut(Stop(JobHung, reason, failure, *self.monitor().whereabouts()))
 
-    def _cut(self, kind: type[ExitStatusException], reason: str, failure: Failure | None = None) -> None:
-        takes_stacks = kind is JobHung or (kind is CommandTimeout and self.has_ranks and self._pipeline.pids)
-        stop = Stop(
-            kind, reason, failure or Failure(), *(self._monitoring().whereabouts() if takes_stacks else ("", ()))
-        )
+    def _cut(self, stop: Stop) -> None:
         with self._stopping:
             if self.returncode is None and self.stop is None:
                 self.stop = stop
@@ -260,16 +239,18 @@ class Supervisor:
         if self._embedding and self._embedding.waits_out_stalls:
             from mpirun_kit.process.shared_disk import WorkingClock
 
-            with contextlib.closing(WorkingClock(self._runs[0].stage.cwd or os.sep, timeout)) as clock:
+            with contextlib.closing(WorkingClock(self.runs[0].stage.cwd or os.sep, timeout)) as clock:
                 while (left := timeout - clock.elapsed()) > 0 and not self.done.wait(max(left, 0.1)):
                     pass
         else:
             self.done.wait(timeout)
         if not self.done.is_set():
-            self._cut(CommandTimeout, f"was stopped at its timeout of {span(timeout)}", Failure(cause="wall clock"))
+            where = self.monitor().whereabouts() if self.signaller.has_ranks and self.pipeline.pids else ("", ())
+            reason = f"was stopped at its timeout of {span(timeout)}"
+            self._cut(Stop(CommandTimeout, reason, Failure(cause="wall clock"), *where))
 
     def _collect(self) -> None:
-        statuses = self._pipeline.collect()
+        statuses = self.pipeline.collect()
         seconds = time.monotonic() - self._launched
         for reaper in self._reapers.values():
             reaper.cancel()
@@ -277,28 +258,30 @@ class Supervisor:
         with self._stopping:  # a stop that is under way ends first
             if self.signaller.is_told_to_end:
                 self.stop = self.stop or Stop()
-            self.outcome = self._stopped(statuses) if self.stop else self._judge(statuses)
-            self._note_bad_node(self.outcome.failure)
+            self.outcome = ended = self._judge(statuses)
+            if ended.sentence or (self.stop and self.stop.error is CommandTimeout and self.signaller.has_ranks):
+                self._output_ends = self._ends_of_output()
+            self._note_bad_node(ended.failure)
             if self.stop or self._reapers or min(statuses) < 0:
                 self._cancel()
-            files_may_explain = self.outcome.status != 0 and not self.stop and not self._pipeline.complaints
-            usage = self._monitor.usage(seconds, not self.outcome.status) if self._usage and self._monitor else []
-            self.release(keep_files=files_may_explain)
-            self.returncode = self.outcome.status
-        for line in usage:
-            tell_user(line) if self._logger is None else self._logger.info("%s", line)
-        self._announce_end(self.outcome, seconds)
+            self._keeps_files = ended.status != 0 and not self.stop and not self.pipeline.complaints
+            self.release(self._keeps_files)
+            self.returncode = ended.status
+        if self._usage and self._monitor:
+            for line in self._monitor.usage(seconds, is_complete=not ended.status):
+                tell_user(line) if self._logger is None else self._logger.info("%s", line)
+        self._announce_end(ended, seconds)
 
     def _note_bad_node(self, failure: Failure) -> None:
         """Keep later work off a node that was lost or froze. The scheduler may take minutes to notice."""
-        if failure.host and failure.cause in ("lost node", "frozen node"):
+        if failure.host and failure.cause in OF_A_NODE:
             ledger.mark_dead(failure.host)
-            job = next(run.layout.allocation for run in self._runs if run.plan.details.layout)
+            job = next(run.layout.allocation for run in self.runs if run.plan.details.layout)
             avoided.add(job, {failure.host: avoided.Mark("lost", f"an earlier launch failed by a {failure.cause}")})
 
     def _recorded(self, ended: Outcome, seconds: float) -> Mapping[str, object]:
         """The facts of a launch, if anybody wants them."""
-        run = next((run for run in self._runs if run.plan.details.layout), None)
+        run = next((run for run in self.runs if run.plan.details.layout), None)
         if run is None or not (self._record or registry().has("event")):
             return {}
         from mpirun_kit.launch.bad_nodes import records
@@ -318,52 +301,44 @@ class Supervisor:
             if self._logger is not None:
                 self._logger.error("%s", ended.sentence)
             elif not will_raise and self._embedding is None:
-                are_kept = not self._pipeline.complaints
-                for line in (*outcome.about_launches(self.plans, are_kept), ended.sentence):
+                for line in (*outcome.about_launches(self.runs, self._keeps_files), ended.sentence):
                     tell_user(line)
         if self._logger is not None:
             self._logger.info("%s %s", shown(self.runner), took)
 
-    def _stopped(self, statuses: Sequence[int]) -> Outcome:
-        assert self.stop is not None
-        if self.stop.error is CommandTimeout and self.has_ranks:
-            self._output_ends = self._ends_of_output()
-        for run in self._runs if self._record else ():
-            if run.diagnosis is not None:
-                run.diagnosis.read_reports()
-        return Outcome(outcome.plain_status(statuses) or -signal.SIGTERM, self.stop.failure)
-
     def _judge(self, statuses: Sequence[int]) -> Outcome:
-        if any(statuses) and self._embedding is None:
-            for run in self._runs:
-                # Before a relaunch it is always asked, since ranks that have lost a peer may be the first to fail.
-                is_asked = (diagnosis := run.diagnosis) and (diagnosis.lost_a_daemon or self.attempt)
-                if diagnosis and is_asked and not diagnosis.names_a_lost_node:
-                    diagnosis.silent_hosts = self._monitoring().silent_hosts(run)
-        judged = outcome.judge(self._runs, statuses, (self._accepted or frozenset()) - {0})
-        if not judged.status or not any(planned.launcher for planned in self.plans):
+        for run in self.runs:
+            diagnosis = run.diagnosis if any(statuses) and not (self.stop or self._embedding) else None
+            # Before a relaunch the nodes are always asked, since ranks that have lost a peer may be the first to fail.
+            if diagnosis and (diagnosis.lost_a_daemon or self.attempt) and not diagnosis.names_a_lost_node:
+                diagnosis.silent_hosts = self.monitor().silent_hosts(run)
+            run.read_reports()
+        if self.stop:
+            status = statuses[deciding_stage(statuses)] if statuses else 0
+            return Outcome(status or -signal.SIGTERM, self.stop.failure)
+        judged = outcome.judge(self.runs, statuses, (self._accepted or frozenset()) - {0})
+        if not judged.status or not any(run.plan.launcher for run in self.runs):
             return judged
-        self._pipeline.stop(self.signaller.grace)  # a launcher that was killed may have left ranks
+        self.pipeline.stop(self.signaller.grace)  # a launcher that was killed may have left ranks
         ledger.recheck_hosts()
-        for run in self._runs:
+        for run in self.runs:
             if refusal := missing_program(run.plan, run.environ):
-                self._pipeline.complain(refusal[1], None)
+                self.pipeline.complain(refusal[1], None)
                 return Outcome(refusal[0])
-        if judged.sentence:
-            self._output_ends = self._ends_of_output()
         return judged
 
     def _ends_of_output(self) -> dict[str, bytes]:
-        output = self._file.read() if self._file else self._pipeline.output[-Tail.SIZE :] or self.diverted.data
-        merged = bool(output) and self._runs[-1].stage.stderr == "stdout"
-        diagnoses = [run.diagnosis for run in (self._runs[:-1] if merged else self._runs) if run.diagnosis]
+        output = self._file.read() if self._file else self.pipeline.output[-Tail.SIZE :] or self.diverted.data
+        merged = bool(output) and self.runs[-1].stage.stderr == "stdout"
+        diagnoses = [run.diagnosis for run in (self.runs[:-1] if merged else self.runs) if run.diagnosis]
         return {"output": output, "standard error": b"".join(diagnosis.errors.data for diagnosis in diagnoses)}
 
     def _cancel(self) -> None:
-        for run in self._runs:
+        for run in self.runs:
             run.cancel()
 
     def release(self, keep_files: bool) -> None:
+        """End all that runs beside it, and give up its place in the job. It may be called again."""
         if self._alarm is not None:
             self._alarm.close()
         if self._monitor is not None:
@@ -371,60 +346,38 @@ class Supervisor:
         guardian, self._guardian = self._guardian, None
         if guardian is not None:
             guardian.dismiss()
-        for run in self._runs:
-            run.release()
-            if keep_files and run.plan.files:
-                scratch.keep(run.plan.details.folder)
-            else:
-                stages.remove(run.plan)
+        for run in self.runs:
+            run.release(keep_files)
         self.signaller.close()
-
-    def finish(self) -> int:
-        if self._thread is None:
-            self._collect()
-        else:
-            signals.wait(self.done)
-        assert self.returncode is not None
-        return self.returncode
 
     def abandon(self) -> None:
         """Clean up after an exception in the caller."""
         if self._thread is not None:
             self.terminate()
         elif self.returncode is None:
-            self._pipeline.abandon(self.signaller.stop)
+            self.pipeline.abandon(self.signaller.stop)
             self._cancel()
             self.release(keep_files=False)
+            self.done.set()
 
     def failure(self, accepted: frozenset[int] | None) -> ExitStatusException | None:
         """The exception to raise, if any. With ``accepted`` None, any status of the command's own will do."""
         assert self.returncode is not None
-        if self.stop and self.stop.reason:
-            said = ". ".join(filter(None, (self.stop.reason, self.stop.whereabouts)))
-            lines = [f"{subject(self.runner)} {said}"]
-            lines += [*outcome.about_launches(self.plans, are_kept=False), *outcome.ends_of(self._output_ends)]
-            error = self.stop.error("\n".join(lines), self.returncode, self.outcome.failure)
-            error.__cause__ = self._late_error
-            error.stacks = self.stop.stacks
-            return error
-        if accepted is None or self.outcome.is_among(accepted):
+        stop, ended, complaints = self.stop or Stop(), self.outcome, self.pipeline.complaints
+        if stop.reason:
+            lines = [f"{subject(self.runner)} {'. '.join(filter(None, (stop.reason, stop.whereabouts)))}"]
+        elif accepted is None or ended.is_among(accepted):
             return None
-        lines = [*outcome.headline(self.outcome, subject(self.runner)), *self._pipeline.complaints]
-        if accepted != {0} and self.returncode not in accepted:
-            lines.append(f"Accepted statuses: {sorted(accepted)}.")
-        if not self._pipeline.complaints:
-            lines += outcome.about_launches(self.plans)
-        lines += outcome.ends_of(self._output_ends)
-        return ExitStatusException("\n".join(lines), self.returncode, self.outcome.failure)
-
-    @property
-    def output(self) -> bytes:
-        """What was captured."""
-        return self._pipeline.output
-
-    def terminate(self) -> None:
-        self._give_up()
-        self.done.wait(tree.GRACE)
+        else:
+            lines = [*filter(None, [ended.sentence]), f"{subject(self.runner)} {ending(ended.status)}.", *complaints]
+            if accepted != {0} and ended.status not in accepted:
+                lines.append(f"Accepted statuses: {sorted(accepted)}.")
+        if stop.reason or not complaints:
+            lines += outcome.about_launches(self.runs, self._keeps_files)
+        error = stop.error("\n".join([*lines, *outcome.ends_of(self._output_ends)]), ended.status, ended.failure)
+        if stop.reason:
+            error.__cause__, error.stacks = stop.cause, stop.stacks
+        return error
 
     def end_within(self, patience: float) -> None:
         """Wait so long for a command in the background, stop it if need be, and keep none of its files."""
@@ -435,31 +388,22 @@ class Supervisor:
         with self._stopping:
             self.release(keep_files=False)
 
-    @property
-    def has_ranks(self) -> bool:
-        return self.signaller.has_ranks
-
-    @property
-    def silent_hosts(self) -> list[str]:
-        return [host for run in self._runs if run.diagnosis for host in run.diagnosis.silent_hosts]
-
-    def clear_nodes(self, hosts: Collection[str], blamed: Collection[str]) -> list[str]:
-        """Kill what its one launch has left on these hosts. Return those on which something may still run."""
-        return self._monitoring().clear(self._runs[0], hosts, blamed)
-
     def complete(self, accepted: frozenset[int] | None, capture: bool = False) -> int:
         """Run it to its end, and return its status."""
         self._accepted = accepted
         with signalling.relaying([self.signaller]):
             try:
                 self.start(capture, background=False)
-                status = self.finish()
+                if self._thread is None:
+                    self._collect()
+                    self.done.set()
+                signals.wait(self.done)
             except BaseException:
                 self.abandon()
                 raise
         if failure := self.failure(accepted):
             raise failure
-        return status
+        return self.outcome.status
 
 
 def on_each_host(
@@ -507,12 +451,3 @@ def wait_for_all(supervisors: Sequence[Supervisor], timeout: float | str | None)
             raise
     signalling.stand_by()
     return have_ended
-
-
-def _cleaning_up(plans: Sequence[Plan]) -> Iterator[Sequence[str]]:
-    """The commands for a guardian to run if this process is killed."""
-    for planned in plans:
-        if planned.details.cancel:
-            yield planned.details.cancel
-        if planned.details.folder:
-            yield "rm", "-rf", planned.details.folder

@@ -15,7 +15,7 @@ import stat
 import subprocess
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from mpirun_kit.errors import InvalidRunArgument, SiteError, is_on_command_line, term
 from mpirun_kit.expr.arguments import KEPT_BY_CLEARENV
@@ -158,12 +158,11 @@ class ReadyStage(NamedTuple):
 
     argv: Sequence[str]
     env: Mapping[str, str | None]
-    clear: bool = False
-    cwd: str | None = None
-    stderr: Redirect | Literal["stdout"] | None = None
-    stack: int | None = None
-    refusal: tuple[int, str] | None = None
-    on_errors: OnData | None = None
+    clear: bool
+    cwd: str | None
+    stack: int | None
+    refusal: tuple[int, str] | None
+    on_errors: OnData | None
 
 
 class _Ends(NamedTuple):
@@ -216,11 +215,11 @@ class Pipeline:
         with self._streams as streams:
             ends = self.open(capture)
             source = ends.source
-            for index, (command, error) in enumerate(zip(commands, ends.errors, strict=True), 1):
-                last = index == len(commands)
+            for command, stage, error in zip(commands, self._runner.stages, ends.errors, strict=True):
+                last = command is commands[-1]
                 following, target = (None, ends.final) if last else map(streams.own, os.pipe())
                 sink = self._tapped(1, target) if last else target
-                if command.stderr != "stdout":
+                if stage.stderr != "stdout":
                     error = self._tapped(2, error, command.on_errors)
                 elif command.on_errors:
                     error = self._tapped(1, target, command.on_errors)
@@ -315,22 +314,16 @@ class Pipeline:
     def collect(self) -> list[int]:
         """Block until the command has ended and all its output has gone where it should. Return each status."""
         self._streams.close()
-        if self._taps is None or self._captured is None:
+        reader = None
+        if self._taps is not None and self._captured is not None:  # a tap holds that pipe open until it is closed
+            reader = threading.Thread(target=self._read, daemon=True)
+            reader.start()
+        else:
             self._read()
-            statuses = self._wait()
-            self._close_taps()
-            return statuses
-        reader = threading.Thread(target=self._read, daemon=True)
-        reader.start()
         statuses = self._wait()
-        self._close_taps()
-        reader.join()
+        if reader is not None:
+            reader.join()
         return statuses
-
-    def _close_taps(self) -> None:
-        taps, self._taps = self._taps, None
-        if taps is not None:
-            taps.close()
 
     def _read(self) -> None:
         """Block until all captured output has come."""
@@ -340,7 +333,12 @@ class Pipeline:
                 self.output = pipe.readall()
 
     def _wait(self) -> list[int]:
-        return [stage if isinstance(stage, int) else stage.wait() for stage in self._stages]
+        """Wait for the stages, and then close the taps."""
+        statuses = [stage if isinstance(stage, int) else stage.wait() for stage in self._stages]
+        taps, self._taps = self._taps, None
+        if taps is not None:
+            taps.close()
+        return statuses
 
     def stop(self, grace: float = tree.GRACE, hurry: threading.Event | None = None, is_patient: bool = False) -> None:
         """End every process that the command started, as ``tree.stop`` does."""
@@ -351,11 +349,10 @@ class Pipeline:
         """Stop it by calling ``stop``, and release what ``collect`` would have."""
         self._streams.close()
         stop()
-        self._wait()
         if self._captured is not None:
             os.close(self._captured)
             self._captured = None
-        self._close_taps()
+        self._wait()
 
 
 def deciding_stage(statuses: Sequence[int]) -> int:

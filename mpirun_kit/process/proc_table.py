@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
 _STATES = {"R": "running", "S": "sleeping", "D": "disk-sleep", "T": "stopped", "t": "tracing-stop", "Z": "zombie"}
+Identity = tuple[int, int, bytes]
 
 
 class Process(NamedTuple):
@@ -21,6 +22,11 @@ class Process(NamedTuple):
     own_ticks: int
     reaped_ticks: int  # of the children that it has waited for
     birth: int  # tells it from a later process with the same id
+
+    @property
+    def identity(self) -> Identity:
+        """A key under which to remember its words or variables. The name changes on exec, and those with it."""
+        return self.pid, self.birth, self.name
 
     @property
     def is_alive(self) -> bool:

@@ -134,19 +134,12 @@ class WorkingClock:
     """Counts the seconds from its making, less the stalls of ``folder``. ``limit`` is the time that matters."""
 
     def __init__(self, folder: str, limit: float) -> None:
-        self._meter = _meters.get(folder) or _meters.setdefault(folder, StallMeter(folder))
-        self._meter.join(limit)
-        self._origin = time.monotonic() - self._meter.total()
+        self.meter = _meters.get(folder) or _meters.setdefault(folder, StallMeter(folder))
+        self.meter.join(limit)
+        self._origin = time.monotonic() - self.meter.total()
 
     def elapsed(self) -> float:
-        return max(0.0, time.monotonic() - self._meter.total() - self._origin)
-
-    @property
-    def is_stalled(self) -> bool:
-        return self._meter.is_stalled
-
-    def disk_is_silent(self) -> bool:
-        return self._meter.disk_is_silent()
+        return max(0.0, time.monotonic() - self.meter.total() - self._origin)
 
     def close(self) -> None:
-        self._meter.leave()
+        self.meter.leave()

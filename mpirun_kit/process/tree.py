@@ -9,9 +9,9 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from threading import Event
-from typing import cast
+from typing import Any, cast
 
 from mpirun_kit.process import proc_table
 from mpirun_kit.process.proc_table import Process
@@ -72,14 +72,30 @@ def stop(
         kill(token, wait(tree, 0))
 
 
-def kill(token: str, roots: Iterable[int] = ()) -> None:
-    """Send SIGKILL to a tree and nothing else, so that a stopped process never runs again."""
+def kill(token: str, roots: Iterable[int] = (), is_ours: Callable[[int], bool] = bool) -> int:
+    """Send SIGKILL to a tree and nothing else, so that a stopped process never runs again. Return how many are left."""
     for _ in range(10):  # the tree may fork while it is killed
-        if not (tree := members(token, roots)):
+        if not (tree := [process for process in members(token, roots) if is_ours(process.pid)]):
             break
         for process in tree:
             process.send(signal.SIGKILL)
         roots = wait(tree, 0.5)
+    return len(tree)
+
+
+def run_within(text: str, timeout: float, environ: Mapping[str, str], **options: Any) -> int | None:
+    """Run shell text and return its status, or else kill its tree and return None. ``options`` are for ``Popen``."""
+    import subprocess
+
+    token = new_token()
+    env = {**environ, MARK: marked(environ, token)}
+    process = subprocess.Popen(["/bin/sh", "-c", text], stdin=subprocess.DEVNULL, env=env, **options)
+    try:
+        return process.wait(timeout)
+    except subprocess.TimeoutExpired:
+        kill(token, [process.pid])
+        process.poll()
+        return None
 
 
 def wait(processes: list[Process], timeout: float, hurry: Event | None = None) -> list[int]:

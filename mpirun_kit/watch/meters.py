@@ -5,10 +5,11 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 from mpirun_kit.process import proc_table, tree
+from mpirun_kit.process.proc_table import Identity, Process
 from mpirun_kit.watch.sampler import Sampler
 
 _SLEEPS = re.compile(rb"\nvoluntary_ctxt_switches:\s*(\d+)")
@@ -16,28 +17,32 @@ _SLEEPS = re.compile(rb"\nvoluntary_ctxt_switches:\s*(\d+)")
 
 @dataclass(eq=False, repr=False)
 class Reading:
-    """One sample. ``blind`` says what could not be read, and ``frozen`` is a node that alone has fallen silent."""
+    """One sample."""
 
-    utilisation: float = 0.0
+    utilisation: float = 0.0  # 1 is one CPU or device fully used
     busiest: str = "CPU"
-    blind: str = ""
-    frozen: str = ""
+    blind: str = ""  # why some node or device could not be read
+    frozen: str = ""  # a node that is silent while the others answer
 
 
-@dataclass(eq=False, repr=False)
 class _AllProcesses:
-    """Every process of the machine."""
+    """The machine's processes at one moment. ``known`` has the tokens that an earlier table has read."""
 
-    time: float = 0.0
-    cost: float = 0.0
-    ticks: dict[int, int] = field(default_factory=dict)
-    runnable: set[int] = field(default_factory=set)  # on a CPU, or waiting for one
-    ancestry: proc_table.Ancestry = field(default_factory=lambda: proc_table.Ancestry(()))
-    marks: dict[tuple[int, int, bytes], list[str]] = field(default_factory=dict)
-    marked: dict[str, list[int]] = field(default_factory=dict)
+    def __init__(self, processes: Iterable[Process], known: Mapping[Identity, list[str]]) -> None:
+        self.time, began = time.monotonic(), time.thread_time()
+        self.processes = {process.pid: process for process in processes}
+        self.ancestry = proc_table.Ancestry(self.processes.values())
+        self.tokens: dict[Identity, list[str]] = {}
+        self.marked: dict[str, list[int]] = {}
+        for pid, process in self.processes.items():
+            key = process.identity
+            self.tokens[key] = known[key] if key in known else proc_table.variable(pid, tree.MARK).split()
+            for token in self.tokens[key]:
+                self.marked.setdefault(token, []).append(pid)
+        self.cost = time.thread_time() - began
 
 
-_table = _AllProcesses()
+_table = _AllProcesses((), {})
 _lock = threading.Lock()
 
 
@@ -45,25 +50,9 @@ def _processes(max_age: float) -> _AllProcesses:
     """The table, shared by all the watches of this process."""
     global _table
     with _lock:
-        if time.monotonic() - _table.time < max_age:
-            return _table
-        table = _AllProcesses(time.monotonic())
-        began = time.thread_time()
-        processes = list(proc_table.processes())
-        table.ancestry = proc_table.Ancestry(processes)
-        for process in processes:
-            pid = process.pid
-            table.ticks[pid] = process.own_ticks + process.reaped_ticks
-            if process.state == "running":
-                table.runnable.add(pid)
-            identity = pid, process.birth, process.name  # the name changes on exec, and the environment with it
-            marks = _table.marks.get(identity)
-            table.marks[identity] = proc_table.variable(pid, tree.MARK).split() if marks is None else marks
-            for token in table.marks[identity]:
-                table.marked.setdefault(token, []).append(pid)
-        table.cost = time.thread_time() - began
-        _table = table
-        return table
+        if not _table.processes or time.monotonic() - _table.time >= max_age:
+            _table = _AllProcesses(proc_table.processes(), _table.tokens)
+        return _table
 
 
 def _sleeps(pids: Iterable[int]) -> set[tuple[int, bytes]]:
@@ -89,7 +78,6 @@ class Meter:
         self._token, self._roots, self._samplers = token, roots, samplers
         self._last: tuple[float, int] | None = None
         self._runnable: set[tuple[int, bytes]] = set()  # at the last sample, as ``_sleeps`` gives them
-        self.pids: set[int] = set()
 
     def pace(self, patience: float) -> float:
         """Seconds between samples: several to a window, but few enough to cost well under 1% of a CPU."""
@@ -102,27 +90,28 @@ class Meter:
         except FileNotFoundError:
             return Reading(blind="this system has no /proc to read the use of CPU from")
         roots = [*self._roots(), *filter(self._is_here, table.marked.get(self._token, ()))]
-        self.pids = set(table.ancestry.family(roots))
-        ticks = sum(table.ticks.get(pid, 0) for pid in self.pids)
+        pids = set(table.ancestry.family(roots))
+        ours = [table.processes[pid] for pid in pids if pid in table.processes]
+        ticks = sum(process.own_ticks + process.reaped_ticks for process in ours)
         then, before = self._last or (table.time, ticks)
         self._last = table.time, ticks
         # One tick may stand for any small amount, so it proves nothing.
         reading = Reading(
             max(0, ticks - before - 1) / proc_table.TICKS_A_SECOND / (table.time - then) if table.time > then else 0.0
         )
-        if table.time > then and reading.utilisation < 1 and self._never_slept(table):
+        if table.time > then and reading.utilisation < 1 and self._never_slept(ours):
             reading.utilisation = 1.0
         for sampler in self._samplers:
             try:
-                if (use := sampler.sample(self.pids)) is not None and use > reading.utilisation:
+                if (use := sampler.sample(pids)) is not None and use > reading.utilisation:
                     reading.utilisation, reading.busiest = use, sampler.name
             except Exception as error:
                 reading.blind = f"the {sampler.name} sampler failed: {error}"
         return reading
 
-    def _never_slept(self, table: _AllProcesses) -> bool:
+    def _never_slept(self, ours: list[Process]) -> bool:
         """Whether a process has wanted a CPU ever since the last sample. On a crowded node it may have got little."""
-        before, self._runnable = self._runnable, _sleeps(self.pids & table.runnable)
+        before, self._runnable = self._runnable, _sleeps(each.pid for each in ours if each.state == "running")
         return not before.isdisjoint(self._runnable)
 
     def evidence(self) -> str:

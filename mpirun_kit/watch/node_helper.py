@@ -20,10 +20,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from mpirun_kit.process import proc_table, tree
-from mpirun_kit.process.proc_table import Process
+from mpirun_kit.process.proc_table import Identity, Process
 from mpirun_kit.watch import stack_tools
 from mpirun_kit.watch.meters import Meter
-from mpirun_kit.watch.node_screen import Screen, examine
 from mpirun_kit.watch.sampler import Sampler
 
 REQUEST = "MPIRUN_KIT_HELPER"  # the variable that holds it
@@ -31,6 +30,7 @@ _PIECE = 900  # characters of an answer in one line, which a launcher then keeps
 _LINE = re.compile(rb"mpirun-kit-helper (\d+) ([\w+/=]*)([,.])")
 BEAT = 1.0  # seconds
 _MOST_TOOLS = 32  # at a time
+Answer = dict[str, Any]
 
 
 class LaunchMarks(NamedTuple):
@@ -40,24 +40,15 @@ class LaunchMarks(NamedTuple):
     token: str = ""
     folder: str = ""  # that its wrappers report to. Empty if it has none
     launcher: str = ""  # the name of its program, which may have that variable too
-    counts: Sequence[tuple[int, int]] = ()  # runs of nodes in order: the ranks on each, and how many nodes
-
-    def planned_for(self, node: int) -> range:
-        first = 0
-        for ranks, nodes in self.counts:
-            if node < nodes:
-                return range(first + node * ranks, first + (node + 1) * ranks)
-            first += ranks * nodes
-            node -= nodes
-        return range(0)
+    counts: Sequence[int] = ()  # the ranks on each node
 
 
 class LocalRank(NamedTuple):
-    """One rank on this node. ``processes`` are its own, from the top down, and without its wrapper."""
+    """One rank on this node, with its processes from the top down."""
 
     number: int
-    processes: list[Process]
-    wrapper: Process | None
+    family: list[Process]
+    processes: list[Process]  # without its wrapper
 
 
 def is_on_this_host(pid: int) -> bool:
@@ -68,31 +59,30 @@ def is_on_this_host(pid: int) -> bool:
         return True
 
 
-class RankFinder:
-    """Finds a launch's ranks on its ``node``-th node. What each process is gets looked up once."""
+class NodeHelper:
+    """The helper on a launch's ``node``-th node. Each of its public methods is a request, and yields the answers."""
 
-    def __init__(self, marks: LaunchMarks, node: int) -> None:
+    def __init__(self, marks: LaunchMarks, node: int, is_unwanted: threading.Event) -> None:
         self._marks = marks
-        self._planned = marks.planned_for(node)
-        self._numbers: dict[tuple[int, int, bytes], int | None] = {}
+        self._planned = range(sum(marks.counts[:node]), sum(marks.counts[: node + 1]))
+        self._is_unwanted = is_unwanted
+        self._numbers: dict[Identity, int | None] = {}
 
-    def find(self) -> list[LocalRank]:
+    def _ranks(self) -> list[LocalRank]:
+        """Find the launch's ranks. What each process is gets looked up once."""
         living = proc_table.living()
         ancestry = proc_table.Ancestry(living.values())
-        known, self._numbers = self._numbers, {}
-        marked: dict[int, tuple[Process, int]] = {}
-        for process in living.values():
-            identity = process.pid, process.birth, process.name
-            number = self._numbers[identity] = known[identity] if identity in known else self._number_of(process)
-            if number is not None:
-                marked[process.pid] = process, number
+        known = self._numbers
+        self._numbers = {
+            each.identity: known[each.identity] if each.identity in known else self._number_of(each)
+            for each in living.values()
+        }
+        marked = {pid: number for (pid, _, _), number in self._numbers.items() if number is not None}
         ranks = []
-        for process, number in marked.values():
-            if process.parent not in marked:
-                family = [living[pid] for pid in ancestry.family([process.pid])]
-                ranks.append(
-                    LocalRank(number, family[1:], process) if self._marks.folder else LocalRank(number, family, None)
-                )
+        for top, number in marked.items():
+            if living[top].parent not in marked:
+                family = [living[pid] for pid in ancestry.family([top])]
+                ranks.append(LocalRank(number, family, family[1:] if self._marks.folder else family))
         if len(ranks) > len(self._planned):  # several nodes of the plan are this one machine
             ranks = [rank for rank in ranks if rank.number in self._planned]
         return sorted(ranks, key=lambda rank: rank.number)
@@ -110,111 +100,74 @@ class RankFinder:
         number = proc_table.variable(process.pid, marks.rank_variable)
         return int(number) if number.isdigit() else None
 
+    def signal(self, number: int, reaches_children: bool = False) -> Iterator[Answer]:
+        """Signal the ranks, and their children if the launcher's own signals do. Otherwise a wrapper passes it on."""
+        for _, processes, _ in (ranks := self._ranks()):
+            if number != signal.SIGKILL:
+                group = [process for process in processes if process.group == processes[0].group]
+                processes = group if reaches_children else processes[:1]
+            for process in processes:
+                process.send(number)
+                if number == signal.SIGTERM and process.state == "stopped":
+                    process.send(signal.SIGCONT)
+        yield {"ranks": [rank.number for rank in ranks]}
 
-Answer = dict[str, Any]
+    def clear(self) -> Iterator[Answer]:
+        """Kill all that is left of a launch that has ended, and report how many processes have survived that."""
+        yield {"left": tree.kill(self._marks.token, [rank.family[0].pid for rank in self._ranks()], is_on_this_host)}
 
+    def samples(
+        self, patience: float | None, samplers: Sequence[Sampler], per_rank: bool, beats: bool
+    ) -> Iterator[Answer]:
+        """Report again and again: the node's load if a watch has this ``patience``, and each rank's use.
 
-class Sample(NamedTuple):
-    """Report again and again. ``patience`` is a watch's, if there is one. ``per_rank`` adds each rank's use."""
+        With ``beats`` it says each second between those that the node is there.
+        """
+        ranks: list[LocalRank] = []
+        meter = Meter(self._marks.token, lambda: [rank.family[0].pid for rank in ranks], samplers, is_on_this_host)
+        began = time.monotonic()
+        due = began if per_rank or patience else math.inf
+        while not self._is_unwanted.wait(min(due - time.monotonic(), BEAT if beats else math.inf)):
+            if time.monotonic() < due:
+                yield {}
+                continue
+            cost = -time.thread_time()
+            ranks = self._ranks()
+            answer: Answer = {}
+            pause = min(max((time.monotonic() - began) / 20, 0.1), 5.0) if per_rank else 5.0
+            if per_rank:
+                answer["ranks"] = [(rank.number, *_use_of(rank)) for rank in ranks]
+            pause = max(pause, 100 * (cost + time.thread_time()))
+            if patience is not None:
+                reading = meter.read(0)
+                answer |= {"utilisation": reading.utilisation, "busiest": reading.busiest, "blind": reading.blind}
+                states = {process.state for rank in ranks for process in rank.processes}
+                answer["are_stopped"] = bool(states) and states <= {"stopped", "disk-sleep"}
+                pause = min(pause, meter.pace(patience))
+            due = time.monotonic() + pause
+            yield answer
 
-    patience: float | None
-    samplers: Sequence[Sampler]
-    per_rank: bool
-    beats: bool = False  # between reports, say each second that the node is there
-
-
-class Stacks(NamedTuple):
-    """Report where the ranks are, within so many seconds."""
-
-    within: float
-
-
-class Signal(NamedTuple):
-    """Signal the ranks, for a launcher that does not pass a signal on."""
-
-    number: int
-    reaches_children: bool  # as the launcher's own signals do. Otherwise a wrapper passes it on
-
-
-class Clear(NamedTuple):
-    """Kill all that is left of a launch that has ended, and report how many processes have survived that."""
-
-
-HelperRequest = Sample | Stacks | Signal | Clear | Screen
-
-
-def serve(
-    marks: LaunchMarks, request: HelperRequest, node: int, tell: Callable[[Answer], object], end: threading.Event
-) -> None:
-    finder = RankFinder(marks, node)
-    if isinstance(request, Sample):
-        for answer in _samples(marks, request, finder, end):
-            tell(answer)
-    elif isinstance(request, Stacks):
-        tell(_stacks(marks, finder.find(), time.monotonic() + request.within))
-    elif isinstance(request, Clear):
-        tell({"left": _clear(marks, finder)})
-    elif isinstance(request, Screen):
-        tell({})
-        tell(examine(request))
-    else:
-        for rank in (ranks := finder.find()):
-            _signal(rank, request)
-        tell({"ranks": [rank.number for rank in ranks]})
-
-
-def _clear(marks: LaunchMarks, finder: RankFinder) -> int:
-    for _ in range(5):
-        roots = [(rank.wrapper or rank.processes[0]).pid for rank in finder.find()]
-        left = [process for process in tree.members(marks.token, roots) if is_on_this_host(process.pid)]
-        for process in left:
-            process.send(signal.SIGKILL)
-        tree.wait(left, 0.5)
-        if not left:
-            break
-    return len(left)
-
-
-def _signal(rank: LocalRank, request: Signal) -> None:
-    processes = [rank.wrapper, *rank.processes] if rank.wrapper else rank.processes
-    if request.number != signal.SIGKILL:
-        group = [process for process in processes if process.group == processes[0].group]
-        processes = group if request.reaches_children else processes[:1]
-    for process in processes:
-        process.send(request.number)
-        if request.number == signal.SIGTERM and process.state == "stopped":
-            process.send(signal.SIGCONT)
+    def stacks(self, within: float) -> Iterator[Answer]:
+        """Take the ranks' stacks, and merge equal ones here so that the caller's work grows with the nodes."""
+        ranks = {rank.number: _main_process(rank) for rank in self._ranks() if rank.processes}
+        deadline = time.monotonic() + within
+        groups: dict[tuple[stack_tools.Frame, ...], list[int]] = {}
+        states = []
+        why = ""
+        with ThreadPoolExecutor(min(_MOST_TOOLS, 2 * len(os.sched_getaffinity(0)))) as pool:
+            places = pool.map(lambda process: _place(process.pid, deadline), ranks.values())
+            for (number, process), found in zip(ranks.items(), places, strict=True):
+                if isinstance(found, str):
+                    why = why or found
+                    states.append((number, tree.describe([process])))
+                else:
+                    groups.setdefault(found, []).append(number)
+        others = [] if ranks else [each for each in tree.members(self._marks.token) if is_on_this_host(each.pid)]
+        merged = [(numbers, [frame[:2] for frame in frames]) for frames, numbers in groups.items()]
+        yield {"groups": merged, "states": states, "why": why, "processes": tree.describe(others)}
 
 
-def _samples(marks: LaunchMarks, request: Sample, finder: RankFinder, end: threading.Event) -> Iterator[Answer]:
-    ranks: list[LocalRank] = []
-    meter = Meter(
-        marks.token,
-        lambda: [each.pid for rank in ranks for each in rank.processes[:1]],
-        request.samplers,
-        is_on_this_host,
-    )
-    began = time.monotonic()
-    due = began if request.per_rank or request.patience else math.inf
-    while not end.wait(min(due - time.monotonic(), BEAT if request.beats else math.inf)):
-        if time.monotonic() < due:
-            yield {}
-            continue
-        cost = -time.thread_time()
-        ranks = finder.find()
-        answer: Answer = {}
-        pause = min(max((time.monotonic() - began) / 20, 0.1), 5.0) if request.per_rank else 5.0
-        if request.per_rank:
-            answer["ranks"] = [(rank.number, *_use_of(rank)) for rank in ranks]
-        pause = max(pause, 100 * (cost + time.thread_time()))
-        if request.patience is not None:
-            reading = meter.read(0)
-            answer |= {"utilisation": reading.utilisation, "busiest": reading.busiest, "blind": reading.blind}
-            states = {process.state for rank in ranks for process in rank.processes}
-            answer["are_stopped"] = bool(states) and states <= {"stopped", "disk-sleep"}
-            pause = min(pause, meter.pace(request.patience))
-        due = time.monotonic() + pause
-        yield answer
+HelperRequest = Callable[[NodeHelper], Iterator[Answer]]  # it is pickled, so it is a function or a partial one
 
 
 def _use_of(rank: LocalRank) -> tuple[float, int]:
@@ -225,31 +178,13 @@ def _use_of(rank: LocalRank) -> tuple[float, int]:
     return ticks / proc_table.TICKS_A_SECOND, max([proc_table.memory_of_all(pids) if len(pids) > 1 else 0, *peaks])
 
 
-def _stacks(marks: LaunchMarks, ranks: list[LocalRank], deadline: float) -> Answer:
-    """Take the ranks' stacks, and merge equal ones here so that the caller's work grows with the nodes."""
-
-    def place(rank: LocalRank) -> tuple[stack_tools.Frame, ...] | str:
-        pid = _main_process(rank).pid
-        python = stack_tools.python_stack(pid, deadline)
-        try:
-            return stack_tools.fold(stack_tools.native_stack(pid, deadline), python)
-        except stack_tools.NoStack as reason:
-            return stack_tools.fold([], python) or str(reason)
-
-    ranks = [rank for rank in ranks if rank.processes]
-    groups: dict[tuple[stack_tools.Frame, ...], list[int]] = {}
-    states = []
-    why = ""
-    with ThreadPoolExecutor(min(_MOST_TOOLS, 2 * len(os.sched_getaffinity(0)))) as pool:
-        for rank, found in zip(ranks, pool.map(place, ranks), strict=True):
-            if isinstance(found, str):
-                why = why or found
-                states.append((rank.number, tree.describe([_main_process(rank)])))
-            else:
-                groups.setdefault(found, []).append(rank.number)
-    others = [] if ranks else [each for each in tree.members(marks.token) if is_on_this_host(each.pid)]
-    merged = [(numbers, [frame[:2] for frame in frames]) for frames, numbers in groups.items()]
-    return {"groups": merged, "states": states, "why": why, "processes": tree.describe(others)}
+def _place(pid: int, deadline: float) -> tuple[stack_tools.Frame, ...] | str:
+    """A process's stack, or why it has none."""
+    python = stack_tools.python_stack(pid, deadline)
+    try:
+        return stack_tools.fold(stack_tools.native_stack(pid, deadline), python)
+    except stack_tools.NoStack as reason:
+        return stack_tools.fold([], python) or str(reason)
 
 
 def _main_process(rank: LocalRank) -> proc_table.Process:
@@ -297,4 +232,5 @@ def main() -> None:
     marks, request, nodes = pickle.loads(zlib.decompress(base64.b64decode(os.environ.pop(REQUEST))))
     node = nodes[int(os.environ[sys.argv[1]])]
     with contextlib.suppress(BrokenPipeError):
-        serve(marks, request, node, lambda answer: _write(node, answer), threading.Event())
+        for answer in request(NodeHelper(marks, node, threading.Event())):
+            _write(node, answer)

@@ -5,53 +5,49 @@ import errno
 import hashlib
 import math
 import os
-import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 from mpirun_kit.process import cgroups, devices, shared_disk, tree
 from mpirun_kit.units import brief, ending, span
 
+_WITHIN = 10.0  # seconds for all checks
 _TIMED_FOR = 1.0  # seconds at least, so that a stray load shows
 _MEMORY = 8 << 20  # bytes that are copied for each CPU
 
 
-class Screen(NamedTuple):
-    """Check the node within so many seconds. Each of ``folders`` comes with a file that is in it, if it takes any."""
+def examine(
+    _helper: object, gpu_variable: str, node_test: str, folders: Mapping[str, str], files: Sequence[str]
+) -> Iterator[dict[str, Any]]:
+    """Report the node's size, its sums and their time, and its faults by check. One that hangs holds no other up.
 
-    within: float
-    gpu_variable: str
-    node_test: str = ""
-    folders: Mapping[str, str] = {}
-    files: Sequence[str] = ()
-
-
-def examine(request: Screen) -> dict[str, Any]:
-    """The node's size, its sums and their time, and its faults by check. One that hangs holds no other up."""
-    deadline = time.monotonic() + request.within
+    Each of ``folders`` comes with a file that is in it, if it takes any.
+    """
+    yield {}  # it has begun
+    deadline = time.monotonic() + _WITHIN
     found: dict[str, Any] = {}
-    faults = {"calculation": f"it did not finish a calculation in {span(request.within)}"}
-    faults["disk"] = f"its disk did not answer in {span(request.within)}"
+    faults = {"calculation": f"it did not finish a calculation in {span(_WITHIN)}"}
+    faults["disk"] = f"its disk did not answer in {span(_WITHIN)}"
 
     def check(name: str, action: Callable[[], object]) -> threading.Thread:
         thread = threading.Thread(target=lambda: (action(), faults.pop(name)), daemon=True)
         thread.start()
         return thread
 
-    disk = check("disk", lambda: faults.update(_faults_of_files(request)))
-    check("calculation", lambda: found.update(_measure(request))).join(request.within)
-    if request.node_test and (failure := _run_test(request.node_test, max(deadline - time.monotonic(), 1))):
+    disk = check("disk", lambda: faults.update(_faults_of_files(folders, files)))
+    check("calculation", lambda: found.update(_measure(gpu_variable))).join(_WITHIN)
+    if node_test and (failure := _run_test(node_test, max(deadline - time.monotonic(), 1))):
         faults["node_test"] = f"the site's node_test {failure}"
     disk.join(deadline - time.monotonic())
-    return {**found, "faults": dict(faults)}
+    yield {**found, "faults": dict(faults)}
 
 
-def _faults_of_files(request: Screen) -> dict[str, str]:
+def _faults_of_files(folders: Mapping[str, str], files: Sequence[str]) -> dict[str, str]:
     faults = {}
-    for folder, marker in request.folders.items():
+    for folder, marker in folders.items():
         try:
             shared_disk.refresh(folder)
             os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
@@ -62,7 +58,7 @@ def _faults_of_files(request: Screen) -> dict[str, str]:
         except OSError as error:
             is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
             faults["space" if is_full else "folder"] = f"it cannot use the folder {folder}: {error.strerror}"
-    for path in request.files:
+    for path in files:
         try:
             shared_disk.refresh(path)
             with open(path, "rb", buffering=0) as file:
@@ -82,7 +78,7 @@ def _write_in(folder: str) -> None:
             raise OSError(errno.EIO, "a file reads back wrong")
 
 
-def _measure(request: Screen) -> dict[str, Any]:
+def _measure(gpu_variable: str) -> dict[str, Any]:
     """Calculate on each CPU in turn. Only this thread is moved."""
     cpus = os.sched_getaffinity(0)
     data, sums, count = bytes(range(256)) * (_MEMORY // 256), set(), 0
@@ -96,8 +92,8 @@ def _measure(request: Screen) -> dict[str, Any]:
     seconds = (time.monotonic() - began) / count
     with contextlib.suppress(OSError):  # the kernel cuts this down to what the job has
         os.sched_setaffinity(0, range(max(os.sysconf("SC_NPROCESSORS_CONF"), *(cpu + 1 for cpu in cpus))))
-    files = devices.openable(request.gpu_variable)
-    gpus = len(devices.visible(request.gpu_variable, os.environ) or ()) if files is None else len(files)
+    files = devices.openable(gpu_variable)
+    gpus = len(devices.visible(gpu_variable, os.environ) or ()) if files is None else len(files)
     size = {"CPU": len(os.sched_getaffinity(0)), "GPU": gpus, "memory": cgroups.limit()}
     return {**size, "sums": sorted(sums), "seconds": seconds}
 
@@ -112,17 +108,8 @@ def _calculate(data: bytes) -> str:
 
 def _run_test(text: str, timeout: float) -> str:
     """How the site's test failed, with the last line that it printed. Nothing, if it passed."""
-    token = tree.new_token()
-    env = {**os.environ, tree.MARK: tree.marked(os.environ, token)}
     with tempfile.TemporaryFile() as output:
-        process = subprocess.Popen(
-            ["/bin/sh", "-c", text], stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=env
-        )
-        try:
-            status = process.wait(timeout)
-        except subprocess.TimeoutExpired:
-            tree.kill(token, [process.pid])
-            process.poll()
+        if (status := tree.run_within(text, timeout, os.environ, stdout=output, stderr=output)) is None:
             return f"did not end in {span(timeout)}"
         output.seek(max(0, output.tell() - 1000))
         said = output.read().decode(errors="replace").strip().rpartition("\n")[2]

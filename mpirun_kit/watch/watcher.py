@@ -8,7 +8,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Literal, Protocol
 
 from mpirun_kit.expr.commands import PrivateCommand
@@ -22,32 +22,20 @@ _SLOW_FILES = 2.0  # seconds for a look at files, past which their disk has stal
 Probed = Literal["passed", "failed", "timed out", "skipped", ""]
 
 
-@dataclass(frozen=True, slots=True)
-class Round:
-    """What was seen. ``utilisation`` is the window's highest, where 1 is one CPU or device fully used."""
-
-    quiet: float  # seconds since the last sign of progress
-    utilisation: float
-    busiest: str = "CPU"
-    blind: str = ""  # why some node or device could not be read
-    probe: Probed = ""
-    frozen: str = ""  # a node that is silent while the others answer
-
-
-def judge(seen: Round, patience: float, threshold: float, stall: float | None) -> tuple[Verdict, str]:
-    """The verdict and its reason."""
-    if seen.probe == "passed":
+def judge(watch: Watch, quiet: float, seen: Reading, probe: Probed) -> tuple[Verdict, str]:
+    """The verdict and its reason, after ``quiet`` seconds without progress. ``seen`` has the window's highest use."""
+    if probe == "passed":
         return "progressing", "the probe passed"
-    if seen.quiet < patience:
-        return "progressing", f"last progress {span(seen.quiet)} ago"
-    facts = f"no progress for {span(seen.quiet)}"
-    if seen.probe:
-        facts += f", the probe {'was skipped' if seen.probe == 'skipped' else seen.probe}"
+    if quiet < watch.patience:
+        return "progressing", f"last progress {span(quiet)} ago"
+    facts = f"no progress for {span(quiet)}"
+    if probe:
+        facts += f", the probe {'was skipped' if probe == 'skipped' else probe}"
     if seen.frozen:
         return "frozen", f"{facts}, and the node {seen.frozen} is silent while the others answer"
     use = f"{seen.busiest} at {seen.utilisation:.0%}"
-    busy = seen.utilisation > threshold
-    overdue = stall is not None and seen.quiet >= stall and seen.probe != "skipped"
+    busy = seen.utilisation > watch.threshold
+    overdue = watch.stall is not None and quiet >= watch.stall and probe != "skipped"
     if busy and not overdue:
         return "busy", f"{facts}, but {use}"
     if seen.blind:
@@ -110,8 +98,8 @@ class Watcher(threading.Thread):
         while not self._finished.wait(pace):
             pace = min(gauge.pace(watch.patience) for gauge in self._gauges)
             readings = [gauge.read(pace / 2) for gauge in self._gauges]
-            if self._clock.is_stalled:
-                if not is_disk_named and not watch.paused and self._clock.disk_is_silent():
+            if self._clock.meter.is_stalled:
+                if not is_disk_named and not watch.paused and self._clock.meter.disk_is_silent():
                     self._tell("unknown", f"the disk of {self._cwd} does not answer", False)
                     is_disk_named = True
                 continue
@@ -133,8 +121,8 @@ class Watcher(threading.Thread):
             last_round = clock()
             blind = next((reading.blind for reading in readings if reading.blind), "")
             frozen = next((reading.frozen for reading in readings if reading.frozen), "")
-            seen = Round(last_round - self._progress, top.utilisation, top.busiest, blind, probe, frozen)
-            verdict, reason = judge(seen, watch.patience, watch.threshold, watch.stall)
+            seen = replace(top, blind=blind, frozen=frozen)
+            verdict, reason = judge(watch, last_round - self._progress, seen, probe)
             if watch.files and not sizes and verdict != "progressing":
                 reason += f"; no file matches {brief(', '.join(watch.files), 100)} in {self._cwd}"
             if self._finished.is_set() or watch.paused:
@@ -147,7 +135,7 @@ class Watcher(threading.Thread):
                 return
 
     def _was_a_stall(self) -> bool:
-        """One may have begun since the disk was last asked. The job then gets its whole patience again."""
+        """Whether the disk has begun to stall since it was last asked. The job then gets its whole patience again."""
         asked = time.monotonic()
         with contextlib.suppress(OSError):
             os.close(os.open(self._cwd, os.O_RDONLY | os.O_DIRECTORY))
@@ -174,18 +162,11 @@ class Watcher(threading.Thread):
             return "skipped"
         self._skips = 0
         probe = PrivateCommand(watch.probe, {}) if isinstance(watch.probe, str) else watch.probe
-        return self._run_command(*probe) if isinstance(probe, PrivateCommand) else self._call(probe)
-
-    def _run_command(self, text: str, variables: dict[str, str]) -> Probed:
-        token, null = tree.new_token(), subprocess.DEVNULL
-        env = {**os.environ, **variables, tree.MARK: token}
-        process = subprocess.Popen(["/bin/sh", "-c", text], stdin=null, stdout=null, cwd=self._cwd, env=env)
-        try:
-            return "failed" if process.wait(self.watch.probe_timeout) else "passed"
-        except subprocess.TimeoutExpired:
-            tree.stop(token, [process.pid], grace=0)
-            process.wait()
-            return "timed out"
+        if not isinstance(probe, PrivateCommand):
+            return self._call(probe)
+        environ = {**os.environ, **probe.variables}
+        status = tree.run_within(probe.text, watch.probe_timeout, environ, stdout=subprocess.DEVNULL, cwd=self._cwd)
+        return "timed out" if status is None else "failed" if status else "passed"
 
     def _call(self, probe: Callable[[], object]) -> Probed:
         """Call a probe. A callable cannot be killed, so no second call is made while one still hangs."""

@@ -15,7 +15,7 @@ from mpirun_kit.farm import Farm, status
 from mpirun_kit.plugin import hookimpl, register
 from mpirun_kit.process import shared_disk
 from mpirun_kit.watch import meters
-from mpirun_kit.watch.watcher import Round, Watcher, judge
+from mpirun_kit.watch.watcher import Watcher, judge
 
 sh, sleeper = exe("sh")["-c"], exe("sleep")[300]
 SPIN = "until [ -e go ]; do :; done"
@@ -41,7 +41,7 @@ SPIN = "until [ -e go ]; do :; done"
     ],
 )
 def test_verdicts(quiet, use, blind, probe, stall, verdict):
-    assert judge(Round(quiet, use, "CPU", blind, probe), 10, 0.05, stall)[0] == verdict
+    assert judge(Watch(10, stall=stall), quiet, meters.Reading(use, blind=blind), probe)[0] == verdict
 
 
 @pytest.mark.parametrize(
@@ -325,7 +325,7 @@ def test_only_a_silent_disk_is_blamed_for_a_stall(monkeypatch, tmp_path, cause):
         reads.append(idle)
         return idle
 
-    reads, idle = [], SimpleNamespace(utilisation=0.0, busiest="CPU", blind="")
+    reads, idle = [], meters.Reading()
     gauge = SimpleNamespace(pace=lambda _: 0.01, read=read)
     watcher = Watcher(Watch(patience=5), [gauge], lambda _, reason, __: told.append(reason), str(tmp_path))
     watcher.start()

@@ -22,7 +22,7 @@ from mpirun_kit.placement.layout import Layout
 from mpirun_kit.process import proc_table
 from mpirun_kit.units import brief
 
-_VARIABLE = "MPIRUN_KIT_EXCLUDE"
+EXCLUDE_VARIABLE = "MPIRUN_KIT_EXCLUDE"
 _FILE = "avoided.json"
 # A node that is out is never used. A lost one is if the work fits no other way, and a doubtful one if it has no spare.
 Standing = Literal["out", "lost", "doubtful"]
@@ -40,8 +40,8 @@ EXCLUDED = Mark("out", "it is excluded")
 GIVEN_UP = Mark("out", "the job has lost it", was_lost=True)
 
 
-def _entries() -> list[list[str]]:
-    """Those of the jobs that still run: the script's process and its birth, the job, a host, and its mark."""
+def entries() -> list[list[str]]:
+    """The lists of the jobs that still run. An entry has the script's process and birth, the job, a host and a mark."""
     with contextlib.suppress(OSError, ValueError), open(os.path.join(claims_folder(), _FILE)) as file:
         import json
 
@@ -65,11 +65,11 @@ def add(job: Allocation, marks: Mapping[str, Mark | None]) -> None:
     script = _script()
     with locked_folder() as folder, contextlib.suppress(OSError):
         if folder:
-            entries = [entry for entry in _entries() if entry[2] != job.title or entry[3] not in marks]
+            kept = [entry for entry in entries() if entry[2] != job.title or entry[3] not in marks]
             owner = [str(script), proc_table.birth(script) or "", job.title]
-            entries += [[*owner, host, *mark[:2]] for host, mark in marks.items() if mark]
+            kept += [[*owner, host, *mark[:2]] for host, mark in marks.items() if mark]
             with open(path := os.path.join(folder, f"{_FILE}.new"), "w") as file:
-                json.dump(entries, file)
+                json.dump(kept, file)
             os.replace(path, os.path.join(folder, _FILE))
             return
     warn(f"The job's later launches will not know of its bad nodes, since {claims_folder()} cannot be written.")
@@ -77,7 +77,7 @@ def add(job: Allocation, marks: Mapping[str, Mark | None]) -> None:
 
 def excluded(machine: Machine, launcher: Launcher | None, given: Iterable[str]) -> tuple[str, ...]:
     """The hosts that the user leaves out: by name, by the variable, and by the launcher's own option."""
-    names = [*given, *host_list(machine.environ.get(_VARIABLE, ""), _VARIABLE)]
+    names = [*given, *host_list(machine.environ.get(EXCLUDE_VARIABLE, ""), EXCLUDE_VARIABLE)]
     if launcher is not None:
         words = option_words(machine.site.launchers.get(launcher.name, LauncherSettings()).add + machine.added)
         for option in split_options(words):
@@ -91,7 +91,7 @@ def marks_of(job: Allocation, left_out: Iterable[str], given_up: Iterable[str] =
         return {}
     names = {short_name(host.name): host.name for host in job.hosts}
     marks = {names[short]: EXCLUDED for short in map(short_name, left_out) if short in names}
-    for _, _, title, host, standing, why in _entries():
+    for _, _, title, host, standing, why in entries():
         if title == job.title and short_name(host) in names:
             marks[host] = Mark("out" if host in marks else standing, why, standing == "lost")  # type: ignore[arg-type]
     return marks | dict.fromkeys(sorted(given_up), GIVEN_UP)

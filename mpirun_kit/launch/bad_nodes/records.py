@@ -10,14 +10,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from mpirun_kit.errors import InvalidValue, warn
-from mpirun_kit.launch.failure.outcome import Outcome
+from mpirun_kit.launch.failure.outcome import OF_A_NODE, Outcome
 from mpirun_kit.launch.plan import table
 from mpirun_kit.launch.stages import StageRun
 from mpirun_kit.units import TIMED_OUT, counted, shell_status
 
 FORMAT_VERSION = 1
 _RECURS = 2  # jobs in which a node has failed first, before it is named
-_OF_A_NODE = ("lost node", "frozen node")
 Facts = dict[str, Any]
 
 
@@ -28,12 +27,11 @@ def facts_of(run: StageRun, ended: Outcome, seconds: float, attempt: int, was_cu
     for group in layout.groups:
         unmeasured = {"ranks": 0, "threads": group.threads, "measured_ranks": 0, "cpu_seconds": 0, "peak_memory": 0}
         programs.setdefault(group.argv[0], unmeasured)["ranks"] += group.ranks
-    for report in run.diagnosis.reports if run.diagnosis else ():
-        if report.rank is not None and report.use is not None:
-            program = programs[layout.group_of(report.rank).argv[0]]
-            program["measured_ranks"] += 1
-            program["cpu_seconds"] = round(program["cpu_seconds"] + report.use[0], 3)
-            program["peak_memory"] = max(program["peak_memory"], report.use[1])
+    for rank, (cpu_seconds, peak) in dict(run.usage).items():
+        program = programs[layout.group_of(rank).argv[0]]
+        program["measured_ranks"] += 1
+        program["cpu_seconds"] = round(program["cpu_seconds"] + cpu_seconds, 3)
+        program["peak_memory"] = max(program["peak_memory"], peak)
     began = datetime.datetime.now(datetime.timezone.utc) - datetime.timedelta(seconds=seconds)
     return {
         "version": FORMAT_VERSION,
@@ -100,7 +98,7 @@ def suspects(paths: Iterable[str]) -> Iterator[str]:
         for job, hosts, host, cause in _attempts(path):
             for name in hosts:
                 used[name].add(job)
-            if host in hosts and (len(hosts) > 1 or cause in _OF_A_NODE):
+            if host in hosts and (len(hosts) > 1 or cause in OF_A_NODE):
                 failed[host].add(job)
                 causes[host].add(str(cause))
     ranked = sorted(failed, key=lambda host: (-len(failed[host]), len(used[host]), host))
@@ -109,7 +107,7 @@ def suspects(paths: Iterable[str]) -> Iterator[str]:
     }
     yield from table([(host, counts[host], ", ".join(sorted(causes[host]))) for host in ranked])
     recurring = ",".join(host for host in ranked if len(failed[host]) >= _RECURS)
-    if any(len(failed[host]) >= _RECURS and causes[host].isdisjoint(_OF_A_NODE) for host in ranked):
+    if any(len(failed[host]) >= _RECURS and causes[host].isdisjoint(OF_A_NODE) for host in ranked):
         yield "A rank's failure may be the model's own. It is the node's if that rank succeeds on others."
     jobs = counted(len(set().union(*used.values())), "job")
     yield f"To leave out those that recur: --exclude {recurring}" if recurring else f"No node recurs in {jobs}."

@@ -1,5 +1,6 @@
 """Launches again after a failure that is a node's, once the old ranks are gone and the user's command has prepared."""
 
+import functools
 import inspect
 import os
 import select
@@ -19,6 +20,7 @@ from mpirun_kit.expr.commands import Redirect, Runner
 from mpirun_kit.launch import wall_clock
 from mpirun_kit.launch.bad_nodes import avoided
 from mpirun_kit.launch.bad_nodes.screen import screen_and_tell
+from mpirun_kit.launch.failure.outcome import OF_A_NODE
 from mpirun_kit.launch.resolve import plan_stage
 from mpirun_kit.launch.sharing import ledger
 from mpirun_kit.launch.stages import tell_user
@@ -42,7 +44,9 @@ class _NotAgain(Exception):
 class Relauncher:
     """The attempts of one launch."""
 
-    def __init__(self, runner: Runner, most: int, prepare: Prepare | None, logger: Logger | None) -> None:
+    def __init__(
+        self, runner: Runner, most: int, prepare: Prepare | None, logger: Logger | None, exclude: tuple[str, ...]
+    ) -> None:
         self._most = whole(most, term("relaunch"), 0)
         if not prepare:
             raise InvalidRunArgument(
@@ -58,48 +62,41 @@ class Relauncher:
             raise InvalidRunArgument(
                 f"{term('relaunch')} is for one MPI launch, with no pipe. A farm retries commands."
             )
-        self._runner, self._prepare, self._logger = runner, prepare, logger
+        self._runner, self._prepare, self._logger, self._exclude = runner, prepare, logger, exclude
         self._bad: list[str] = []
         self._has_hung = False
         self._deadline: float | None = None
 
     def complete(
-        self,
-        plan_attempt: Callable[..., Supervisor],
-        accepted: frozenset[int] | None,
-        capture: bool,
-        timeout: float | None,
-        exclude: tuple[str, ...],
+        self, plan: Callable[..., Supervisor], accepted: frozenset[int] | None, capture: bool, timeout: float | None
     ) -> tuple[int, bytes]:
         """Return the last attempt's status, and what was captured of them all. ``timeout`` is for them all too."""
-        self._deadline = timeout and time.monotonic() + timeout
         runner, rewind = _with_lasting_input(self._runner)
+        supervisor = plan(runner)
+        self._deadline = timeout and time.monotonic() + timeout
         output, attempt = b"", 1
         while True:
-            supervisor = plan_attempt(runner, timeout=self._left(), exclude=(*exclude, *self._bad))
-            supervisor.attempt, layout = attempt, _layout_of(supervisor)
+            supervisor.attempt, layout = attempt, supervisor.runs[0].layout
             supervisor.guards_nodes = attempt <= self._most and len(layout.allocation.hosts) > len(layout.hosts)
             error = None
             try:
                 supervisor.complete(accepted, capture)
             except ExitStatusException as raised:
                 error = raised
-            output += supervisor.output
+            output += supervisor.pipeline.output
             has_failed = error or (accepted is None and supervisor.outcome.status)
-            if not (has_failed and self._goes_on(supervisor, exclude, error)):
+            if not (has_failed and self._goes_on(supervisor, error)):
                 if error:
                     raise error
                 return supervisor.outcome.status, output
             runner, attempt = _appending(runner), attempt + 1
             rewind()
+            supervisor = plan(runner, screen=False, timeout=self._left(), exclude=(*self._exclude, *self._bad))
 
     def _left(self) -> float | None:
         return self._deadline and max(self._deadline - time.monotonic(), 0.001)
 
-    def _say(self, text: str) -> None:
-        tell_user(text, self._logger)
-
-    def _goes_on(self, failed: Supervisor, exclude: tuple[str, ...], error: Exception | None) -> bool:
+    def _goes_on(self, failed: Supervisor, error: Exception | None) -> bool:
         """Get ready for another attempt if one is called for, and tell the operator either way."""
         attempt = failed.attempt + 1
         when = time.time()
@@ -107,24 +104,24 @@ class Relauncher:
             if attempt > self._most + 1:
                 raise _NotAgain(f"{term('relaunch')} allows no more than {self._most}")
             self._require_time()
-            hosts, why = self._blame(failed, exclude)
+            hosts, why = self._blame(failed)
             unclear = self._clear(failed, hosts)
             if silent := [name for name in unclear if name not in hosts]:
                 hosts, why = [*hosts, *silent], f"{why}, and {','.join(silent)} does not answer"
             self._bad += hosts
-            change = self._new_place(failed, exclude)
+            change = self._new_place(failed)
             self._give_up(unclear)
             cause, host = failed.outcome.failure.cause or "unknown", ",".join(hosts)
             self._run_prepare({"ATTEMPT": str(attempt), "CAUSE": cause, "HOST": host, "FAILED_AT": f"{when:.0f}"})
             self._require_time()
         except _NotAgain as reason:
-            self._say(f"Not relaunched: {reason}.")
+            tell_user(f"Not relaunched: {reason}.", self._logger)
             return False
         if error:
-            self._say(str(error))
-        names = brief(" and ".join(dict.fromkeys(group.argv[0] for group in _layout_of(failed).groups)), 120)
+            tell_user(str(error), self._logger)
+        names = brief(" and ".join(dict.fromkeys(group.argv[0] for group in failed.runs[0].layout.groups)), 120)
         message = f"Relaunching {names} {change}, since {why}. This is attempt {attempt} of {self._most + 1}."
-        self._say(message)
+        tell_user(message, self._logger)
         registry().emit("relaunch", self._runner, message)
         return True
 
@@ -135,17 +132,17 @@ class Relauncher:
         if end is not None and end - time.time() < _LEAST_LEFT:
             raise _NotAgain(f"too little time is left, as the job ends in {span(max(0, end - time.time()))}")
 
-    def _blame(self, failed: Supervisor, exclude: tuple[str, ...]) -> tuple[list[str], str]:
+    def _blame(self, failed: Supervisor) -> tuple[list[str], str]:
         """The nodes to replace, and the reason to launch again."""
         _, _, host, cause = failed.outcome.failure
-        if host and cause in ("lost node", "frozen node"):
-            hosts = list(dict.fromkeys([host, *failed.silent_hosts]))
+        [run] = failed.runs
+        if host and cause in OF_A_NODE:
+            hosts = list(dict.fromkeys([host, *(run.diagnosis.silent_hosts if run.diagnosis else ())]))
             return hosts, f"{host} {'was lost' if cause == 'lost node' else 'froze'}"
         if cause in _NO_NODES_FAULT or not (failed.outcome.sentence or cause == "hang"):
             raise _NotAgain("no node is to blame")
-        [planned] = failed.plans
-        verdicts = screen_and_tell(self._stage.target, exclude, planned, self._logger)
-        suspects = [host] if host and cause != "signal" else [name for name, _ in _layout_of(failed).rank_ranges]
+        verdicts = screen_and_tell(self._stage.target, self._exclude, run.plan, self._logger)
+        suspects = [host] if host and cause != "signal" else [name for name, _ in run.layout.rank_ranges]
         if bad := [name for name in suspects if name in verdicts and verdicts[name].verdict == "bad"]:
             return bad, f"{','.join(bad)} failed the screen: {verdicts[bad[0]].why}"
         if cause != "hang" or self._has_hung:
@@ -153,12 +150,12 @@ class Relauncher:
         self._has_hung = True
         return [], "it hung"
 
-    def _new_place(self, failed: Supervisor, exclude: tuple[str, ...]) -> str:
+    def _new_place(self, failed: Supervisor) -> str:
         """Say where the same ranks will run."""
         ledger.recheck_hosts()
-        before = _layout_of(failed)
+        before = failed.runs[0].layout
         try:
-            after = plan_stage(self._stage, Request(exclude=(*exclude, *self._bad), shares=True)).details.layout
+            after = plan_stage(self._stage, Request(exclude=(*self._exclude, *self._bad), shares=True)).details.layout
         except MpirunKitError:
             after = None
         if after is None or _sizes(after) != _sizes(before):
@@ -171,8 +168,8 @@ class Relauncher:
 
     def _clear(self, failed: Supervisor, blamed: list[str]) -> list[str]:
         """Kill what is left of an attempt. Return the nodes that cannot say that they have done so."""
-        names = [name for name, _ in _layout_of(failed).rank_ranges]
-        left = failed.clear_nodes(_still_in_job(names), blamed)
+        names = [name for name, _ in failed.runs[0].layout.rank_ranges]
+        left = failed.monitor().clear(failed.runs[0], _still_in_job(names), blamed)
         if len(set(left) - set(blamed)) * 2 > len(set(names) - set(blamed)):  # the launcher may be at fault
             raise _NotAgain(f"the old ranks on {summary(left)} cannot be ended, and may still write")
         return left
@@ -185,7 +182,7 @@ class Relauncher:
             scheduler.give_up(os.environ, hosts)
             time.sleep(0.3)
             if hosts := _still_in_job(hosts):
-                self._say(f"Waiting for the scheduler to take {','.join(hosts)} out of the job.")
+                tell_user(f"Waiting for the scheduler to take {','.join(hosts)} out of the job.", self._logger)
             while hosts and time.monotonic() - began < _FOR_SCHEDULER:
                 self._require_time()
                 time.sleep(2)
@@ -235,12 +232,6 @@ def _takes_no_argument(function: Any) -> bool:
     return True
 
 
-def _layout_of(supervisor: Supervisor) -> Layout:
-    layout = supervisor.plans[0].details.layout
-    assert layout is not None
-    return layout
-
-
 def _sizes(layout: Layout) -> list[tuple[int, int]]:
     return [(group.ranks, group.threads) for group in layout.groups]
 
@@ -256,16 +247,16 @@ def _appending(runner: Runner) -> Runner:
 def _with_lasting_input(runner: Runner) -> tuple[Runner, Callable[[], object]]:
     """The command with an input that each attempt can read whole, and a function that rewinds that."""
     source = runner.stdin
-    if isinstance(source, bytes) or (source is not None and isinstance(source.target, str)):
+    target = source.target if isinstance(source, Redirect) else source
+    if isinstance(target, (bytes, str)):
         return runner, lambda: None
     try:
-        descriptor = 0 if source is None else source.target.fileno()  # type: ignore[union-attr]
-        mode = os.fstat(descriptor).st_mode
+        file = target or open(0, "rb", buffering=0, closefd=False)
+        mode = os.fstat(descriptor := file.fileno()).st_mode
     except OSError:
         return runner, lambda: None
     if stat.S_ISREG(mode):
-        start = os.lseek(descriptor, 0, os.SEEK_CUR) if source is None else source.target.tell()  # type: ignore[union-attr]
-        return runner, lambda: source.target.seek(start) if source else os.lseek(0, start, os.SEEK_SET)  # type: ignore[union-attr]
+        return runner, functools.partial(file.seek, file.tell())
     if stat.S_ISCHR(mode):  # a terminal, or /dev/null
         return runner, lambda: None
     data = bytearray()

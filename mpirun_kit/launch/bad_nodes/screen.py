@@ -7,6 +7,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from logging import Logger
 from typing import Literal, NamedTuple
 
@@ -19,15 +20,14 @@ from mpirun_kit.launch.bad_nodes.avoided import Mark
 from mpirun_kit.launch.helpers import NodeHelpers
 from mpirun_kit.launch.plan import Plan
 from mpirun_kit.launch.sharing import ledger
-from mpirun_kit.launch.stages import tell_user
+from mpirun_kit.launch.stages import StageRun, tell_user
 from mpirun_kit.launch.supervisor import run_helpers
 from mpirun_kit.placement.allocation import Host, host_list, summary
 from mpirun_kit.units import counted, size_text
 from mpirun_kit.watch.node_helper import Answer, LaunchMarks
-from mpirun_kit.watch.node_screen import Screen
+from mpirun_kit.watch.node_screen import examine
 
 _WITHIN = 16.5  # seconds for all of it, beside the start and the end of this process
-_FOR_CHECKS = 10.0  # seconds on a node
 _SLOW = 2.0  # times what the middle one of like nodes takes
 _FEWEST_TIMED = 3  # like nodes, without which none is called slow
 _MEMORY_KEPT = 0.9  # of a node's nominal memory, since the kernel takes some
@@ -59,12 +59,16 @@ def screen(target: Target, exclude: Iterable[str], planned: Plan | None = None) 
     rank_variable = choice.launcher.rank_variable if choice else ""
     helpers = NodeHelpers(hosts, job, target, LaunchMarks(rank_variable), os.environ, run_helpers)
     site = machine.site
+    probe = partial(examine, gpu_variable=site.gpu_variable, node_test="", folders={}, files=())
     with contextlib.ExitStack() as markers:
-        request = Screen(_FOR_CHECKS, site.gpu_variable, site.node_test or "", *_paths(planned, markers))
-        answers = helpers.ask_all(request, deadline)
-    verdicts = _judge(hosts, answers, helpers.problem or "it gave no answer", site.tiles_shown(os.environ))
+        folders, files = _paths(planned, markers)
+        answers = helpers.ask_all(
+            partial(probe, node_test=site.node_test or "", folders=folders, files=files), deadline
+        )
+    silence = next((each.problem for each in reversed(helpers.inquiries) if each.problem), "it gave no answer")
+    verdicts = _judge(hosts, answers, silence, site.tiles_shown(os.environ))
     if slow := _slow(hosts, answers):
-        again = _slow(hosts, helpers.ask_all(Screen(_FOR_CHECKS, site.gpu_variable), deadline, answers))
+        again = _slow(hosts, helpers.ask_all(probe, deadline, answers))
         for node in slow.keys() & again.keys():
             if verdicts[hosts[node].name].verdict == "good":
                 why = f"it takes {min(slow[node], again[node]):.1f} times as long as like nodes"
@@ -153,7 +157,7 @@ def _slow(hosts: Sequence[Host], answers: Mapping[int, Answer]) -> dict[int, flo
 
 
 def _remember(machine: Machine, verdicts: Mapping[str, NodeVerdict], known: Collection[str]) -> None:
-    """A node of which nothing is known gives way to a spare, if most others have passed."""
+    """Put the verdicts on the job's list. A node of which nothing is known gives way to a spare, if most passed."""
     is_telling = sum(each.verdict == "unknown" for each in verdicts.values()) * 2 <= len(verdicts)
     marks: dict[str, Mark | None] = {}
     for name, (verdict, why) in verdicts.items():
@@ -171,10 +175,20 @@ def _remember(machine: Machine, verdicts: Mapping[str, NodeVerdict], known: Coll
 def screen_and_tell(
     target: Target, exclude: Iterable[str], planned: Plan | None = None, logger: Logger | None = None
 ) -> dict[str, NodeVerdict]:
+    """``screen``, with a line for the operator on each finding."""
     verdicts = screen(target, host_list(exclude, term("exclude")), planned)
     for line in findings(verdicts):
         tell_user(f"Screen: {line}", logger)
     return verdicts
+
+
+def screen_for(runs: Iterable[StageRun], exclude: Iterable[str], logger: Logger | None) -> bool:
+    """Screen the nodes for a command's launches. Return whether that has changed what their plans must avoid."""
+    before = avoided.entries(), ledger.dead
+    for run in runs:
+        if run.stage.job:
+            screen_and_tell(run.stage.target, exclude, run.plan, logger)
+    return (avoided.entries(), ledger.dead) != before
 
 
 def findings(verdicts: Mapping[str, NodeVerdict]) -> list[str]:

@@ -6,7 +6,7 @@ import re
 import resource
 import signal
 import time
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from mpirun_kit.cluster.libraries import MpiLibrary, has_mpi_inside
@@ -63,23 +63,22 @@ class Diagnosis:
         self._listening = False
 
     def _read(self, text: str) -> None:
-        for line in self._reports.add(text):
-            if (report := self._reports.by_line[line]).status:
+        for report in self._reports.add(text).values():
+            if report.status:
                 self._on_failure(report.sign)
         for sign in self.launcher.read_failure(text):
             if sign.cause == "lost node":
                 self._on_failure(sign)
 
-    def read_reports(self) -> None:
-        """Read the ranks' files of reports, once the launcher has ended."""
+    def read_reports(self) -> list[RankReport]:
+        """Read the ranks' files of reports, once the launcher has ended. Return all reports."""
         if self.is_wrapped or self._planned.details.observed:
-            self._only_in_files = [line for line in self._reports.read_files() if self._reports.by_line[line].status]
+            self._only_in_files = [line for line, report in self._reports.read_files().items() if report.status]
+        return self.reports
 
     def ended_ranks(self) -> set[int | None]:
         """The ranks that have reported so far. Any thread may ask."""
-        reports = RankReports(self._planned.details.folder)
-        reports.read_files()
-        return {report.rank for report in reports.by_line.values()}
+        return {report.rank for report in RankReports(self._planned.details.folder).read_files().values()}
 
     @property
     def reports(self) -> list[RankReport]:
@@ -87,10 +86,9 @@ class Diagnosis:
 
     def _signs(self, text: str) -> list[Sign]:
         """The failures in a text. Reports come first, since a launcher takes a wrapped rank's signal for an exit."""
-        reports = [self._reports.by_line[line] for line in self._reports.lines_in(text)]
-        failed = [report for report in reports if report.status and not report.was_told]
+        failed = [report for report in self._reports.within(text) if report.status and not report.was_told]
         ending = min((text.find(mark) for mark in self.launcher.ending_marks if mark in text), default=-1)
-        earlier = [self._reports.by_line[line] for line in self._reports.lines_in(text[: max(0, ending)])]
+        earlier = self._reports.within(text[: max(0, ending)])
         has_aborted = ending >= 0 and any(report.end == "exit" for report in failed)  # which it reports only later
         if has_aborted or any(report.status for report in earlier):  # a wrapper may outlive the rank that is killed
             failed = [report for report in failed if report in earlier or report.status not in KILLED_BY_LAUNCHER]
@@ -108,6 +106,10 @@ class Diagnosis:
             if sign.cause in ("out of memory", *OF_THE_JOB)
         ]
         return [*(report.sign for report in failed if report.end != "stranded"), *own, *carried]
+
+    @property
+    def _launchers_signs(self) -> Iterable[Sign]:
+        return self.launcher.read_failure(text) if (text := self._transcript.text) else ()
 
     @property
     def is_being_ended(self) -> bool:
@@ -135,15 +137,9 @@ class Diagnosis:
             return 0
         if launchers_status not in (0, *BROKEN_PIPE):
             return launchers_status
-        signs = self.launcher.read_failure(text) if (text := self._transcript.text) else ()
-        if (
-            self.lost_a_daemon
-            or self.silent_hosts
-            or any(sign.cause == "lost node" for sign in signs)
-            or self._was_aborted()
-        ):
+        if self.lost_a_daemon or self.silent_hosts or any(sign.cause == "lost node" for sign in self._launchers_signs):
             return 1
-        if self.has_separate_worlds or self._stopped_before_init():
+        if self._was_aborted() or self.has_separate_worlds or self._stopped_before_init():
             return 1
         counted = [report for report in self.reports if not (report.was_told and launchers_status)]
         statuses = [report.status for report in counted if report.status]
@@ -272,7 +268,7 @@ class Diagnosis:
         outside = [report for report in self.reports if report.end == "outside"]
         if any(report.end == "stranded" for report in self.reports):
             return min(outside, key=lambda report: report.rank or 0, default=None)
-        left = {sign.rank for sign in self.launcher.read_failure(self._transcript.text) if sign.cause == "left early"}
+        left = {sign.rank for sign in self._launchers_signs if sign.cause == "left early"}
         return next((report for report in outside if report.rank in left), None)
 
     def _report_of(self, sign: Sign) -> RankReport | None:
@@ -287,12 +283,19 @@ class Diagnosis:
         return limit if limit and limit > 0 else None
 
     def identify(self, sign: Sign) -> Failure:
-        from mpirun_kit.launch.failure.first_failure import identify
-
+        """Name a sign's program and host."""
+        layout, host = self._layout, sign.host
         if not self.is_wrapped and self._report_of(sign):  # the launcher's name for the node is the scheduler's
-            named = (each for each in self.launcher.read_failure(self._transcript.text) if each.rank == sign.rank)
-            sign = sign._replace(host=next((each.host for each in named if each.host), sign.host))
-        return identify(sign, self._layout, self._planned.details.in_order)
+            host = next((each.host for each in self._launchers_signs if each.rank == sign.rank and each.host), host)
+        names = [name for name, _ in layout.rank_ranges]
+        host = host and next((name for name in names if same_host(name, host)), host)
+        if sign.cause in OF_THE_JOB:
+            return Failure(host=host, cause=sign.cause)
+        rank = sign.rank if sign.rank is not None and sign.rank < layout.ranks else None
+        programs = {group.argv[0] for group in (layout.groups if rank is None else [layout.group_of(rank)])}
+        if not host and self._planned.details.in_order and (rank is not None or len(names) == 1):
+            host = layout.host_of(rank or 0).name
+        return Failure(programs.pop() if len(programs) == 1 else None, rank, host or None, sign.cause)
 
     def _killed_for_memory(self, sign: Sign) -> bool:
         if report := self._report_of(sign):

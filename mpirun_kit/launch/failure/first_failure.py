@@ -7,8 +7,6 @@ from typing import NamedTuple
 
 from mpirun_kit.cluster.plugin_api.launcher import KILLED_BY_LAUNCHER, OF_THE_JOB, Sign
 from mpirun_kit.errors import Failure, term
-from mpirun_kit.placement.allocation import same_host
-from mpirun_kit.placement.layout import Layout
 from mpirun_kit.plugins import known_texts
 from mpirun_kit.units import brief, ending, size_text
 
@@ -108,18 +106,6 @@ def _failed_call(calls: Mapping[int, str], first: Sign | None) -> Finding | None
 
 _BAD_ADDRESS = (-signal.SIGSEGV, 174)  # Intel's Fortran catches SIGSEGV, and exits with 174
 _AMPLE_STACK = 1 << 30  # bytes
-
-
-def identify(sign: Sign, layout: Layout, in_order: bool) -> Failure:
-    """Name a sign's program and host. ``in_order`` says that ranks lie on the hosts as the layout has them."""
-    names = [host.name for host, _ in layout.hosts]
-    said = sign.host and next((name for name in names if same_host(name, sign.host)), sign.host)
-    if sign.cause in OF_THE_JOB:
-        return Failure(host=said, cause=sign.cause)
-    rank = sign.rank if sign.rank is not None and sign.rank < layout.ranks else None
-    programs = {group.argv[0] for group in (layout.groups if rank is None else [layout.group_of(rank)])}
-    planned_host = layout.host_of(rank or 0).name if in_order and (rank is not None or len(names) == 1) else None
-    return Failure(programs.pop() if len(programs) == 1 else None, rank, said or planned_host, sign.cause)
 
 
 def sentence(failure: Failure, finding: Finding) -> str:

@@ -9,11 +9,11 @@ from typing import NamedTuple
 from mpirun_kit.cluster.plugin_api.launcher import OWN_STATUS, Sign
 from mpirun_kit.errors import Failure, term
 from mpirun_kit.launch.failure.diagnosis import Diagnosis
-from mpirun_kit.launch.plan import Plan
 from mpirun_kit.launch.stages import StageRun
 from mpirun_kit.process.pipeline import deciding_stage
-from mpirun_kit.units import brief, counted, ending
+from mpirun_kit.units import brief, counted
 
+OF_A_NODE = ("lost node", "frozen node")  # the causes of a failure that are a node's
 _LINES = 20
 _WIDTH = 300
 
@@ -33,15 +33,8 @@ class Outcome(NamedTuple):
         return self.is_acceptable and self.status in accepted
 
 
-def plain_status(statuses: Sequence[int]) -> int:
-    return statuses[deciding_stage(statuses)] if statuses else 0
-
-
 def judge(runs: Sequence[StageRun], statuses: Sequence[int], accepted: Container[int]) -> Outcome:
     """Give a launch the status of the rank that failed first. One that is ``accepted`` hides no other failure."""
-    for run in runs:
-        if run.diagnosis is not None:
-            run.diagnosis.read_reports()
     statuses = [
         run.diagnosis.true_status(status) if run.diagnosis else status
         for run, status in zip(runs, statuses, strict=True)
@@ -96,13 +89,9 @@ def _unexplained(diagnosis: Diagnosis) -> str:
     return f"The launch failed{unseen}. Which rank failed first, and why, is unknown. {hint}".rstrip()
 
 
-def headline(outcome: Outcome, command: str) -> list[str]:
-    ended = f"{command} {ending(outcome.status)}."
-    return [outcome.sentence, ended] if outcome.sentence else [ended]
-
-
-def about_launches(plans: Sequence[Plan], are_kept: bool = True) -> Iterator[str]:
-    for planned in plans:
+def about_launches(runs: Sequence[StageRun], are_kept: bool) -> Iterator[str]:
+    """Each launch's line, and where its files are if they are kept."""
+    for planned in (run.plan for run in runs):
         if planned.launcher:
             yield f"Launch line: {brief(shlex.join(planned.argv), 2000)}"
             if planned.files and are_kept:

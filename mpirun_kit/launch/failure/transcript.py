@@ -141,26 +141,27 @@ class RankReports:
         self._had_folder = os.path.isdir(folder)
         self.are_whole = True  # false if some may have been written and then removed
 
-    def lines_in(self, text: str) -> list[str]:
-        return self._pattern.findall(text)
+    def within(self, text: str) -> list[RankReport]:
+        """The reports in a text."""
+        return [self.by_line.get(line) or _parsed(line) for line in self._pattern.findall(text)]
 
-    def add(self, text: str) -> list[str]:
-        """Take the reports in ``text``, and return the lines of those that are new."""
-        fresh = [line for line in self.lines_in(text) if line not in self.by_line]
-        self.by_line.update((line, _parsed(line)) for line in fresh)
+    def add(self, text: str) -> dict[str, RankReport]:
+        """Take the reports in ``text``, and return those that are new."""
+        fresh = {line: _parsed(line) for line in self._pattern.findall(text) if line not in self.by_line}
+        self.by_line |= fresh
         return fresh
 
-    def read_files(self) -> list[str]:
-        """Take the reports in the launch's folder, and return the lines of those that are new."""
+    def read_files(self) -> dict[str, RankReport]:
+        """Take the reports in the launch's folder, and return those that are new."""
         try:
             names = [name for name in sorted(os.listdir(self._folder)) if name.startswith(_FILES)]
         except OSError:
             self.are_whole = not self._had_folder
-            return []
-        fresh = []
+            return {}
+        fresh: dict[str, RankReport] = {}
         for name in names:
             with contextlib.suppress(OSError), open(os.path.join(self._folder, name), errors="replace") as file:
-                fresh += self.add(file.read())
+                fresh |= self.add(file.read())
         return fresh
 
 
