@@ -420,7 +420,7 @@ def _first_cores(runs: tuple[tuple[int, int, int], ...], core_count: int) -> tup
 
 
 def _best_cores(free: list[int], sizes: list[int], core_count: int) -> set[int]:
-    """Where the node is like this one, ranks are kept within NUMA domains."""
+    """Choose free cores for ranks of these sizes, within NUMA domains where the node is like this one."""
     every = topology.cores(own_domains())
     if len(every) != core_count or sum(sizes) >= len(free):
         return set(free[: sum(sizes)])

@@ -37,6 +37,7 @@ from mpirun_kit.placement.allocation import Allocation, Host, Pool
 from mpirun_kit.process import signals, tree
 from mpirun_kit.process.guardian import Guardian
 from mpirun_kit.process.pipeline import Pipeline, deciding_stage
+from mpirun_kit.process.shared_disk import WorkingClock
 from mpirun_kit.units import ending, seconds, span
 
 if TYPE_CHECKING:
@@ -237,8 +238,6 @@ class Supervisor:
 
     def _time(self, timeout: float) -> None:
         if self._embedding and self._embedding.waits_out_stalls:
-            from mpirun_kit.process.shared_disk import WorkingClock
-
             with contextlib.closing(WorkingClock(self.runs[0].stage.cwd or os.sep, timeout)) as clock:
                 while (left := timeout - clock.elapsed()) > 0 and not self.done.wait(max(left, 0.1)):
                     pass

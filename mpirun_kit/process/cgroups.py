@@ -41,7 +41,7 @@ def kills() -> int:
 
 
 def kills_on_node(*nearer: str) -> int:
-    """The same for the whole machine, unless one of the ``nearer`` files has a count."""
+    """How many processes this machine has killed for memory, unless one of the ``nearer`` files has a count."""
     for path in (*nearer, "/proc/vmstat"):
         with contextlib.suppress(OSError), open(path, "rb") as file:
             if count := (b"\n" + file.read()).partition(b"\noom_kill ")[2].partition(b"\n")[0]:

@@ -26,7 +26,7 @@ def release(descriptor: int) -> int:
 
 
 def _after_fork() -> None:
-    """The objects that own them live on in the copy, so they are replaced rather than closed."""
+    """Point the private descriptors at /dev/null. They are not closed, since their owners live on in the copy."""
     if _private:
         null = os.open(os.devnull, os.O_RDWR)
         while _private:

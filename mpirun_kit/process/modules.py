@@ -84,7 +84,7 @@ def _failed_with_status_0(names: tuple[str, ...], said: str, environ: Mapping[st
 
 
 def _variables(listing: bytes) -> dict[str, str]:
-    """The count of threads is the expression's to give."""
+    """The variables that ``env -0`` lists, without the count of threads, which is the expression's to give."""
     pairs = (os.fsdecode(entry).partition("=") for entry in listing.split(b"\0"))
     return {name: value for name, _, value in pairs if name and name not in ("_", THREADS)}
 

@@ -34,10 +34,13 @@ def require_directory(path: str) -> None:
 
 
 class Streams(contextlib.ExitStack):
-    """Descriptors that the caller holds only until the children have them."""
+    """Descriptors that the caller holds only until the children have them. None is this process's own stream."""
 
     def __init__(self) -> None:
         super().__init__()
+        self.source: int | None = None
+        self.final: int | None = None
+        self.errors: list[int | None] = []  # of each stage, once the redirects are open
         self._input: tuple[int, int] | None = None
         self._outputs: dict[tuple[int, int], int] = {}
 
@@ -165,14 +168,6 @@ class ReadyStage(NamedTuple):
     on_errors: OnData | None
 
 
-class _Ends(NamedTuple):
-    """The descriptors that a pipeline's redirects have been opened as. None is this process's own stream."""
-
-    source: int | None
-    final: int | None
-    errors: Sequence[int | None]
-
-
 class Pipeline:
     """The processes of one command. ``divert`` takes the place of this process's streams 1 and 2."""
 
@@ -187,37 +182,34 @@ class Pipeline:
         self._runner = runner
         self._divert = divert
         self._streams = Streams()
-        self._ends: _Ends | None = None
         self._taps: Taps | None = None
         self._stages: list[subprocess.Popen[bytes] | int] = []
         self.has_spawned = False  # set first, since a signal may unwind a start that has already made its process
         self._captured: int | None = None
         self._pipes: dict[int, str] = {}  # that only its own processes can have, by the descriptor in which they would
 
-    def open(self, capture: bool) -> _Ends:
+    def open(self, capture: bool) -> None:
         """Open the redirects, if that is not yet done."""
-        if self._ends is None:
-            streams, runner = self._streams, self._runner
-            for stage in runner.stages:
-                if stage.cwd is not None:
-                    require_directory(stage.cwd)
-            source = streams.input(runner.stdin)
-            final = streams.output(runner.stdout) if runner.stdout else None
-            errors = [streams.output(s.stderr) if isinstance(s.stderr, Redirect) else None for s in runner.stages]
-            if capture and final is None:
-                self._captured, final = os.pipe()
-                streams.own(final)
-                self._pipes[1] = tree.pipe_name(final)
-            self._ends = _Ends(source, final, errors)
-        return self._ends
+        streams, runner = self._streams, self._runner
+        if streams.errors:
+            return
+        for stage in runner.stages:
+            if stage.cwd is not None:
+                require_directory(stage.cwd)
+        streams.source = streams.input(runner.stdin)
+        streams.final = streams.output(runner.stdout) if runner.stdout else None
+        streams.errors = [streams.output(s.stderr) if isinstance(s.stderr, Redirect) else None for s in runner.stages]
+        if capture and streams.final is None:
+            self._captured, streams.final = os.pipe()
+            self._pipes[1] = tree.pipe_name(streams.own(streams.final))
 
     def start(self, commands: Sequence[ReadyStage], capture: bool) -> None:
         with self._streams as streams:
-            ends = self.open(capture)
-            source = ends.source
-            for command, stage, error in zip(commands, self._runner.stages, ends.errors, strict=True):
+            self.open(capture)
+            source = streams.source
+            for command, stage, error in zip(commands, self._runner.stages, streams.errors, strict=True):
                 last = command is commands[-1]
-                following, target = (None, ends.final) if last else map(streams.own, os.pipe())
+                following, target = (None, streams.final) if last else map(streams.own, os.pipe())
                 sink = self._tapped(1, target) if last else target
                 if stage.stderr != "stdout":
                     error = self._tapped(2, error, command.on_errors)

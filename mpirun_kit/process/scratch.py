@@ -42,7 +42,7 @@ def remove(folder: str) -> None:
 
 @functools.cache
 def clear_dead(parent: str) -> None:
-    """Each directory is searched once in a process."""
+    """Remove the folders whose owners have died. Each directory is searched once in a process."""
     with contextlib.suppress(OSError), os.scandir(parent) as entries:
         for entry in list(itertools.islice(entries, _MOST_ENTRIES)):
             if _NAME.fullmatch(entry.name) and _is_abandoned(entry.path):

@@ -139,8 +139,7 @@ class NodeHelper:
                 answer["ranks"] = [(rank.number, *_use_of(rank)) for rank in ranks]
             pause = max(pause, 100 * (cost + time.thread_time()))
             if patience is not None:
-                reading = meter.read(0)
-                answer |= {"utilisation": reading.utilisation, "busiest": reading.busiest, "blind": reading.blind}
+                answer |= vars(meter.read(0))
                 states = {process.state for rank in ranks for process in rank.processes}
                 answer["are_stopped"] = bool(states) and states <= {"stopped", "disk-sleep"}
                 pause = min(pause, meter.pace(patience))

@@ -98,7 +98,7 @@ def marks_of(job: Allocation, left_out: Iterable[str], given_up: Iterable[str] =
 
 
 def _without(job: Allocation, name: str, any_order: bool) -> Allocation:
-    """The job's last node takes this one's place and its tasks, or else the later ones move up, if they are alike."""
+    """The job without a node. If they are alike, the last takes its place and its tasks, or the later ones move up."""
     index = next(index for index, host in enumerate(job.hosts) if host.name == name)
     places, later = job.hosts[index:], job.hosts[index + 1 :]
     hosts = list(job.hosts[:index])
