@@ -191,7 +191,7 @@ class Cluster:
         blank = Settings._make([None] * len(Settings._fields))._replace(token="", silence=SILENCE)
         members = [Member(f"n{node}", size, blank) for node, size in enumerate(sizes)]
         self.coordinator = Coordinator(members, journal, policy, None, Places.of(os.getcwd(), "/tmp"), None)
-        self.driver = Driver(self.coordinator, journal, self, self, self.notify)
+        self.driver = Driver(self.coordinator, self, self, self.notify)
         self.agents, self.launches, self.dead = {}, {}, set()
         self.earlier = {}  # agents that were hung up on, and may still be at work
         self.busy = self.frames = 0

@@ -90,7 +90,7 @@ class Agents:
         python: WorkerSettings | None,
     ) -> None:
         self._actions = actions
-        self._results = results
+        self._past = results.past
         self._attempts = attempts
         self._python = python
         self._silence = members[0].settings.silence
@@ -162,14 +162,14 @@ class Agents:
         token = tasks_token(node.settings, index)
         settings = node.settings._replace(token=f"{token}{node.starts}.", earlier_token=token if node.was_up else "")
         if not node.was_up:
-            settings = settings._replace(dead_runs_token=self._results.past.dead_runs_token)
+            settings = settings._replace(dead_runs_token=self._past.dead_runs_token)
         messages = self._actions.messages[index] = [("setup", settings)]  # anything there was for an earlier agent
         if self._python is not None:
             messages += ("python", self._python), *(("modules", each) for each in self._modules)
 
     def _record(self, nodes: list[_Node]) -> None:
         slots = {node.name: node.cpus for node in nodes}
-        self._results.write(records.Nodes(self._actions.now, slots, nodes[0].settings.token))
+        self._actions.journal.write(records.Nodes(self._actions.now, slots, nodes[0].settings.token))
 
     def ready(self, index: int) -> None:
         node = self._nodes[index]
@@ -179,7 +179,7 @@ class Agents:
         self._attempts.node_up(index)
         if node.is_reported_lost:
             node.is_reported_lost = False
-            self._results.note("relaunch", None, f"uses {node.name} again", host=node.name)
+            self._actions.note("relaunch", None, f"uses {node.name} again", host=node.name)
         if self.is_open:
             self._record([node])
         else:
@@ -193,7 +193,7 @@ class Agents:
         self.is_open = True
         self._record(up := [node for node in self._nodes if node.was_up])
         if any(node.failed_starts and not node.was_up for node in self._nodes):
-            self._results.note("warning", None, f"runs on {counted(len(up), 'node')}: {self.absent}")
+            self._actions.note("warning", None, f"runs on {counted(len(up), 'node')}: {self.absent}")
 
     def start_failed(self, indexes: list[int], why: str, is_alone: bool) -> None:
         """Note a failed start. One of several nodes may have failed for any of them, so it counts against none."""
@@ -208,7 +208,7 @@ class Agents:
     def _report_lost(self, node: _Node, how: str) -> None:
         if not node.is_reported_lost and node.was_up:
             node.is_reported_lost = True
-            self._results.note("node_lost", None, f"{node.name} {how}", host=node.name)
+            self._actions.note("node_lost", None, f"{node.name} {how}", host=node.name)
 
     # Ending.
 
@@ -295,7 +295,7 @@ class Agents:
     def _say_stalled(self) -> None:
         stalled = [node.name for node in self.connected if (node.in_disk_wait or 0) > self._silence]
         if stalled and not self._said_stalled:
-            self._results.note("warning", None, f"waits for a disk that does not answer on {brief(','.join(stalled))}")
+            self._actions.note("warning", None, f"waits for a disk that does not answer on {brief(','.join(stalled))}")
         self._said_stalled = bool(stalled)
 
     def _follow(self, node: _Node) -> None:
@@ -305,7 +305,7 @@ class Agents:
         """
         if node.is_death_unsaid and (node.waited > _RESTART_DELAY or node.state is _State.STARTING):
             node.is_death_unsaid = False
-            self._results.note("relaunch", None, f"lost its agent on {node.name}: {node.why}", host=node.name)
+            self._actions.note("relaunch", None, f"lost its agent on {node.name}: {node.why}", host=node.name)
         reached_within = max(3.0, min(_REACHED_WITHIN, self._silence))
         is_unreachable = node.failed_starts or (node.state is _State.STARTING and node.waited > reached_within)
         if is_unreachable and node.quiet > self._silence:

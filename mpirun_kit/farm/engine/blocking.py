@@ -25,7 +25,6 @@ from mpirun_kit.farm.wire.serial_executor import SerialExecutor
 if TYPE_CHECKING:
     from mpirun_kit.farm.engine.mpi_tasks import MpiTasks
     from mpirun_kit.farm.files.poller import FilePoller
-    from mpirun_kit.farm.state.journal import Journal
     from mpirun_kit.farm.upgrade.step import Upgrade
 
 
@@ -38,7 +37,6 @@ class BlockingRequests:
     def __init__(
         self,
         resources: FarmNodes,
-        journal: Journal | None,
         settings: Settings,
         coordinator: Coordinator,
         post: Callable[..., object],
@@ -46,7 +44,8 @@ class BlockingRequests:
         upgrade: Upgrade | None,
     ) -> None:
         self._resources = resources
-        self._journal = journal
+        self._journal = coordinator.actions.journal
+        self._state = self._journal.folder if coordinator.actions.is_recorded else None
         self._settings = settings
         self._coordinator, self._post = coordinator, post
         self._words = words
@@ -77,9 +76,7 @@ class BlockingRequests:
         if self._mpi_tasks is None:
             from mpirun_kit.farm.engine.mpi_tasks import MpiTasks
 
-            self._mpi_tasks = MpiTasks(
-                self._resources, self._journal.folder if self._journal else None, self._settings, self._report
-            )
+            self._mpi_tasks = MpiTasks(self._resources, self._state, self._settings, self._report)
         self._mpi_tasks.receive(messages)
 
     def _report(self, message: FromAgent) -> None:
@@ -89,12 +86,11 @@ class BlockingRequests:
         if self._looks is None:
             from mpirun_kit.farm.files.poller import FilePoller
 
-            state = self._journal.folder if self._journal else None
-            self._looks = FilePoller(functools.partial(self._post, self._coordinator.files.procedures.answer), state)
+            answer = functools.partial(self._post, self._coordinator.files.procedures.answer)
+            self._looks = FilePoller(answer, self._state)
         self._looks.ask(look)
 
     def _examine(self, request: Examine) -> None:
-        assert self._journal is not None
         try:
             words, past = self._words(), self._journal.past
             if request.is_anew or self._disk is None:
@@ -113,7 +109,6 @@ class BlockingRequests:
         self._post(self._coordinator.results.were_set_aside, request.task, list(set_aside(request.files, self._places)))
 
     def _try(self, value: Data) -> str:
-        assert self._journal is not None
         try:
             return pickles.why_unreadable(self._journal.fetch(value))
         except ValueError as error:
@@ -142,7 +137,6 @@ class BlockingRequests:
     def _for_worker(self, value: Result | OnDisk) -> Result:
         """Load a result. Its class must become that of this run's script, which is the one that the function knows."""
         if isinstance(value, OnDisk):
-            assert self._journal is not None
             value = self._journal.fetch(value.data)
         if isinstance(value, Fault) or not pickles.names_script_class(value):
             return value

@@ -28,12 +28,10 @@ from mpirun_kit.farm.resume.surroundings import Surroundings
 from mpirun_kit.farm.resume.words import Words
 from mpirun_kit.farm.state.disk import Disk
 from mpirun_kit.farm.state.journal import DryJournal, Journal
-from mpirun_kit.farm.state.past import Past
-from mpirun_kit.farm.state.records import Data, Trace
+from mpirun_kit.farm.state.records import Trace
 from mpirun_kit.farm.tasks.actions import HERE, ForConsole, ForFutures, HangUp, StartAgents
 from mpirun_kit.farm.tasks.shapes import InUse
 from mpirun_kit.farm.tasks.tasks import Task, TaskSpec
-from mpirun_kit.farm.wire.blobs import Packed
 from mpirun_kit.farm.wire.loop import Loop
 from mpirun_kit.farm.wire.messages import Settings, WorkerSettings
 from mpirun_kit.farm.wire.serial_executor import Step
@@ -47,15 +45,10 @@ class Driver:
     """Takes a coordinator's actions to the transport, the journal, the listener and the helpers."""
 
     def __init__(
-        self,
-        coordinator: Coordinator,
-        journal: Journal | None,
-        transport: Transport,
-        helpers: BlockingRequests,
-        notify: Notify,
+        self, coordinator: Coordinator, transport: Transport, helpers: BlockingRequests, notify: Notify
     ) -> None:
-        self._coordinator, self._journal, self._transport = coordinator, journal, transport
-        self._helpers, self._notify = helpers, notify
+        self._coordinator, self._journal = coordinator, coordinator.actions.journal
+        self._transport, self._helpers, self._notify = transport, helpers, notify
 
     def act(self) -> float:
         """Carry out what the coordinator wants done, and return the transport's pause.
@@ -64,7 +57,7 @@ class Driver:
         Nobody hears of a result before it is written.
         """
         actions = self._coordinator.advance()
-        if actions.writes_first and self._journal is not None:
+        if actions.writes_first:
             actions.writes_first = False
             self._journal.flush()
         for node, messages in actions.messages.items():
@@ -74,8 +67,7 @@ class Driver:
                 self._transport.send(node, messages)
         actions.messages.clear()
         pause = self._transport.flush()
-        if self._journal is not None:
-            self._journal.flush()
+        self._journal.flush()
         self.announce()
         requests, actions.requests = actions.requests, []
         for request in requests:
@@ -140,28 +132,28 @@ class Engine:
         self._deadline = Deadline(scheduler, machine.environ, members[0].settings.grace)
         observing = observing_of(resources, members[0].settings.token, state)
         members = [each._replace(settings=each.settings._replace(observing=observing)) for each in members]
+        settings = members[0].settings
+        self._resources, self._listener = resources, listener
         self._places, self._contents = Places(*observing.places), Contents()
-        self._words = functools.cache(lambda: Words(self.surroundings(), members[0].settings.line_prefix))
+        self.surroundings = functools.cache(self._surroundings)
+        words = functools.cache(lambda: Words(self.surroundings(), settings.line_prefix))
         self._has_workers = python is not None
-        self._transport = transport = _transport_for(resources, members[0].settings)
-        self._journal = journal = DryJournal(state) if policy.dry_run else None if state is None else Journal(state)
-        self.past = journal.past if journal else Past()  # other threads may look a key up
+        self._transport = transport = _transport_for(resources, settings)
+        journal = DryJournal(state) if policy.dry_run else None if state is None else Journal(state)
         self.upgrade = None
-        if journal is not None and self.past.needs_upgrade:
+        if journal is not None and journal.past.needs_upgrade:
             from mpirun_kit.farm.upgrade.step import Upgrade
 
-            self.upgrade = Upgrade(self.past, journal.folder)
-        policy = policy._replace(file_lag=lag)
-        self._loop, self._listener = Loop(), listener
+            self.upgrade = Upgrade(journal.past, journal.folder)
+        self._loop = Loop()
         if not policy.dry_run:
             scratch.clear_dead(os.path.abspath(machine.environ.get("MPIRUN_KIT_SCRATCH") or "."))
-        self.coordinator = coordinator = Coordinator(members, journal, policy, python, self._places, self._words)
-        self._resources = resources
-        self._surroundings: Surroundings | None = None
-        self._requests = BlockingRequests(
-            resources, journal, members[0].settings, coordinator, self._tell, self._words, self.upgrade
-        )
-        self._driver = Driver(coordinator, journal, transport, self._requests, listener.notify)
+        policy = policy._replace(file_lag=lag)
+        self.coordinator = coordinator = Coordinator(members, journal, policy, python, self._places, words)
+        self._journal = coordinator.actions.journal
+        self.past, self.fetch = self._journal.past, self._journal.fetch  # which any thread may use
+        self._requests = BlockingRequests(resources, settings, coordinator, self._tell, words, self.upgrade)
+        self._driver = Driver(coordinator, transport, self._requests, listener.notify)
         self._late = threading.RLock()
         self._stop_asked = False
         self.closed = threading.Event()
@@ -180,19 +172,11 @@ class Engine:
         """What has stopped the farm, if anything has."""
         return self.coordinator.error
 
-    def fetch(self, data: Data) -> Packed:
-        """Read a stored value, on the thread that asks."""
-        assert self._journal is not None
-        return self._journal.fetch(data)
-
-    def surroundings(self) -> Surroundings:
-        """The variables and places by which stored results are judged. The farm must have a state folder."""
-        assert self._journal is not None
-        if self._surroundings is None:
-            own = self._resources.environ
-            environ = {**own, **self._resources.machine.site.variables(own, pinned=False)}
-            self._surroundings = Surroundings(environ, self._places, self._journal.folder)
-        return self._surroundings
+    def _surroundings(self) -> Surroundings:
+        """The variables and places by which stored results are judged."""
+        own = self._resources.environ
+        environ = {**own, **self._resources.machine.site.variables(own, pinned=False)}
+        return Surroundings(environ, self._places, self._journal.folder)
 
     def judge_items(self, spec: TaskSpec) -> tuple[Disk, Callable[[Trace], str]]:
         """Give a function that says why a map's stored item is stale. It looks at files on the thread that asks."""
@@ -200,7 +184,6 @@ class Engine:
         task = Task(spec, None, "", "")
 
         def objection(trace: Trace) -> str:
-            assert judge is not None
             disk.look([trace])
             return judge.objection(task, trace, disk)
 
@@ -287,8 +270,7 @@ class Engine:
             error = FarmStopped("stopped shortly before the allocation ends")
             self.coordinator.handle(self.coordinator.stop, error, is_graceful=True)
         self.coordinator.handle(self.coordinator.tick, TICK)
-        if self._journal is not None:
-            self._journal.write_ranges()
+        self._journal.write_ranges()
 
     def _close(self, error: BaseException | None) -> None:
         coordinator = self.coordinator
@@ -302,12 +284,10 @@ class Engine:
 
         attempt(lambda: coordinator.handle(self.coordinator.shut_down, error))
         attempt(self._deadline.close)
-        if self._journal is not None:
-            attempt(self._journal.flush)
+        attempt(self._journal.flush)
         attempt(self._requests.close)
         attempt(lambda: self._transport.close(coordinator.parted_agents))
-        if self._journal is not None:
-            attempt(self._journal.close)
+        attempt(self._journal.close)
         attempt(self._loop.close)
         outcome = coordinator.outcome()
         self.outcome = outcome._replace(error=outcome.error or next(iter(failures), None))
