@@ -81,7 +81,8 @@ def test_mixed_work_with_random_kills(any_mpi, lab):
     assert_nothing_left()
     rounds, counts = [json.loads(line) for line in lines_of("rounds")], status("state")
     assert kills["agent"] and kills["task"] and kills["stall"] and kills["disk"] and notes("node_lost")
-    assert {path.read_text() for path in Path("products").iterdir()} == {"begun\nended\n"}
+    products = [path for path in Path("products").iterdir() if path.suffix != ".unfinished"]  # those were set aside
+    assert [path.read_text() for path in products] == ["begun\nended\n"] * 20 * len(rounds)
     assert len(set(lines_of("ran"))) == 22 * len(rounds)
     assert (counts["done"], counts["failed"], counts["pending"]) == (295 * len(rounds), 0, 0)
     assert not [name for name in os.listdir() if name.startswith(".mpirun_kit")]
