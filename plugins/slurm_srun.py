@@ -12,7 +12,7 @@ from mpirun_kit.plugins import slurm_steps
 
 _TASKS = r"srun: error: (?P<host>\S+): task(?P<several>s)? (?P<first>\d+)\S*: (?P<how>.*)"
 _NODE = r"srun: error: Node failure on (?P<host>[\w.-]+)(?:\s|$)|DUE TO NODE FAILURE"
-_MEMORY = r"(?:slurmstepd-(?P<host>[^\s:]+))?: .*Detected \d+ oom[-_]kill"
+_OUT_OF_MEMORY = r"(?:slurmstepd-(?P<host>[^\s:]+))?: .*Detected \d+ oom[-_]kill"
 _EXIT = r"Exited with exit code (\d+)"
 ABORTED = "Job step aborted"
 _ENDING = (ABORTED, "CANCELLED AT", "Terminating StepId", "forcing job termination")
@@ -103,7 +103,7 @@ class Srun(Launcher):
                 yield Sign("wall clock")
             elif node := re.search(_NODE, line):
                 yield Sign("lost node", host=node["host"])
-            elif memory := re.search(_MEMORY, line):
+            elif memory := re.search(_OUT_OF_MEMORY, line):
                 yield Sign("out of memory", host=memory["host"])
             elif tasks := re.search(_TASKS, line):
                 follows_another = aborted and tasks["how"] == _LOST_A_PEER

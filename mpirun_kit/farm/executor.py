@@ -248,7 +248,7 @@ class Farm(View, Executor):
             if (failure := self._failure()) and not isinstance(uncaught, FarmStopped):
                 print(f"mpirun-kit: {failure}", file=sys.stderr)
                 if uncaught is None:
-                    exit_status.replace(os.EX_TEMPFAIL if isinstance(failure, FarmStopped) else 1)
+                    exit_status.replace_exit_status(os.EX_TEMPFAIL if isinstance(failure, FarmStopped) else 1)
 
 
 def _would_run(outcome: FarmOutcome) -> list[str]:

@@ -7,8 +7,8 @@ import time
 from concurrent.futures import CancelledError
 from pathlib import Path
 
-import psutil
 import pytest
+from support.farms import agents
 from support.machines import lines_of, until
 
 from mpirun_kit import TaskFailed
@@ -211,6 +211,6 @@ def test_what_an_item_had_appended_when_its_agent_died_is_set_aside():
     with Farm("state", slots=1) as farm:
         farm.map(item, "abc")
         until(lambda: '"item":1' in Path("state/journal.jsonl").read_text())
-        [agent] = [each for each in psutil.Process().children() if "agent.serve" in " ".join(each.cmdline())]
-        agent.kill()
+        [agent] = agents()
+        os.kill(agent.pid, signal.SIGKILL)
     assert [lines_of(name) for name in "abc"] == [["a"], ["b"], ["c"]]

@@ -24,7 +24,7 @@ def report_stops() -> None:
     sys.excepthook = hook
 
 
-def replace(status: int) -> None:
+def replace_exit_status(status: int) -> None:
     """For a handler of ``atexit``, which Python gives no way to do that.
 
     ``os._exit`` would lose what open files have buffered. A handler of C's runs after Python has closed them.

@@ -25,7 +25,7 @@ def starts_daemon(line: Parsed, is_certain: bool) -> bool:
     return bool(names) and (stores_pid or not names.isdisjoint(("nohup", "setsid")))
 
 
-def waiting(text: str, line: Parsed) -> str:
+def waiting_for_background(text: str, line: Parsed) -> str:
     if leaves_work(line):
         text = _waiting_for_jobs(text, line)
     if line.feeds_process:  # bash cannot wait for that process. But it inherits a pipe, which closes when it has ended

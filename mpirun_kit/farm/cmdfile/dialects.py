@@ -37,7 +37,7 @@ def for_each_rank(ranks: list[range], text: str) -> Iterator[str]:
         yield text.replace("%t", str(rank)).replace("%o", str(offset))
 
 
-def problem(text: str, line: Parsed, known: set[str]) -> str:
+def dialect_problem(text: str, line: Parsed, known: set[str]) -> str:
     """Why a command would not do here what it does under its own runner. ``known`` are the file's own variables."""
     bare = _NOT_BARE.sub("_", text)
     names = [name for name in sorted(line.needs) if _THEIR_VARIABLE.fullmatch(f"${name}")]

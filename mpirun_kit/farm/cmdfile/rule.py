@@ -89,7 +89,7 @@ class Rule:
 
     def _meaning_of(self, number: int, text: str, is_for_ranks: bool) -> Meaning:
         line = parse(text, self._functions)
-        if problem := dialects.problem(text, line, self._shells.set_up):
+        if problem := dialects.dialect_problem(text, line, self._shells.set_up):
             raise Refusal(problem)
         commands = [each for each in own_commands(line) if not each.place.is_apart and each.name != WRITE]
         names = [command.name for command in commands]
@@ -171,7 +171,7 @@ class Rule:
     def _task(self, text: str, line: Parsed) -> Meaning:
         if renamed := _with_own_name(text, line):
             text, line = renamed, parse(renamed, self._functions)
-        waiting = background.waiting(text, line)
+        waiting = background.waiting_for_background(text, line)
         if background.starts_daemon(line, is_certain=True):
             return Meaning(text=text, daemon_text=text)
         return Meaning(text=waiting, daemon_text=text if background.starts_daemon(line, is_certain=False) else None)

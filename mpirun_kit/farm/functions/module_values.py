@@ -148,7 +148,7 @@ class Reached:
         if (module, path) in self._visited:
             return
         self._visited.add((module, path))
-        read = functools.partial(value_pickles.get, owner, path[-1])
+        read = functools.partial(value_pickles.value_at, owner, path[-1])
         self._watched.append((read, value := read()))
         if isinstance(value, type) and _is_at_home(value, module, path):
             self._class(module, path, value)
@@ -239,7 +239,7 @@ class Reached:
     def _packed(self, place: Place, value: Any) -> _Sent:
         others = {number: home for number, home in self._homes.items() if home != place and home not in self._holders}
         holds: set[Place] = set()
-        data, reached = pickles.with_reach(value, functools.partial(value_pickles.pack, others, holds))
+        data, reached = pickles.with_reach(value, functools.partial(value_pickles.pack_value, others, holds))
         digest = digests.digest(value)
         if id(value) in others:  # it is only another name for that
             digest = digests.digest((others[id(value)], digest))

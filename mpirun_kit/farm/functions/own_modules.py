@@ -296,7 +296,7 @@ class ModuleIndex:
         if not path or os.sep not in path or packages.is_ignored(name, path):
             return above
         if name not in self._own and packages.is_installed(name, path):
-            parts[f"the package {name.partition('.')[0]}"] = (packages.version(name, path),)
+            parts[f"the package {name.partition('.')[0]}"] = (packages.package_version(name, path),)
             return ()
         if name not in self._own and (found := _read_if_own(name, path)):
             self._add(found)

@@ -87,7 +87,7 @@ def _can_import(module: str) -> bool:
 
 def _value(module: str, path: tuple[Step, ...]) -> Any:
     with contextlib.suppress(LookupError, AttributeError, TypeError, ValueError):
-        return functools.reduce(value_pickles.get, path, sys.modules[module])
+        return functools.reduce(value_pickles.value_at, path, sys.modules[module])
     return _ABSENT
 
 
@@ -103,7 +103,7 @@ def _assign(module: str, path: tuple[Step, ...], expected: bytes | str, data: An
         name = module + "".join(f".{each}" if isinstance(each, str) else f"[{each[0]!r}]" for each in path)
         what = "holds something that cannot be pickled" if data else f"is a {str(expected).split()[0]}"
         raise FarmError(f"The script's {name} {what}, and importing {module} makes nothing like it. Set it in setup=.")
-    value = value_pickles.unpack(data, module)
+    value = value_pickles.unpack_value(data, module)
     if (module, path) == WARNING_FILTERS:
         warnings.resetwarnings()
         warnings.filters.extend(value)  # type: ignore[attr-defined]

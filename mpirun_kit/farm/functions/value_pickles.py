@@ -18,7 +18,7 @@ RESULT, SUBCLASSES, REGISTRY = "()", "__subclasses_of_the_script__", "registry"
 _GENERATORS = ("Random", "RandomState", "Generator")
 
 
-def get(owner: Any, step: Step) -> Any:
+def value_at(owner: Any, step: Step) -> Any:
     """Take one step of a path. A class gives its own member, and not what that would bind to."""
     if isinstance(step, tuple):
         return owner[step[0]]
@@ -49,7 +49,7 @@ def stand_in(value: Any, is_exact: bool) -> tuple[str, Packed]:
     return description(value, is_exact), b""
 
 
-def pack(homes: Mapping[int, Place], held: set[Place], value: Any) -> Packed:
+def pack_value(homes: Mapping[int, Place], held: set[Place], value: Any) -> Packed:
     """Pickle a value. An object whose id is in ``homes`` is written as its place, which is also put in ``held``."""
 
     class Pickler(pickles.Pickler):
@@ -67,12 +67,12 @@ def pack(homes: Mapping[int, Place], held: set[Place], value: Any) -> Packed:
     return file.result()
 
 
-def unpack(packed: Packed, module: str) -> Any:
+def unpack_value(packed: Packed, module: str) -> Any:
     class Unpickler(pickle.Unpickler):
         """Finds those objects again. Release 0.2.0 stored only a name, of the same module."""
 
         def persistent_load(self, place: Place | str) -> Any:
             home, (name,) = (module, (place,)) if isinstance(place, str) else place
-            return get(importlib.import_module(home), name)
+            return value_at(importlib.import_module(home), name)
 
     return Unpickler(io.BytesIO(blobs.as_bytes(packed))).load()

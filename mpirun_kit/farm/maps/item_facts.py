@@ -16,7 +16,7 @@ from mpirun_kit.farm.functions.reach import Reach
 from mpirun_kit.farm.tasks import requests
 
 Arguments = tuple[Any, ...]
-_SHORT = requests.SHORT - 2  # characters, so that the journal holds no more of a text than a name shows
+_SHORT_TEXT = requests.SHORT - 2  # characters, so that the journal holds no more of a text than a name shows
 
 
 class ItemFacts:
@@ -51,7 +51,7 @@ class ItemDescriber:
 
     def finish(self, rows: list[Arguments], facts: ItemFacts) -> None:
         template = self._show((_Placeholder(),) * len(rows[0])) if not facts.digests else ""
-        is_short = template and pickles.small(list(itertools.chain.from_iterable(rows)), _SHORT)
+        is_short = template and pickles.small(list(itertools.chain.from_iterable(rows)), _SHORT_TEXT)
         if is_short and template.count("\0") == len(rows[0]):
             with contextlib.suppress(TypeError, OverflowError, UnicodeError):  # MessagePack has no such number or text
                 facts.arguments = msgpack.encode(rows)

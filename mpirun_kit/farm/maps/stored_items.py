@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 Fetch = Callable[[Data], Packed]
 NewLook = Callable[[], tuple["Disk", Callable[[Trace], str]]]  # and what says why a trace does not hold
-_SHORT = 18  # bytes of a pickle, which are too few for a class, a case's folder or mail
+_SHORT_PICKLE = 18  # bytes of a pickle, which are too few for a class, a case's folder or mail
 
 
 class StoredItem(Struct, gc=False):
@@ -221,7 +221,7 @@ class StoredItems:
         return entry
 
     def _objection_to(self, value: Packed) -> str:
-        return pickles.why_unreadable(value) or sent_mail.objection(value) or self._past.names_old_home(value)
+        return pickles.why_unreadable(value) or sent_mail.objection_to_mail(value) or self._past.names_old_home(value)
 
     def _try(self, entry: StoredItem, position: int, found: EarlierItems, is_kept: bool = False) -> str:
         """Take a stored result, or say why not."""
@@ -229,7 +229,7 @@ class StoredItems:
             value = self._pool.values.of(entry.record, entry.position)
         except ValueError as error:
             return str(error)
-        is_plain = len(value) <= _SHORT
+        is_plain = len(value) <= _SHORT_PICKLE
         if not is_plain and (why := self._objection_to(value)):
             return why
         why = ""

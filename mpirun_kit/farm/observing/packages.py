@@ -28,10 +28,12 @@ def is_installed(name: str, path: str) -> bool:
     root = root_of(name, path)
     if root.endswith(("-packages", ".egg", ".zip")):
         return True
-    return any(folder.endswith("dist-info") for folder, _ in _metadata(root).values()) and bool(version(name, path))
+    return any(folder.endswith("dist-info") for folder, _ in _metadata(root).values()) and bool(
+        package_version(name, path)
+    )
 
 
-def version(name: str, path: str) -> str:
+def package_version(name: str, path: str) -> str:
     """The version of the distribution that owns a module, or nothing."""
     return _version(name.partition(".")[0], root_of(name, path))
 

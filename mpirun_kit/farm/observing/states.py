@@ -110,7 +110,7 @@ class Contents:
     def stamp(self, path: str, places: Places) -> Stamp:
         """The stamp of what is there now. A link is not followed, and an installed package counts by its version."""
         folder, name = os.path.split(path)
-        if folder.endswith("-packages") and (version := packages.version(name.partition(".")[0], path)):
+        if folder.endswith("-packages") and (version := packages.package_version(name.partition(".")[0], path)):
             return PACKAGE, version
         with contextlib.suppress(OSError):
             entry = os.lstat(path)

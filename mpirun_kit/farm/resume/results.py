@@ -281,7 +281,7 @@ class Results:
                 record.trace = task.trace if task.trace != _NO_FILES else None
             self._journal.write(record)
         task.stamp = tasks.NOW
-        self._done(task, value, kept, added_tasks.unpack(children) if children and not maker else None)
+        self._done(task, value, kept, added_tasks.unpack_tasks(children) if children and not maker else None)
 
     def _done(
         self,

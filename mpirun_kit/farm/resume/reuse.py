@@ -194,12 +194,14 @@ class Judge:
         """Read a result, or say why it cannot be used."""
         try:
             value = None if stored.value is None else self._journal.fetch(stored.value)
-            children = None if stored.children is None else added_tasks.unpack(self._journal.fetch(stored.children))
+            children = (
+                None if stored.children is None else added_tasks.unpack_tasks(self._journal.fetch(stored.children))
+            )
         except Exception as reason:
             return str(reason)
         if value is not None and stored.run.home != self._past.home and (why := self._past.names_old_home(value)):
             return why
-        return (value is not None and sent_mail.objection(value)) or (value, children)
+        return (value is not None and sent_mail.objection_to_mail(value)) or (value, children)
 
     def _keep(self, task: Task, stored: Stored, record: records.Keep) -> None:
         """Give the result the task's fingerprint, so that the next run finds no difference."""

@@ -17,7 +17,7 @@ from mpirun_kit.units import printable
 _SEARCH_PATHS = ("PYTHONPATH", "LD_LIBRARY_PATH", "PATH")
 _SYSTEMS = re.compile(r"(/usr)?/(s?bin|lib\w*|games)(/.*)?")
 _PROGRAM = re.compile(r"(?<![\w./+-])[\w.+-]+(?![\w./+-])")
-_MOST_REMEMBERED = 100
+_MOST_SCOPES = 100
 
 
 class Scope:
@@ -53,7 +53,7 @@ class Words:
         options = spec.options
         alike = spec.setup, options.variables, options.cwd, options.shell, options.threads
         if (scope := self._scopes.get(alike)) is None:
-            if len(self._scopes) > _MOST_REMEMBERED:
+            if len(self._scopes) > _MOST_SCOPES:
                 self._scopes = {}
             scope = self._scopes[alike] = Scope(self._surroundings, spec)
             if scope.folders not in self._found:

@@ -65,7 +65,7 @@ class WorkerContext:
         if not entries:
             return value, None
         forward = value.number if isinstance(value, Child) and value.siblings is entries else None
-        return value if forward is None else None, added_tasks.pack(AddedTasks(forward, entries))
+        return value if forward is None else None, added_tasks.pack_tasks(AddedTasks(forward, entries))
 
 
 class Children:

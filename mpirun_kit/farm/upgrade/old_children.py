@@ -15,7 +15,7 @@ _PIECE = rf"\.env\((?:{_TEXT}|[^'\")])*\)|{_TEXT}"
 _VALUE = rf"(=|: )(?:{_TEXT})|{_TEXT}"
 
 
-def entry(stored: tuple[Any, ...], run: Run, home: str) -> tuple[Any, ...]:
+def child_entry(stored: tuple[Any, ...], run: Run, home: str) -> tuple[Any, ...]:
     """The fields of an ``AddedTask``. Format 3 had one more. Before it, a command in ASCII was a string."""
     kind, name, payload, given, *rest = stored
     if run.format >= WITH_FINGERPRINTS:

@@ -45,9 +45,9 @@ class Upgrade:
                 old.since = math.inf
         if old.children is not None:
             with contextlib.suppress(Exception):  # they are refused by name when the task is to be reused
-                added = added_tasks.unpack(records.fetch(self.folder, old.children))
-                entries = [old_children.entry(each, old.run, self.past.home) for each in added.entries]
-                old.children = blobs.as_bytes(added_tasks.pack(added._replace(entries=entries)))
+                added = added_tasks.unpack_tasks(records.fetch(self.folder, old.children))
+                entries = [old_children.child_entry(each, old.run, self.past.home) for each in added.entries]
+                old.children = blobs.as_bytes(added_tasks.pack_tasks(added._replace(entries=entries)))
         if not old.run.home:  # format 1 did not record it
             old.run = structs.replace(old.run, home=printable(self.past.home))
         return old

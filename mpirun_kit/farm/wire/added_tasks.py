@@ -36,13 +36,13 @@ class AddedTasks(NamedTuple):
     entries: Sequence[tuple[Any, ...]]
 
 
-def pack(children: AddedTasks) -> blobs.Packed:
+def pack_tasks(children: AddedTasks) -> blobs.Packed:
     file = blobs.Writer(borrow=True)
     pickle.Pickler(file, 5).dump((sys.version_info[:2], children.forward, list(map(tuple, children.entries))))
     return file.result()
 
 
-def unpack(packed: blobs.Packed) -> AddedTasks:
+def unpack_tasks(packed: blobs.Packed) -> AddedTasks:
     version, forward, entries = blobs.loads(packed)
     if version != sys.version_info[:2]:
         raise ValueError("the tasks that it added were stored by another version of Python")

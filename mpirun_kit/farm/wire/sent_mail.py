@@ -48,7 +48,7 @@ def letters_of(result: Packed) -> Letters | None:
     return letters
 
 
-def objection(result: Packed) -> str:
+def objection_to_mail(result: Packed) -> str:
     """Why its mail keeps a result from being reused, if it does."""
     if letters_of(result) is not None:
         return ""
