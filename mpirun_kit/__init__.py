@@ -36,8 +36,8 @@ if TYPE_CHECKING:
     from mpirun_kit.launch.api import waitprocs as waitprocs
     from mpirun_kit.launch.check import check as check
     from mpirun_kit.launch.resolve import plan as plan
-    from mpirun_kit.table.table import load_table as load_table
-    from mpirun_kit.watch.settings import Watch as Watch
+    from mpirun_kit.table.job import load_table as load_table
+    from mpirun_kit.watch.watcher import Watch as Watch
 
 __version__ = "0.2.0"
 
@@ -48,8 +48,8 @@ _MODULES = {
     "launch.api": "checkrun detect_mpi make_mpi run runbg runstr runsync symlink waitprocs",
     "launch.resolve": "plan",
     "launch.check": "check",
-    "table.table": "load_table",
-    "watch.settings": "Watch",
+    "table.job": "load_table",
+    "watch.watcher": "Watch",
     "compat": "stand_in_for_produtil",
     "errors": """MpirunKitError MpirunKitWarning InvalidValue ProgSyntaxError InvalidRunArgument InvalidPipeline
         OverspecifiedStream MultipleStdin MultipleStdout MultipleStderr NotValidPosixSh MPIProgSyntaxError

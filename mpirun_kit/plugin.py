@@ -1,9 +1,9 @@
 """All that a plugin needs. The built-in ones use nothing else."""
 
 from mpirun_kit.cluster.facts import Facts as Facts
+from mpirun_kit.cluster.facts import MpiLibrary as MpiLibrary
 from mpirun_kit.cluster.facts import Program as Program
 from mpirun_kit.cluster.facts import output_of as output_of
-from mpirun_kit.cluster.libraries import MpiLibrary as MpiLibrary
 from mpirun_kit.cluster.plugin_api.hookspecs import Event as Event
 from mpirun_kit.cluster.plugin_api.hookspecs import hookimpl as hookimpl
 from mpirun_kit.cluster.plugin_api.launcher import Batch as Batch
@@ -36,4 +36,4 @@ from mpirun_kit.placement.allocation import short_name as short_name
 from mpirun_kit.placement.layout import Group as Group
 from mpirun_kit.placement.layout import Layout as Layout
 from mpirun_kit.units import clock_seconds as clock_seconds
-from mpirun_kit.watch.sampler import Sampler as Sampler
+from mpirun_kit.watch.meters import Sampler as Sampler

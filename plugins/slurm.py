@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from mpirun_kit import plugin
 from mpirun_kit.plugin import Allocation, Card, Host, Scheduler, expand_hosts, hookimpl, output_of, term
-from mpirun_kit.plugins import slurm_steps, workflow_managers
+from mpirun_kit.plugins import slurm_srun, workflow_managers
 
 _JUST_NOW = 0.25  # seconds
 _GPUS = re.compile(r"(?:^|,)gpu(?::[^:(,]+)*(?::|\(CNT:)(\d+)")
@@ -253,7 +253,7 @@ class Slurm(Scheduler):
             why = "there is no srun here, as in a container"
             injected = (name for name in _FOR_MPIEXEC if facts.environ.get(name) in ("slurm", "--external-launcher"))
             return plugin.Route("ssh", environ=dict.fromkeys(injected, (None, why)))
-        return plugin.Route("slurm", environ=slurm_steps.for_daemons(facts, hosts, overlap))
+        return plugin.Route("slurm", environ=slurm_srun.for_daemons(facts, hosts, overlap))
 
     def card(self, card: Card) -> list[str]:
         options = [f"--nodes={len(card.nodes)}", *_task_options(card)]
@@ -271,7 +271,7 @@ class Slurm(Scheduler):
         if card.spares and not card.site_gives(r"--no-kill|-k\b"):
             options.append("--no-kill")
         if card.exclude:  # sbatch keeps only the last such option
-            own = {line: found[1] for line in card.directives if (found := re.fullmatch(slurm_steps.EXCLUDE, line))}
+            own = {line: found[1] for line in card.directives if (found := re.fullmatch(slurm_srun.EXCLUDE, line))}
             options.append(f"--exclude={','.join((*own.values(), *card.exclude))}")
             card = card._replace(directives=tuple(line for line in card.directives if line not in own))
         options.append(f"--time={card.clock}")

@@ -1,14 +1,31 @@
-"""Slurm's launcher, srun: its command line, and what its messages say of a failure."""
+"""srun: how Slurm is set up here, what a step must be told, and what its messages say of a failure."""
 
+import glob
 import itertools
+import os
 import re
 import signal
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from mpirun_kit import plugin
-from mpirun_kit.plugin import Detection, Facts, Launcher, Line, Request, Sign, Unsupported, hookimpl, term
-from mpirun_kit.plugins import slurm_steps
+from mpirun_kit.plugin import (
+    Detection,
+    Facts,
+    Host,
+    Launcher,
+    Line,
+    Reasoned,
+    Request,
+    Sign,
+    Unsupported,
+    hookimpl,
+    term,
+)
+
+EXCLUDE = r"(?:--exclude[= ]|-x ?)(.*)"  # an option of sbatch and of srun
+_MOST_FILES = 64
+_KEYS = "mpidefault|taskplugin|slurmctldhost|proctracktype|signalchildrenprocesses"
 
 _TASKS = r"srun: error: (?P<host>\S+): task(?P<several>s)? (?P<first>\d+)\S*: (?P<how>.*)"
 _NODE = r"srun: error: Node failure on (?P<host>[\w.-]+)(?:\s|$)|DUE TO NODE FAILURE"
@@ -18,6 +35,140 @@ ABORTED = "Job step aborted"
 _ENDING = (ABORTED, "CANCELLED AT", "Terminating StepId", "forcing job termination")
 _KILLED_BY_LAUNCHER = (signal.SIGTERM, signal.SIGKILL)
 _LOST_A_PEER = "Exited with exit code 14"  # Open MPI 5 aborts the step so when a connection to another rank breaks
+
+
+def cluster_settings(facts: Facts, name: str = "slurm.conf") -> dict[str, str]:
+    """The cluster-wide settings of one of Slurm's files, in lower case. Empty unless all of it can be read."""
+    for path in (facts.environ.get("SLURM_CONF", ""), "/etc/slurm/slurm.conf", "/run/slurm/conf/slurm.conf"):
+        if os.path.isfile(path):
+            return _read(path if name == "slurm.conf" else os.path.join(os.path.dirname(path), name))
+    return {}
+
+
+def _read(first: str) -> dict[str, str]:
+    paths = [first]
+    found: dict[str, str] = {}
+    try:
+        for path in paths:  # grows as it is walked
+            with open(path, errors="replace") as file:
+                text = file.read()
+            if len(paths) < _MOST_FILES:
+                included = re.findall(r"(?im)^\s*include\s+(\S+)", text)
+                paths += [os.path.join(os.path.dirname(path), name) for name in included]
+            found.update(re.findall(rf"(?m)^\s*({_KEYS})=(\S*)", text.lower()))
+    except OSError:
+        return {}
+    return found
+
+
+def has_pmix(facts: Facts) -> bool:
+    srun = next(facts.find("srun"), None)
+    prefix = glob.escape(os.path.dirname(os.path.dirname(os.path.realpath(srun.path)))) if srun else ""
+    return any(glob.glob(f"{prefix}/lib*/{folder}/mpi_pmix*.so") for folder in ("slurm*", "*/slurm*"))
+
+
+# srun reads these as options. They hold the card's numbers, which are for the whole job and not for one step of it.
+_LAYOUT = (
+    "SLURM_DISTRIBUTION",
+    "SLURM_HINT",
+    "SLURM_HOSTFILE",
+    "SLURM_NTASKS_PER_CORE",
+    "SLURM_NTASKS_PER_NODE",
+    "SLURM_THREADS_PER_CORE",
+)
+_MEMORY = ("SLURM_MEM_PER_CPU", "SLURM_MEM_PER_GPU", "SLURM_MEM_PER_NODE")
+_GPUS = (
+    "SLURM_CPUS_PER_GPU",
+    "SLURM_GPUS",
+    "SLURM_GPUS_PER_NODE",
+    "SLURM_GPUS_PER_SOCKET",
+    "SLURM_GPUS_PER_TASK",
+    "SLURM_GPU_BIND",
+    "SLURM_NTASKS_PER_GPU",
+    "SLURM_NTASKS_PER_TRES",
+    "SLURM_TRES_BIND",
+)
+
+
+def job_defaults(environ: Mapping[str, str]) -> Reasoned:
+    """Removes the variables by which the card, or another job's, would change a step."""
+    names = [*_LAYOUT, *_MEMORY, *_GPUS]
+    if "gres" in environ.get("SLURM_TRES_PER_TASK", ""):
+        names.append("SLURM_TRES_PER_TASK")
+    why = "the job's default would override the layout"
+    changes: Reasoned = {name: (None, why) for name in names if name in environ}
+    resources = environ.get("SLURM_GRES", "").split(",")
+    if (others := [each for each in resources if not re.match(r"(gres[/:])?gpu(:|$)", each)]) != resources:
+        changes["SLURM_GRES"] = ",".join(others) or None, why  # Slurm 26.05 refuses its GPUs beside --gpus-per-node
+    return changes
+
+
+def can_bind(facts: Facts) -> bool:
+    """Whether Slurm can bind ranks. It is taken to, unless slurm.conf shows that it has no plugin for that."""
+    config = cluster_settings(facts) if facts.scheduler == "slurm" else {}
+    return not config or any(name in config.get("taskplugin", "") for name in ("affinity", "cgroup"))
+
+
+def gpus_per_task(environ: Mapping[str, str]) -> int:
+    """The card's ``--gpus-per-task``, or 0."""
+    count = environ.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]
+    return int(count) if count.isdigit() else 0
+
+
+def refuses_per_task(facts: Facts, wanted: int) -> bool:
+    """Whether that is more GPUs a task than the card's or, which Slurm 22.05 refuses, than the poorest node has."""
+    granted = {host.gpus for host in facts.job.hosts if host.gpus} if facts.job else set()
+    return 0 < gpus_per_task(facts.environ) < wanted or (len(granted) > 1 and min(granted) < wanted)
+
+
+class AllGpus(NamedTuple):
+    """How a step asks for all of the job's GPUs on its nodes: as so many on each, or as a total."""
+
+    number: int
+    per_node: bool
+    counts_differ: bool
+
+    @property
+    def option(self) -> str:
+        return f"--gpus-per-node={self.number}" if self.per_node else f"--gpus={self.number}"
+
+    @property
+    def variable(self) -> str:
+        return "SLURM_GPUS_PER_NODE" if self.per_node else "SLURM_GPUS"
+
+
+def all_gpus(facts: Facts, hosts: Sequence[Host], overlap: bool) -> AllGpus | None:
+    """How a step asks for the job's GPUs on these hosts. None where Slurm has given the job no GPU there.
+
+    A step that names no GPUs inherits the card's request, which fails or falls short on part of the nodes. Slurm 22.05
+    divides a total wrongly for a step that overlaps others, and refuses more for each node than the job has on
+    average. So in a job of unlike nodes such a step may get too few.
+    """
+    granted = {host.name: host.gpus or 0 for host in facts.job.hosts} if facts.job else {}
+    counts = [granted.get(host.name, 0) for host in hosts]
+    if not counts or not min(counts):
+        return None
+    differ = len(set(counts)) > 1
+    fair_share = sum(granted.values()) // len(granted)
+    if len(set(granted.values())) > 1 and (len(counts) == 1 or not overlap):
+        return AllGpus(sum(counts), per_node=False, counts_differ=differ)
+    return AllGpus(min(*counts, fair_share), per_node=True, counts_differ=differ or min(counts) > fair_share)
+
+
+def for_daemons(facts: Facts, hosts: Sequence[Host], overlap: bool) -> Reasoned:
+    """Variables for the srun by which an ``mpiexec`` starts one daemon on each of ``hosts``."""
+    environ = facts.environ
+    changes = job_defaults(environ)
+    why = "the daemon on each node passes all of the job's resources on to its ranks"
+    for name in ("SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_TRES_PER_TASK"):
+        changes |= {name: (None, why)} if name in environ else {}
+    changes["SLURM_MEM_PER_NODE"] = "0", why
+    changes["SLURM_CPU_BIND"] = "none" if can_bind(facts) else None, why
+    if gpus := all_gpus(facts, hosts, overlap):
+        changes[gpus.variable] = str(gpus.number), why
+    if overlap:
+        changes["SLURM_OVERLAP"] = "1", "other steps share these nodes"
+    return changes
 
 
 def _of_tasks(tasks: re.Match[str], ending: bool) -> Sign | None:
@@ -112,16 +263,16 @@ class Srun(Launcher):
             ending = ending or any(words in line for words in _ENDING)
 
     def excluded_by(self, option: Sequence[str]) -> str | None:
-        if (found := re.fullmatch(slurm_steps.EXCLUDE, " ".join(option))) and "/" in found[1]:
+        if (found := re.fullmatch(EXCLUDE, " ".join(option))) and "/" in found[1]:
             with open(found[1], encoding="utf-8-sig") as file:  # srun takes a name with a slash for a file of hosts
                 return file.read()
         return found and found[1]
 
     def reaches_children(self, facts: Facts) -> bool:
         """Whether Slurm signals a task's children too. With its default, proctrack/cgroup, it does not."""
-        if not slurm_steps.cluster_settings(facts).get("proctracktype", "cgroup").endswith("cgroup"):
+        if not cluster_settings(facts).get("proctracktype", "cgroup").endswith("cgroup"):
             return True
-        return slurm_steps.cluster_settings(facts, "cgroup.conf").get("signalchildrenprocesses") == "yes"
+        return cluster_settings(facts, "cgroup.conf").get("signalchildrenprocesses") == "yes"
 
     def enclosing(self, environ: Mapping[str, str]) -> plugin.Enclosing | None:
         step, rank, size = (environ.get(name, "") for name in ("SLURM_STEP_ID", "SLURM_PROCID", self.size_variable))
@@ -151,7 +302,7 @@ class Srun(Launcher):
         overlaps = step.overlap or line.given("--overlap") or "SLURM_OVERLAP" in request.facts.environ
         line.waits_for_room = not overlaps
         line.movable = not step.gpus_per_task or any(group.gpus for group in groups)  # the card's are Slurm's to give
-        line.env.update(slurm_steps.job_defaults(request.facts.environ))
+        line.env.update(job_defaults(request.facts.environ))
         if (step.whole or request.binding == "none") and "SLURM_CPU_BIND" in request.facts.environ:
             line.setenv("SLURM_CPU_BIND", None, "the job's default would override the layout")
         _whole_launch(line, request)
@@ -179,15 +330,15 @@ class Srun(Launcher):
 def _step(line: Line, request: Request) -> JobStep:
     layout, job = request.layout, request.facts.job
     hosts = [host for host, _ in layout.hosts]
-    all_gpus = slurm_steps.all_gpus(request.facts, hosts, request.overlap)
-    uneven = bool(all_gpus and all_gpus.counts_differ)
+    gpus = all_gpus(request.facts, hosts, request.overlap)
+    uneven = bool(gpus and gpus.counts_differ)
     # Only a step that overlaps no other gets all GPUs of unlike nodes. The tasks that agents launch still overlap it.
     overlap = request.overlap and not (request.agents and uneven and job and not job.interactive)
-    on_card = slurm_steps.gpus_per_task(request.facts.environ)
+    on_card = gpus_per_task(request.facts.environ)
     wanted = layout.common("gpus")
     if wanted == 0 and not request.overlap and all(ranks * on_card <= (h.gpus or 0) for h, ranks in layout.hosts):
         wanted = on_card
-    too_many = slurm_steps.refuses_per_task(request.facts, wanted or 0)
+    too_many = refuses_per_task(request.facts, wanted or 0)
     by_slurm = (not request.overlap or uneven) and not too_many and not line.site_removes("--gpus-per-task")
     # Slurm gives a task its CPUs in order, wherever its GPU is.
     if request.near_gpus and not uneven and not line.given("--gpu-bind", "--cpu-bind", *_GPU_OPTIONS):
@@ -234,11 +385,11 @@ def _mpi_type(line: Line, request: Request) -> None:
     first = request.scheduler.first_environ(facts.environ) or {}
     if chosen == first.get("SLURM_MPI_TYPE") == "none" and not line.given("--mpi"):
         chosen = ""  # salloc's interactive step has this from Slurm itself, and passes it to the jobs that it submits
-    config = slurm_steps.cluster_settings(facts)
+    config = cluster_settings(facts)
     in_force = chosen or (config.get("mpidefault", "none") if config else "")
     if not chosen and in_force:
         wanted = _better_mpi_type(request, in_force)
-        if wanted == "pmi2" or (wanted and slurm_steps.has_pmix(facts)):
+        if wanted == "pmi2" or (wanted and has_pmix(facts)):
             line.option(f"--mpi={wanted}", why=f"with the cluster's default, {in_force}, ranks may not form one world")
             in_force = wanted
     line.wrapper = line.wrapper._replace(follows_mpi=in_force.startswith("pmi") or not in_force)
@@ -304,7 +455,7 @@ def _cpus(line: Line, request: Request, step: JobStep) -> None:
         line.option("--threads-per-core=1", why="a CPU is a whole core, and not one of its hardware threads")
     if step.overlap:
         line.option("--overlap", why="other steps share these nodes")
-    if not slurm_steps.can_bind(request.facts):
+    if not can_bind(request.facts):
         if request.binding != "none" and not step.whole:
             line.unpinned = True
             line.warnings.append("This cluster's Slurm cannot bind ranks (see TaskPlugin). Ranks run unpinned.")
@@ -335,7 +486,7 @@ def _gpus(line: Line, request: Request, step: JobStep, hosts: list[plugin.Host])
     if asked and line.given("--gpu-bind"):
         line.option("--gpu-bind=none", why="each rank chooses among the GPUs of its node", kind="fixed")
     needed = asked or request.agents or any(name.startswith("SLURM_GPUS") for name in line.env)
-    if needed and not line.given(*_GPU_OPTIONS) and (gpus := slurm_steps.all_gpus(request.facts, hosts, step.overlap)):
+    if needed and not line.given(*_GPU_OPTIONS) and (gpus := all_gpus(request.facts, hosts, step.overlap)):
         line.option(gpus.option, why="the step has all the job's GPUs on its nodes")
 
 

@@ -11,11 +11,10 @@ import pytest
 from support.machines import ROOT, THIS, execute, needs
 
 LAYERS = ["expr", "observer", "process", "watch", "placement", "cluster", "launch", "table", "farm", "cli"]
-FARM_LAYERS = """legacy wire observing functions state tasks actors resume files maps upgrade core report worker agent
+FARM_LAYERS = """wire observing functions state tasks actors resume files maps upgrade core report worker agent
     engine client cmdfile executor""".split()  # noqa: SIM905
-COORDINATOR = """core/* files/declared files/order files/procedures files/waits maps/map_items resume/attempt_files
-    resume/children resume/expected resume/observations resume/results resume/reuse resume/running_lines tasks/actions
-    tasks/graph tasks/launch_files tasks/ready_queue tasks/shapes tasks/tasks"""
+COORDINATOR = """core/* files/declared files/order files/waits maps/map_items resume/attempt_files resume/observations
+    resume/results resume/reuse tasks/actions tasks/ready_queue tasks/tasks"""
 SOURCE = (".py", ".pl", ".c", ".h")
 # Lines. Remove a mechanism before you raise one.
 CEILINGS = {
@@ -60,7 +59,8 @@ def test_the_farms_imports_run_one_way():
     farm = ROOT / "mpirun_kit/farm"
     assert {path.stem for path in farm.iterdir() if path.name[0] != "_"} == set(FARM_LAYERS)
     for at, layer in enumerate(FARM_LAYERS[:-1]):
-        names = (name.split(".") for path in (farm / layer).glob("*.py") for name in imports(path))
+        paths = [*(farm / layer).glob("*.py"), *farm.glob(f"{layer}.py")]
+        names = (name.split(".") for path in paths for name in imports(path))
         assert {name[2] for name in names if name[:2] == ["mpirun_kit", "farm"]} <= set(FARM_LAYERS[: at + 1]), layer
 
 

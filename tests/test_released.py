@@ -14,22 +14,22 @@ import pytest
 from support.machines import ROOT, lines_of, needs
 
 from mpirun_kit.farm import results, run_files, status
-from mpirun_kit.farm.legacy import names
 from mpirun_kit.farm.upgrade.old_digests import digested_as
+from mpirun_kit.farm.wire import old_names
 from mpirun_kit.farm.wire.blobs import loads
 
 SAMPLES = ROOT / "tests/data"
 SAME_PYTHON = sys.version_info[:2] == (3, 11)  # functions and children are stored for one version
 
 
-@pytest.mark.parametrize(("old", "new"), names.NEW_PATHS.items(), ids=lambda path: path[1])
+@pytest.mark.parametrize(("old", "new"), old_names.NEW_PATHS.items(), ids=lambda path: path[1])
 def test_each_old_path_leads_to_the_place_that_defines_it(old, new):
-    found = names.find(*old)
+    found = old_names.find(*old)
     assert (found.__module__, found.__qualname__) == new
     assert digested_as(found) == old
 
 
-@pytest.mark.parametrize(("old", "new"), names.SINCE_0_2.items())
+@pytest.mark.parametrize(("old", "new"), old_names.SINCE_0_2.items())
 def test_each_path_of_0_2_leads_to_the_place_that_defines_it(old, new):
     (module, _, name), (home, _, renamed) = (f"mpirun_kit.{path}".partition(":") for path in (old, new))
     defined = {key: value for key, value in vars(importlib.import_module(home)).items() if callable(value)}

@@ -7,7 +7,7 @@ import os
 import sys
 
 from mpirun_kit.cli.common import guarded
-from mpirun_kit.cluster import nesting
+from mpirun_kit.cluster import machine
 from mpirun_kit.errors import FarmError
 from mpirun_kit.farm.cmdfile import runner
 from mpirun_kit.farm.cmdfile.reader import CommandFile
@@ -28,7 +28,7 @@ def _run() -> int:
     try:
         runner.world_size()
     except FarmError:  # without one MPI world the copies cannot share the list as they go, so each takes its part
-        rank = nesting.enclosing_rank(os.environ)
+        rank = machine.enclosing_rank(os.environ)
         if rank is None or rank.size is None:
             raise
         first, step = _claim(os.path.dirname(sys.argv[1])), rank.size

@@ -17,7 +17,7 @@ from mpirun_kit.units import TIMED_OUT
 if TYPE_CHECKING:
     from mpirun_kit.expr.commands import Target
     from mpirun_kit.table.job import TableJob
-    from mpirun_kit.watch.settings import Watch
+    from mpirun_kit.watch.watcher import Watch
 
 BAD_INPUT = 2
 
@@ -113,7 +113,7 @@ def job_from(options: argparse.Namespace, target: Target) -> tuple[TableJob | No
         if options.table or options.set:
             raise InvalidValue("--table and --set need --job NAME, the job to take from the table.")
         return None, target
-    from mpirun_kit.table.table import load_table
+    from mpirun_kit.table.job import load_table
 
     table = load_table(options.table)
     target = table.target(target)
@@ -136,6 +136,6 @@ def watch_from(options: argparse.Namespace) -> Watch | None:
         if options.on_hang or options.stall or options.watch_file:
             raise InvalidValue("--on-hang, --stall and --watch-file need --watch T, the time without progress.")
         return None
-    from mpirun_kit.watch.settings import Watch
+    from mpirun_kit.watch.watcher import Watch
 
     return Watch(options.watch, on_hang=options.on_hang or "warn", stall=options.stall, files=options.watch_file or ())

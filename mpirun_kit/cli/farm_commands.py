@@ -88,7 +88,7 @@ def _folder_parser(command: str, description: str, any_run: bool = True) -> argp
 def status(words: list[str]) -> int:
     from mpirun_kit.farm.report import history
     from mpirun_kit.farm.report import status as views
-    from mpirun_kit.farm.report.csv_table import write_csv
+    from mpirun_kit.farm.report.status import write_csv
 
     parser = _folder_parser("status", "Show what a farm has done, during its run or after it.")
     form = parser.add_mutually_exclusive_group()
@@ -128,7 +128,7 @@ def report(words: list[str]) -> int:
 
 
 def forget(words: list[str]) -> int:
-    from mpirun_kit.farm.report.forget import forget as forget_tasks
+    from mpirun_kit.farm.report.stored_results import forget as forget_tasks
 
     parser = _folder_parser(
         "forget", "Make the next run repeat these tasks, and all that came after them.", any_run=False

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 import mpirun_kit
 from mpirun_kit.cli import common
-from mpirun_kit.cluster.launcher_options import options_problem
-from mpirun_kit.cluster.libraries import mpi4py_library
+from mpirun_kit.cluster.facts import mpi4py_library
 from mpirun_kit.cluster.machine import Machine, WithOptions
 from mpirun_kit.cluster.plugin_api.registry import registry
+from mpirun_kit.cluster.site import options_problem
 from mpirun_kit.cluster.site_files import known_sites
 from mpirun_kit.errors import InvalidValue, MpirunKitError, warn
 from mpirun_kit.expr.arguments import THREADS
@@ -24,7 +24,7 @@ from mpirun_kit.launch.plan import table
 from mpirun_kit.launch.stages import LINE_LOGGER
 from mpirun_kit.observer import library
 from mpirun_kit.placement.allocation import summary
-from mpirun_kit.placement.counts import AS_INHERITED
+from mpirun_kit.placement.layout import AS_INHERITED
 from mpirun_kit.units import counted, shell_status, size_text
 
 if TYPE_CHECKING:

@@ -10,9 +10,9 @@ from mpirun_kit.cluster.site import SITE_FILE
 from mpirun_kit.cluster.site_files import choose_site
 from mpirun_kit.errors import InvalidValue, MpirunKitError, TableError, warn
 from mpirun_kit.expr.commands import Target
+from mpirun_kit.table.job import Table, load_table
 from mpirun_kit.table.keys import TABLE_FILE
 from mpirun_kit.table.printing import for_cylc, for_rocoto, for_shell, lines_of
-from mpirun_kit.table.table import Table, load_table
 from mpirun_kit.units import counted
 
 _FORMS = {

@@ -8,9 +8,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from mpirun_kit import site_configs
-from mpirun_kit.cluster.launcher_options import option_name, option_names, option_words, split_options
 from mpirun_kit.cluster.plugin_api.registry import registry
-from mpirun_kit.cluster.site import NO_SITE, SITE_FILE, Recognise, Site, site_from
+from mpirun_kit.cluster.site import (
+    NO_SITE,
+    SITE_FILE,
+    Recognise,
+    Site,
+    option_name,
+    option_names,
+    option_words,
+    site_from,
+    split_options,
+)
 from mpirun_kit.errors import SiteError, choices
 from mpirun_kit.placement.allocation import LOCAL
 

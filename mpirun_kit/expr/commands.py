@@ -13,10 +13,8 @@ import mpirun_kit
 from mpirun_kit import errors
 from mpirun_kit.errors import InvalidRunArgument, MPIProgSyntaxError, NotValidPosixSh
 from mpirun_kit.expr import arguments
-from mpirun_kit.expr.arguments import THREADS, shown
-from mpirun_kit.expr.discarded import Tracked, Usage, derived, usage_of
-from mpirun_kit.expr.ranks import MPIRanks
-from mpirun_kit.expr.shell_text import (
+from mpirun_kit.expr.arguments import (
+    THREADS,
     Carriers,
     carried,
     carriers_for,
@@ -24,7 +22,10 @@ from mpirun_kit.expr.shell_text import (
     command_text,
     pipeline_text,
     printing,
+    shown,
 )
+from mpirun_kit.expr.discarded import Tracked, Usage, derived, usage_of
+from mpirun_kit.expr.ranks import MPIRanks
 
 BOTH_WAYS = (
     "is both input and output, and would be emptied before it is read. Write to another name and rename it afterwards."

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from mpirun_kit.farm.actors.actor import Actor as Actor
+    from mpirun_kit.farm.actors import Actor as Actor
     from mpirun_kit.farm.cmdfile.runner import run_files as run_files
     from mpirun_kit.farm.executor import Farm as Farm
     from mpirun_kit.farm.report.status import status as status
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from mpirun_kit.farm.tasks.context import current as current
 else:
     _HOME = {
-        "Actor": "actors.actor",
+        "Actor": "actors",
         "current": "tasks.context",
         "Farm": "executor",
         "results": "report.stored_results",

@@ -15,13 +15,10 @@ from typing import Any
 
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.errors import ActorError, FarmStopped, InvalidRunArgument, InvalidValue, choices
-from mpirun_kit.farm.actors.actor import ActorRef
-from mpirun_kit.farm.actors.mail import MailClient
-from mpirun_kit.farm.client import exit_status
-from mpirun_kit.farm.client.futures import FutureContext
-from mpirun_kit.farm.client.identify import Identifier, ScriptCode
-from mpirun_kit.farm.client.notifier import Notifier
-from mpirun_kit.farm.client.submit import Submitter, View
+from mpirun_kit.farm.actors import ActorRef, MailClient
+from mpirun_kit.farm.client import futures
+from mpirun_kit.farm.client.futures import FutureContext, Notifier
+from mpirun_kit.farm.client.submit import Identifier, ScriptCode, Submitter, View
 from mpirun_kit.farm.core.coordinator import FarmOutcome, Policy
 from mpirun_kit.farm.engine.event_thread import Engine
 from mpirun_kit.farm.engine.farm_nodes import find_nodes
@@ -95,7 +92,7 @@ class Farm(View, Executor):
         notices = signals.free_notices()
         self._signals.enter_context(signals.handling(functools.partial(_pass_on, weakref.ref(engine)), *notices))
         atexit.register(self._at_exit)
-        exit_status.report_stops()
+        futures.report_stops()
 
     @property
     def slots(self) -> int:
@@ -248,7 +245,7 @@ class Farm(View, Executor):
             if (failure := self._failure()) and not isinstance(uncaught, FarmStopped):
                 print(f"mpirun-kit: {failure}", file=sys.stderr)
                 if uncaught is None:
-                    exit_status.replace_exit_status(os.EX_TEMPFAIL if isinstance(failure, FarmStopped) else 1)
+                    futures.replace_exit_status(os.EX_TEMPFAIL if isinstance(failure, FarmStopped) else 1)
 
 
 def _would_run(outcome: FarmOutcome) -> list[str]:

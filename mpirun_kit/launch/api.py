@@ -30,7 +30,7 @@ from mpirun_kit.units import brief, ending, seconds, whole
 if TYPE_CHECKING:
     from logging import Logger
 
-    from mpirun_kit.watch.settings import Watch
+    from mpirun_kit.watch.watcher import Watch
 
 _RUN_KEYWORDS = ("timeout", "grace", "watch", "usage", "exclude", "screen", "relaunch", "prepare", "record")
 _LAUNCH_KEYWORDS = ("allranks", "launcher", "site", "label_io", "scheduler_distribution", "mpiimpl")
@@ -91,7 +91,7 @@ def _supervisor(
 ) -> Supervisor:
     """Plan one attempt at a command, around the nodes that a screen finds to be bad."""
     if watch is not None:
-        from mpirun_kit.watch.settings import Watch
+        from mpirun_kit.watch.watcher import Watch
 
         if not isinstance(watch, Watch):
             raise InvalidValue(f"watch= takes a Watch, such as Watch('10m'), not {watch!r}.")

@@ -8,17 +8,15 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from mpirun_kit.cluster import launcher_options
-from mpirun_kit.cluster.launcher_options import option_words
+from mpirun_kit.cluster import site
 from mpirun_kit.cluster.plugin_api.launcher import Details
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.cluster.plugin_api.scheduler import Card, NodeUse, Scheduler
-from mpirun_kit.cluster.site import Site
+from mpirun_kit.cluster.site import Site, option_words
 from mpirun_kit.errors import InvalidValue, Unsupported, term, warn
 from mpirun_kit.launch.bad_nodes.avoided import EXCLUDE_VARIABLE
 from mpirun_kit.placement.allocation import LOCAL, MAX_NODES, host_list, summary
-from mpirun_kit.placement.counts import SPARES
-from mpirun_kit.placement.layout import Group, Layout
+from mpirun_kit.placement.layout import SPARES, Group, Layout
 from mpirun_kit.units import seconds, size, size_text, whole
 
 ALL_MEMORY = "all"
@@ -144,7 +142,7 @@ def _from_added_options(details: Details, scheduler: Scheduler) -> tuple[list[st
     """The launcher's added options that the job must be given too, and the hosts that they exclude."""
     directives, hosts = [], list[str]()
     own = [launcher for launcher in registry().launchers() if launcher.scheduler == scheduler.name]
-    for option in launcher_options.split_options(option_words(details.added)):
+    for option in site.split_options(option_words(details.added)):
         if excluded := [text for launcher in own if (text := launcher.excluded_by(option))]:
             hosts += host_list(excluded, option[0])
         elif details.of_scheduler and option[0].partition("=")[0] in scheduler.job_options:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from mpirun_kit.cluster.libraries import loaded_by, locate, mpi4py_library, mpi_of
+from mpirun_kit.cluster.facts import loaded_by, locate, mpi4py_library, mpi_of
 from mpirun_kit.cluster.machine import Machine
 from mpirun_kit.cluster.plugin_api.launcher import Request
 from mpirun_kit.errors import CommandTimeout, InvalidRunArgument, term
@@ -18,13 +18,12 @@ from mpirun_kit.expr.build import as_runner
 from mpirun_kit.expr.commands import Redirect, Runner, Stage
 from mpirun_kit.expr.ranks import MPIRanks
 from mpirun_kit.launch import probe, stages
-from mpirun_kit.launch.oversight import UNSEEN
 from mpirun_kit.launch.probe import ProbeReport
+from mpirun_kit.launch.render import UNSEEN
 from mpirun_kit.launch.resolve import launch_stage, plan_stage
 from mpirun_kit.launch.supervisor import Supervisor
 from mpirun_kit.placement.allocation import Host, host_list, same_host
-from mpirun_kit.placement.counts import thread_count
-from mpirun_kit.placement.layout import Group, Layout
+from mpirun_kit.placement.layout import Group, Layout, thread_count
 from mpirun_kit.process import devices, topology, tree
 from mpirun_kit.units import brief, counted, ending, seconds, size_text
 

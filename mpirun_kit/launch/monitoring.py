@@ -1,32 +1,49 @@
-"""Looks at a running command: its watch, its usage, its ranks' stacks, and the signals that its launcher drops."""
+"""Looks at a running command through its nodes' helpers: its watch, its usage, its stacks, and dropped signals.
+
+The helper is watch/node_helper.py. For this host alone it is a thread, and otherwise a launch with a rank on each node.
+"""
 
 from __future__ import annotations
 
+import collections
+import math
 import os
 import threading
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
 from mpirun_kit.cluster.plugin_api.registry import registry
-from mpirun_kit.errors import Failure
-from mpirun_kit.expr.commands import Runner
-from mpirun_kit.launch.helpers import NodeHelpers, RunHelpers, end_all
-from mpirun_kit.launch.samples import NodeSamples, usage_lines
-from mpirun_kit.launch.stages import Embedding, StageRun, subject, tell_user
+from mpirun_kit.errors import Failure, MpirunKitError
+from mpirun_kit.expr.commands import Runner, Target
+from mpirun_kit.launch.stages import HELPERS_AT_ONCE, Embedding, StageRun, subject, tell_user
+from mpirun_kit.placement.allocation import Allocation, Host
 from mpirun_kit.process import tree
 from mpirun_kit.process.pipeline import Pipeline
-from mpirun_kit.watch.meters import Meter
-from mpirun_kit.watch.node_helper import BEAT, Answer, LaunchMarks, NodeHelper
-from mpirun_kit.watch.settings import BAD, Verdict, Watch, patterns, record
+from mpirun_kit.units import brief, counted, size_text, size_to_ask, span
+from mpirun_kit.watch import node_helper
+from mpirun_kit.watch.meters import Meter, Reading
+from mpirun_kit.watch.node_helper import BEAT, Answer, AnswerReader, HelperRequest, LaunchMarks, NodeHelper
 from mpirun_kit.watch.stack_groups import StackReport
 from mpirun_kit.watch.stack_tools import StackGroup
-from mpirun_kit.watch.watcher import Gauge, Watcher
+from mpirun_kit.watch.watcher import BAD, Gauge, Verdict, Watch, Watcher, patterns, record
 
 if TYPE_CHECKING:
     from logging import Logger
+
+_BEGIN_WITHIN = 5.0  # seconds, after which a launch of helpers may be held up by one of its nodes
+
+Hear = Callable[[int, Answer], object]  # a node's position among the hosts, and what it says
+# Runs these words on each of the hosts until the event is set, and says whether they failed.
+RunHelpers = Callable[[list[str], Sequence[Host], Allocation, Target, Embedding, threading.Event], bool]
+
+_TIME_HEADROOM = 1.25
+_SPINNING = "Ranks that wait in MPI spin, and so look busy."
+_HEAD_START = 0.25  # seconds for the ranks' own launch, so that an old Slurm does not hold it back for the helpers'
+_SECOND_HELPER = 10.0  # seconds at least for it to answer from a node that has fallen silent
+_BEATS_MISSED = 4
 
 _FOR_STACKS = 9.0  # seconds by which they delay a stop at most, and one more for the file
 _FOR_TOOLS = 6.0  # of those; the rest is for the helpers' launch
@@ -35,6 +52,224 @@ _SIGNAL_WITHIN = 120.0  # seconds for the launch that takes a signal to each nod
 _QUIET = 10.0  # seconds without output, before a launch is ended for a node that does not answer
 _ANSWER_WITHIN = 20.0  # seconds for a node, after a launch has failed
 _SUSPECT_WITHIN = 5.0  # and for one that has been blamed
+
+
+class Inquiry:
+    """One request to the helpers of some nodes. ``problem`` says why they failed, if they did."""
+
+    def __init__(self, nodes: Sequence[int]) -> None:
+        self.nodes = nodes
+        self.began = time.monotonic()
+        self.problem = ""
+        self.is_unwanted = threading.Event()
+        self.ended = threading.Event()
+
+
+@dataclass(eq=False, repr=False)
+class NodeHelpers:
+    """The helpers on some hosts of a job, and all that they have been asked."""
+
+    hosts: Sequence[Host]
+    job: Allocation
+    target: Target
+    marks: LaunchMarks
+    environ: Mapping[str, str]
+    run: RunHelpers
+    inquiries: list[Inquiry] = field(default_factory=list)
+
+    def ask(self, request: HelperRequest, hear: Hear, delay: float = 0, nodes: Iterable[int] | None = None) -> Inquiry:
+        """Ask these nodes, or all, in one launch. It returns at once."""
+        inquiry = Inquiry(range(len(self.hosts)) if nodes is None else sorted(nodes))
+        self.inquiries.append(inquiry)
+
+        def work() -> None:
+            try:
+                if not inquiry.is_unwanted.wait(delay):
+                    self._serve(request, hear, inquiry)
+            except (MpirunKitError, OSError) as error:
+                inquiry.problem = str(error)
+            finally:
+                inquiry.ended.set()
+
+        threading.Thread(target=work, name="mpirun_kit helpers", daemon=True).start()
+        return inquiry
+
+    def _serve(self, request: HelperRequest, hear: Hear, inquiry: Inquiry) -> None:
+        # Beside other hosts this one gets a launch too, so that its answer shows that the launcher works.
+        if self.job.local or list(self.hosts) == [self.job.this_host()]:
+            for answer in request(NodeHelper(self.marks, 0, inquiry.is_unwanted)):
+                hear(0, answer)
+            return
+        if not self.marks.rank_variable:
+            inquiry.problem = "the launcher's plugin names no rank_variable"
+            return
+        reader = AnswerReader(hear)
+        said = bytearray()
+
+        def on_output(stream: int, data: bytes) -> None:
+            reader.add(data) if stream == 1 else said.extend(data[: 1000 - len(said)])
+
+        hosts = [self.hosts[node] for node in inquiry.nodes]
+        words = tree.python_call("watch.node_helper", self.marks.rank_variable)
+        environ = {**self.environ, node_helper.REQUEST: node_helper.packed(self.marks, request, inquiry.nodes)}
+        if self.run(words, hosts, self.job, self.target, Embedding(environ, on_output), inquiry.is_unwanted):
+            inquiry.problem = brief(" ".join(said.decode(errors="replace").split())) or "their launch failed"
+
+    def ask_all(
+        self, request: HelperRequest, deadline: float, nodes: Iterable[int] | None = None, lag: float = math.inf
+    ) -> dict[int, Answer]:
+        """The answers that come by the deadline, and within ``lag`` of half of them. A helper that begins sends {}.
+
+        One dead node can fail or hold up a whole launch, so those that have not answered are asked in smaller groups.
+        """
+        answers: dict[int, Answer] = {}
+        wanted = list(range(len(self.hosts)) if nodes is None else nodes)
+        waiting = collections.deque([wanted] if wanted else [])
+        unsettled: list[Inquiry] = []
+        earlier = len(self.inquiries)
+
+        def hear(node: int, answer: Answer) -> None:
+            answers[node] = answers.get(node) or answer
+
+        try:
+            while (waiting or unsettled) and time.monotonic() < deadline:
+                while waiting and len(unsettled) < HELPERS_AT_ONCE:
+                    unsettled.append(self.ask(request, hear, nodes=waiting.popleft()))
+                time.sleep(0.02)
+                if len(answers) * 2 >= len(wanted):
+                    deadline = min(deadline, time.monotonic() + lag)
+                for inquiry in list(unsettled):
+                    has_ended = inquiry.ended.is_set()
+                    missing = [node for node in inquiry.nodes if not answers.get(node)]
+                    is_late = time.monotonic() - inquiry.began > _BEGIN_WITHIN and len(inquiry.nodes) > 1
+                    unbegun = [node for node in missing if has_ended or (is_late and node not in answers)]
+                    if len(inquiry.nodes) > 1 and unbegun:
+                        size = -(-len(unbegun) // HELPERS_AT_ONCE)
+                        waiting += [unbegun[start : start + size] for start in range(0, len(unbegun), size)]
+                        inquiry.nodes = [node for node in missing if node not in unbegun]
+                    if has_ended or not missing:
+                        unsettled.remove(inquiry)
+        finally:
+            end_all(self.inquiries[earlier:])
+        return {node: answer for node, answer in dict(answers).items() if answer}
+
+
+def end_all(inquiries: Sequence[Inquiry]) -> None:
+    """Stop these helpers, and wait until they have gone."""
+    for inquiry in inquiries:
+        inquiry.is_unwanted.set()
+    deadline = time.monotonic() + tree.GRACE
+    for inquiry in inquiries:
+        inquiry.ended.wait(deadline - time.monotonic())
+
+
+def usage_lines(run: StageRun, seconds: float, is_complete: bool) -> Iterator[str]:
+    """What each program of a launch used. One that did not end well gives no advice on time."""
+    for program in dict.fromkeys(group.argv[0] for group in run.layout.groups):
+        yield from _usage_of(program, run, seconds)
+    if is_complete:
+        yield f"Ask for a time of {math.ceil(seconds * _TIME_HEADROOM / 60)}m. {_SPINNING}"
+    else:
+        yield f"It did not finish, and may need more. {_SPINNING}"
+
+
+def _usage_of(program: str, run: StageRun, seconds: float) -> Iterator[str]:
+    layout, usage = run.layout, run.usage
+    groups = [group for group in layout.groups if group.argv[0] == program]
+    ranks = sum(group.ranks for group in groups)
+    measured = [rank for g in groups for rank in range(g.first, g.first + g.ranks) if rank in usage]
+    head = f"{brief(program, 100)}: {counted(ranks, 'rank')} for {span(seconds)}"
+    if not measured:
+        yield f"{head}. None was measured."
+        return
+    cpus = sum(layout.group_of(rank).cpus for rank in measured)
+    cpu_seconds = sum(usage[rank][0] for rank in measured)
+    part_of_them = f" Only {len(measured):,} were measured." if len(measured) < ranks else ""
+    yield f"{head}, using {cpu_seconds / (cpus * seconds):.0%} of {counted(cpus, 'CPU')}.{part_of_them}"
+    by_host: collections.Counter[str] = collections.Counter()
+    for rank in measured:
+        by_host[layout.host_of(rank).name] += usage[rank][1]
+    [(fullest, total)] = by_host.most_common(1)
+    largest = max(measured, key=lambda rank: usage[rank][1])
+    peak, host = usage[largest][1], layout.host_of(largest).name
+    yield (
+        f"  Peak memory: {size_text(peak)} in the largest rank ({largest}, on {host}), and "
+        f"{size_text(total)} on the fullest node ({fullest}). Ask for {size_to_ask(peak)} a rank."
+    )
+
+
+class NodeSamples:
+    """The latest sample of each node of a launch, read as one gauge.
+
+    A sample is stale when none has followed it for a while by this node's clock, so clocks need not agree.
+    """
+
+    def __init__(self, run: StageRun, helpers: NodeHelpers, request: HelperRequest, beats: bool) -> None:
+        self._run, self._helpers, self._request = run, helpers, request
+        self._in_use = len(run.layout.hosts)  # the first of the helpers' nodes
+        self._latest: dict[int, tuple[float, Answer]] = {}
+        self._heard: dict[int, float] = {}  # a sample or a beat
+        self._stale = math.inf
+        self._between_beats = _BEATS_MISSED * BEAT if beats else math.inf
+        self._second: dict[int, Inquiry] = {}  # for each node that is silent while most answer
+        self._stopped: set[int] = set()  # the nodes on which that finds the ranks stopped
+        self._lock = threading.Lock()
+        self.frozen = ""
+        self._first = helpers.ask(request, self._hear, 0 if helpers.job.local else _HEAD_START)
+
+    def _hear(self, node: int, answer: Answer) -> None:
+        self._heard[node] = time.monotonic()
+        if answer:
+            self._latest[node] = time.monotonic(), answer
+        for rank in answer.get("ranks", ()):
+            self._run.note_usage(*rank)
+
+    def _hear_second(self, node: int, answer: Answer) -> None:
+        if answer.get("are_stopped"):
+            self._stopped.add(node)
+        elif answer or node not in self._stopped:
+            self._stopped.discard(node)
+            self._hear(node, answer)
+
+    def pace(self, patience: float) -> float:
+        self._stale = patience * 0.75
+        return min(patience / 8, 5.0)
+
+    def read(self, max_age: float) -> Reading:
+        result = Reading()
+        for node, host in enumerate(self._helpers.hosts[: self._in_use]):
+            heard, answer = self._latest.get(node, (0.0, {}))
+            if not answer or time.monotonic() - heard > self._stale:
+                why = f": {self._first.problem}" if self._first.problem else ""
+                result.blind = f"the report from {host.name} is {'stale' if answer else 'missing'}{why}"
+                continue
+            if answer["blind"]:
+                result.blind = f"on {host.name} {answer['blind']}"
+            if answer["utilisation"] >= result.utilisation:
+                result.utilisation = answer["utilisation"]
+                result.busiest = f"{answer['busiest']} on {host.name}"
+        result.frozen = self.frozen = self.silent_host(or_stopped=True)
+        return result
+
+    def silent_host(self, or_stopped: bool) -> str:
+        """A node that is silent while most answer. Its helper alone may have died, so a second is sent there first."""
+        hosts, now = self._helpers.hosts, time.monotonic()
+        limit = min(self._stale, self._between_beats)
+        silent = {node for node in range(len(hosts)) if now - self._heard.get(node, -math.inf) > limit}
+        if len(silent) * 2 > len(hosts) or now - self._first.began < limit:
+            silent.clear()
+        with self._lock:
+            self._second = {node: inquiry for node, inquiry in self._second.items() if node in silent}
+            if unasked := {node for node in silent if node < self._in_use} - self._second.keys():
+                self._stopped -= unasked
+                second = self._helpers.ask(self._request, self._hear_second, nodes=unasked)
+                self._second |= dict.fromkeys(unasked, second)
+            for node, inquiry in self._second.items():
+                # Helpers may be slow to start at all, so one that has never answered is given longer.
+                patience = max(_SECOND_HELPER, limit / 4) * (1 if node in self._heard else 3)
+                if or_stopped if node in self._stopped else now - inquiry.began > patience:
+                    return hosts[node].name
+        return ""
 
 
 def _helpers_of(run: StageRun, token: str, environ: Mapping[str, str], run_helpers: RunHelpers) -> NodeHelpers:

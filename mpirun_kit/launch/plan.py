@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from mpirun_kit.cluster.plugin_api.launcher import Details
 from mpirun_kit.errors import ModuleError, term
-from mpirun_kit.expr.shell_text import change_directory, command_text
+from mpirun_kit.expr.arguments import change_directory, command_text
 from mpirun_kit.placement.allocation import summary
 from mpirun_kit.placement.layout import Layout
 from mpirun_kit.units import brief, counted, size_text

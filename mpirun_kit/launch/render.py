@@ -1,12 +1,12 @@
-"""Lays a launch out, has its launcher render it, and makes a plan of the result, with its warnings."""
+"""Lays a launch out, decides which ranks are pinned and observed, and has its launcher render it into a plan."""
 
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from mpirun_kit.cluster import nesting
-from mpirun_kit.cluster.machine import Choice, Machine
-from mpirun_kit.cluster.plugin_api.launcher import Details, Launcher, Part, Request
+from mpirun_kit.cluster.facts import has_mpi_inside, locate
+from mpirun_kit.cluster.machine import RANKS, Choice, Machine, own_domains
+from mpirun_kit.cluster.plugin_api.launcher import MOST_PROGRAMS, Details, Launcher, Part, Request
 from mpirun_kit.cluster.plugin_api.line import BADLANG, STARTER, STDIN, WRAPPER, Line
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.cluster.plugin_api.scheduler import Reasoned
@@ -15,22 +15,161 @@ from mpirun_kit.expr import arguments
 from mpirun_kit.expr.arguments import THREADS
 from mpirun_kit.expr.commands import Stage
 from mpirun_kit.expr.ranks import distinct
-from mpirun_kit.launch import oversight
 from mpirun_kit.launch.bad_nodes import avoided
 from mpirun_kit.launch.bad_nodes.avoided import Mark
-from mpirun_kit.launch.binding import bind
 from mpirun_kit.launch.plan import Plan
 from mpirun_kit.launch.sharing import ledger
+from mpirun_kit.observer import library
 from mpirun_kit.observer.library import is_switched_on
-from mpirun_kit.placement.allocation import Allocation
-from mpirun_kit.placement.counts import groups_of, layout_of, stated_threads, without_spares
-from mpirun_kit.placement.layout import Layout, keeps_to_card
-from mpirun_kit.process import devices
+from mpirun_kit.placement.allocation import Allocation, Host
+from mpirun_kit.placement.layout import (
+    Group,
+    Layout,
+    groups_of,
+    keeps_to_card,
+    layout_of,
+    stated_threads,
+    without_spares,
+)
+from mpirun_kit.plugins import known_texts
+from mpirun_kit.process import devices, topology
 from mpirun_kit.process.topology import OPENMP_BINDING
 from mpirun_kit.process.variables import GPU_AWARE_MPI, is_listed
 from mpirun_kit.units import counted
 
+UNSEEN = "whether a rank of"  # begins each note of ``unseen``
+
 _WRAPPER_SWITCH = "MPIRUN_KIT_WRAPPER"
+
+
+def bind(request: Request, machine: Machine) -> tuple[str, str]:
+    """Set the request's ``binding`` and the three flags after it. Return a warning and a note, which may be empty."""
+    layout, site = request.layout, request.site
+    allocation = layout.allocation
+    if request.agents or request.unpinned or any(host.pool and not host.pool.slots for host, _ in layout.hosts):
+        return "", ""
+    if layout.oversubscribed:
+        used, host = layout.load[0][1], allocation.hosts[0]
+        cause = f"{counted(used, 'CPU')} are asked for, and this machine has {host.cpus}"
+        cause = cause if used > host.cpus else f"{term('rpn')} asks for more nodes than this one machine"
+        return f"Oversubscribed: {cause}. All ranks run here, unpinned.", ""
+    here = None if allocation.imagined or layout.reserved else allocation.this_host()
+    if here is not None:
+        # In a job, this process may have less than the ranks will.
+        usable = len(topology.allowed()) if allocation.local else os.cpu_count() or 1
+        if usable < here.cpus:
+            cause = f"{here.cpus} CPUs are counted on {here.name}, but only {usable} can be used. Ranks run unpinned."
+            return "" if site.binding == "none" else cause, ""
+        if not request.launcher.scheduler and _shares_unconfined(machine):
+            note = "The job has only part of each node, and the scheduler does not say which CPUs. Ranks run unpinned."
+            return "", note
+        _by_this_node(request, here)
+    elif not layout.reserved:
+        _by_site(request)
+    request.binding = site.binding
+    request.near_gpus &= site.binding != "none"
+    request.plain_nodes &= request.whole_domains and not request.near_gpus
+    return "", ""
+
+
+def _by_this_node(request: Request, here: Host) -> None:
+    layout, domains = request.layout, own_domains()
+    fits = all(used <= len(topology.cores(domains)) for _, used in layout.load.values())
+    request.whole_domains = not fits or _order_is_best(layout, domains)
+    if domains[1:] and any(group.gpus for group in layout.groups):
+        gpu_nodes = devices.numa_nodes(request.site.gpu_variable, request.facts.environ)
+        request.near_gpus = any(node is not None for node in gpu_nodes)
+    alike = all(host.cpus == here.cpus for host, _ in layout.hosts)
+    request.plain_nodes = len(topology.allowed()) == (os.cpu_count() or 1) and alike and fits
+
+
+def _by_site(request: Request) -> None:
+    """Set the flags for nodes that cannot be looked at."""
+    layout, site = request.layout, request.site
+    has_gpus = any(group.gpus for group in layout.groups)
+    count = (site.gpu_nodes if has_gpus and site.gpu_nodes else site).numa_domains
+    cores = layout.allocation.hosts[0].core_count
+    domains = [[[core] for core in range(cores) if core * count // cores == index] for index in range(count)]
+    request.whole_domains = count == 1 or not layout.on_cores or _order_is_best(layout, domains)
+    request.near_gpus = has_gpus and count > 1
+    request.plain_nodes = layout.allocation.imagined and layout.on_cores
+
+
+def _shares_unconfined(machine: Machine) -> bool:
+    """Whether other jobs may use the same CPUs. If each pinned its ranks, all would take the node's first cores."""
+    job = machine.job
+    if job.local or job.whole_nodes or not job.counted or (here := job.this_host()) is None:
+        return False
+    unconfined = len(topology.allowed()) == os.cpu_count()
+    return unconfined and here.cpus < min(len(topology.cores(own_domains())), machine.site.cores or here.cpus + 1)
+
+
+def _order_is_best(layout: Layout, machine: list[list[list[int]]]) -> bool:
+    """Whether ranks that take cores in order are split over domains no more than they must be."""
+    for runs in {tuple(runs) for runs in layout.shapes.values()}:
+        sizes = [size for count, size, _ in runs for _ in range(count)]
+        best = topology.share_out(sizes, machine) or []
+        if topology.splits(topology.in_order(sizes, machine), machine) > topology.splits(best, machine):
+            return False
+    return True
+
+
+def why_unobserved(request: Request) -> str:
+    """Why the ranks cannot load the observer. Nothing, if they can."""
+    if why := library.why_absent(request.facts.environ, request.site.observe):
+        return why
+    if all(group.trusts_exit for group in request.layout.groups):
+        return "their exit is trusted"
+    for group in request.layout.programs[:MOST_PROGRAMS]:
+        first = (group.prefix or group.argv)[0]
+        path = locate(first, group.cwd or request.stage.cwd, request.variables(group))
+        if path is not None and library.would_harm(path):
+            return f"{first} cannot load it"
+    return ""
+
+
+def observe_unwrapped(line: Details, request: Request) -> None:
+    """Have the launcher pass the observer on with its variables, where there is no wrapper to load it."""
+    variable = request.launcher.rank_variable
+    line.observed = line.observed and (line.wrapper.wanted or bool(variable))
+    if line.observed and not line.wrapper.wanted:
+        line.observer_env = {
+            "LD_PRELOAD": library.preloaded(request.variables()),
+            library.RANK: f"{0:010} 0 {int(request.layout.ranks > 1)} {variable} {request.folder}",
+        }
+        if variable in request.facts.environ:
+            line.env[variable] = None, "the observer would take the launcher for a rank"
+
+
+def clearing_option(layout: Layout) -> str:
+    """The option by which some rank's container is kept from the launcher's variables."""
+    found = (known_texts.clears_variables([*group.prefix, *group.argv[:64]]) for group in layout.programs)
+    return next(filter(None, found), "")
+
+
+def unseen(line: Details, request: Request) -> Iterator[str]:
+    """A note for each program that could leave MPI early with status 0, and pass for a success."""
+    mpi = request.likely_mpi()
+    if line.wrapper.wanted and line.wrapper.follows_mpi and (mpi is None or mpi.protocol):
+        return
+    for group in request.layout.programs[:MOST_PROGRAMS]:
+        if not group.trusts_exit and (why := _why_hidden(group, line, request)):
+            yield (
+                f"Nothing can see {UNSEEN} {group.argv[0]} leaves MPI early, as at a STOP: no wrapper can follow "
+                f"its MPI here, and the observer is not loaded, since {why}."
+            )
+
+
+def _why_hidden(group: Group, line: Details, request: Request) -> str:
+    if not line.observed:
+        return request.why_unobserved or "the launcher's options keep it out"
+    if any(word.rpartition("/")[2] in known_texts.CONTAINERS for word in request.words_of(group, 64)):
+        return "it stays out of containers"
+    path = locate(group.argv[0], group.cwd or request.stage.cwd, request.variables(group))
+    is_linked_in = any(each.program == group.argv[0] and not each.files for each in request.libraries)
+    if path is not None and (library.loader_of(path) == "" or (is_linked_in and has_mpi_inside(path))):
+        return "the program, or its MPI, is linked statically"
+    return ""
 
 
 def _warnings(request: Request, machine: Machine) -> Iterator[str]:
@@ -56,7 +195,7 @@ def _warnings(request: Request, machine: Machine) -> Iterator[str]:
     asked = by_card or allocation.local or layout.reserved or any(group.per_node for group in groups)
     if not asked and not (stage.job and stage.job.allranks):
         yield _shared_cores(layout)
-    if layout.ranks > 1 and not (request.batch or request.is_offline) and (option := oversight.clearing_option(layout)):
+    if layout.ranks > 1 and not (request.batch or request.is_offline) and (option := clearing_option(layout)):
         yield f"With {option} the ranks cannot find their launcher, so each would be an MPI world of its own."
 
 
@@ -70,7 +209,7 @@ def _notes(request: Request, line: Details) -> Iterator[str]:
     if request.layout.allocation.local and not (request.layout.oversubscribed or request.agents):
         yield _shared_cores(request.layout)
     if not (request.agents or request.batch or request.is_offline or request.is_run):
-        yield from oversight.unseen(line, request)
+        yield from unseen(line, request)
 
 
 def _shared_cores(layout: Layout) -> str:
@@ -188,7 +327,7 @@ def plan_launch(stage: Stage, machine: Machine, choice: Choice, asked: Request) 
         _ = request.libraries  # are looked for before a probe takes the programs' place
         request.layout = layout = replace(layout, groups=tuple(map(request.substitute, layout.groups)))
     if are_users:
-        request.why_unobserved = oversight.why_unobserved(request)
+        request.why_unobserved = why_unobserved(request)
 
     line = launcher.render(request)
     if not isinstance(line, Line):
@@ -203,7 +342,7 @@ def plan_launch(stage: Stage, machine: Machine, choice: Choice, asked: Request) 
     if request.wrapped and not line.wrapper.wanted:
         env.pop(BADLANG, None)
     line.env = {**env, **line.env}
-    oversight.observe_unwrapped(line, request)
+    observe_unwrapped(line, request)
     line.parts.insert(0, Part((*feeder, _program_word(choice, machine, line.env), *line.subcommand), "the launcher"))
     line.why_site = machine.why_site
     line.why_launcher = choice.why
@@ -262,7 +401,7 @@ def _environment(request: Request, machine: Machine) -> Reasoned:
     if request.hidden_gpus is not None:
         env[site.gpu_variable] = None, "it names this node's GPUs, and other nodes have their own"
     if not request.launcher.size_variable:
-        env[nesting.RANKS] = str(layout.ranks), "the launcher does not tell its ranks how many they are"
+        env[RANKS] = str(layout.ranks), "the launcher does not tell its ranks how many they are"
     if request.wrapped and _may_lack_locale({**machine.environ, **dict(stage.environ)}):
         env[BADLANG] = "0", "on a node without this locale, each rank's wrapper would print a warning"
     return env

@@ -22,8 +22,7 @@ from mpirun_kit.cluster.machine import Machine, own_domains
 from mpirun_kit.cluster.plugin_api.launcher import Details
 from mpirun_kit.errors import MPITooManyRanks
 from mpirun_kit.placement.allocation import Allocation, Host, Pool
-from mpirun_kit.placement.counts import ranks_that_fit
-from mpirun_kit.placement.layout import Group, Layout, lay_out
+from mpirun_kit.placement.layout import Group, Layout, lay_out, ranks_that_fit
 from mpirun_kit.process import descriptors, topology, tree
 
 _ASK_EVERY = 2.0  # seconds

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from mpirun_kit.cluster.facts import output_of
-from mpirun_kit.cluster.nesting import enclosing_launch
+from mpirun_kit.cluster.machine import enclosing_launch
 from mpirun_kit.cluster.plugin_api.launcher import Input, Request, Sign
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.errors import MPIConfigError, NestedLaunch, SiteError, is_on_command_line, warn
@@ -33,7 +33,7 @@ from mpirun_kit.units import brief
 if TYPE_CHECKING:
     from logging import Logger
 
-    from mpirun_kit.watch.settings import Verdict
+    from mpirun_kit.watch.watcher import Verdict
 
 HELPERS_AT_ONCE = 32  # launches of the kit's own
 LINE_LOGGER = "mpi_impl"

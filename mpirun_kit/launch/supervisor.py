@@ -20,8 +20,8 @@ from mpirun_kit.expr.commands import Redirect, Runner, Target
 from mpirun_kit.launch import signalling, wall_clock
 from mpirun_kit.launch.bad_nodes import avoided
 from mpirun_kit.launch.failure import outcome
+from mpirun_kit.launch.failure.diagnosis import FileEnd, Tail
 from mpirun_kit.launch.failure.outcome import OF_A_NODE, Outcome
-from mpirun_kit.launch.failure.transcript import FileEnd, Tail
 from mpirun_kit.launch.sharing import ledger
 from mpirun_kit.launch.signalling import Signaller
 from mpirun_kit.launch.stages import (
@@ -35,17 +35,17 @@ from mpirun_kit.launch.stages import (
 )
 from mpirun_kit.placement.allocation import Allocation, Host, Pool
 from mpirun_kit.process import signals, tree
-from mpirun_kit.process.guardian import Guardian
 from mpirun_kit.process.pipeline import Pipeline, deciding_stage
 from mpirun_kit.process.shared_disk import WorkingClock
+from mpirun_kit.process.tree import Guardian
 from mpirun_kit.units import ending, seconds, span
 
 if TYPE_CHECKING:
     from logging import Logger
 
     from mpirun_kit.launch.monitoring import Monitor
-    from mpirun_kit.watch.settings import Watch
     from mpirun_kit.watch.stack_tools import StackGroup
+    from mpirun_kit.watch.watcher import Watch
 
 
 class Stop(NamedTuple):

@@ -14,6 +14,9 @@ _FIRST_ASK = 5.0  # seconds from its start, so that a short launch asks the sche
 _ASK_EVERY = 600.0
 _MOVED = 2.0  # seconds by which two answers may differ though the end is the same
 
+_LEAST_WORK = 15.0  # seconds that even a short job works for, if that leaves a quarter of its time
+_ANSWER_WITHIN = 3.0  # seconds for which the farm waits for the scheduler
+
 
 def _stated_end(environ: Mapping[str, str]) -> float | None:
     if not (text := environ.get("MPIRUN_KIT_END_TIME")):
@@ -84,3 +87,42 @@ def shortly_before_the_end(
     alarm = Alarm(scheduler, environ, lambda end: end - min(BEFORE_THE_END, (end - began) / 2))
     alarm.start(lambda: act(max(0.0, alarm.end - time.time())), first_ask=_FIRST_ASK)
     return alarm
+
+
+class Deadline:
+    """The time at which a farm must stop. ``grace`` is how long before the job's end that is, if the user has said."""
+
+    def __init__(self, scheduler: Scheduler | None, environ: Mapping[str, str], grace: float | None) -> None:
+        self._grace = grace
+        self._alarm = Alarm(scheduler, environ, self._stop_time)
+        self._has_rung = False
+        self._overdue = 0.0  # seconds for which the farm has waited for the scheduler's last answer
+
+    def start(self, on_change: Callable[[float], object]) -> None:
+        """Follow the job's end. ``on_change`` hears of the time to stop, in seconds since 1970."""
+        on_change(self._alarm.time)
+        self._alarm.start(self._ring, on_change)
+
+    def _ring(self) -> None:
+        self._has_rung = True
+
+    def wait_for_first_answer(self) -> None:
+        self._alarm.has_answered.wait(_ANSWER_WITHIN)
+
+    def is_due(self, tick: float) -> bool:
+        """Whether to stop at this tick. A scheduler that does not answer must not keep the farm from stopping."""
+        self._overdue = self._overdue + tick if self.passed else 0
+        return self._has_rung or self._overdue > min(_ANSWER_WITHIN, (self._grace or BEFORE_THE_END) / 8)
+
+    @property
+    def passed(self) -> bool:
+        return time.time() >= self._alarm.time
+
+    def close(self) -> None:
+        self._alarm.close()
+
+    def _stop_time(self, end: float) -> float:
+        if self._grace is not None:
+            return end - self._grace
+        left = max(0.0, end - time.time())
+        return end - left + max(left - BEFORE_THE_END, min(0.75 * left, _LEAST_WORK))

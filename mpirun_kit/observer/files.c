@@ -1,4 +1,4 @@
-/* Records what a farm's task does to files. farm/observing/logs.py makes the log, and reads it.
+/* Records what a farm's task does to files. farm/observing/observation.py makes the log, and reads it.
  *
  * MPIRUN_KIT_FILES is "LOG:RULE:RULE...". A rule is - or + and the start of a path, and the first that fits a path says
  * whether it is left out. The log has a header that all processes share, and then records:

@@ -33,7 +33,7 @@ extern pid_t resident_shell; /* of a farm's slot, if this process is that or a f
 const char *value_in(char *const *variables, const char *name);
 void shell_runs(const char *command);
 
-/* files.c. farm/observing/accesses.py says what each act means. */
+/* files.c. farm/observing/observation.py says what each act means. */
 enum act {
     READS = 'r', SOURCES = 's', PROBES = 'p', LISTS = 'l', WALKS = 't', LINKS = 'k', PACKAGE = 'i',
     UPDATES = 'u', WRITES = 'w', APPENDS = 'a', MAKES = 'n', MOVES_IN = 'm', REMOVES = 'x',

@@ -8,13 +8,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from mpirun_kit import shells
 from mpirun_kit.errors import ModuleError
 from mpirun_kit.expr import arguments
 from mpirun_kit.expr.arguments import THREADS, Variables
 from mpirun_kit.expr.commands import Runner, Stage
 from mpirun_kit.expr.discarded import usage_of
 from mpirun_kit.expr.ranks import MPIRank, change_each, distinct
-from mpirun_kit.process import shells
 from mpirun_kit.units import brief
 
 _WITHIN = 300  # seconds

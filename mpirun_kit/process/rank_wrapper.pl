@@ -1,4 +1,4 @@
-# Runs one rank as its child, and reports how that ended. launch/failure/transcript.py reads the reports.
+# Runs one rank as its child, and reports how that ended. launch/failure/diagnosis.py reads the reports.
 #
 #   perl -t rank_wrapper.pl KEY=VALUE,... PROGRAM ARGUMENT...
 #

@@ -1,23 +1,29 @@
-"""Finds and stops everything that a command started.
+"""Finds and stops everything that a command started, even if its owner dies without the chance to, as under SIGKILL.
 
 Children stay in the caller's process group and session, where the terminal and the scheduler expect them. They are
 found again by descent and, once orphaned, by a token in their environment.
 """
 
+import contextlib
 import math
 import os
+import shlex
 import signal
+import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from threading import Event
 from typing import Any, cast
 
-from mpirun_kit.process import proc_table
+from mpirun_kit.process import descriptors, proc_table
 from mpirun_kit.process.proc_table import Process
 
 MARK = "MPIRUN_KIT_RUN"
 GRACE = 5.0  # seconds between SIGTERM and SIGKILL
+
+# A shell costs a millisecond and little memory. Python starts only if the pipe closes without a line.
+_SCRIPT = "trap '' HUP INT QUIT TERM USR1 USR2 ALRM XCPU; read -r _ || exec \"$@\""
 
 
 def new_token() -> str:
@@ -127,3 +133,37 @@ def python_call(module: str, *args: str) -> list[str]:
     first = [] if os.path.basename(root).endswith("-packages") else [root]
     path = f"sys.path[:not sys.path[0]] = {first!r}"
     return [sys.executable, "-c", f"import sys; {path}; from mpirun_kit.{module} import main; main()", *args]
+
+
+class Guardian:
+    """A small process that waits for its owner's pipe to close. ``commands`` are run once it has stopped the tree."""
+
+    def __init__(self, token: str, commands: Sequence[Sequence[str]] = ()) -> None:
+        self._roots = open(descriptors.memory_file(), "wb")
+        self._process = subprocess.Popen(
+            ["/bin/sh", "-c", _SCRIPT, "guardian", *python_call("process.tree", token, *map(shlex.join, commands))],
+            stdin=subprocess.PIPE,
+            stdout=self._roots,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+            env={key: value for key, value in os.environ.items() if key != MARK},
+        )
+        assert self._process.stdin is not None
+        self._pipe = descriptors.private(self._process.stdin.fileno())
+
+    def track(self, pids: Iterable[int]) -> None:
+        """Name the living children, which may have cleared the token from their environment."""
+        os.pwrite(self._roots.fileno(), " ".join(map(str, pids)).encode() + b"\n", 0)
+
+    def dismiss(self) -> None:
+        descriptors.release(self._pipe)
+        self._process.communicate(b"\n")
+        self._roots.close()
+
+
+def main() -> None:
+    roots = os.pread(1, 1 << 20, 0).partition(b"\n")[0]
+    stop(sys.argv[1], map(int, roots.split()), grace=1.0)
+    for command in sys.argv[2:]:
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+            subprocess.run(shlex.split(command), stdout=subprocess.DEVNULL, timeout=60, check=False)

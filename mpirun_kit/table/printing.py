@@ -8,8 +8,7 @@ from xml.sax.saxutils import escape
 
 from mpirun_kit.errors import Unsupported
 from mpirun_kit.table.job import TableJob
-from mpirun_kit.table.keys import Formula
-from mpirun_kit.table.rules import COMMAND_LINE, Setting
+from mpirun_kit.table.keys import COMMAND_LINE, Formula, Setting
 from mpirun_kit.units import brief, clock_text, counted
 
 _OF_A_JOB = ("ranks", "threads", "ppn", "nodes", "time", "queue", "qos", "account", "exclusive", "node_memory")

@@ -7,8 +7,18 @@ from typing import Any, NamedTuple
 from mpirun_kit.errors import InvalidValue, TableError
 from mpirun_kit.expr.arguments import THREADS, Variables
 from mpirun_kit.launch.cards import Wishes
-from mpirun_kit.table.keys import POLICY, RIVALS, SITE, Formula, parse
-from mpirun_kit.table.rules import JobRules, Setting, SettingsByKey, TableFile, TableRule
+from mpirun_kit.table.keys import (
+    POLICY,
+    RIVALS,
+    SITE,
+    Formula,
+    JobRules,
+    Setting,
+    SettingsByKey,
+    TableFile,
+    TableRule,
+    parse,
+)
 from mpirun_kit.units import brief
 
 MAX_CHAIN = 50  # of values that are each made from the next

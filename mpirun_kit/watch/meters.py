@@ -7,12 +7,24 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from mpirun_kit.process import proc_table, tree
 from mpirun_kit.process.proc_table import Identity, Process
-from mpirun_kit.watch.sampler import Sampler
 
 _SLEEPS = re.compile(rb"\nvoluntary_ctxt_switches:\s*(\d+)")
+
+
+class Sampler(Protocol):
+    """Reads one kind of device. It must be picklable, since every node gets a copy."""
+
+    name: str
+
+    def sample(self, pids: Collection[int]) -> float | None:
+        """The highest use, from 0 to 1, of a device that these processes hold; None if they hold none.
+
+        Raise if a device cannot be read: the verdict is then *unknown*.
+        """
 
 
 @dataclass(eq=False, repr=False)

@@ -23,15 +23,13 @@ from mpirun_kit.farm.cmdfile.line_tasks import LineTasks
 from mpirun_kit.farm.cmdfile.reader import CommandFile
 from mpirun_kit.farm.engine.transports import gathering_time
 from mpirun_kit.farm.functions import pickles
-from mpirun_kit.farm.maps.item_facts import ItemDescriber, ItemFacts
 from mpirun_kit.farm.maps.map_items import ItemRun, MapCall
-from mpirun_kit.farm.maps.stored_items import ItemPool, StoredItems
+from mpirun_kit.farm.maps.stored_items import ItemDescriber, ItemFacts, ItemPool, StoredItems
 from mpirun_kit.farm.resume.results import NONE
 from mpirun_kit.farm.state.fingerprint import Basis
 from mpirun_kit.farm.state.journal import Journal
 from mpirun_kit.farm.tasks import context
-from mpirun_kit.farm.tasks.shapes import NodeSize
-from mpirun_kit.farm.tasks.tasks import Task, TaskSpec
+from mpirun_kit.farm.tasks.tasks import NodeSize, Task, TaskSpec
 from mpirun_kit.farm.wire.messages import CALL, CHUNK, MAX_CHUNK, Options
 
 CORES, FAN_OUT = 128, 10

@@ -10,7 +10,7 @@ from support.machines import execute, lines_of, needs
 
 from mpirun_kit import InvalidValue
 from mpirun_kit.farm import run_files, status
-from mpirun_kit.process.shells import default_shell
+from mpirun_kit.shells import default_shell
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:.*this loop runs as one line")
 

@@ -18,7 +18,7 @@ from mpirun_kit import InvalidValue
 from mpirun_kit.farm import run_files, status
 from mpirun_kit.farm.cmdfile import reader
 from mpirun_kit.farm.wire import frames
-from mpirun_kit.process.shells import default_shell
+from mpirun_kit.shells import default_shell
 
 
 def write(*lines, name="cmds"):

@@ -14,8 +14,7 @@ from support.in_memory import Cluster, Fate
 
 from mpirun_kit import InvalidValue
 from mpirun_kit.errors import FarmError
-from mpirun_kit.farm.tasks.shapes import NodeSize
-from mpirun_kit.farm.tasks.tasks import Task, TaskSpec
+from mpirun_kit.farm.tasks.tasks import NodeSize, Task, TaskSpec
 from mpirun_kit.farm.wire import auth
 from mpirun_kit.farm.wire.loop import Loop
 from mpirun_kit.farm.wire.messages import SHELL, Options

@@ -16,15 +16,13 @@ from mpirun_kit.errors import FarmStopped
 from mpirun_kit.expr.build import as_runner
 from mpirun_kit.farm import status
 from mpirun_kit.farm.core.coordinator import Policy
-from mpirun_kit.farm.maps.item_facts import ItemFacts
 from mpirun_kit.farm.maps.map_items import ItemRun, MapCall
-from mpirun_kit.farm.maps.stored_items import ItemPool, StoredItems
+from mpirun_kit.farm.maps.stored_items import ItemFacts, ItemPool, StoredItems
 from mpirun_kit.farm.state.fingerprint import Basis
 from mpirun_kit.farm.state.journal import Journal
 from mpirun_kit.farm.tasks import context
 from mpirun_kit.farm.tasks.actions import HERE
-from mpirun_kit.farm.tasks.shapes import NodeSize, Shape
-from mpirun_kit.farm.tasks.tasks import Task, TaskSpec
+from mpirun_kit.farm.tasks.tasks import NodeSize, Shape, Task, TaskSpec
 from mpirun_kit.farm.wire.messages import CALL, CHUNK, LAUNCH, Fault, Options, Withheld
 from mpirun_kit.placement.layout import Need
 

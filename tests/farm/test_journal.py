@@ -9,7 +9,7 @@ from support.machines import lines_of
 
 from mpirun_kit import StateError
 from mpirun_kit.farm import Farm, run_files, status
-from mpirun_kit.farm.state import owner
+from mpirun_kit.farm.state import journal
 from mpirun_kit.farm.state.journal import Journal
 
 
@@ -64,7 +64,7 @@ def test_a_journal_that_an_editor_has_saved_still_opens():
 
 
 def test_an_owner_on_another_host_is_believed_only_while_it_beats(monkeypatch):
-    monkeypatch.setattr(owner, "STALE", 2.0)
+    monkeypatch.setattr(journal, "STALE", 2.0)
     Path("state").mkdir()
     Path("state/owner.1").write_text(json.dumps({"host": "far", "pid": 1, "machine": "another"}))
     stop = threading.Event()
@@ -84,7 +84,7 @@ def test_an_owner_on_another_host_is_believed_only_while_it_beats(monkeypatch):
 
 
 def test_a_farm_that_was_taken_over_writes_no_more(monkeypatch):
-    monkeypatch.setattr(owner, "BEAT", 0.01)
+    monkeypatch.setattr(journal, "BEAT", 0.01)
     with pytest.raises(StateError, match="taken over"), Farm("state") as farm:
         Path("state/owner.2").touch()
         time.sleep(0.05)

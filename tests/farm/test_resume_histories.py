@@ -21,8 +21,7 @@ from mpirun_kit.farm.state.journal import Journal
 from mpirun_kit.farm.state.records import Add
 from mpirun_kit.farm.tasks import context
 from mpirun_kit.farm.tasks.actions import Look
-from mpirun_kit.farm.tasks.shapes import NodeSize
-from mpirun_kit.farm.tasks.tasks import Task, TaskSpec
+from mpirun_kit.farm.tasks.tasks import NodeSize, Task, TaskSpec
 from mpirun_kit.farm.wire.messages import CALL, WAIT, Fault, Options
 
 SOURCES = ("forcing", "static/terrain", "static/soil")

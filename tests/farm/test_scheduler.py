@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from mpirun_kit.farm.tasks.ready_queue import SMALL, ReadyQueue
-from mpirun_kit.farm.tasks.shapes import NodeSize, Shape
+from mpirun_kit.farm.tasks.tasks import NodeSize, Shape
 from mpirun_kit.placement.layout import Need
 
 

@@ -10,8 +10,7 @@ from support.machines import ROOT, execute, lines_of
 
 from mpirun_kit import MPIEnvironmentInvalid, Unsupported, mpi, openmp, plan
 from mpirun_kit.plugin import Facts, Sign
-from mpirun_kit.plugins.flux import Flux
-from mpirun_kit.plugins.flux_run import FluxRun
+from mpirun_kit.plugins.flux import Flux, FluxRun
 
 RECORDS = json.loads((ROOT / "tests/data/flux_records.json").read_text(encoding="utf-8"))
 RESOURCES, ERRORS = RECORDS["resource.R"], RECORDS["standard error of flux run"]

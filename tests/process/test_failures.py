@@ -11,9 +11,8 @@ from support.machines import assert_nothing_left, install
 
 from mpirun_kit import CommandTimeout, ExitStatusException, checkrun, exe, mpi, mpirun, plan, run, runstr
 from mpirun_kit.cluster.plugin_api.launcher import Request
-from mpirun_kit.launch.failure.diagnosis import Diagnosis
+from mpirun_kit.launch.failure.diagnosis import Diagnosis, Transcript
 from mpirun_kit.launch.failure.first_failure import sentence
-from mpirun_kit.launch.failure.transcript import Transcript
 from mpirun_kit.launch.stages import Embedding
 from mpirun_kit.launch.supervisor import Supervisor
 

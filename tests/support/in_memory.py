@@ -11,13 +11,13 @@ import os
 import time
 from typing import NamedTuple
 
-from mpirun_kit.farm.agent.outbox import GATHER
 from mpirun_kit.farm.core.coordinator import Coordinator, Policy
 from mpirun_kit.farm.core.nodes import Member
 from mpirun_kit.farm.engine.event_thread import TICK, Driver
-from mpirun_kit.farm.observing.states import Places
+from mpirun_kit.farm.observing.stamps import Places
 from mpirun_kit.farm.tasks.actions import HERE, Examine
 from mpirun_kit.farm.wire import frames
+from mpirun_kit.farm.wire.frames import GATHER
 from mpirun_kit.farm.wire.messages import CHUNK, HOLD, NO_USAGE, Fault, Options, Settings
 
 LATENCY, SILENCE = 0.001, 30.0

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from mpirun_kit.cluster.plugin_api.scheduler import Scheduler
     from mpirun_kit.placement.allocation import Allocation
     from mpirun_kit.placement.layout import Group
-    from mpirun_kit.watch.sampler import Sampler
+    from mpirun_kit.watch.meters import Sampler
 
 hookspec = pluggy.HookspecMarker("mpirun_kit")
 hookimpl = pluggy.HookimplMarker("mpirun_kit")

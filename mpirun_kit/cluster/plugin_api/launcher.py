@@ -12,9 +12,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple
 
-from mpirun_kit.cluster import launcher_options, libraries
-from mpirun_kit.cluster.facts import Facts, Program
-from mpirun_kit.cluster.libraries import MpiLibrary
+from mpirun_kit.cluster import facts, site
+from mpirun_kit.cluster.facts import Facts, MpiLibrary, Program
 from mpirun_kit.cluster.plugin_api.scheduler import Reasoned, Scheduler
 from mpirun_kit.cluster.site import NO_SITE, Site
 from mpirun_kit.expr.commands import Stage
@@ -66,7 +65,7 @@ class Part(NamedTuple):
 
     @property
     def name(self) -> str:
-        return "" if self.kind in ("program", "other") else launcher_options.option_name(self.words[0])
+        return "" if self.kind in ("program", "other") else site.option_name(self.words[0])
 
 
 class WrapperSettings(NamedTuple):
@@ -223,27 +222,27 @@ class Request:
         """The MPI of each program that is known to have one. What Python will load cannot be told."""
         groups = [] if self.is_offline or self.agents else self.layout.programs[:MOST_PROGRAMS]
         compiled = (group for group in groups if not os.path.basename(group.argv[0]).startswith("python"))
-        found = (libraries.mpi_of(g.argv, g.cwd or self.stage.cwd, self.variables(g)) for g in compiled)
+        found = (facts.mpi_of(g.argv, g.cwd or self.stage.cwd, self.variables(g)) for g in compiled)
         return list(filter(None, found))
 
     def runs_from_anywhere(self, program: str) -> bool:
         """Whether a copy of it in another folder would do the same."""
-        return libraries.runs_from_anywhere(program, self.stage.cwd, self.variables())
+        return facts.runs_from_anywhere(program, self.stage.cwd, self.variables())
 
     def may_spawn(self) -> bool:
         """Whether a program may start further ranks by MPI_Comm_spawn."""
         known: Sequence[MpiLibrary | None] = self.libraries or (None,)
         groups = self.layout.groups[:MOST_PROGRAMS]
-        return not self.agents and any(libraries.may_spawn(group.argv, each) for group in groups for each in known)
+        return not self.agents and any(facts.may_spawn(group.argv, each) for group in groups for each in known)
 
     def likely_mpi(self) -> MpiLibrary | None:
         """The programs' MPI. For an interpreter, which loads one as it runs, mpi4py's or that of the best mpiexec."""
         if self.libraries:
             return self.libraries[0]
         for group in self.layout.groups:
-            if libraries.is_interpreted(group.argv, group.cwd or self.stage.cwd, self.facts.environ):
-                family = libraries.mpi4py_library() or self.facts.mpiexec_family
-                return libraries.guessed(group.argv[0], family) if family else None
+            if facts.is_interpreted(group.argv, group.cwd or self.stage.cwd, self.facts.environ):
+                family = facts.mpi4py_library() or self.facts.mpiexec_family
+                return facts.guessed(group.argv[0], family) if family else None
         return None
 
 

@@ -16,14 +16,19 @@ import shlex
 import sys
 from collections.abc import Callable, Sequence
 
-from mpirun_kit.cluster.launcher_options import count_option, option_name, option_names, option_words, split_options
-from mpirun_kit.cluster.libraries import MpiLibrary
+from mpirun_kit.cluster.facts import MpiLibrary
 from mpirun_kit.cluster.plugin_api.launcher import Details, Kind, Part, Request, WrapperSettings
 from mpirun_kit.cluster.plugin_api.scheduler import Route
-from mpirun_kit.cluster.site import LauncherSettings
+from mpirun_kit.cluster.site import (
+    LauncherSettings,
+    count_option,
+    option_name,
+    option_names,
+    option_words,
+    split_options,
+)
 from mpirun_kit.errors import SiteError, Unsupported, term
-from mpirun_kit.expr.arguments import THREADS
-from mpirun_kit.expr.shell_text import carried, carriers_for, change_directory, exports, with_env
+from mpirun_kit.expr.arguments import THREADS, carried, carriers_for, change_directory, exports, with_env
 from mpirun_kit.observer import library
 from mpirun_kit.placement.layout import Group, Layout, Span
 from mpirun_kit.plugins import known_texts

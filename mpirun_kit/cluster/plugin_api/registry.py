@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from mpirun_kit.cluster.plugin_api.launcher import Launcher
     from mpirun_kit.cluster.plugin_api.scheduler import Scheduler
     from mpirun_kit.placement.allocation import Allocation
-    from mpirun_kit.watch.sampler import Sampler
+    from mpirun_kit.watch.meters import Sampler
 
 
 def entry_points(group: str) -> Iterable[EntryPoint]:
@@ -51,7 +51,7 @@ def _may_offer(folder: str, group: str) -> bool:
 T = TypeVar("T")
 
 # Of two schedulers that both claim a job, the earlier is the one that can run inside the other's job.
-_BUILT_IN = ("slurm", "flux", "pbs", "openmpi", "pbs_cray_intel", "hydra", "slurm_srun", "flux_run", "mpiserial")
+_BUILT_IN = ("slurm", "flux", "pbs", "openmpi", "pbs_cray_intel", "hydra", "slurm_srun", "mpiserial")
 
 
 class Registry:

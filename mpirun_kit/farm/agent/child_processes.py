@@ -13,7 +13,7 @@ from typing import Any
 from mpirun_kit.farm.wire.loop import Loop
 from mpirun_kit.farm.wire.messages import Usage
 from mpirun_kit.process import cgroups, proc_table, signals, tree
-from mpirun_kit.process.guardian import Guardian
+from mpirun_kit.process.tree import Guardian
 
 _RESET = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGTERM)
 _BY_TWO_WAYS = 2.0  # seconds within which a signal that was sent to the whole job has come by both ways

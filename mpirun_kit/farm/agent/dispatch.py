@@ -13,12 +13,12 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from mpirun_kit.farm.agent import memory_meter, resident_shell, shell_tasks
-from mpirun_kit.farm.agent.lease import Lease
-from mpirun_kit.farm.agent.outbox import Outbox
+from mpirun_kit.farm.agent import running_task, shell_tasks
+from mpirun_kit.farm.agent.heartbeat import Lease
 from mpirun_kit.farm.agent.running_task import INTERRUPTED, LocalNode, RunningTask
 from mpirun_kit.farm.wire import frames
 from mpirun_kit.farm.wire.blobs import Blob, Packed
+from mpirun_kit.farm.wire.frames import Outbox
 from mpirun_kit.farm.wire.loop import Loop
 from mpirun_kit.farm.wire.messages import (
     ACTOR,
@@ -81,11 +81,11 @@ class Agent:
         self._running = self._node.running
         self._settling: dict[int, Ended] = {}
         self._descriptors = descriptors.allow_open_files(24 * len(settings.slots)) - _SPARE_DESCRIPTORS
-        self._most_jobs = max(1, self._descriptors // resident_shell.DESCRIPTORS)
+        self._most_jobs = max(1, self._descriptors // shell_tasks.DESCRIPTORS)
         self._closing = self._said_bye = self._said_crowded = False
         self._lease = lease
         self._is_aborting = False
-        threading.Thread(target=memory_meter.measure_forever, args=[self._running], daemon=True).start()
+        threading.Thread(target=running_task.measure_forever, args=[self._running], daemon=True).start()
         if settings.dead_runs_token:  # its tasks have been told to stop, and may still be saving their state
             tree.stop(settings.dead_runs_token)
             self._node.remove_logs(settings.dead_runs_token)

@@ -10,22 +10,40 @@ import collections
 import contextlib
 import enum
 import fcntl
+import mmap
 import signal
 import socket
 import termios
 import time
 from collections.abc import Callable
 
-from mpirun_kit.farm.agent.lease import Lease
 from mpirun_kit.farm.wire import frames
 from mpirun_kit.farm.wire.blobs import Buffer
 from mpirun_kit.farm.wire.loop import Loop
 from mpirun_kit.process import descriptors, proc_table, tree
 from mpirun_kit.units import ending
 
+_SHARE = 0.75  # of the silence after which the coordinator drops a node
+
 ALIVE, IN_DISK_WAIT, LAST_WORDS = b".", b",", b"\0"  # what a connection for beats carries
 _ACKNOWLEDGED_WITHIN = 0.02  # seconds, usually
 _LAST_WORDS_WITHIN = 1.0  # seconds between the end of an agent's messages and that of its beats
+
+
+class Lease:
+    """The time, on this node's monotonic clock, until which tasks may run. It is in memory that a fork shares."""
+
+    def __init__(self, silence: float) -> None:
+        self._length = _SHARE * silence
+        self._until = memoryview(mmap.mmap(-1, 8)).cast("d")
+        self.renew(time.monotonic())
+
+    def holds(self) -> bool:
+        return time.monotonic() < self._until[0]
+
+    def renew(self, sent_at: float) -> None:
+        """Count a beat that left at ``sent_at`` and has arrived. The time is this node's, so no clocks are compared."""
+        self._until[0] = sent_at + self._length
 
 
 class AgentRoute(enum.Enum):

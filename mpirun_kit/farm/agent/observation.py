@@ -14,11 +14,21 @@ from collections.abc import Callable, Collection
 
 from mpirun_kit.farm.agent.child_processes import group_lives
 from mpirun_kit.farm.agent.running_task import LocalNode, RunningTask
-from mpirun_kit.farm.observing.accesses import HIDES, INCOMPLETE, LEADS, LISTS, PROBES, UPDATES, Accesses
-from mpirun_kit.farm.observing.examiner import Examiner
-from mpirun_kit.farm.observing.logs import FileLog
-from mpirun_kit.farm.observing.observation import Observation, Remembered, version_of
-from mpirun_kit.farm.observing.states import FOLDER, Places
+from mpirun_kit.farm.observing.observation import (
+    HIDES,
+    INCOMPLETE,
+    LEADS,
+    LISTS,
+    PROBES,
+    UPDATES,
+    Accesses,
+    Examiner,
+    FileLog,
+    Observation,
+    Remembered,
+    version_of,
+)
+from mpirun_kit.farm.observing.stamps import FOLDER, Places
 from mpirun_kit.farm.wire.messages import CHUNK, HOLD, NOTHING_OBSERVED, SHELL, Fault, Observed, Result, Stamp
 
 _POLL = 0.1  # seconds

@@ -1,10 +1,11 @@
-"""One attempt at a task on this node: its CPUs, variables and limits, its output, and how it is stopped."""
+"""One attempt at a task on this node: its slots, variables and limits, its output and memory, and how it is stopped."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import glob
+import heapq
 import math
 import os
 import pickle
@@ -16,12 +17,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from mpirun_kit.farm.agent import child_processes
-from mpirun_kit.farm.agent.outbox import Outbox
-from mpirun_kit.farm.agent.slots import Slots
+from mpirun_kit.farm.wire.frames import Outbox
 from mpirun_kit.farm.wire.loop import Loop, Timer
-from mpirun_kit.farm.wire.messages import HOLD, SHELL, Fault, FromAgent, ModuleSource, Options, Settings
+from mpirun_kit.farm.wire.messages import HOLD, SHELL, Fault, FromAgent, ModuleSource, Options, Settings, Withheld
 from mpirun_kit.observer import library
-from mpirun_kit.process import proc_table, tree
+from mpirun_kit.process import proc_table, topology, tree
 from mpirun_kit.process.shared_disk import WorkingClock
 from mpirun_kit.process.signals import SENDING
 from mpirun_kit.process.topology import OPENMP_BINDING
@@ -30,8 +30,7 @@ from mpirun_kit.units import ending, span
 if TYPE_CHECKING:
     from mpirun_kit.farm.observing.observation import Observation
     from mpirun_kit.farm.worker.shared_buffer import SharedBuffer
-    from mpirun_kit.watch.settings import Verdict
-    from mpirun_kit.watch.watcher import Watcher
+    from mpirun_kit.watch.watcher import Verdict, Watcher
 
 INTERRUPTED = Fault("killed", "was interrupted")
 _MARK = tree.MARK.encode()
@@ -39,6 +38,76 @@ _FILES, _OBSERVER = library.FILES.encode(), os.fsencode(library.PATH)
 _shared_options = functools.lru_cache(maxsize=64)(Options._make)
 _WATCH = Options._fields.index("watch")
 _MOST_PROCESSES = 4096  # of which a watch remembers whose they are
+
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 5.0
+_COST_SHARE = 0.02  # of one CPU
+
+
+class Slots:
+    """Hands out a node's CPUs and GPUs to its tasks.
+
+    A slot is a position in the settings' list. None can be pinned to unless this process has the node's CPUs.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self.allowed = topology.allowed()
+        self.free_cpus, self.free_gpus = list(range(len(settings.slots))), list(range(len(settings.gpus)))  # heaps
+        self.withheld = Withheld()
+        self._idle_cpus: list[int] = []  # that are withheld
+        self._idle_gpus: list[int] = []
+        machine = (
+            topology.domains(self.allowed) if settings.pinnable and len(self.allowed) >= settings.divisions else []
+        )
+        whole = topology.slots(settings.divisions, machine) if machine else None
+        self._table = whole and [whole[slot] for slot in settings.slots]
+        self.shared = self.allowed if self._table else None  # the CPUs of tasks that are not pinned
+        core_of = {cpu: core[0] for core in topology.cores(machine) for cpu in core}
+        self._machine = machine
+        self._core = [core_of[slot[0]] for slot in self._table or ()]
+        self._has_siblings = len(set(self._core)) < len(self._core)
+
+    @property
+    def pinnable(self) -> bool:
+        return self._table is not None
+
+    def withhold(self, withheld: Withheld | None) -> None:
+        """While other work is on the node, unpinned tasks keep to the slots that are left to the farm."""
+        self.withheld = withheld or Withheld()
+        idle_cpus, idle_gpus = [*self.free_cpus, *self._idle_cpus], [*self.free_gpus, *self._idle_gpus]
+        self.free_cpus, self.free_gpus, self._idle_cpus, self._idle_gpus = [], [], [], []
+        self.give_back(idle_cpus, idle_gpus)
+        if self._table:
+            left = [slot for slot in range(len(self._table)) if slot not in self.withheld.cpus]
+            self.shared = self.mask(left) if withheld is not None and left else self.allowed
+
+    def mask(self, slots: Sequence[int]) -> list[int]:
+        assert self._table is not None
+        return [cpu for slot in slots for cpu in self._table[slot]]
+
+    def take_gpus(self, count: int) -> list[int]:
+        return [heapq.heappop(self.free_gpus) for _ in range(count)]
+
+    def take_cpus(self, count: int, pinned: bool, together: int) -> list[int]:
+        """Slots on idle cores while there are any. Each ``together`` of them keep to a NUMA domain if they can."""
+        if not pinned or not (self._has_siblings or (len(self._machine) > 1 and together > 1)):
+            return [heapq.heappop(self.free_cpus) for _ in range(count)]
+        free = set(self.free_cpus)
+        busy = {core for slot, core in enumerate(self._core) if slot not in free}
+        idle = {self._core[slot]: slot for slot in sorted(free, reverse=True) if self._core[slot] not in busy}
+        whole, rest = divmod(count, together or 1)
+        sizes = [together] * whole + ([rest] if rest else [])
+        taken = [idle[core] for core in topology.choose_cores(sizes, self._machine, idle)]
+        own = {self._core[slot] for slot in taken}
+        siblings = sorted(free.difference(taken), key=lambda slot: (self._core[slot] not in own, slot))
+        taken += siblings[: count - len(taken)]
+        self.free_cpus[:] = sorted(free.difference(taken))
+        return taken
+
+    def give_back(self, cpu_slots: Sequence[int], gpu_slots: Sequence[int]) -> None:
+        for slot in cpu_slots:
+            heapq.heappush(self._idle_cpus if slot in self.withheld.cpus else self.free_cpus, slot)
+        for slot in gpu_slots:
+            heapq.heappush(self._idle_gpus if slot in self.withheld.gpus else self.free_gpus, slot)
 
 
 def _for_tasks(environ: Mapping[str, str], settings: Settings) -> dict[str, str]:
@@ -240,8 +309,7 @@ class RunningTask:
 
     def _watch(self, settings: dict[str, Any]) -> None:
         from mpirun_kit.watch.meters import Meter
-        from mpirun_kit.watch.settings import Watch
-        from mpirun_kit.watch.watcher import Watcher
+        from mpirun_kit.watch.watcher import Watch, Watcher
 
         def hear(verdict: Verdict, reason: str, kills: bool) -> None:
             if self.watcher is None:
@@ -446,3 +514,26 @@ class OutputPipe:
         self._node.loop.forget(self.source)
         os.close(self.source)
         self.source = -1
+
+
+def measure_forever(running: dict[int, RunningTask]) -> None:
+    """Raise the ``peak`` of each running task. It needs a thread of its own."""
+    pause = _SHORTEST_PAUSE
+    while True:
+        time.sleep(pause)
+        now = time.time()
+        jobs = [job for job in list(running.values()) if job.pid]
+        began = time.thread_time()
+        if old := [job for job in jobs if now - job.start > _SHORTEST_PAUSE / 2]:
+            _sample(old)
+        youngest = min((now - job.start for job in jobs), default=0)
+        usual = min(max(youngest / 20, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        pause = max(usual, (time.thread_time() - began) / _COST_SHARE)
+
+
+def _sample(jobs: list[RunningTask]) -> None:
+    ancestry = proc_table.Ancestry(proc_table.processes())
+    for job in jobs:
+        family = ancestry.family([job.pid])
+        if len(family) > 1 and sum(proc_table.memory(pid, "status", b"VmRSS") for pid in family) > job.peak:
+            job.peak = max(job.peak, proc_table.memory_of_all(family))

@@ -8,8 +8,7 @@ import socket
 import sys
 
 from mpirun_kit.farm.agent.dispatch import Agent
-from mpirun_kit.farm.agent.heartbeat import AgentRoute, Heartbeat
-from mpirun_kit.farm.agent.lease import Lease
+from mpirun_kit.farm.agent.heartbeat import AgentRoute, Heartbeat, Lease
 from mpirun_kit.farm.wire import frames
 from mpirun_kit.farm.wire.blobs import Buffer
 from mpirun_kit.farm.wire.loop import Loop

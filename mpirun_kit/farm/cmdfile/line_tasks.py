@@ -1,34 +1,110 @@
-"""Makes the lines of command files into tasks, and has the set-up lines run as it comes to them."""
+"""Makes the lines of command files into tasks, with their declared files and variables, and has set-up lines run."""
 
 from __future__ import annotations
 
 import collections
+import fnmatch
+import glob
 import os
 import re
 import shlex
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+import string
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, NamedTuple
 
 from mpirun_kit.errors import InvalidValue, warn
-from mpirun_kit.farm.cmdfile import declarations, setup_list
-from mpirun_kit.farm.cmdfile.file_shell import ShellEnded
+from mpirun_kit.expr import arguments
+from mpirun_kit.farm.cmdfile import parsing
+from mpirun_kit.farm.cmdfile.file_shell import Script, ShellEnded, Untold
 from mpirun_kit.farm.cmdfile.reader import BARRIER, CommandFile
 from mpirun_kit.farm.cmdfile.rule import WORK, Meaning, Rule
-from mpirun_kit.farm.cmdfile.script import Script, Untold
 from mpirun_kit.farm.engine.event_thread import Entry
 from mpirun_kit.farm.report import console
 from mpirun_kit.farm.resume import keys
+from mpirun_kit.farm.tasks.requests import absolute
+from mpirun_kit.farm.tasks.shell_setup import UNSET, ShellSetup, Variable
 from mpirun_kit.farm.tasks.tasks import Task, TaskSpec
-from mpirun_kit.farm.wire.messages import SHELL, WAIT, Fault, Options
+from mpirun_kit.farm.wire.messages import SHELL, WAIT, Fault, Options, Settings
+from mpirun_kit.process import modules, shared_disk
 from mpirun_kit.units import brief, printable
 
 if TYPE_CHECKING:
-    from mpirun_kit.farm.cmdfile.line_surroundings import LineSurroundings
-    from mpirun_kit.watch.settings import Watch
+    from mpirun_kit.watch.watcher import Watch
+
+_COMMENT = re.compile(r"(?im)[ \t;]#[ \t]*((?:in|out)puts[ \t]*:.*)$")
+_HEADING = re.compile(r"(?i)(?:^|[ \t,;])(in|out)puts[ \t]*:")
 
 _BARE_WAIT = re.compile(r"\s*wait\s*;?\s*(#.*)?")
 _LEFT_BEHIND = "a daemon is left in the background, and the line counts as done without it. If it is work, add 'wait'."
+
+
+def _comment_of(text: str) -> str:
+    """The comment that declares files. One in quotes, or in the body of a here-document, is not the line's."""
+    for found in _COMMENT.finditer(text):
+        before = text[: found.start()]
+        try:
+            shlex.split(before, comments=True)
+        except ValueError:
+            continue
+        if "\n" not in before or found.end() == len(text):
+            return found[1]
+    return ""
+
+
+def declared(text: str, options: Options, environ: Mapping[str, str], made: Collection[str]) -> Options:
+    """The options with the line's files. ``made`` has earlier lines' outputs. Raises ValueError with the reason."""
+    _, *fields = _HEADING.split(_comment_of(text))
+    paths: dict[str, list[str]] = {"in": [], "out": []}
+    for heading, names in zip(fields[::2], fields[1::2], strict=True):
+        for name in shlex.split(names, comments=True):
+            try:
+                name = os.path.expanduser(string.Template(name.removesuffix(",")).substitute(environ))
+            except KeyError as error:
+                raise ValueError(f"${error.args[0]} is not set") from None
+            paths[heading.lower()].append(absolute(os.path.join(options.cwd or ".", name)))
+    if wild := [path for path in paths["out"] if glob.has_magic(os.path.relpath(path, options.cwd))]:
+        raise ValueError(f"an output cannot be a pattern, as {os.path.basename(wild[0])} is. Name its folder")
+    patterns = [path for path in paths["in"] if glob.has_magic(os.path.relpath(path, options.cwd))]
+    inputs = [path for path in paths["in"] if path not in patterns]
+    inputs += [path for pattern in patterns for path in fnmatch.filter(made, pattern)]
+    return options._replace(
+        inputs=tuple(dict.fromkeys(inputs)),
+        outputs=tuple(dict.fromkeys(paths["out"])),
+        real_outputs=tuple((path, real) for path in paths["out"] for real in shared_disk.other_spellings(path)),
+        patterns=tuple(patterns),
+    )
+
+
+class LineSurroundings(NamedTuple):
+    """The modules have been loaded, and what they set is among the variables."""
+
+    variables: arguments.Variables = ()
+    removed: tuple[str, ...] = ()
+    prefix: tuple[str, ...] = ()
+
+    @classmethod
+    def of(
+        cls, env: Mapping[str, object], names: Iterable[str], prefix: Iterable[str], environ: Mapping[str, str]
+    ) -> LineSurroundings:
+        own = arguments.without(arguments.variables((), env), arguments.THREADS)
+        return cls(*modules.load(arguments.module_names(names), own, environ), arguments.prefix_words(prefix))
+
+    def over(self, environ: Mapping[str, str]) -> dict[str, str]:
+        return {**{name: value for name, value in environ.items() if name not in self.removed}, **dict(self.variables)}
+
+    def applied_to(self, settings: Settings) -> Settings:
+        env = (*settings.env, *self.variables)
+        return settings._replace(env=env, removed_variables=self.removed, line_prefix=self.prefix)
+
+    def counted_with(self, setup: ShellSetup | None) -> ShellSetup | None:
+        """Add these to a file's set-up, for a fingerprint in which they count as if the file had set them."""
+        if not any(self):
+            return setup
+        setup = setup or ShellSetup()
+        given = {name: Variable(f"declare -x {name}={shlex.quote(value)}", value) for name, value in self.variables}
+        settings = [*setup.settings, *map(shlex.quote, self.prefix)]
+        return replace(setup, given=given | dict.fromkeys(self.removed, UNSET), settings=settings)
 
 
 @dataclass
@@ -113,7 +189,7 @@ class LineTasks:
         assert line is not None
         script.unfinished.wait_for(now.barrier)
         script.wait_for_what_it_needs(text, line)
-        if (setup_list.looks_at_files(line) or now.barrier) and self._stop_at_failed_guard(now):
+        if (parsing.looks_at_files(line) or now.barrier) and self._stop_at_failed_guard(now):
             return
         if script.unfinished.has_farm_ended:
             return
@@ -121,7 +197,7 @@ class LineTasks:
             yield self._failure(now, number, text, fault)
             return
         now.spec = None
-        if now.rule and setup_list.runs_scripts(line) and not script.has_ended and (setup := script.setup):
+        if now.rule and parsing.runs_scripts(line) and not script.has_ended and (setup := script.setup):
             now.rule.learn(setup.functions)
 
     def _failure(self, now: _FilePosition, number: int, text: str, fault: Fault) -> Entry:
@@ -205,7 +281,7 @@ class LineTasks:
         spec = task.spec
         environ = {**self._environ, **(spec.setup.values if spec.setup else {})}
         try:
-            options = declarations.declared(text, spec.options, environ, self._outputs)
+            options = declared(text, spec.options, environ, self._outputs)
         except ValueError as error:
             raise InvalidValue(f"{spec.file}, line {task.line} declares files that cannot be named: {error}.") from None
         self._outputs += options.outputs

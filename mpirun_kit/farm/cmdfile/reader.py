@@ -1,4 +1,4 @@
-"""Reads files of shell lines."""
+"""Reads files of shell lines. It asks the shell itself where a command ends."""
 
 import collections
 import contextlib
@@ -6,18 +6,25 @@ import itertools
 import os
 import re
 import stat
+import subprocess
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from mpirun_kit import shells
 from mpirun_kit.errors import InvalidValue
-from mpirun_kit.farm.cmdfile import dialects, setup_list
-from mpirun_kit.farm.cmdfile.own_shells import Refusal
-from mpirun_kit.farm.cmdfile.rule import WORK, Meaning, Rule, Sharing
-from mpirun_kit.farm.cmdfile.syntax import ShellParser
-from mpirun_kit.process import shells
-from mpirun_kit.shell_words import plain_programs
+from mpirun_kit.farm.cmdfile import parsing, rule
+from mpirun_kit.farm.cmdfile.rule import WORK, Meaning, Refusal, Rule, Sharing
+from mpirun_kit.shells import default_shell, plain_programs
 from mpirun_kit.units import brief
+
+# eval parses a whole command before it runs any of it, so with a return in front nothing of the user's runs.
+# Once that command is whole, the lines after it are not read, and the last of them is an error anywhere.
+_ASK = "_ask() {{ command eval {text}; }}; _ask 2>&1; printf '\\0%d\\0' $?\n"
+_NEVER_VALID = "<;;>"
+_STRAY_WORD = re.compile(r"line (\d+): (syntax error near unexpected token .*)")
+_PLACE = re.compile(r"^.*?: (?:eval: )?(?:line )?\d+: (?:warning: )?")
 
 MAX_LINES = 10_000_000
 MAX_LINE = 500_000  # characters; with the environment it must fit the kernel's limit on a command
@@ -27,6 +34,57 @@ _SHEBANG = re.compile(r"#! ?(?:/usr/bin/env +(?:-S +)?)?(\S*\b(?:ba|da|k|z|)sh[\
 _DIGITS = re.compile(r"[0-9]+")
 _MOST_SHAPES = 10_000
 Line = tuple[int, str]
+
+
+class Completeness(NamedTuple):
+    """``complaint`` is empty if the text begins with a whole command. If it ``is_hopeless``, no more lines can help."""
+
+    complaint: str
+    is_hopeless: bool = False
+
+
+class ShellParser:
+    """One shell, which is started at the first question."""
+
+    def __init__(self) -> None:
+        self._shell: subprocess.Popen[bytes] | None = None
+
+    def parse(self, lines: list[str]) -> Completeness:
+        text = "return 0; " + "\n".join([*lines, _NEVER_VALID])
+        said = self._ask(_ASK.format(text="'" + text.replace("'", "'\\''") + "'"))
+        if said is None:
+            return Completeness("")
+        stray = _STRAY_WORD.search(said)
+        if stray and "`<'" not in stray[2] and _NEVER_VALID not in said:
+            return Completeness(stray[2], is_hopeless=True)
+        complaint = _PLACE.sub("", said.partition("\n")[0])
+        return Completeness("unexpected end of file" if stray or _NEVER_VALID in said or not complaint else complaint)
+
+    def _ask(self, question: str) -> str | None:
+        """What the shell says against it, if anything. Some errors end the shell."""
+        if self._shell is None:
+            pipe = subprocess.PIPE
+            # Unlike standard input, a script is read in large pieces.
+            words = [default_shell(), "/dev/stdin"]
+            self._shell = subprocess.Popen(words, stdin=pipe, stdout=pipe, stderr=pipe, env={"LC_ALL": "C"}, bufsize=0)
+            question = "shopt -s extglob\n" + question
+        assert self._shell.stdin is not None and self._shell.stdout is not None
+        rest = memoryview(question.encode("utf-8", "surrogateescape"))
+        while rest:
+            rest = rest[self._shell.stdin.write(rest) :]
+        answer = b""
+        while answer.count(b"\0") < 2:
+            if not (data := os.read(self._shell.stdout.fileno(), 1 << 16)):
+                self.close()
+                return answer.decode(errors="replace")
+            answer += data
+        said, status, _ = answer.split(b"\0")
+        return None if status == b"0" and not said else said.decode(errors="replace")
+
+    def close(self) -> None:
+        if self._shell is not None:
+            self._shell.communicate()
+            self._shell = None
 
 
 @dataclass
@@ -100,7 +158,7 @@ def read(path: str | os.PathLike[str], sharing: Sharing = Sharing.SHELL, hidden:
             file.last_wait = (
                 line[0] + meaning.waits_after if meaning.waits_before or meaning.waits_after else file.last_wait
             )
-            sources |= meaning.setup is not None and setup_list.runs_scripts(meaning.setup)
+            sources |= meaning.setup is not None and parsing.runs_scripts(meaning.setup)
     file.new_rule = file.new_rule if sources else None
     return file
 
@@ -145,13 +203,13 @@ class _Reader:
             number, whole = line
             text, ranks = whole.lstrip(" \t\ufeff"), None  # files joined by cat may each bring a BOM
             if text[:1].isdigit():
-                ranks, text = dialects.ranks_of(text)
+                ranks, text = rule.ranks_of(text)
             if not text.strip("\x1a \t\f\xa0"):  # DOS ended a file with Ctrl-Z
                 continue
             if text[0] == "#":
                 yield from self._comment(number, text)
                 continue
-            if text[0] == "*" and dialects.OTHER_RANKS.match(text):
+            if text[0] == "*" and rule.OTHER_RANKS.match(text):
                 raise Refusal("is for srun's other ranks, *, but a farm has no count of ranks. Give a range", number)
             if not ranks and text != BARRIER:
                 text = self._prefix + text + self._suffix
@@ -168,10 +226,10 @@ class _Reader:
         elif number == 1 and text.startswith("#!") and not re.search(r"\b(mpirun-kit|mpiserial)\b", text):
             advice = "Write the lines for bash, and put anything else in scripts that they call"
             raise Refusal(f"has {brief(text, 80)}, but lines can run only in bash, ksh or zsh. {advice}", number)
-        elif dialects.SWARM.match(text):
+        elif rule.SWARM.match(text):
             advice = "Give the farm -t, --memory and --module, ask for the rest in the job's card, and remove the line"
             raise Refusal(f"has {brief(text, 80)}, which is not followed. {advice}", number)
-        elif directive := dialects.DISBATCH.match(text):
+        elif directive := rule.DISBATCH.match(text):
             word, rest = directive[1].upper(), directive[2]
             if word == "PREFIX":
                 self._prefix = rest
@@ -188,7 +246,7 @@ class _Reader:
         self._extra += sum(map(len, ranks)) - 1
         if not all(ranks) or number + self._extra > MAX_LINES:
             raise Refusal(f"has a range of ranks that runs backwards, or past {MAX_LINES:,} commands", number)
-        return ((number, text) for text in dialects.for_each_rank(ranks, command))
+        return ((number, text) for text in rule.for_each_rank(ranks, command))
 
     def _whole_command(self, number: int, text: str, lines: Iterator[Line]) -> str:
         """Join a line with the later ones that belong to it."""

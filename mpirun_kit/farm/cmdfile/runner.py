@@ -13,10 +13,9 @@ from typing import TYPE_CHECKING
 
 from mpirun_kit.errors import FarmStopped, InvalidValue, StateLost
 from mpirun_kit.expr.arguments import THREADS
-from mpirun_kit.farm.client.notifier import Notifier
+from mpirun_kit.farm.client.futures import Notifier
 from mpirun_kit.farm.cmdfile import reader
-from mpirun_kit.farm.cmdfile.line_surroundings import LineSurroundings
-from mpirun_kit.farm.cmdfile.line_tasks import LineTasks, command_of
+from mpirun_kit.farm.cmdfile.line_tasks import LineSurroundings, LineTasks, command_of
 from mpirun_kit.farm.cmdfile.reader import CommandFile
 from mpirun_kit.farm.core.coordinator import FarmOutcome, Policy
 from mpirun_kit.farm.core.nodes import Member
@@ -27,16 +26,15 @@ from mpirun_kit.farm.functions import pickles
 from mpirun_kit.farm.report.console import Console, Logs
 from mpirun_kit.farm.resume.results import evidence
 from mpirun_kit.farm.tasks import requests
-from mpirun_kit.farm.tasks.shapes import Shape
-from mpirun_kit.farm.tasks.tasks import DONE, SKIPPED, Task, TaskSpec
+from mpirun_kit.farm.tasks.tasks import DONE, SKIPPED, Shape, Task, TaskSpec
 from mpirun_kit.farm.wire.messages import Options
-from mpirun_kit.placement.counts import thread_count
+from mpirun_kit.placement.layout import thread_count
 from mpirun_kit.process import signals
 from mpirun_kit.process.variables import changes_between
 from mpirun_kit.units import brief, counted, printable, shell_status, span, whole
 
 if TYPE_CHECKING:
-    from mpirun_kit.watch.settings import Watch
+    from mpirun_kit.watch.watcher import Watch
 
 
 _MAX_LISTED = 50

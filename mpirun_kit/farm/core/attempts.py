@@ -10,16 +10,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec.structs import replace
 
-from mpirun_kit.farm.actors.routing import Mailboxes
+from mpirun_kit.farm.actors import Mailboxes
 from mpirun_kit.farm.files.declared import DeclaredFiles
 from mpirun_kit.farm.maps.map_items import Maps
+from mpirun_kit.farm.resume.attempt_files import commands_of, named_by
 from mpirun_kit.farm.resume.results import Results
 from mpirun_kit.farm.state import records
-from mpirun_kit.farm.state.leftovers import item_key
+from mpirun_kit.farm.state.past import item_key
 from mpirun_kit.farm.tasks.actions import HERE, Actions
-from mpirun_kit.farm.tasks.launch_files import commands_of, named_by
 from mpirun_kit.farm.tasks.ready_queue import ReadyQueue
-from mpirun_kit.farm.tasks.shapes import InUse, NodeShares
 from mpirun_kit.farm.tasks.tasks import (
     CANCELLED,
     DONE,
@@ -28,7 +27,9 @@ from mpirun_kit.farm.tasks.tasks import (
     RUNNING,
     UNSTARTED,
     Attempt,
+    InUse,
     MpiAttempt,
+    NodeShares,
     Place,
     Task,
 )
@@ -52,7 +53,7 @@ from mpirun_kit.placement.allocation import Pool
 from mpirun_kit.units import counted, span
 
 if TYPE_CHECKING:
-    from mpirun_kit.watch.settings import Verdict, Watch
+    from mpirun_kit.watch.watcher import Verdict, Watch
 
 _MAX_BYTES = 256 << 20  # that an agent keeps beyond those of the latest task
 

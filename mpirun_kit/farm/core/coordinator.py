@@ -10,19 +10,18 @@ from concurrent.futures import BrokenExecutor, CancelledError
 from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec
 
 from mpirun_kit.errors import FarmError, FarmStopped
-from mpirun_kit.farm.actors.routing import Mailboxes
+from mpirun_kit.farm.actors import Mailboxes
 from mpirun_kit.farm.core.attempts import Attempts, CutOff
 from mpirun_kit.farm.core.nodes import Agents, Member
 from mpirun_kit.farm.files.declared import DeclaredFiles
 from mpirun_kit.farm.maps.map_items import MapCall, Maps
-from mpirun_kit.farm.observing.states import Places
+from mpirun_kit.farm.observing.stamps import Places
 from mpirun_kit.farm.resume.results import Results
 from mpirun_kit.farm.resume.reuse import Judge
 from mpirun_kit.farm.state import records
 from mpirun_kit.farm.tasks.actions import HERE, Actions, ForConsole, ForFutures, Progress
 from mpirun_kit.farm.tasks.ready_queue import ReadyQueue
-from mpirun_kit.farm.tasks.shapes import InUse
-from mpirun_kit.farm.tasks.tasks import CHECKING, DONE, FAILED, Task
+from mpirun_kit.farm.tasks.tasks import CHECKING, DONE, FAILED, InUse, Task
 from mpirun_kit.farm.wire.messages import (
     WAIT,
     Fault,
@@ -38,7 +37,7 @@ from mpirun_kit.farm.wire.messages import (
 from mpirun_kit.placement.allocation import Pool
 
 if TYPE_CHECKING:
-    from mpirun_kit.farm.resume.words import Words
+    from mpirun_kit.farm.resume.keys import Words
     from mpirun_kit.farm.state.journal import Journal
 
 P = ParamSpec("P")

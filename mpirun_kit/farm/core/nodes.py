@@ -9,7 +9,7 @@ from mpirun_kit.farm.core.attempts import Attempts
 from mpirun_kit.farm.resume.results import Results
 from mpirun_kit.farm.state import records
 from mpirun_kit.farm.tasks.actions import Actions, HangUp, StartAgents
-from mpirun_kit.farm.tasks.shapes import NodeSize
+from mpirun_kit.farm.tasks.tasks import NodeSize
 from mpirun_kit.farm.wire.messages import ModuleSource, Settings, ToAgent, WorkerSettings
 from mpirun_kit.units import brief, counted, span
 

@@ -1,4 +1,8 @@
-"""The nodes and slots that a farm works on, and how its agents get there."""
+"""What a farm works on: its nodes and slots, the folders that it observes, and its entries in the job's ledger.
+
+A farm of the whole job holds only its busy slots, and gives way to launches. One with fewer ``slots=`` holds those for
+as long as it is open. The engine's thread never calls the ledger, whose lock can be held for long.
+"""
 
 import collections
 import os
@@ -7,7 +11,8 @@ import signal
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from mpirun_kit.cluster import nesting
+import mpirun_kit
+from mpirun_kit.cluster import machine
 from mpirun_kit.cluster.machine import Machine, this_machine
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.errors import InvalidValue, MPIDisabled, MPITooManyRanks, term, warn
@@ -15,19 +20,25 @@ from mpirun_kit.expr.commands import Target
 from mpirun_kit.farm.core.nodes import Member
 from mpirun_kit.farm.engine import under_launcher
 from mpirun_kit.farm.engine.under_launcher import World
-from mpirun_kit.farm.tasks.shapes import NodeSize
+from mpirun_kit.farm.observing.stamps import Places, holds
+from mpirun_kit.farm.tasks.tasks import InUse, NodeSize
 from mpirun_kit.farm.wire.auth import SECRET
-from mpirun_kit.farm.wire.messages import Settings
+from mpirun_kit.farm.wire.messages import Observing, Settings, Withheld
 from mpirun_kit.launch.bad_nodes import avoided
-from mpirun_kit.launch.sharing import Claim, Holding, ledger
+from mpirun_kit.launch.sharing import Claim, Holding, claims_folder, ledger
+from mpirun_kit.observer import library
 from mpirun_kit.placement.allocation import LOCAL, Allocation, Host, Pool, host_list, short_name
-from mpirun_kit.process import devices, signals, topology, tree
+from mpirun_kit.process import descriptors, devices, signals, topology, tree
 from mpirun_kit.process.variables import is_listed
 from mpirun_kit.units import brief, counted, seconds, whole
 
 MAX_LOCAL_SLOTS = 4096
 Hosts = str | Iterable[str]
 NodeVariables = Callable[[int], Mapping[str, str]]
+
+# These differ between nodes and change with the system's patches, and no result should.
+_SYSTEM = """/bin /etc /lib /lib32 /lib64 /opt/cray /proc /run /sbin /sys /usr /var/cache /var/lib /var/log /var/opt
+    /var/run /var/spool ~/.cache ~/.nv"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,9 +123,9 @@ class FarmNodes:
             pinnable=self.pinned and not self.ranks,
             gpus=(),
             gpu_variable=site.gpu_variable,
-            env=tuple({**unbound, **({} if self.ranks else own), **from_site, nesting.TASK: "1"}.items()),
+            env=tuple({**unbound, **({} if self.ranks else own), **from_site, machine.TASK: "1"}.items()),
             pinned_env=tuple(site.variables(environ, pinned=True).items() - from_site.items()),
-            hidden_variables=(*of_launchers, *of_jobs, nesting.DEPTH, nesting.RANKS, SECRET, "TOTAL_TASKS"),
+            hidden_variables=(*of_launchers, *of_jobs, machine.DEPTH, machine.RANKS, SECRET, "TOTAL_TASKS"),
             kept_variables=sum(kept, ()),
             stack=site.stack_bytes,
             inherit_streams=False,
@@ -287,3 +298,99 @@ def nodes_in_place(slots: int) -> FarmNodes:
         return FarmNodes(machine, this_machine(os.environ), (_pool(slots),))
     _refuse_nodes_that_are_out(_marks_of_ranks(machine, world, ())[1], "mpiserial uses every rank")
     return _of_ranks(machine, world, range(len(world.names)))
+
+
+def observing_of(resources: FarmNodes, token: str, state: str | os.PathLike[str] | None) -> Observing:
+    machine, home = resources.machine, os.getcwd()
+    own = [os.path.dirname(mpirun_kit.__file__), claims_folder(), *([os.fspath(state)] if state else [])]
+    own = [path for path in map(os.path.realpath, own) if not holds(path, home)]
+    system = [os.path.expanduser(path) for path in _SYSTEM.split()]
+    sites = [os.path.normpath(path) for path in machine.site.system_folders]
+    counted = [home] if any(holds(path, home) for path in (*system, *sites)) else []
+    in_order = ("-", own), ("+", counted), ("-", sites), ("+", ["/usr/local"]), ("-", system)
+    rules = [sign + path for sign, paths in in_order for path in paths]
+    return Observing(
+        has_state=state is not None,
+        places=tuple(Places.of(home, os.path.realpath(machine.environ.get("TMPDIR") or "/tmp"))),  # type: ignore[arg-type]
+        rules="".join(f":{rule}" for rule in rules if ":" not in rule),
+        logs=os.path.join(descriptors.memory_folder(), "mpirun_kit."),
+        token=token,
+        why_absent=library.why_absent(machine.environ, machine.site.observe),
+    )
+
+
+class _Busy(Holding):
+    """What a farm's tasks are using just now. It changes too fast for another farm to follow."""
+
+
+class LedgerEntries:
+    """Keeps a farm and the ledger in step. ``in_use`` asks the engine, and gives None if that does not answer."""
+
+    def __init__(
+        self,
+        resources: FarmNodes,
+        in_use: Callable[[], dict[int, InUse] | None],
+        post: Callable[[dict[int, Withheld]], object],
+    ) -> None:
+        self._in_use, self._post, self._pools = in_use, post, resources.pools
+        shares = zip(resources.allocation.hosts, resources.pools, strict=True)
+        hosts = tuple(replace(host, gpus=len(pool.gpus)) for host, pool in shares)
+        self._allocation = replace(resources.allocation, hosts=hosts)
+        self._reserved_memory: dict[str, int] = {}
+        self._withheld: dict[int, Withheld] = {}
+        self._fixed: Holding | None = None
+        with ledger.changed:
+            if not resources.partial and any(isinstance(each, _Busy) and each.pools() for each in ledger.holdings):
+                warn("Another farm of this script is at work on the same cores. Give each farm slots= to part them.")
+            if resources.partial:
+                own = {host.name: pool._replace(gpus=()) for host, pool in zip(hosts, self._pools, strict=True)}
+                self._fixed = ledger.hold(own)
+            ledger.listen(self._look)
+            self._busy = ledger.add(_Busy(self._busy_pools, memory=self._reserved_memory))
+
+    @property
+    def free_slots(self) -> int:
+        return sum(len(pool.cpus) for pool in self._pools) - sum(len(each.cpus) for each in self._withheld.values())
+
+    def close(self) -> None:
+        ledger.ignore(self._look)
+        for holding in filter(None, (self._busy, self._fixed)):
+            ledger.release(holding)
+
+    def _busy_pools(self) -> dict[str, Pool]:
+        """What the tasks are using now. It also brings their memory up to date, which the ledger reads next."""
+        hosts, in_use = self._allocation.hosts, self._in_use()
+        if in_use is None:
+            return {host.name: pool for host, pool in zip(hosts, self._pools, strict=True)}
+        self._reserved_memory.clear()
+        self._reserved_memory.update({hosts[node].name: used.memory for node, used in in_use.items()})
+        return {hosts[node].name: self._pool_of(node, used) for node, used in in_use.items()}
+
+    def _pool_of(self, node: int, used: InUse) -> Pool:
+        """What a node's tasks hold. An agent takes its lowest free slots, and does not say which GPUs."""
+        pool, withheld = self._pools[node], self._withheld.get(node, Withheld())
+        spoken_for = used.slots | withheld.cpus
+        likely = [position for position in range(len(pool.cpus)) if position not in spoken_for]
+        positions = sorted([*used.slots, *likely[: max(0, used.cpus - len(used.slots))]])
+        return Pool(pool.slots, tuple(pool.cpus[position] for position in positions), pool.gpus if used.gpus else ())
+
+    def _look(self) -> None:
+        ignored = [each for each in ledger.holdings if isinstance(each, _Busy) or each is self._fixed]
+        withheld = {}
+        if len(ignored) < len(ledger.holdings):
+            free = {host.name: host for host in ledger.free(self._allocation, ignored)}
+            for node, host in enumerate(self._allocation.hosts):
+                if host.name in free and (taken := self._taken(host, free[host.name], self._pools[node])):
+                    withheld[node] = taken
+        if withheld != self._withheld:
+            self._withheld = withheld
+            self._post(withheld)
+
+    def _taken(self, whole: Host, free: Host, own: Pool) -> Withheld | None:
+        assert free.pool is not None
+        free_cpus = set(free.pool.cpus)
+        cpus = frozenset(position for position, slot in enumerate(own.cpus) if slot not in free_cpus)
+        gpus = frozenset(position for position, gpu in enumerate(own.gpus) if gpu not in free.pool.gpus)
+        if free.cpus == whole.cpus and not gpus:
+            return None
+        return Withheld(frozenset() if self._fixed else cpus, gpus, (whole.memory or 0) - (free.memory or 0))

@@ -12,16 +12,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from mpirun_kit import errors
-from mpirun_kit.cluster.libraries import locate
+from mpirun_kit.cluster.facts import locate
 from mpirun_kit.cluster.machine import Machine
 from mpirun_kit.cluster.plugin_api.launcher import Request
 from mpirun_kit.errors import ExitStatusException
 from mpirun_kit.expr.commands import Redirect, Runner, Stage, Target
 from mpirun_kit.farm.agent.running_task import INTERRUPTED, TAIL, last_lines, watch_arguments, whole_lines
 from mpirun_kit.farm.engine.farm_nodes import FarmNodes
+from mpirun_kit.farm.resume.attempt_files import commands_of
 from mpirun_kit.farm.state.records import CULPRIT
-from mpirun_kit.farm.tasks.launch_files import commands_of
-from mpirun_kit.farm.tasks.shapes import NodeLoad, Shape, fit
+from mpirun_kit.farm.tasks.tasks import NodeLoad, Shape, fit
 from mpirun_kit.farm.wire.messages import NO_USAGE, Fault, FromAgent, Observed, Options, Settings, ToAgent, kill_delay
 from mpirun_kit.launch import resolve
 from mpirun_kit.launch.render import arrange
@@ -33,7 +33,7 @@ from mpirun_kit.placement.layout import keeps_to_card
 from mpirun_kit.process import tree
 from mpirun_kit.process.variables import changed
 from mpirun_kit.units import ending
-from mpirun_kit.watch.settings import Verdict, Watch
+from mpirun_kit.watch.watcher import Verdict, Watch
 
 
 def anchored(runner: Runner, folder: str, farm: Target) -> Runner:

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from mpirun_kit.cluster import nesting
+from mpirun_kit.cluster import machine
 from mpirun_kit.cluster.plugin_api.registry import registry
 from mpirun_kit.errors import FarmError
 from mpirun_kit.farm.agent.relay import Hub, Spoke
@@ -35,7 +35,7 @@ class World:
 
 def stay_alone() -> None:
     """After ``join`` has failed: let this rank run a farm of one slot by itself."""
-    os.environ[nesting.RANKS] = "1"
+    os.environ[machine.RANKS] = "1"
 
 
 @contextlib.contextmanager
@@ -53,7 +53,7 @@ def _without_gpu_aware_mpi() -> Iterator[None]:
 @functools.cache
 def join() -> World | None:
     """Join the launch that started this process, if one did. Ranks other than 0 serve, and then exit."""
-    if not (rank := nesting.enclosing_rank(os.environ)):
+    if not (rank := machine.enclosing_rank(os.environ)):
         return None
     from mpirun_kit.farm.agent.serve import hide_descriptors
 

@@ -5,13 +5,12 @@ from typing import NamedTuple
 
 from mpirun_kit.errors import TaskFailed
 from mpirun_kit.farm.files.order import FileOrder
-from mpirun_kit.farm.files.procedures import Procedure, Procedures
 from mpirun_kit.farm.files.waits import Waits
 from mpirun_kit.farm.observing.stamps import FileState
 from mpirun_kit.farm.resume.results import Results
 from mpirun_kit.farm.state.fingerprint import same_file
 from mpirun_kit.farm.state.records import Stamp, Stamps
-from mpirun_kit.farm.tasks.actions import Actions, Look, Seen, Size
+from mpirun_kit.farm.tasks.actions import Actions, Look, Procedure, Procedures, Seen, Size
 from mpirun_kit.farm.tasks.tasks import CHECKING, NOW, Place, Task, TaskSpec
 from mpirun_kit.farm.wire.blobs import Packed
 from mpirun_kit.farm.wire.messages import WAIT, Fault

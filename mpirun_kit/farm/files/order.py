@@ -3,9 +3,9 @@
 import os.path
 from collections.abc import Iterable, Iterator
 
-from mpirun_kit.farm.files.procedures import Procedures
 from mpirun_kit.farm.resume.results import Results
-from mpirun_kit.farm.tasks.graph import waits_for
+from mpirun_kit.farm.tasks.actions import Procedures
+from mpirun_kit.farm.tasks.ready_queue import waits_for
 from mpirun_kit.farm.tasks.tasks import CHECKING, WAITING, Task
 from mpirun_kit.farm.wire.messages import Fault
 

@@ -8,9 +8,8 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-from mpirun_kit.farm.observing.stamps import FileState, StampReader
-from mpirun_kit.farm.observing.states import SECOND, is_racy
-from mpirun_kit.farm.state.leftovers import name_aside
+from mpirun_kit.farm.observing.stamps import SECOND, FileState, StampReader, is_racy
+from mpirun_kit.farm.state.past import name_aside
 from mpirun_kit.farm.tasks.actions import Look, Seen
 from mpirun_kit.process import proc_table, shared_disk
 

@@ -9,12 +9,11 @@ from typing import NamedTuple
 
 from mpirun_kit.errors import TaskFailed
 from mpirun_kit.farm.files.order import FileOrder
-from mpirun_kit.farm.files.procedures import Procedure, Procedures
 from mpirun_kit.farm.observing.stamps import FileState
 from mpirun_kit.farm.resume.results import Results
 from mpirun_kit.farm.state import records
 from mpirun_kit.farm.state.fingerprint import same_file
-from mpirun_kit.farm.tasks.actions import Actions, Look
+from mpirun_kit.farm.tasks.actions import Actions, Look, Procedure, Procedures
 from mpirun_kit.farm.tasks.tasks import CHECKING, DONE, NOW, RUNNING, Place, Task
 from mpirun_kit.farm.wire.messages import Fault
 from mpirun_kit.units import brief, span

@@ -16,7 +16,7 @@ from hashlib import blake2b
 from typing import Any
 
 from mpirun_kit.expr.discarded import Tracked
-from mpirun_kit.farm.functions import bytecode
+from mpirun_kit.farm.functions import reach
 from mpirun_kit.farm.wire import blobs
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -132,7 +132,7 @@ class Describer:
             return self.describe(kind), sorted(map(self.describe, value)), self._members(getattr(value, "__dict__", {}))
         if kind is types.CodeType:
             signature = value.co_varnames, value.co_argcount, value.co_kwonlyargcount
-            return signature, self.describe(bytecode.listing(value))
+            return signature, self.describe(reach.listing(value))
         if isinstance(value, types.ModuleType):
             is_known_by_name = sys.modules.get(value.__name__) is value
             return "module", value.__name__, *(() if is_known_by_name else [self._loaded_by_hand(value)])
@@ -174,7 +174,7 @@ class Describer:
         if isinstance(value, type):
             members = {name: member for name, member in vars(value).items() if is_own(name, member)}
             return self.describe(value.__bases__), self._members(members)
-        names = bytecode.globals_of(value.__code__) & value.__globals__.keys()
+        names = reach.globals_of(value.__code__) & value.__globals__.keys()
         used = {name: value.__globals__[name] for name in names}
         body = value.__code__, value.__defaults__, value.__kwdefaults__, _closure(value)
         return self.describe(body), self._members(used), self._members(vars(value))

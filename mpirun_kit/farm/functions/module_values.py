@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from mpirun_kit.farm.functions import bytecode, digests, pickles, reach, value_pickles
+from mpirun_kit.farm.functions import digests, pickles, reach, script_modules
 from mpirun_kit.farm.functions.own_modules import OwnModule, main_script
-from mpirun_kit.farm.functions.value_pickles import Place, Step
+from mpirun_kit.farm.functions.script_modules import Place, Step
 from mpirun_kit.farm.wire import blobs
 from mpirun_kit.farm.wire.blobs import text_digest
 from mpirun_kit.farm.wire.messages import ModuleValue, ModuleValues, Stamp
@@ -67,7 +67,7 @@ class Reached:
         self._follow_all()
         if reach.ATTRIBUTE + "__subclasses__" in self._names:
             for (module, path), kind in list(self._classes.items()):
-                self._send((module, (*path, value_pickles.SUBCLASSES)), type.__subclasses__(kind))
+                self._send((module, (*path, script_modules.SUBCLASSES)), type.__subclasses__(kind))
             self._follow_all()
         self._is_doubtful = True
         for module in self._loaded if any(map(self._may_call_back, self._names)) else ():
@@ -148,7 +148,7 @@ class Reached:
         if (module, path) in self._visited:
             return
         self._visited.add((module, path))
-        read = functools.partial(value_pickles.value_at, owner, path[-1])
+        read = functools.partial(script_modules.value_at, owner, path[-1])
         self._watched.append((read, value := read()))
         if isinstance(value, type) and _is_at_home(value, module, path):
             self._class(module, path, value)
@@ -168,7 +168,7 @@ class Reached:
             type(held := function()) is dict or (type(held).__module__ in self._own and hasattr(held, "__dict__"))
         ):
             self._watched.append((function, held))
-            self._send((module, (*path, value_pickles.RESULT)), held)
+            self._send((module, (*path, script_modules.RESULT)), held)
 
     def _class(self, module: str, path: tuple[Step, ...], kind: type) -> None:
         self._definitions[module].add(str(path[0]))
@@ -188,10 +188,10 @@ class Reached:
     def _function(self, module: str, path: tuple[Step, ...], function: FunctionType) -> None:
         if (home := function.__globals__.get("__name__")) not in self._own:  # a library's wrapper
             if hasattr(function, "dispatch"):
-                self._visit(module, (*path, value_pickles.REGISTRY), function)
+                self._visit(module, (*path, script_modules.REGISTRY), function)
             return
         self._definitions[home].add(function.__code__.co_firstlineno)
-        self._assigned.append(bytecode.assigned_by(function.__code__))
+        self._assigned.append(reach.assigned_by(function.__code__))
         self._add(reach.of_function(function))
         self._watched.append((lambda: function.__code__, code := function.__code__))
         is_generated = code.co_filename.startswith("<") and code.co_name.startswith("__")  # as by dataclass
@@ -239,7 +239,7 @@ class Reached:
     def _packed(self, place: Place, value: Any) -> _Sent:
         others = {number: home for number, home in self._homes.items() if home != place and home not in self._holders}
         holds: set[Place] = set()
-        data, reached = pickles.with_reach(value, functools.partial(value_pickles.pack_value, others, holds))
+        data, reached = pickles.with_reach(value, functools.partial(script_modules.pack_value, others, holds))
         digest = digests.digest(value)
         if id(value) in others:  # it is only another name for that
             digest = digests.digest((others[id(value)], digest))
@@ -281,7 +281,7 @@ class Reached:
                         entries.pop(place, None)
             elif (module, path[:1]) not in self._vague:
                 is_exact = str(path[-1]).encode() in script
-                entries[module, path] = module, path, *value_pickles.stand_in(value, is_exact)
+                entries[module, path] = module, path, *script_modules.stand_in(value, is_exact)
         plain = {place for place, each in self._sent.items() if not (each.holds or each.reach)}
         order = {name: at for at, name in enumerate(self._loaded)}
         # Plain values go first, since a later import may use them and a function's digest includes its globals.

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from mpirun_kit.errors import InvalidValue
 from mpirun_kit.farm.functions import digests, reach
 from mpirun_kit.farm.functions.reach import Reach
-from mpirun_kit.farm.observing import packages
+from mpirun_kit.farm.observing import stamps
 from mpirun_kit.farm.observing.stamps import StampReader
 from mpirun_kit.farm.wire.blobs import text_digest
 from mpirun_kit.farm.wire.messages import ModuleSource, Stamp
@@ -179,7 +179,7 @@ def _spec_of(module: object) -> Any:
 def _read_if_own(name: str, path: object) -> OwnModule | None:
     if not isinstance(path, str) or not path.endswith(".py"):
         return None
-    if packages.is_ignored(name, path) or packages.is_installed(name, path):
+    if stamps.is_ignored(name, path) or stamps.is_installed(name, path):
         return None
     try:
         return OwnModule(name, path)
@@ -293,10 +293,10 @@ class ModuleIndex:
         package = name.rpartition(".")[0]
         above = [package] if package else []
         path = self._own[name].path if name in self._own else getattr(self._spec(name), "origin", None)
-        if not path or os.sep not in path or packages.is_ignored(name, path):
+        if not path or os.sep not in path or stamps.is_ignored(name, path):
             return above
-        if name not in self._own and packages.is_installed(name, path):
-            parts[f"the package {name.partition('.')[0]}"] = (packages.package_version(name, path),)
+        if name not in self._own and stamps.is_installed(name, path):
+            parts[f"the package {name.partition('.')[0]}"] = (stamps.package_version(name, path),)
             return ()
         if name not in self._own and (found := _read_if_own(name, path)):
             self._add(found)

@@ -17,7 +17,7 @@ from typing import Any
 import cloudpickle
 
 from mpirun_kit.errors import CommandTimeout, ExitStatusException, Failure, JobHung, TaskFailed, TaskSkipped
-from mpirun_kit.farm.functions import bytecode, reach
+from mpirun_kit.farm.functions import reach
 from mpirun_kit.farm.functions.digests import ATOMS, CACHED, Named, imported, module_member
 from mpirun_kit.farm.wire.blobs import LARGE, Packed, Writer, as_bytes, loads
 from mpirun_kit.farm.wire.messages import Fault, Inputs, RemoteTraceback, Unopened
@@ -90,7 +90,7 @@ def _note_reach(value: Any, reached: set[str]) -> None:
         _local.modules.add(value.__name__)
     elif kind is FunctionType and not imported(value):
         reached |= reach.of_function(value)
-        texts = (value.__globals__.get(name) for name in bytecode.globals_of(value.__code__))
+        texts = (value.__globals__.get(name) for name in reach.globals_of(value.__code__))
         reached.update(reach.CAPITALS + name for text in texts if type(text) is str for name in reach.fields_of(text))
     elif isinstance(value, type) or kind in (FunctionType, BuiltinFunctionType, CACHED):
         reached.add(str(value.__module__))
@@ -163,7 +163,7 @@ def pack_atoms(args: tuple[Any, ...]) -> bytes:
 def fixed_pickle(function: Any) -> tuple[Packed, reach.Reach] | None:
     """The pickle of a function that holds nothing mutable. It is the same object until a name is rebound."""
     if type(function) is FunctionType and not (function.__closure__ or function.__dict__ or function.__kwdefaults__):
-        used = map(function.__globals__.get, bytecode.globals_of(function.__code__), _ABSENT)
+        used = map(function.__globals__.get, reach.globals_of(function.__code__), _ABSENT)
         values = (*(function.__defaults__ or ()), *used)
         if not values or all(type(value) in ATOMS or value is function or _by_name(value) for value in values):
             return _fixed_function(function, function.__code__, values, tuple(map(id, values)), len(sys.modules))
@@ -193,7 +193,7 @@ def unpicklable_global(function: Any, seen: set[int]) -> str:
     if type(function) is not FunctionType or imported(function) or id(function) in seen:
         return ""
     seen.add(id(function))
-    for name in sorted(bytecode.globals_of(function.__code__) & function.__globals__.keys()):
+    for name in sorted(reach.globals_of(function.__code__) & function.__globals__.keys()):
         try:
             _dumps(value := function.__globals__[name])
         except Exception:

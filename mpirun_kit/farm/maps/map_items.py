@@ -7,13 +7,12 @@ import itertools
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from mpirun_kit.farm.actors.routing import Mailboxes
-from mpirun_kit.farm.maps.item_facts import ItemFacts
-from mpirun_kit.farm.maps.stored_items import EarlierItems
+from mpirun_kit.farm.actors import Mailboxes
+from mpirun_kit.farm.maps.stored_items import EarlierItems, ItemFacts
 from mpirun_kit.farm.resume.results import Results, evidence
 from mpirun_kit.farm.state import records
 from mpirun_kit.farm.state.fingerprint import Basis
-from mpirun_kit.farm.state.leftovers import item_key
+from mpirun_kit.farm.state.past import item_key
 from mpirun_kit.farm.tasks.actions import Actions
 from mpirun_kit.farm.tasks.tasks import CANCELLED, DONE, FAILED, READY, Place, Task, TaskSpec
 from mpirun_kit.farm.wire.blobs import Packed, Parts

@@ -12,7 +12,7 @@ from typing import Any
 from mpirun_kit.errors import FarmError, TaskFailed
 from mpirun_kit.farm.functions import pickles
 from mpirun_kit.farm.functions.reach import Reach
-from mpirun_kit.farm.maps.item_facts import ItemDescriber, ItemFacts
+from mpirun_kit.farm.maps.stored_items import ItemDescriber, ItemFacts
 from mpirun_kit.farm.wire import blobs
 from mpirun_kit.farm.wire.messages import MAX_CHUNK, Fault, Result
 from mpirun_kit.process import signals

@@ -1,28 +1,89 @@
-"""Finds the stored results of a map's items, on the thread that reads the map's input."""
+"""What the journal holds of a map's items, and how their results are found, on the thread that reads the input."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import itertools
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+import zlib
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from msgspec import Struct, structs
+from msgspec import Struct, msgpack, structs
 
 from mpirun_kit.farm.functions import digests, pickles
+from mpirun_kit.farm.functions.reach import Reach
 from mpirun_kit.farm.state.fingerprint import Basis, Fingerprint, difference
 from mpirun_kit.farm.state.past import FORGOTTEN, Past, StoredMap
 from mpirun_kit.farm.state.records import Add, Data, Items, More, Trace, rows_of
-from mpirun_kit.farm.wire import blobs, sent_mail
+from mpirun_kit.farm.tasks import requests
+from mpirun_kit.farm.wire import attachments, blobs
 from mpirun_kit.farm.wire.blobs import Packed
 
 if TYPE_CHECKING:
-    from mpirun_kit.farm.state.disk import Disk
+    from mpirun_kit.farm.state.file_index import Disk
+
+Arguments = tuple[Any, ...]
+_SHORT_TEXT = requests.SHORT - 2  # characters, so that the journal holds no more of a text than a name shows
 
 Fetch = Callable[[Data], Packed]
 NewLook = Callable[[], tuple["Disk", Callable[[Trace], str]]]  # and what says why a trace does not hold
 _SHORT_PICKLE = 18  # bytes of a pickle, which are too few for a class, a case's folder or mail
+
+
+class ItemFacts:
+    """What the journal is to hold of some items, in order."""
+
+    def __init__(self) -> None:
+        self.digests: list[bytes] = []
+        self.names: list[str] = []
+        self.arguments = b""
+        self.template = ""
+
+    def packed_names(self) -> bytes:
+        return zlib.compress("\n".join(self.names).encode(errors="backslashreplace"), 1)
+
+
+class ItemDescriber:
+    """Fills ``ItemFacts``. ``digest`` is for an item that is not all small atoms."""
+
+    def __init__(
+        self, name: str, function: Any, digest: Callable[[Arguments, Reach], bytes], is_resuming: bool
+    ) -> None:
+        self._show = functools.partial(requests.shown_call, name, function, kwargs={})
+        self._digest, self._is_resuming = digest, is_resuming
+        self.listener: Callable[[Sequence[Arguments]], object] = lambda _: None  # hears each item of a resumed map
+
+    def add_other(self, before: list[Arguments], args: Arguments, reach: Reach, facts: ItemFacts) -> None:
+        """Describe an item that is not all atoms, and first those ``before`` it, which have waited unchanged."""
+        self._add_atoms(before[len(facts.digests) :], facts)
+        facts.digests.append(self._digest(args, reach))
+        facts.names.append(self._show(args))
+        self.listener([args])
+
+    def finish(self, rows: list[Arguments], facts: ItemFacts) -> None:
+        template = self._show((_Placeholder(),) * len(rows[0])) if not facts.digests else ""
+        is_short = template and pickles.small(list(itertools.chain.from_iterable(rows)), _SHORT_TEXT)
+        if is_short and template.count("\0") == len(rows[0]):
+            with contextlib.suppress(TypeError, OverflowError, UnicodeError):  # MessagePack has no such number or text
+                facts.arguments = msgpack.encode(rows)
+                facts.template = template.replace("%", "%%").replace("\0", "%r")
+        if self._is_resuming or not facts.arguments:
+            self._add_atoms(rows[len(facts.digests) :], facts)
+
+    def _add_atoms(self, rows: list[Arguments], facts: ItemFacts) -> None:
+        facts.digests += map(digests.atoms_digest, rows)
+        if not facts.arguments:
+            facts.names += map(self._show, rows)
+        self.listener(rows)
+
+
+class _Placeholder(int):
+    """A number that is shown as a NUL, which no ``repr`` holds."""
+
+    def __str__(self) -> str:
+        return "\0"
 
 
 class StoredItem(Struct, gc=False):
@@ -50,7 +111,7 @@ class EarlierItems(NamedTuple):
     kept: set[int]
     reasons: collections.Counter[str]
     traces: dict[int, Trace]
-    letters: dict[int, sent_mail.Letters]
+    letters: dict[int, attachments.Letters]
     disk: Disk | None
 
 
@@ -221,7 +282,7 @@ class StoredItems:
         return entry
 
     def _objection_to(self, value: Packed) -> str:
-        return pickles.why_unreadable(value) or sent_mail.objection_to_mail(value) or self._past.names_old_home(value)
+        return pickles.why_unreadable(value) or attachments.objection_to_mail(value) or self._past.names_old_home(value)
 
     def _try(self, entry: StoredItem, position: int, found: EarlierItems, is_kept: bool = False) -> str:
         """Take a stored result, or say why not."""
@@ -238,7 +299,7 @@ class StoredItems:
                 return why
             found.traces[position] = trace
         found.values[position] = value
-        if not is_plain and (letters := sent_mail.letters_of(value)):
+        if not is_plain and (letters := attachments.letters_of(value)):
             found.letters[position] = letters
         if is_kept or why or self.differences[entry.basis]:
             found.kept.add(position)

@@ -14,9 +14,9 @@ from msgspec import Struct
 
 from mpirun_kit.errors import InvalidValue
 from mpirun_kit.farm.maps.stored_items import digests_of
-from mpirun_kit.farm.state import owner, records
+from mpirun_kit.farm.state import journal, records
 from mpirun_kit.farm.state.records import Add, End, Items, Note, Start
-from mpirun_kit.farm.upgrade import old_children
+from mpirun_kit.farm.upgrade import old_results
 from mpirun_kit.farm.wire.blobs import as_bytes
 from mpirun_kit.units import brief
 
@@ -165,9 +165,9 @@ def replay(folder: str, run: int | None = None) -> History:
     if run is not None and not 1 <= run <= history.runs:
         raise InvalidValue(f"There is no run {run} in {folder}: its runs are numbered 1 to {history.runs}.")
     if history.run is not None:
-        old_children.for_people(history.run, (row.add for row in history.rows.values()), history.notes)
+        old_results.for_people(history.run, (row.add for row in history.rows.values()), history.notes)
     if history.number == history.runs and not history.close:
-        history.owner = owner.living_owner(folder, patient=False)
+        history.owner = journal.living_owner(folder, patient=False)
     for start in history.running:
         if history.owner and history.rows[start.id].state == "pending":
             history.rows[start.id].state = "running"

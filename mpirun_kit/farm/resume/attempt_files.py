@@ -1,24 +1,59 @@
 """Makes the files right for each attempt: it sets the last one's leftovers aside, and has makers run again."""
 
 import fnmatch
-from collections.abc import Callable, Sequence
+import os.path
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from mpirun_kit.errors import TaskFailed
-from mpirun_kit.farm.observing.states import Places, holds
-from mpirun_kit.farm.resume.expected import Period
-from mpirun_kit.farm.resume.observations import Observations
+from mpirun_kit.expr.commands import Redirect, Runner
+from mpirun_kit.expr.ranks import distinct
+from mpirun_kit.farm.observing.observation import APPENDS, UPDATES, WRITES
+from mpirun_kit.farm.observing.stamps import Places, holds
+from mpirun_kit.farm.resume.observations import Observations, Period
 from mpirun_kit.farm.state import records
-from mpirun_kit.farm.state.disk import Disk
-from mpirun_kit.farm.state.leftovers import item_key
+from mpirun_kit.farm.state.file_index import Disk
+from mpirun_kit.farm.state.past import item_key
 from mpirun_kit.farm.state.records import Trace
 from mpirun_kit.farm.tasks.actions import Actions, SetAside
 from mpirun_kit.farm.tasks.tasks import CHECKING, Place, Task
 from mpirun_kit.farm.wire.messages import Fault, Observed, Result
 from mpirun_kit.units import brief, printable
 
+_MOST_WORDS = 64  # of each command
+
 _HEARD_WITHIN = 0.5  # seconds after which every agent has said which files its running tasks append to
 _MOST_EARLY_STARTS = 4
 _DECLARE = "Declare its other files, with '# inputs: ... outputs: ...' on a line or inputs= and outputs= in Python"
+
+
+class TaskCommand(NamedTuple):
+    """``is_watched``: it is a rank that loads the observer, if its program can."""
+
+    words: tuple[str, ...]
+    folder: str
+    environ: tuple[tuple[str, str], ...]
+    is_watched: bool
+
+
+def commands_of(runner: Runner, cwd: str) -> Iterator[TaskCommand]:
+    for stage in runner.stages:
+        folder = os.path.join(cwd, stage.cwd or ".")
+        if stage.job is None:
+            yield TaskCommand((*stage.prefix_words, *stage.argv), folder, stage.environ, False)
+        for rank in distinct(stage.job.ranks) if stage.job else ():
+            environ, own = (*stage.environ, *rank.environ), os.path.join(folder, rank.cwd or ".")
+            yield TaskCommand((*rank.prefix_words, *rank.argv), own, environ, not rank.trusts_exit)
+
+
+def named_by(runner: Runner, cwd: str) -> Iterator[tuple[str, str]]:
+    """Its redirects, which the caller's process opens, and whatever its words may name."""
+    for stream in (runner.stdin, runner.stdout, *(stage.stderr for stage in runner.stages)):
+        if isinstance(stream, Redirect) and isinstance(stream.target, str):
+            act = UPDATES if stream is runner.stdin else APPENDS if stream.append else WRITES
+            yield act, os.path.join(cwd, stream.target)
+    for command in commands_of(runner, cwd):
+        yield from ((UPDATES, os.path.join(command.folder, word)) for word in command.words[:_MOST_WORDS] if word)
 
 
 class AttemptFiles:

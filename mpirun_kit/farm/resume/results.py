@@ -3,33 +3,148 @@
 from __future__ import annotations
 
 import collections
+import os.path
 import pickle
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from hashlib import blake2b
+from typing import Any
 
 from mpirun_kit.farm.functions.pickles import may_be_unreadable, names_script_class
-from mpirun_kit.farm.observing.states import Places
+from mpirun_kit.farm.observing.stamps import Places
 from mpirun_kit.farm.resume.attempt_files import AttemptFiles
-from mpirun_kit.farm.resume.children import ChildMaker
 from mpirun_kit.farm.resume.reuse import Judge
-from mpirun_kit.farm.resume.running_lines import RunningLines
 from mpirun_kit.farm.state import records
-from mpirun_kit.farm.state.disk import Disk
+from mpirun_kit.farm.state.file_index import Disk
 from mpirun_kit.farm.state.past import Stored
 from mpirun_kit.farm.tasks import tasks
 from mpirun_kit.farm.tasks.actions import Actions, Examine, LoadInputs
-from mpirun_kit.farm.tasks.graph import Graph, first_cause
-from mpirun_kit.farm.tasks.ready_queue import ReadyQueue, early
-from mpirun_kit.farm.tasks.tasks import CANCELLED, CHECKING, DONE, FAILED, READY, WAITING, OnDisk, Place, Task
-from mpirun_kit.farm.wire import added_tasks
-from mpirun_kit.farm.wire.added_tasks import ZERO
+from mpirun_kit.farm.tasks.ready_queue import Graph, ReadyQueue, early, first_cause
+from mpirun_kit.farm.tasks.requests import intern
+from mpirun_kit.farm.tasks.tasks import (
+    CANCELLED,
+    CHECKING,
+    DONE,
+    FAILED,
+    READY,
+    WAITING,
+    Links,
+    OnDisk,
+    Place,
+    Task,
+    TaskSpec,
+    spec_of,
+)
+from mpirun_kit.farm.wire import attachments
+from mpirun_kit.farm.wire.attachments import REFUSED, ZERO, AddedTasks
 from mpirun_kit.farm.wire.blobs import Packed, Parts
-from mpirun_kit.farm.wire.messages import CALL, LAUNCH, SHELL, Fault, Inputs, Result
+from mpirun_kit.farm.wire.messages import CALL, LAUNCH, SHELL, Fault, Inputs, Options, Result
 from mpirun_kit.units import brief, counted, printable
+
+Born = tuple[Task, Sequence[Task], bool]  # a task, those that it comes after, and whether it is a follow-on
 
 _NO_FILES = records.Trace()
 NONE = pickle.dumps(None, 5)
 _FIRST_EXAMINED, _MOST_EXAMINED = 128, 2048  # tasks in one request. The first are few, so that work starts soon
 _MOST_NAMED = 100  # tasks, which is more than a message has room for
+
+
+class ChildMaker:
+    """Makes a parent's children. ``home`` is the farm's directory. ``is_recorded``: there is a state folder."""
+
+    def __init__(self, home: str, is_recorded: bool) -> None:
+        self._home = home
+        self._is_recorded = is_recorded
+        self._last_spec: tuple[object, TaskSpec] | None = None  # of the latest child, with what it was made from
+
+    def make(self, parent: Task, added: AddedTasks, stored: Stored | None) -> Iterator[Born]:
+        stem = blake2b((stored.stem if stored else parent.key).encode() + b"/", digest_size=12)
+        if stored is not None:  # paths then depend on the parent
+            self._last_spec = None
+        made: list[Task] = []
+        code = None
+        for number, entry in enumerate(added.entries):
+            kind, name, payload, options, after, inputs, follows, key, shown = entry
+            is_small = False
+            if kind == CALL:
+                code = code if payload[0] == code else intern(payload[0])
+                payload = code, payload[1]
+                is_small = type(code) is bytes and type(payload[1]) is bytes
+            elif kind == REFUSED:
+                kind, payload = CALL, Fault(*payload)
+            alike = kind, options, is_small, stored is None, parent.spec.options.variables
+            if self._last_spec is None or alike != self._last_spec[0]:
+                self._last_spec = alike, spec_of(kind, payload, self._options(parent, options, stored))
+            path = stem.copy()  # a digest of the path keeps keys short however deep the tree is
+            path.update(b"%d" % number if key is None else repr(key).encode(errors="backslashreplace"))
+            short = path.hexdigest()
+            task = Task(self._last_spec[1], payload, short, key or f"{shown}#{short[:6]}")
+            task.links = Links()
+            before = tuple([made[index] for index in after]) if after else ()
+            task.links.inputs = before[:inputs]
+            if self._is_recorded:
+                task.record = records.Add(0, short, printable(task.name), kind=printable(brief(name)), follows=follows)
+                task.record.parent = parent.id
+                task.record.has_own_key = key is not None
+                task.record.is_command = kind != CALL
+            made.append(task)
+            yield task, before, follows
+
+    def _options(self, parent: Task, given: dict[str, Any], stored: Stored | None) -> Options:
+        """A child has its parent's variables, which are not stored. A stored child's paths move with the farm."""
+        inherited = parent.spec.options
+        options = Options(**given)._replace(variables=inherited.variables)
+        if stored is None or (old_home := stored.run.home) == printable(self._home):
+            return options if options.cwd else options._replace(cwd=inherited.cwd)
+
+        def moved(path: str) -> str:
+            is_inside = (path + os.path.sep).startswith(os.path.join(old_home, ""))
+            return os.path.normpath(os.path.join(self._home, os.path.relpath(path, old_home))) if is_inside else path
+
+        return options._replace(
+            cwd=options.cwd and moved(options.cwd),
+            inputs=tuple(map(moved, options.inputs)),
+            outputs=tuple(map(moved, options.outputs)),
+            real_outputs=tuple((moved(path), moved(real)) for path, real in options.real_outputs),
+        )
+
+
+class RunningLines:
+    """Each file's lines that must run, and those that wait to be judged again."""
+
+    def __init__(self) -> None:
+        self._running: defaultdict[str, set[Task]] = defaultdict(set)
+        self._deferred: defaultdict[str, list[Task]] = defaultdict(list)
+        self._stirred: set[str] = set()  # the files of which a line has ended since the disk was looked at
+
+    def started(self, task: Task) -> None:
+        self._running[task.spec.file].add(task)
+
+    def ended(self, task: Task) -> bool:
+        """Return whether it had to run."""
+        running = self._running[task.spec.file]
+        if has_run := task in running:
+            running.remove(task)
+            self._stirred.add(task.spec.file)
+        return has_run
+
+    def look(self) -> bool:
+        """The disk is about to be looked at. Return whether a line may have changed it since the last time."""
+        stirred, self._stirred = self._stirred, set()
+        return bool(stirred) or any(self._running.values())
+
+    def defers(self, task: Task) -> bool:
+        if is_deferred := bool(self._running[task.spec.file]) or task.spec.file in self._stirred:
+            self._deferred[task.spec.file].append(task)
+        return is_deferred
+
+    def released(self, task: Task) -> list[Task]:
+        """Those of this line's file that need wait no longer."""
+        return [] if self._running[task.spec.file] else self._deferred.pop(task.spec.file, [])
+
+    def give_up(self) -> list[Task]:
+        deferred, self._deferred = self._deferred, defaultdict(list)
+        return [task for tasks in deferred.values() for task in tasks]
 
 
 class Results:
@@ -281,14 +396,14 @@ class Results:
                 record.trace = task.trace if task.trace != _NO_FILES else None
             self._journal.write(record)
         task.stamp = tasks.NOW
-        self._done(task, value, kept, added_tasks.unpack_tasks(children) if children and not maker else None)
+        self._done(task, value, kept, attachments.unpack_tasks(children) if children and not maker else None)
 
     def _done(
         self,
         task: Task,
         value: Packed | None,
         kept: records.Data | None,
-        children: added_tasks.AddedTasks | None,
+        children: attachments.AddedTasks | None,
         stored: Stored | None = None,
     ) -> None:
         task.move(DONE)
@@ -303,7 +418,7 @@ class Results:
         if kept is not None and type(value) is Parts:
             task.value = OnDisk(kept)
 
-    def _adopt(self, parent: Task, children: added_tasks.AddedTasks, stored: Stored | None) -> None:
+    def _adopt(self, parent: Task, children: attachments.AddedTasks, stored: Stored | None) -> None:
         born = list(self._children.make(parent, children, stored))
         for task, after, _ in born:
             self._enter(task, after)

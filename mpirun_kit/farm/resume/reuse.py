@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
-from mpirun_kit.farm.actors.routing import Mailboxes
+from mpirun_kit.farm.actors import Mailboxes
 from mpirun_kit.farm.resume.observations import Observations
 from mpirun_kit.farm.state import records
 from mpirun_kit.farm.state.fingerprint import (
@@ -22,20 +22,20 @@ from mpirun_kit.farm.state.past import LastAttempt, Stored, names
 from mpirun_kit.farm.state.records import Trace
 from mpirun_kit.farm.tasks.actions import Actions
 from mpirun_kit.farm.tasks.tasks import NOW, Task
-from mpirun_kit.farm.wire import added_tasks, sent_mail
+from mpirun_kit.farm.wire import attachments
 from mpirun_kit.farm.wire.blobs import Packed
 from mpirun_kit.farm.wire.messages import CALL, WAIT, Observed
 from mpirun_kit.units import brief, printable
 
 if TYPE_CHECKING:
-    from mpirun_kit.farm.resume.words import Words
-    from mpirun_kit.farm.state.disk import Disk
+    from mpirun_kit.farm.resume.keys import Words
+    from mpirun_kit.farm.state.file_index import Disk
 
 AFTER_A_RERUN = "a task before it ran again"
 _WITH_OLD_CHILDREN = "its code changed, and a task that it added has yet to succeed"
 
 
-Reused = tuple[Packed | None, added_tasks.AddedTasks | None]  # a result that holds, and the tasks that it added
+Reused = tuple[Packed | None, attachments.AddedTasks | None]  # a result that holds, and the tasks that it added
 
 
 class _Rerun(NamedTuple):
@@ -150,7 +150,7 @@ class Judge:
         if trace is not None and disk is not None:
             self.observations.reused(task, trace, disk, self._actions.now)
         if (value := found[0]) and task.spec.kind == CALL:
-            self._mailboxes.replay(task.name, sent_mail.letters_of(value))
+            self._mailboxes.replay(task.name, attachments.letters_of(value))
         task.stamp = NOW if is_newer else max(task.stamp, stored.position)
         return found
 
@@ -195,13 +195,13 @@ class Judge:
         try:
             value = None if stored.value is None else self._journal.fetch(stored.value)
             children = (
-                None if stored.children is None else added_tasks.unpack_tasks(self._journal.fetch(stored.children))
+                None if stored.children is None else attachments.unpack_tasks(self._journal.fetch(stored.children))
             )
         except Exception as reason:
             return str(reason)
         if value is not None and stored.run.home != self._past.home and (why := self._past.names_old_home(value)):
             return why
-        return (value is not None and sent_mail.objection_to_mail(value)) or (value, children)
+        return (value is not None and attachments.objection_to_mail(value)) or (value, children)
 
     def _keep(self, task: Task, stored: Stored, record: records.Keep) -> None:
         """Give the result the task's fingerprint, so that the next run finds no difference."""

@@ -1,11 +1,14 @@
-"""The files that the journal knows. Each version of a file has a number, which many tasks may share."""
+"""The files that the journal knows, and how they are on the disk now. Each version has a number, which tasks share."""
 
+import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from mpirun_kit.farm.observing.states import holds, kind_of
+from mpirun_kit.farm.observing.stamps import APPENDED, Contents, Places, holds, kind_of, names_in
 from mpirun_kit.farm.state import records
+from mpirun_kit.farm.state.fingerprint import same_state
 from mpirun_kit.farm.state.records import Stamp, Trace
+from mpirun_kit.process import shared_disk
 
 LOST = "", ("lost",)  # in place of a file whose record was deleted from the journal
 
@@ -94,3 +97,30 @@ def is_alike(name: str, kinds: str) -> bool:
 
 def inside(listing: str, name: str) -> str:
     return (listing + name).removeprefix("./")
+
+
+class Disk:
+    """What was there, by name. Each file is asked about once. ``differing`` has the versions that were not there."""
+
+    def __init__(self, index: FileIndex, places: Places, contents: Contents) -> None:
+        self._index, self._places, self._contents = index, places, contents
+        self._examined: set[int] = set()
+        self.stamps: dict[str, Stamp] = {}
+        self.differing: set[int] = set()
+
+    def look(self, traces: Iterable[Trace]) -> None:
+        numbers = set(itertools.chain.from_iterable(trace.used + trace.left for trace in traces)) - self._examined
+        for number in sorted(numbers):
+            name, stamp = self._index[number]
+            if name not in self.stamps:
+                self.stamps[name] = self._stamp(name, stamp)
+            if is_listing(name) or stamp[:1] == (APPENDED,) or not same_state(stamp, self.stamps[name]):
+                self.differing.add(number)
+        self._examined |= numbers
+
+    def _stamp(self, name: str, stored: Stamp) -> Stamp:
+        path = self._places.path(name)
+        if is_listing(name):
+            return tuple(names_in(path))
+        stamp = self._contents.stamp(path, self._places)
+        return self._contents.stamp(path, self._places) if stored and not stamp and shared_disk.exists(path) else stamp

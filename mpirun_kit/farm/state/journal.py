@@ -1,7 +1,11 @@
-"""The one writer of a state folder, whose files only grow."""
+"""The one writer of a state folder, whose files only grow. It takes no lock, which Lustre and NFS could not keep.
+
+The owner is whoever created the highest-numbered ``owner.N`` file, and it touches that file while it lives.
+"""
 
 import contextlib
 import errno
+import json
 import os
 import re
 import shlex
@@ -11,19 +15,106 @@ import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import msgspec
 
 from mpirun_kit.errors import InvalidValue, StateError, StateLost, warn
-from mpirun_kit.farm.state import owner, records
+from mpirun_kit.farm.state import records
 from mpirun_kit.farm.state.past import Past
 from mpirun_kit.farm.state.records import Add, Data, Extent, Pieces, Record, Reuse, Same
 from mpirun_kit.farm.wire import blobs
 from mpirun_kit.farm.wire.blobs import LARGE, Blob, Buffer, Packed
-from mpirun_kit.process import descriptors
+from mpirun_kit.process import descriptors, proc_table
 from mpirun_kit.units import printable
 
+BEAT = 2.0
+STALE = 15.0
+
 PRIVATE = 0o660  # the files hold users' values, so others may not read them. The umask decides for the group
+
+
+def _numbers(folder: str) -> list[int]:
+    return sorted(int(match[1]) for name in os.listdir(folder) if (match := re.fullmatch(r"owner\.(\d+)", name)))
+
+
+def living_owner(folder: str, patient: bool) -> str | None:
+    """Who owns the folder, in words. For one on another machine, a ``patient`` caller waits for a sign of life."""
+    if not (numbers := _numbers(folder)):
+        return None
+    path = os.path.join(folder, f"owner.{numbers[-1]}")
+    first = None
+    began = time.monotonic()
+    while True:
+        owner: dict[str, Any] = {}
+        try:
+            with open(path) as file:  # opening it makes NFS fetch its times anew
+                touched = os.fstat(file.fileno()).st_mtime
+                with contextlib.suppress(ValueError):
+                    owner = dict(json.load(file))
+        except FileNotFoundError:
+            return None
+        who = f"process {owner.get('pid', '?')} on {owner.get('host', 'another host')}"
+        if owner.get("closed"):
+            return None
+        if owner.get("machine") == proc_table.machine():
+            return who if proc_table.birth(owner["pid"]) in (owner["birth"], "") else None
+        age = time.time() - touched
+        first = first or touched
+        if touched != first or (not patient and -1 < age < STALE):
+            return who
+        waited = time.monotonic() - began  # the file system's clock may not be this one, so a time alone proves nothing
+        if waited > STALE or (not -1 < age < STALE and waited > 2 * BEAT):
+            return None
+        time.sleep(0.1)
+
+
+class Ownership:
+    """This process's claim on a state folder."""
+
+    def __init__(self, folder: str) -> None:
+        numbers = _numbers(folder)
+        self._number = 1 + max(numbers, default=0)
+        self._stem = os.path.join(folder, "owner.")
+        me = {
+            "host": os.uname().nodename,
+            "pid": os.getpid(),
+            "birth": proc_table.birth(os.getpid()),
+            "machine": proc_table.machine(),
+        }
+        if not (who := living_owner(folder, patient=True)):
+            try:
+                self._descriptor = os.open(f"{self._stem}{self._number}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+            except FileExistsError:
+                who = "a farm that has just started"
+        if who:
+            raise StateError(f"The state folder {folder} is in use by {who}. Wait for it, stop it, or name another.")
+        try:
+            os.write(self._descriptor, json.dumps(me).encode())
+        except OSError:  # an empty file would be waited for, as a farm that is starting on another host
+            os.close(self._descriptor)
+            os.unlink(f"{self._stem}{self._number}")
+            raise
+        for number in numbers:
+            with contextlib.suppress(OSError):
+                os.unlink(f"{self._stem}{number}")
+
+    def beat(self) -> None:
+        os.utime(self._descriptor)
+
+    def holds(self) -> bool:
+        """False if the folder was removed or taken over, as it may be while this process is suspended."""
+        try:
+            own = os.path.samestat(os.stat(f"{self._stem}{self._number}"), os.fstat(self._descriptor))
+        except FileNotFoundError:
+            return False
+        return own and not os.path.exists(f"{self._stem}{self._number + 1}")
+
+    def release(self) -> None:
+        """The file stays, so that its number is never given out again."""
+        with contextlib.suppress(OSError):
+            os.pwrite(self._descriptor, b'{"closed": true}'.ljust(os.fstat(self._descriptor).st_size), 0)
+        os.close(self._descriptor)
 
 
 def _own_command() -> str:
@@ -122,7 +213,7 @@ class Journal:
             raise StateError(f"{self.folder} is a file, and a farm keeps its state in a folder. Choose another name.")
         with self._writing():
             os.makedirs(self.folder, exist_ok=True)
-            self._owner = owner.Ownership(self.folder)
+            self._owner = Ownership(self.folder)
         self._files: list[AppendOnly] = []
         self._synced: dict[str, int] = {}
         self._keepers = [
@@ -239,7 +330,7 @@ class Journal:
             raise self._broken
         if self._journal.buffer:
             with self._writing():
-                self._confirm(every=owner.BEAT)
+                self._confirm(every=BEAT)
                 for file in self._files:
                     if file.unwritten:
                         file.flush()
@@ -261,7 +352,7 @@ class Journal:
 
     def _repeat(self, step: Callable[[], None]) -> None:
         """Take a step at each beat. Each has a thread, so that a slow fsync does not make the owner look dead."""
-        while not self._closed.wait(owner.BEAT):
+        while not self._closed.wait(BEAT):
             with contextlib.suppress(StateError), self._writing():
                 step()
 

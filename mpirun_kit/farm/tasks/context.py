@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from mpirun_kit.errors import FarmError, InvalidRunArgument
 from mpirun_kit.farm.functions import pickles
 from mpirun_kit.farm.tasks import requests
-from mpirun_kit.farm.wire import added_tasks
-from mpirun_kit.farm.wire.added_tasks import REFUSED, AddedTask, AddedTasks
+from mpirun_kit.farm.wire import attachments
+from mpirun_kit.farm.wire.attachments import REFUSED, AddedTask, AddedTasks
 from mpirun_kit.farm.wire.blobs import Packed
 from mpirun_kit.farm.wire.messages import CALL, Fault, ModuleValues, Options
 from mpirun_kit.units import brief
@@ -65,7 +65,7 @@ class WorkerContext:
         if not entries:
             return value, None
         forward = value.number if isinstance(value, Child) and value.siblings is entries else None
-        return value if forward is None else None, added_tasks.pack_tasks(AddedTasks(forward, entries))
+        return value if forward is None else None, attachments.pack_tasks(AddedTasks(forward, entries))
 
 
 class Children:

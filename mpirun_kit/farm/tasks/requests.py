@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from mpirun_kit.expr.commands import Stage
     from mpirun_kit.farm.functions.module_values import Reached
     from mpirun_kit.farm.functions.own_modules import Closure
-    from mpirun_kit.watch.settings import Watch
+    from mpirun_kit.watch.watcher import Watch
 
 Sizes = Sequence[tuple[int, int, int | None]]  # the CPUs, GPUs and memory of each kind of node
 # ``add`` gives any other keyword to the function, so newer settings come only through ``options()``.
@@ -218,7 +218,7 @@ def _expression(work: Any, options: Options, cpus: int | None, watch: Watch | No
     from mpirun_kit.expr.build import as_runner
     from mpirun_kit.expr.commands import Runner, private_command
     from mpirun_kit.process import modules
-    from mpirun_kit.watch.settings import patterns
+    from mpirun_kit.watch.watcher import patterns
 
     runner = as_runner(work, "add")
     if watch is not None and options.watch is not None:
@@ -298,7 +298,7 @@ def watch_settings(watch: Watch | None) -> dict[str, Any] | None:
     """A watch as agents take it. They run no user code, so a callable probe is pickled for another process."""
     if watch is None:
         return None
-    from mpirun_kit.watch.settings import Watch, lend
+    from mpirun_kit.watch.watcher import Watch, lend
 
     if not isinstance(watch, Watch):
         raise InvalidValue(f"watch= takes a Watch, such as Watch('10m'), not {watch!r}.")

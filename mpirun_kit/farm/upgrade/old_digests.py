@@ -13,8 +13,8 @@ from hashlib import blake2b
 from typing import Any, NamedTuple
 
 from mpirun_kit.farm.functions.digests import ATOMS, CACHED, Named, imported
-from mpirun_kit.farm.legacy.names import NEW_PATHS
 from mpirun_kit.farm.wire import blobs
+from mpirun_kit.farm.wire.old_names import NEW_PATHS
 
 _OLD_PATHS = {new: old for old, new in NEW_PATHS.items()}
 _METHODS = (types.FunctionType, classmethod, staticmethod, property)

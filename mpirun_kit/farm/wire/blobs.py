@@ -183,9 +183,9 @@ class _Unpickler(pickle.Unpickler):
         except (ImportError, AttributeError):
             if not module.startswith("mpirun_kit."):
                 raise
-        from mpirun_kit.farm.legacy import names
+        from mpirun_kit.farm.wire import old_names
 
-        return names.find(module, name)
+        return old_names.find(module, name)
 
 
 def _import(module: str) -> Any:

@@ -1,6 +1,7 @@
 """Frames on a stream socket: a node's number, a length, and a pickled list of messages.
 
 Large data is not copied into the pickle. Such a frame starts with a table of sizes, and the data follows the pickle.
+An agent's ``Outbox`` gathers its reports into batches for them.
 """
 
 import contextlib
@@ -15,6 +16,7 @@ from typing import Any
 
 from mpirun_kit.farm.wire.blobs import LARGE, Buffer
 from mpirun_kit.farm.wire.loop import Loop
+from mpirun_kit.farm.wire.messages import FromAgent
 from mpirun_kit.process import descriptors
 
 Payload = Sequence[Buffer]
@@ -24,6 +26,8 @@ _TABLE = struct.Struct("<cI")  # a byte that no pickle starts with, and how many
 _loads: Callable[..., list[Any]] = pickle.loads
 _READ = 1 << 16
 _TURN = 64  # system calls for one large frame, before the loop's other work has its turn
+
+GATHER = 0.015  # seconds
 
 
 def encode(messages: Sequence[Any]) -> Payload:
@@ -219,3 +223,55 @@ class BlockingChannel:
             return decode(memory) if self._reader.readinto(memory) == size else None
         except (OSError, struct.error):
             return None
+
+
+class Outbox:
+    """Gathers an agent's reports for a moment, and sends them together.
+
+    ``backlog`` gives the bytes that have yet to leave the node. ``on_gather`` is called as a wait ends.
+    """
+
+    def __init__(
+        self,
+        loop: Loop,
+        send: Callable[[list[FromAgent]], object],
+        backlog: Callable[[], int],
+        on_gather: Callable[[], object],
+    ) -> None:
+        self._loop, self._send, self._backlog, self._on_gather = loop, send, backlog, on_gather
+        self._messages: list[FromAgent] = []
+        self._bytes = self._ends = 0
+        self._urgent = self._gathering = False
+        self.holding = False  # nobody reads the output
+
+    @property
+    def congested(self) -> bool:
+        return self.holding or self._backlog() > BACKLOG
+
+    def tell(self, message: FromAgent, size: int = 0, urgent: bool = False) -> None:
+        self._messages.append(message)
+        self._bytes += size
+        self._urgent |= urgent or self._bytes > 1 << 18
+        if not self._gathering:
+            self.gather()
+
+    def tell_end(self, message: FromAgent, queued: int) -> None:
+        """Report a task's end, soon enough for the agent's queue to be refilled in time."""
+        self._ends += 1
+        self.tell(message, urgent=self._ends >= queued)
+
+    def gather(self) -> None:
+        if not self._gathering:
+            self._gathering = True
+            self._loop.later(GATHER, self._gathered)
+
+    def _gathered(self) -> None:
+        self._on_gather()
+        self._gathering, self._urgent = False, True
+
+    def flush(self) -> None:
+        if self._urgent:
+            messages, self._messages = self._messages, []
+            self._urgent, self._bytes, self._ends = False, 0, 0
+            if messages:
+                self._send(messages)

@@ -15,7 +15,7 @@ from mpirun_kit.process.tree import GRACE
 from mpirun_kit.process.variables import Changes, is_listed
 
 if TYPE_CHECKING:
-    from mpirun_kit.watch.settings import Verdict
+    from mpirun_kit.watch.watcher import Verdict
 
 # The kinds of task. Stored tasks hold these strings.
 SHELL, CALL, CHUNK, LAUNCH, HOLD, ACTOR, WAIT = "shell", "call", "chunk", "launch", "hold", "actor", "wait"

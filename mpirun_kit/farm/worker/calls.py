@@ -5,19 +5,28 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import fcntl
+import logging
 import marshal
+import numbers
 import os
 import pickle
 import signal
+import subprocess
 import sys
 import termios
 import threading
 import time
+import traceback
+from collections.abc import Callable
+from resource import RUSAGE_CHILDREN, RUSAGE_SELF, getrusage
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from mpirun_kit.errors import FarmError
-from mpirun_kit.farm.functions import pickles, script_globals, script_modules
+from mpirun_kit.farm.functions import pickles, script_modules
+from mpirun_kit.farm.functions.digests import ATOMS
 from mpirun_kit.farm.tasks import context
+from mpirun_kit.farm.wire.attachments import SentMail
 from mpirun_kit.farm.wire.blobs import LARGE, Packed, loads
 from mpirun_kit.farm.wire.frames import BlockingChannel
 from mpirun_kit.farm.wire.messages import (
@@ -30,23 +39,165 @@ from mpirun_kit.farm.wire.messages import (
     ModuleValues,
     Result,
     ToWorker,
+    Usage,
     WorkerSettings,
 )
-from mpirun_kit.farm.wire.sent_mail import SentMail
-from mpirun_kit.farm.worker import reporting, shared_buffer
-from mpirun_kit.farm.worker.stopping import Stopping, ToldToStop, handler_of
+from mpirun_kit.farm.worker import shared_buffer
 from mpirun_kit.observer import library
 from mpirun_kit.process import descriptors
 
 if TYPE_CHECKING:
-    from mpirun_kit.farm.actors.mail import MailClient
+    from mpirun_kit.farm.actors import MailClient
     from mpirun_kit.farm.worker.marks import Marks
 
+# These kill their program at any exception, once it has been started.
+_RUNS_A_PROGRAM = (subprocess.run.__code__, subprocess.call.__code__)
+_STARTS_A_PROGRAM = subprocess.Popen.__init__.__code__
+# signal.getsignal makes an enum of its answer, which would cost a tenth of a small item of a map.
+handler_of = vars(signal)["_signal"].getsignal
+
+_SLACK = 8 << 10  # kB that a task may inherit of an earlier one's peak
 
 _JOBS, _MAIL, _BUFFER = 3, 4, 5
 _NO_BYTES = bytes(4)  # as FIONREAD counts them
 _ARRIVING, _LEAVING = "could not be unpickled on its node", "returned a result that cannot be pickled"
 _NUMBERS = frozenset({type(None), bool, int, float})
+
+
+class ToldToStop(BaseException):
+    """Raised in a task at SIGTERM, so that its ``finally`` blocks run."""
+
+
+class Stopping:
+    """Turns SIGTERM into an exception in the task, and then into the worker's death.
+
+    A task may set its own handler, to save its state and return. So each signal is written to a pipe too.
+    """
+
+    def __init__(self) -> None:
+        self.is_told = False
+        self.own_handler = self._usual_handler = self._unwind
+        self._signals, sink = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(sink, warn_on_full_buffer=False)
+        signal.signal(signal.SIGTERM, self.own_handler)
+        os.register_at_fork(after_in_child=self._after_fork)
+
+    def keep_handler(self) -> None:
+        """Make the present handler, which ``setup`` may have set, that of every task."""
+        self._usual_handler = handler_of(signal.SIGTERM) or self.own_handler
+
+    def _after_fork(self) -> None:
+        signal.set_wakeup_fd(-1)
+        if handler_of(signal.SIGTERM) is self.own_handler:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def _unwind(self, _: int, frame: FrameType | None) -> None:
+        """Raise ToldToStop, now or as ``subprocess.run`` returns.
+
+        Its program has had the signal too, and may be saving its state. Its pipes are still read meanwhile.
+        """
+        if self.is_told:  # a scheduler and the agent may each send it, and the second must not cut a finally short
+            return
+        self.is_told = True
+        if (waiting := _frame_that_waits(frame)) is None:
+            raise ToldToStop
+
+        def raise_later(current: FrameType, event: str, _: object) -> None:
+            if (current is waiting and event == "return") or current.f_code is _STARTS_A_PROGRAM:
+                raise ToldToStop
+
+        sys.setprofile(raise_later)
+
+    def die_if_told(self) -> None:
+        """End the process if SIGTERM has come, and else restore its handler. Call it after each task."""
+        with contextlib.suppress(BlockingIOError):
+            self.is_told |= signal.SIGTERM in os.read(self._signals, 1 << 16)
+        if self.is_told:
+            with contextlib.suppress(Exception):
+                sys.stdout.flush()
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            os.kill(os.getpid(), signal.SIGTERM)
+        if handler_of(signal.SIGTERM) is not self._usual_handler:
+            signal.signal(signal.SIGTERM, self._usual_handler)
+
+
+def _frame_that_waits(innermost: FrameType | None) -> FrameType | None:
+    """That of ``subprocess.run`` or its like, unless its program is only being started, and may have no signal."""
+    for frame, _ in traceback.walk_stack(innermost):
+        if frame.f_code is _STARTS_A_PROGRAM:
+            break
+        if frame.f_code in _RUNS_A_PROGRAM:
+            return frame
+    return None
+
+
+class UsageMeter:
+    """Measures each task's peak memory and CPU time."""
+
+    def __init__(self) -> None:
+        self._cpu = 0.0
+        self._floor = 0  # kB
+        self._children_faults = 0
+        self.read()
+
+    def read(self) -> Usage:
+        """What has been used since the last reading."""
+        own = getrusage(RUSAGE_SELF)
+        children = getrusage(RUSAGE_CHILDREN)
+        before, self._cpu = self._cpu, own.ru_utime + own.ru_stime + children.ru_utime + children.ru_stime
+        peak = own.ru_maxrss
+        if peak > self._floor + _SLACK:
+            with contextlib.suppress(OSError), open("/proc/self/clear_refs", "w") as file:
+                file.write("5")  # the peak starts again from what is in use now
+            self._floor = min(self._floor or peak, getrusage(RUSAGE_SELF).ru_maxrss)
+        if children.ru_minflt > self._children_faults:  # it ran some, and the kernel keeps only the largest ever
+            self._children_faults = children.ru_minflt
+            peak += children.ru_maxrss
+        return peak * 1024, round(self._cpu - before, 3)
+
+
+class _Forwarder(logging.Handler):
+    """The handler that sends records of ``logging`` to the caller."""
+
+    def __init__(self, tell: Callable[[FromWorker], object]) -> None:
+        super().__init__()
+        self._tell, self._pid = tell, os.getpid()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            if os.getpid() != self._pid:  # a task's fork has no way to the caller but its output
+                print(self.format(record), file=sys.stderr)
+                return
+            self.format(record)  # which fills in its message and the text of its exception
+            fields = {name: _plain(value) for name, value in vars(record).items()}
+            fields.update(msg=record.message, args=None, exc_info=None)
+            self._tell(("record", fields, _handled_here(record.name)))
+        except Exception:
+            self.handleError(record)
+
+
+def _plain(value: object) -> object:
+    """A value that any process can unpickle. A number stays one, so that ``%(error).2f`` works for numpy's too."""
+    if type(value) in ATOMS:
+        return value
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    return float(value) if isinstance(value, numbers.Real) else str(value)
+
+
+def _handled_here(name: str) -> list[str]:
+    """The loggers that an imported module has given handlers, in this process as in the caller's."""
+    logger, names = logging.getLogger(name), []
+    while logger.parent is not None:
+        names += [logger.name] * bool(logger.handlers)
+        logger = logger.parent
+    return names
+
+
+def forward(levels: dict[str, int], tell: Callable[[FromWorker], object]) -> None:
+    for name, level in levels.items():
+        logging.getLogger(name).setLevel(level)
+    logging.getLogger().addHandler(_Forwarder(tell))
 
 
 class WorkerProcess:
@@ -58,7 +209,7 @@ class WorkerProcess:
         os.close(_BUFFER)
         self._sending = threading.RLock()
         self._post: MailClient | None = None
-        self._functions = script_globals.Functions()
+        self._functions = script_modules.Functions()
         self._modules = script_modules.modules
         self._values: ModuleValues = ()  # that its modules have yet to be given
         self._keeps_mail = False
@@ -68,7 +219,7 @@ class WorkerProcess:
         self._kept_functions = 0  # when the marks last heard of one
         self._context = context.WorkerContext([], self._log, self.post)
         self._context.stop_time = lambda: self._buffer.stop_at[0]
-        self._meter = reporting.UsageMeter()
+        self._meter = UsageMeter()
         self._has_spoken = False  # to its agent, since the batch began
         self._pipes = [descriptors.private(os.dup(stream)) for stream in (1, 2)]  # a task may redirect those
         os.register_at_fork(after_in_child=self._after_fork)
@@ -105,7 +256,7 @@ class WorkerProcess:
             raise FarmError(f"Actors cannot be reached {context.IN_A_FORK}")
         with self._sending:
             if self._post is None:
-                from mpirun_kit.farm.actors.mail import MailClient
+                from mpirun_kit.farm.actors import MailClient
                 from mpirun_kit.farm.wire.serial_executor import SerialExecutor
 
                 channel = BlockingChannel(_MAIL)
@@ -168,7 +319,7 @@ class WorkerProcess:
         self._context.sizes = settings.sizes
         context.enter(self._context)
         if settings.log_levels:
-            reporting.forward(settings.log_levels, self._tell)
+            forward(settings.log_levels, self._tell)
         me = self._context.current
         me.name, me.shared = "setup", loads(settings.shared)
         setup, teardown = (None, None) if is_actor else loads(settings.hooks)
@@ -305,7 +456,7 @@ class WorkerProcess:
         return marshal.dumps(report) if type(result) is type(children or b"") is bytes else report  # type: ignore[arg-type]
 
     def _act(self, cwd: str, name: str, recipe: Packed) -> Fault | None:
-        from mpirun_kit.farm.actors.actor import Actor
+        from mpirun_kit.farm.actors import Actor
 
         post = self.post()
         self._context.current.name = post.own_name = Actor.name = name

@@ -11,8 +11,8 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from mpirun_kit.farm.functions.digests import ATOMS, CACHED
-from mpirun_kit.farm.observing import packages
-from mpirun_kit.farm.observing.logs import HEADER, KEPT, MARK
+from mpirun_kit.farm.observing import stamps
+from mpirun_kit.farm.observing.observation import HEADER, KEPT, MARK
 from mpirun_kit.observer import library
 
 _MOST_OBJECTS = 20_000  # that are looked at for one call
@@ -69,7 +69,7 @@ class Marks:
         for name in sys.modules.keys() - self._examined if len(sys.modules) != len(self._examined) else ():
             self._examined.add(name)
             path = _attributes(sys.modules[name]).get("__file__")
-            if isinstance(path, str) and not (packages.is_ignored(name, path) or "-packages/" in path):
+            if isinstance(path, str) and not (stamps.is_ignored(name, path) or "-packages/" in path):
                 self._own[name] = _attributes(sys.modules[name])
         return _state_of([*self._own.values(), *self._roots()], self._own)
 

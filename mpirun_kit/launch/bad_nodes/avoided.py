@@ -10,11 +10,10 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
-from mpirun_kit.cluster.launcher_options import option_words, split_options
 from mpirun_kit.cluster.machine import Machine
 from mpirun_kit.cluster.plugin_api.launcher import Launcher
 from mpirun_kit.cluster.plugin_api.registry import registry
-from mpirun_kit.cluster.site import LauncherSettings
+from mpirun_kit.cluster.site import LauncherSettings, option_words, split_options
 from mpirun_kit.errors import MPITooManyRanks, term, warn
 from mpirun_kit.launch.sharing import claims_folder, locked_folder
 from mpirun_kit.placement.allocation import Allocation, host_list, short_name

@@ -11,21 +11,20 @@ from functools import partial
 from logging import Logger
 from typing import Literal, NamedTuple
 
-from mpirun_kit.cluster import libraries
+from mpirun_kit.cluster import facts
 from mpirun_kit.cluster.machine import Machine
 from mpirun_kit.errors import MPIDisabled, term
 from mpirun_kit.expr.commands import Target
 from mpirun_kit.launch.bad_nodes import avoided
 from mpirun_kit.launch.bad_nodes.avoided import Mark
-from mpirun_kit.launch.helpers import NodeHelpers
+from mpirun_kit.launch.monitoring import NodeHelpers
 from mpirun_kit.launch.plan import Plan
 from mpirun_kit.launch.sharing import ledger
 from mpirun_kit.launch.stages import StageRun, tell_user
 from mpirun_kit.launch.supervisor import run_helpers
 from mpirun_kit.placement.allocation import Host, host_list, summary
 from mpirun_kit.units import counted, size_text
-from mpirun_kit.watch.node_helper import Answer, LaunchMarks
-from mpirun_kit.watch.node_screen import examine
+from mpirun_kit.watch.node_helper import Answer, LaunchMarks, examine
 
 _WITHIN = 16.5  # seconds for all of it, beside the start and the end of this process
 _SLOW = 2.0  # times what the middle one of like nodes takes
@@ -89,8 +88,8 @@ def _paths(planned: Plan | None, markers: contextlib.ExitStack) -> tuple[dict[st
     for group in planned.details.layout.programs if planned and planned.details.layout else ():
         environ = {**os.environ, **(planned.env if planned else {}), **dict(group.environ)}
         folders.append(folder := group.cwd or cwd)
-        if program := libraries.locate((group.prefix or group.argv)[0], folder, environ):
-            files += [program, *libraries.loaded_by(program, folder, environ).paths.values()]
+        if program := facts.locate((group.prefix or group.argv)[0], folder, environ):
+            files += [program, *facts.loaded_by(program, folder, environ).paths.values()]
     readable = [path for path in dict.fromkeys(files) if os.access(path, os.R_OK)]
     marked = dict.fromkeys(folders, "")
     for folder in marked:

@@ -14,7 +14,6 @@ Path = tuple[str, str]  # a module, and a name in it
 _MOVED = (
     ("expr.runner", "expr.commands", "Job Redirect Runner Stage Target"),
     ("expr.usage", "expr.discarded", "Usage"),
-    ("farm.actors", "farm.actors.actor", "Actor ActorRef"),
     ("farm.context", "farm.tasks.context", "Child Current current"),
     ("farm.lines", "farm.cmdfile.runner", "Failure=LineFailure Summary run_files"),
     ("farm.messages", "farm.wire.messages", "Fault RemoteTraceback"),
@@ -32,7 +31,7 @@ _MOVED = (
     ("launch.line", "cluster.plugin_api.line", "Line"),
     ("launch.machine.hostlist", "placement.allocation", "expand_counts expand_hosts"),
     ("launch.planner", "launch.resolve", "plan"),
-    ("launch.planning.details", "farm.upgrade.old_plans", "Details=DetailsTuple"),
+    ("launch.planning.details", "farm.upgrade.old_results", "Details=DetailsTuple"),
     ("launch.planning.draft", "cluster.plugin_api.launcher", "Part Witness=WrapperSettings"),
     ("launch.proof.probe", "launch.probe", "Seen=ProbeReport"),
     ("launch.registry", "cluster.plugin_api.registry", "register"),
@@ -41,17 +40,21 @@ _MOVED = (
     ("launch.scheduler", "cluster.plugin_api.scheduler", "Card NodeUse Route Scheduler child_of"),
     ("launch.signs", "cluster.plugin_api.launcher", "Sign signal_described"),
     ("launch.site", "cluster.site", "GpuNodes LauncherSettings Recognise Site"),
-    ("process.usage", "watch.sampler", "Sampler"),
-    ("process.watch", "watch.settings", "Snapshot Watch"),
+    ("process.usage", "watch.meters", "Sampler"),
+    ("process.watch", "watch.watcher", "Snapshot Watch"),
 )
 
 
 # A module of 0.2.0, or one name in it, and where that is now. No digest holds these paths.
 SINCE_0_2 = {
+    "cluster.libraries": "cluster.facts",
     "cluster.plugin_api.causes": "cluster.plugin_api.launcher",
     "cluster.sizing": "cluster.machine",
+    "expr.shell_text": "expr.arguments",
     "expr.shell_text:PrivateCommand": "expr.commands",
+    "farm.actors.actor": "farm.actors",
     "farm.context": "farm.tasks.context",
+    "farm.functions.script_globals": "farm.functions.script_modules",
     "farm.requests": "farm.tasks.requests",
     "farm.resume.stored_results": "farm.report.stored_results",
     "farm.state.status": "farm.report.status",
@@ -61,12 +64,16 @@ SINCE_0_2 = {
     "launch.check.run_check": "launch.check",
     "launch.make_mpi": "launch.api",
     "table.arithmetic": "table.keys",
-    "table.names": "table.rules",
+    "table.names": "table.keys",
     "table.offline": "table.job",
     "table.resolve:CardSettings": "launch.cards:Wishes",
     "table.resolve:Program": "table.resolve:ProgramSettings",
-    "table.rules:Rule": "table.rules:TableRule",
+    "table.rules": "table.keys",
+    "table.rules:Rule": "table.keys:TableRule",
+    "table.table": "table.job",
     "terms": "errors",
+    "watch.sampler": "watch.meters",
+    "watch.settings": "watch.watcher",
     "watch.stack_groups:StackGroup": "watch.stack_tools",
 }
 

@@ -1,1 +1,0 @@
-"""Long-lived objects with a mailbox, and their mail."""

@@ -1,1 +1,0 @@
-"""The names and forms in what earlier releases stored."""
