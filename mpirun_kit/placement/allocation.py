@@ -188,6 +188,7 @@ def _added(one: Host, other: Host) -> Host:
 
 
 def short_name(name: str) -> str:
+    """A host's name in lower case, without its domain."""
     return name.partition(".")[0].lower()
 
 

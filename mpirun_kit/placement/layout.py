@@ -69,19 +69,19 @@ class Span(NamedTuple):
 class Group:
     """Consecutive ranks of one program, with every count decided."""
 
-    argv: tuple[str, ...]
+    argv: tuple[str, ...]  # for messages. ``Line.program`` writes the real words
     ranks: int
-    threads: int = 1
+    threads: int = 1  # this and the next two are for each rank
     cpus: int = 1
     gpus: int = 0
-    per_node: int = 0
+    per_node: int = 0  # the user's ``.rpn()``, if any
     environ: Variables = ()
     cwd: str | None = None
     turbo: bool = False
     options: tuple[str, ...] = ()
     why_threads: str = ""
-    first: int = 0
-    spans: tuple[Span, ...] = ()
+    first: int = 0  # the number of its first rank
+    spans: tuple[Span, ...] = ()  # one for each of its nodes
     memory: int = 0  # bytes for each rank
     sets_threads: bool = True  # false leaves OMP_NUM_THREADS unset, and OpenMP takes a thread for each CPU
     has_default_threads: bool = False  # nobody has asked for a number of threads

@@ -1,4 +1,6 @@
 # Runs one rank as its child, and reports how that ended. launch/failure/diagnosis.py reads the reports.
+# It is Perl because every rank pays for it: a shell cannot relay a socket, and Python takes four times as long to start.
+# Reports go to files, since launchers split, label and drop standard error.
 #
 #   perl -t rank_wrapper.pl KEY=VALUE,... PROGRAM ARGUMENT...
 #

@@ -1,4 +1,8 @@
-"""Handles the signals that come to this process, and tells whether they were sent to its children too."""
+"""Handles the signals that come to this process, and tells whether they were sent to its children too.
+
+A signal to the whole group or job has reached a launcher or task too, and must not be sent again. So a *witness* stands
+beside them: a ``cat`` that blocks every signal, and whose pending ones show what was sent to all.
+"""
 
 import contextlib
 import os

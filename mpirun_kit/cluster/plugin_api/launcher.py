@@ -191,7 +191,7 @@ class Request:
     environ: Mapping[str, str] = field(init=False)  # what the launch adds to the caller's variables
     prefixes: Mapping[int, Sequence[str]] = field(init=False)  # from plugins, by a group's first rank
     added: tuple[str, ...] = ()  # options from the command line, which ``Line`` treats as it does the site's
-    overlap: bool = False  # other work shares the nodes
+    overlap: bool = False  # other work shares the nodes, so the launch must not wait for them to be free
     binding: str = "none"  # or depth, or core
     plain_nodes: bool = False  # a launcher's own numbering of cores can be trusted
     whole_domains: bool = True  # ranks that take cores in order are split over NUMA domains no more than they must be
@@ -288,11 +288,13 @@ class Launcher:
     passes_on: tuple[int, ...] = ()  # the signals that it sends to its ranks when it gets them
     signals_children = False  # whether its signals reach the children of a rank too, as by their process group
     # A dead node may end a whole launch, so a farm's agents are started in up to so many. With 0 each has its own.
+    # Set 1 if the line lets independent ranks outlive a dead node.
     agent_launches = 32
     placing_options: tuple[str, ...] = ()  # by which a user takes the choice of nodes, cores or GPUs from the kit
     host_options: tuple[str, ...] = ()  # after which a rank's host cannot be told from the layout
 
     def detect(self, facts: Facts) -> Detection:
+        """How well it suits this machine. With a score of 0 it must still give its program, to be used by name."""
         raise NotImplementedError
 
     def render(self, request: Request) -> Details:

@@ -57,7 +57,8 @@ def report_stops() -> None:
 def replace_exit_status(status: int) -> None:
     """For a handler of ``atexit``, which Python gives no way to do that.
 
-    ``os._exit`` would lose what open files have buffered. A handler of C's runs after Python has closed them.
+    ``os._exit`` would lose what open files have buffered, and a fork would lose the handlers that check their pid. A
+    failed last flush gives only 120, where a job may requeue on 75. A handler of C's runs after Python has closed all.
     """
     import ctypes
 

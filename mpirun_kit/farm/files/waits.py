@@ -1,4 +1,7 @@
-"""Tasks that wait for a file until it is whole: new, if its producer runs, and no longer being written."""
+"""Tasks that wait for a file until it is whole: new, if its producer runs, and no longer being written.
+
+The producer's nodes are asked whether it is open for writing. Its time is corrected for the file system's clock.
+"""
 
 import functools
 import itertools

@@ -1,4 +1,9 @@
-"""Makes the files right for each attempt: it sets the last one's leftovers aside, and has makers run again."""
+"""Makes the files right for each attempt: it sets the last one's leftovers aside, and has makers run again.
+
+The bytes that an attempt appended are moved to a hidden file, unless another task was appending there too. So are a
+finished task's, if they end a file that another task made or read. An attempt that turns out to have needed a file
+that is behind is void. A map's item cannot run again as a maker, and is named.
+"""
 
 import fnmatch
 import os.path

@@ -1,6 +1,7 @@
 """Gives a task the key by which a later run knows it, and the parts of its fingerprint that cannot be observed.
 
-Those are its directory, and the variables, shell functions and programs that its words name.
+Those are its directory, and the variables, shell functions and programs that its words name. A program or library
+that a task took from a search path must still be the first of its name there.
 """
 
 from __future__ import annotations

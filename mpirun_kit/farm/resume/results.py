@@ -110,7 +110,10 @@ class ChildMaker:
 
 
 class RunningLines:
-    """Each file's lines that must run, and those that wait to be judged again."""
+    """Holds a finished line back while an earlier line of its file runs again, since that may change what it used.
+
+    So on one slot, a line that reads an earlier line's product is never stale, even with no ``wait`` between them.
+    """
 
     def __init__(self) -> None:
         self._running: defaultdict[str, set[Task]] = defaultdict(set)

@@ -1,4 +1,8 @@
-"""A process that runs batches of calls, or one actor. All users' code runs here."""
+"""A process that runs batches of calls, or one actor. All users' code runs here.
+
+Each item of a map is pickled alone, so that a crash repeats no other. Each enters its directory anew, since a library
+may have left it.
+"""
 
 from __future__ import annotations
 

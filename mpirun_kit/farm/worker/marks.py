@@ -1,4 +1,8 @@
-"""Marks in a worker's log where each call's records end, and whether the call kept something for later ones."""
+"""Marks in a worker's log where each call's records end, and whether the call kept something for later ones.
+
+After a call that opened files, the user's globals and caches are walked. If any has changed, those files count for all
+the worker's later calls. A cache inside an installed library is not walked.
+"""
 
 import contextlib
 import ctypes
