@@ -18,18 +18,18 @@ COORDINATOR = """core/* files/declared files/order files/waits maps/map_items re
 SOURCE = (".py", ".pl", ".c", ".h")
 # Lines. Remove a mechanism before you raise one.
 CEILINGS = {
-    ".": 900,
-    "cli": 950,
-    "cluster": 2700,
-    "expr": 1300,
-    "farm": 24450,
-    "launch": 5600,
+    ".": 925,
+    "cli": 925,
+    "cluster": 2625,
+    "expr": 1260,
+    "farm": 23500,
+    "launch": 5450,
     "observer": 1000,
     "placement": 750,
-    "plugins": 2450,
-    "process": 2400,
-    "table": 1450,
-    "watch": 1300,
+    "plugins": 2325,
+    "process": 2260,
+    "table": 1350,
+    "watch": 1150,
 }
 
 

@@ -97,6 +97,7 @@ def test_an_agent_that_is_hung_up_on_without_a_lease_gives_its_tasks_no_last_wor
     keeper = farm.lapse_unseen()
     farm.agent.messages.shutdown(socket.SHUT_RDWR)
     until(lambda: not farm.task.is_running())
+    farm.agent.beats.close()  # as a tunnel does, or the keeper could freeze an agent that has yet to exit
     keeper.resume()
     assert_nothing_left()
     assert os.listdir() == ["pid"]

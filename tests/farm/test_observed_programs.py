@@ -210,6 +210,17 @@ def test_with_the_observer_off_a_line_counts_by_the_files_that_it_names(monkeypa
         assert (run_files("cmds", state="state").reused, Path("out").read_text()) == (reused, text)
 
 
+@pytest.mark.parametrize("observe", ["on", "off"])
+def test_an_unobserved_line_that_is_put_back_runs_again_if_another_has_written_its_file(monkeypatch, observe):
+    needs("gcc")
+    text = "#include <stdio.h>\nint main(int count, char **words) { puts(words[1]); }"
+    execute(["gcc", "-xc", "-", "-o", "say", "-static"], input=text)
+    monkeypatch.setenv(library.SWITCH, observe)
+    for word in ("first", "second", "first"):
+        Path("cmds").write_text(f"./say {word} > out\n")
+        assert (run_files("cmds", state="state").reused, lines_of("out")) == (0, [word])
+
+
 def test_a_farm_without_a_state_folder_or_a_retry_loads_no_observer():
     Path("cmds").write_text("echo $LD_PRELOAD $MPIRUN_KIT_FILES > out\n")
     run_files("cmds")
