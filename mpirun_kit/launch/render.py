@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from mpirun_kit.cluster.facts import has_mpi_inside, locate
-from mpirun_kit.cluster.machine import RANKS, Choice, Machine, own_domains
+from mpirun_kit.cluster.machine import RANKS, TASK, Choice, Machine, own_domains
 from mpirun_kit.cluster.plugin_api.launcher import MOST_PROGRAMS, Details, Launcher, Part, Request
 from mpirun_kit.cluster.plugin_api.line import BADLANG, STARTER, STDIN, WRAPPER, Line
 from mpirun_kit.cluster.plugin_api.registry import registry
@@ -240,7 +240,8 @@ def _overruled_threads(stage: Stage, machine: Machine) -> str:
 def _overruled_export(machine: Machine, layout: Layout) -> str:
     """A warning if the user has exported a number of threads, and ranks that ask for none get one."""
     value = machine.environ.get(THREADS, "").strip()
-    if value in ("", "1") or machine.job.sets_threads:
+    is_farms = TASK in machine.environ and value == str(machine.job.hosts[0].cpus)  # a task has one for each CPU
+    if value in ("", "1") or machine.job.sets_threads or is_farms:
         return ""
     for group in layout.groups:
         if group.has_default_threads:

@@ -45,7 +45,8 @@ class Signaller:
         self._endings: list[threading.Thread] = []
         self.hurry = threading.Event()  # ends every wait
         self.is_told_to_end = False  # by a signal from outside
-        self.has_ended = threading.Event()  # the command's owner sets it
+        self.has_ended = threading.Event()  # a signal's handler waits for this, so no logging comes before it
+        self.is_done = threading.Event()  # its owner sets this once it has also said how the command ended
 
     def begin(self) -> None:
         """Start the witness, just before the launcher starts."""
@@ -138,9 +139,10 @@ class Signaller:
     def terminate(self) -> None:
         """Give up a command in the background, and wait until its owner has cleared it away."""
         self._cancel()
-        self.has_ended.wait(tree.GRACE)
+        self.is_done.wait(tree.GRACE)
 
     def close(self) -> None:
+        self.has_ended.set()
         if self._witness is not None:
             self._witness.close()
 
@@ -196,8 +198,8 @@ os.register_at_fork(after_in_child=background.clear)
 
 
 def _background_launches() -> list[Signaller]:
-    background.difference_update([command for command in list(background) if command.has_ended.is_set()])
-    return [command for command in list(background) if command.has_ranks]
+    background.difference_update([command for command in list(background) if command.is_done.is_set()])
+    return [command for command in list(background) if command.has_ranks and not command.has_ended.is_set()]
 
 
 def stand_by() -> None:

@@ -96,7 +96,7 @@ class Supervisor:
         divert = self._divert if embedding and embedding.on_output else None
         self.pipeline = Pipeline(tree.new_token(), runner, environ, divert)
         self.signaller = Signaller(self.runs, self.pipeline, grace, self._signal_ranks, lambda: self._cut(Stop()))
-        self.done = self.signaller.has_ended
+        self.done = self.signaller.is_done
         self.terminate = self.signaller.terminate
         self._file: FileEnd | None = None
         self._guardian: Guardian | None = None
@@ -234,6 +234,7 @@ class Supervisor:
                 self._launch_when_there_is_room()
             self._collect()
         finally:
+            self.signaller.has_ended.set()
             self.done.set()
 
     def _time(self, timeout: float) -> None:

@@ -54,9 +54,15 @@ static bool is_remote_launcher(const char *path) {
     return is_among(path, names) || strstr(path, "/pals/");
 }
 
+/* The loader looks like a static program, but with this variable it only lists another's libraries. */
+static bool only_lists_libraries(const char *path, char *const *variables) {
+    const char *name = basename(path);
+    return value_in(variables, "LD_TRACE_LOADED_OBJECTS") && !strncmp(name, "ld", 2) && strstr(name, ".so");
+}
+
 /* It counts by the files that its arguments name, also after an = sign. */
-static void note_unseen(const char *path, char *const *words) {
-    note_text(HIDES, basename(path));
+static void note_unseen(const char *path, char *const *words, char *const *variables) {
+    if (!only_lists_libraries(path, variables)) note_text(HIDES, basename(path));
     while (words && *words && *++words) {
         const char *sign = strchr(*words, '=');
         if (strlen(*words) < 512) note_file(UPDATES, AT_FDCWD, *words, -1, true);
@@ -93,7 +99,8 @@ __attribute__((constructor)) static void begin(int count, char *const *words) {
         char *preload = (char *)value_in(environ, PRELOAD);
         const char *program = (const char *)getauxval(AT_EXECFN) ?: "";
         begin_files(preload, self.dli_fname, program);
-        if (*files_setting && (is_container_runtime(program) || is_remote_launcher(program))) note_unseen(program, words);
+        if (*files_setting && (is_container_runtime(program) || is_remote_launcher(program)))
+            note_unseen(program, words, environ);
         if (!is_container_runtime(program)) {
             own_path = self.dli_fname;
             rank_begins();
@@ -202,7 +209,7 @@ static int run(struct start start) {
     if (!access(path, X_OK)) {
         bool has_other_log = setting && strcmp(setting, files_setting); /* as a task of a farm within this task has */
         bool is_unseen = sight != SEEN || has_other_log;
-        if (*files_setting && is_unseen) note_unseen(path, start.words);
+        if (*files_setting && is_unseen) note_unseen(path, start.words, start.variables);
         if (!start.child && *files_setting) mpirun_kit_note_libraries();
         rank_runs(start.variables, !start.child);
     }

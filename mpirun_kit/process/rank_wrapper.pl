@@ -207,7 +207,7 @@ sub from_rank {
     if (!sysread($connection->{rank}, $data, 65536)) {
         delete $connection->{rank};
         # A launcher that saw this close would end the other ranks, and this process, before the report is made.
-        delete $connection->{launcher} if $has_spoken && !$connection->{in_mpi};
+        delete $connection->{launcher} if ($has_spoken || $connection->{is_pmix}) && !$connection->{in_mpi};
         return;
     }
     $has_spoken = 1;

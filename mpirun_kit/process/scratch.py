@@ -11,6 +11,7 @@ import re
 import shutil
 import time
 
+from mpirun_kit.observer import library
 from mpirun_kit.process import proc_table, tree
 
 _NAME = re.compile(r"\.mpirun_kit\.[0-9a-f]{16}")
@@ -43,6 +44,8 @@ def remove(folder: str) -> None:
 @functools.cache
 def clear_dead(parent: str) -> None:
     """Remove the folders whose owners have died. Each directory is searched once in a process."""
+    if library.FILES in os.environ:  # this is a farm's task, which would run again for each new file in the folder
+        return
     with contextlib.suppress(OSError), os.scandir(parent) as entries:
         for entry in list(itertools.islice(entries, _MOST_ENTRIES)):
             if _NAME.fullmatch(entry.name) and _is_abandoned(entry.path):

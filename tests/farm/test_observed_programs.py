@@ -228,7 +228,10 @@ def test_a_farm_without_a_state_folder_or_a_retry_loads_no_observer():
 
 
 def test_a_line_that_launches_through_the_kit_is_reused(any_mpi):
-    Path("cmds").write_text(f"{any_mpi.tool('mpirun-kit')} run -n 2 sh -c 'echo rank >> ran'\n")
-    for _ in range(2):
-        any_mpi.cli("farm", "cmds", "--state", "state")
+    """What the kit does for itself there is none of the line's business."""
+    Path("cmds").write_text(f"{any_mpi.tool('mpirun-kit')} run -n 2 sh -c 'cat first.nml >> ran'\n")
+    for name in ("first.nml", "unused.nml"):
+        Path(name).write_text("rank\n")
+        said = any_mpi.cli("farm", "cmds", "--state", "state", "--cpus", min(2, len(os.sched_getaffinity(0)))).stderr
+        assert "cannot observe" not in said and "overruled" not in said
     assert lines_of("ran") == ["rank"] * 2

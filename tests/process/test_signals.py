@@ -98,6 +98,23 @@ def test_the_sender_of_sigterm_decides_how_long_to_wait(body):
     assert_nothing_left()
 
 
+def test_sigterm_in_a_call_of_the_logger_ends_a_script_with_a_launch_in_the_background():
+    script = """
+        import logging, signal
+        from mpirun_kit import mpi, runbg
+
+        class Interrupted:
+            def __str__(self):
+                signal.raise_signal(signal.SIGTERM)
+
+        logging.basicConfig(filename="log", level=logging.INFO)
+        runbg(mpi("sleep")[100], logger=logging.getLogger())
+        logging.info("%s", Interrupted())
+    """
+    install("mpich").script(script, expect=-signal.SIGTERM, timeout=30)
+    assert_nothing_left()
+
+
 def test_a_second_ctrl_c_ends_the_launch_at_once(mpi_install):
     rank = "trap 'echo >> told' INT; echo >> up; while :; do sleep 0.1; done"
     with mpi_install.start(mpi_install.tool("mpirun-kit"), "run", "--grace", "1h", "bash", "-c", rank) as caller:

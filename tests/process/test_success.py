@@ -38,6 +38,13 @@ def test_a_rank_may_work_on_long_after_the_others_have_finalized(mpi_install, la
     assert "worked on" in mpi_install.cli("run", *words, "./atm", "healthy", 3, "talk", via=lab.salloc()).stdout
 
 
+def test_a_silent_connection_to_the_wrapper_does_not_hold_mpi_init_up():
+    failures.build_fortran(openmpi := install("openmpi4"))
+    knock = "uri=$(env | grep -m1 ^PMIX_SERVER_URI); : <> /dev/tcp/127.0.0.1/${uri##*:}; sleep 0.3"
+    words = "bash", "-c", f"{knock}; exec ./atm stop_text -1 talk"
+    assert "left early" in openmpi.cli("run", "--timeout", 30, "-n", 1, *words, expect=1).stderr
+
+
 def test_no_accepted_status_excuses_a_stop_or_an_abort(mpich):
     script = """
         from mpirun_kit import *

@@ -115,7 +115,8 @@ def usable(job: Allocation, marks: Mapping[str, Mark], any_order: bool = False) 
         return job
     reasons = brief(", ".join(f"{name} ({marks[name].why})" for name in out), 200)
     if all(host.name in out for host in job.hosts):
-        raise MPITooManyRanks(f"No node of {job.source} is left without {reasons}. Give less to {term('exclude')}.")
+        cure = f"Give less to {term('exclude')} or {EXCLUDE_VARIABLE}."
+        raise MPITooManyRanks(f"No node of {job.source} is left without {reasons}. {cure}")
     for name in out:
         job = _without(job, name, any_order)
     are_lost = all(marks[name] == GIVEN_UP for name in out)
