@@ -487,3 +487,15 @@ def test_a_program_in_the_background_does_not_keep_a_function_from_stopping():
         os.killpg(int(until(lambda: lines_of("pid"))[0]), signal.SIGTERM)
         assert "SIGTERM" in str(future.exception(60))
     assert lines_of("ran") == ["began", "finally"]
+
+
+def test_a_daemon_that_holds_a_programs_pipe_does_not_cost_a_stopped_function_its_finally():
+    def task():
+        try:
+            subprocess.run("setsid sleep 60 & echo $PPID > pid; sleep 60", shell=True, capture_output=True, check=False)
+        finally:
+            Path("saved").touch()
+
+    with Farm(slots=1) as farm:
+        assert "timeout" in str(farm.add(task, timeout=2).exception())
+    assert (os.path.exists("pid"), os.path.exists("saved")) == (True, True)

@@ -10,7 +10,8 @@ import pytest
 from support.farms import files_of
 from support.machines import execute, lines_of, needs, needs_root
 
-from mpirun_kit.farm import run_files
+from mpirun_kit import exe
+from mpirun_kit.farm import Farm, run_files, status
 from mpirun_kit.observer import library
 
 FORTRAN = """
@@ -219,6 +220,17 @@ def test_an_unobserved_line_that_is_put_back_runs_again_if_another_has_written_i
     for word in ("first", "second", "first"):
         Path("cmds").write_text(f"./say {word} > out\n")
         assert (run_files("cmds", state="state").reused, lines_of("out")) == (0, [word])
+
+
+def test_so_does_an_unobserved_model_whose_file_was_waited_for_from_another():
+    needs("gcc")
+    text = '#include <stdio.h>\nint main(int count, char **words) { fputs(words[1], fopen("hour", "w")); }'
+    execute(["gcc", "-xc", "-", "-o", "model", "-static"], input=text)
+    for word, is_reused in (("warm", False), ("cold", False), ("warm", False), ("warm", True)):
+        with Farm(state="state", slots=1) as farm:
+            hour = farm.wait_for("hour", until=farm.add(exe("./model")[word]))
+            assert farm.submit(lambda path: Path(path).read_text(), hour).result() == word
+        assert status("state")["reused"] == 3 * is_reused
 
 
 def test_a_farm_without_a_state_folder_or_a_retry_loads_no_observer():

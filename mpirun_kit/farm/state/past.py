@@ -149,7 +149,7 @@ class Past:
         self.leftovers = LeftoverIndex()
         self.lacked: dict[int, set[str]] = {}  # by a run that repeated work: the finished tasks that it did not have
         self.own_files: set[str] = set()
-        self.waited_for: set[str] = set()  # the files that waits have handed on
+        self.waited_for: dict[str, set[str]] = {}  # the files that waits have handed on, and their producers' keys
         self.needs_upgrade = False
         self._run_at = 0
         self.finished: dict[str, Stored] = {}
@@ -314,6 +314,7 @@ class Past:
         """Take in what only the whole of a run shows."""
         tasks, maps, self._maps = self.last_run, self._maps, {}
         bases: dict[str, set[int]] = {}
+        awaited: set[str] = set()
         self.with_unfinished_children.clear()
         for task in tasks.values():
             if task.map:
@@ -323,9 +324,15 @@ class Past:
             elif task.parent and task.key not in self.finished:
                 self._note_parents(task, tasks)
             if task.until and task.until in tasks:
-                self.waited_for.update(task.writes)
+                awaited.update(task.writes)
+                for name in task.writes:
+                    self.waited_for.setdefault(name, set()).add(tasks[task.until].key)
         if self._has_worked:
-            self.lacked[self._run_at] = self.finished.keys() - {task.key for task in tasks.values()}
+            lacked = self.lacked[self._run_at] = self.finished.keys() - {task.key for task in tasks.values()}
+            for name in sorted(awaited):
+                for stored in (self.finished[key] for key in self.waited_for[name] & lacked):
+                    if not stored.is_observed:  # so no trace of its own will show that
+                        stored.objection = stored.objection or f"another task has since written {name}"
         self._has_worked = False
 
     def _note_parents(self, task: Add, tasks: dict[int, Add]) -> None:

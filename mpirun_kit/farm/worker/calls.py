@@ -48,7 +48,7 @@ from mpirun_kit.farm.wire.messages import (
 )
 from mpirun_kit.farm.worker import shared_buffer
 from mpirun_kit.observer import library
-from mpirun_kit.process import descriptors
+from mpirun_kit.process import descriptors, proc_table
 
 if TYPE_CHECKING:
     from mpirun_kit.farm.actors import MailClient
@@ -57,6 +57,7 @@ if TYPE_CHECKING:
 # These kill their program at any exception, once it has been started.
 _RUNS_A_PROGRAM = (subprocess.run.__code__, subprocess.call.__code__)
 _STARTS_A_PROGRAM = subprocess.Popen.__init__.__code__
+_TICK = 0.5  # seconds between looks for processes that may be saving their state
 # signal.getsignal makes an enum of its answer, which would cost a tenth of a small item of a map.
 handler_of = vars(signal)["_signal"].getsignal
 
@@ -105,12 +106,7 @@ class Stopping:
         self.is_told = True
         if (waiting := _frame_that_waits(frame)) is None:
             raise ToldToStop
-
-        def raise_later(current: FrameType, event: str, _: object) -> None:
-            if (current is waiting and event == "return") or current.f_code is _STARTS_A_PROGRAM:
-                raise ToldToStop
-
-        sys.setprofile(raise_later)
+        _raise_after(waiting)
 
     def die_if_told(self) -> None:
         """End the process if SIGTERM has come, and else restore its handler. Call it after each task."""
@@ -123,6 +119,28 @@ class Stopping:
             os.kill(os.getpid(), signal.SIGTERM)
         if handler_of(signal.SIGTERM) is not self._usual_handler:
             signal.signal(signal.SIGTERM, self._usual_handler)
+
+
+def _raise_after(waiting: FrameType) -> None:
+    """Raise ToldToStop as this frame returns, or once only a daemon, which has had no signal, keeps it waiting."""
+
+    def stop() -> None:
+        sys.setprofile(None)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        raise ToldToStop
+
+    def at_event(current: FrameType, event: str, _: object) -> None:
+        if (current is waiting and event == "return") or current.f_code is _STARTS_A_PROGRAM:
+            stop()
+
+    def at_tick(*_: object) -> None:
+        others = (each for each in proc_table.living().values() if each.pid != os.getpid())
+        if sys.getprofile() is at_event and not any(os.getpid() in (each.parent, each.group) for each in others):
+            stop()
+
+    signal.signal(signal.SIGALRM, at_tick)
+    signal.setitimer(signal.ITIMER_REAL, _TICK, _TICK)
+    sys.setprofile(at_event)
 
 
 def _frame_that_waits(innermost: FrameType | None) -> FrameType | None:
