@@ -24,7 +24,7 @@ CEILINGS = {
     "expr": 1260,
     "farm": 23500,
     "launch": 5450,
-    "observer": 1000,
+    "observer": 1050,
     "placement": 750,
     "plugins": 2325,
     "process": 2260,

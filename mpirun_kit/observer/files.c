@@ -16,8 +16,7 @@
 #include <sys/resource.h>
 #include <sys/syscall.h>
 
-#define LONGEST 1024       /* bytes of a path. Threads and signal handlers may have small stacks */
-#define LIMIT (16u << 20)  /* bytes of records */
+#define LIMIT (16u << 20) /* bytes of records */
 #define RECENT 2048
 
 static struct header {
@@ -44,7 +43,7 @@ static bool path_of(int descriptor, char *path) {
     return *path == '/';
 }
 
-static bool is_left_out(const char *path) {
+bool is_left_out(const char *path) {
     const char *python = strstr(path, "/lib/python3.") ?: strstr(path, "/lib64/python3.");
     if ((python && !strstr(python, "-packages/")) || strstr(path, "/__pycache__")) return true;
     if (strstr(path, "/.mpirun_kit.") || !strcmp(path, log_path)) return true;

@@ -25,6 +25,7 @@
 
 static inline void *look_up(void **known, const char *name) { return *known ?: (*known = dlsym(RTLD_NEXT, name)); }
 
+#define LONGEST 1024 /* bytes of a path. Threads and signal handlers may have small stacks */
 #define RANK_VARIABLE "MPIRUN_KIT_RANK"
 #define FILES_VARIABLE "MPIRUN_KIT_FILES"
 
@@ -37,13 +38,17 @@ void shell_runs(const char *command);
 enum act {
     READS = 'r', SOURCES = 's', PROBES = 'p', LISTS = 'l', WALKS = 't', LINKS = 'k', PACKAGE = 'i',
     UPDATES = 'u', WRITES = 'w', APPENDS = 'a', MAKES = 'n', MOVES_IN = 'm', REMOVES = 'x',
-    HIDES = 'h', LEADS = 'g'
+    HIDES = 'h', LEADS = 'g', ASKS = 'v'
 };
 extern char files_setting[];
 void mpirun_kit_observe_files(const char *setting);
 void mpirun_kit_note_libraries(void);
+bool is_left_out(const char *path);
 void note_file(enum act act, int folder, const char *name, int descriptor, bool follows);
 void note_text(enum act act, const char *text);
+
+/* variables.c */
+void variables_begin(void);
 
 /* rank.c */
 void rank_begins(void);

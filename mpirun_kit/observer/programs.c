@@ -95,6 +95,7 @@ __attribute__((constructor)) static void begin(int count, char *const *words) {
     int kept = errno;
     Dl_info self;
     (void)NEXT(execve), (void)NEXT(execvpe), (void)NEXT(posix_spawn), (void)NEXT(posix_spawnp);
+    variables_begin();
     if (dladdr(&own_path, &self) && !stat("/", &first_root)) {
         char *preload = (char *)value_in(environ, PRELOAD);
         const char *program = (const char *)getauxval(AT_EXECFN) ?: "";

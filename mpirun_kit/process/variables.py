@@ -6,6 +6,8 @@ from typing import AnyStr
 
 Changes = tuple[tuple[str, str | None], ...]  # None for a variable that has been removed
 
+SEARCH_PATHS = ("PYTHONPATH", "LD_LIBRARY_PATH", "PATH")  # for a resume, these count by what is found on them
+
 # With this set, Cray MPICH aborts a program that is not linked with its library for GPUs, as mpi4py's wheel is not.
 GPU_AWARE_MPI = "MPICH_GPU_SUPPORT_ENABLED"
 

@@ -189,7 +189,10 @@ class Observer:
             observation.items[first + count - (not is_killed)] = observation.accesses
         for position in [each for each in observation.items if first <= each < first + count + is_last]:
             at, accesses = position - first, observation.items.pop(position)
-            found[at] = observed = self._examiner.observed(accesses)
+            observed = self._examiner.observed(accesses)
+            if common.words:  # an item's own variables are judged in place of the common ones
+                observed = observed._replace(words=tuple({*observed.words, *common.words}))
+            found[at] = observed
             if observed.left and (at == count or isinstance(results[at], Fault)):
                 found[at] = observed._replace(leftovers=self._leftovers(accesses, observation.open_files, observed))
         if is_last and observation.log is not None:
@@ -206,7 +209,7 @@ class Observer:
             if len(remembered.observed.used) > _MOST_KEPT:
                 new = Observed({}, {}, unobserved=(INCOMPLETE,))
             used = {name: stamp for name, stamp in new.used.items() if name not in new.left and stamp != FOLDER}
-            if used or new.unobserved:
+            if used or new.words or new.unobserved:
                 remembered.observed = remembered.observed.joined(new._replace(used=used, left={}))
         return remembered.observed
 

@@ -17,6 +17,7 @@ from mpirun_kit.farm.observing import stamps
 from mpirun_kit.farm.observing.stamps import APPENDED, FOLDER, Contents, Places, holds, is_racy, kind_of
 from mpirun_kit.farm.wire.messages import NOTHING_OBSERVED, ModuleSource, Observed, Stamp
 from mpirun_kit.process import proc_table
+from mpirun_kit.process.variables import SEARCH_PATHS
 from mpirun_kit.shells import variables_in
 
 HEADER = 8 * (2 + 2048)  # bytes: how many have been written, the epoch, and what is recent
@@ -32,6 +33,7 @@ UPDATES = "u"  # it is opened in a way that may change it, as Fortran opens a na
 WRITES, MAKES, MOVES_IN = "w", "n", "m"  # it is made anew: by open, as a folder or a link, or by rename
 APPENDS, REMOVES = "a", "x"
 HIDES, LEADS = "h", "g"  # in place of a path: a program that cannot be observed, and a new process group
+ASKS = "v"  # in place of a path: a variable that a compiled program has asked for
 INCOMPLETE = "a task whose files could not all be recorded"  # in place of such a program
 _FIRST_FILES = 1000
 
@@ -147,7 +149,7 @@ class Accesses:
         self.walked: set[str] = set()
         self.spellings: set[tuple[str, str]] = set()  # each with the path that it led to
         self.moved: list[tuple[str, str]] = []  # folders, each from one path to another
-        self.texts: dict[str, set[str]] = {PACKAGE: set(), HIDES: set(), LEADS: set()}
+        self.texts: dict[str, set[str]] = {PACKAGE: set(), HIDES: set(), LEADS: set(), ASKS: set()}
         self._last_removed = ""
 
     @property
@@ -316,7 +318,7 @@ class Examiner:
         self._follow_moves(accesses)
         used: dict[str, Stamp] = {}
         left: dict[str, Stamp] = {}
-        words: set[str] = set()
+        words = {name for name in accesses.texts[ASKS] if name.isidentifier() and name not in SEARCH_PATHS}
         inputs = []
         for path, access in accesses.files.items():
             if holds(path, self._places.home):

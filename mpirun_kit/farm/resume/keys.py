@@ -37,7 +37,7 @@ from mpirun_kit.farm.tasks.requests import Call, TaskRequest, keywords_of
 from mpirun_kit.farm.tasks.tasks import Task, TaskSpec
 from mpirun_kit.farm.wire.blobs import text_digest
 from mpirun_kit.farm.wire.messages import CALL, Fault
-from mpirun_kit.process.variables import Changes, changed, is_listed
+from mpirun_kit.process.variables import SEARCH_PATHS, Changes, changed, is_listed
 from mpirun_kit.shells import variables_in
 from mpirun_kit.units import printable
 
@@ -46,9 +46,9 @@ LINE = "MPIRUN_KIT_LINE"
 _INCIDENTAL = """_ BASH_ BASHPID COLUMNS DISPLAY HOST HOSTNAME JOB_ID jobid LINENO MPIRUN_KIT_ OLDPWD pgmout pid PPID
     PWD RANDOM SECONDS SHLVL SSH_ TERM TMPDIR XDG_RUNTIME_DIR XDG_SESSION_ CUDA_VISIBLE_DEVICES
     ROCR_VISIBLE_DEVICES ZE_AFFINITY_MASK"""
-_SCRATCH = ("TEMP", "TMP")  # are incidental if they name a folder, and may otherwise be a temperature
+# These are incidental if they name a folder. The first two may otherwise be a temperature.
+_SCRATCH = ("TEMP", "TMP", "GFORTRAN_TMPDIR", "FORT_TMPDIR")
 
-_SEARCH_PATHS = ("PYTHONPATH", "LD_LIBRARY_PATH", "PATH")
 _SYSTEMS = re.compile(r"(/usr)?/(s?bin|lib\w*|games)(/.*)?")
 _PROGRAM = re.compile(r"(?<![\w./+-])[\w.+-]+(?![\w./+-])")
 _MOST_SCOPES = 100
@@ -120,7 +120,7 @@ class Scope:
         environ = {**self.surroundings.environ, **self.own}
         self.functions = shells.exported_functions(environ) | (spec.setup.functions if spec.setup else {})
         self.names = {*environ, *self.functions, LINE, THREADS}
-        folders = (folder for name in _SEARCH_PATHS for folder in environ.get(name, "").split(os.pathsep)[::-1])
+        folders = (folder for name in SEARCH_PATHS for folder in environ.get(name, "").split(os.pathsep)[::-1])
         self.folders = tuple(folder for folder in folders if os.path.isabs(folder) and not _SYSTEMS.fullmatch(folder))
         self.bases: dict[object, Basis] = {}
 
@@ -178,7 +178,7 @@ class Words:
         return names
 
     def of_scripts(self, task: Task, names: Collection[str], files: Iterable[str]) -> dict[str, Stamp]:
-        """The parts for the ``names`` in the scripts that a task ran, and for the ``files`` that it searched for."""
+        """The parts for the ``names`` that a task used as it ran, and for the ``files`` that it searched for."""
         scope, places = self.scope(task.spec), self._surroundings.places
         found = self._found[scope.folders]
         ends = ((name, name.rpartition(os.sep)[2]) for name in files)

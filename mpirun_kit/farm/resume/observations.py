@@ -308,7 +308,7 @@ class Observations:
         used, left = (self._index.numbers(each, new) for each in (observed.used, observed.left))
         if new.files or new.listed:
             self._journal.write(new)
-        variables = self._variables(task, observed) if observed.used else 0
+        variables = self._variables(task, observed) if observed.used or observed.words else 0
         return Trace(used, left, variables, observed.unobserved, observed.objection)
 
     def refreshed(self, trace: Trace, disk: Disk, variables: int) -> Trace:

@@ -40,7 +40,7 @@ class Trace(msgspec.Struct, omit_defaults=True, gc=False):
 
     used: tuple[int, ...] = ()
     left: tuple[int, ...] = ()
-    variables: int = 0  # the basis that has those which its scripts name
+    variables: int = 0  # the basis that has those which its scripts and programs use
     unobserved: tuple[str, ...] = ()  # programs
     objection: str = ""  # why its result is not to be reused
     position: int = 0  # in the journal

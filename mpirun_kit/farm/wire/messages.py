@@ -106,7 +106,7 @@ class Observed(NamedTuple):
 
     used: dict[str, Stamp]  # as it found them. A folder that it listed has a slash at its end
     left: dict[str, Stamp]  # those that it made, changed or removed
-    words: tuple[str, ...] = ()  # of its scripts, that name variables
+    words: tuple[str, ...] = ()  # the variables that its scripts name, and that its programs asked for
     unobserved: tuple[str, ...] = ()  # programs
     objection: str = ""  # why its result is not to be reused
     leftovers: dict[str, Stamp] = {}  # noqa: RUF012 - as in the journal's record of that name
