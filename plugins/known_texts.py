@@ -55,6 +55,7 @@ FAILED_CALLS = (
     _MPICH_RANK + r".*Fatal error in (?P<call>\w+)",
     r"An error occurred in (?P<call>.+)\n.*reported by process \[\d+,(?P<rank>\d+)\]",
 )
+MISTAKE = FAILED_CALLS[0] + r": (?:Invalid|Message truncated)"  # in a call's arguments, which no peer's death causes
 
 
 def joins_by_parent(words: Sequence[str], variables: Mapping[str, str]) -> str:

@@ -256,6 +256,15 @@ def test_srun_may_exit_with_0_after_an_abort_that_no_wrapper_sees(slurm_job, tex
     assert bool(diagnosis.true_status(0)) == failed
 
 
+@pytest.mark.parametrize(("error", "culprit"), [("Invalid rank", 1), ("Message truncated", 1), ("Other MPI error", 0)])
+def test_a_mistaken_call_is_blamed_before_a_rank_whose_wrapper_outlived_the_abort(slurm_job, error, culprit):
+    diagnosis = Diagnosis(planned := plan(mpi("atm") * 2), {}, lambda _: None)
+    killed = f"rank=0 host=n1 pid=9 end=signal code=9 launch={planned.details.folder[-8:]}\n"
+    aborted = f"Abort(6) on node 1 (rank 1 in comm 0): Fatal error in internal_Recv: {error}, error stack:\n"
+    diagnosis.hear((STEP_ABORTED + killed + aborted).encode())
+    assert diagnosis.conclude().sign.rank == culprit
+
+
 @pytest.mark.parametrize(("added", "host"), [("--unbuffered", "n1"), ("--exclude=n1", "n4"), ("--relative=1", None)])
 def test_a_host_is_not_guessed_where_an_option_may_have_moved_the_ranks(slurm_job, added, host):
     Path("site.yaml").write_text(f"launchers:\n  slurm_srun:\n    add: [{added}]\n")

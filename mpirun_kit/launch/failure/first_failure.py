@@ -37,7 +37,7 @@ def first_failure(text: str, read: SignReader) -> Finding | None:
         or _abort(text, read, calls)
         or _out_of_memory(signs, first)
         or _missing_library(text, first)
-        or _failed_call(calls, first)
+        or _failed_call(text, calls, first)
         or (first and Finding(first))
     )
 
@@ -94,12 +94,13 @@ def _missing_library(text: str, first: Sign | None) -> Finding | None:
     return Finding(Sign("missing library", rank, host, _NOT_LOADED), library=found[1])
 
 
-def _failed_call(calls: Mapping[int, str], first: Sign | None) -> Finding | None:
-    """Blame a rank that MPI aborted for a failed call, unless a rank is known to have ended otherwise."""
-    if first and first.rank is not None:
+def _failed_call(text: str, calls: Mapping[int, str], first: Sign | None) -> Finding | None:
+    """Blame a rank that MPI aborted for a failed call, unless another's end may have made that call fail."""
+    mistaken = [int(found["rank"]) for found in re.finditer(known_texts.MISTAKE, text)]
+    if first and first.rank is not None and not (mistaken and first.status in KILLED_BY_LAUNCHER):
         return None
-    for rank, call in calls.items():
-        if call.isidentifier():  # Open MPI has "Socket closed" here for a rank that has lost another
+    for rank in mistaken or calls:
+        if (call := calls[rank]).isidentifier():  # Open MPI has "Socket closed" here for a rank that has lost another
             return Finding(Sign("MPI_Abort", rank), call=re.sub(r"^(internal|PMPI)_", "MPI_", call))
     return None
 
