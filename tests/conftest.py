@@ -34,6 +34,13 @@ _OUTSIDE = (
 )
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"cluster", "gpu_lab"} & set(item.fixturenames):
+            item.add_marker("slow")
+
+
 @pytest.fixture(autouse=True)
 def clean(tmp_path, tmp_path_factory, monkeypatch):
     for name in list(os.environ):

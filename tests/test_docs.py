@@ -41,7 +41,6 @@ def test_a_page(page, any_mpi, activated):
     assert_nothing_left()
 
 
-@pytest.mark.slow
 def test_the_job_scripts(any_mpi, lab, activated):
     logs = ""
     for _, text in (block for page in PAGES for block in blocks(page, submitted=True)):
@@ -100,7 +99,6 @@ def test_the_collector(kit):
         assert len({(station, hour) for _, station, hour in csv.reader(file)}) == 240
 
 
-@pytest.mark.slow
 def test_the_cycle_is_cancelled_resubmitted_and_given_new_input(any_mpi, lab):
     def submit():
         return lab.sbatch(any_mpi, f"{any_mpi.python} {EXAMPLES / 'cycle.py'}")

@@ -162,7 +162,6 @@ def test_open_counts_leave_the_spares_out(slurm_job, monkeypatch):
     assert plan(mpi("atm"), allranks=True).details.layout.ranks == 16
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("by_srun", [True, False])
 def test_launches_their_helpers_and_farms_keep_off_a_node(lab, mpi_install, by_srun):
     launcher = "srun" if by_srun else mpi_install.launcher

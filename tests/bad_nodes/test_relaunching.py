@@ -143,7 +143,6 @@ def test_a_launcher_that_cannot_start_costs_no_node_and_no_relaunch(pals, capfd)
     assert (len(records()), lines_of("prepared"), os.listdir(os.environ["MPIRUN_KIT_CLAIMS"])) == (1, [], [])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("nodes", "expected"), [(3, 0), (2, 9)])
 def test_a_failure_on_a_node_that_fails_the_screen_moves_to_a_spare(lab, kit, nodes, expected):
     Path("site.yaml").write_text('node_test: test "$(uname -n)" != n2\n')

@@ -55,7 +55,6 @@ def test_this_machine_is_screened_with_no_launcher(kit):
     assert not list(Path().glob(".mpirun_kit*"))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["srun", "hydra"])
 def test_later_commands_of_the_job_avoid_a_node_that_failed(lab, launcher):
     mpich = machines.install("mpich")
@@ -99,7 +98,6 @@ def test_a_node_that_has_lost_a_mount_is_left_out_of_a_screened_launch(kit, fold
     assert f"Screen: n2: bad: it cannot {why.format(os.path.abspath(folder))}" in log
 
 
-@pytest.mark.slow
 def test_a_dead_node_holds_up_no_other(lab, mpi_install):
     kit = mpi_install.tool("mpirun-kit")
     job = lab.sbatch(

@@ -186,7 +186,6 @@ PIPELINE = """
 """
 
 
-@pytest.mark.slow
 def test_a_pipeline_on_three_nodes_with_a_slow_last_stage(any_mpi, lab):
     """300 MB pass through, in order, and no process holds a third of that."""
     rows = [line.split() for line in any_mpi.script(PIPELINE, via=lab.salloc(), timeout=200).stdout.splitlines()]

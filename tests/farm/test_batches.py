@@ -120,6 +120,7 @@ def test_a_stop_keeps_the_calls_that_had_ended(held_at):
     assert [each.value for each in results("state")] == list(range(ODD[0]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("item", [1, -0.0, float("nan"), 10**30, 1j, "text", "\udc80", "long" * 20, b"\0", None, True])
 def test_an_item_of_any_atom_is_resumed_and_a_long_text_is_not_stored(item):
     for items in ([item], [2, item]):

@@ -45,6 +45,7 @@ SETTINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_a_setting_reaches_the_tasks_that_are_added_after_it(kit, setting):
     Path("params.py").write_text(PARAMS)
@@ -89,6 +90,7 @@ def test_a_variable_that_the_code_names(kit, reading):
     assert [printed(kit, text), printed(kit, text, env={"FAST": 1, "TEMP": 280})] == [("True", 0)] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "body",
     [

@@ -83,7 +83,6 @@ def test_with_no_end_there_is_no_time_left():
         assert farm.submit(lambda: current().time_left).result() is None
 
 
-@pytest.mark.slow
 def test_a_job_that_was_suspended_asks_for_its_end_again(kit, lab):
     long_lines(2)
     job = lab.sbatch(kit, f"{kit.tool('mpirun-kit')} {' '.join(FARM)} --grace 30", "-t1", "-N2", "-n2")

@@ -49,7 +49,6 @@ def test_sigkill_on_one_host(mpi_install, victim):
 
 
 @pytest.mark.parametrize("own_launcher", [False, True], ids=["srun", "mpiexec"])
-@pytest.mark.slow
 def test_an_agent_and_then_a_node_die(mpi_install, lab, own_launcher):
     long_lines(6)
     launcher = f" --launcher {mpi_install.launcher}" * own_launcher
@@ -66,7 +65,6 @@ def test_an_agent_and_then_a_node_die(mpi_install, lab, own_launcher):
     assert_only_these_began_again(6, "n2", "n3")
 
 
-@pytest.mark.slow
 def test_under_one_mpiexec_a_dead_agent_takes_no_other_with_it(mpi_install, lab):
     """As with more nodes than launches."""
     long_lines(3)
@@ -90,7 +88,6 @@ def set_links(kit, lab, hosts, state):
     kit.run("ip", "-batch", "-", via=lab.login, input="".join(f"link set {host} {state}\n" for host in hosts))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("hosts", [["n3"], ["n2", "n3"]], ids=["one node", "most nodes"])
 def test_nodes_that_are_cut_off_freeze_their_lines(kit, lab, hosts):
     """One node is dropped, and used again when it is back. When most are silent, the farm waits for the network."""
@@ -147,7 +144,6 @@ def test_sigkill_of_the_coordinator_under_srun_from_the_login_host(any_mpi, lab)
 
 
 @pytest.mark.parametrize("host", ["n1", "n3"], ids=["the first", "another"])
-@pytest.mark.slow
 def test_a_node_that_stops_answering_is_dropped_and_used_again(any_mpi, lab, host):
     write_lines(12, 3)
     env = {"MPIRUN_KIT_SILENCE": SILENCE}
@@ -162,7 +158,6 @@ def test_a_node_that_stops_answering_is_dropped_and_used_again(any_mpi, lab, hos
     assert_each_ran(12, once=12)
 
 
-@pytest.mark.slow
 def test_post_processing_cut_off_by_the_scheduler(any_mpi, lab):
     """400 lines on 24 slots. One input is corrupt and one line hangs; the job is cancelled and submitted again."""
     lines = [f"{'[ -e go ] || sleep 300 && ' * (n >= 260)}echo product {n // 2} | tee -a ran" for n in range(398)]

@@ -287,6 +287,7 @@ def test_an_interrupt_stops_everything(kit, number, code):
     assert_nothing_left(0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["submit", "map"])
 @pytest.mark.filterwarnings("ignore:Oversubscribed")
 def test_speculation_reruns_a_straggler_a_bounded_number_of_times(how):

@@ -90,6 +90,7 @@ TREES = {"balanced": [[[[], []]] * 2] * 2, "star": [[]] * 8, "irregular": irregu
 TREES["comb"] = [[], [[], [[], [[], [[], [[], [[], []]]]]]]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("slots", "cpus"), [(4, 1), (8, 2)])
 @pytest.mark.parametrize("shape", TREES)
 @pytest.mark.filterwarnings("ignore:Oversubscribed")
@@ -210,7 +211,6 @@ ENSEMBLE = """
 """
 
 
-@pytest.mark.slow
 def test_an_ensemble_is_killed_half_way_and_resumed(any_mpi, lab):
     """20 members of 3 ranks and 2 threads, four at a time on 24 CPUs. One always fails, and one fails once."""
     import json

@@ -407,7 +407,6 @@ def test_the_hours_of_a_finished_forecast_may_be_cleared_away():
     assert cycle() == 0
 
 
-@pytest.mark.slow
 def test_the_ranks_on_every_node_are_observed(kit, lab):
     script = """
         from mpirun_kit import mpi, mpirun

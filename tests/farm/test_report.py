@@ -48,7 +48,6 @@ def report(kit):
     return Page(Path("report.html").read_text())
 
 
-@pytest.mark.slow
 def test_a_failure_a_retry_and_a_lost_node(any_mpi, lab):
     lines = [f"./post f{hour:03} {0.6 + hour * 7 % 11 / 10:.1f}" for hour in range(0, 180, 3)]
     script = """#!/bin/sh

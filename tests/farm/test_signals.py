@@ -10,6 +10,7 @@ from support.farms import FARM
 from support.machines import assert_nothing_left, lines_of, until
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sender", ["process", "group"])
 def test_a_warning_to_the_farm(kit, sender):
     Path("cmds").write_text(farms.LISTENING_LINE + "echo >> began; exec sleep 3\n")
@@ -22,7 +23,6 @@ def test_a_warning_to_the_farm(kit, sender):
     assert (len(lines_of("began")), lines_of("heard")) == (2, ["USR1"])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["slurm_srun", "hydra"])
 def test_slurms_warning_to_the_steps(kit, lab, launcher):
     job = farms.warned_farm(kit, launcher)
@@ -58,7 +58,6 @@ def test_every_kind_of_task_hears_a_warning(any_mpi):
     assert (len(lines_of("began")), lines_of("heard")) == (4, ["USR1"] * 3)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("sender", ["process", "every process"])
 def test_the_sender_of_sigterm_decides_how_long_a_line_may_save(kit, lab, sender):
     saves = (

@@ -22,7 +22,6 @@ def installed(tmp_path_factory):
     return {"PYTHONPATH": folder / "installed"}
 
 
-@pytest.mark.slow
 def test_a_third_partys_scheduler(any_mpi, lab, installed):
     """It borrows the lab's hosts, and nothing of its Slurm."""
     env = {**installed, "ROSTER": "n1:2,n3:1", "ROSTER_SHELL": f"{lab.folder}/rsh"}

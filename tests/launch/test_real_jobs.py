@@ -27,7 +27,6 @@ def write_job(install):
     ],
     ids=["a terminal", "a rank", "a job"],
 )
-@pytest.mark.slow
 def test_a_job_submitted_from_inside_another(any_mpi, lab, outer):
     write_job(any_mpi)
     any_mpi.run(*outer, "sbatch", "-W", "-N2", "--exclusive", "--ntasks-per-node=2", "job.sh", via=lab.login)
@@ -75,6 +74,7 @@ SLOW_READER = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank_0", ["here", "elsewhere"])
 def test_hydra_gets_a_large_input_to_a_slow_rank(rank_0, request):
     via = request.getfixturevalue("lab").salloc() if rank_0 == "elsewhere" else ()
@@ -82,6 +82,7 @@ def test_hydra_gets_a_large_input_to_a_slow_rank(rank_0, request):
     assert not list(Path().glob(".mpirun_kit.*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("card", ["-N2 -n9 --gpus=4", "-N2 -n3 --gpus-per-task=1", "-N2 --exclusive --gpus-per-node=2"])
 def test_every_gpu_of_the_card_is_used_once(any_mpi, card):
     """The GPUs are only names here. tests/hardware opens them."""

@@ -71,6 +71,7 @@ def test_ranks_are_pinned_and_given_their_own_gpus(mpi_install):
     assert not set(first["mask"]) & set(second["mask"])
 
 
+@pytest.mark.slow
 def test_ranks_are_really_bound_on_every_node(mpi_install):
     if os.sched_getaffinity(0) != {0, 1} or os.cpu_count() != 2:
         pytest.skip("this lab describes a machine of exactly two CPUs")

@@ -39,7 +39,6 @@ class TestPals(testing.LauncherSuite):
     launcher = "pbs_cray_intel"
 
 
-@pytest.mark.slow
 def test_srun(lab):
     assert "skipped" not in run_suite(lab.salloc(), SUITE.format("slurm_srun"))
 

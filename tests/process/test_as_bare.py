@@ -35,6 +35,7 @@ def run_table(request, library, launcher, *card, env=None, **table):
     assert_nothing_left()
 
 
+@pytest.mark.slow
 @LAUNCHERS
 def test_status_output_and_variables(request, library, launcher):
     rows = [row for row in as_bare.ENDINGS if launcher != "hydra" or row not in ("_exit", "exec")]
@@ -60,6 +61,7 @@ def test_a_program_spawns_in_a_job(lab, library):
     assert "size 1" in Path("seen.0").read_text()
 
 
+@pytest.mark.slow
 @LAUNCHERS
 def test_each_signal_comes_once(request, library, launcher):
     signals = [("bare", "process", PASSED_ON[launcher]), ("kit", "process", EVERY_KIND)]

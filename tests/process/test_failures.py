@@ -117,7 +117,6 @@ def test_an_exit_is_told_from_a_signal_in_any_language(hydra, monkeypatch, capfd
     assert "perl:" not in capfd.readouterr().err
 
 
-@pytest.mark.slow
 def test_open_mpi_5_sees_the_end_of_ranks_that_are_over_at_once(lab):
     script = "from mpirun_kit import *\nfor _ in range(8): checkrun(mpi('true') * 24, timeout=100)"
     install("openmpi5").script(script, via=lab.salloc(), env={"MPIRUN_KIT_LAUNCHER": "openmpi"}, timeout=200)

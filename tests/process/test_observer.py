@@ -59,6 +59,7 @@ def test_under_pals_a_script_hides_no_stop(on_a_cray, command, words):
     assert "left early" in said and words in said and "--trust-exit" in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [
@@ -106,6 +107,7 @@ def test_several_ranks_that_all_end_before_init_fail(mpi_install, observe):
     mpi_install.cli("run", "-n", 2, "--trust-exit", *words, env=env)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["own", "slurm_srun"])
 def test_trusted_ranks_need_not_finalize_and_the_last_works_on(mpi_install, request, launcher):
     failures.build_fortran(mpi_install)

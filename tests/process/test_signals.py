@@ -45,6 +45,7 @@ def saving(seconds, name="model"):
     return f"trap 'echo >> {name}.told' TERM; {idle}; {wait}; touch {name}.saved"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [exe, mpi])
 @pytest.mark.parametrize(("grace", "seconds", "is_saved"), [("1m", 0.5, True), (0.5, 200, False)])
 def test_grace_is_the_time_from_sigterm_to_sigkill(hydra, kind, grace, seconds, is_saved):
@@ -76,6 +77,7 @@ def test_a_rank_that_has_saved_its_state_and_failed_does_not_end_the_others(kit,
     assert (lines_of("model.told"), os.path.exists("model.saved")) == ([""], True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "body",
     [

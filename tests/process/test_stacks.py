@@ -21,7 +21,6 @@ from mpirun_kit.watch.stack_tools import Frame
 STARTED = 12  # seconds by which a launch has reached its hang, even on a busy machine
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("how", ["message", "read"])
 @pytest.mark.parametrize("own_launcher", [False, True], ids=["srun", "mpiexec"])
 def test_a_fortran_hang_on_three_nodes(mpi_install, lab, own_launcher, how):

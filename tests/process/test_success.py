@@ -30,7 +30,6 @@ def test_a_stop_of_every_rank_fails_though_nobody_waits(mpi_install, lab, ranks)
     assert "left early" in said.splitlines()[-1]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["own", "slurm_srun"])
 def test_a_rank_may_work_on_long_after_the_others_have_finalized(mpi_install, lab, launcher):
     failures.build_fortran(mpi_install)

@@ -188,7 +188,6 @@ def is_helper(process):
     return process.words[1:2] == ["-c"] and "watch.node_helper" in process.words[2]
 
 
-@pytest.mark.slow
 def test_every_node_reports(kit, lab):
     import textwrap
 
