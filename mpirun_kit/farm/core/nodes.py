@@ -65,13 +65,11 @@ class _Node:
     is_death_unsaid: bool = False
     is_reported_lost: bool = False
     was_up: bool = False
-
-    @property
-    def is_connected(self) -> bool:
-        return self.state is _State.UP or self.state is _State.CONNECTED
+    is_connected: bool = False  # follows from the state, and is kept since every message asks
 
     def become(self, state: _State) -> None:
         self.state = state
+        self.is_connected = state in (_State.CONNECTED, _State.UP)
         self.waited = 0
 
 

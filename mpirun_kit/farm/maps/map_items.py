@@ -281,8 +281,9 @@ class Maps:
         else:
             record.sizes = list(map(len, results))
             record.values = self._journal.keep(head if isinstance(head, Parts) else b"".join(results))
-            own = (index for index in mapping.traces if index < 0 or 0 <= index - run.first < len(results))
-            record.traces = {index if index < 0 else index - run.first: mapping.traces[index] for index in own}
+            for index, trace in mapping.traces.items():
+                if index < 0 or 0 <= index - run.first < len(results):
+                    record.traces[index if index < 0 else index - run.first] = trace
         self._journal.write(record)
 
     def _publish(self, mapping: MapCall, first: int, results: list[Result]) -> None:
