@@ -206,8 +206,6 @@ def _plan_loaded(stage: Stage, request: Request, environ: Mapping[str, str]) -> 
     machine = Machine.find(stage.target, environ)
     request = _with_folder(request, stage.cwd, environ)
     if stage.job.ranks.check_serial()[0]:
-        pass
-
         return plan_batch(stage, machine, request)
     return plan_launch(stage, machine, machine.choose(), request)
 
