@@ -14,7 +14,7 @@ import threading
 from array import array
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mpirun_kit.errors import ActorError, choices
 from mpirun_kit.farm.functions import pickles
@@ -36,9 +36,6 @@ from mpirun_kit.farm.wire.messages import (
 )
 from mpirun_kit.farm.wire.serial_executor import CallbackFuture, SerialExecutor, Step
 from mpirun_kit.units import counted
-
-if TYPE_CHECKING:
-    from concurrent.futures import Future
 
 BATCH = 256
 UNIT = 4096  # a large message counts as one for each of this many bytes

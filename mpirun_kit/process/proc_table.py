@@ -48,8 +48,11 @@ class Process(NamedTuple):
 def read(pid: int, name: str) -> bytes:
     """One of a process's files. Nothing, if it has ended or is another user's."""
     try:
-        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
-            return file.readall()
+        file = os.open(f"/proc/{pid}/{name}", os.O_RDONLY)  # open() would add three system calls to these four
+        try:
+            return b"".join(iter(lambda: os.read(file, 16384), b""))
+        finally:
+            os.close(file)
     except OSError:
         return b""
 

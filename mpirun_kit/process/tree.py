@@ -91,8 +91,6 @@ def kill(token: str, roots: Iterable[int] = (), is_ours: Callable[[int], bool] =
 
 def run_within(text: str, timeout: float, environ: Mapping[str, str], **options: Any) -> int | None:
     """Run shell text and return its status, or else kill its tree and return None. ``options`` are for ``Popen``."""
-    import subprocess
-
     token = new_token()
     env = {**environ, MARK: marked(environ, token)}
     process = subprocess.Popen(["/bin/sh", "-c", text], stdin=subprocess.DEVNULL, env=env, **options)
