@@ -16,10 +16,9 @@ import time
 from datetime import datetime
 from pathlib import Path
 
-import psutil
-
 from mpirun_kit.farm import run_files
 from mpirun_kit.plugin import Allocation, Host, hookimpl, register
+from mpirun_kit.process import proc_table
 
 NODES, SLOTS, LOST, ROUNDS = 100, 16, 10, 6
 SHORTEST, LONGEST = 10, 20  # seconds of a line
@@ -52,13 +51,11 @@ def start_nodes(stack):
 
 
 def agents():
-    """Each has its node's lines as children."""
-    parents = set()
-    for process in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            if process.name() == "sleep":
-                parents.add(process.ppid())
-    return sorted(parents)
+    """Each is the parent of its node's lines, or of the resident shells that run them."""
+    table = proc_table.living()
+    ours = [table[pid] for pid in proc_table.Ancestry(table.values()).family([os.getpid()])]
+    parents = [table[process.parent] for process in ours if process.name == b"sleep"]
+    return sorted({parent.parent if parent.name == b"bash" else parent.pid for parent in parents})
 
 
 def kill_some(chance, ended):
