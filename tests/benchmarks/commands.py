@@ -4,6 +4,7 @@ import contextlib
 import subprocess
 import tempfile
 import time
+from pathlib import Path
 
 import psutil
 from measure import KIT, Row, launcher, module, program, python, race, rates, timed
@@ -69,7 +70,8 @@ def agents_share():
         while run.poll() is None:
             time.sleep(0.05)
             with contextlib.suppress(psutil.Error):
-                used = max([used, *(sum(child.cpu_times()[:2]) for child in run.children())])
+                pythons = [child for child in run.children(recursive=True) if child.name().startswith("python")]
+                used = max(used, sum(sum(child.cpu_times()[:2]) for child in pythons))  # the agent and its heartbeat
     yield Row("An agent's CPU for a line", "with a redirect", figure=used / FEWER * 1e6, unit=" us", most=100)
 
 
@@ -91,13 +93,19 @@ def beside_parallel():
     yield rates("Lines with a redirect", FEWER, ours, "`parallel --joblog`", peer)
 
 
+def _cpu_seconds(processes):
+    """From the scheduler's nanoseconds, since a tick of 10 ms for each process would swamp so little use."""
+    threads = (path for process in processes for path in Path(f"/proc/{process.pid}/task").glob("*/schedstat"))
+    return sum(int(path.read_text().split()[0]) for path in threads) / 1e9
+
+
 def _share_while_asleep(words):
     with tempfile.TemporaryDirectory() as folder, subprocess.Popen(words, cwd=folder, stderr=subprocess.DEVNULL) as run:
         time.sleep(3)
         processes = [top := psutil.Process(run.pid), *top.children(recursive=True)]
-        before = sum(sum(process.cpu_times()[:2]) for process in processes)
+        before = _cpu_seconds(processes)
         time.sleep(5)
-        return (sum(sum(process.cpu_times()[:2]) for process in processes) - before) / 5 * 100
+        return (_cpu_seconds(processes) - before) / 5 * 100
 
 
 def idle():
